@@ -1,0 +1,41 @@
+"""The exceptions that this package raises on purpose."""
+
+
+class LoaderError(Exception):
+    """Base of them all. The message names the file or value and the cause."""
+
+
+class SettingError(LoaderError, ValueError):
+    """An argument, flag or config value cannot be used."""
+
+
+class BatchTooLarge(SettingError):
+    """The dataset does not fill one step."""
+
+
+class DatasetError(LoaderError, ValueError):
+    """The dataset is missing or has no usable samples."""
+
+
+class StorageError(LoaderError, OSError):
+    """A file could not be read, even after retries."""
+
+
+class TokenizerError(LoaderError, ValueError):
+    """A tokenizer's model file is missing or malformed."""
+
+
+class StateError(LoaderError, ValueError):
+    """Saved state does not fit this loader."""
+
+
+class DeviceError(LoaderError, RuntimeError):
+    """The device is absent or cannot take these batches."""
+
+
+class SampleError(LoaderError, RuntimeError):
+    """One sample stops the run: its caption is too long, or code working on it raised."""
+
+
+class DamagedContent(LoaderError):
+    """A file was read but its content is unusable, so its sample gets a substitute."""

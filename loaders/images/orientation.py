@@ -1,0 +1,68 @@
+"""EXIF orientation. Crops are chosen upright and mapped back, so only the small result gets turned."""
+
+from __future__ import annotations
+
+import struct
+from typing import NamedTuple
+
+import numpy as np
+
+from loaders.images.crop import Box, Size
+
+EXIF_PREFIX = b"Exif\0\0"
+_ORIENTATION_TAG = 0x0112
+
+
+class Orientation(NamedTuple):
+    """What makes stored pixels upright: first the reversals, then the transpose."""
+
+    reverse_rows: bool = False
+    reverse_columns: bool = False
+    transpose: bool = False
+
+    def turn(self, size: Size) -> Size:
+        """Stored size -> upright size, and back."""
+        return Size(size.width, size.height) if self.transpose else size
+
+    def stored_box(self, upright: Box, stored: Size) -> Box:
+        top, left, height, width = upright
+        if self.transpose:
+            top, left, height, width = left, top, width, height
+        if self.reverse_rows:
+            top = stored.height - top - height
+        if self.reverse_columns:
+            left = stored.width - left - width
+        return Box(top, left, height, width)
+
+    def upright(self, pixels: np.ndarray) -> np.ndarray:
+        view = pixels[:: -1 if self.reverse_rows else 1, :: -1 if self.reverse_columns else 1]
+        return view.swapaxes(0, 1) if self.transpose else view
+
+
+UPRIGHT = Orientation()
+_BY_EXIF_VALUE = {
+    2: Orientation(False, True, False),
+    3: Orientation(True, True, False),
+    4: Orientation(True, False, False),
+    5: Orientation(False, False, True),
+    6: Orientation(True, False, True),
+    7: Orientation(True, True, True),
+    8: Orientation(False, True, True),
+}
+
+
+def exif_orientation(exif: bytes) -> Orientation:
+    """Reads this one tag, so that no other, however malformed, can get in the way."""
+    tiff = exif[len(EXIF_PREFIX) :] if exif.startswith(EXIF_PREFIX) else exif
+    order = "<" if tiff.startswith(b"II") else ">"
+    try:
+        (directory,) = struct.unpack_from(order + "I", tiff, 4)
+        (entries,) = struct.unpack_from(order + "H", tiff, directory)
+        for entry in range(directory + 2, directory + 2 + 12 * entries, 12):
+            tag, kind = struct.unpack_from(order + "HH", tiff, entry)
+            if tag == _ORIENTATION_TAG:
+                (value,) = struct.unpack_from(order + ("H" if kind == 3 else "I"), tiff, entry + 8)
+                return _BY_EXIF_VALUE.get(value, UPRIGHT)
+    except struct.error:
+        pass
+    return UPRIGHT

@@ -1,0 +1,65 @@
+"""Antialiased bilinear resizing of uint8 pixels, with torch's SIMD kernel."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from PIL import Image
+
+from loaders.images.crop import Size
+from loaders.images.decode import Region
+
+_MAX_SHIFT = 0.02  # of an output pixel
+_MAX_LEAD = 32
+# What `interpolate` calls. Unlike it, this takes both an output size and an exact scale.
+_resize_kernel = torch.ops.aten._upsample_bilinear2d_aa.default
+
+
+class _Span(NamedTuple):
+    """Along one axis: the source pixels to resize, and how many leading output pixels to discard."""
+
+    source: slice
+    lead: int
+
+
+def resize_region(region: Region, output: Size) -> np.ndarray:
+    """An upright (H, W, 3) view."""
+    pixels, box, orientation = region
+    height, width = orientation.turn(output)
+    rows, columns = _span(box.top, box.height, height), _span(box.left, box.width, width)
+    if rows is None or columns is None:
+        resized = _resize_with_pillow(region, Size(height, width))
+    else:
+        source = np.ascontiguousarray(pixels[rows.source, columns.source])
+        # Not source[None]: given a batch stride of 0, torch 2.0.1 scrambles four-channel pixels.
+        batch = torch.from_numpy(source.reshape(1, *source.shape).transpose(0, 3, 1, 2))
+        size = (rows.lead + height, columns.lead + width)
+        planes = _resize_kernel(batch, size, False, height / box.height, width / box.width).numpy()
+        resized = planes[0, :, rows.lead :, columns.lead :].transpose(1, 2, 0)
+    return orientation.upright(resized)[..., :3]
+
+
+def _span(start: float, length: float, outputs: int) -> _Span | None:
+    """The kernel starts on a whole pixel, and rounding `start` would shift the picture.
+
+    So step back by whole output pixels until one begins on a source pixel's edge. None if none does.
+    """
+    step = length / outputs
+    for lead in range(_MAX_LEAD + 1):
+        origin = start - lead * step
+        if origin < 0:
+            break
+        if abs(origin - round(origin)) <= _MAX_SHIFT * step:
+            return _Span(slice(round(origin), math.ceil(start + length)), lead)
+    return None
+
+
+def _resize_with_pillow(region: Region, size: Size) -> np.ndarray:
+    """Takes any fractional box, but is five times slower."""
+    pixels, box, _ = region
+    image = Image.frombuffer("RGBX", (pixels.shape[1], pixels.shape[0]), pixels, "raw", "RGBX", 0, 1)
+    corners = (box.left, box.top, box.left + box.width, box.top + box.height)
+    return np.asarray(image.resize((size.width, size.height), Image.Resampling.BILINEAR, corners))

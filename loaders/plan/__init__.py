@@ -1,0 +1,1 @@
+"""Index + settings + seed + epoch -> steps. Pure functions, with no I/O."""

@@ -1,0 +1,57 @@
+"""Randomness as a hash of (seed, epoch, position, purpose).
+
+Only integer arithmetic is used, so the numbers are the same on every NumPy and platform.
+"""
+
+from __future__ import annotations
+
+import enum
+import math
+from typing import Iterator
+
+import numpy as np
+
+MAX_SEED = 2**64 - 1
+_GOLDEN_GAMMA = np.uint64(0x9E3779B97F4A7C15)
+_MULTIPLIERS = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+_SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
+
+
+class Purpose(enum.IntEnum):
+    """Renumbering a member changes every user's data."""
+
+    ORDER = 1
+    SLOT = 2
+    CAPTION = 3
+    CROP = 4
+    SUBSTITUTE = 5
+    TRANSFORM = 6
+    PIXELS = 7
+    TOKENS = 8
+
+
+def mix(keys: np.ndarray, values: np.ndarray | int) -> np.ndarray:
+    """Output number `values` of SplitMix64 seeded with `keys`. One key never gives two values the same hash."""
+    counts = np.atleast_1d(np.asarray(values, np.uint64))
+    state = keys + (counts * _GOLDEN_GAMMA + _GOLDEN_GAMMA)
+    state = (state ^ (state >> _SHIFTS[0])) * _MULTIPLIERS[0]
+    state = (state ^ (state >> _SHIFTS[1])) * _MULTIPLIERS[1]
+    return state ^ (state >> _SHIFTS[2])
+
+
+def epoch_key(seed: int, epoch: int, purpose: Purpose) -> np.ndarray:
+    return mix(mix(mix(np.array([seed], np.uint64), 0), epoch), purpose)
+
+
+def uniform(slot_seeds: np.ndarray, purpose: Purpose, count: int = 1) -> np.ndarray:
+    """`count` floats in [0, 1) for each slot."""
+    bits = mix(mix(slot_seeds, purpose)[:, None], np.arange(count))
+    return (bits >> np.uint64(11)) * 2.0**-53
+
+
+def substitutes(slot_seed: int, size: int) -> Iterator[int]:
+    """Every sample number once, in an order that belongs to this slot."""
+    start, stride = (uniform(np.array([slot_seed], np.uint64), Purpose.SUBSTITUTE, 2)[0] * size).astype(int).tolist()
+    while math.gcd(stride, size) != 1:
+        stride += 1
+    return ((start + turn * stride) % size for turn in range(size))

@@ -1,0 +1,1 @@
+"""Layouts on disk, and synthetic data -> an index."""

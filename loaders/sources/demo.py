@@ -1,0 +1,65 @@
+"""Draws a small captioned dataset, so that there is something to load on a fresh machine."""
+
+from __future__ import annotations
+
+import os
+import random
+import tempfile
+from pathlib import Path
+
+from PIL import Image, ImageDraw, ImageFilter
+
+from loaders.errors import StorageError
+
+DEMO_SIZE = 512
+_COLOURS = {
+    "red": (214, 48, 49),
+    "orange": (243, 140, 30),
+    "yellow": (250, 215, 50),
+    "green": (46, 160, 80),
+    "blue": (40, 100, 215),
+    "purple": (135, 70, 185),
+    "white": (245, 245, 245),
+    "black": (25, 25, 25),
+}
+_SIDES = {"circle": 64, "triangle": 3, "square": 4, "hexagon": 6}
+_RADII = {"small": 50, "large": 100}
+_PLACES = {"top left": (-1, -1), "top right": (1, -1), "middle": (0, 0), "bottom left": (-1, 1), "bottom right": (1, 1)}
+_CANVASES = ((640, 480), (480, 640), (512, 512))
+
+
+def demo_folder() -> Path:
+    """The demo set in the user's cache folder, drawn on first use."""
+    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "text-image-loaders" / "demo-1"
+    if folder.is_dir():
+        return folder
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        # The rename keeps an interrupted run, or a second rank, from seeing half a set.
+        with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
+            draft = Path(scratch, "draft")
+            _draw_set(draft)
+            draft.rename(folder)
+    except OSError as error:
+        if not folder.is_dir():
+            raise StorageError(
+                f"cannot write the demo set to {folder}: {error.strerror}; set XDG_CACHE_HOME to a writable folder"
+            ) from error
+    return folder
+
+
+def _draw_set(folder: Path) -> None:
+    folder.mkdir()
+    rng = random.Random(0)
+    for number in range(DEMO_SIZE):
+        colour, background = rng.sample(list(_COLOURS), 2)
+        shape, size, place = (rng.choice(list(options)) for options in (_SIDES, _RADII, _PLACES))
+        image = Image.new("RGB", rng.choice(_CANVASES), _COLOURS[background])
+        centre = [side / 2 + 120 * towards for side, towards in zip(image.size, _PLACES[place])]
+        ImageDraw.Draw(image).regular_polygon((*centre, _RADII[size]), _SIDES[shape], fill=_COLOURS[colour])
+        image.filter(ImageFilter.SMOOTH).save(folder / f"{number:04d}.jpg", quality=90)
+        (folder / f"{number:04d}.txt").write_text(
+            f"A {size} {colour} {shape} in the {place} of the {background} picture\n"
+            f"a {size} {colour} {shape} on {background}, {place}\n",
+            encoding="utf-8",
+        )
