@@ -1,0 +1,92 @@
+"""CLIP's byte-level BPE."""
+
+from __future__ import annotations
+
+import hashlib
+import html
+import os
+from pathlib import Path
+from typing import Collection, Iterable, Sequence
+
+import ftfy
+import regex
+import torch
+
+from loaders.errors import TokenizerError
+from loaders.tokenizers.bpe import BpeTokenizer, Merges, apply_merges
+from loaders.tokenizers.model_file import read_model_text
+
+_BUNDLED_MERGES = Path(__file__).parent / "data" / "clip_merges.txt.gz"
+_MERGE_COUNT = 48_894
+_WORD_END = "</w>"
+_SPECIAL_IDS = {"<|startoftext|>": 49_406, "<|endoftext|>": 49_407}
+
+# The merges file spells visible Latin-1 bytes as themselves, and the others as U+0100 onward.
+_VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
+_BYTE_OF_ID = _VISIBLE + sorted(set(range(256)) - set(_VISIBLE))
+_SPELLINGS = [*map(chr, _VISIBLE), *map(chr, range(256, 512 - len(_VISIBLE)))]
+_ID_OF_BYTE = {byte: token for token, byte in enumerate(_BYTE_OF_ID)}
+
+_CONTRACTIONS = ["'s", "'t", "'re", "'ve", "'m", "'ll", "'d"]
+_PIECE = regex.compile(
+    "|".join([*map(regex.escape, _SPECIAL_IDS), *_CONTRACTIONS, r"\p{L}+", r"\p{N}", r"[^\s\p{L}\p{N}]+"]),
+    regex.IGNORECASE,
+)
+_NOT_SPACE = regex.compile(r"\S+")
+
+
+class SimpleTokenizer(BpeTokenizer):
+    """Repairs, unescapes and lower-cases text, then applies CLIP's merges."""
+
+    vocab_size = 49_408
+
+    def __init__(self, bpe_path: str | os.PathLike[str] | None = None) -> None:
+        path = bpe_path or _BUNDLED_MERGES
+        lines = read_model_text(path).rstrip().splitlines()[1 : _MERGE_COUNT + 1]
+        if not lines:
+            raise TokenizerError(f"{path} is not a CLIP merges file: it has no merges")
+        super().__init__("clip:" + hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16])
+        ids = {symbol: token for token, symbol in enumerate(_SPELLINGS + [s + _WORD_END for s in _SPELLINGS])}
+        self._merges: Merges = {}
+        for rank, line in enumerate(lines):
+            try:
+                left, right = line.split()
+                self._merges[ids[left], ids[right]] = (rank, 512 + rank)
+            except (ValueError, KeyError):
+                raise TokenizerError(
+                    f"{path} is not a CLIP merges file: line {rank + 2} is {line[:40]!r}, not two known symbols"
+                ) from None
+            ids[left + right] = 512 + rank
+        self._symbols = {token: symbol for symbol, token in {**ids, **_SPECIAL_IDS}.items()}
+
+    def encode(self, text: str) -> list[int]:
+        return self._encode_text(text)
+
+    def decode(
+        self, tokens: Sequence[int] | torch.Tensor, remove_start_end: bool = True, pad_tokens: Collection[int] = ()
+    ) -> str:
+        """The text, with a space after each word. `remove_start_end` drops the padding id 0 too."""
+        dropped = {*pad_tokens, *([0, *_SPECIAL_IDS.values()] if remove_start_end else [])}
+        try:
+            spelled = "".join(self._symbols[token] for token in map(int, tokens) if token not in dropped)
+        except KeyError as error:
+            raise TokenizerError(f"id {error} is not in the vocabulary") from None
+        data = spelled.translate(dict(zip(map(ord, _SPELLINGS), _BYTE_OF_ID))).encode("latin-1")
+        return data.decode("utf-8", "replace").replace(_WORD_END, " ")
+
+    def _words(self, text: str) -> Iterable[str]:
+        if text.isascii() and text.isprintable() and "&" not in text:
+            return text.lower().split()  # nothing to repair, and repairing costs ten times the rest
+        repaired = html.unescape(html.unescape(ftfy.fix_text(text)))
+        return _NOT_SPACE.findall(repaired.strip().lower())
+
+    def _encode_word(self, word: str) -> list[int]:
+        ids = []
+        for piece in _PIECE.findall(word):
+            if piece in _SPECIAL_IDS:
+                ids.append(_SPECIAL_IDS[piece])
+                continue
+            symbols = [_ID_OF_BYTE[byte] for byte in piece.encode()]
+            symbols[-1] += 256  # the same byte, ending a word
+            ids += apply_merges(symbols, self._merges)
+        return ids

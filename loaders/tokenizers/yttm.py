@@ -1,0 +1,74 @@
+"""YouTokenToMe's BPE, without the youtokentome package."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import re
+from typing import Any, Collection, Iterable, Sequence
+
+import torch
+
+from loaders.errors import TokenizerError
+from loaders.tokenizers.bpe import BpeTokenizer, Merges, apply_merges
+from loaders.tokenizers.yttm_model import ABSENT, WORD_START, YttmModel
+
+# Not str.split(): a no-break space, for one, is an ordinary character here.
+WORD = re.compile(f"[^ \t\n\v\f\r{WORD_START}]+")
+
+
+class YttmTokenizer(BpeTokenizer):
+    """Applies a YouTokenToMe model to text as it is, with no cleaning or lower-casing."""
+
+    def __init__(self, bpe_path: str | os.PathLike[str]) -> None:
+        model = YttmModel.read(bpe_path)
+        super().__init__("yttm:" + hashlib.sha256(model.to_text().encode()).hexdigest()[:16])
+        self.vocab_size = model.vocab_size
+        self._model = model
+        self._merges: Merges = {(left, right): (rank, new) for rank, (left, right, new) in enumerate(model.rules)}
+        self._halves = {new: (left, right) for left, right, new in model.rules}
+        self._spellings = {token: char.replace(WORD_START, " ") for char, token in model.characters.items()}
+        for name, token in model.special._asdict().items():
+            if token != ABSENT:
+                self._spellings[token] = f"<{name.upper()}>"
+
+    def encode(self, texts: str | Sequence[str]) -> Any:
+        """A list of int64 tensors for a list of texts, or one tensor for one text."""
+        if isinstance(texts, str):
+            return torch.tensor(self._encode_text(texts), dtype=torch.int64)
+        return [self.encode(text) for text in texts]
+
+    def decode(self, tokens: Any, pad_tokens: Collection[int] = ()) -> list[str]:
+        """One string per sequence; a flat list of ids is one sequence. Id 0 is always ignored."""
+        rows = [row.tolist() if hasattr(row, "tolist") else row for row in tokens]
+        if rows and isinstance(rows[0], int):
+            rows = [rows]
+        ignored = {0, *pad_tokens}
+        texts = [self._spell([token for token in row if token not in ignored]) for row in rows]
+        return [text[1:] if text.startswith(" ") else text for text in texts]
+
+    def _spell(self, ids: list[int]) -> str:
+        parts, pending = [], ids[::-1]
+        while pending:
+            token = pending.pop()
+            if token in self._halves:
+                pending += self._halves[token][::-1]
+            elif token in self._spellings:
+                parts.append(self._spellings[token])
+            else:
+                raise TokenizerError(f"id {token} is not in the vocabulary, which runs from 0 to {self.vocab_size - 1}")
+        return "".join(parts)
+
+    def _words(self, text: str) -> Iterable[str]:
+        return WORD.findall(text)
+
+    def _encode_word(self, word: str) -> list[int]:
+        characters, unknown = self._model.characters, self._model.special.unk
+        symbols = [characters[WORD_START]]
+        for character in word:
+            symbol = characters.get(character, unknown)
+            if symbol != unknown or symbols[-1] != unknown:
+                symbols.append(symbol)
+        ids = apply_merges(symbols, self._merges)
+        # youtokentome leaves out an unmerged marker that has id 0.
+        return ids[1:] if ids[0] == 0 else ids
