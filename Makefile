@@ -1,0 +1,33 @@
+PYTHON ?= python3
+ARGS ?=
+BIN := .venv/bin
+
+.PHONY: run test lint bench wheel
+
+run: .venv/.run
+	@$(BIN)/python run.py $(ARGS)
+
+test: .venv/.dev
+	$(BIN)/python -m pytest $(ARGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.dev
+	$(BIN)/python -m benchmarks.dalle $(ARGS)
+
+wheel: .venv/.dev
+	$(BIN)/python -m build --wheel
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.run: setup.py | $(BIN)/python
+	$(BIN)/python -m pip install -e .
+	touch $@
+
+.venv/.dev: setup.py | $(BIN)/python
+	$(BIN)/python -m pip install -e '.[test,dev]'
+	touch $@ .venv/.run

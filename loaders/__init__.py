@@ -1,0 +1,20 @@
+"""Fast, exactly resumable text-image data loading for IPUs, CUDA GPUs and CPUs."""
+
+from loaders.compat.dalle_dataset import TextImageDataset
+from loaders.compat.dalle_get_data import get_data
+from loaders.errors import LoaderError
+from loaders.images.crop import Crop
+from loaders.loader import Loader
+from loaders.sources.captions import Captions
+from loaders.sources.synthetic import GeneratedData, SyntheticData
+
+__all__ = [
+    "Captions",
+    "Crop",
+    "GeneratedData",
+    "Loader",
+    "LoaderError",
+    "SyntheticData",
+    "TextImageDataset",
+    "get_data",
+]

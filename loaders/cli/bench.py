@@ -1,0 +1,120 @@
+"""The default subcommand: builds the DALL-E loader and measures it."""
+
+from __future__ import annotations
+
+import json
+import logging
+import time
+from typing import Any, NamedTuple, Sequence
+
+from loaders.cli import flags
+from loaders.cli.config import preset_names, read_config
+from loaders.cli.measure import measure
+from loaders.cli.report import format_report
+from loaders.compat.dalle_get_data import get_data
+from loaders.devices.cuda import cuda_is_available
+from loaders.devices.ipu.device import combined_batch, import_poptorch, ipu_hardware_is_available
+from loaders.devices.select import select_device
+from loaders.engine.cpus import default_workers
+from loaders.errors import BatchTooLarge, DeviceError
+from loaders.sources.demo import demo_folder
+
+log = logging.getLogger("loaders")
+
+_DATA_CHOICES = ("input_folder", "generated_data", "synthetic_data")
+_IPU_FACTORS = ("batch_size", "device_iterations", "replication_factor", "gradient_accumulation")
+
+
+class _Backend(NamedTuple):
+    name: str
+    overrides: dict[str, Any]
+    note: str | None = None
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = flags.Parser(
+        prog="loaders",
+        usage="%(prog)s [flags]\n       %(prog)s train-tokenizer [flags]",
+        description="Loads text-image batches for a device and reports how fast they arrive. No model runs.",
+    )
+    parser.add_argument("--config", help=f"a YAML file or a preset ({', '.join(preset_names())}); flags beat it")
+    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+    flags.add_settings(parser)
+    parsed = parser.parse_all(arguments)
+    report = _run(_merge(read_config(parsed.config) if parsed.config else {}, flags.given_settings(parsed)))
+    print(json.dumps(report) if parsed.json else format_report(report))
+
+
+def _merge(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
+    # A flag also beats the file's other ways of saying the same thing.
+    for rivals in (_DATA_CHOICES, ("steps", "epochs"), ("byteio", "fp16")):
+        if any(given.get(name) for name in rivals):
+            config = {name: value for name, value in config.items() if name not in rivals}
+    settings = {**{name: setting.default for name, setting in flags.SETTINGS.items()}, **config, **given}
+    if settings["dataloader_workers"] is None:
+        settings["dataloader_workers"] = default_workers()
+    if settings["device"] == "auto":
+        settings["device"] = "ipu" if ipu_hardware_is_available() else "cuda" if cuda_is_available() else "cpu"
+    return settings
+
+
+def _run(settings: dict[str, Any]) -> dict[str, Any]:
+    backend = _backend(settings)
+    data, folder = _data(settings)
+    started = time.perf_counter()
+    try:
+        loader: Any = get_data(
+            {**settings, **backend.overrides, "input_folder": folder},
+            None,
+            settings["image_size"],
+            async_dataloader=settings["async_dataloader"],
+        )
+    except BatchTooLarge as error:
+        arithmetic = f". The combined batch is {_combined_batch(settings)[1]}" if backend.name == "host" else ""
+        demo = ". This is the demo set: pass --input-folder or --generated-data" if data == "demo" else ""
+        raise BatchTooLarge(f"{error}{arithmetic}{demo}") from error
+    setup_seconds = time.perf_counter() - started
+    try:
+        figures = measure(loader, settings["steps"] or settings["epochs"] * len(loader))
+    finally:
+        if backend.name == "poptorch":
+            loader.terminate()
+    return {
+        "device": settings["device"],
+        "backend": backend.name,
+        "note": backend.note,
+        "data": data,
+        "input_folder": folder,
+        "dataset_size": len(loader.dataset),
+        "workers": settings["dataloader_workers"],
+        "setup_seconds": setup_seconds,
+        **figures,
+    }
+
+
+def _backend(settings: dict[str, Any]) -> _Backend:
+    if settings["device"] != "ipu":
+        select_device(settings["device"])  # refuses an absent GPU before anything else is printed
+        return _Backend(settings["device"], {})
+    try:
+        import_poptorch()
+    except DeviceError as error:
+        note = f"no IPU was used. The same combined batches were loaded on the host (poptorch: {error.__cause__})"
+        return _Backend("host", {"device": "cpu", "batch_size": _combined_batch(settings)[0]}, " ".join(note.split()))
+    return _Backend("poptorch", {}, "batches were loaded through poptorch; no model ran, so none went to an IPU")
+
+
+def _combined_batch(settings: dict[str, Any]) -> tuple[int, str]:
+    return combined_batch(*[settings[name] for name in _IPU_FACTORS])
+
+
+def _data(settings: dict[str, Any]) -> tuple[str, str | None]:
+    """The label for the report, and the folder if there is one."""
+    for kind in ("generated", "synthetic"):
+        if settings[f"{kind}_data"]:
+            if settings["input_folder"]:
+                log.warning("--%s-data is set, so %s is not read", kind, settings["input_folder"])
+            return kind, None
+    if settings["input_folder"]:
+        return "folder", settings["input_folder"]
+    return "demo", str(demo_folder())

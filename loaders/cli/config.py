@@ -1,0 +1,74 @@
+"""YAML config files, and the presets that ship with the package."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from loaders.checks import suggestion
+from loaders.cli import flags
+from loaders.errors import SettingError
+
+_PACKAGE = Path(__file__).resolve().parent.parent
+# A wheel holds configs/ and tokenizers/ side by side under bundled/; a checkout has them at its top.
+_PRESETS = (_PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent) / "configs"
+_NULL_TAG = "tag:yaml.org,2002:null"
+
+
+def preset_names() -> list[str]:
+    return sorted(path.stem for path in _PRESETS.glob("*.yml"))
+
+
+def read_config(name: str) -> dict[str, Any]:
+    """`name` is a preset or a file. Relative paths in it start from the file's folder."""
+    path = _locate(name)
+    settings: dict[str, Any] = {}
+    seen = set()
+    for key, value in _entries(path):
+        where = f"{path}, line {key.start_mark.line + 1}"
+        setting = str(key.value).replace("-", "_")
+        if setting not in flags.SETTINGS:
+            hint = suggestion(setting.lower(), flags.SETTINGS) or "; the keys are the flags that --help lists"
+            raise SettingError(f"{where}: unknown key {key.value!r}{hint}")
+        if setting in seen:
+            raise SettingError(f"{where}: {setting} is set twice")
+        seen.add(setting)
+        if not isinstance(value, yaml.ScalarNode):
+            raise SettingError(f"{where}: {setting} must be a single value")
+        if value.tag != _NULL_TAG:
+            parse = flags.SETTINGS[setting].parse
+            settings[setting] = parse(f"{where}: {setting}", value.value)
+            if parse is flags.path:
+                settings[setting] = os.path.join(path.parent, os.path.expanduser(settings[setting]))
+    return settings
+
+
+def _locate(name: str) -> Path:
+    if os.path.isfile(name):
+        return Path(name)
+    presets = preset_names()
+    if name not in presets:
+        hint = suggestion(name, presets)
+        raise SettingError(f"config {name!r} is neither a file nor a preset ({', '.join(presets)}){hint}")
+    return _PRESETS / f"{name}.yml"
+
+
+def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
+    """Nodes keep line numbers, repeated keys and the text as typed; YAML's own typing reads 010 as 8."""
+    try:
+        document = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
+    except OSError as error:
+        raise SettingError(f"cannot read {path}: {error.strerror}") from error
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise SettingError(f"{path}{line}: not valid YAML: {error.problem}") from error
+    except yaml.YAMLError as error:
+        raise SettingError(f"{path}: {str(error).splitlines()[0]}; save it as UTF-8 text") from error
+    if document is None:
+        return []
+    if not isinstance(document, yaml.MappingNode):
+        raise SettingError(f"{path} must hold lines of the form 'batch_size: 32'")
+    return list(document.value)

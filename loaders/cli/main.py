@@ -1,0 +1,26 @@
+"""Picks the subcommand, and turns errors into one line."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from typing import Sequence
+
+from loaders.cli import bench, train_tokenizer
+from loaders.errors import LoaderError
+
+_COMMANDS = {"bench": bench.main, "train-tokenizer": train_tokenizer.main}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    arguments = list(sys.argv[1:] if argv is None else argv)
+    command = arguments.pop(0) if arguments and arguments[0] in _COMMANDS else "bench"
+    logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
+    try:
+        _COMMANDS[command](arguments)
+    except (LoaderError, MemoryError) as error:
+        print(f"error: {str(error) or 'out of memory'}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0

@@ -1,0 +1,75 @@
+"""Times a loader of [tokens, images]."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import resource
+import sys
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import psutil
+from tqdm import tqdm
+
+from loaders.devices.cuda import wait_for_gpu
+from loaders.engine.stats import STAGES
+
+
+def measure(loader: Any, steps: int) -> dict[str, Any]:
+    """Takes one batch, as a training script does to compile, then times `steps` from the top of the epoch.
+
+    The restart throws away what was prefetched, so every timed sample is also made inside the timed span.
+    """
+    start = loader.state_dict()
+    with tqdm(total=steps, unit="step", desc="first batch", leave=False, disable=None) as progress:
+        asked = perf_counter()
+        batches = iter(loader)
+        tokens, images = next(batches)
+        finish = wait_for_gpu if images.is_cuda else lambda: None
+        finish()
+        figures = {
+            "first_batch_seconds": perf_counter() - asked,
+            "batch_size": len(images),
+            "image_shape": list(images.shape[1:]),
+            "dtype": str(images.dtype).replace("torch.", ""),
+            "text_len": tokens.shape[1],
+        }
+        del tokens, images, batches
+        loader.load_state_dict(start)
+        warm_up = dataclasses.asdict(loader.stats)
+        progress.set_description("loading")
+        progress.reset()
+
+        clock = [perf_counter()]
+        for _ in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), steps):
+            clock.append(perf_counter())
+            progress.update()
+        finish()
+        seconds = perf_counter() - clock[0]
+
+    totals = {name: value - warm_up[name] for name, value in dataclasses.asdict(loader.stats).items()}
+    latencies = np.diff(clock) * 1000
+    return {
+        **figures,
+        "steps": steps,
+        "samples": totals["samples"],
+        "seconds": seconds,
+        "samples_per_second": totals["samples"] / seconds,
+        "step_latency_ms": dict(zip(("median", "p95", "max"), np.percentile(latencies, (50, 95, 100)).tolist())),
+        "peak_memory_mb": _peak_memory_bytes() / 1e6,
+        "stage_seconds": {stage: totals[stage] for stage in STAGES},
+        "replaced": totals["replaced"],
+        "truncated": totals["truncated"],
+    }
+
+
+def _peak_memory_bytes() -> int:
+    """This process's peak, plus the memory that its children (poptorch's fetcher) hold privately now."""
+    total = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            total += child.memory_full_info().uss
+    return total

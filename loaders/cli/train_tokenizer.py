@@ -1,0 +1,66 @@
+"""The `train-tokenizer` subcommand."""
+
+from __future__ import annotations
+
+import logging
+import os
+from pathlib import Path
+from typing import Iterator, Sequence
+
+from tqdm import tqdm
+
+from loaders.cli import flags
+from loaders.errors import DamagedContent, SettingError, StorageError
+from loaders.sources.captions import every_caption
+from loaders.sources.demo import demo_folder
+from loaders.sources.folder import open_folder
+from loaders.sources.index import Index
+from loaders.tokenizers.training import train_yttm
+
+log = logging.getLogger("loaders")
+
+
+def main(arguments: Sequence[str]) -> None:
+    parser = flags.Parser(
+        prog="loaders train-tokenizer", description="Learns a YouTokenToMe model from a dataset's captions."
+    )
+    parser.add_argument("--input-folder", help=flags.SETTINGS["input_folder"].help)
+    parser.add_argument("--output", type=Path, default="bpe.model", help="the file to write (default: %(default)s)")
+    parser.add_argument("--vocab-size", default="8192", help="ids in the model (default: %(default)s)")
+    parser.add_argument("--force", action="store_true", help="replace the output if it exists")
+    parsed = parser.parse_all(arguments)
+    vocab_size = flags.at_least(1)("--vocab-size", parsed.vocab_size)
+    output: Path = parsed.output
+    if output.exists() and not parsed.force:
+        raise SettingError(f"{output} exists, and models trained with it need it; pass --force to replace it")
+    if not output.parent.is_dir():
+        raise SettingError(f"cannot write {output}: the folder {output.parent} does not exist")
+
+    folder = demo_folder() if parsed.input_folder is None else flags.path("--input-folder", parsed.input_folder)
+    index = open_folder(folder)
+    with tqdm(total=vocab_size, unit="merge", desc="merging", leave=False, disable=None, delay=1) as progress:
+        model = train_yttm(_captions(index), vocab_size, progress.update)
+    if model.vocab_size < vocab_size:
+        log.warning("the captions support only %d of the %d ids asked for", model.vocab_size, vocab_size)
+    _write_whole(output, model.to_text())
+    print(f"wrote {output}: {model.vocab_size} ids, from the captions of {len(index):,} images in {index.root}")
+
+
+def _captions(index: Index) -> Iterator[str]:
+    for path, lines in tqdm(every_caption(index), "reading", len(index), leave=False, disable=None):
+        if isinstance(lines, DamagedContent):
+            log.warning("skipping %s: %s", path, lines)
+        else:
+            yield from lines
+
+
+def _write_whole(path: Path, text: str) -> None:
+    draft = path.parent / f".{path.name}.{os.getpid()}"
+    try:
+        draft.write_text(text, encoding="ascii")
+        draft.replace(path)
+    except OSError as error:
+        raise StorageError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        if draft.exists():
+            draft.unlink()

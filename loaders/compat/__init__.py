@@ -1,0 +1,1 @@
+"""Drop-in interfaces, each a thin layer over the core."""

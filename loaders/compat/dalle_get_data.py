@@ -1,0 +1,77 @@
+"""DALL-E's `get_data`."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any, Mapping
+
+import torch
+
+from loaders.checks import whole_number
+from loaders.compat.dalle_dataset import TextImageDataset
+from loaders.compat.torch_loader import TorchDataLoader
+from loaders.devices.cuda import cuda_is_available
+from loaders.devices.ipu.device import IpuDevice, is_options, make_options
+from loaders.devices.select import select_device
+from loaders.engine.cpus import default_workers
+from loaders.engine.cursor import Cursor
+from loaders.engine.feed import Feed
+from loaders.errors import SettingError
+from loaders.sources.synthetic import SyntheticData
+
+log = logging.getLogger("loaders")
+
+
+def get_data(
+    configs: Any, model_opts: Any, image_size: int, train: bool = True, async_dataloader: bool = False
+) -> torch.utils.data.DataLoader:
+    """A loader of [tokens, images]: a poptorch.DataLoader for poptorch Options, else a torch DataLoader.
+
+    `configs` is a namespace or a mapping; docs/dalle.md lists what is read from it.
+    """
+
+    def setting(name: str, default: Any = None) -> Any:
+        value = configs.get(name) if isinstance(configs, Mapping) else getattr(configs, name, None)
+        return default if value is None else value
+
+    if model_opts is not None and not is_options(model_opts):
+        raise SettingError(f"model_opts must be a poptorch.Options or None, not {type(model_opts).__name__}")
+    if setting("generated_data") and setting("synthetic_data"):
+        raise SettingError("generated_data and synthetic_data are both set; choose one")
+    batch_size = whole_number("batch_size", setting("batch_size"))
+    text_len = whole_number("text_seq_len", setting("text_seq_len"))
+    workers = whole_number("dataloader_workers", setting("dataloader_workers", default_workers()), 0)
+    name = setting("device", "auto")
+    if model_opts is not None:
+        device = select_device(model_opts)
+    elif name == "ipu":
+        factors = (setting(key, 1) for key in ("device_iterations", "replication_factor", "gradient_accumulation"))
+        device = select_device(make_options(*factors))
+    else:
+        device = select_device(name if name != "auto" else "cuda" if cuda_is_available() else "cpu")
+
+    dataset = TextImageDataset(
+        setting("input_folder"),
+        text_len,
+        image_size,
+        truncate_captions=bool(setting("truncate_captions")),
+        resize_ratio=1.0,
+        bpe_path=setting("bpe_path"),
+        shuffle=True,
+        not_real_data=bool(setting("generated_data") or setting("synthetic_data")),
+        image_dtype=torch.uint8 if setting("byteio") else torch.float16 if setting("fp16") else torch.float32,
+    )
+    if setting("synthetic_data"):
+        dataset._use(SyntheticData())
+    log.info("%s", dataset._producer.fingerprint()["dataset"])
+    feed = device.adapt(Feed(dataset._producer, batch_size, shuffle=bool(train), drop_last=True, workers=workers))
+    seed = setting("random_seed", 0)
+    if not isinstance(device, IpuDevice):
+        return TorchDataLoader(device, dataset, Cursor(feed, seed))
+
+    from loaders.devices.ipu.loader import IpuDataLoader
+
+    options = device.options
+    cursor = Cursor(feed, options.random_seed if options.exists("random_seed") else seed)
+    chunk_rows = max(setting("gradient_accumulation", options.Training.gradient_accumulation) // 4, batch_size)
+    return IpuDataLoader(device, dataset, cursor, batch_size, chunk_rows, bool(async_dataloader))

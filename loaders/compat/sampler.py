@@ -1,0 +1,45 @@
+"""The plan as a torch sampler, for frameworks that rebuild a DataLoader from its parts."""
+
+from __future__ import annotations
+
+from typing import Any, Iterator
+
+from torch.utils.data import DistributedSampler
+
+from loaders.engine.cursor import Cursor
+
+
+class SeededIndex(int):
+    """A sample number that carries its slot's seed, so that the item is the one the engine would make."""
+
+    seed: int
+
+    def __new__(cls, sample: int, seed: int = 0) -> Any:
+        index = super().__new__(cls, sample)
+        index.seed = seed
+        return index
+
+
+class PlanSampler(DistributedSampler):
+    """Whole global steps, not this rank's slice: accelerate deals out the batches, so sharding happens once.
+
+    Lightning leaves a loader alone only if its sampler is a DistributedSampler.
+    """
+
+    def __init__(self, dataset: Any, cursor: Cursor) -> None:
+        super().__init__(dataset, num_replicas=1, rank=0)
+        self._cursor = cursor
+
+    def __len__(self) -> int:
+        plan = self._cursor.feed.plan
+        return len(plan) * plan.global_batch
+
+    def __iter__(self) -> Iterator[int]:
+        plan, start = self._cursor.feed.plan, self._cursor.begin()
+        self._cursor.counts_deliveries = False
+        for step in plan.steps(start):
+            yield from map(SeededIndex, step.samples.tolist(), step.seeds.tolist())
+        self._cursor.skip_to_epoch(start.epoch + 1)
+
+    def set_epoch(self, epoch: int) -> None:
+        self._cursor.skip_to_epoch(epoch)

@@ -1,0 +1,25 @@
+"""A torch DataLoader over the engine, for CPUs and GPUs."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from loaders.compat.sampler import PlanSampler
+from loaders.devices.cpu import HostDevice
+from loaders.engine.cursor import Cursor, Resumable
+
+
+class TorchDataLoader(Resumable, DataLoader):
+    """Yields [tokens, images]. Its dataset, sampler and worker count serve frameworks that rebuild it."""
+
+    def __init__(self, device: HostDevice, dataset: Any, cursor: Cursor) -> None:
+        self._cursor = cursor
+        self._device = device
+        super().__init__(dataset, cursor.feed.batch_size, sampler=PlanSampler(dataset, cursor), drop_last=True)
+        self.num_workers = cursor.feed.workers  # set afterwards, or torch warns of processes that never start
+
+    def __iter__(self) -> Any:
+        batches = self._cursor.deliver(lambda start: self._device.epoch(self._cursor.feed, start))
+        return ([batch.tokens, batch.image] for batch in batches)

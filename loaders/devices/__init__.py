@@ -1,0 +1,1 @@
+"""Adapters that deliver batches to a device. They never choose samples."""

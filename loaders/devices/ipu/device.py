@@ -1,0 +1,88 @@
+"""What poptorch Options mean for a feed: the combined batch, the hosts, and one fixed shape."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+import math
+import sys
+from typing import Any
+
+from loaders.devices.cpu import HostDevice
+from loaders.engine.feed import Feed
+from loaders.engine.ranks import Ranks
+from loaders.errors import BatchTooLarge, DeviceError
+
+log = logging.getLogger("loaders")
+
+
+def import_poptorch() -> Any:
+    try:
+        import poptorch
+    except (ImportError, AssertionError) as error:  # it asserts on torch's version
+        cause = " ".join(str(error).split())
+        raise DeviceError(
+            f"an IPU needs poptorch, from Graphcore's Poplar SDK, and it does not import: {cause}"
+        ) from error
+    return poptorch
+
+
+def make_options(iterations: int, replicas: int, accumulation: int) -> Any:
+    options = import_poptorch().Options()
+    options.deviceIterations(iterations).replicationFactor(replicas)
+    options.Training.gradientAccumulation(accumulation)
+    return options
+
+
+def ipu_hardware_is_available() -> bool:
+    try:
+        return bool(import_poptorch().ipuHardwareIsAvailable())
+    except DeviceError:
+        return False
+
+
+def is_options(value: object) -> bool:
+    """Needs no import: whoever holds Options has loaded poptorch."""
+    poptorch = sys.modules.get("poptorch")
+    return poptorch is not None and isinstance(value, poptorch.Options)
+
+
+def combined_batch(micro_batch: int, iterations: int, replicas: int, accumulation: int) -> tuple[int, str]:
+    """The rows of one step on one host, and the arithmetic in words."""
+    rows = math.prod((micro_batch, iterations, replicas, accumulation))
+    return rows, (
+        f"batch size {micro_batch} x device iterations {iterations} x replicas {replicas} "
+        f"x gradient accumulation {accumulation} = {rows}"
+    )
+
+
+class IpuDevice(HostDevice):
+    """A compiled poptorch model takes host tensors and makes the transfer itself."""
+
+    def __init__(self, options: Any) -> None:
+        super().__init__()
+        self.options = options
+
+    def adapt(self, feed: Feed) -> Feed:
+        options = self.options
+        ranks = feed.fixed_ranks or Ranks(options.Distributed.processId, options.Distributed.numProcesses)
+        rows, arithmetic = combined_batch(
+            feed.batch_size,
+            options.device_iterations,
+            options.replication_factor // options.input_group_size,
+            options.Training.gradient_accumulation,
+        )
+        if feed.drop_last and rows * ranks.world_size > feed.producer.size:
+            hosts = f", x {ranks.world_size} hosts = {rows * ranks.world_size}" if ranks.world_size > 1 else ""
+            raise BatchTooLarge(
+                f"the combined batch is larger than the dataset: {arithmetic}{hosts} samples a step, "
+                f"but there are {feed.producer.size}; lower one of the factors or use more data"
+            )
+        if feed.producer.repeats_one_batch:
+            try:
+                options.enableSyntheticData(True)
+            except AttributeError:
+                log.warning(
+                    "these Options are frozen; unless enableSyntheticData(True) was called, data is transferred"
+                )
+        return dataclasses.replace(feed, batch_size=rows, fixed_ranks=ranks, fixed_shape=True)

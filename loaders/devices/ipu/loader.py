@@ -1,0 +1,121 @@
+"""A poptorch.DataLoader over the engine. Importing this module imports poptorch."""
+
+from __future__ import annotations
+
+import shutil
+from typing import Any, Generator, Iterator
+
+import poptorch
+
+from loaders.devices.ipu.device import IpuDevice
+from loaders.devices.ipu.view import Offsets, PlanView, already_collated
+from loaders.engine.batch import Batch
+from loaders.engine.cursor import Cursor, Resumable
+from loaders.engine.feed import Feed
+from loaders.errors import DeviceError
+from loaders.plan.steps import Position
+
+_RING_SLOTS = 3  # poptorch's default
+_SHARED_MEMORY = "/dev/shm"
+
+
+class IpuDataLoader(Resumable, poptorch.DataLoader):
+    """Yields [tokens, images] of one combined batch. Order and partitioning are the plan's, so poptorch's are off."""
+
+    def __init__(
+        self, device: IpuDevice, dataset: Any, cursor: Cursor, micro_batch: int, chunk_rows: int, asynchronous: bool
+    ) -> None:
+        self._accessor = None  # poptorch's __del__ reads it, even if its constructor never ran
+        feed = cursor.feed
+        asynchronous = asynchronous and not feed.producer.repeats_one_batch
+        chunk_rows = min(chunk_rows, feed.batch_size)
+        view = None
+        if asynchronous:
+            _check_ring_fits(feed)
+            view = PlanView(dataset, feed, chunk_rows, cursor.position)
+        modes = poptorch.DataLoaderMode
+        mode = modes.Sync if view is None else modes.AsyncRebatched if feed.batch_size > 1 else modes.Async
+        super().__init__(
+            device.options,
+            dataset if view is None else view,
+            batch_size=micro_batch,
+            shuffle=False,
+            num_workers=0,  # the engine's threads do the work
+            drop_last=True,
+            auto_distributed_partitioning=False,
+            mode=mode,
+            rebatched_worker_size=chunk_rows,
+            async_options={"early_preload": True, "load_indefinitely": True},
+            **({} if view is None else {"sampler": Offsets(), "collate_fn": already_collated}),
+        )
+        # The fetcher's copy was pickled above, so it has none of these.
+        self._cursor = cursor
+        self._device = device
+        self._view = view
+        self._ring: Iterator[Any] | None = None
+        self._ring_position: Position | None = cursor.position
+        self._ring_was_read = False
+        self._terminated = False
+
+    def __len__(self) -> int:
+        return int(Resumable.__len__(self) if self._trains_here else poptorch.DataLoader.__len__(self))
+
+    def __iter__(self) -> Iterator[Any]:
+        if not self._trains_here:
+            return iter(super().__iter__())
+        return ([batch.tokens, batch.image] for batch in self._cursor.deliver(self._open_epoch))
+
+    def terminate(self) -> None:
+        """Stops the fetcher. This also happens at exit."""
+        self._terminated = True
+        super().terminate()
+
+    @property
+    def _trains_here(self) -> bool:
+        return hasattr(self, "_cursor")
+
+    def _open_epoch(self, start: Position) -> Generator[Batch, None, None]:
+        if self._view is None:
+            return self._device.epoch(self._cursor.feed, start)
+        return self._from_ring(self._view, start)
+
+    def _from_ring(self, view: PlanView, start: Position) -> Generator[Batch, None, None]:
+        for slots in self._cursor.feed.slots(start):
+            if self._terminated:
+                raise DeviceError("this loader was terminated; build a new one")
+            try:
+                ring = self._ring_at(view, self._cursor.position)
+                self._ring_position = None  # unknown, should this step fail or be interrupted
+                tensors = next(ring)
+                self._ring_was_read = True
+            except (AssertionError, BrokenPipeError) as error:
+                self.terminate()
+                raise DeviceError("poptorch's fetcher process died; it may have run out of memory") from error
+            batch = view.unpack(tensors, slots)
+            self._ring_position = self._cursor.following(len(self))
+            yield batch
+
+    def _ring_at(self, view: PlanView, position: Position) -> Iterator[Any]:
+        if self._ring is None:
+            self._ring = super().__iter__()
+        if position != self._ring_position:
+            if not self._ring_was_read:
+                next(self._ring)  # poptorch ignores a restart until a batch has been taken since the last one
+            view.start_at(position)
+            self._ring, self._ring_was_read = super().__iter__(), False
+        return self._ring
+
+
+def _check_ring_fits(feed: Feed) -> None:
+    try:
+        free = shutil.disk_usage(_SHARED_MEMORY).free
+    except OSError:
+        return
+    row_bytes = feed.producer.row_bytes
+    needed = _RING_SLOTS * feed.batch_size * row_bytes
+    if needed > free:
+        raise DeviceError(
+            f"poptorch's ring does not fit in shared memory: {_RING_SLOTS} slots x {feed.batch_size} samples x "
+            f"{row_bytes} bytes = {needed / 2**20:,.1f} MiB, but {_SHARED_MEMORY} has {free / 2**20:,.1f} MiB free. "
+            "Use byteio, a smaller combined batch or async_dataloader=False, or enlarge it (docker run --shm-size)"
+        )

@@ -1,0 +1,127 @@
+"""This rank's plan, dressed as the dataset and sampler that poptorch's loader pulls from.
+
+In the asynchronous modes all of it is pickled into poptorch's fetcher process, and the engine's threads run there.
+Only tensors come back, so each chunk carries a third one, its notes.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+import pickle
+import traceback
+from multiprocessing.sharedctypes import RawValue
+from typing import Any, Generator, Iterator, Sequence
+
+import numpy as np
+import torch
+
+from loaders.engine.batch import Batch, RecyclingAllocator
+from loaders.engine.feed import Feed
+from loaders.engine.stats import Stats
+from loaders.errors import DeviceError, LoaderError
+from loaders.plan.steps import Position, Slots, regroup
+
+_TAG, _FAILED, _STATS = 0, 1, 2  # columns of the notes
+_STAT_TYPES = [type(value) for value in vars(Stats()).values()]
+_MESSAGE_CHARACTERS = 4000
+
+
+class _Mailbox(ctypes.Structure):
+    """Shared by both processes: where the next pass starts, and the error that stopped this one."""
+
+    _fields_ = (("start", ctypes.c_uint64 * 3), ("error", ctypes.c_ubyte * (8 * _MESSAGE_CHARACTERS)))
+
+
+class PlanView(torch.utils.data.Dataset):
+    """An endless stream of chunks, from `start` through all later epochs.
+
+    poptorch gives its fetcher no way to tell an epoch's end from a restart. With no end, every pass is a restart.
+    """
+
+    def __init__(self, dataset: Any, feed: Feed, chunk_rows: int, start: Position) -> None:
+        self._dataset = dataset
+        self._feed = feed
+        self._chunk_rows = chunk_rows
+        self._mailbox: Any = RawValue(_Mailbox)
+        self._chunks: Generator[list[torch.Tensor], None, None] | None = None
+        self.start_at(start)
+
+    def __len__(self) -> int:
+        return len(self._dataset)
+
+    def __getitem__(self, index: int) -> Any:
+        return self._dataset[index]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._dataset, name)
+
+    def __getitems__(self, offsets: Sequence[int]) -> list[torch.Tensor]:
+        if offsets[0] == 0 or self._chunks is None:
+            self._chunks = self._stream(Position(*self._mailbox.start))
+        return next(self._chunks)
+
+    def start_at(self, position: Position) -> None:
+        self._mailbox.start[:] = position
+
+    def unpack(self, tensors: Sequence[torch.Tensor], expected: Slots) -> Batch:
+        """On the training side: checks a batch from the ring against the plan, and raises the fetcher's error."""
+        tokens, image, notes = tensors[0], tensors[1], tensors[2].numpy()
+        if notes[:, _FAILED].any():
+            raise pickle.loads(bytes(self._mailbox.error))
+        if not np.array_equal(notes[:, _TAG], _tags(expected)):
+            raise DeviceError("poptorch delivered other samples than the plan holds for this step")
+        totals = notes[:, _STATS:].sum(axis=0)
+        stats = Stats(*[kind(total) for kind, total in zip(_STAT_TYPES, totals)])
+        stats.samples = len(expected)
+        return Batch(image, tokens, torch.from_numpy(expected.valid), stats=stats)
+
+    def _stream(self, start: Position) -> Generator[list[torch.Tensor], None, None]:
+        later = (Position(start.seed, epoch, 0) for epoch in itertools.count(start.epoch + 1))
+        steps = itertools.chain.from_iterable(map(self._feed.slots, itertools.chain([start], later)))
+        to_fill, to_tag = itertools.tee(regroup(steps, self._chunk_rows))
+        try:
+            for batch, slots in zip(self._feed.fill(to_fill), to_tag):
+                yield _with_notes(batch, slots, failed=False)
+        except Exception as error:
+            # If the fetcher died, training would see only an AssertionError, and hang at its next iter().
+            report = _report(error)
+            self._mailbox.error[: len(report)] = report
+        slots = next(regroup(self._feed.slots(start._replace(step=0)), self._chunk_rows))
+        filler = _with_notes(self._feed.producer.empty_batch(slots, RecyclingAllocator()), slots, failed=True)
+        yield from itertools.repeat(filler)
+
+
+class Offsets(torch.utils.data.Sampler):
+    """Rows since the start of the pass, so 0 tells the view to start anew."""
+
+    def __init__(self) -> None:
+        pass
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.count()
+
+
+def already_collated(chunk: list[torch.Tensor]) -> list[torch.Tensor]:
+    return chunk
+
+
+def _tags(slots: Slots) -> np.ndarray:
+    return (slots.seeds >> np.uint64(11)).astype(np.float64)
+
+
+def _with_notes(batch: Batch, slots: Slots, failed: bool) -> list[torch.Tensor]:
+    notes = np.zeros((len(slots), _STATS + len(_STAT_TYPES)))
+    notes[:, _TAG] = _tags(slots)
+    notes[:, _FAILED] = failed
+    notes[0, _STATS:] = list(vars(batch.stats).values())
+    assert batch.tokens is not None
+    return [batch.tokens, batch.image, torch.from_numpy(notes)]
+
+
+def _report(error: Exception) -> bytes:
+    if isinstance(error, LoaderError):
+        return pickle.dumps(type(error)(str(error)[:_MESSAGE_CHARACTERS]))
+    return pickle.dumps(DeviceError(f"in poptorch's fetcher:\n{traceback.format_exc()[-_MESSAGE_CHARACTERS:]}"))

@@ -1,0 +1,25 @@
+"""A `device` argument -> its adapter."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+from loaders.devices.cpu import HostDevice
+from loaders.devices.cuda import CudaDevice
+from loaders.devices.ipu.device import IpuDevice, import_poptorch, is_options
+from loaders.errors import SettingError
+
+
+def select_device(device: Any) -> HostDevice:
+    """Never falls back: a device that is absent is an error."""
+    if is_options(device):
+        return IpuDevice(device)
+    name = str(device)
+    if name == "cpu":
+        return HostDevice()
+    if name == "ipu":
+        return IpuDevice(import_poptorch().Options())
+    if gpu := re.fullmatch(r"cuda(?::(\d+))?", name):
+        return CudaDevice(int(gpu[1]) if gpu[1] else None)
+    raise SettingError(f'device must be "cpu", "cuda", "cuda:N", "ipu" or a poptorch.Options, not {device!r}')

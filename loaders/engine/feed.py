@@ -1,0 +1,53 @@
+"""This rank's view of the plan, and the work of filling it. Picklable, and without a position of its own."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Generator, Iterable, Iterator
+
+from loaders.engine.batch import Allocate, Batch, RecyclingAllocator
+from loaders.engine.producer import Producer
+from loaders.engine.ranks import Ranks, launcher_ranks
+from loaders.engine.threads import fill_batches
+from loaders.plan.steps import Plan, Position, Slots
+
+
+@dataclass(frozen=True)
+class Feed:
+    producer: Producer
+    batch_size: int
+    shuffle: bool
+    drop_last: bool
+    workers: int
+    fixed_ranks: Ranks | None = None
+    fixed_shape: bool = False
+
+    @property
+    def ranks(self) -> Ranks:
+        """Looked up at each use, since frameworks often set up their processes after the loader is built."""
+        return self.fixed_ranks or launcher_ranks()
+
+    @property
+    def plan(self) -> Plan:
+        world_size = self.ranks.world_size
+        fill_last = self.fixed_shape or world_size > 1
+        return Plan(self.producer.size, self.batch_size * world_size, self.shuffle, self.drop_last, fill_last)
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Leaves out what does not change the samples: ranks, workers, device and dtype."""
+        return {
+            **self.producer.fingerprint(),
+            "image_size": self.producer.pixels.size,
+            "text_len": self.producer.text_len,
+            "global batch": self.plan.global_batch,
+            "shuffle": self.shuffle,
+            "drop_last": self.drop_last,
+        }
+
+    def slots(self, start: Position) -> Iterator[Slots]:
+        """This rank's slice of each step, from `start` to the end of its epoch."""
+        first = self.ranks.rank * self.batch_size
+        return (step[first : first + self.batch_size] for step in self.plan.steps(start))
+
+    def fill(self, groups: Iterable[Slots], allocate: Allocate | None = None) -> Generator[Batch, None, None]:
+        return fill_batches(self.producer, groups, self.workers, allocate or RecyclingAllocator())
