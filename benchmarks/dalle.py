@@ -1,0 +1,118 @@
+"""Our DALL-E path beside the stock loader, interleaved in one run. Exits with 1 if a target is missed.
+
+python -m benchmarks.dalle --coco DIR --photos DIR
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import os
+import platform
+import statistics
+import sys
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import PIL
+import torch
+
+from benchmarks.peers import TEXT_LEN, DrawnDataset, StockDataset, in_torch_loader
+from benchmarks.quality import psnr_against_pillow
+from loaders import Loader, get_data
+
+WORKERS = 2
+BATCH_SIZE = 20  # divides both folders into an even number of batches, so neither stock worker idles at the end
+GENERATED_SAMPLES = 4000
+
+
+def epoch_rate(loader: Any) -> float:
+    start, samples = perf_counter(), 0
+    for batch in loader:
+        samples += len(batch["image"] if isinstance(batch, dict) else batch[1])
+    return samples / (perf_counter() - start)
+
+
+def compare(title: str, contenders: dict[str, Any], target: float, rounds: int) -> bool:
+    """The first contender is the peer. An untimed epoch each warms the page cache and starts the workers."""
+    names = list(contenders)
+    for loader in contenders.values():
+        epoch_rate(loader)
+    rates: dict[str, list[float]] = {name: [] for name in names}
+    for turn in range(rounds):
+        for name in itertools.islice(itertools.cycle(names), turn, turn + len(names)):
+            rates[name].append(epoch_rate(contenders[name]))
+    print(f"\n{title}")
+    met = True
+    for name, runs in rates.items():
+        line = f"  {name:<10}{statistics.median(runs):>10,.1f} samples/s ({min(runs):,.1f} to {max(runs):,.1f})"
+        if name != names[0]:
+            ratio = statistics.median(runs) / statistics.median(rates[names[0]])
+            met &= ratio >= target
+            line += f"  {ratio:.2f}x, target {target}x: {'met' if ratio >= target else 'MISSED'}"
+        print(line, flush=True)
+    return met
+
+
+def dalle_loader(size: int, **configs: Any) -> Any:
+    shared = {"batch_size": BATCH_SIZE, "text_seq_len": TEXT_LEN, "dataloader_workers": WORKERS, "device": "cpu"}
+    return get_data({**shared, "truncate_captions": True, **configs}, None, size)
+
+
+def compare_on_folder(name: str, folder: Path, size: int, target: float, rounds: int) -> bool:
+    contenders = {
+        "stock": in_torch_loader(StockDataset(folder, size), BATCH_SIZE, WORKERS),
+        "Loader": Loader(
+            folder, BATCH_SIZE, image_size=size, dtype="uint8", tokenizer="simple", text_len=TEXT_LEN, workers=WORKERS
+        ),
+        "get_data": dalle_loader(size, input_folder=folder, byteio=True),
+    }
+    return compare(f"{name} -> {size} px", contenders, target, rounds)
+
+
+def compare_generated(dtype: torch.dtype, rounds: int) -> bool:
+    contenders = {
+        "original": in_torch_loader(DrawnDataset(GENERATED_SAMPLES, dtype), BATCH_SIZE, WORKERS),
+        "get_data": dalle_loader(256, generated_data=True, byteio=dtype == torch.uint8, fp16=dtype == torch.float16),
+    }
+    return compare(f"generated data, {dtype}", contenders, 15, rounds)
+
+
+def check_quality(name: str, folder: Path, size: int, images: int) -> bool:
+    scores = psnr_against_pillow(folder, size, images)
+    met = statistics.median(scores) >= 40 and min(scores) >= 35
+    print(
+        f"  {name} -> {size} px, {len(scores)} images: median {statistics.median(scores):.1f} dB, "
+        f"lowest {min(scores):.1f} dB, targets 40 and 35: {'met' if met else 'MISSED'}"
+    )
+    return met
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--coco", type=Path, required=True, help="pairs of .jpg and .txt, about 640x480")
+    parser.add_argument("--photos", type=Path, required=True, help="pairs of .jpg and .txt, about 3000x2000")
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--only", choices=("coco", "photos", "generated", "quality"))
+    args = parser.parse_args()
+    print(
+        f"{os.cpu_count()} CPUs, {WORKERS} workers, batches of {BATCH_SIZE}, median of {args.rounds} epochs; "
+        f"Python {platform.python_version()}, torch {torch.__version__}, Pillow {PIL.__version__}"
+    )
+    results = []
+    if args.only in (None, "coco"):
+        results.append(compare_on_folder("coco", args.coco, 256, 2.3, args.rounds))
+    if args.only in (None, "photos"):
+        results.append(compare_on_folder("photos", args.photos, 512, 3.3, args.rounds))
+    if args.only in (None, "generated"):
+        results += [compare_generated(dtype, args.rounds) for dtype in (torch.uint8, torch.float16, torch.float32)]
+    if args.only in (None, "quality"):
+        print("\nPSNR against Pillow")
+        results += [check_quality("coco", args.coco, size, 400) for size in (128, 256)]
+        results += [check_quality("photos", args.photos, size, 48) for size in (128, 256, 512)]
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
