@@ -18,13 +18,14 @@ from typing import Any
 import PIL
 import torch
 
-from benchmarks.peers import TEXT_LEN, DrawnDataset, StockDataset, in_torch_loader
+from benchmarks.peers import TEXT_LEN, DecodeOnly, DrawnDataset, StockDataset, in_torch_loader
 from benchmarks.quality import psnr_against_pillow
 from loaders import Loader, get_data
 
 WORKERS = 2
 BATCH_SIZE = 20  # divides both folders into an even number of batches, so neither stock worker idles at the end
 GENERATED_SAMPLES = 4000
+OURS = ("Loader", "get_data")
 
 
 def epoch_rate(loader: Any) -> float:
@@ -35,7 +36,7 @@ def epoch_rate(loader: Any) -> float:
 
 
 def compare(title: str, contenders: dict[str, Any], target: float, rounds: int) -> bool:
-    """The first contender is the peer. An untimed epoch each warms the page cache and starts the workers."""
+    """The target is over the first contender. An untimed epoch each warms the page cache and starts the workers."""
     names = list(contenders)
     for loader in contenders.values():
         epoch_rate(loader)
@@ -46,11 +47,12 @@ def compare(title: str, contenders: dict[str, Any], target: float, rounds: int) 
     print(f"\n{title}")
     met = True
     for name, runs in rates.items():
-        line = f"  {name:<10}{statistics.median(runs):>10,.1f} samples/s ({min(runs):,.1f} to {max(runs):,.1f})"
-        if name != names[0]:
-            ratio = statistics.median(runs) / statistics.median(rates[names[0]])
+        ratio = statistics.median(runs) / statistics.median(rates[names[0]])
+        line = f"  {name:<16}{statistics.median(runs):>9,.1f} samples/s ({min(runs):,.1f} to {max(runs):,.1f})"
+        line += f", {ratio:.2f}x"
+        if name in OURS:
             met &= ratio >= target
-            line += f"  {ratio:.2f}x, target {target}x: {'met' if ratio >= target else 'MISSED'}"
+            line += f", target {target}x: {'met' if ratio >= target else 'MISSED'}"
         print(line, flush=True)
     return met
 
@@ -63,6 +65,8 @@ def dalle_loader(size: int, **configs: Any) -> Any:
 def compare_on_folder(name: str, folder: Path, size: int, target: float, rounds: int) -> bool:
     contenders = {
         "stock": in_torch_loader(StockDataset(folder, size), BATCH_SIZE, WORKERS),
+        "stock + convert": in_torch_loader(StockDataset(folder, size, always_convert=True), BATCH_SIZE, WORKERS),
+        "decode only": DecodeOnly(folder, size, WORKERS),
         "Loader": Loader(
             folder, BATCH_SIZE, image_size=size, dtype="uint8", tokenizer="simple", text_len=TEXT_LEN, workers=WORKERS
         ),

@@ -3,8 +3,11 @@
 from __future__ import annotations
 
 import random
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Iterator
 
+import simplejpeg
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
@@ -16,9 +19,13 @@ TEXT_LEN = 80
 
 
 class StockDataset(Dataset):
-    """DALL-E's recipe with uint8 output, except that the tokenizer (ours, with its cache) is built only once."""
+    """DALL-E's recipe with uint8 output, except that the tokenizer (ours, with its cache) is built only once.
 
-    def __init__(self, folder: Path, size: int) -> None:
+    DALL-E converts only pictures that are not RGB. Most loaders call convert("RGB") on all, which copies them.
+    """
+
+    def __init__(self, folder: Path, size: int, always_convert: bool = False) -> None:
+        self.always_convert = always_convert
         self.photos = sorted(folder.glob("*.jpg"))
         self.tokenizer = SimpleTokenizer()
         self.crop = transforms.RandomResizedCrop(size, scale=(1.0, 1.0), ratio=(1.0, 1.0))
@@ -31,7 +38,8 @@ class StockDataset(Dataset):
         photo = self.photos[number]
         caption = random.choice(photo.with_suffix(".txt").read_text(encoding="utf-8").splitlines())
         with Image.open(photo) as image:
-            pixels = self.to_tensor(self.crop(image if image.mode == "RGB" else image.convert("RGB")))
+            rgb = image.convert("RGB") if self.always_convert or image.mode != "RGB" else image
+            pixels = self.to_tensor(self.crop(rgb))
         return self.tokenizer.tokenize(caption, TEXT_LEN, True)[0], pixels.mul_(255).round_().byte()
 
 
@@ -48,6 +56,26 @@ class DrawnDataset(Dataset):
         shape, dtype = (3, 256, 256), self.dtype
         pixels = torch.rand(shape, dtype=dtype) if dtype.is_floating_point else torch.randint(255, shape, dtype=dtype)
         return torch.randint(4096, (TEXT_LEN,)), pixels
+
+
+class DecodeOnly:
+    """The limit for any loader without a cache: read, and decode at the smallest size that covers the output."""
+
+    def __init__(self, folder: Path, size: int, workers: int) -> None:
+        self.photos = sorted(folder.glob("*.jpg"))
+        self.size, self.workers = size, workers
+
+    def __iter__(self) -> Iterator[tuple[None, list[Path]]]:
+        with ThreadPoolExecutor(self.workers) as pool:
+            list(pool.map(self._decode, [self.photos[first :: self.workers] for first in range(self.workers)]))
+        yield None, self.photos
+
+    def _decode(self, photos: list[Path]) -> None:
+        for photo in photos:
+            data = photo.read_bytes()
+            height, width, _, _ = simplejpeg.decode_jpeg_header(data)
+            reduction = next((factor for factor in (8, 4, 2) if min(height, width) >= factor * self.size), 1)
+            simplejpeg.decode_jpeg(data, "RGBX", min_height=-(-height // reduction), min_width=-(-width // reduction))
 
 
 def in_torch_loader(dataset: Dataset, batch_size: int, workers: int) -> DataLoader:

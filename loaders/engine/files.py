@@ -73,11 +73,17 @@ class FileProducer(Producer):
         transform_seeds = mix(slots.seeds, Purpose.TRANSFORM)
 
         def fill(rows: range) -> Stats:
-            stats = Stats()
+            stats, samples = Stats(), []
             for row in rows:
                 choices = _Choices(caption_draws.item(row), crop_draws[row].tolist(), transform_seeds.item(row))
                 candidates = self._candidates(slots.samples.item(row), slots.seeds.item(row))
-                self._fill_row(batch, row, candidates, choices, stats)
+                samples.append(self._fill_row(batch, row, candidates, choices, stats))
+            # Apart from decoding, which flushes the CPU's caches: tokenizing in a run is several times faster.
+            if self.text is not None and batch.tokens is not None:
+                start = perf_counter()
+                for row, tokens, sample in zip(rows, batch.tokens.numpy()[rows.start :], samples):
+                    stats.truncated += self._tokenize(self.text, batch.captions[row], sample, tokens)
+                stats.tokenize += perf_counter() - start
             return stats
 
         return fill
@@ -90,11 +96,12 @@ class FileProducer(Producer):
             others = (other for other in substitutes(slot_seed, self.size) if other != sample)
         yield from itertools.islice(others, MAX_SUBSTITUTES)
 
-    def _fill_row(self, batch: Batch, row: int, candidates: Iterator[int], choices: _Choices, stats: Stats) -> None:
+    def _fill_row(self, batch: Batch, row: int, candidates: Iterator[int], choices: _Choices, stats: Stats) -> int:
+        """Writes the first candidate that is not damaged, and returns it."""
         problems: list[str] = []
         for sample in candidates:
             key = self.index.images[sample]
-            path = caption_path = self.index.caption_path(sample)
+            path = self.index.caption_path(sample)
             try:
                 start = perf_counter()
                 caption = self.captions.choose(self._caption_reader.lines(path), choices.caption)
@@ -102,7 +109,9 @@ class FileProducer(Producer):
                 data = read_file(path, MAX_IMAGE_BYTES)
                 stats.read += perf_counter() - start
                 pixels = self._picture(data, choices, stats)
-                self._write(batch, row, pixels, caption, caption_path, stats)
+                start = perf_counter()
+                self.pixels.write(pixels, batch.image, row)
+                stats.write += perf_counter() - start
             except DamagedContent as damage:
                 problems.append(f"{path}: {damage}")
                 if self.damaged.setdefault(key, problems[-1]) is problems[-1]:  # atomic, so it is logged once
@@ -110,11 +119,11 @@ class FileProducer(Producer):
             except LoaderError:
                 raise
             except Exception as error:
-                raise SampleError(f"sample {key!r} of {self.index.root}: {type(error).__name__}: {error}") from error
+                raise self._failure(sample, error) from error
             else:
                 batch.keys[row], batch.captions[row] = key, caption
                 stats.replaced += bool(problems)
-                return
+                return sample
         raise DatasetError(f"{len(problems)} samples in a row are damaged, starting with {problems[0]}")
 
     def _picture(self, data: bytes, choices: _Choices, stats: Stats) -> np.ndarray:
@@ -129,21 +138,23 @@ class FileProducer(Producer):
             decoded = perf_counter()
             pixels = apply_transform(self.transform, pixels, choices.transform)
             transformed = perf_counter()
+            stats.transform += transformed - decoded
             pixels = fit_transformed(pixels, self.crop, choices.crop, self.pixels)
         stats.decode += decoded - start
-        stats.transform += transformed - decoded
         stats.resize += perf_counter() - transformed
         return pixels[:, ::-1] if self.crop.flips(choices.crop) else pixels
 
-    def _write(self, batch: Batch, row: int, pixels: np.ndarray, caption: str, path: str, stats: Stats) -> None:
-        start = perf_counter()
-        self.pixels.write(pixels, batch.image, row)
-        written = perf_counter()
-        stats.write += written - start
-        if self.text is not None and batch.tokens is not None:
-            ids, truncated = self.text.encode(caption, path)
-            tokens = batch.tokens.numpy()[row]
+    def _tokenize(self, text: TextEncoder, caption: str, sample: int, tokens: np.ndarray) -> bool:
+        """Fills one row of tokens, and says whether the caption was cut."""
+        try:
+            ids, truncated = text.encode(caption, self.index.caption_path(sample))
             tokens[: len(ids)] = ids
-            tokens[len(ids) :] = self.text.pad_id
-            stats.truncated += truncated
-            stats.tokenize += perf_counter() - written
+        except LoaderError:
+            raise
+        except Exception as error:
+            raise self._failure(sample, error) from error
+        tokens[len(ids) :] = text.pad_id
+        return truncated
+
+    def _failure(self, sample: int, error: Exception) -> SampleError:
+        return SampleError(f"sample {self.index.image_path(sample)}: {type(error).__name__}: {error}")

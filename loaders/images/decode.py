@@ -48,9 +48,8 @@ def decode_upright(data: bytes) -> np.ndarray:
 
 
 def _jpeg_region(data: bytes, choose_box: Callable[[Size], Box], output: Size | None) -> Region:
-    size = jpeg.stored_size(data)
+    size, orientation = jpeg.read_header(data)
     _check_size(size)
-    orientation = jpeg.orientation(data)
     box = choose_box(orientation.turn(size))
     reduction = 1
     if output is not None and min(size) >= _SMALLEST_REDUCIBLE_SIDE:

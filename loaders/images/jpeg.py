@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import struct
+
 import numpy as np
 import simplejpeg
 
@@ -11,6 +13,7 @@ from loaders.images.orientation import EXIF_PREFIX, UPRIGHT, Orientation, exif_o
 
 SIGNATURE = b"\xff\xd8\xff"
 _APP1, _START_OF_SCAN = 0xE1, 0xDA
+_START_OF_FRAME = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 # libjpeg's warnings that mean lost pixels. Pillow would ignore most of them and paint the rest grey.
 _LOST_PIXELS = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
 
@@ -19,25 +22,25 @@ class UnusualJpeg(Exception):
     """Not for this decoder, but Pillow may read it."""
 
 
-def stored_size(data: bytes) -> Size:
-    try:
-        height, width, _, _ = simplejpeg.decode_jpeg_header(data, strict=False)
-    except (ValueError, KeyError) as error:  # KeyError: a chroma layout that simplejpeg has no name for
-        raise UnusualJpeg from error
-    return Size(int(height), int(width))
-
-
-def orientation(data: bytes) -> Orientation:
-    at = 2
-    while at + 4 <= len(data) and data[at] == 0xFF and data[at + 1] != _START_OF_SCAN:
-        if data[at + 1] == 0xFF:  # a fill byte
+def read_header(data: bytes) -> tuple[Size, Orientation]:
+    """The stored size and the orientation, in one walk over the segments before the pixels."""
+    size, orientation, at = None, None, 2
+    while at + 9 <= len(data) and data[at] == 0xFF:
+        marker = data[at + 1]
+        if marker == _START_OF_SCAN:
+            break
+        if marker == 0xFF:  # a fill byte
             at += 1
             continue
         end = at + 2 + (data[at + 2] << 8 | data[at + 3])
-        if data[at + 1] == _APP1 and data.startswith(EXIF_PREFIX, at + 4):
-            return exif_orientation(data[at + 4 : end])
+        if marker in _START_OF_FRAME and size is None:
+            size = Size(*struct.unpack_from(">HH", data, at + 5))
+        elif marker == _APP1 and orientation is None and data.startswith(EXIF_PREFIX, at + 4):
+            orientation = exif_orientation(data[at + 4 : end])
         at = end
-    return UPRIGHT
+    if size is None:
+        raise UnusualJpeg
+    return size, orientation or UPRIGHT
 
 
 def decode(data: bytes, size: Size, reduction: int) -> np.ndarray:

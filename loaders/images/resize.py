@@ -33,13 +33,20 @@ def resize_region(region: Region, output: Size) -> np.ndarray:
     if rows is None or columns is None:
         resized = _resize_with_pillow(region, Size(height, width))
     else:
-        source = np.ascontiguousarray(pixels[rows.source, columns.source])
-        # Not source[None]: given a batch stride of 0, torch 2.0.1 scrambles four-channel pixels.
-        batch = torch.from_numpy(source.reshape(1, *source.shape).transpose(0, 3, 1, 2))
-        size = (rows.lead + height, columns.lead + width)
-        planes = _resize_kernel(batch, size, False, height / box.height, width / box.width).numpy()
-        resized = planes[0, :, rows.lead :, columns.lead :].transpose(1, 2, 0)
+        # Rows first: that pass vectorises three times better, and leaves the other one less to do.
+        source = pixels[rows.source, columns.source]
+        source = _resize(source, (rows.lead + height, source.shape[1]), height / box.height, 1.0)[rows.lead :]
+        resized = _resize(source, (height, columns.lead + width), 1.0, width / box.width)[:, columns.lead :]
     return orientation.upright(resized)[..., :3]
+
+
+def _resize(pixels: np.ndarray, size: tuple[int, int], row_scale: float, column_scale: float) -> np.ndarray:
+    if pixels.shape[:2] == size:
+        return pixels
+    # Not pixels[None]: given a batch stride of 0, torch 2.0.1 scrambles four-channel pixels.
+    batch = np.ascontiguousarray(pixels).reshape(1, *pixels.shape).transpose(0, 3, 1, 2)
+    planes = _resize_kernel(torch.from_numpy(batch), size, False, row_scale, column_scale)
+    return planes.numpy()[0].transpose(1, 2, 0)
 
 
 def _span(start: float, length: float, outputs: int) -> _Span | None:
