@@ -1,0 +1,67 @@
+import importlib
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.helpers import DOUBLE, write_pairs
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("quick")
+
+
+def _real_poptorch_imports():
+    try:
+        importlib.import_module("poptorch")
+    except (ImportError, AssertionError):
+        return False
+    return True
+
+
+def pytest_report_header():
+    return f"poptorch: {'the real module' if _real_poptorch_imports() else 'the double in tests/double'}"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def poptorch():
+    if not _real_poptorch_imports():
+        sys.path.append(str(DOUBLE))
+    return importlib.import_module("poptorch")
+
+
+@pytest.fixture
+def no_poptorch(monkeypatch):
+    monkeypatch.setitem(sys.modules, "poptorch", None)
+
+
+@pytest.fixture(scope="session")
+def folder(tmp_path_factory):
+    """22 pairs, shared: do not change them."""
+    return write_pairs(tmp_path_factory.mktemp("pairs"), 22)
+
+
+@pytest.fixture(scope="session")
+def shared_data():
+    path = Path(__file__).resolve().parents[2] / "shared" / "data"
+    if not path.is_dir():
+        pytest.skip("the sample photos are not beside this checkout, in ../shared/data")
+    return path
+
+
+@pytest.fixture(scope="session")
+def cache_home(tmp_path_factory):
+    return tmp_path_factory.mktemp("cache")
+
+
+@pytest.fixture(autouse=True)
+def own_environment(monkeypatch, cache_home):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache_home))
+    for name in ("RANK", "WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"):
+        monkeypatch.delenv(name, raising=False)

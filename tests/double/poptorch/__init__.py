@@ -1,0 +1,24 @@
+"""A strict stand-in for poptorch's Options and DataLoader, for machines without the Poplar SDK. Never shipped.
+
+test_poptorch_contract.py states the behaviour that it shares with the real module.
+"""
+
+from poptorch.dataloader import DataLoader, DataLoaderMode
+from poptorch.options import CommGroupType, Options
+from poptorch.ring import Error, SharingStrategy
+
+__all__ = [
+    "CommGroupType",
+    "DataLoader",
+    "DataLoaderMode",
+    "Error",
+    "Options",
+    "SharingStrategy",
+    "ipuHardwareIsAvailable",
+]
+
+IS_DOUBLE = True
+
+
+def ipuHardwareIsAvailable(num_ipus=1):
+    return False

@@ -1,0 +1,115 @@
+import functools
+import io
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+from loaders.tokenizers import SimpleTokenizer
+
+ROOT = Path(__file__).resolve().parent.parent
+DATA = ROOT / "tests" / "data"
+DOUBLE = ROOT / "tests" / "double"
+
+clip = functools.lru_cache(maxsize=None)(SimpleTokenizer)
+
+
+def picture(width, height, seed=0, grain=8):
+    """Smooth random colours, so that any shift, flip or turn shows."""
+    coarse = np.random.RandomState(seed).randint(0, 256, (height // grain + 2, width // grain + 2, 3), np.uint8)
+    return Image.fromarray(coarse).resize((width, height), Image.Resampling.BICUBIC)
+
+
+def encoded(image, kind="JPEG", **options):
+    out = io.BytesIO()
+    image.save(out, kind, **options)
+    return out.getvalue()
+
+
+def write_files(folder, files):
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content.encode() if isinstance(content, str) else content)
+    return folder
+
+
+def write_pairs(folder, count, damaged=()):
+    """Every caption of image n ends with n."""
+    for n in range(count):
+        jpeg = encoded(picture(40 + n % 3 * 12, 48, seed=n), quality=90)
+        captions = f"a photo {n}\na picture {n}\nan image {n}\n"
+        write_files(folder, {f"{n:03d}.jpg": jpeg[:-200] if n in damaged else jpeg, f"{n:03d}.txt": captions})
+    return folder
+
+
+def psnr(a, b):
+    error = np.mean((np.asarray(a, np.float64) - np.asarray(b, np.float64)) ** 2)
+    return 10 * np.log10(255**2 / max(error, 1e-6))
+
+
+def rows(batch):
+    """One comparable value per row, of a Loader's dict or get_data's pair."""
+    columns = [batch[name] for name in sorted(batch)] if isinstance(batch, dict) else batch
+    return list(zip(*[map(_comparable, column) for column in columns]))
+
+
+def _comparable(cell):
+    return cell.cpu().double().numpy().tobytes() if isinstance(cell, torch.Tensor) else cell
+
+
+def epochs(loader, count=1):
+    return [rows(batch) for _ in range(count) for batch in loader]
+
+
+def take(loader, steps):
+    taken = []
+    while len(taken) < steps:
+        for batch in loader:
+            taken.append(rows(batch))
+            if len(taken) == steps:
+                break
+    return taken
+
+
+def assert_resumes_at_every_step(loader, make_other, epoch_count=3):
+    states, unbroken = [loader.state_dict()], []
+    for _ in range(epoch_count):
+        for batch in loader:
+            unbroken.append(rows(batch))
+            states.append(loader.state_dict())
+    assert len(unbroken) == epoch_count * len(loader)
+    for done, state in enumerate(states[:-1]):
+        restored = make_other()
+        restored.load_state_dict(state)
+        assert take(restored, len(unbroken) - done) == unbroken[done:], f"restored after {done} steps"
+
+
+def dalle_configs(folder, **changes):
+    usual = {"batch_size": 2, "text_seq_len": 8, "truncate_captions": True, "dataloader_workers": 2, "byteio": True}
+    return {**usual, "input_folder": folder and str(folder), "device": "cpu", **changes}
+
+
+def sample_numbers(tokens):
+    """Which of write_pairs' samples each row of CLIP tokens belongs to."""
+    return [int("".join(filter(str.isdigit, clip().decode(row)))) for row in tokens]
+
+
+def worker_threads():
+    return [thread for thread in threading.enumerate() if thread.name.startswith("loaders-")]
+
+
+def run_python(*arguments, path=(), cwd=ROOT, **variables):
+    search_path = os.pathsep.join(filter(None, [*map(str, path), os.environ.get("PYTHONPATH")]))
+    return subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        timeout=240,
+        cwd=cwd,
+        env={**os.environ, "PYTHONPATH": search_path, **variables},
+    )
