@@ -35,7 +35,17 @@ setup(
     ],
     extras_require={
         "test": ["hypothesis", "pytest", "torchvision"],
-        "dev": ["accelerate", "build", "mypy", "ruff", "types-psutil", "types-PyYAML", "types-regex", "types-tqdm"],
+        "dev": [
+            "accelerate",
+            "build",
+            "mypy",
+            "ruff",
+            "setuptools>=70.1",
+            "types-psutil",
+            "types-PyYAML",
+            "types-regex",
+            "types-tqdm",
+        ],
     },
     entry_points={"console_scripts": ["loaders = loaders.cli.main:main"]},
 )

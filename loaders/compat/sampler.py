@@ -29,17 +29,26 @@ class PlanSampler(DistributedSampler):
     def __init__(self, dataset: Any, cursor: Cursor) -> None:
         super().__init__(dataset, num_replicas=1, rank=0)
         self._cursor = cursor
+        self._named_epoch: int | None = None
+        self._named_before: int | None = None
+        self._exhausted_epoch: int | None = None
 
     def __len__(self) -> int:
         plan = self._cursor.feed.plan
         return len(plan) * plan.global_batch
 
     def __iter__(self) -> Iterator[int]:
-        plan, start = self._cursor.feed.plan, self._cursor.begin()
+        # Prefetching can exhaust a sampler during a mere peek. The framework then names the same epoch again.
+        named_again = self._named_epoch is not None and self._named_epoch == self._named_before
+        if self._exhausted_epoch is not None and not named_again:
+            self._cursor.skip_to_epoch(self._exhausted_epoch + 1)
+        self._named_before, self._exhausted_epoch = self._named_epoch, None
+        start = self._cursor.begin()
         self._cursor.counts_deliveries = False
-        for step in plan.steps(start):
+        for step in self._cursor.feed.plan.steps(start):
             yield from map(SeededIndex, step.samples.tolist(), step.seeds.tolist())
-        self._cursor.skip_to_epoch(start.epoch + 1)
+        self._exhausted_epoch = start.epoch
 
     def set_epoch(self, epoch: int) -> None:
+        self._named_epoch = epoch
         self._cursor.skip_to_epoch(epoch)

@@ -59,9 +59,9 @@ class BpeTokenizer(abc.ABC):
             word_ids = cache.get(word)
             if word_ids is None:
                 word_ids = self._encode_word(word)
-                if len(cache) >= _CACHED_WORDS:
-                    cache.clear()
                 if len(word) <= _LONGEST_CACHED_WORD:
+                    if len(cache) >= _CACHED_WORDS:
+                        cache.clear()
                     cache[word] = word_ids
             ids += word_ids
         return ids

@@ -1,0 +1,151 @@
+import json
+import shutil
+import zipfile
+
+import pytest
+import torch
+
+from loaders.cli.config import preset_names, read_config
+from loaders.cli.main import main
+from loaders.tokenizers import YttmTokenizer
+from tests.helpers import DATA, ROOT, run_python, write_files, write_pairs
+
+
+@pytest.fixture
+def report(capsys):
+    def report(*arguments):
+        assert main([*map(str, arguments), "--json"]) == 0
+        return json.loads(capsys.readouterr().out)
+
+    return report
+
+
+@pytest.fixture
+def failure(capsys):
+    def failure(*arguments):
+        assert main(list(map(str, arguments))) == 2
+        printed = capsys.readouterr()
+        assert printed.out == "" and printed.err.startswith("error: ") and printed.err.count("\n") == 1
+        return printed.err
+
+    return failure
+
+
+def test_run_py_with_no_input_loads_the_demo_set(tmp_path):
+    done = run_python("run.py", "--device", "cpu", "--steps", "2", XDG_CACHE_HOME=str(tmp_path))
+    assert (done.returncode, done.stderr) == (0, "")
+    for words in ("the demo set: 512", "samples/s (64 in", "first batch", "step latency", "peak memory", "decode"):
+        assert words in done.stdout
+    assert len(list(tmp_path.rglob("*.jpg"))) == 512
+
+
+def test_the_report_adds_up(report, tmp_path):
+    write_pairs(tmp_path, 12, damaged={1})
+    figures = report(
+        "bench", "--device=cpu", "--input-folder", tmp_path, "--batch-size=4", "--image-size=8", "--epochs=2"
+    )
+    assert (figures["device"], figures["backend"], figures["data"]) == ("cpu", "cpu", "folder")
+    assert (figures["steps"], figures["samples"], figures["replaced"], figures["image_shape"]) == (6, 24, 2, [3, 8, 8])
+    assert figures["samples_per_second"] == pytest.approx(24 / figures["seconds"])
+
+
+def test_ipu_without_the_sdk_runs_on_the_host_and_says_so(report, folder, no_poptorch, capsys):
+    arguments = ["--device", "ipu", "--config", "L16_CLIP_vocab", "--input-folder", str(folder), "--steps", "3"]
+    figures = report(*arguments)
+    assert (figures["device"], figures["backend"], figures["dtype"]) == ("ipu", "host", "float16")
+    assert (figures["batch_size"], figures["samples"]) == (15, 45) and "no IPU was used" in figures["note"]
+    assert main(arguments) == 0 and "ran on the host" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("asynchronous", ["True", "false"])
+def test_ipu_with_the_sdk(report, folder, poptorch, asynchronous):
+    flags = ["--input-folder", folder, "--async-dataloader", asynchronous, "--byteio", "True", "--steps=13"]
+    figures = report("--device=ipu", "--config=unit_test", *flags)
+    assert (figures["backend"], figures["samples"], figures["dtype"]) == ("poptorch", 26, "uint8")
+    assert figures["stage_seconds"]["decode"] > 0
+
+
+@pytest.mark.parametrize("kind", ["generated", "synthetic"])
+def test_made_up_data_is_labelled(report, capsys, kind):
+    assert report(f"--{kind}-data", "--steps=2")["data"] == kind
+    assert main([f"--{kind}-data", "--steps=2"]) == 0 and f"s, {kind} data)" in capsys.readouterr().out
+
+
+def test_flags_beat_the_file(report, tmp_path, folder):
+    shutil.copy(DATA / "yttm.model", tmp_path)
+    text = "\ufeffbatch-size: 010\r\nimage_size: '8'\r\nbyteio: yes\r\nsynthetic_data: true\r\nbpe_path: yttm.model\r\n"
+    config = write_files(tmp_path, {"mine.yml": text + "steps: 1\r\nepochs:\r\n"}) / "mine.yml"
+    names = ("batch_size", "dtype", "data", "steps")
+    from_file = report("--config", config)
+    assert [from_file[name] for name in names] == [10, "uint8", "synthetic", 1]
+    overridden = report("--config", config, "--batch-size=2", "--fp16", "--input-folder", folder, "--epochs=1")
+    assert [overridden[name] for name in names] == [2, "float16", "folder", 11]
+
+
+def test_presets_have_mini_dalles_batch_shapes():
+    factors = ("batch_size", "gradient_accumulation", "replication_factor", "device_iterations")
+    combined = {name: torch.tensor([read_config(name)[key] for key in factors]).prod() for name in preset_names()}
+    assert combined == {"unit_test": 2, "L16_CLIP_vocab": 15, "L16": 16384, "L16_POD16": 16384, "L16_POD64": 16384}
+
+
+@pytest.mark.parametrize(
+    "text, words",
+    [
+        ("fp16: true\nbatch_sise: 2", "line 2: unknown key 'batch_sise'; did you mean 'batch_size'?"),
+        ("steps: 1\nsteps: 2", "line 2: steps is set twice"),
+        ("steps: 1.5", "line 1: steps must be a whole number"),
+        ("steps: [1]", "single value"),
+        ("fp16: maybe", "true or false"),
+        ("steps: 1\n\tfp16: true", "line 2: not valid YAML"),
+        ("- 1", "must hold lines"),
+        (b"# it\x92s\nsteps: 1", "save it as UTF-8"),
+    ],
+)
+def test_bad_config_files(failure, tmp_path, text, words):
+    message = failure("--config", write_files(tmp_path, {"bad.yml": text}) / "bad.yml")
+    assert "bad.yml" in message and words in message
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        ("--device cuda", "no CUDA GPU"),
+        ("--device tpu", "one of ipu, cuda, cpu, auto"),
+        ("--batchsize 2", "did you mean '--batch-size'"),
+        ("--steps 0", "--steps must be"),
+        ("--config L61", "neither a file nor a preset"),
+        ("--input-folder nowhere", "nowhere does not exist"),
+        ("--generated-data --synthetic-data", "choose one"),
+        ("--device ipu --config L16", "gradient accumulation 8192 = 16384. This is the demo set"),
+    ],
+)
+def test_bad_flags(failure, monkeypatch, no_poptorch, arguments, words):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert words in failure(*arguments.split())
+
+
+def test_train_tokenizer_never_overwrites_unasked(failure, folder, tmp_path, capsys):
+    output = tmp_path / "bpe.model"
+    arguments = ["train-tokenizer", "--input-folder", str(folder), "--output", str(output)]
+    assert main([*arguments, "--vocab-size=50"]) == 0 and "50 ids" in capsys.readouterr().out
+    assert "--force" in failure(*arguments)
+    tokenizer = YttmTokenizer(output)
+    assert tokenizer.vocab_size == 50 and len(tokenizer.encode("a photo")) == 2
+    assert main([*arguments, "--force", "--vocab-size=40"]) == 0 and YttmTokenizer(output).vocab_size == 40
+
+
+@pytest.mark.tooling
+def test_the_wheel_works_outside_the_checkout(tmp_path):
+    pytest.importorskip("build")
+    source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "*.egg-info", "build"))
+    built = run_python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, cwd=source)
+    assert built.returncode == 0, built.stderr
+    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
+        wheel.extractall(tmp_path / "site")
+        names = wheel.namelist()
+    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"loaders"}
+    assert "loaders/tokenizers/data/NOTICE" in names
+    command = "import loaders.cli.main as cli, sys; print(cli.__file__); sys.exit(cli.main())"
+    for preset in ("unit_test", "L16_CLIP_vocab"):
+        done = run_python("-c", command, "--config", preset, "--synthetic-data", cwd=tmp_path / "site")
+        assert done.returncode == 0 and done.stdout.startswith(str(tmp_path / "site")), done.stderr

@@ -1,0 +1,165 @@
+import argparse
+import json
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from PIL import Image
+from torchvision import transforms
+
+from loaders import Loader, TextImageDataset, get_data
+from loaders.errors import SettingError
+from loaders.tokenizers import YttmTokenizer
+from tests.helpers import (
+    DATA,
+    ROOT,
+    assert_resumes_at_every_step,
+    dalle_configs,
+    epochs,
+    rows,
+    run_python,
+    sample_numbers,
+    write_pairs,
+)
+
+
+def test_items_and_attributes(folder):
+    dataset = TextImageDataset(folder)
+    assert (dataset.text_len, dataset.resize_ratio, dataset.bpe_path, dataset.shuffle) == (256, 0.75, None, False)
+    assert dataset.keys == [f"{n:03d}" for n in range(22)] and len(dataset) == 22
+    assert (dataset.image_files["005"], dataset.text_files["005"]) == (folder / "005.jpg", folder / "005.txt")
+    tokens, image = dataset[5]
+    assert (tokens.shape, tokens.dtype, image.shape, image.dtype) == ((256,), torch.int64, (3, 128, 128), torch.float32)
+    items = [dataset[5], dataset[torch.tensor(6)], dataset[-1], dataset.sequential_sample(21), dataset.skip_sample(3)]
+    assert sample_numbers(tokens for tokens, _ in items) == [5, 6, 21, 0, 4]
+    assert len(list(dataset)) == 22
+
+
+def test_each_access_draws_anew_under_torchs_seed(folder):
+    def draws():
+        torch.manual_seed(0)
+        dataset = pickle.loads(pickle.dumps(TextImageDataset(folder, 8, 16)))
+        return rows(list(zip(*[dataset[1] for _ in range(20)])))
+
+    tokens, images = zip(*draws())
+    assert len(set(tokens)) == 3 and len(set(images)) > 10 and draws() == draws()
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.float16, torch.float32])
+def test_pixels_are_torchvisions(folder, dtype):
+    dataset = TextImageDataset(folder, 8, 16, resize_ratio=1.0, image_dtype=dtype)
+    source = Image.open(folder / "002.jpg")
+    expected = transforms.ToTensor()(transforms.RandomResizedCrop(16, (1.0, 1.0), (1.0, 1.0))(source))
+    image = dataset[2][1]
+    assert image.dtype == dtype
+    assert (image.float() / (255 if dtype == torch.uint8 else 1) - expected).abs().max() < 2.2 / 255
+    assert (dataset.image_transform(source) - expected).abs().max() < 2.2 / 255
+
+
+def test_assigned_attributes_take_effect(folder):
+    dataset = TextImageDataset(folder, 8, 16)
+    dataset.text_len = 5
+    dataset.image_transform = lambda image: torch.full((3, 16, 16), -2.0)
+    tokens, image = dataset[0]
+    assert len(tokens) == 5 and (image == -2).all()
+
+
+def test_equal_stems_are_separate_samples(tmp_path):
+    write_pairs(tmp_path / "cat", 2)
+    write_pairs(tmp_path / "dog", 1)
+    assert TextImageDataset(tmp_path).keys == ["cat/000.jpg", "001", "dog/000.jpg"]
+
+
+def test_damaged_samples_give_way_to_the_next_or_a_random_one(tmp_path):
+    write_pairs(tmp_path, 6, damaged={4, 5})
+    assert sample_numbers([TextImageDataset(tmp_path, 8, 8)[4][0]]) == [0]
+    dataset = TextImageDataset(tmp_path, 8, 8, shuffle=True)
+    torch.manual_seed(0)
+    assert set(sample_numbers(dataset[4][0] for _ in range(60))) == {0, 1, 2, 3}
+
+
+def test_a_long_caption_is_refused_before_training(folder):
+    with pytest.raises(RuntimeError, match="010.txt: .* too long"):
+        get_data(dalle_configs(folder, text_seq_len=3, truncate_captions=False), None, 16)
+
+
+def test_bpe_path_selects_youtokentome(folder):
+    tokens, _ = TextImageDataset(folder, 16, 8, bpe_path=str(DATA / "yttm.model"))[7]
+    assert YttmTokenizer(DATA / "yttm.model").decode(tokens)[0] in ("a photo 7", "a picture 7", "an image 7")
+
+
+def test_a_training_script_that_peeks_and_never_sets_the_epoch(folder):
+    loader = get_data(argparse.Namespace(**dalle_configs(folder, batch_size=4, gradient_accumulation=8)), None, 16)
+    assert isinstance(loader, torch.utils.data.DataLoader) and len(loader) == 5
+    assert isinstance(loader.dataset, TextImageDataset) and loader.batch_size == 4
+    peeked, delivered = rows(next(iter(loader))), epochs(loader, 3)
+    core = Loader(folder, 4, image_size=16, dtype="uint8", tokenizer="simple", text_len=8, drop_last=True)
+    assert delivered == [rows([batch["tokens"], batch["image"]]) for _ in range(3) for batch in core]
+    assert peeked == delivered[0] != delivered[5]
+
+
+def test_validation_is_not_shuffled(folder):
+    loader = get_data(dalle_configs(folder), None, 8, train=False)
+    assert [number for text, _ in loader for number in sample_numbers(text)] == list(range(22))
+
+
+@pytest.mark.parametrize("byteio, fp16, dtype", [(1, 1, torch.uint8), (0, 1, torch.float16), (0, 0, torch.float32)])
+def test_dtypes_and_the_default_device(folder, byteio, fp16, dtype):
+    _, images = next(iter(get_data(dalle_configs(folder, byteio=byteio, fp16=fp16, device=None), None, 8)))
+    assert (images.dtype, images.is_cuda) == (dtype, torch.cuda.is_available())
+
+
+def test_resume(folder):
+    loaders = [get_data(dalle_configs(folder, batch_size=7), None, 8) for _ in range(2)]
+    assert_resumes_at_every_step(loaders[0], lambda: loaders[1])
+
+
+@pytest.mark.parametrize(
+    "changes, words",
+    [
+        ({"input_folder": None}, "no input folder"),
+        ({"text_seq_len": None}, "text_seq_len"),
+        ({"generated_data": True, "synthetic_data": True}, "choose one"),
+        ({"batch_size": 23}, "has 22"),
+    ],
+)
+def test_bad_configs(folder, changes, words):
+    with pytest.raises(SettingError, match=words):
+        get_data(dalle_configs(folder, **changes), None, 8)
+
+
+def test_a_loader_rebuilt_from_its_parts_moves_through_the_epochs(folder):
+    original = get_data(dalle_configs(folder), None, 8)
+    rebuilt = torch.utils.data.DataLoader(original.dataset, batch_sampler=original.batch_sampler)
+    assert epochs(rebuilt, 3) == epochs(get_data(dalle_configs(folder), None, 8), 3)
+
+
+@pytest.mark.tooling
+def test_accelerate_does_not_shard_twice(folder, tmp_path):
+    pytest.importorskip("accelerate")
+    script = tmp_path / "train.py"
+    script.write_text(f"""
+import json, os, accelerate, pytest, torch
+from loaders import LoaderError, get_data
+if __name__ == "__main__":
+    rank = int(os.environ["RANK"])
+    torch.distributed.init_process_group("gloo", "file://{tmp_path}/store", rank=rank, world_size=2)
+    accelerator = accelerate.Accelerator(cpu=True)
+    plain, original = (get_data({dalle_configs(folder)!r}, None, 8) for _ in range(2))
+    prepared = accelerator.prepare(original)
+    next(iter(prepared))
+    runs = [[[x.tolist() for x in batch] for _ in range(2) for batch in loader] for loader in (plain, prepared)]
+    assert runs[0] == runs[1] and len(plain) == len(prepared) == 5
+    with pytest.raises(LoaderError, match="rebuilt copy"):
+        original.state_dict()
+    with open(f"{tmp_path}/{{rank}}.json", "w") as out:
+        json.dump([row for text, _ in runs[1][:5] for row in text], out)
+    torch.distributed.destroy_process_group()
+""")
+    shared = {"WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo", "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}
+    with ThreadPoolExecutor(2) as pool:
+        for done in pool.map(lambda rank: run_python(script, path=[ROOT], RANK=rank, LOCAL_RANK=rank, **shared), "01"):
+            assert done.returncode == 0, done.stderr
+    seen = [sample_numbers(json.loads((tmp_path / f"{rank}.json").read_text())) for rank in range(2)]
+    assert len(set(seen[0] + seen[1])) == 20
