@@ -39,6 +39,12 @@ def test_run_py_with_no_input_loads_the_demo_set(tmp_path):
     assert len(list(tmp_path.rglob("*.jpg"))) == 512
 
 
+def test_a_folder_name_that_the_terminal_cannot_show(tmp_path):
+    folder = write_pairs(tmp_path / "café", 2)
+    done = run_python("run.py", "--input-folder", folder, "--batch-size=2", PYTHONIOENCODING="ascii")
+    assert done.returncode == 0 and "caf\\xe9" in done.stdout, done.stderr
+
+
 def test_the_report_adds_up(report, tmp_path):
     write_pairs(tmp_path, 12, damaged={1})
     figures = report(
@@ -98,6 +104,7 @@ def test_presets_have_mini_dalles_batch_shapes():
         ("fp16: maybe", "true or false"),
         ("steps: 1\n\tfp16: true", "line 2: not valid YAML"),
         ("- 1", "must hold lines"),
+        ("", "must hold lines"),
         (b"# it\x92s\nsteps: 1", "save it as UTF-8"),
     ],
 )

@@ -63,6 +63,8 @@ def test_assigned_attributes_take_effect(folder):
     dataset.image_transform = lambda image: torch.full((3, 16, 16), -2.0)
     tokens, image = dataset[0]
     assert len(tokens) == 5 and (image == -2).all()
+    with pytest.raises(SettingError, match="text_len cannot change"):
+        get_data(dalle_configs(folder), None, 8).dataset.text_len = 5
 
 
 def test_equal_stems_are_separate_samples(tmp_path):

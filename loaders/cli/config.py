@@ -67,8 +67,6 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
         raise SettingError(f"{path}{line}: not valid YAML: {error.problem}") from error
     except yaml.YAMLError as error:
         raise SettingError(f"{path}: {str(error).splitlines()[0]}; save it as UTF-8 text") from error
-    if document is None:
-        return []
     if not isinstance(document, yaml.MappingNode):
         raise SettingError(f"{path} must hold lines of the form 'batch_size: 32'")
     return list(document.value)

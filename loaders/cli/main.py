@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import sys
 from typing import Sequence
@@ -15,6 +16,8 @@ _COMMANDS = {"bench": bench.main, "train-tokenizer": train_tokenizer.main}
 def main(argv: Sequence[str] | None = None) -> int:
     arguments = list(sys.argv[1:] if argv is None else argv)
     command = arguments.pop(0) if arguments and arguments[0] in _COMMANDS else "bench"
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a path need not fit the terminal's encoding
     logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
     try:
         _COMMANDS[command](arguments)

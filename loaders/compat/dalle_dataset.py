@@ -26,7 +26,7 @@ from loaders.plan.steps import Slots
 from loaders.sources.captions import Captions, every_caption
 from loaders.sources.folder import open_folder
 from loaders.sources.index import Index
-from loaders.sources.synthetic import GeneratedData, RandomData
+from loaders.sources.synthetic import GeneratedData, RandomData, SyntheticData
 from loaders.tokenizers.encoder import TextEncoder
 
 # Assigning to one of these takes effect at the next item.
@@ -35,6 +35,8 @@ _SETTINGS = {"text_len", "truncate_captions", "resize_ratio", "bpe_path", "shuff
 
 class TextImageDataset(torch.utils.data.Dataset):
     """Items are (int64 tokens, image). Each access draws its caption and crop from torch's global generator."""
+
+    _feeds_a_loader = False
 
     def __init__(
         self,
@@ -69,9 +71,11 @@ class TextImageDataset(torch.utils.data.Dataset):
             _check_caption_lengths(producer.index, producer.text)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        super().__setattr__(name, value)
         if name in _SETTINGS:
+            if self._feeds_a_loader:
+                raise SettingError(f"{name} cannot change once get_data has built its loader; use loaders.Loader")
             vars(self).pop("_producer", None)
+        super().__setattr__(name, value)
 
     def __len__(self) -> int:
         return len(self._source)
@@ -110,9 +114,13 @@ class TextImageDataset(torch.utils.data.Dataset):
     def text_files(self) -> dict[str, Path]:
         return self._files(Index.caption_path)
 
-    def _use(self, source: RandomData) -> None:
-        self._source = source
-        del self._producer
+    def _hand_over(self, synthetic: bool) -> Producer:
+        """For get_data, whose engine then works without this object and would miss later assignments."""
+        if synthetic:
+            self._source = SyntheticData()
+            del self._producer
+        self._feeds_a_loader = True
+        return self._producer
 
     def _files(self, path_of: Any) -> dict[str, Path]:
         return {key: Path(path_of(self._source, sample)) for sample, key in enumerate(self.keys)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 from typing import Any, Mapping
 
 import torch
@@ -17,9 +16,6 @@ from loaders.engine.cpus import default_workers
 from loaders.engine.cursor import Cursor
 from loaders.engine.feed import Feed
 from loaders.errors import SettingError
-from loaders.sources.synthetic import SyntheticData
-
-log = logging.getLogger("loaders")
 
 
 def get_data(
@@ -61,10 +57,8 @@ def get_data(
         not_real_data=bool(setting("generated_data") or setting("synthetic_data")),
         image_dtype=torch.uint8 if setting("byteio") else torch.float16 if setting("fp16") else torch.float32,
     )
-    if setting("synthetic_data"):
-        dataset._use(SyntheticData())
-    log.info("%s", dataset._producer.fingerprint()["dataset"])
-    feed = device.adapt(Feed(dataset._producer, batch_size, shuffle=bool(train), drop_last=True, workers=workers))
+    producer = dataset._hand_over(synthetic=bool(setting("synthetic_data")))
+    feed = device.adapt(Feed(producer, batch_size, shuffle=bool(train), drop_last=True, workers=workers))
     seed = setting("random_seed", 0)
     if not isinstance(device, IpuDevice):
         return TorchDataLoader(device, dataset, Cursor(feed, seed))

@@ -54,7 +54,7 @@ class IpuDataLoader(Resumable, poptorch.DataLoader):
         self._view = view
         self._ring: Iterator[Any] | None = None
         self._ring_position: Position | None = cursor.position
-        self._ring_was_read = False
+        self._rows_taken = 0  # since the fetcher's last restart
         self._terminated = False
 
     def __len__(self) -> int:
@@ -86,8 +86,9 @@ class IpuDataLoader(Resumable, poptorch.DataLoader):
             try:
                 ring = self._ring_at(view, self._cursor.position)
                 self._ring_position = None  # unknown, should this step fail or be interrupted
+                view.sleep_until_made(self._rows_taken + len(slots))
                 tensors = next(ring)
-                self._ring_was_read = True
+                self._rows_taken += len(slots)
             except (AssertionError, BrokenPipeError) as error:
                 self.terminate()
                 raise DeviceError("poptorch's fetcher process died; it may have run out of memory") from error
@@ -99,10 +100,10 @@ class IpuDataLoader(Resumable, poptorch.DataLoader):
         if self._ring is None:
             self._ring = super().__iter__()
         if position != self._ring_position:
-            if not self._ring_was_read:
+            if not self._rows_taken:
                 next(self._ring)  # poptorch ignores a restart until a batch has been taken since the last one
             view.start_at(position)
-            self._ring, self._ring_was_read = super().__iter__(), False
+            self._ring, self._rows_taken = super().__iter__(), 0
         return self._ring
 
 

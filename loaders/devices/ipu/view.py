@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import itertools
 import pickle
+import time
 import traceback
 from multiprocessing.sharedctypes import RawValue
 from typing import Any, Generator, Iterator, Sequence
@@ -25,12 +26,19 @@ from loaders.plan.steps import Position, Slots, regroup
 _TAG, _FAILED, _STATS = 0, 1, 2  # columns of the notes
 _STAT_TYPES = [type(value) for value in vars(Stats()).values()]
 _MESSAGE_CHARACTERS = 4000
+_NAP_SECONDS = 0.0005
+_PATIENCE_SECONDS = 3.0
 
 
 class _Mailbox(ctypes.Structure):
-    """Shared by both processes: where the next pass starts, and the error that stopped this one."""
+    """Shared by both processes: where the next pass starts, how far this one has got, and what stopped it."""
 
-    _fields_ = (("start", ctypes.c_uint64 * 3), ("error", ctypes.c_ubyte * (8 * _MESSAGE_CHARACTERS)))
+    _fields_ = (
+        ("start", ctypes.c_uint64 * 3),
+        ("restarting", ctypes.c_bool),
+        ("rows_made", ctypes.c_uint64),
+        ("error", ctypes.c_ubyte * (8 * _MESSAGE_CHARACTERS)),
+    )
 
 
 class PlanView(torch.utils.data.Dataset):
@@ -61,10 +69,24 @@ class PlanView(torch.utils.data.Dataset):
     def __getitems__(self, offsets: Sequence[int]) -> list[torch.Tensor]:
         if offsets[0] == 0 or self._chunks is None:
             self._chunks = self._stream(Position(*self._mailbox.start))
-        return next(self._chunks)
+            self._mailbox.rows_made, self._mailbox.restarting = 0, False
+        chunk = next(self._chunks)
+        self._mailbox.rows_made = offsets[-1] + 1
+        return chunk
 
     def start_at(self, position: Position) -> None:
         self._mailbox.start[:] = position
+        self._mailbox.restarting = True
+
+    def sleep_until_made(self, rows: int) -> None:
+        """poptorch's own wait spins, taking a core from the workers. It takes over if the fetcher seems stuck."""
+        seen, deadline = -1, 0.0
+        while (made := 0 if self._mailbox.restarting else self._mailbox.rows_made) < rows:
+            if made != seen:
+                seen, deadline = made, time.monotonic() + _PATIENCE_SECONDS
+            elif time.monotonic() > deadline:
+                return
+            time.sleep(_NAP_SECONDS)
 
     def unpack(self, tensors: Sequence[torch.Tensor], expected: Slots) -> Batch:
         """On the training side: checks a batch from the ring against the plan, and raises the fetcher's error."""
