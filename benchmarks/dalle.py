@@ -6,18 +6,18 @@ python -m benchmarks.dalle --coco DIR --photos DIR
 from __future__ import annotations
 
 import argparse
-import itertools
 import os
 import platform
 import statistics
 import sys
+from functools import partial
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 import PIL
 import torch
 
+from benchmarks.harness import interleaved_rates
 from benchmarks.peers import TEXT_LEN, DecodeOnly, DrawnDataset, StockDataset, in_torch_loader
 from benchmarks.quality import psnr_against_pillow
 from loaders import Loader, get_data
@@ -28,22 +28,9 @@ GENERATED_SAMPLES = 4000
 OURS = ("Loader", "get_data")
 
 
-def epoch_rate(loader: Any) -> float:
-    start, samples = perf_counter(), 0
-    for batch in loader:
-        samples += len(batch["image"] if isinstance(batch, dict) else batch[1])
-    return samples / (perf_counter() - start)
-
-
-def compare(title: str, contenders: dict[str, Any], target: float, rounds: int) -> bool:
-    """The target is over the first contender. An untimed epoch each warms the page cache and starts the workers."""
-    names = list(contenders)
-    for loader in contenders.values():
-        epoch_rate(loader)
-    rates: dict[str, list[float]] = {name: [] for name in names}
-    for turn in range(rounds):
-        for name in itertools.islice(itertools.cycle(names), turn, turn + len(names)):
-            rates[name].append(epoch_rate(contenders[name]))
+def compare(title: str, builders: dict[str, Any], target: float, rounds: int) -> bool:
+    """Ratios are over the first loader."""
+    rates, names = interleaved_rates(builders, rounds), list(builders)
     print(f"\n{title}")
     met = True
     for name, runs in rates.items():
@@ -63,24 +50,24 @@ def dalle_loader(size: int, **configs: Any) -> Any:
 
 
 def compare_on_folder(name: str, folder: Path, size: int, target: float, rounds: int) -> bool:
-    contenders = {
-        "stock": in_torch_loader(StockDataset(folder, size), BATCH_SIZE, WORKERS),
-        "stock + convert": in_torch_loader(StockDataset(folder, size, always_convert=True), BATCH_SIZE, WORKERS),
-        "decode only": DecodeOnly(folder, size, WORKERS),
-        "Loader": Loader(
-            folder, BATCH_SIZE, image_size=size, dtype="uint8", tokenizer="simple", text_len=TEXT_LEN, workers=WORKERS
-        ),
-        "get_data": dalle_loader(size, input_folder=folder, byteio=True),
+    settings = {"image_size": size, "dtype": "uint8", "tokenizer": "simple", "text_len": TEXT_LEN, "workers": WORKERS}
+    builders = {
+        "stock": partial(in_torch_loader, StockDataset(folder, size), BATCH_SIZE, WORKERS),
+        "stock + convert": partial(in_torch_loader, StockDataset(folder, size, True), BATCH_SIZE, WORKERS),
+        "decode only": partial(DecodeOnly, folder, size, WORKERS),
+        "Loader": partial(Loader, folder, BATCH_SIZE, **settings),
+        "get_data": partial(dalle_loader, size, input_folder=folder, byteio=True),
     }
-    return compare(f"{name} -> {size} px", contenders, target, rounds)
+    return compare(f"{name} -> {size} px", builders, target, rounds)
 
 
 def compare_generated(dtype: torch.dtype, rounds: int) -> bool:
-    contenders = {
-        "original": in_torch_loader(DrawnDataset(GENERATED_SAMPLES, dtype), BATCH_SIZE, WORKERS),
-        "get_data": dalle_loader(256, generated_data=True, byteio=dtype == torch.uint8, fp16=dtype == torch.float16),
+    configs = {"generated_data": True, "byteio": dtype == torch.uint8, "fp16": dtype == torch.float16}
+    builders = {
+        "original": partial(in_torch_loader, DrawnDataset(GENERATED_SAMPLES, dtype), BATCH_SIZE, WORKERS),
+        "get_data": partial(dalle_loader, 256, **configs),
     }
-    return compare(f"generated data, {dtype}", contenders, 15, rounds)
+    return compare(f"generated data, {dtype}", builders, 15, rounds)
 
 
 def check_quality(name: str, folder: Path, size: int, images: int) -> bool:

@@ -43,24 +43,24 @@ class RandomProducer(Producer):
         return twin
 
     @cached_property
-    def _noise(self) -> np.ndarray:
-        """The bytes of pixel values in the output's dtype, a row for each value."""
+    def _noise(self) -> torch.Tensor:
         words = -(-(_WINDOW_STARTS + math.prod(self.pixels.shape)) // 8)
-        levels = mix(epoch_key(0, 0, Purpose.PIXELS), np.arange(words)).view(np.uint8)
-        return self.pixels.from_bytes(torch.from_numpy(levels))[:, None].view(torch.uint8).numpy()
+        levels = mix(epoch_key(0, 0, Purpose.RANDOM_DATA), np.arange(words)).view(np.uint8)
+        return self.pixels.from_bytes(torch.from_numpy(levels))
 
     def filler(self, slots: Slots, batch: Batch) -> FillRows:
-        noise = self._noise
-        starts = (uniform(slots.seeds, Purpose.PIXELS)[:, 0] * _WINDOW_STARTS).astype(np.int64).tolist()
-        images = batch.image.view(torch.uint8).numpy().reshape(len(slots), -1, noise.shape[1])
+        images = batch.image.view(len(slots), -1)
+        windows = self._noise.unfold(0, images.shape[1], 1)
+        draws = uniform(slots.seeds, Purpose.RANDOM_DATA, 1 + (self.text_len or 0))
+        starts = torch.from_numpy((draws[:, 0] * _WINDOW_STARTS).astype(np.int64))
         batch.keys[:] = [f"{self.label}/{sample}" for sample in slots.samples.tolist()]
         if batch.tokens is not None:
-            batch.tokens.numpy()[:] = uniform(slots.seeds, Purpose.TOKENS, batch.tokens.shape[1]) * self.vocab_size
+            batch.tokens.numpy()[:] = draws[:, 1:] * self.vocab_size
 
         def fill(rows: range) -> Stats:
             start = perf_counter()
-            for row in rows:
-                images[row] = noise[starts[row] : starts[row] + images.shape[1]]
+            # One call for all the rows: a row is copied in less time than the GIL takes to change hands.
+            torch.index_select(windows, 0, starts[rows.start : rows.stop], out=images[rows.start : rows.stop])
             return Stats(generate=perf_counter() - start)
 
         return fill

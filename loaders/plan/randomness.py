@@ -26,8 +26,7 @@ class Purpose(enum.IntEnum):
     CROP = 4
     SUBSTITUTE = 5
     TRANSFORM = 6
-    PIXELS = 7
-    TOKENS = 8
+    RANDOM_DATA = 7
 
 
 def mix(keys: np.ndarray, values: np.ndarray | int) -> np.ndarray:
