@@ -53,7 +53,6 @@ def compare_on_folder(name: str, folder: Path, size: int, target: float, rounds:
     settings = {"image_size": size, "dtype": "uint8", "tokenizer": "simple", "text_len": TEXT_LEN, "workers": WORKERS}
     builders = {
         "stock": partial(in_torch_loader, StockDataset(folder, size), BATCH_SIZE, WORKERS),
-        "stock + convert": partial(in_torch_loader, StockDataset(folder, size, True), BATCH_SIZE, WORKERS),
         "decode only": partial(DecodeOnly, folder, size, WORKERS),
         "Loader": partial(Loader, folder, BATCH_SIZE, **settings),
         "get_data": partial(dalle_loader, size, input_folder=folder, byteio=True),

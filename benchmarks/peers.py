@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Iterator
 
+import numpy as np
 import simplejpeg
 import torch
 from PIL import Image
@@ -19,13 +20,9 @@ TEXT_LEN = 80
 
 
 class StockDataset(Dataset):
-    """DALL-E's recipe with uint8 output, except that the tokenizer (ours, with its cache) is built only once.
+    """DALL-E's recipe with uint8 output, except that the tokenizer (ours, with its cache) is built only once."""
 
-    DALL-E converts only pictures that are not RGB. Most loaders call convert("RGB") on all, which copies them.
-    """
-
-    def __init__(self, folder: Path, size: int, always_convert: bool = False) -> None:
-        self.always_convert = always_convert
+    def __init__(self, folder: Path, size: int) -> None:
         self.photos = sorted(folder.glob("*.jpg"))
         self.tokenizer = SimpleTokenizer()
         self.crop = transforms.RandomResizedCrop(size, scale=(1.0, 1.0), ratio=(1.0, 1.0))
@@ -38,7 +35,7 @@ class StockDataset(Dataset):
         photo = self.photos[number]
         caption = random.choice(photo.with_suffix(".txt").read_text(encoding="utf-8").splitlines())
         with Image.open(photo) as image:
-            rgb = image.convert("RGB") if self.always_convert or image.mode != "RGB" else image
+            rgb = image.convert("RGB") if image.mode != "RGB" else image
             pixels = self.to_tensor(self.crop(rgb))
         return self.tokenizer.tokenize(caption, TEXT_LEN, True)[0], pixels.mul_(255).round_().byte()
 
@@ -67,15 +64,17 @@ class DecodeOnly:
 
     def __iter__(self) -> Iterator[tuple[None, list[Path]]]:
         with ThreadPoolExecutor(self.workers) as pool:
-            list(pool.map(self._decode, [self.photos[first :: self.workers] for first in range(self.workers)]))
+            list(pool.map(self._decode, [iter(self.photos)] * self.workers))
         yield None, self.photos
 
-    def _decode(self, photos: list[Path]) -> None:
+    def _decode(self, photos: Iterator[Path]) -> None:
+        pixels = np.empty(1 << 27, np.uint8)  # reused, so that no time goes to page faults
         for photo in photos:
             data = photo.read_bytes()
             height, width, _, _ = simplejpeg.decode_jpeg_header(data)
             reduction = next((factor for factor in (8, 4, 2) if min(height, width) >= factor * self.size), 1)
-            simplejpeg.decode_jpeg(data, "RGBX", min_height=-(-height // reduction), min_width=-(-width // reduction))
+            height, width = -(-height // reduction), -(-width // reduction)
+            simplejpeg.decode_jpeg(data, "RGBX", min_height=height, min_width=width, buffer=pixels)
 
 
 def in_torch_loader(dataset: Dataset, batch_size: int, workers: int) -> DataLoader:
