@@ -83,7 +83,7 @@ class Loader(Resumable):
         self._cursor = Cursor(self._device.adapt(feed), seed)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        batches = self._cursor.deliver(lambda start: self._device.epoch(self._cursor.feed, start))
+        batches = self._cursor.deliver(self._device.epoch)
         if self._unchecked_transform:
             self._unchecked_transform = False
             batches = warn_of_global_draws(batches)

@@ -116,9 +116,9 @@ class TextImageDataset(torch.utils.data.Dataset):
 
     def _hand_over(self, synthetic: bool) -> Producer:
         """For get_data, whose engine then works without this object and would miss later assignments."""
-        if synthetic:
-            self._source = SyntheticData()
-            del self._producer
+        producer = self._producer
+        if synthetic and isinstance(producer, RandomProducer):
+            self._producer = RandomProducer(SyntheticData(), producer.pixels, producer.text_len, producer.vocab_size)
         self._feeds_a_loader = True
         return self._producer
 

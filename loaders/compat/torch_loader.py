@@ -21,5 +21,5 @@ class TorchDataLoader(Resumable, DataLoader):
         self.num_workers = cursor.feed.workers  # set afterwards, or torch warns of processes that never start
 
     def __iter__(self) -> Any:
-        batches = self._cursor.deliver(lambda start: self._device.epoch(self._cursor.feed, start))
+        batches = self._cursor.deliver(self._device.epoch)
         return ([batch.tokens, batch.image] for batch in batches)

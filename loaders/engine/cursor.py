@@ -18,7 +18,7 @@ from loaders.plan.steps import Position
 
 log = logging.getLogger("loaders")
 
-OpenEpoch = Callable[[Position], Generator[Batch, None, None]]
+OpenEpoch = Callable[[Feed, Position], Generator[Batch, None, None]]
 
 
 class Cursor:
@@ -63,7 +63,7 @@ class Cursor:
         asked = perf_counter()
         start, steps = self.begin(), len(self.feed.plan)
         turn, self.counts_deliveries = self._turn, True
-        with contextlib.closing(open_epoch(start)) as batches:
+        with contextlib.closing(open_epoch(self.feed, start)) as batches:
             for _ in range(start.step, steps):
                 if turn != self._turn:
                     raise StateError("this iterator was ended by a newer one, by set_epoch() or by load_state_dict()")

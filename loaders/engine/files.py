@@ -57,7 +57,7 @@ class FileProducer(Producer):
 
     def fingerprint(self) -> dict[str, Any]:
         return {
-            "dataset": f"{self.size} pairs, names {self.index.fingerprint()}",
+            "dataset": f"{self.size} pairs, names {self.index.fingerprint}",
             "tokenizer": self.text.fingerprint() if self.text else None,
             "crop": dataclasses.asdict(self.crop),
             "captions.lines": self.captions.lines,

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import os
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Iterable, Iterator, NamedTuple
 
 import numpy as np
@@ -56,6 +57,7 @@ class Index:
     def caption_path(self, sample: int) -> str:
         return f"{self.root}/{self.captions[sample]}"
 
+    @cached_property
     def fingerprint(self) -> str:
         """Covers the names only, so that moving the folder or repairing a file keeps saved state valid."""
         return hashlib.sha256(self.images.digest() + self.captions.digest()).hexdigest()[:16]

@@ -26,6 +26,7 @@ _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF_ID = _VISIBLE + sorted(set(range(256)) - set(_VISIBLE))
 _SPELLINGS = [*map(chr, _VISIBLE), *map(chr, range(256, 512 - len(_VISIBLE)))]
 _ID_OF_BYTE = {byte: token for token, byte in enumerate(_BYTE_OF_ID)}
+_BYTE_OF_SPELLING = dict(zip(map(ord, _SPELLINGS), _BYTE_OF_ID))
 
 _CONTRACTIONS = ["'s", "'t", "'re", "'ve", "'m", "'ll", "'d"]
 _PIECE = regex.compile(
@@ -71,7 +72,7 @@ class SimpleTokenizer(BpeTokenizer):
             spelled = "".join(self._symbols[token] for token in map(int, tokens) if token not in dropped)
         except KeyError as error:
             raise TokenizerError(f"id {error} is not in the vocabulary") from None
-        data = spelled.translate(dict(zip(map(ord, _SPELLINGS), _BYTE_OF_ID))).encode("latin-1")
+        data = spelled.translate(_BYTE_OF_SPELLING).encode("latin-1")
         return data.decode("utf-8", "replace").replace(_WORD_END, " ")
 
     def _words(self, text: str) -> Iterable[str]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import shutil
+from functools import partial
 from typing import Any, Generator, Iterator
 
 import poptorch
@@ -63,7 +64,8 @@ class IpuDataLoader(Resumable, poptorch.DataLoader):
     def __iter__(self) -> Iterator[Any]:
         if not self._trains_here:
             return iter(super().__iter__())
-        return ([batch.tokens, batch.image] for batch in self._cursor.deliver(self._open_epoch))
+        open_epoch = self._device.epoch if self._view is None else partial(self._from_ring, self._view)
+        return ([batch.tokens, batch.image] for batch in self._cursor.deliver(open_epoch))
 
     def terminate(self) -> None:
         """Stops the fetcher. This also happens at exit."""
@@ -74,13 +76,8 @@ class IpuDataLoader(Resumable, poptorch.DataLoader):
     def _trains_here(self) -> bool:
         return hasattr(self, "_cursor")
 
-    def _open_epoch(self, start: Position) -> Generator[Batch, None, None]:
-        if self._view is None:
-            return self._device.epoch(self._cursor.feed, start)
-        return self._from_ring(self._view, start)
-
-    def _from_ring(self, view: PlanView, start: Position) -> Generator[Batch, None, None]:
-        for slots in self._cursor.feed.slots(start):
+    def _from_ring(self, view: PlanView, feed: Feed, start: Position) -> Generator[Batch, None, None]:
+        for slots in feed.slots(start):
             if self._terminated:
                 raise DeviceError("this loader was terminated; build a new one")
             try:
