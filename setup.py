@@ -34,13 +34,16 @@ setup(
         "tqdm>=4.60",
     ],
     extras_require={
-        "test": ["hypothesis", "pytest", "torchvision"],
+        "safetensors": ["safetensors>=0.4"],
+        "test": ["hypothesis", "pytest", "safetensors>=0.4", "torchvision"],
         "dev": [
             "accelerate",
             "build",
+            "lightning",
             "mypy",
             "ruff",
             "setuptools>=70.1",
+            "transformers>=5",
             "types-psutil",
             "types-PyYAML",
             "types-regex",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import difflib
 import math
 import numbers
@@ -16,6 +17,32 @@ def whole_number(name: str, value: Any, minimum: int = 1, maximum: int | None = 
         allowed = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
         raise SettingError(f"{name} must be a whole number {allowed}, not {value!r}")
     return int(value)
+
+
+def number(name: str, value: Any, minimum: float, maximum: float = math.inf) -> float:
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    if not is_number or not minimum <= value <= maximum:
+        allowed = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
+        raise SettingError(f"{name} must be a number {allowed}, not {value!r}")
+    return float(value)
+
+
+def switch(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise SettingError(f"{name} must be True or False, not {value!r}")
+    return value
+
+
+def image_size(name: str, value: Any) -> tuple[int, int]:
+    sides = value if isinstance(value, (tuple, list)) else (value, value)
+    if len(sides) != 2:
+        raise SettingError(f"{name} must be a side or (height, width), not {value!r}")
+    return whole_number(name, sides[0]), whole_number(name, sides[1])
+
+
+def instance(name: str, value: Any, kind: type) -> None:
+    if not isinstance(value, kind):
+        raise SettingError(f"{name} must be a loaders.{kind.__name__}, not {value!r}")
 
 
 def interval(name: str, value: Any) -> tuple[float, float]:
@@ -33,6 +60,12 @@ def one_of(name: str, value: Any, choices: Iterable[str]) -> str:
     if value not in choices:
         raise SettingError(f"{name} must be one of {', '.join(choices)}, not {value!r}{suggestion(value, choices)}")
     return str(value)
+
+
+def non_defaults(settings: Any) -> str | None:
+    """The fields of a dataclass that the user changed, as they would be typed."""
+    values = ((field, getattr(settings, field.name)) for field in dataclasses.fields(settings))
+    return " ".join(f"{field.name}={value!r}" for field, value in values if value != field.default) or None
 
 
 def suggestion(word: object, known: Iterable[str]) -> str:

@@ -2,51 +2,61 @@
 
 from __future__ import annotations
 
+import logging
 import os
-from typing import Any, Iterator
+from collections import Counter
+from typing import Any, Iterator, Mapping, Sequence, Union
 
 import torch
 
-from loaders.checks import whole_number
+from loaders import checks
 from loaders.devices.select import select_device
-from loaders.engine.batch import Batch
+from loaders.engine.assemble import Recipe, assemble
 from loaders.engine.cpus import default_workers
 from loaders.engine.cursor import Cursor, Resumable
 from loaders.engine.feed import Feed
 from loaders.engine.files import FileProducer
-from loaders.engine.generated import RandomProducer
-from loaders.engine.producer import Producer
 from loaders.engine.ranks import given_ranks
 from loaders.errors import SettingError
-from loaders.images.crop import Crop
+from loaders.images.crop import Crop, Size
 from loaders.images.format import UNIT_RANGE, PixelFormat
 from loaders.images.transform import Transform, warn_of_global_draws
+from loaders.plan.buckets import Buckets
+from loaders.plan.packs import Packs
+from loaders.plan.split import Split
 from loaders.sources.captions import Captions
-from loaders.sources.folder import open_folder
-from loaders.sources.index import Skipped
+from loaders.sources.index import Skipped, summarize
+from loaders.sources.source import Source
 from loaders.sources.synthetic import RandomData
-from loaders.tokenizers.encoder import TextEncoder
+from loaders.tokenizers.encoder import text_encoders
+
+log = logging.getLogger("loaders")
+
+_OneSource = Union[str, "os.PathLike[str]", Source]
 
 
 class Loader(Resumable):
-    """Iterates one epoch of batches: dicts of "image", "caption", "key", "valid" and, with a tokenizer, "tokens".
+    """Iterates one epoch of batches: dicts of "image", "caption", "key", "valid", "tokens" and more.
 
     It is not a torch DataLoader, because accelerate would shard one a second time. See docs/loader.md.
     """
 
     def __init__(
         self,
-        source: str | os.PathLike[str] | RandomData,
+        source: _OneSource | Sequence[_OneSource] | RandomData,
         batch_size: int,
         *,
         image_size: int | tuple[int, int] = 256,
+        buckets: bool | Sequence[tuple[int, int]] | Buckets = False,
+        packs: Packs | None = None,
+        split: Split | None = None,
         dtype: str | torch.dtype = "float32",
         value_range: tuple[float, float] = UNIT_RANGE,
         crop: Crop = Crop(),
         transform: Transform | None = None,
         tokenizer: Any = None,
-        text_len: int = 77,
-        captions: Captions = Captions(),
+        text_len: int | Mapping[str, int] = 77,
+        captions: Captions | None = None,
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
@@ -55,39 +65,36 @@ class Loader(Resumable):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        for name, value, kind in (("crop", crop, Crop), ("captions", captions, Captions)):
-            if not isinstance(value, kind):
-                raise SettingError(f"{name} must be a loaders.{kind.__name__}, not {value!r}")
+        checks.instance("crop", crop, Crop)
+        for name, value, kind in (("captions", captions, Captions), ("packs", packs, Packs), ("split", split, Split)):
+            if value is not None:
+                checks.instance(name, value, kind)
         if transform is not None and not callable(transform):
             raise SettingError(f"transform must be callable, not {transform!r}")
-        batch_size = whole_number("batch_size", batch_size)
-        workers = default_workers() if workers is None else whole_number("workers", workers, 0)
+        batch_size = checks.whole_number("batch_size", batch_size)
+        workers = default_workers() if workers is None else checks.whole_number("workers", workers, 0)
         ranks = given_ranks(rank, world_size)
-        pixels = PixelFormat.parse(image_size, dtype, value_range)
+        size, pixels = Size(*checks.image_size("image_size", image_size)), PixelFormat.parse(dtype, value_range)
+        bucketing = Buckets.parse(buckets)
         self._device = select_device(device)
+        self._device.check_shapes(bucketing, packs)
         self._unchecked_transform = transform is not None
-        text = None if tokenizer is None else TextEncoder(tokenizer, text_len, captions.truncate)
 
-        producer: Producer
-        if isinstance(source, RandomData):
-            vocab_size = source.vocab_size or (text.vocab_size if text else None)
-            if text and not vocab_size:
-                raise SettingError(f"the tokenizer has no vocab_size; pass one to {type(source).__name__}")
-            tokens = whole_number("text_len", text_len) if vocab_size else None
-            producer = RandomProducer(source, pixels, tokens, vocab_size or 0)
-        elif isinstance(source, (str, os.PathLike)):
-            producer = FileProducer(open_folder(source), pixels, text, crop, captions, transform)
-        else:
-            raise SettingError(f"source must be a folder, GeneratedData() or SyntheticData(), not {source!r}")
+        encoders = text_encoders(tokenizer, text_len)
+        recipe = Recipe(size, pixels, bucketing, packs, split, crop, transform, captions, encoders, text_len, workers)
+        producer, self._skipped = assemble(source, recipe)
         feed = Feed(producer, batch_size, bool(shuffle), bool(drop_last), workers, ranks)
         self._cursor = Cursor(self._device.adapt(feed), seed)
+        self._warned_batch: int | None = None
+        self._warn_of_starved_buckets()
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
+        self._warn_of_starved_buckets()  # the ranks may be known only now
         batches = self._cursor.deliver(self._device.epoch)
         if self._unchecked_transform:
             self._unchecked_transform = False
             batches = warn_of_global_draws(batches)
-        return (_as_dict(batch) for batch in batches)
+        return (batch.as_dict() for batch in batches)
 
     @property
     def sampler(self) -> Resumable:
@@ -95,10 +102,19 @@ class Loader(Resumable):
         return self
 
     @property
+    def buckets(self) -> dict[tuple[int, ...], int]:
+        """(height, width), or a latent's shape -> the samples that it holds, each counted once."""
+        counts: Counter[tuple[int, ...]] = Counter()
+        for bucket in self._cursor.feed.producer.layout.buckets:
+            counts[tuple(bucket.shape) if isinstance(bucket.shape, Size) else bucket.shape[0][1:]] += len(
+                bucket.samples
+            )
+        return dict(counts)
+
+    @property
     def skipped(self) -> tuple[Skipped, ...]:
-        """(path, reason) for each file that was found but belongs to no sample."""
-        producer = self._cursor.feed.producer
-        return producer.index.skipped if isinstance(producer, FileProducer) else ()
+        """(path, reason) for each file that was found but is in no epoch."""
+        return (*self._skipped, *self._starved())
 
     @property
     def damaged(self) -> dict[str, str]:
@@ -106,7 +122,16 @@ class Loader(Resumable):
         producer = self._cursor.feed.producer
         return dict(producer.damaged) if isinstance(producer, FileProducer) else {}
 
+    def _starved(self) -> list[Skipped]:
+        producer = self._cursor.feed.producer
+        if not isinstance(producer, FileProducer):
+            return []
+        found = map(producer.catalog.find, self._cursor.feed.plan.starved().tolist())
+        reason = "its bucket does not fill one step, and drop_last is set"
+        return [Skipped(producer.catalog.label(source, index.keys[row]), reason) for source, index, row in found]
 
-def _as_dict(batch: Batch) -> dict[str, Any]:
-    fields = {"image": batch.image, "caption": batch.captions, "key": batch.keys, "valid": batch.valid}
-    return fields if batch.tokens is None else {**fields, "tokens": batch.tokens}
+    def _warn_of_starved_buckets(self) -> None:
+        global_batch = self._cursor.feed.plan.global_batch
+        if global_batch != self._warned_batch and (starved := self._starved()):
+            log.warning("with a global batch of %d, no epoch holds %s", global_batch, summarize(starved))
+        self._warned_batch = global_batch

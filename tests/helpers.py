@@ -54,12 +54,16 @@ def psnr(a, b):
 
 def rows(batch):
     """One comparable value per row, of a Loader's dict or get_data's pair."""
-    columns = [batch[name] for name in sorted(batch)] if isinstance(batch, dict) else batch
-    return list(zip(*[map(_comparable, column) for column in columns]))
+    if isinstance(batch, dict):
+        columns = [rows(column) if isinstance(column, dict) else map(_comparable, column) for column in batch.values()]
+        return [dict(zip(batch, cells)) for cells in zip(*columns)]
+    return list(zip(*[map(_comparable, column) for column in batch]))
 
 
 def _comparable(cell):
-    return cell.cpu().double().numpy().tobytes() if isinstance(cell, torch.Tensor) else cell
+    if not isinstance(cell, torch.Tensor):
+        return cell
+    return cell.tolist() if cell.numel() <= 2 else (tuple(cell.shape), cell.cpu().double().numpy().tobytes())
 
 
 def epochs(loader, count=1):

@@ -29,7 +29,7 @@ def test_pinned_bytes_cross_the_bus(folder, monkeypatch):
     staged, start = set(), cuda._Copier.start
 
     def watch(copier, batch):
-        staged.add((batch.image.dtype, batch.image.is_pinned()))
+        staged.add((batch.tensors["image"].dtype, batch.tensors["image"].is_pinned()))
         return start(copier, batch)
 
     monkeypatch.setattr(cuda._Copier, "start", watch)

@@ -33,7 +33,7 @@ BESIDE = {
 )
 def test_every_file_is_paired_or_reported(tmp_path, pairs, unused):
     index = open_folder(write_files(tmp_path, dict.fromkeys([*pairs, *pairs.values(), *unused], "")))
-    assert list(zip(index.images, index.captions)) == sorted(pairs.items())
+    assert list(zip(index.keys, index.captions)) == sorted(pairs.items())
     reasons = dict(index.skipped)
     assert reasons.keys() == unused.keys()
     assert all(words in reasons[path] for path, words in unused.items())
@@ -46,7 +46,7 @@ def test_links_are_followed_survived_and_reported(tmp_path, caplog):
         (root / name).symlink_to(target)
     os.mkfifo(root / "pipe.jpg")
     index = open_folder(root)
-    assert list(index.images) == ["b.jpg", "d/a.jpg"]
+    assert list(index.keys) == ["b.jpg", "d/a.jpg"]
     assert [path for path, _ in index.skipped] == [".git", "e.jpg", "loop/", "pipe.jpg"]
     assert "broken link, such as 'e.jpg'" in caplog.text
 
@@ -76,8 +76,8 @@ def test_unusable_folders_say_what_was_found(tmp_path):
     ],
 )
 def test_captions_come_out_clean(tmp_path, content, caplog):
-    path, reader = str(write_files(tmp_path, {"a.txt": content}) / "a.txt"), CaptionReader()
-    assert reader.lines(path) == reader.lines(path) == ["it’s", "NA"]
+    index, reader = open_folder(write_files(tmp_path, {"a.jpg": "", "a.txt": content})), CaptionReader()
+    assert reader.variants(index, 0, Captions()) == reader.variants(index, 0, Captions()) == ["it’s", "NA"]
     assert caplog.text.count("a.txt is not UTF-8") == (content == b"it\x92s\nNA")
 
 
@@ -88,7 +88,7 @@ def test_captions_come_out_clean(tmp_path, content, caplog):
 )
 def test_unusable_captions(tmp_path, content, cause):
     with pytest.raises(DamagedContent, match=cause):
-        CaptionReader().lines(str(write_files(tmp_path, {"a.txt": content}) / "a.txt"))
+        CaptionReader().variants(open_folder(write_files(tmp_path, {"a.jpg": "", "a.txt": content})), 0, Captions())
 
 
 @pytest.mark.parametrize("rule, expected", [("random", {"x", "y"}), ("first", {"x"}), ("all", {"x y"})])

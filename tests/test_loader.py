@@ -12,7 +12,7 @@ from loaders import Captions, Crop, Loader
 from loaders.engine import cpus, files
 from loaders.errors import DatasetError, SampleError, SettingError, StorageError
 from loaders.storage import files as storage
-from tests.helpers import clip, epochs, rows, run_python, take, worker_threads, write_files, write_pairs
+from tests.helpers import clip, epochs, run_python, take, worker_threads, write_files, write_pairs
 
 RANDOM = {"image_size": 16, "crop": Crop(scale=(0.3, 1), ratio=(0.75, 1.33), flip=0.5)}
 
@@ -69,8 +69,7 @@ def test_the_same_steps_at_any_world_size(tmp_path, world_size, drop_last):
     ]
     assert {len(step) for steps in ranks for step in steps} == {6 // world_size}
     assert len({len(steps) for steps in ranks}) == 1
-    valid = rows([torch.tensor([True])])[0][0]
-    joined = [[row for part in parts for row in part if row[-1] == valid] for parts in zip(*ranks)]
+    joined = [[row for part in parts for row in part if row["valid"]] for parts in zip(*ranks)]
     assert joined == epochs(Loader(tmp_path, 6, **settings), 2)
 
 
@@ -88,9 +87,10 @@ def test_damage_changes_only_its_own_slots(tmp_path, folder, caplog):
     loader = Loader(tmp_path, 4, **RANDOM)
     clean, mended = (sum(epochs(source, 2), []) for source in (Loader(folder, 4, **RANDOM), loader))
     bad = {"003.jpg", "009.jpg", "015.jpg"}
-    for (caption, _, key, _), before, after in zip(mended, clean, mended):
+    for before, after in zip(clean, mended):
+        key, caption = after["key"], after["caption"]
         assert key not in bad and caption.endswith(f" {int(key[:3])}")
-        assert (before == after) == (before[2] not in bad)
+        assert (before == after) == (before["key"] not in bad)
     assert loader.damaged.keys() == bad and "009.txt: the caption is empty" in loader.damaged["009.jpg"]
     assert loader.stats.replaced == 6 and caplog.text.count("003.jpg") == 1
 

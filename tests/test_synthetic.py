@@ -22,7 +22,7 @@ def test_generated_samples_differ_and_keep_the_promises():
         return Loader(GeneratedData(12, 100), batch_size, image_size=8, **settings)
 
     whole = epochs(make(workers=0), 2)
-    assert len({row[1] for step in whole for row in step}) == 24
+    assert len({row["image"] for step in whole for row in step}) == 24
     assert [a + b for a, b in zip(*[epochs(make(2, rank=r, world_size=2), 2) for r in range(2)])] == whole
     assert_resumes_at_every_step(make(), lambda: make(workers=3))
 

@@ -36,7 +36,7 @@ def test_random_transforms_repeat_and_resume(folder, module, caplog):
         return Loader(folder, 8, image_size=16, shuffle=False, transform=transforms.Compose(steps), workers=workers)
 
     assert_resumes_at_every_step(make(0), lambda: make(3), epoch_count=2)
-    assert len({row[1] for step in epochs(make(2), 2) for row in step}) == 44
+    assert len({row["image"] for step in epochs(make(2), 2) for row in step}) == 44
     assert not caplog.text
 
 

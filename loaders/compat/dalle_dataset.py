@@ -2,30 +2,32 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 from collections import Counter
 from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 
-from loaders.compat.sampler import SeededIndex
+from loaders import checks
+from loaders.compat.items import checked_index, draw_below, load_item, seed_of
+from loaders.engine.batch import allocate_fresh
 from loaders.engine.files import FileProducer
-from loaders.engine.generated import RandomProducer
+from loaders.engine.generated import RandomProducer, RandomText
+from loaders.engine.pictures import Pictures
 from loaders.engine.producer import Producer
-from loaders.engine.threads import fill_batches
 from loaders.errors import DamagedContent, SettingError
-from loaders.images.crop import Crop
+from loaders.images.crop import Crop, Size
 from loaders.images.format import PixelFormat
 from loaders.images.pillow import rgb_pixels
 from loaders.images.transform import Transform, fit_transformed
-from loaders.plan.steps import Slots
+from loaders.plan.layout import Layout
 from loaders.sources.captions import Captions, every_caption
 from loaders.sources.folder import open_folder
-from loaders.sources.index import Index
+from loaders.sources.index import Catalog, Index
 from loaders.sources.synthetic import GeneratedData, RandomData, SyntheticData
 from loaders.tokenizers.encoder import TextEncoder
 
@@ -58,7 +60,7 @@ class TextImageDataset(torch.utils.data.Dataset):
         self.not_real_data = not_real_data
         self.image_dtype = image_dtype
         self.image_transform: Transform = self._crop_and_resize
-        self._image_size = image_size
+        self._size = Size(*checks.image_size("image_size", image_size))
         self._source: Index | RandomData
         if not_real_data:
             self._source = GeneratedData()
@@ -67,8 +69,8 @@ class TextImageDataset(torch.utils.data.Dataset):
         else:
             self._source = open_folder(folder)
         producer = self._producer
-        if isinstance(producer, FileProducer) and producer.text and not truncate_captions:
-            _check_caption_lengths(producer.index, producer.text)
+        if isinstance(producer, FileProducer) and not truncate_captions:
+            _check_caption_lengths(producer.catalog.indexes[0], producer.encoders[""])
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTINGS:
@@ -81,16 +83,11 @@ class TextImageDataset(torch.utils.data.Dataset):
         return len(self._source)
 
     def __getitem__(self, ind: int) -> tuple[torch.Tensor, torch.Tensor]:
-        if not -len(self) <= ind < len(self):
-            raise IndexError(f"index {ind} is out of range for {len(self)} samples")
-        seed = ind.seed if isinstance(ind, SeededIndex) else _draw_below(2**63 - 1)
-        slot = Slots(np.array([int(ind) % len(self)]), np.array([seed], np.uint64), np.ones(1, bool))
-        (batch,) = fill_batches(self._producer, [slot], workers=0, allocate=_allocate)
-        assert batch.tokens is not None
-        return batch.tokens[0], batch.image[0]
+        tokens, image = load_item(self._producer, checked_index(ind, len(self)), seed_of(ind)).as_pair()
+        return tokens[0], image[0]
 
     def random_sample(self) -> tuple[torch.Tensor, torch.Tensor]:
-        return self[_draw_below(len(self))]
+        return self[draw_below(len(self))]
 
     def sequential_sample(self, ind: int) -> tuple[torch.Tensor, torch.Tensor]:
         return self[(ind + 1) % len(self)]
@@ -101,14 +98,14 @@ class TextImageDataset(torch.utils.data.Dataset):
     @cached_property
     def keys(self) -> list[str]:
         """Each image's stem, or its relative path where images share a stem."""
-        paths = list(self._source.images) if isinstance(self._source, Index) else []
+        paths = list(self._source.keys) if isinstance(self._source, Index) else []
         stems = [PurePosixPath(path).stem for path in paths]
         uses = Counter(stems + paths)
         return [stem if uses[stem] == 1 else path for stem, path in zip(stems, paths)]
 
     @cached_property
     def image_files(self) -> dict[str, Path]:
-        return self._files(Index.image_path)
+        return self._files(Index.key_path)
 
     @cached_property
     def text_files(self) -> dict[str, Path]:
@@ -118,7 +115,7 @@ class TextImageDataset(torch.utils.data.Dataset):
         """For get_data, whose engine then works without this object and would miss later assignments."""
         producer = self._producer
         if synthetic and isinstance(producer, RandomProducer):
-            self._producer = RandomProducer(SyntheticData(), producer.pixels, producer.text_len, producer.vocab_size)
+            self._producer = dataclasses.replace(producer, source=SyntheticData())
         self._feeds_a_loader = True
         return self._producer
 
@@ -131,19 +128,26 @@ class TextImageDataset(torch.utils.data.Dataset):
 
     @cached_property
     def _producer(self) -> Producer:
-        pixels = PixelFormat.parse(self._image_size, str(self.image_dtype or torch.float32))
-        text = TextEncoder(Path(self.bpe_path) if self.bpe_path else "simple", self.text_len, self.truncate_captions)
+        pixels = PixelFormat.parse(str(self.image_dtype or torch.float32))
+        text = TextEncoder(Path(self.bpe_path) if self.bpe_path else "simple", self.text_len)
         if isinstance(self._source, RandomData):
-            return RandomProducer(self._source, pixels, text.length, text.vocab_size or 0)
+            return RandomProducer(self._source, self._size, pixels, {"": RandomText(text.length, text.vocab_size or 0)})
         replaced = self.image_transform != self._crop_and_resize
         crop, transform = (Crop(), self.image_transform) if replaced else (self._crop, None)
-        return FileProducer(self._source, pixels, text, crop, Captions(), transform, substitute_next=not self.shuffle)
+        return FileProducer(
+            Catalog([self._source]),
+            Layout.plain(len(self), self._size),
+            Pictures({"image": pixels}, crop, transform),
+            [Captions(truncate=self.truncate_captions)],
+            {"": text},
+            substitute_next=not self.shuffle,
+        )
 
     def _crop_and_resize(self, image: Image.Image) -> torch.Tensor:
-        output = PixelFormat.parse(self._image_size, "float32")
         draws = torch.rand(self._crop.draws_needed, device="cpu").tolist()
-        result = _allocate((1, *output.shape), output.dtype)
-        output.write(fit_transformed(rgb_pixels(image), self._crop, draws, output), result, 0)
+        box = self._crop.box(Size(image.height, image.width), self._size, draws)
+        result = allocate_fresh((1, 3, *self._size), torch.float32)
+        PixelFormat(torch.float32).write(fit_transformed(rgb_pixels(image), box, self._size, "bilinear"), result, 0)
         return result[0]
 
 
@@ -152,12 +156,4 @@ def _check_caption_lengths(index: Index, text: TextEncoder) -> None:
     for path, lines in every_caption(index):
         if not isinstance(lines, DamagedContent):
             for line in lines:
-                text.encode(line, path)
-
-
-def _allocate(shape: Any, dtype: torch.dtype) -> torch.Tensor:
-    return torch.empty(shape, dtype=dtype, device="cpu")
-
-
-def _draw_below(limit: int) -> int:
-    return int(torch.randint(limit, (), device="cpu"))
+                text.encode(line, path, truncate=False)

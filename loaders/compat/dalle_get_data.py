@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+import functools
+from typing import Any
 
 import torch
 
 from loaders.checks import whole_number
+from loaders.compat.configs import read_setting
 from loaders.compat.dalle_dataset import TextImageDataset
 from loaders.compat.torch_loader import TorchDataLoader
 from loaders.devices.cuda import cuda_is_available
@@ -25,11 +27,7 @@ def get_data(
 
     `configs` is a namespace or a mapping; docs/dalle.md lists what is read from it.
     """
-
-    def setting(name: str, default: Any = None) -> Any:
-        value = configs.get(name) if isinstance(configs, Mapping) else getattr(configs, name, None)
-        return default if value is None else value
-
+    setting = functools.partial(read_setting, configs)
     if model_opts is not None and not is_options(model_opts):
         raise SettingError(f"model_opts must be a poptorch.Options or None, not {type(model_opts).__name__}")
     if setting("generated_data") and setting("synthetic_data"):

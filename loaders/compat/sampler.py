@@ -6,18 +6,8 @@ from typing import Any, Iterator
 
 from torch.utils.data import DistributedSampler
 
+from loaders.compat.items import SeededIndex
 from loaders.engine.cursor import Cursor
-
-
-class SeededIndex(int):
-    """A sample number that carries its slot's seed, so that the item is the one the engine would make."""
-
-    seed: int
-
-    def __new__(cls, sample: int, seed: int = 0) -> Any:
-        index = super().__new__(cls, sample)
-        index.seed = seed
-        return index
 
 
 class PlanSampler(DistributedSampler):

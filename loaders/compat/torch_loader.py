@@ -22,4 +22,4 @@ class TorchDataLoader(Resumable, DataLoader):
 
     def __iter__(self) -> Any:
         batches = self._cursor.deliver(self._device.epoch)
-        return ([batch.tokens, batch.image] for batch in batches)
+        return (batch.as_pair() for batch in batches)

@@ -10,12 +10,17 @@ from typing import Generator
 from loaders.engine.batch import Batch
 from loaders.engine.feed import Feed
 from loaders.engine.stats import Stats
+from loaders.plan.buckets import Buckets
+from loaders.plan.packs import Packs
 from loaders.plan.steps import Position
 
 
 class HostDevice:
     def __init__(self) -> None:
         self._constant: Batch | None = None
+
+    def check_shapes(self, buckets: Buckets | None, packs: Packs | None) -> None:
+        """Refuses settings whose batches this device cannot take."""
 
     def adapt(self, feed: Feed) -> Feed:
         """The feed with whatever this device requires of its batches."""

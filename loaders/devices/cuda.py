@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from typing import Generator, Sequence
+from typing import Generator, Mapping, Sequence
 
 import torch
 
@@ -35,7 +35,8 @@ class CudaDevice(HostDevice):
 
     def _stream(self, feed: Feed, start: Position) -> Generator[Batch, None, None]:
         # Looked up now: the script may call torch.cuda.set_device() after building the loader.
-        copier = _Copier(torch.cuda.current_device() if self._index is None else self._index, feed.producer.pixels)
+        index = torch.cuda.current_device() if self._index is None else self._index
+        copier = _Copier(index, feed.producer.pixel_formats)
         staging = dataclasses.replace(feed, producer=feed.producer.for_transfer())
         with contextlib.closing(staging.fill(feed.slots(start), copier.allocate_pinned)) as staged:
             copies = map(copier.start, staged)
@@ -51,10 +52,10 @@ class CudaDevice(HostDevice):
 
 
 class _Copier:
-    def __init__(self, index: int, pixels: PixelFormat) -> None:
+    def __init__(self, index: int, formats: Mapping[str, PixelFormat]) -> None:
         self._device = torch.device("cuda", index)
         self._side_stream = torch.cuda.Stream(self._device)
-        self._pixels = pixels
+        self._formats = formats
 
     def allocate_pinned(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """torch caches pinned blocks, and reuses one only after the copies that read it have finished."""
@@ -64,7 +65,8 @@ class _Copier:
     def start(self, staged: Batch) -> tuple[Batch, torch.cuda.Event]:
         with torch.cuda.stream(self._side_stream):
             batch = staged.map_tensors(lambda tensor: tensor.to(self._device, non_blocking=True))
-            batch.image = self._pixels.from_bytes(batch.image)
+            for name, pixels in self._formats.items():
+                batch.tensors[name] = pixels.from_bytes(batch.tensors[name])
             return batch, self._side_stream.record_event()
 
     def hand_over(self, batch: Batch, ready: torch.cuda.Event) -> Batch:

@@ -6,7 +6,7 @@ import math
 import weakref
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Callable, Sequence
+from typing import Any, Callable, NamedTuple, Sequence, Tuple, Union
 
 import numpy as np
 import torch
@@ -14,22 +14,65 @@ import torch
 from loaders.engine.stats import Stats
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
+EntryName = Union[str, Tuple[str, str]]  # a pair is an entry within an entry, such as one tokenizer's tokens
 
-_SPARE_BUFFERS = 2
+CONDITIONING = ("original_size", "crop_offset", "target_size")
+RESERVED_NAMES = (
+    "caption",
+    "key",
+    "valid",
+    "tokens",
+    "attention_mask",
+    "caption_dropped",
+    "source_index",
+    *CONDITIONING,
+)
+
+_SPARE_BUFFERS = 4
+_RECYCLED_BYTES = range(1 << 16, 1 << 30)
+
+
+class Entry(NamedTuple):
+    """One row of one of a batch's tensors."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def text_entry(kind: str, tokenizer_name: str) -> EntryName:
+    return (kind, tokenizer_name) if tokenizer_name else kind
 
 
 @dataclass
 class Batch:
-    image: torch.Tensor
-    tokens: torch.Tensor | None
-    valid: torch.Tensor
+    tensors: dict[EntryName, torch.Tensor]
     captions: list[str] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)
     stats: Stats = field(default_factory=Stats)
 
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors.values())
+
     def map_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
-        tokens = None if self.tokens is None else change(self.tokens)
-        return Batch(change(self.image), tokens, change(self.valid), self.captions, self.keys, self.stats)
+        tensors = {name: change(tensor) for name, tensor in self.tensors.items()}
+        return Batch(tensors, self.captions, self.keys, self.stats)
+
+    def as_dict(self) -> dict[str, Any]:
+        entries: dict[str, Any] = {"caption": self.captions, "key": self.keys}
+        for name, tensor in self.tensors.items():
+            if isinstance(name, str):
+                entries[name] = tensor
+            else:
+                entries.setdefault(name[0], {})[name[1]] = tensor
+        return entries
+
+    def as_pair(self) -> list[torch.Tensor]:
+        return [self.tensors["tokens"], self.tensors["image"]]
+
+
+def allocate_fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty(tuple(shape), dtype=dtype, device="cpu")
 
 
 class RecyclingAllocator:
@@ -43,8 +86,12 @@ class RecyclingAllocator:
 
     def __call__(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         nbytes = math.prod(shape) * torch.empty(0, dtype=dtype).element_size()
-        spare = self._spare.setdefault(nbytes, deque(maxlen=_SPARE_BUFFERS))
-        memory = spare.pop() if spare else np.empty(nbytes, np.uint8)
-        lease = np.frombuffer(memory.data, np.uint8)  # torch holds this for as long as the storage lives
+        if nbytes < _RECYCLED_BYTES.start:
+            return allocate_fresh(shape, dtype)
+        # Buckets of about one size share their buffers. Pages that are never touched cost nothing.
+        capacity = 1 << (nbytes - 1).bit_length() if nbytes in _RECYCLED_BYTES else nbytes
+        spare = self._spare.setdefault(capacity, deque(maxlen=_SPARE_BUFFERS))
+        memory = spare.pop() if spare else np.empty(capacity, np.uint8)
+        lease = np.frombuffer(memory.data, np.uint8, nbytes)  # torch holds this for as long as the storage lives
         weakref.finalize(lease, spare.append, memory).atexit = False
         return torch.from_numpy(lease).view(dtype).view(tuple(shape))

@@ -107,6 +107,9 @@ class Resumable:
             )
         return dump_state(self._cursor.feed, self._cursor.position)
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next iteration starts at the saved step, under the saved seed."""
-        self._cursor.move_to(parse_state(self._cursor.feed, state))
+    def load_state_dict(self, state: Mapping[str, Any], on_change: str = "error") -> None:
+        """The next iteration starts at the saved step, under the saved seed.
+
+        If the data or settings have changed, that is an error, unless `on_change` is "next_epoch".
+        """
+        self._cursor.move_to(parse_state(self._cursor.feed, state, on_change))

@@ -31,14 +31,15 @@ class Feed:
     def plan(self) -> Plan:
         world_size = self.ranks.world_size
         fill_last = self.fixed_shape or world_size > 1
-        return Plan(self.producer.size, self.batch_size * world_size, self.shuffle, self.drop_last, fill_last)
+        return Plan(self.producer.layout, self.batch_size * world_size, self.shuffle, self.drop_last, fill_last)
 
     def fingerprint(self) -> dict[str, Any]:
         """Leaves out what does not change the samples: ranks, workers, device and dtype."""
+        layout = self.producer.layout
         return {
             **self.producer.fingerprint(),
-            "image_size": self.producer.pixels.size,
-            "text_len": self.producer.text_len,
+            **layout.settings,
+            "layout": f"{layout.size} in {len(layout.buckets)} buckets, {layout.digest}",
             "global batch": self.plan.global_batch,
             "shuffle": self.shuffle,
             "drop_last": self.drop_last,
@@ -46,8 +47,8 @@ class Feed:
 
     def slots(self, start: Position) -> Iterator[Slots]:
         """This rank's slice of each step, from `start` to the end of its epoch."""
-        first = self.ranks.rank * self.batch_size
-        return (step[first : first + self.batch_size] for step in self.plan.steps(start))
+        ranks = self.ranks
+        return (step.part(*ranks) for step in self.plan.steps(start))
 
     def fill(self, groups: Iterable[Slots], allocate: Allocate | None = None) -> Generator[Batch, None, None]:
         return fill_batches(self.producer, groups, self.workers, allocate or RecyclingAllocator())

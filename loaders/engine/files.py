@@ -1,29 +1,26 @@
-"""Fills batches from an index of files: read, decode, resize, tokenize."""
+"""Fills batches from files: a caption, its tokens and the content of each slot, with substitutes for damage."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import itertools
 import logging
 from time import perf_counter
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator, Mapping, Sequence
 
-import numpy as np
-
-from loaders.engine.batch import Batch
-from loaders.engine.producer import FillRows, Producer
+from loaders.checks import non_defaults
+from loaders.engine.batch import Batch, Entry, EntryName, text_entry
+from loaders.engine.content import Content, WriteRow
+from loaders.engine.producer import FillRows, Producer, caption_entries
 from loaders.engine.stats import Stats
 from loaders.errors import DamagedContent, DatasetError, LoaderError, SampleError
-from loaders.images.crop import Crop
-from loaders.images.decode import MAX_IMAGE_BYTES, decode_region, decode_upright
 from loaders.images.format import PixelFormat
-from loaders.images.resize import resize_region
-from loaders.images.transform import Transform, apply_transform, fit_transformed
-from loaders.plan.randomness import Purpose, mix, substitutes, uniform
+from loaders.plan.layout import Layout
+from loaders.plan.randomness import Purpose, mix, permutation, substitutes, uniform
 from loaders.plan.steps import Slots
 from loaders.sources.captions import CaptionReader, Captions
-from loaders.sources.index import Index
-from loaders.storage.files import read_file
+from loaders.sources.index import Catalog
 from loaders.tokenizers.encoder import TextEncoder
 
 log = logging.getLogger("loaders")
@@ -31,130 +28,154 @@ log = logging.getLogger("loaders")
 MAX_SUBSTITUTES = 200
 
 
-class _Choices(NamedTuple):
-    """One slot's randomness. A substitute inherits it."""
-
-    caption: float
-    crop: list[float]
-    transform: int
-
-
 @dataclasses.dataclass
 class FileProducer(Producer):
-    index: Index
-    pixels: PixelFormat
-    text: TextEncoder | None
-    crop: Crop
-    captions: Captions
-    transform: Transform | None = None
+    catalog: Catalog
+    layout: Layout
+    content: Content
+    captions: Sequence[Captions]  # by source
+    encoders: Mapping[str, TextEncoder] = dataclasses.field(default_factory=dict)
+    details: bool = False  # attention masks, dropout flags, source numbers and size conditioning
     substitute_next: bool = False  # the following sample stands in for a damaged one, not a hashed choice
 
     def __post_init__(self) -> None:
-        self.size = len(self.index)
-        self.text_len = self.text.length if self.text else None
         self.damaged: dict[str, str] = {}
-        self._caption_reader = CaptionReader()
+        self.caption_reader = CaptionReader()
+
+    @property
+    def pixel_formats(self) -> Mapping[str, PixelFormat]:
+        return self.content.formats
+
+    def entries(self, bucket: int) -> dict[EntryName, Entry]:
+        return {
+            **self.content.entries(self.layout.buckets[bucket].shape, self.details),
+            **caption_entries({name: encoder.length for name, encoder in self.encoders.items()}, self.details),
+        }
 
     def fingerprint(self) -> dict[str, Any]:
+        rules = [non_defaults(dataclasses.replace(each, truncate=True)) for each in self.captions]
         return {
-            "dataset": f"{self.size} pairs, names {self.index.fingerprint}",
-            "tokenizer": self.text.fingerprint() if self.text else None,
-            "crop": dataclasses.asdict(self.crop),
-            "captions.lines": self.captions.lines,
-            "transform": self.transform is not None,
+            "dataset": self.catalog.fingerprint,
+            **self.content.fingerprint(),
+            "captions": rules[0] if len(set(rules)) == 1 else rules,
+            "tokenizer": " ".join(each.fingerprint() for _, each in sorted(self.encoders.items())) or None,
+            "text_len": [each.length for _, each in sorted(self.encoders.items())] or None,
         }
 
     def for_transfer(self) -> Producer:
-        return self if self.transform else super().for_transfer()  # a transform may return floats
+        twin = copy.copy(self)
+        twin.content = self.content.for_transfer()
+        return twin
 
     def filler(self, slots: Slots, batch: Batch) -> FillRows:
-        caption_draws = uniform(slots.seeds, Purpose.CAPTION)
-        crop_draws = uniform(slots.seeds, Purpose.CROP, self.crop.draws_needed)
-        transform_seeds = mix(slots.seeds, Purpose.TRANSFORM)
+        return _BatchFiller(self, slots, batch)
 
-        def fill(rows: range) -> Stats:
-            stats, samples = Stats(), []
-            for row in rows:
-                choices = _Choices(caption_draws.item(row), crop_draws[row].tolist(), transform_seeds.item(row))
-                candidates = self._candidates(slots.samples.item(row), slots.seeds.item(row))
-                samples.append(self._fill_row(batch, row, candidates, choices, stats))
-            # Apart from decoding, which flushes the CPU's caches: tokenizing in a run is several times faster.
-            if self.text is not None and batch.tokens is not None:
-                start = perf_counter()
-                for row, tokens, sample in zip(rows, batch.tokens.numpy()[rows.start :], samples):
-                    stats.truncated += self._tokenize(self.text, batch.captions[row], sample, tokens)
-                stats.tokenize += perf_counter() - start
-            return stats
-
-        return fill
-
-    def _candidates(self, sample: int, slot_seed: int) -> Iterator[int]:
+    def candidates(self, sample: int, bucket: int, slot_seed: int) -> Iterator[int]:
+        """The slot's own sample, then its substitutes: from other buckets only if all of its own fail."""
         yield sample
-        if self.substitute_next:
-            others: Iterator[int] = itertools.chain(range(sample + 1, self.size), range(sample))
-        else:
-            others = (other for other in substitutes(slot_seed, self.size) if other != sample)
-        yield from itertools.islice(others, MAX_SUBSTITUTES)
+        yield from itertools.islice(
+            (n for n in self._others(sample, bucket, slot_seed) if n != sample), MAX_SUBSTITUTES
+        )
 
-    def _fill_row(self, batch: Batch, row: int, candidates: Iterator[int], choices: _Choices, stats: Stats) -> int:
+    def _others(self, sample: int, bucket: int, slot_seed: int) -> Iterator[int]:
+        buckets = self.layout.buckets
+        samples = buckets[bucket].samples
+        if self.substitute_next:
+            following = int(samples.searchsorted(sample, "right"))
+            yield from map(int, itertools.chain(samples[following:], samples[:following]))
+            return
+        yield from map(samples.item, substitutes(slot_seed, len(samples)))
+        for other in self.content.stand_ins(buckets[bucket].shape, [each.shape for each in buckets]):
+            if other != bucket:
+                yield from map(buckets[other].samples.item, substitutes(slot_seed, len(buckets[other].samples)))
+
+
+class _BatchFiller:
+    """One batch's randomness, and the work on its rows. A substitute inherits its slot's draws."""
+
+    def __init__(self, producer: FileProducer, slots: Slots, batch: Batch) -> None:
+        self._producer, self._slots, self._batch = producer, slots, batch
+        self._variant_draws = uniform(slots.seeds, Purpose.CAPTION)
+        self._dropout_draws = uniform(slots.seeds, Purpose.DROPOUT)
+        self._tag_keys = mix(slots.seeds, Purpose.TAGS)
+        self._write: WriteRow = producer.content.writer(slots, producer.layout.buckets[slots.bucket].shape, batch)
+        lengths = {name: encoder.length for name, encoder in producer.encoders.items()}
+        self._arrays = {name: batch.tensors[name].numpy() for name in caption_entries(lengths, producer.details)}
+
+    def __call__(self, rows: range) -> Stats:
+        stats = Stats()
+        samples = [self._fill_row(row, stats) for row in rows]
+        # Apart from decoding, which flushes the CPU's caches: tokenizing in a run is several times faster.
+        if self._producer.encoders:
+            start = perf_counter()
+            for row, sample in zip(rows, samples):
+                stats.truncated += self._tokenize(row, sample)
+            stats.tokenize += perf_counter() - start
+        return stats
+
+    def _fill_row(self, row: int, stats: Stats) -> int:
         """Writes the first candidate that is not damaged, and returns it."""
+        producer, slots = self._producer, self._slots
         problems: list[str] = []
-        for sample in candidates:
-            key = self.index.images[sample]
-            path = self.index.caption_path(sample)
+        for sample in producer.candidates(slots.samples.item(row), slots.bucket, slots.seeds.item(row)):
             try:
-                start = perf_counter()
-                caption = self.captions.choose(self._caption_reader.lines(path), choices.caption)
-                path = self.index.image_path(sample)
-                data = read_file(path, MAX_IMAGE_BYTES)
-                stats.read += perf_counter() - start
-                pixels = self._picture(data, choices, stats)
-                start = perf_counter()
-                self.pixels.write(pixels, batch.image, row)
-                stats.write += perf_counter() - start
+                self._write_sample(row, sample, stats)
             except DamagedContent as damage:
-                problems.append(f"{path}: {damage}")
-                if self.damaged.setdefault(key, problems[-1]) is problems[-1]:  # atomic, so it is logged once
-                    log.warning("replacing a damaged sample: %s", problems[-1])
+                problems.append(str(damage))
+                source, index, place = producer.catalog.find(sample)
+                label, problem = producer.catalog.label(source, index.keys[place]), f"{damage}"
+                if label not in producer.damaged and producer.damaged.setdefault(label, problem) is problem:
+                    log.warning("replacing a damaged sample: %s", problem)
             except LoaderError:
                 raise
             except Exception as error:
                 raise self._failure(sample, error) from error
             else:
-                batch.keys[row], batch.captions[row] = key, caption
                 stats.replaced += bool(problems)
                 return sample
+        if len(problems) == 1:
+            raise DatasetError(f"no other sample can stand in for a damaged one: {problems[0]}")
         raise DatasetError(f"{len(problems)} samples in a row are damaged, starting with {problems[0]}")
 
-    def _picture(self, data: bytes, choices: _Choices, stats: Stats) -> np.ndarray:
-        size = self.pixels.size
+    def _write_sample(self, row: int, sample: int, stats: Stats) -> None:
+        source, index, place = self._producer.catalog.find(sample)
+        rules = self._producer.captions[source]
+        if place in index.unusable:
+            raise DamagedContent(f"{index.locate(index.unusable[place].path)}: {index.unusable[place].reason}")
         start = perf_counter()
-        if self.transform is None:
-            region = decode_region(data, lambda picture: self.crop.box(picture, size, choices.crop), size)
-            decoded = transformed = perf_counter()
-            pixels = resize_region(region, size)
-        else:
-            pixels = decode_upright(data)
-            decoded = perf_counter()
-            pixels = apply_transform(self.transform, pixels, choices.transform)
-            transformed = perf_counter()
-            stats.transform += transformed - decoded
-            pixels = fit_transformed(pixels, self.crop, choices.crop, self.pixels)
-        stats.decode += decoded - start
-        stats.resize += perf_counter() - transformed
-        return pixels[:, ::-1] if self.crop.flips(choices.crop) else pixels
-
-    def _tokenize(self, text: TextEncoder, caption: str, sample: int, tokens: np.ndarray) -> bool:
-        """Fills one row of tokens, and says whether the caption was cut."""
         try:
-            ids, truncated = text.encode(caption, self.index.caption_path(sample))
-            tokens[: len(ids)] = ids
+            variants = self._producer.caption_reader.variants(index, place, rules)
+        except DamagedContent as damage:
+            raise DamagedContent(f"{index.caption_path(place)}: {damage}") from damage
+        stats.read += perf_counter() - start
+        self._write(row, {name: index.locate(column[place]) for name, column in index.files.items()}, stats)
+
+        dropped = self._dropout_draws.item(row) < rules.dropout
+        if not dropped:
+            self._batch.captions[row] = rules.compose(
+                variants, self._variant_draws.item(row), lambda size: permutation(self._tag_keys[[row]], size).tolist()
+            )
+        self._batch.keys[row] = index.keys[place]
+        if self._producer.details:
+            self._arrays["caption_dropped"][row], self._arrays["source_index"][row] = dropped, source
+        stats.uncaptioned += not variants
+
+    def _tokenize(self, row: int, sample: int) -> bool:
+        """Says whether any tokenizer cut the caption."""
+        source, index, place = self._producer.catalog.find(sample)
+        caption, path, truncated = self._batch.captions[row], index.caption_path(place), False
+        try:
+            for name, encoder in self._producer.encoders.items():
+                ids, cut = encoder.encode(caption, path, self._producer.captions[source].truncate)
+                masks = self._arrays.get(text_entry("attention_mask", name))
+                encoder.pad(ids, self._arrays[text_entry("tokens", name)][row], None if masks is None else masks[row])
+                truncated |= cut
         except LoaderError:
             raise
         except Exception as error:
             raise self._failure(sample, error) from error
-        tokens[len(ids) :] = text.pad_id
         return truncated
 
     def _failure(self, sample: int, error: Exception) -> SampleError:
-        return SampleError(f"sample {self.index.image_path(sample)}: {type(error).__name__}: {error}")
+        _, index, place = self._producer.catalog.find(sample)
+        return SampleError(f"sample {index.key_path(place)}: {type(error).__name__}: {error}")

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import abc
-import copy
-from typing import Any, Callable
+import math
+from typing import Any, Callable, Mapping
 
 import torch
 
-from loaders.engine.batch import Allocate, Batch
+from loaders.engine.batch import Allocate, Batch, Entry, EntryName, text_entry
 from loaders.engine.stats import Stats
 from loaders.images.format import PixelFormat
+from loaders.plan.layout import Layout
 from loaders.plan.steps import Slots
 
 FillRows = Callable[[range], Stats]
@@ -19,11 +20,18 @@ FillRows = Callable[[range], Stats]
 class Producer(abc.ABC):
     """Picklable and safe on many threads. A row's content depends on its slot alone."""
 
-    size: int
-    pixels: PixelFormat
-    text_len: int | None
+    layout: Layout
     rows_per_task = 4
     repeats_one_batch = False
+
+    @property
+    @abc.abstractmethod
+    def pixel_formats(self) -> Mapping[str, PixelFormat]:
+        """Of the entries that hold pixels."""
+
+    @abc.abstractmethod
+    def entries(self, bucket: int) -> dict[EntryName, Entry]:
+        """The tensors that it fills."""
 
     @abc.abstractmethod
     def filler(self, slots: Slots, batch: Batch) -> FillRows:
@@ -33,21 +41,32 @@ class Producer(abc.ABC):
     def fingerprint(self) -> dict[str, Any]:
         """The data and settings that saved state must match, as plain JSON values."""
 
+    @abc.abstractmethod
+    def for_transfer(self) -> Producer:
+        """The same samples with uint8 pixels, where a device can finish converting them."""
+
     @property
     def row_bytes(self) -> int:
-        return self.pixels.nbytes + 8 * (self.text_len or 0)
-
-    def for_transfer(self) -> Producer:
-        """The same samples in uint8, where a device can finish converting them."""
-        twin = copy.copy(self)
-        twin.pixels = self.pixels.as_bytes()
-        return twin
+        """In the first bucket."""
+        entries = self.entries(0).values()
+        return sum(math.prod(shape) * torch.empty(0, dtype=dtype).element_size() for shape, dtype in entries)
 
     def empty_batch(self, slots: Slots, allocate: Allocate) -> Batch:
         rows = len(slots)
+        entries = {**self.entries(slots.bucket), "valid": Entry((), torch.bool)}
         with torch.inference_mode(False):  # other threads cannot write to inference tensors
-            image = allocate((rows, *self.pixels.shape), self.pixels.dtype)
-            tokens = None if self.text_len is None else allocate((rows, self.text_len), torch.int64)
-            valid = allocate((rows,), torch.bool)
-        valid.numpy()[:] = slots.valid
-        return Batch(image, tokens, valid, [""] * rows, [""] * rows, Stats(samples=rows))
+            tensors = {name: allocate((rows, *shape), dtype) for name, (shape, dtype) in entries.items()}
+        tensors["valid"].numpy()[:] = slots.valid
+        return Batch(tensors, [""] * rows, [""] * rows, Stats(samples=rows))
+
+
+def caption_entries(text_lengths: Mapping[str, int], details: bool) -> dict[EntryName, Entry]:
+    """Without `details`, as for the drop-in interfaces, there are only tokens."""
+    entries = {
+        text_entry(kind, name): Entry((length,), torch.int64)
+        for name, length in text_lengths.items()
+        for kind in (("tokens", "attention_mask") if details else ("tokens",))
+    }
+    if details:
+        entries.update({"caption_dropped": Entry((), torch.bool), "source_index": Entry((), torch.int64)})
+    return entries

@@ -14,6 +14,7 @@ class Stats:
     samples: int = 0
     replaced: int = 0
     truncated: int = 0
+    uncaptioned: int = 0
     read: float = 0.0
     decode: float = 0.0
     transform: float = 0.0

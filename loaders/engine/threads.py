@@ -39,20 +39,24 @@ def fill_batches(
     pending = deque(itertools.islice(jobs, 1))
     if not pending:
         return
-    rows = pending[0].rows
-    ahead = 1 if rows * producer.row_bytes > _LARGE_BATCH_BYTES else _BATCHES_AHEAD
-    ahead = max(ahead, -(-_ROWS_AHEAD_PER_WORKER * workers // rows))
-    task_rows = max(1, min(producer.rows_per_task, rows // workers))
-    pool = _Pool(workers)
+    pool = _Pool(workers, producer.rows_per_task)
     try:
-        pool.submit(pending[0], task_rows)
-        while pending:
-            for job in itertools.islice(jobs, ahead + 1 - len(pending)):
-                pool.submit(job, task_rows)
-                pending.append(job)
+        pool.submit(pending[0])
+        while True:
+            while not _far_enough(pending, workers) and (upcoming := next(jobs, None)):
+                pool.submit(upcoming)
+                pending.append(upcoming)
+            if not pending:
+                return
             yield pending.popleft().result()
     finally:
         pool.close()
+
+
+def _far_enough(pending: deque[_Job], workers: int) -> bool:
+    ahead = list(pending)[1:]
+    enough_batches = len(ahead) >= _BATCHES_AHEAD or any(job.nbytes > _LARGE_BATCH_BYTES for job in ahead)
+    return enough_batches and sum(job.rows for job in ahead) >= _ROWS_AHEAD_PER_WORKER * workers
 
 
 class _Job:
@@ -61,6 +65,7 @@ class _Job:
     def __init__(self, producer: Producer, slots: Slots, allocate: Allocate) -> None:
         self.rows = self._rows_left = len(slots)
         self._batch = producer.empty_batch(slots, allocate)
+        self.nbytes = self._batch.nbytes
         self._fill = producer.filler(slots, self._batch)
         self._errors: dict[int, BaseException] = {}
         self._lock = threading.Lock()
@@ -90,7 +95,8 @@ class _Job:
 class _Pool:
     """Not a ThreadPoolExecutor, which at exit would first finish every queued task: minutes, with IPU batches."""
 
-    def __init__(self, workers: int) -> None:
+    def __init__(self, workers: int, rows_per_task: int) -> None:
+        self._workers, self._rows_per_task = workers, rows_per_task
         self._tasks: queue.SimpleQueue[tuple[_Job, range] | None] = queue.SimpleQueue()
         stopping = threading.Event()
         threads = [
@@ -102,7 +108,8 @@ class _Pool:
         for thread in threads:
             thread.start()
 
-    def submit(self, job: _Job, task_rows: int) -> None:
+    def submit(self, job: _Job) -> None:
+        task_rows = max(1, min(self._rows_per_task, job.rows // self._workers))
         for start in range(0, job.rows, task_rows):
             self._tasks.put((job, range(start, min(start + task_rows, job.rows))))
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple, Sequence
 
-from loaders.checks import interval
+from loaders.checks import interval, number, one_of, switch, whole_number
 from loaders.errors import SettingError
 
 _ATTEMPTS = 10
@@ -34,11 +34,17 @@ class Crop:
         torchvision's RandomResizedCrop.
     ratio: (low, high) stretch of a random crop: its width / height, over the output's.
     flip: the probability of mirroring left and right.
+    jitter: moves the centred crop by up to this many output pixels, where the picture has room.
+    stretch: crops nothing, and distorts the whole picture to the output's shape.
+    interpolation: "bilinear" or "bicubic", both antialiased.
     """
 
     scale: tuple[float, float] | None = None
     ratio: tuple[float, float] = (1.0, 1.0)
     flip: float = 0.0
+    jitter: int = 0
+    stretch: bool = False
+    interpolation: str = "bilinear"
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ratio", interval("Crop.ratio", self.ratio))
@@ -50,19 +56,26 @@ class Crop:
                 raise SettingError(f"Crop.scale must lie in 0..1, not {self.scale}")
         elif self.ratio != (1.0, 1.0):
             raise SettingError("Crop.ratio applies to random crops only: set Crop.scale too")
-        if isinstance(self.flip, bool) or not isinstance(self.flip, (int, float)) or not 0 <= self.flip <= 1:
-            raise SettingError(f"Crop.flip must be a probability such as 0.5, not {self.flip!r}")
+        object.__setattr__(self, "flip", number("Crop.flip", self.flip, 0, 1))
+        object.__setattr__(self, "jitter", whole_number("Crop.jitter", self.jitter, 0))
+        one_of("Crop.interpolation", self.interpolation, ("bilinear", "bicubic"))
+        if (self.scale is not None) + bool(self.jitter) + switch("Crop.stretch", self.stretch) > 1:
+            raise SettingError("Crop.scale, Crop.jitter and Crop.stretch each decide what is kept; set only one")
 
     @property
     def draws_needed(self) -> int:
-        """One for the flip; a random crop adds two for its place and two per attempt."""
-        return 1 if self.scale is None else 3 + 2 * _ATTEMPTS
+        """One for the flip, two for a place that varies, and two per attempt at a random size."""
+        return 3 + 2 * _ATTEMPTS if self.scale is not None else 3 if self.jitter else 1
 
     def flips(self, draws: Sequence[float]) -> bool:
         return draws[0] < self.flip
 
-    def box(self, picture: Size, output: Size, draws: Sequence[float]) -> Box:
+    def box(self, picture: Size, output: Size, draws: Sequence[float], enlarge: bool = True) -> Box:
+        """Without `enlarge`, the box is no smaller than the output, as far as the picture allows."""
+        if self.stretch:
+            return Box(0, 0, *picture)
         low, high = (ratio * output.width / output.height for ratio in self.ratio)
+        least = Size(1, 1) if enlarge else Size(*map(min, picture, output))
         if self.scale is not None:
             smallest, largest = self.scale
             for area_draw, ratio_draw in zip(draws[3::2], draws[4::2]):
@@ -70,9 +83,20 @@ class Crop:
                 ratio = low * (high / low) ** ratio_draw
                 height, width = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
                 if 0 < height <= picture.height and 0 < width <= picture.width:
+                    height, width = max(height, least.height), max(width, least.width)
                     top = int(draws[1] * (picture.height - height + 1))
                     left = int(draws[2] * (picture.width - width + 1))
                     return Box(top, left, height, width)
-        height = max(1, min(picture.height, round(picture.width / low)))
-        width = max(1, min(picture.width, round(picture.height * high)))
-        return Box((picture.height - height) // 2, (picture.width - width) // 2, height, width)
+        height = max(least.height, min(picture.height, round(picture.width / low)))
+        width = max(least.width, min(picture.width, round(picture.height * high)))
+        if not self.jitter:
+            return Box((picture.height - height) // 2, (picture.width - width) // 2, height, width)
+        reach = self.jitter * height // output.height
+        top = near_centre(picture.height - height, reach, draws[1])
+        return Box(top, near_centre(picture.width - width, reach, draws[2]), height, width)
+
+
+def near_centre(room: int, reach: int, draw: float) -> int:
+    """An offset in 0..room, uniform over those within `reach` of the middle."""
+    first, last = max(0, room // 2 - reach), min(room, room // 2 + reach)
+    return first + int(draw * (last - first + 1))

@@ -27,7 +27,9 @@ class Region(NamedTuple):
     orientation: Orientation
 
 
-def decode_region(data: bytes, choose_box: Callable[[Size], Box], output: Size | None) -> Region:
+def decode_region(
+    data: bytes, choose_box: Callable[[Size], Box], output: Size | None, background: int = pillow.WHITE
+) -> Region:
     """`choose_box` gets the upright size. With no `output` size, decoding is at full size."""
     if not data:
         raise DamagedContent("the file is empty")
@@ -36,7 +38,7 @@ def decode_region(data: bytes, choose_box: Callable[[Size], Box], output: Size |
             return _jpeg_region(data, choose_box, output)
         except jpeg.UnusualJpeg:
             pass
-    pixels, orientation = pillow.decode(data, _check_size)
+    pixels, orientation = pillow.decode(data, check_size, background)
     size = Size(*pixels.shape[:2])
     return Region(pixels, orientation.stored_box(choose_box(orientation.turn(size)), size), orientation)
 
@@ -49,7 +51,7 @@ def decode_upright(data: bytes) -> np.ndarray:
 
 def _jpeg_region(data: bytes, choose_box: Callable[[Size], Box], output: Size | None) -> Region:
     size, orientation = jpeg.read_header(data)
-    _check_size(size)
+    check_size(size)
     box = choose_box(orientation.turn(size))
     reduction = 1
     if output is not None and min(size) >= _SMALLEST_REDUCIBLE_SIDE:
@@ -59,6 +61,6 @@ def _jpeg_region(data: bytes, choose_box: Callable[[Size], Box], output: Size | 
     return Region(jpeg.decode(data, size, reduction), reduced_box, orientation)
 
 
-def _check_size(size: Size) -> None:
+def check_size(size: Size) -> None:
     if not 0 < size.height * size.width <= MAX_PIXELS:
         raise DamagedContent(f"claims {size.width} x {size.height} pixels; the limit is {MAX_PIXELS:,}")

@@ -1,4 +1,4 @@
-"""The size, number type and range of delivered pixels."""
+"""The channels, number type and range of delivered pixels."""
 
 from __future__ import annotations
 
@@ -8,9 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaders.checks import interval, one_of, whole_number
+from loaders.checks import interval, one_of
 from loaders.errors import SettingError
-from loaders.images.crop import Size
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "uint8": torch.uint8}
 UNIT_RANGE = (0.0, 1.0)
@@ -18,31 +17,23 @@ UNIT_RANGE = (0.0, 1.0)
 
 @dataclass(frozen=True)
 class PixelFormat:
-    size: Size
     dtype: torch.dtype
     value_range: tuple[float, float] = UNIT_RANGE
+    channels: int = 3
 
     @classmethod
-    def parse(cls, image_size: Any, dtype: str | torch.dtype, value_range: Any = UNIT_RANGE) -> PixelFormat:
-        sides = image_size if isinstance(image_size, (tuple, list)) else (image_size, image_size)
-        if len(sides) != 2:
-            raise SettingError(f"image_size must be a side or (height, width), not {image_size!r}")
+    def parse(cls, dtype: str | torch.dtype, value_range: Any = UNIT_RANGE) -> PixelFormat:
         name = one_of("dtype", str(dtype).replace("torch.", ""), _DTYPES)
         value_range = interval("value_range", value_range)
         if name == "uint8" and value_range != UNIT_RANGE:
             raise SettingError(f"value_range={value_range} needs a float dtype; uint8 is always 0..255")
-        return cls(Size(*[whole_number("image_size", side) for side in sides]), _DTYPES[name], value_range)
-
-    @property
-    def shape(self) -> tuple[int, int, int]:
-        return (3, *self.size)
-
-    @property
-    def nbytes(self) -> int:
-        return 3 * self.size.height * self.size.width * torch.empty(0, dtype=self.dtype).element_size()
+        return cls(_DTYPES[name], value_range)
 
     def as_bytes(self) -> PixelFormat:
-        return PixelFormat(self.size, torch.uint8)
+        return PixelFormat(torch.uint8, channels=self.channels)
+
+    def for_masks(self) -> PixelFormat:
+        return PixelFormat(self.dtype, channels=1)
 
     def from_bytes(self, pixels: torch.Tensor) -> torch.Tensor:
         """Converts uint8 pixels on whatever device holds them."""
@@ -59,13 +50,13 @@ class PixelFormat:
         return pixels.to(self.dtype)
 
     def write(self, pixels: np.ndarray, images: torch.Tensor, row: int) -> None:
-        """Puts (H, W, 3) pixels, uint8 or float32 in 0..1, into one row of a host batch."""
+        """Puts (H, W, channels) pixels, uint8 or float32 in 0..1, into one row of a host batch."""
         planes = pixels.transpose(2, 0, 1)
         if self.dtype == torch.uint8:
             images.numpy()[row] = planes
             return
         direct = self.dtype == torch.float32
-        unit = images.numpy()[row] if direct else np.empty(self.shape, np.float32)
+        unit = images.numpy()[row] if direct else np.empty(planes.shape, np.float32)
         # Gathering the planes first lets the division run on whole vectors.
         divisor = np.float32(255 if pixels.dtype == np.uint8 else 1)
         np.divide(np.ascontiguousarray(planes), divisor, out=unit, dtype=np.float32)

@@ -27,8 +27,8 @@ def read_header(data: bytes) -> tuple[Size, Orientation]:
     size, orientation, at = None, None, 2
     while at + 9 <= len(data) and data[at] == 0xFF:
         marker = data[at + 1]
-        if marker == _START_OF_SCAN:
-            break
+        if marker == _START_OF_SCAN and size is not None:
+            return size, orientation or UPRIGHT
         if marker == 0xFF:  # a fill byte
             at += 1
             continue
@@ -38,9 +38,7 @@ def read_header(data: bytes) -> tuple[Size, Orientation]:
         elif marker == _APP1 and orientation is None and data.startswith(EXIF_PREFIX, at + 4):
             orientation = exif_orientation(data[at + 4 : end])
         at = end
-    if size is None:
-        raise UnusualJpeg
-    return size, orientation or UPRIGHT
+    raise UnusualJpeg
 
 
 def decode(data: bytes, size: Size, reduction: int) -> np.ndarray:

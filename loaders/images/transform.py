@@ -6,16 +6,15 @@ import itertools
 import logging
 import pickle
 import random
-from typing import Any, Callable, Iterator, Sequence, TypeVar
+from typing import Any, Callable, Iterator, TypeVar
 
 import numpy as np
 import torch
 from PIL import Image
 from torch.overrides import TorchFunctionMode
 
-from loaders.images.crop import Crop, Size
+from loaders.images.crop import Box, Size
 from loaders.images.decode import Region
-from loaders.images.format import PixelFormat
 from loaders.images.orientation import UPRIGHT
 from loaders.images.pillow import rgb_pixels
 from loaders.images.resize import resize_region
@@ -68,19 +67,16 @@ def apply_transform(transform: Transform, pixels: np.ndarray, seed: int) -> np.n
     raise TypeError(f"transform must return a PIL image or a uint8 or float (3, H, W) tensor, not {found}")
 
 
-def fit_transformed(pixels: np.ndarray, crop: Crop, draws: Sequence[float], output: PixelFormat) -> np.ndarray:
-    """Crops and resizes a transform's result. A centre crop leaves one of the output's size as it is."""
-    box = crop.box(Size(*pixels.shape[:2]), output.size, draws)
+def fit_transformed(pixels: np.ndarray, box: Box, size: Size, interpolation: str) -> np.ndarray:
+    """Crops and resizes a transform's result."""
     if pixels.dtype == np.uint8:
-        return resize_region(Region(pixels, box, UPRIGHT), output.size)
-    if output.dtype == torch.uint8:
-        raise TypeError("transform returned floats but dtype is uint8; return a PIL image, or use a float dtype")
+        return resize_region(Region(pixels, box, UPRIGHT), size, interpolation)
     top, left, height, width = map(int, box)
     pixels = pixels[top : top + height, left : left + width]
-    if (height, width) == output.size:
+    if (height, width) == size:
         return pixels
     planes = torch.from_numpy(pixels.transpose(2, 0, 1))[None]
-    resized = torch.nn.functional.interpolate(planes, tuple(output.size), mode="bilinear", antialias=True)
+    resized = torch.nn.functional.interpolate(planes, tuple(size), mode=interpolation, antialias=True)
     return resized[0].numpy().transpose(1, 2, 0)
 
 

@@ -27,6 +27,10 @@ class Purpose(enum.IntEnum):
     SUBSTITUTE = 5
     TRANSFORM = 6
     RANDOM_DATA = 7
+    INTERLEAVE = 8
+    EXTRAS = 9
+    DROPOUT = 10
+    TAGS = 11
 
 
 def mix(keys: np.ndarray, values: np.ndarray | int) -> np.ndarray:
@@ -48,8 +52,15 @@ def uniform(slot_seeds: np.ndarray, purpose: Purpose, count: int = 1) -> np.ndar
     return (bits >> np.uint64(11)) * 2.0**-53
 
 
+def permutation(key: np.ndarray, size: int, first_place: int = 0) -> np.ndarray:
+    """The hashes all differ, so no sorting algorithm can order them another way."""
+    return np.argsort(mix(key, np.arange(first_place, first_place + size)))
+
+
 def substitutes(slot_seed: int, size: int) -> Iterator[int]:
     """Every sample number once, in an order that belongs to this slot."""
+    if not size:
+        return iter(())
     start, stride = (uniform(np.array([slot_seed], np.uint64), Purpose.SUBSTITUTE, 2)[0] * size).astype(int).tolist()
     while math.gcd(stride, size) != 1:
         stride += 1

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Iterable, Iterator, NamedTuple
 
 import numpy as np
 
 from loaders.errors import BatchTooLarge
-from loaders.plan.randomness import Purpose, epoch_key, mix
+from loaders.plan.layout import Bucket, Layout, PackList
+from loaders.plan.randomness import Purpose, epoch_key, mix, permutation
+from loaders.plan.shares import epoch_samples
+
+_PLACES_PER_BUCKET = 1 << 40  # keeps the buckets' hashes apart
 
 
 class Position(NamedTuple):
@@ -24,26 +29,34 @@ class Slots:
     samples: np.ndarray
     seeds: np.ndarray
     valid: np.ndarray
+    bucket: int = 0
+    pack_starts: np.ndarray | None = None  # where listed packs begin and end; ranks take them whole
 
     def __len__(self) -> int:
         return len(self.samples)
 
     def __getitem__(self, rows: slice) -> Slots:
-        return Slots(self.samples[rows], self.seeds[rows], self.valid[rows])
+        return Slots(self.samples[rows], self.seeds[rows], self.valid[rows], self.bucket)
 
     def __add__(self, other: Slots) -> Slots:
         return Slots(
             np.concatenate((self.samples, other.samples)),
             np.concatenate((self.seeds, other.seeds)),
             np.concatenate((self.valid, other.valid)),
+            self.bucket,
         )
+
+    def part(self, rank: int, world_size: int) -> Slots:
+        edges = range(len(self) + 1) if self.pack_starts is None else self.pack_starts.tolist()
+        units = (len(edges) - 1) // world_size
+        return self[edges[rank * units] : edges[(rank + 1) * units]]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """Global steps. It knows nothing of ranks, which take slices afterwards."""
+    """Global steps, each from one bucket. It knows nothing of ranks, which take slices afterwards."""
 
-    size: int
+    layout: Layout
     global_batch: int
     shuffle: bool
     drop_last: bool
@@ -51,28 +64,84 @@ class Plan:
 
     def __post_init__(self) -> None:
         if len(self) == 0:
+            largest = max(self.layout.buckets, key=lambda bucket: bucket.size)
+            holder = "dataset" if len(self.layout.buckets) == 1 else "largest bucket"
             raise BatchTooLarge(
-                f"one step takes {self.global_batch} samples over all ranks, but the dataset has {self.size} "
-                "and a partial step is dropped; use a smaller batch or more data"
+                f"one step takes {self._step_size(largest)} {'packs' if self.layout.packs else 'samples'} over all "
+                f"ranks, but the {holder} has {largest.size} and a partial step is dropped; "
+                "use a smaller batch or more data"
             )
 
     def __len__(self) -> int:
-        return self.size // self.global_batch if self.drop_last else -(-self.size // self.global_batch)
+        return sum(self.steps_per_bucket)
+
+    @cached_property
+    def steps_per_bucket(self) -> list[int]:
+        sizes = ((bucket.size, self._step_size(bucket)) for bucket in self.layout.buckets)
+        return [size // step if self.drop_last else -(-size // step) for size, step in sizes]
+
+    def starved(self) -> np.ndarray:
+        """The samples that no epoch holds, because their buckets never fill a step."""
+        fed = [bucket.samples for bucket, steps in zip(self.layout.buckets, self.steps_per_bucket) if steps]
+        if len(fed) == len(self.layout.buckets):
+            return np.empty(0, np.int64)
+        return np.setdiff1d(np.concatenate([bucket.samples for bucket in self.layout.buckets]), np.concatenate(fed))
 
     def steps(self, start: Position) -> Iterator[Slots]:
         """From `start` to the end of its epoch."""
-        order = np.arange(self.size)
-        if self.shuffle:
-            order = np.argsort(mix(epoch_key(start.seed, start.epoch, Purpose.ORDER), order))
+        sequence = self._bucket_sequence(start)
+        done = np.bincount(sequence[: start.step], minlength=len(self.layout.buckets)).tolist()
         slot_key = epoch_key(start.seed, start.epoch, Purpose.SLOT)
-        for step in range(start.step, len(self)):
-            end = (step + 1) * self.global_batch
-            places = np.arange(step * self.global_batch, end if self.fill_last else min(end, self.size))
-            yield Slots(order[places % self.size], mix(slot_key, places), places < self.size)
+        orders: dict[int, np.ndarray] = {}
+        for number in map(int, sequence[start.step :]):
+            if number not in orders:
+                orders[number] = self._order(number, start)
+            order, step_size = orders[number], self._step_size(self.layout.buckets[number])
+            first = done[number] * step_size
+            done[number] += 1
+            count = min(step_size, len(order) - first)
+            places = np.arange(first, first + count + (-count % self.global_batch if self.fill_last else 0))
+            seeds = mix(slot_key, places + number * _PLACES_PER_BUCKET)
+            slots = Slots(order[places % len(order)], seeds, places < len(order), number)
+            yield _unpack(slots, self.layout.packs) if self.layout.packs else slots
+
+    def _step_size(self, bucket: Bucket) -> int:
+        return self.global_batch * bucket.pack_rows
+
+    def _bucket_sequence(self, at: Position) -> np.ndarray:
+        """Each step's bucket: interleaved afresh, or by each step's first sample when nothing is shuffled."""
+        sequence = np.repeat(np.arange(len(self.layout.buckets)), self.steps_per_bucket)
+        if len(self.layout.buckets) == 1:
+            return sequence
+        if self.shuffle:
+            return sequence[permutation(epoch_key(at.seed, at.epoch, Purpose.INTERLEAVE), len(sequence))]
+        firsts = [
+            self._order(number, at)[:: self._step_size(bucket)][:steps]
+            for number, (bucket, steps) in enumerate(zip(self.layout.buckets, self.steps_per_bucket))
+        ]
+        return sequence[np.argsort(np.concatenate(firsts), kind="stable")]
+
+    def _order(self, number: int, at: Position) -> np.ndarray:
+        bucket = self.layout.buckets[number]
+        extras_key = mix(epoch_key(at.seed, 0, Purpose.EXTRAS), number)
+        samples = epoch_samples(bucket.shares, bucket.extras, extras_key, at.epoch)
+        if not self.shuffle:
+            return samples
+        key = epoch_key(at.seed, at.epoch, Purpose.ORDER)
+        return samples[permutation(key, len(samples), number * _PLACES_PER_BUCKET)]
+
+
+def _unpack(slots: Slots, packs: PackList) -> Slots:
+    """One slot per pack -> one per sample."""
+    members = [packs[pack] for pack in slots.samples.tolist()]
+    lengths = [len(pack) for pack in members]
+    starts = np.cumsum([0, *lengths])
+    seeds = mix(np.repeat(slots.seeds, lengths), np.arange(starts[-1]) - np.repeat(starts[:-1], lengths))
+    return Slots(np.concatenate(members), seeds, np.repeat(slots.valid, lengths), slots.bucket, starts)
 
 
 def regroup(groups: Iterable[Slots], rows: int) -> Iterator[Slots]:
-    """The same slots in the same order, `rows` at a time."""
+    """The same slots in the same order, `rows` at a time. They must share a bucket."""
     rest = None
     for group in groups:
         rest = rest + group if rest else group

@@ -1,81 +1,104 @@
-"""Caption files -> text."""
+"""A sample's text -> the one caption that a slot gets."""
 
 from __future__ import annotations
 
-import codecs
+import json
 import logging
+import re
 from dataclasses import dataclass
-from typing import Iterator
+from typing import Callable, Iterator, Sequence
 
-from loaders.checks import one_of
-from loaders.errors import DamagedContent
+from loaders.checks import number, one_of, switch, whole_number
+from loaders.errors import DamagedContent, SettingError
 from loaders.sources.index import Index
+from loaders.sources.text import NOT_UNICODE, decode_text
 from loaders.storage.files import read_file
 
 log = logging.getLogger("loaders")
 
 MAX_CAPTION_BYTES = 1 << 20
+EMPTY_CAPTION = "the caption is empty"
 
 
 @dataclass(frozen=True)
 class Captions:
-    """How a caption file becomes one caption.
+    """How a sample's text becomes one caption. Its variants are a file's lines, or the items of a manifest's list.
 
-    lines: "random" draws one line each time, "first" takes the first, "all" joins them with spaces.
+    lines: "random" draws one variant each time, "first" takes the first, "all" joins them with spaces.
     truncate: whether a caption of more than `text_len` tokens is cut and counted, or is an error.
+    missing: "skip" reports a sample with no caption and does not use it; "empty" gives it "".
+    dropout: the probability of "" instead of the caption.
+    shuffle_tags: shuffles the comma-separated parts, apart from the first `keep_tags`.
+    trigger: put at the front of every caption that does not already contain it.
     """
 
     lines: str = "random"
     truncate: bool = True
+    missing: str = "skip"
+    dropout: float = 0.0
+    shuffle_tags: bool = False
+    keep_tags: int = 0
+    trigger: str | None = None
 
     def __post_init__(self) -> None:
         one_of("Captions.lines", self.lines, ("random", "first", "all"))
+        one_of("Captions.missing", self.missing, ("skip", "empty"))
+        object.__setattr__(self, "dropout", number("Captions.dropout", self.dropout, 0, 1))
+        object.__setattr__(self, "keep_tags", whole_number("Captions.keep_tags", self.keep_tags, 0))
+        if not switch("Captions.shuffle_tags", self.shuffle_tags) and self.keep_tags:
+            raise SettingError("Captions.keep_tags protects tags from shuffling: set shuffle_tags=True too")
+        if self.trigger is not None and not (isinstance(self.trigger, str) and self.trigger.strip()):
+            raise SettingError(f"Captions.trigger must be a word or phrase, not {self.trigger!r}")
 
-    def choose(self, lines: list[str], draw: float) -> str:
-        if self.lines == "all":
-            return " ".join(lines)
-        return lines[int(draw * len(lines)) if self.lines == "random" else 0]
+    def variants(self, text: str) -> list[str]:
+        return [line for line in map(str.strip, text.split("\n")) if line]
+
+    def compose(self, variants: list[str], draw: float, permute: Callable[[int], Sequence[int]]) -> str:
+        """Everything but dropout. `permute(n)` gives this slot's order of n things."""
+        if self.lines == "all" or not variants:
+            caption = " ".join(variants)
+        else:
+            caption = variants[int(draw * len(variants)) if self.lines == "random" else 0]
+        if self.shuffle_tags:
+            tags = [tag for tag in map(str.strip, caption.split(",")) if tag]
+            kept, free = tags[: self.keep_tags], tags[self.keep_tags :]
+            caption = ", ".join(kept + [free[place] for place in permute(len(free))])
+        trigger = self.trigger and self.trigger.strip()
+        if trigger and not re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption):
+            caption = f"{trigger}, {caption}" if caption else trigger
+        return caption
 
 
 class CaptionReader:
-    """Reads caption files, and warns once about each one that is not Unicode."""
+    """Reads captions, and warns once about each file that is not Unicode."""
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
 
-    def lines(self, path: str) -> list[str]:
-        """The stripped, non-blank lines: at least one."""
-        text = self._decode(read_file(path, MAX_CAPTION_BYTES), path)
-        if "\0" in text:
-            raise DamagedContent("holds NUL bytes, so it is not text; save it as UTF-8")
-        lines = [line for line in map(str.strip, text.replace("\r", "\n").split("\n")) if line]
-        if not lines:
-            raise DamagedContent("the caption is empty")
-        return lines
+    def variants(self, index: Index, sample: int, rules: Captions) -> list[str]:
+        """Stripped and not blank; none only if the rules allow it."""
+        path = index.captions[sample]
+        if path:
+            variants = rules.variants(self.text(index.locate(path)))
+        else:
+            variants = [] if index.texts is None else json.loads(index.texts[sample])
+        if not variants and rules.missing == "skip":
+            raise DamagedContent(EMPTY_CAPTION)
+        return variants
 
-    def _decode(self, data: bytes, path: str) -> str:
-        utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        try:
-            return data.decode("utf-16" if utf16 else "utf-8").lstrip("\ufeff")
-        except UnicodeDecodeError as error:
-            if utf16 or data.startswith(codecs.BOM_UTF8):
-                raise DamagedContent(f"broken text: {error}") from error
-        try:
-            text = data.decode("cp1252")
-        except UnicodeDecodeError as error:
-            raise DamagedContent("neither UTF-8 nor Windows-1252 text; save it as UTF-8") from error
-        if path not in self._warned:
+    def text(self, path: str) -> str:
+        text, legacy = decode_text(read_file(path, MAX_CAPTION_BYTES))
+        if legacy and path not in self._warned:
             self._warned.add(path)
-            log.warning("%s is not UTF-8; reading it as Windows-1252", path)
+            log.warning(NOT_UNICODE, path)
         return text
 
 
 def every_caption(index: Index) -> Iterator[tuple[str, list[str] | DamagedContent]]:
     """Each sample's caption file, with its lines or what is wrong with it."""
-    reader = CaptionReader()
+    reader, rules = CaptionReader(), Captions()
     for sample in range(len(index)):
-        path = index.caption_path(sample)
         try:
-            yield path, reader.lines(path)
+            yield index.caption_path(sample), reader.variants(index, sample, rules)
         except DamagedContent as damage:
-            yield path, damage
+            yield index.caption_path(sample), damage

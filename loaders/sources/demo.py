@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import random
 import tempfile
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from PIL import Image, ImageDraw, ImageFilter
 
 from loaders.errors import StorageError
+from loaders.storage.user_cache import cache_folder
 
 DEMO_SIZE = 512
 _COLOURS = {
@@ -30,7 +30,7 @@ _CANVASES = ((640, 480), (480, 640), (512, 512))
 
 def demo_folder() -> Path:
     """The demo set in the user's cache folder, drawn on first use."""
-    folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "text-image-loaders" / "demo-1"
+    folder = cache_folder() / "demo-1"
     if folder.is_dir():
         return folder
     try:

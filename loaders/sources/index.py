@@ -1,12 +1,15 @@
-"""The immutable, sorted list of a dataset's samples."""
+"""The immutable list of a dataset's samples."""
 
 from __future__ import annotations
 
+import bisect
 import hashlib
+import itertools
 import os
-from dataclasses import dataclass
+from collections import Counter
+from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Iterable, Iterator, NamedTuple
+from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -39,25 +42,68 @@ class Skipped(NamedTuple):
     reason: str
 
 
+def summarize(skipped: Iterable[Skipped]) -> str:
+    """Counts by reason. What follows a colon in a reason is about one file, so it is left out."""
+    counts: Counter[str] = Counter()
+    examples: dict[str, str] = {}
+    for path, reason in skipped:
+        kind = reason.partition(": ")[0]
+        counts[kind] += 1
+        examples.setdefault(kind, path)
+    return "; ".join(f"{count} ({kind}, such as {examples[kind]!r})" for kind, count in counts.most_common())
+
+
 @dataclass(frozen=True)
 class Index:
-    """Paths are relative to `root`, with forward slashes. An image's path is its sample's key."""
+    """Paths have forward slashes, and are relative to `root` unless a manifest made them absolute."""
 
     root: str
-    images: PathColumn
-    captions: PathColumn
-    skipped: tuple[Skipped, ...]
+    files: Mapping[str, PathColumn]  # by batch entry; a sample's first file is its key
+    captions: PathColumn  # caption files; "" where there is none
+    skipped: tuple[Skipped, ...] = ()
+    texts: PathColumn | None = None  # for samples with no caption file: a JSON list of variants
+    unusable: Mapping[int, Skipped] = field(default_factory=dict)  # kept, because pack lists count every record
 
     def __len__(self) -> int:
-        return len(self.images)
+        return len(self.captions)
 
-    def image_path(self, sample: int) -> str:
-        return f"{self.root}/{self.images[sample]}"
+    @cached_property
+    def keys(self) -> PathColumn:
+        return next(iter(self.files.values()))
+
+    def locate(self, path: str) -> str:
+        return path if path.startswith("/") else f"{self.root}/{path}"
+
+    def key_path(self, sample: int) -> str:
+        return self.locate(self.keys[sample])
 
     def caption_path(self, sample: int) -> str:
-        return f"{self.root}/{self.captions[sample]}"
+        """The file to name in a message about the caption."""
+        return self.locate(self.captions[sample] or self.keys[sample])
+
+    def usable(self) -> np.ndarray:
+        return np.delete(np.arange(len(self)), list(self.unusable))
+
+
+class Catalog:
+    """Several indexes, with their samples numbered through."""
+
+    def __init__(self, indexes: Sequence[Index]) -> None:
+        self.indexes = tuple(indexes)
+        self.starts = [0, *itertools.accumulate(map(len, indexes))]
+
+    def find(self, sample: int) -> tuple[int, Index, int]:
+        """The source's number, its index, and the sample's row there."""
+        source = bisect.bisect_right(self.starts, sample) - 1
+        return source, self.indexes[source], sample - self.starts[source]
+
+    def label(self, source: int, path: str) -> str:
+        """How reports name a file: in full where relative paths could clash."""
+        return path if len(self.indexes) == 1 else self.indexes[source].locate(path)
 
     @cached_property
     def fingerprint(self) -> str:
         """Covers the names only, so that moving the folder or repairing a file keeps saved state valid."""
-        return hashlib.sha256(self.images.digest() + self.captions.digest()).hexdigest()[:16]
+        columns = (column for index in self.indexes for column in (*index.files.values(), index.captions))
+        digest = hashlib.sha256(b"".join(column.digest() for column in columns))
+        return f"{self.starts[-1]} samples, names {digest.hexdigest()[:16]}"

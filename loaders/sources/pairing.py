@@ -8,19 +8,15 @@ from typing import Hashable, Iterator
 from loaders.sources.index import Skipped
 
 CAPTION_EXTENSIONS = ("txt", "caption")  # in order of preference
+NO_CAPTION = "image with no caption"
+UNUSED_CAPTION = "caption used by no image"
+UNCAPTIONED_HINT = '. To use samples without captions, give Loader captions=Captions(missing="empty")'
 
 
 def pair_files(images: list[str], captions: list[str]) -> tuple[dict[str, str], list[Skipped]]:
     """Image -> caption: from the same folder, else a mirrored path, else by a stem unique in the tree."""
-    preferred: dict[str, str] = {}
-    for caption in sorted(captions, key=_preference):
-        preferred.setdefault(_without_extension(caption), caption)
-
-    pairs = {}
-    for image in images:
-        beside = preferred.get(image) or preferred.get(_without_extension(image))
-        if beside:
-            pairs[image] = beside
+    preferred = preferred_captions(captions)
+    pairs = {image: beside for image in images if (beside := caption_beside(image, preferred))}
 
     lone_images = [image for image in images if image not in pairs]
     spare_captions = sorted(set(preferred.values()) - set(pairs.values()))
@@ -37,12 +33,21 @@ def pair_files(images: list[str], captions: list[str]) -> tuple[dict[str, str], 
 
     unused = set(captions) - set(pairs.values())
     unused_stems = set(map(_stem, unused))
-    skipped = [Skipped(path, "caption used by no image") for path in unused]
+    skipped = [Skipped(path, UNUSED_CAPTION) for path in unused]
     for image in lone_images:
         if image not in pairs:
             ambiguous = _stem(image) in unused_stems
-            skipped.append(Skipped(image, "image with an ambiguous caption" if ambiguous else "image with no caption"))
+            skipped.append(Skipped(image, "image with an ambiguous caption" if ambiguous else NO_CAPTION))
     return pairs, skipped
+
+
+def preferred_captions(captions: list[str]) -> dict[str, str]:
+    """Path without its extension -> the caption file to use for it."""
+    return {without_extension(caption): caption for caption in sorted(captions, key=_preference, reverse=True)}
+
+
+def caption_beside(path: str, preferred: dict[str, str]) -> str | None:
+    return preferred.get(path) or preferred.get(without_extension(path))
 
 
 def _mirrored(images: list[str], captions: list[str]) -> dict[str, str]:
@@ -62,7 +67,7 @@ def _mirrored(images: list[str], captions: list[str]) -> dict[str, str]:
 
 def _patterns(path: str) -> Iterator[Hashable]:
     """Two paths share a pattern if they differ in one folder's name, or by one extra folder."""
-    parts = tuple(_without_extension(path).split("/"))
+    parts = tuple(without_extension(path).split("/"))
     for depth in range(len(parts)):
         yield depth, parts
         if depth < len(parts) - 1:
@@ -73,7 +78,7 @@ def _preference(caption: str) -> tuple[int, str]:
     return CAPTION_EXTENSIONS.index(caption.rpartition(".")[2].lower()), caption
 
 
-def _without_extension(path: str) -> str:
+def without_extension(path: str) -> str:
     return path.rpartition(".")[0]
 
 
@@ -82,4 +87,4 @@ def _folder(path: str) -> str:
 
 
 def _stem(path: str) -> str:
-    return _without_extension(path).rpartition("/")[2]
+    return without_extension(path).rpartition("/")[2]

@@ -19,6 +19,14 @@ def read_file(path: str, limit: int) -> bytes:
     return with_retries(lambda: _read(path, limit), path)
 
 
+def read_start(path: str, count: int) -> bytes:
+    return with_retries(lambda: _read_part(path, count, from_end=False), path)
+
+
+def read_end(path: str, count: int) -> bytes:
+    return with_retries(lambda: _read_part(path, count, from_end=True), path)
+
+
 def with_retries(action: Callable[[], T], path: str) -> T:
     for delay in RETRY_DELAYS:
         try:
@@ -30,6 +38,13 @@ def with_retries(action: Callable[[], T], path: str) -> T:
     except OSError as error:
         tries = len(RETRY_DELAYS) + 1
         raise StorageError(f"cannot read {path} after {tries} tries: {error.strerror or error}") from error
+
+
+def _read_part(path: str, count: int, from_end: bool) -> bytes:
+    with open(path, "rb") as file:
+        if from_end:
+            file.seek(max(0, file.seek(0, os.SEEK_END) - count))
+        return file.read(count)
 
 
 def _read(path: str, limit: int) -> bytes:

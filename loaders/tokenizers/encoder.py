@@ -1,13 +1,16 @@
-"""Puts any accepted tokenizer behind one interface."""
+"""Puts any accepted tokenizer, or several, behind one interface."""
 
 from __future__ import annotations
 
 import os
-from typing import Any
+from typing import Any, Mapping
+
+import numpy as np
 
 from loaders.checks import whole_number
 from loaders.errors import SampleError, SettingError
 from loaders.tokenizers.bpe import BpeTokenizer
+from loaders.tokenizers.hugging_face import HuggingFaceTokenizer, is_hugging_face
 from loaders.tokenizers.simple import SimpleTokenizer
 from loaders.tokenizers.yttm import YttmTokenizer
 
@@ -15,40 +18,71 @@ from loaders.tokenizers.yttm import YttmTokenizer
 class TextEncoder:
     """`tokenizer` is "simple", a YouTokenToMe model's path, or an object whose `encode(text)` gives ids."""
 
-    def __init__(self, tokenizer: Any, length: int, truncate: bool) -> None:
+    def __init__(self, tokenizer: Any, length: int) -> None:
         self.length = whole_number("text_len", length)
-        self.truncate = truncate
         if isinstance(tokenizer, (str, os.PathLike)):
             tokenizer = SimpleTokenizer() if tokenizer == "simple" else YttmTokenizer(tokenizer)
         elif not callable(getattr(tokenizer, "encode", None)):
             raise SettingError(
-                'tokenizer must be "simple", the path of a YouTokenToMe model, or an object with encode(text), '
-                f"not {type(tokenizer).__name__}"
+                'tokenizer must be "simple", the path of a YouTokenToMe model, an object with encode(text), '
+                f"or a dict of these, not {type(tokenizer).__name__}"
             )
-        self.tokenizer = tokenizer
         self.vocab_size: int | None = getattr(tokenizer, "vocab_size", None)
-        self.pad_id: int = getattr(tokenizer, "pad_token_id", None) or 0
+        self._pad_id: int = getattr(tokenizer, "pad_token_id", None) or 0
         self._end_id: int | None = getattr(tokenizer, "eos_token_id", None)
+        self._pads_left = getattr(tokenizer, "padding_side", None) == "left"
+        self._cuts_left = getattr(tokenizer, "truncation_side", None) == "left"
+        self._tokenizer = HuggingFaceTokenizer(tokenizer) if is_hugging_face(tokenizer) else tokenizer
+        if isinstance(self._tokenizer, HuggingFaceTokenizer):
+            special = self._tokenizer.leading + self._tokenizer.trailing
+            whole_number(f"text_len, with {special} special tokens,", length, special + 1)
 
     def fingerprint(self) -> str:
-        if isinstance(self.tokenizer, BpeTokenizer):
-            return self.tokenizer._fingerprint
-        return f"{type(self.tokenizer).__name__}:{self.vocab_size}:{self.pad_id}"
+        if isinstance(self._tokenizer, BpeTokenizer):
+            return self._tokenizer._fingerprint
+        if isinstance(self._tokenizer, HuggingFaceTokenizer):
+            return self._tokenizer.fingerprint + " pads left" * self._pads_left + " cuts left" * self._cuts_left
+        return f"{type(self._tokenizer).__name__}:{self.vocab_size}:{self._pad_id}"
 
-    def encode(self, caption: str, path: str) -> tuple[list[int], bool]:
+    def encode(self, caption: str, path: str, truncate: bool) -> tuple[list[int], bool]:
         """At most `length` ids, and whether more were cut off. `path` is the caption's file."""
-        if isinstance(self.tokenizer, BpeTokenizer):
-            ids = self.tokenizer._encode_text(caption)
+        if isinstance(self._tokenizer, BpeTokenizer):
+            ids = self._tokenizer._encode_text(caption)
         else:
-            ids = list(self.tokenizer.encode(caption))
+            ids = list(self._tokenizer.encode(caption))
         if len(ids) <= self.length:
             return ids, False
-        if not self.truncate:
+        if not truncate:
             raise SampleError(
                 f"{path}: the caption {caption[:60]!r} is too long, with {len(ids)} tokens for a text length of "
                 f"{self.length}; raise the length or turn truncation on"
             )
-        kept = ids[: self.length]
-        if ids[-1] == self._end_id:  # text encoders pool at the end token
-            kept[-1] = ids[-1]
-        return kept, True
+        if isinstance(self._tokenizer, HuggingFaceTokenizer):
+            leading, trailing = self._tokenizer.leading, self._tokenizer.trailing
+        else:
+            leading, trailing = 0, int(ids[-1] == self._end_id)  # text encoders pool at the end token
+        head = leading if self._cuts_left else self.length - trailing
+        return ids[:head] + ids[len(ids) - (self.length - head) :], True
+
+    def pad(self, ids: list[int], tokens: np.ndarray, mask: np.ndarray | None) -> None:
+        """Fills one row of tokens, and of the attention mask."""
+        used = slice(self.length - len(ids), None) if self._pads_left else slice(len(ids))
+        tokens[:] = self._pad_id
+        tokens[used] = ids
+        if mask is not None:
+            mask[:] = 0
+            mask[used] = 1
+
+
+def text_encoders(tokenizer: Any, text_len: int | Mapping[str, int]) -> dict[str, TextEncoder]:
+    """By name; a lone tokenizer's is ""."""
+    if not isinstance(tokenizer, Mapping):
+        if isinstance(text_len, Mapping):
+            raise SettingError("text_len is a dict, so tokenizer must be one too")
+        return {} if tokenizer is None else {"": TextEncoder(tokenizer, text_len)}
+    if not tokenizer or not all(name and isinstance(name, str) for name in tokenizer):
+        raise SettingError(f"a dict of tokenizers needs at least one, and a name for each, not {list(tokenizer)}")
+    lengths = text_len if isinstance(text_len, Mapping) else dict.fromkeys(tokenizer, text_len)
+    if set(lengths) != set(tokenizer):
+        raise SettingError(f"text_len has the names {list(lengths)}, but tokenizer has {list(tokenizer)}")
+    return {name: TextEncoder(each, lengths[name]) for name, each in tokenizer.items()}

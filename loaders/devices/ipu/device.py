@@ -11,7 +11,9 @@ from typing import Any
 from loaders.devices.cpu import HostDevice
 from loaders.engine.feed import Feed
 from loaders.engine.ranks import Ranks
-from loaders.errors import BatchTooLarge, DeviceError
+from loaders.errors import BatchTooLarge, DeviceError, SettingError
+from loaders.plan.buckets import Buckets
+from loaders.plan.packs import Packs
 
 log = logging.getLogger("loaders")
 
@@ -63,6 +65,18 @@ class IpuDevice(HostDevice):
         super().__init__()
         self.options = options
 
+    def check_shapes(self, buckets: Buckets | None, packs: Packs | None) -> None:
+        if packs:
+            raise SettingError(
+                "an IPU compiles for one shape, and packs vary the number of rows; leave packs out and set batch_size"
+            )
+        if buckets and len(buckets.sizes or ()) != 1:
+            raise SettingError(
+                "an IPU compiles for one shape, and buckets vary it; leave buckets out and set "
+                "image_size=(height, width). To see more of each picture, use Crop(jitter=...), Crop(scale=...) or "
+                "Crop(stretch=True); the batch's size conditioning stays true"
+            )
+
     def adapt(self, feed: Feed) -> Feed:
         options = self.options
         ranks = feed.fixed_ranks or Ranks(options.Distributed.processId, options.Distributed.numProcesses)
@@ -72,11 +86,11 @@ class IpuDevice(HostDevice):
             options.replication_factor // options.input_group_size,
             options.Training.gradient_accumulation,
         )
-        if feed.drop_last and rows * ranks.world_size > feed.producer.size:
+        if feed.drop_last and rows * ranks.world_size > feed.producer.layout.size:
             hosts = f", x {ranks.world_size} hosts = {rows * ranks.world_size}" if ranks.world_size > 1 else ""
             raise BatchTooLarge(
                 f"the combined batch is larger than the dataset: {arithmetic}{hosts} samples a step, "
-                f"but there are {feed.producer.size}; lower one of the factors or use more data"
+                f"but there are {feed.producer.layout.size}; lower one of the factors or use more data"
             )
         if feed.producer.repeats_one_batch:
             try:

@@ -65,7 +65,7 @@ class IpuDataLoader(Resumable, poptorch.DataLoader):
         if not self._trains_here:
             return iter(super().__iter__())
         open_epoch = self._device.epoch if self._view is None else partial(self._from_ring, self._view)
-        return ([batch.tokens, batch.image] for batch in self._cursor.deliver(open_epoch))
+        return (batch.as_pair() for batch in self._cursor.deliver(open_epoch))
 
     def terminate(self) -> None:
         """Stops the fetcher. This also happens at exit."""

@@ -66,6 +66,12 @@ class PlanView(torch.utils.data.Dataset):
             raise AttributeError(name)
         return getattr(self._dataset, name)
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name.startswith("_"):
+            super().__setattr__(name, value)
+        else:
+            setattr(self._dataset, name, value)
+
     def __getitems__(self, offsets: Sequence[int]) -> list[torch.Tensor]:
         if offsets[0] == 0 or self._chunks is None:
             self._chunks = self._stream(Position(*self._mailbox.start))
@@ -98,7 +104,7 @@ class PlanView(torch.utils.data.Dataset):
         totals = notes[:, _STATS:].sum(axis=0)
         stats = Stats(*[kind(total) for kind, total in zip(_STAT_TYPES, totals)])
         stats.samples = len(expected)
-        return Batch(image, tokens, torch.from_numpy(expected.valid), stats=stats)
+        return Batch({"tokens": tokens, "image": image}, stats=stats)
 
     def _stream(self, start: Position) -> Generator[list[torch.Tensor], None, None]:
         later = (Position(start.seed, epoch, 0) for epoch in itertools.count(start.epoch + 1))
@@ -139,8 +145,7 @@ def _with_notes(batch: Batch, slots: Slots, failed: bool) -> list[torch.Tensor]:
     notes[:, _TAG] = _tags(slots)
     notes[:, _FAILED] = failed
     notes[0, _STATS:] = list(vars(batch.stats).values())
-    assert batch.tokens is not None
-    return [batch.tokens, batch.image, torch.from_numpy(notes)]
+    return [*batch.as_pair(), torch.from_numpy(notes)]
 
 
 def _report(error: Exception) -> bytes:

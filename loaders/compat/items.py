@@ -1,0 +1,50 @@
+"""Single items from the engine, for the map-style datasets."""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaders.engine.batch import Batch, allocate_fresh
+from loaders.engine.producer import Producer
+from loaders.engine.threads import fill_batches
+from loaders.images.format import PixelFormat
+from loaders.plan.steps import Slots
+
+SIGNED_FLOATS = PixelFormat(torch.float32, (-1.0, 1.0))
+
+
+class SeededIndex(int):
+    """A sample number that carries its slot's seed, so that the item is the same on any worker and after a resume."""
+
+    seed: int
+
+    def __new__(cls, sample: int, seed: int = 0) -> Any:
+        index = super().__new__(cls, sample)
+        index.seed = seed
+        return index
+
+
+def checked_index(index: int, size: int) -> int:
+    if not -size <= operator.index(index) < size:
+        raise IndexError(f"index {index} is out of range for {size} samples")
+    return operator.index(index) % size
+
+
+def seed_of(index: object) -> int:
+    """The seed that an index carries, or else one from torch's global generator."""
+    return index.seed if isinstance(index, SeededIndex) else draw_below(2**63 - 1)
+
+
+def draw_below(limit: int) -> int:
+    return int(torch.randint(limit, (), device="cpu"))
+
+
+def load_item(producer: Producer, sample: int, seed: int, bucket: int = 0) -> Batch:
+    """A batch of one."""
+    slot = Slots(np.array([sample]), np.array([seed], np.uint64), np.ones(1, bool), bucket)
+    (batch,) = fill_batches(producer, [slot], workers=0, allocate=allocate_fresh)
+    return batch

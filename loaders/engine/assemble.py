@@ -1,0 +1,147 @@
+"""`Loader`'s arguments -> its producer. Settings that cannot go together are refused before any file is read."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from typing import Any, Mapping
+
+import numpy as np
+import torch
+
+from loaders.checks import whole_number
+from loaders.engine.arrange import Arranger
+from loaders.engine.batch import RESERVED_NAMES
+from loaders.engine.content import Content
+from loaders.engine.files import FileProducer
+from loaders.engine.generated import RandomProducer, RandomText
+from loaders.engine.latents import Latents
+from loaders.engine.pictures import Pictures
+from loaders.engine.producer import Producer
+from loaders.errors import SettingError
+from loaders.images.crop import Crop, Size
+from loaders.images.format import UNIT_RANGE, PixelFormat
+from loaders.images.transform import Transform
+from loaders.plan.buckets import Buckets
+from loaders.plan.layout import Layout
+from loaders.plan.packs import Packs
+from loaders.plan.split import Split
+from loaders.sources.captions import Captions
+from loaders.sources.index import Catalog, Skipped
+from loaders.sources.source import Source
+from loaders.sources.synthetic import RandomData
+from loaders.tokenizers.encoder import TextEncoder
+
+log = logging.getLogger("loaders")
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    size: Size
+    pixels: PixelFormat
+    buckets: Buckets | None
+    packs: Packs | None
+    split: Split | None
+    crop: Crop
+    transform: Transform | None
+    captions: Captions | None
+    encoders: Mapping[str, TextEncoder]
+    text_len: Any
+    workers: int
+
+
+def assemble(source: Any, recipe: Recipe) -> tuple[Producer, list[Skipped]]:
+    """The producer, and the files that were found but are not used."""
+    if isinstance(source, RandomData):
+        return _random_producer(source, recipe), []
+    sources = _sources(source)
+    holds_latents = sources[0].latents is not None
+    content = _latents(sources[0], recipe) if holds_latents else _pictures(sources[0], recipe)
+    # Latents often come without text, unless the user has said where it is or what to do with it.
+    wants_text = [not holds_latents or bool(each.text or recipe.encoders) for each in sources]
+    rules = [
+        each.captions or recipe.captions or Captions(missing="skip" if wanted else "empty")
+        for each, wanted in zip(sources, wants_text)
+    ]
+    catalog = Catalog([each.open(captions) for each, captions in zip(sources, rules)])
+    arranger = Arranger(sources, catalog, recipe.size, recipe.buckets, recipe.packs, recipe.split, recipe.workers)
+    layout = arranger.arrange()
+    if isinstance(content, Latents):
+        _preload(content, sources, catalog, layout, recipe.workers)
+    skipped = [
+        Skipped(catalog.label(number, path), reason)
+        for number, index in enumerate(catalog.indexes)
+        for path, reason in index.skipped
+    ]
+    return FileProducer(catalog, layout, content, rules, recipe.encoders, details=True), skipped + arranger.skipped
+
+
+def _sources(source: Any) -> list[Source]:
+    given = source if isinstance(source, (list, tuple)) else [source]
+    sources = [each if isinstance(each, Source) else Source(each) for each in given]
+    if not sources:
+        raise SettingError("the list of sources is empty")
+    if len({each.weight is None for each in sources}) > 1:
+        raise SettingError("give every source a weight, or none of them")
+    for each in sources:
+        if list(each.kinds.items()) != list(sources[0].kinds.items()):
+            raise SettingError(
+                f"mixed sources must give the same entries, but {sources[0].path} gives {sources[0].kinds} "
+                f"and {each.path} gives {each.kinds}"
+            )
+    for name in sources[0].kinds:
+        if name in RESERVED_NAMES:
+            raise SettingError(
+                f"batches already have an entry {name!r}; choose another name with a dict of name -> place"
+            )
+    return sources
+
+
+def _pictures(source: Source, recipe: Recipe) -> Content:
+    if recipe.transform is not None and len(source.kinds) > 1:
+        raise SettingError("a transform takes one image, so a sample's others would not line up with it; use Crop")
+    masks = recipe.pixels.for_masks()
+    formats = {name: masks if kind == "mask" else recipe.pixels for name, kind in source.kinds.items()}
+    return Pictures(formats, recipe.crop, recipe.transform, recipe.buckets is None or recipe.buckets.enlarge)
+
+
+def _latents(source: Source, recipe: Recipe) -> Content:
+    for_pixels = {
+        "crop": recipe.crop != Crop(),
+        "transform": recipe.transform is not None,
+        "value_range": recipe.pixels.value_range != UNIT_RANGE,
+        'dtype="uint8"': recipe.pixels.dtype == torch.uint8,
+        "any buckets but buckets=True": recipe.buckets not in (None, Buckets()),
+    }
+    for name, given in for_pixels.items():
+        if given:
+            raise SettingError(f"latents are delivered as they were encoded, so {name} cannot apply to them")
+    return Latents(list(source.kinds), recipe.pixels.dtype)
+
+
+def _preload(content: Latents, sources: list[Source], catalog: Catalog, layout: Layout, workers: int) -> None:
+    if any(each.preload for each in sources):
+        used = map(catalog.find, np.concatenate([bucket.samples for bucket in layout.buckets]).tolist())
+        files = (
+            (index.locate(column[row]), name)
+            for source, index, row in used
+            if sources[source].preload
+            for name, column in index.files.items()
+        )
+        if damage := content.store.preload(files, workers):
+            log.warning("%d damaged latents will be replaced, such as %s", len(damage), damage[0])
+
+
+def _random_producer(source: RandomData, recipe: Recipe) -> Producer:
+    for name in ("buckets", "packs", "split"):
+        if getattr(recipe, name):
+            raise SettingError(f"{source.label} data has no files and one shape, so {name} cannot apply to it")
+    texts = {}
+    if source.vocab_size and not recipe.encoders:
+        texts[""] = RandomText(whole_number("text_len", recipe.text_len), source.vocab_size)
+    for name, encoder in recipe.encoders.items():
+        vocab_size = source.vocab_size or encoder.vocab_size
+        if not vocab_size:
+            raise SettingError(f"the tokenizer has no vocab_size; pass one to {type(source).__name__}")
+        texts[name] = RandomText(encoder.length, vocab_size)
+    return RandomProducer(source, recipe.size, recipe.pixels, texts, details=True)

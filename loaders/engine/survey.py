@@ -1,0 +1,48 @@
+"""Learns samples' shapes from their files' headers."""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Callable, NamedTuple, Sequence
+
+import numpy as np
+
+from loaders.errors import DamagedContent
+from loaders.images.header import read_size
+from loaders.images.latent import read_latent_header
+from loaders.sources.index import Index, Skipped
+from loaders.storage.headers import read_headers
+
+
+class Survey(NamedTuple):
+    rows: np.ndarray  # those whose headers could be read
+    shapes: list[Any]
+    skipped: list[Skipped]
+
+
+def survey_images(index: Index, rows: np.ndarray, workers: int) -> Survey:
+    """Shapes are the first image's upright (height, width)."""
+    found = _survey(index, rows, {next(iter(index.files)): ("image", read_size)}, workers)
+    return found._replace(shapes=[sizes[0] for sizes in found.shapes])
+
+
+def survey_latents(index: Index, rows: np.ndarray, workers: int) -> Survey:
+    """Shapes hold each entry's header."""
+    readers = {name: (f"latent {name}", functools.partial(read_latent_header, name=name)) for name in index.files}
+    return _survey(index, rows, dict(readers), workers)
+
+
+def _survey(
+    index: Index, rows: np.ndarray, readers: dict[str, tuple[str, Callable[[str], Sequence[int]]]], workers: int
+) -> Survey:
+    columns, skipped = [], []
+    readable = np.ones(len(rows), bool)
+    for name, (kind, read) in readers.items():
+        paths = [index.files[name][row] for row in rows.tolist()]
+        columns.append(read_headers(index.root, paths, kind, read, workers))
+        for place, (path, header) in enumerate(zip(paths, columns[-1])):
+            if isinstance(header, DamagedContent):
+                readable[place] = False
+                skipped.append(Skipped(path, f"unreadable header: {header}"))
+    shapes = [tuple(map(tuple, headers)) for headers, usable in zip(zip(*columns), readable) if usable]
+    return Survey(rows[readable], shapes, skipped)

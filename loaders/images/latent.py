@@ -1,0 +1,116 @@
+"""Latent files, .npy or safetensors -> checked tensors. Nothing is ever unpickled."""
+
+from __future__ import annotations
+
+import io
+import math
+from typing import Any, NamedTuple, Sequence
+
+import numpy as np
+import torch
+
+from loaders.errors import DamagedContent, DatasetError
+from loaders.storage.files import read_file, read_start, with_retries
+
+_MAX_LATENT_BYTES = 1 << 31
+_NPY_HEADER_BYTES = 1 << 12
+_USUAL_NAMES = ("latents", "latent", "latent_tensor")
+
+
+class _NpyHeader(NamedTuple):
+    shape: tuple[int, ...]
+    fortran_order: bool
+    dtype: np.dtype
+    offset: int
+
+
+def read_latent_header(path: str, name: str) -> list[int]:
+    """1 if it holds floats, else 0; then the shape that `read_latent` gives."""
+    if not _is_safetensors(path):
+        header = _npy_header(read_start(path, _NPY_HEADER_BYTES))
+        return [int(header.dtype.kind == "f"), *_sample_shape(header.shape)]
+    safetensors = _import_safetensors(path)
+
+    def read() -> list[int]:
+        with safetensors.safe_open(path, "numpy") as file:
+            tensor = file.get_slice(_tensor_name(list(file.keys()), name))
+            return [int(tensor.get_dtype().startswith(("F", "BF"))), *_sample_shape(tensor.get_shape())]
+
+    try:
+        return with_retries(read, path)
+    except safetensors.SafetensorError as error:
+        raise DamagedContent(f"not a whole safetensors file: {error}") from error
+
+
+def read_latent(path: str, name: str) -> torch.Tensor:
+    """In its stored dtype. `name` chooses among the tensors of a safetensors file."""
+    data = read_file(path, _MAX_LATENT_BYTES)
+    tensor = _from_safetensors(data, path, name) if _is_safetensors(path) else _from_npy(data)
+    check_finite(tensor)
+    return tensor.reshape(_sample_shape(tensor.shape))
+
+
+def check_finite(tensor: torch.Tensor, circumstance: str = "") -> None:
+    if tensor.is_floating_point():
+        values = (tensor if tensor.dtype == torch.float64 else tensor.float()).numpy()
+        if not np.isfinite(values).all():
+            found = f"{np.isnan(values).sum():,} NaN and {np.isinf(values).sum():,} infinite values"
+            raise DamagedContent(f"holds {found}{circumstance}")
+
+
+def _sample_shape(shape: Sequence[int]) -> tuple[int, ...]:
+    """(1, C, H, W) is a batch of one, but (1, H, W) has one channel."""
+    if not shape or min(shape) < 1:
+        raise DamagedContent(f"has the shape {tuple(shape)}, which holds no latent")
+    return tuple(shape[1:] if len(shape) == 4 and shape[0] == 1 else shape)
+
+
+def _npy_header(data: bytes) -> _NpyHeader:
+    stream = io.BytesIO(data)
+    try:
+        major, _ = np.lib.format.read_magic(stream)
+        read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
+        header = _NpyHeader(*read(stream), stream.tell())
+    except Exception as error:  # NumPy lets its parser's own errors through
+        raise DamagedContent(f"not a .npy file: {str(error)[:200]}") from error
+    if header.dtype.kind not in "fiub" or header.dtype.itemsize > 8:
+        raise DamagedContent(f"holds {header.dtype} values, not plain numbers")
+    return header
+
+
+def _from_npy(data: bytes) -> torch.Tensor:
+    shape, fortran_order, dtype, offset = _npy_header(data)
+    count = math.prod(_sample_shape(shape))
+    if len(data) - offset < count * dtype.itemsize:
+        raise DamagedContent(f"is cut off: {len(data) - offset:,} of {count * dtype.itemsize:,} bytes")
+    values = np.frombuffer(data, dtype, count, offset).reshape(shape, order="F" if fortran_order else "C")
+    wide_unsigned = dtype.kind == "u" and dtype.itemsize > 1  # torch 2.0 has no such types
+    return torch.from_numpy(values.astype(np.int64 if wide_unsigned else dtype.newbyteorder("="), order="C"))
+
+
+def _from_safetensors(data: bytes, path: str, name: str) -> torch.Tensor:
+    safetensors = _import_safetensors(path)
+    try:
+        tensors: dict[str, torch.Tensor] = safetensors.torch.load(data)
+    except safetensors.SafetensorError as error:
+        raise DamagedContent(f"not a whole safetensors file: {error}") from error
+    return tensors[_tensor_name(list(tensors), name)]
+
+
+def _tensor_name(held: list[str], name: str) -> str:
+    for candidate in (name, *_USUAL_NAMES, *(held if len(held) == 1 else ())):
+        if candidate in held:
+            return candidate
+    raise DamagedContent(f"holds the tensors {sorted(held)}, and none is named {name!r}")
+
+
+def _is_safetensors(path: str) -> bool:
+    return path.lower().endswith(".safetensors")
+
+
+def _import_safetensors(path: str) -> Any:
+    try:
+        import safetensors.torch
+    except ImportError as error:
+        raise DatasetError(f"{path} needs the 'safetensors' extra: pip install '.[safetensors]'") from error
+    return safetensors

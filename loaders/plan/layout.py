@@ -1,0 +1,105 @@
+"""The samples that take part, sorted into buckets: all that a plan needs to know of a dataset."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass, field
+from fractions import Fraction
+from functools import cached_property
+from typing import Any, Iterator, Sequence
+
+import numpy as np
+
+from loaders.plan.shares import Share, count_extras
+
+
+@dataclass(frozen=True)
+class Bucket:
+    """Samples that stack into one batch."""
+
+    shape: Any
+    samples: np.ndarray
+    shares: tuple[Share, ...]  # under a PackList these hold pack numbers
+    extras: int = 0
+    pack_rows: int = 1  # rows for each unit of the batch size
+
+    @cached_property
+    def size(self) -> int:
+        """Samples, or listed packs, in one epoch."""
+        return sum(len(share.samples) * share.copies for share in self.shares) + self.extras
+
+
+@dataclass(frozen=True)
+class PackList:
+    """Ready-made batches: pack n is `samples[starts[n] : starts[n + 1]]`."""
+
+    samples: np.ndarray
+    starts: np.ndarray
+
+    @classmethod
+    def of(cls, packs: Sequence[Sequence[int]]) -> PackList:
+        samples = np.array([sample for pack in packs for sample in pack], np.int64)
+        return cls(samples, np.cumsum([0, *map(len, packs)]))
+
+    def __len__(self) -> int:
+        return len(self.starts) - 1
+
+    def __getitem__(self, pack: int) -> np.ndarray:
+        return self.samples[self.starts[pack] : self.starts[pack + 1]]
+
+
+@dataclass(frozen=True)
+class Layout:
+    buckets: tuple[Bucket, ...]
+    packs: PackList | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # what led to it, for saved state to name
+
+    @classmethod
+    def plain(cls, size: int, shape: Any) -> Layout:
+        """Samples 0 to `size` - 1, once each, in one shape."""
+        samples = np.arange(size)
+        return cls((Bucket(shape, samples, (Share(samples, Fraction(1)),)),), settings={"image_size": shape})
+
+    @property
+    def size(self) -> int:
+        return sum(bucket.size for bucket in self.buckets)
+
+    @cached_property
+    def digest(self) -> str:
+        digest = hashlib.sha256()
+        for bucket in self.buckets:
+            for share in bucket.shares:
+                digest.update(f"{list(bucket.shape)} {bucket.pack_rows} {share.repeats} {len(share.samples)}".encode())
+                digest.update(share.samples.astype("<i8").tobytes())
+        if self.packs:
+            digest.update(np.concatenate((self.packs.starts, self.packs.samples)).astype("<i8").tobytes())
+        return digest.hexdigest()[:12]
+
+
+def sort_into_buckets(
+    samples: np.ndarray,
+    shape_numbers: np.ndarray,
+    shapes: Sequence[Any],
+    groups: np.ndarray | None = None,
+    repeats: Sequence[Fraction] = (Fraction(1),),
+) -> tuple[Bucket, ...]:
+    """`samples[n]` takes `shapes[shape_numbers[n]]`, and is repeated `repeats[groups[n]]` times an epoch."""
+    groups = np.zeros(len(samples), np.int64) if groups is None else groups
+    found = [
+        (
+            shapes[number],
+            samples[rows],
+            [Share(samples[rows][part], repeats[n]) for n, part in equal_runs(groups[rows])],
+        )
+        for number, rows in equal_runs(shape_numbers)
+    ]
+    extras = count_extras([shares for _, _, shares in found])
+    return tuple(Bucket(shape, members, tuple(shares), count) for (shape, members, shares), count in zip(found, extras))
+
+
+def equal_runs(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+    """Each label, ascending, with the places that hold it."""
+    order = np.argsort(labels, kind="stable")
+    for places in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
+        if len(places):
+            yield int(labels[places[0]]), places

@@ -1,0 +1,29 @@
+"""A validation split that depends on each key alone."""
+
+from __future__ import annotations
+
+import hashlib
+from dataclasses import dataclass
+from typing import Iterable
+
+import numpy as np
+
+from loaders.checks import number, one_of
+
+
+@dataclass(frozen=True)
+class Split:
+    """part: "train" or "validation". validation: the share held out; give both loaders the same one."""
+
+    part: str
+    validation: float = 0.05
+
+    def __post_init__(self) -> None:
+        one_of("Split.part", self.part, ("train", "validation"))
+        object.__setattr__(self, "validation", number("Split.validation", self.validation, 0, 1))
+
+    def holds(self, keys: Iterable[str]) -> np.ndarray:
+        """Changing this hash would leak users' validation images into training."""
+        digests = b"".join(hashlib.sha256(key.encode("utf-8", "surrogateescape")).digest()[:4] for key in keys)
+        held_out = np.frombuffer(digests, ">u4") / 2**32 < self.validation
+        return held_out if self.part == "validation" else ~held_out

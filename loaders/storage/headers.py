@@ -1,0 +1,99 @@
+"""Reads many files' headers in parallel, and remembers them until a file changes."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+import logging
+import os
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Callable, List, Sequence, Union
+
+from tqdm import tqdm
+
+from loaders.errors import DamagedContent
+from loaders.storage.files import with_retries
+from loaders.storage.user_cache import cache_folder
+
+log = logging.getLogger("loaders")
+
+HEADERS_VERSION = 1
+_FILES_PER_TASK = 64
+_FEWEST_THREADS = 8  # they mostly wait for storage
+
+Header = Union[List[int], DamagedContent]
+
+
+def read_headers(
+    root: str, paths: Sequence[str], kind: str, read: Callable[[str], Sequence[int]], workers: int
+) -> list[Header]:
+    """`read` of each path under `root`. Damage is not remembered, since a new decoder may cure it."""
+    name = hashlib.sha256(os.fsencode(f"{kind}\0{os.path.realpath(root)}")).hexdigest()[:32]
+    store = cache_folder() / "headers" / f"{name}.json"
+    known = load_headers(store)
+    fresh: dict[str, Any] = {}
+
+    def header(path: str) -> Header:
+        full_path = os.path.join(root, path)
+        status = with_retries(lambda: os.stat(full_path), full_path)
+        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]  # copying tools preserve the first two
+        if path in known and known[path][0] == stamp:
+            return list(known[path][1])
+        try:
+            fresh[path] = stamp, list(read(full_path))
+        except DamagedContent as damage:
+            return damage
+        return list(fresh[path][1])
+
+    def headers_from(start: int) -> list[Header]:
+        return [header(path) for path in paths[start : start + _FILES_PER_TASK]]
+
+    headers: list[Header] = []
+    try:
+        with ThreadPoolExecutor(max(workers, _FEWEST_THREADS) if workers else 1) as pool, tqdm(
+            desc="reading headers", total=len(paths), unit="file", leave=False, disable=None, delay=1
+        ) as progress:
+            parts: Any = pool.map(headers_from, range(0, len(paths), _FILES_PER_TASK))
+            with contextlib.closing(parts):  # cancels the waiting tasks on an error or Ctrl-C
+                for part in parts:
+                    headers += part
+                    progress.update(len(part))
+    finally:
+        if fresh:
+            _save(store, {**known, **fresh})
+    return headers
+
+
+def load_headers(store: Path) -> dict[str, Any]:
+    """Path -> (stamp, header). A store that is missing, damaged or from a later release counts as empty."""
+    try:
+        content = json.loads(store.read_bytes())
+        if content["version"] == HEADERS_VERSION and content["check"] == _check(content["files"]):
+            return dict(content["files"])
+    except (OSError, ValueError, KeyError, TypeError):
+        pass
+    return {}
+
+
+def _save(store: Path, files: dict[str, Any]) -> None:
+    try:
+        store.parent.mkdir(parents=True, exist_ok=True)
+        # Ranks that start together each rename a whole file into place.
+        with tempfile.TemporaryDirectory(dir=store.parent) as scratch:
+            draft = Path(scratch, "draft")
+            draft.write_text(json.dumps({"version": HEADERS_VERSION, "check": _check(files), "files": files}))
+            draft.replace(store)
+    except OSError as error:
+        log.warning(
+            "cannot remember file headers in %s (%s), so every start reads them again; "
+            "set XDG_CACHE_HOME to a writable folder",
+            store.parent,
+            error.strerror,
+        )
+
+
+def _check(files: dict[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(files).encode()).hexdigest()[:16]

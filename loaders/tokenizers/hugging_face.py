@@ -1,0 +1,32 @@
+"""A Hugging Face tokenizer, made safe to call from many threads."""
+
+from __future__ import annotations
+
+import copy
+import hashlib
+import json
+from typing import Any
+
+from loaders.errors import SettingError
+
+
+def is_hugging_face(tokenizer: Any) -> bool:
+    return all(hasattr(tokenizer, name) for name in ("padding_side", "truncation_side", "get_vocab"))
+
+
+class HuggingFaceTokenizer:
+    def __init__(self, tokenizer: Any) -> None:
+        if tokenizer.pad_token_id is None:
+            raise SettingError(f"{type(tokenizer).__name__} has no padding token; set its pad_token first")
+        # Each call stores its options in the Rust object, so this copy is only ever called in one way.
+        self._tokenizer = copy.deepcopy(tokenizer)
+        bare = self._tokenizer.encode("a", add_special_tokens=False)
+        framed = self.encode("a")
+        self.leading = next(at for at in range(len(framed)) if framed[at : at + len(bare)] == bare)
+        self.trailing = len(framed) - len(bare) - self.leading
+        vocabulary = json.dumps([sorted(tokenizer.get_vocab().items()), framed, tokenizer.pad_token_id])
+        self.fingerprint = f"hf:{hashlib.sha256(vocabulary.encode()).hexdigest()[:12]}"
+
+    def encode(self, text: str) -> list[int]:
+        """With its special tokens, uncut."""
+        return list(self._tokenizer.encode(text, verbose=False))
