@@ -2,6 +2,10 @@
 
 from loaders.compat.dalle_dataset import TextImageDataset
 from loaders.compat.dalle_get_data import get_data
+from loaders.compat.everydream import EveryDreamBatch
+from loaders.compat.interposer import LatentDataset
+from loaders.compat.photodoodle import collate_fn, make_train_dataset
+from loaders.compat.tim import T2IDatasetMS, T2ILoader, bucket_collate_fn, get_packed_batch_sampler
 from loaders.errors import LoaderError
 from loaders.images.crop import Crop
 from loaders.loader import Loader
@@ -16,13 +20,21 @@ __all__ = [
     "Buckets",
     "Captions",
     "Crop",
+    "EveryDreamBatch",
     "GeneratedData",
+    "LatentDataset",
     "Loader",
     "LoaderError",
     "Packs",
     "Source",
     "Split",
     "SyntheticData",
+    "T2IDatasetMS",
+    "T2ILoader",
     "TextImageDataset",
+    "bucket_collate_fn",
+    "collate_fn",
     "get_data",
+    "get_packed_batch_sampler",
+    "make_train_dataset",
 ]

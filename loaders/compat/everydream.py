@@ -1,0 +1,182 @@
+"""EveryDream's `EveryDreamBatch`, and the classes beneath it."""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+from fractions import Fraction
+from pathlib import Path
+from typing import Any, Sequence
+
+import numpy as np
+import torch
+from PIL import Image
+
+from loaders.checks import number, whole_number
+from loaders.compat.everydream_geometry import EveryDreamCrop, get_aspect_buckets
+from loaders.compat.items import SIGNED_FLOATS, checked_index, load_item, seed_of
+from loaders.engine.batch import Batch
+from loaders.engine.cpus import default_workers
+from loaders.engine.files import FileProducer
+from loaders.engine.pictures import Pictures
+from loaders.engine.survey import survey_images
+from loaders.errors import DatasetError, SettingError
+from loaders.images.crop import Size
+from loaders.plan.layout import Layout, sort_into_buckets
+from loaders.plan.randomness import MAX_SEED
+from loaders.plan.steps import Plan, Position, Slots
+from loaders.sources.captions import Captions
+from loaders.sources.everydream import open_everydream
+from loaders.sources.index import Catalog, Index, PathColumn
+from loaders.sources.listing import warn_of_skipped
+
+__all__ = ["DataLoaderMultiAspect", "EveryDreamBatch", "ImageTrainItem", "get_aspect_buckets"]
+
+log = logging.getLogger("loaders")
+
+_DEBUG_FOLDER = Path("test", "output")
+
+
+class _WholeFile(Captions):
+    def variants(self, text: str) -> list[str]:
+        return [text.strip()] if text.strip() else []
+
+
+class EveryDreamBatch(torch.utils.data.Dataset):
+    """Items are {"image": float32 (H, W, 3) array in -1..1, "caption": str}. Batch them in order, unshuffled.
+
+    The order changes once every batch has been read, in whichever worker; `set_epoch` chooses it outright.
+    """
+
+    def __init__(
+        self,
+        data_root: str | os.PathLike[str],
+        repeats: float = 10,
+        flip_p: float = 0.0,
+        debug_level: int = 0,
+        batch_size: int = 1,
+        set: str = "train",
+        conditional_dropout: float = 0.02,
+        resolution: int = 512,
+        crop_jitter: int = 20,
+        seed: int = 555,
+    ) -> None:
+        self.data_root, self.debug_level, self.resolution = data_root, debug_level, resolution
+        self.batch_size = whole_number("batch_size", batch_size)
+        self.seed = secrets.randbelow(10_000) if seed == -1 else whole_number("seed", seed, 0, MAX_SEED)
+        if not number("repeats", repeats, 0):
+            raise SettingError("repeats must be above 0")
+        crop = EveryDreamCrop(flip=number("flip_p", flip_p, 0, 1), jitter=whole_number("crop_jitter", crop_jitter, 0))
+        captions = _WholeFile(missing="empty", dropout=number("conditional_dropout", conditional_dropout, 0, 1))
+        index, layout = _bucketed(data_root, resolution, Fraction(str(float(repeats))))
+        self._producer = _producer(index, layout, crop, captions)
+        self._plan = Plan(layout, self.batch_size, shuffle=True, drop_last=False, fill_last=True)
+        # For each batch, the epoch in which it is next due. DataLoader's workers share it.
+        self._due = torch.zeros(len(self._plan), dtype=torch.int64, device="cpu").share_memory_()
+        self._drawn: tuple[int, list[Slots]] = -1, []
+        self.num_images = sum(len(bucket.samples) for bucket in layout.buckets)
+        log.info("%s set: %d images, %d steps of %d", set, self.num_images, len(self._plan), self.batch_size)
+
+    def __len__(self) -> int:
+        return len(self._plan) * self.batch_size
+
+    def __getitem__(self, i: int) -> dict[str, Any]:
+        return self.__getitems__([i])[0]
+
+    def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
+        """DataLoader asks for a whole batch at once, so a batch never straddles two orders."""
+        epoch = int(self._due.min())
+        steps, items = self._steps(epoch), []
+        for index in indices:
+            step, row = divmod(checked_index(index, len(self)), self.batch_size)
+            batch = load_item(self._producer, steps[step].samples.item(row), seed_of(index), steps[step].bucket)
+            caption = " " if batch.tensors["caption_dropped"].item() else batch.captions[0]
+            items.append({"image": _channels_last(batch, save=self.debug_level > 2), "caption": caption})
+            if row == self.batch_size - 1:
+                self._due.numpy()[step] = epoch + 1
+        return items
+
+    def set_epoch(self, epoch: int) -> None:
+        """Needed to resume, and where a process reads only some of the batches."""
+        self._due.numpy()[:] = whole_number("epoch", epoch, 0)
+
+    def _steps(self, epoch: int) -> list[Slots]:
+        drawn = self._drawn
+        if drawn[0] != epoch:
+            drawn = self._drawn = epoch, list(self._plan.steps(Position(self.seed, epoch, 0)))
+        return drawn[1]
+
+
+class ImageTrainItem:
+    def __init__(self, image: Any, caption: str, target_wh: Sequence[int], pathname: str, flip_p: float = 0.0) -> None:
+        self.image, self.caption, self.target_wh, self.pathname, self.flip_p = (
+            image,
+            caption,
+            target_wh,
+            pathname,
+            flip_p,
+        )
+
+    def hydrate(self, crop: bool = False, save: bool = False, crop_jitter: int = 20) -> ImageTrainItem:
+        """Loads `image`, with a fresh crop and flip at each call."""
+        folder, name = os.path.split(os.path.abspath(self.pathname))
+        index = Index(folder, {"image": PathColumn([name])}, PathColumn([""]))
+        layout = Layout.plain(1, Size(self.target_wh[1], self.target_wh[0]))
+        producer = _producer(
+            index, layout, EveryDreamCrop(flip=self.flip_p, jitter=crop_jitter), _WholeFile(missing="empty")
+        )
+        self.image = _channels_last(load_item(producer, 0, seed_of(None)), save)
+        return self
+
+
+class DataLoaderMultiAspect:
+    def __init__(
+        self,
+        data_root: str | os.PathLike[str],
+        seed: int = 555,
+        debug_level: int = 0,
+        batch_size: int = 1,
+        flip_p: float = 0.0,
+        resolution: int = 512,
+    ) -> None:
+        self._dataset = EveryDreamBatch(data_root, 1, flip_p, debug_level, batch_size, resolution=resolution, seed=seed)
+        self._flip_p = flip_p
+
+    def get_all_images(self) -> list[ImageTrainItem]:
+        """Not yet loaded, and in an order that can be batched consecutively."""
+        producer, items = self._dataset._producer, []
+        (index,), (rules,) = producer.catalog.indexes, producer.captions
+        for step in self._dataset._steps(0):
+            height, width = producer.layout.buckets[step.bucket].shape
+            for sample in step.samples.tolist():
+                caption = "".join(producer.caption_reader.variants(index, sample, rules))
+                items.append(ImageTrainItem(None, caption, [width, height], index.key_path(sample), self._flip_p))
+        return items
+
+
+def _bucketed(folder: str | os.PathLike[str], resolution: int, repeats: Fraction) -> tuple[Index, Layout]:
+    shapes = [Size(height, width) for width, height in get_aspect_buckets(resolution)]
+    index, factors = open_everydream(folder)
+    rows, sizes, skipped = survey_images(index, index.usable(), default_workers())
+    if not len(rows):
+        raise DatasetError(f"no image in {index.root} can be used. {skipped[0].path}: {skipped[0].reason}")
+    warn_of_skipped(index.root, len(rows), skipped)
+    aspects, bucket_aspects = (np.array([width / height for height, width in each]) for each in (sizes, shapes))
+    nearest = np.abs(aspects[:, None] - bucket_aspects).argmin(axis=1)
+    groups = {factor: group for group, factor in enumerate(sorted(set(factors)))}
+    sample_groups = np.array([groups[factors[row]] for row in rows.tolist()])
+    return index, Layout(sort_into_buckets(rows, nearest, shapes, sample_groups, [repeats * each for each in groups]))
+
+
+def _producer(index: Index, layout: Layout, crop: EveryDreamCrop, captions: Captions) -> FileProducer:
+    return FileProducer(Catalog([index]), layout, Pictures({"image": SIGNED_FLOATS}, crop), [captions], details=True)
+
+
+def _channels_last(batch: Batch, save: bool) -> np.ndarray:
+    pixels = np.ascontiguousarray(batch.tensors["image"].numpy()[0].transpose(1, 2, 0))
+    if save:
+        _DEBUG_FOLDER.mkdir(parents=True, exist_ok=True)
+        name = batch.keys[0].replace("/", "_")
+        Image.fromarray(np.rint((pixels + 1) * 127.5).astype(np.uint8)).save(_DEBUG_FOLDER / f"{name}.png")
+    return pixels

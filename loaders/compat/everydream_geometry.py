@@ -1,0 +1,56 @@
+"""EveryDream's bucket table and crops."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Sequence
+
+from loaders.checks import whole_number
+from loaders.images.crop import Box, Crop, Size, near_centre
+from loaders.plan.buckets import Buckets
+
+_LANDSCAPES = {
+    256: "384x192 512x128",
+    384: "448x320 512x256 704x192",
+    448: "512x384 640x320 768x256",
+    512: "576x448 640x384 768x320 832x256 896x256 960x256 1024x256",
+    576: "640x512 640x448 704x448 832x384 1024x320 1280x256",
+    640: "704x576 768x512 896x448 1024x384 1280x320 1408x256 1472x256 1536x256 1600x256",
+    704: "768x640 832x576 896x512 960x512 1024x448 1088x448 1152x384 1216x384 1280x384 1280x320 1408x320 1536x320",
+    768: "832x704 896x640 960x576 1024x576 1088x512 1152x512 1216x448 1280x448 1344x384 1408x384 1472x320 1536x320",
+}
+_STEP = 64
+_SQUARE_TRIM = 0.04
+
+
+def get_aspect_buckets(resolution: int) -> list[list[int]]:
+    """[width, height]: the square, then each landscape followed by its portrait."""
+    side = whole_number("resolution", resolution, min(_LANDSCAPES)) // _STEP * _STEP
+    if side in _LANDSCAPES:
+        landscapes = [list(map(int, size.split("x"))) for size in _LANDSCAPES[side].split()]
+    else:
+        landscapes = [[width, height] for height, width in Buckets(step=_STEP).generate(side * side) if width > height]
+        landscapes.sort(key=lambda size: size[0] / size[1])
+    return [[side, side], *(size for landscape in landscapes for size in (landscape, landscape[::-1]))]
+
+
+@dataclass(frozen=True)
+class EveryDreamCrop(Crop):
+    """Its `jitter` is in the source's pixels."""
+
+    interpolation: str = "bicubic"
+
+    @property
+    def draws_needed(self) -> int:
+        return 3
+
+    def box(self, picture: Size, output: Size, draws: Sequence[float], enlarge: bool = True) -> Box:
+        if output.height == output.width and picture.height == picture.width:
+            trim = max(0, min(int(_SQUARE_TRIM * output.width), picture.width - output.width))
+            (top, bottom), (left, right) = ((int(trim * draw), int(trim * (1 - draw))) for draw in draws[1:])
+            return Box(top, left, picture.height - top - bottom, picture.width - left - right)
+        height = max(1, min(picture.height, picture.width * output.height // output.width))
+        width = max(1, min(picture.width, picture.height * output.width // output.height))
+        reach = max(picture) if output.height == output.width else self.jitter
+        top = near_centre(picture.height - height, reach, draws[1])
+        return Box(top, near_centre(picture.width - width, reach, draws[2]), height, width)

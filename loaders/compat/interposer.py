@@ -1,0 +1,103 @@
+"""SD-Latent-Interposer's `LatentDataset`."""
+
+from __future__ import annotations
+
+import logging
+import os
+from typing import Mapping, Sequence
+
+import torch
+
+from loaders.compat.items import checked_index
+from loaders.engine.cpus import default_workers
+from loaders.engine.latents import LatentStore
+from loaders.engine.survey import survey_latents
+from loaders.errors import DamagedContent, DatasetError, SettingError
+from loaders.sources.index import Index
+from loaders.sources.listing import LATENT_EXTENSIONS
+from loaders.sources.parallel import open_parallel
+
+__all__ = ["LatentDataset", "Shard"]
+
+log = logging.getLogger("loaders")
+
+
+class Shard:
+    """One sample's latents. `paths` is spec -> file, or a list of files."""
+
+    def __init__(self, paths: Mapping[str, str] | Sequence[str], store: LatentStore | None = None) -> None:
+        self.paths = paths
+        named = paths.items() if isinstance(paths, Mapping) else (("latent", path) for path in paths)
+        self._files = [(os.fspath(path), name) for name, path in named]
+        self._store = store or LatentStore()
+
+    def exists(self) -> bool:
+        return all(os.path.isfile(path) for path, _ in self._files)
+
+    def get_data(self) -> tuple[torch.Tensor, ...]:
+        return tuple(self._copy(*file) for file in self._files)
+
+    def load_latent(self, path: str | os.PathLike[str]) -> torch.Tensor:
+        return self._copy(os.fspath(path), dict(self._files).get(os.fspath(path), "latent"))
+
+    def preload(self) -> None:
+        _refuse(self._store.preload(self._files, workers=0))
+
+    def _copy(self, path: str, name: str) -> torch.Tensor:
+        try:
+            return self._store.get(path, name).clone()
+        except DamagedContent as damage:
+            raise DatasetError(str(damage)) from damage
+
+
+class LatentDataset(torch.utils.data.Dataset):
+    """Items are tuples of tensors in their stored dtype, one from each `<root>/<spec>_<res>px` folder."""
+
+    def __init__(
+        self, specs: Sequence[str], res: int = 768, root: str | os.PathLike[str] = "latents", preload: bool = False
+    ) -> None:
+        if not isinstance(specs, (list, tuple)) or not specs:
+            raise SettingError(f'specs must be a list of names, such as ["v1", "xl"], not {specs!r}')
+        self.specs, self.res, self.root = specs, res, root
+        folders = {spec: f"{spec}_{res}px" for spec in specs}
+        self._index = open_parallel(root, folders, LATENT_EXTENSIONS, keep_uncaptioned=True, recursive=False)
+        self._store = LatentStore()
+        _check_headers(self._index)
+        if preload:
+            files = ((self._index.locate(path), spec) for spec, paths in self._index.files.items() for path in paths)
+            _refuse(self._store.preload(files, default_workers()))
+
+    def __len__(self) -> int:
+        return len(self._index)
+
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
+        row = checked_index(index, len(self))
+        return self._load({spec: self._index.locate(paths[row]) for spec, paths in self._index.files.items()})
+
+    def get_eval(self) -> tuple[torch.Tensor, ...]:
+        """float32 (1, C, H, W) for each spec."""
+        paths = {spec: self._index.locate(f"test_{spec}_{self.res}px.npy") for spec in self.specs}
+        missing = [path for path in paths.values() if not os.path.isfile(path)]
+        if missing:
+            log.warning("%s does not exist, so evaluation uses the first TRAINING sample", missing[0])
+        latents = self[0] if missing else self._load(paths)
+        return tuple(latent.float()[None] for latent in latents)
+
+    def _load(self, paths: dict[str, str]) -> tuple[torch.Tensor, ...]:
+        latents = dict(zip(paths, Shard(paths, self._store).get_data()))
+        return tuple(latents[spec] for spec in self.specs)  # a spec may be listed twice
+
+
+def _check_headers(index: Index) -> None:
+    _, headers, skipped = survey_latents(index, index.usable(), default_workers())
+    _refuse([f"{index.locate(path)}: {reason}" for path, reason in skipped])
+    for paths, column in zip(index.files.values(), zip(*headers)):
+        for row, (_, *shape) in enumerate(column):
+            if len(shape) != 3 or tuple(shape) != column[0][1:]:
+                wanted = "(C, H, W) or (1, C, H, W)" if len(shape) != 3 else f"{column[0][1:]}, like {paths[0]}"
+                raise DatasetError(f"{index.locate(paths[row])} has the shape {tuple(shape)}, not {wanted}")
+
+
+def _refuse(problems: Sequence[object]) -> None:
+    if problems:
+        raise DatasetError(f"{problems[0]}" + (f" (and {len(problems) - 1} more files)" if len(problems) > 1 else ""))

@@ -1,0 +1,100 @@
+"""PhotoDoodle's `make_train_dataset` and `collate_fn`."""
+
+from __future__ import annotations
+
+import logging
+import os
+from typing import Any, Mapping, Sequence
+
+import torch
+
+from loaders.checks import whole_number
+from loaders.compat.configs import read_setting, required_setting
+from loaders.compat.items import SIGNED_FLOATS, checked_index, load_item, seed_of
+from loaders.engine.files import FileProducer
+from loaders.engine.pictures import Pictures
+from loaders.errors import DatasetError, SettingError
+from loaders.images.crop import Crop, Size
+from loaders.plan.layout import Layout
+from loaders.sources.captions import Captions
+from loaders.sources.index import Catalog
+from loaders.sources.manifest import existence_test, open_manifest, path_column
+from loaders.sources.table import Table
+from loaders.tokenizers.encoder import text_encoders
+
+__all__ = ["collate_fn", "make_train_dataset"]
+
+log = logging.getLogger("loaders")
+
+_ROLES = ("caption", "source", "target")  # the order of columns that are not named
+_BATCH_KEYS = {
+    "cond_pixel_values": "cond_pixel_values",
+    "pixel_values": "pixel_values",
+    "token_ids_clip": "text_ids_1",
+    "token_ids_t5": "text_ids_2",
+}
+
+
+def make_train_dataset(args: Any, tokenizer: Sequence[Any], accelerator: Any = None) -> torch.utils.data.Dataset:
+    """`tokenizer` is CLIP's, then T5's. Nothing is written, so no process waits for another through `accelerator`."""
+    if not isinstance(tokenizer, (list, tuple)) or len(tokenizer) != 2:
+        raise SettingError(f"tokenizer must be a pair, CLIP's and then T5's, not {type(tokenizer).__name__}")
+    size = Size(*[whole_number(side, read_setting(args, side, 512)) for side in ("height", "width")])
+    lengths = {"token_ids_clip": 77, "token_ids_t5": read_setting(args, "max_sequence_length", 512)}
+    encoders = text_encoders(dict(zip(lengths, tokenizer)), lengths)
+    table = Table(required_setting(args, "train_data_dir"))
+    caption, source, target = _columns(args, table)
+    images = {"pixel_values": target, "cond_pixel_values": source}
+    index = open_manifest(table, images, caption, _root(table, target), keep_blank=True)
+    pictures = Pictures(dict.fromkeys(images, SIGNED_FLOATS), Crop(stretch=True))
+    layout = Layout.plain(len(index), size)
+    return _Pairs(FileProducer(Catalog([index]), layout, pictures, [Captions(missing="empty")], encoders))
+
+
+def collate_fn(examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+    return {
+        batch_key: torch.stack([torch.as_tensor(example[key]) for example in examples])
+        for key, batch_key in _BATCH_KEYS.items()
+    }
+
+
+class _Pairs(torch.utils.data.Dataset):
+    def __init__(self, producer: FileProducer) -> None:
+        self._producer = producer
+
+    def __len__(self) -> int:
+        return self._producer.layout.size
+
+    def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
+        batch = load_item(self._producer, checked_index(index, len(self)), seed_of(index)).as_dict()
+        entries = {**batch, **batch["tokens"]}
+        return {key: entries[key][0] for key in _BATCH_KEYS}
+
+
+def _columns(args: Any, table: Table) -> list[str]:
+    existing, chosen = list(table.columns), []
+    given = [read_setting(args, f"{role}_column") for role in _ROLES]
+    for position, (role, name) in enumerate(zip(_ROLES, given)):
+        if name is None and role not in existing and position >= len(existing):
+            raise DatasetError(f"{table.path} has only the columns {existing}; set {role}_column")
+        chosen.append(name or (role if role in existing else existing[position]))
+        table.column(chosen[-1])
+    for role, name, column in zip(_ROLES, given, chosen):
+        if name is None and chosen.count(column) > 1:
+            raise DatasetError(
+                f"{table.path}: {role} would be {column!r}, which is taken; set {role}_column to one of {existing}"
+            )
+    return chosen
+
+
+def _root(table: Table, column: str) -> str:
+    """The original's revisions start relative paths from different folders, so take the one that holds the files."""
+    beside, working = os.path.dirname(table.path), os.getcwd()
+    if os.path.samefile(beside, working):
+        return beside
+    paths = [path for path in path_column(table, column) if path and not os.path.isabs(path)]
+    found_beside, found_working = (sum(map(existence_test(root), paths)) for root in (beside, working))
+    root = working if found_working > found_beside else beside
+    if found_beside and found_working:
+        log.warning("%s names files under both %s and %s; using %s", table.path, beside, working, root)
+    return root

@@ -1,0 +1,145 @@
+"""TiM's `T2IDatasetMS` and `T2ILoader`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import re
+from typing import Any, Sequence
+
+import numpy as np
+import torch
+from PIL import Image
+from torch.utils.data import DataLoader
+
+from loaders.checks import one_of, whole_number
+from loaders.compat.configs import read_setting, required_setting
+from loaders.compat.items import SIGNED_FLOATS, checked_index, load_item, seed_of
+from loaders.compat.tim_order import get_packed_batch_sampler, get_train_sampler
+from loaders.engine.files import FileProducer
+from loaders.engine.pictures import Pictures
+from loaders.errors import DatasetError
+from loaders.images.crop import Box, Crop, Size
+from loaders.images.pillow import rgb_pixels
+from loaders.images.transform import fit_transformed
+from loaders.plan.layout import Layout, sort_into_buckets
+from loaders.sources.captions import Captions
+from loaders.sources.index import Catalog
+from loaders.sources.listing import existing_folder
+from loaders.sources.manifest import open_manifest
+from loaders.sources.pack_list import read_pack_list
+from loaders.sources.table import Table
+
+__all__ = [
+    "T2IDatasetMS",
+    "T2ILoader",
+    "bucket_collate_fn",
+    "get_packed_batch_sampler",
+    "get_train_sampler",
+    "resize_arr",
+]
+
+log = logging.getLogger("loaders")
+
+_SIDE_STEP = 32
+_BUCKET = re.compile(r"(?:.*-)?\s*(\d{1,5})\s*x\s*(\d{1,5})\s*")
+
+
+class T2IDatasetMS(torch.utils.data.Dataset):
+    """Items are {"image": float32 (3, H, W) in -1..1, "caption": str}, numbered as the file's records are."""
+
+    def __init__(
+        self, root_dir: str | os.PathLike[str], packed_json: str | os.PathLike[str], jsonl_dir: str | os.PathLike[str]
+    ) -> None:
+        self.root_dir = root_dir
+        table = Table(jsonl_dir)
+        sizes = [_bucket_size(cell, table, record) for record, cell in enumerate(table.column("bucket"))]
+        index = open_manifest(table, {"image": "image_file"}, "captions", existing_folder(root_dir), keep_blank=True)
+        self.packed_dataset = read_pack_list(packed_json, index)
+        for batch, records in enumerate(self.packed_dataset):
+            for record in records:
+                if sizes[record] != sizes[records[0]]:
+                    raise DatasetError(
+                        f"{os.fspath(packed_json)}, batch {batch}: record {records[0]} is {tuple(sizes[records[0]])} "
+                        f"but record {record} is {tuple(sizes[record])}, so they cannot be stacked"
+                    )
+        numbers = {size: number for number, size in enumerate(sorted(set(sizes)))}
+        self._buckets = np.array([numbers[size] for size in sizes])
+        layout = Layout(sort_into_buckets(np.arange(len(index)), self._buckets, list(numbers)))
+        pictures = Pictures({"image": SIGNED_FLOATS}, Crop(stretch=True, interpolation="bicubic"))
+        self._producer = FileProducer(Catalog([index]), layout, pictures, [Captions(missing="empty")])
+
+    def __len__(self) -> int:
+        return len(self._buckets)
+
+    def __getitem__(self, idx: int) -> dict[str, Any]:
+        record = checked_index(idx, len(self))
+        batch = load_item(self._producer, record, seed_of(idx), self._buckets.item(record))
+        return {"image": batch.tensors["image"][0], "caption": batch.captions[0]}
+
+
+def bucket_collate_fn(batch: Sequence[dict[str, Any] | None]) -> dict[str, Any]:
+    items = [item for item in batch if item is not None]
+    if not items:
+        raise DatasetError(f"none of this batch's {len(batch)} items holds an image")
+    if len(items) < len(batch):
+        log.warning("leaving out %d of a batch's %d items, which are None", len(batch) - len(items), len(batch))
+    return {"image": torch.stack([item["image"] for item in items]), "caption": [item["caption"] for item in items]}
+
+
+def resize_arr(pil_image: Image.Image, height: int, width: int) -> Image.Image:
+    whole = Box(0, 0, pil_image.height, pil_image.width)
+    resized = fit_transformed(rgb_pixels(pil_image), whole, Size(height, width), "bicubic")
+    return Image.fromarray(np.ascontiguousarray(resized))
+
+
+class T2ILoader:
+    """`data_config` is a namespace or mapping: data_type, dataset.*, dataloader.num_workers, dataloader.batch_size."""
+
+    def __init__(self, data_config: Any) -> None:
+        self.data_type = one_of("data_type", read_setting(data_config, "data_type"), ["image_ms"])
+        self.num_workers = whole_number("num_workers", read_setting(data_config, "dataloader.num_workers", 0), 0)
+        self.batch_size = read_setting(data_config, "dataloader.batch_size")
+        names = ("root_dir", "packed_json", "jsonl_dir")
+        self.train_dataset = T2IDatasetMS(*[required_setting(data_config, f"dataset.{name}") for name in names])
+
+    def train_len(self) -> int:
+        return len(self.train_dataset)
+
+    def train_dataloader(
+        self, rank: int, world_size: int, global_batch_size: int, max_steps: int, resume_steps: int, seed: int | None
+    ) -> DataLoader:
+        batches = self.train_dataset.packed_dataset
+        sampler = get_packed_batch_sampler(batches, rank, world_size, max_steps, resume_steps, seed)
+        lengths = set(map(len, batches))
+        asked = {"dataloader.batch_size": self.batch_size, "global_batch_size": global_batch_size}
+        for (name, value), ranks in zip(asked.items(), (1, world_size)):
+            if value is not None and {length * ranks for length in lengths} != {value}:
+                log.warning(
+                    "%s is %s, but the packed list decides: each of %d ranks gets %d to %d samples a step",
+                    name, value, world_size, min(lengths), max(lengths),
+                )  # fmt: skip
+        return DataLoader(
+            self.train_dataset,
+            batch_sampler=sampler,
+            collate_fn=bucket_collate_fn,
+            num_workers=self.num_workers,
+            pin_memory=True,
+        )
+
+    def val_dataloader(self) -> None:
+        return None
+
+    def test_dataloader(self) -> None:
+        return None
+
+
+def _bucket_size(cell: Any, table: Table, record: int) -> Size:
+    match = _BUCKET.fullmatch(cell) if isinstance(cell, str) else None
+    size = Size(*[int(side) // _SIDE_STEP * _SIDE_STEP for side in match.groups()]) if match else Size(0, 0)
+    if not all(size):
+        raise DatasetError(
+            f'{table.where(record)}: "bucket" must be height x width, such as "512-400x650", '
+            f"with sides of at least {_SIDE_STEP}, not {cell!r:.80}"
+        )
+    return size

@@ -1,0 +1,78 @@
+"""TiM's order of batches, which differs from the core's so that a run can change loaders and keep its data."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Sized
+from typing import Any
+
+import numpy as np
+import torch
+
+from loaders.checks import whole_number
+from loaders.compat.items import SeededIndex
+from loaders.engine.ranks import Ranks
+from loaders.errors import SettingError
+from loaders.plan.randomness import Purpose, epoch_key, mix
+
+_MAX_SEED = 2**63 - 1  # torch's limit is twice this, and the epoch is added to it
+
+
+def get_packed_batch_sampler(
+    dataset: Sequence[Sequence[int]], rank: int, world_size: int, max_steps: int, resume_step: int, seed: int | None
+) -> Sequence[list[int]]:
+    """This rank's batches from step `resume_step` on, worked out as they are asked for. `dataset` lists the batches."""
+    return _Schedule(len(dataset), dataset, _ranks(rank, world_size), _steps(resume_step, max_steps), seed)
+
+
+def get_train_sampler(
+    dataset: Sized,
+    rank: int,
+    world_size: int,
+    global_batch_size: int,
+    max_steps: int,
+    resume_step: int,
+    seed: int | None,
+) -> Sequence[int]:
+    """The same order over single records."""
+    ranks, steps = _ranks(rank, world_size), _steps(resume_step, max_steps)
+    rows = whole_number("global_batch_size", global_batch_size)
+    turns = range(steps.start * rows // world_size, steps.stop * rows // world_size)
+    return _Schedule(len(dataset), None, ranks, turns, seed)
+
+
+def _ranks(rank: int, world_size: int) -> Ranks:
+    return Ranks(whole_number("rank", rank, 0, whole_number("world_size", world_size) - 1), world_size)
+
+
+def _steps(resume_step: int, max_steps: int) -> range:
+    return range(whole_number("resume_step", resume_step, 0), whole_number("max_steps", max_steps, 0))
+
+
+class _Schedule(Sequence):
+    """Reads and compares like the list that it stands for."""
+
+    def __init__(self, size: int, batches: Sequence[Any] | None, ranks: Ranks, turns: range, seed: int | None) -> None:
+        if not size:
+            raise SettingError("the dataset is empty, so there is nothing to schedule")
+        self._size, self._batches, self._ranks, self._turns = size, batches, ranks, turns
+        self._seed = 0 if seed is None else whole_number("seed", seed, 0, _MAX_SEED)
+        self._shuffled: tuple[int, np.ndarray] = -1, np.empty(0)
+
+    def __len__(self) -> int:
+        return len(self._turns)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, (list, _Schedule)) and len(self) == len(other) and list(self) == list(other)
+
+    def __getitem__(self, at: Any) -> Any:
+        if isinstance(at, slice):
+            return [self[each] for each in range(len(self))[at]]
+        epoch, place = divmod(self._turns[at] * self._ranks.world_size + self._ranks.rank, self._size)
+        if self._shuffled[0] != epoch:
+            generator = torch.Generator("cpu").manual_seed(self._seed + epoch)
+            self._shuffled = epoch, torch.randperm(self._size, generator=generator, device="cpu").numpy()
+        entry = self._shuffled[1].item(place)
+        members = [entry] if self._batches is None else self._batches[entry]
+        seeds = mix(mix(epoch_key(self._seed, epoch, Purpose.SLOT), place), np.arange(len(members)))
+        indices = list(map(SeededIndex, members, seeds.tolist()))
+        return indices[0] if self._batches is None else indices
