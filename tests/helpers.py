@@ -1,5 +1,7 @@
 import functools
+import gzip
 import io
+import json
 import os
 import subprocess
 import sys
@@ -17,6 +19,16 @@ DATA = ROOT / "tests" / "data"
 DOUBLE = ROOT / "tests" / "double"
 
 clip = functools.lru_cache(maxsize=None)(SimpleTokenizer)
+
+
+def hugging_face_clip(transformers, **options):
+    """The real class and vocabulary, from the merges that this package ships."""
+    (merges_file,) = (ROOT / "loaders" / "tokenizers" / "data").glob("*.gz")
+    merges = [tuple(line.split()) for line in gzip.decompress(merges_file.read_bytes()).decode().split("\n")[1:48895]]
+    letters = [chr(code) for code in [*range(33, 127), *range(161, 173), *range(174, 324)]]
+    symbols = [*letters, *(f"{letter}</w>" for letter in letters), *map("".join, merges)]
+    vocab = {symbol: token for token, symbol in enumerate([*symbols, "<|startoftext|>", "<|endoftext|>"])}
+    return transformers.CLIPTokenizer(vocab=vocab, merges=merges, **options)
 
 
 def picture(width, height, seed=0, grain=8):
@@ -45,6 +57,39 @@ def write_pairs(folder, count, damaged=()):
         captions = f"a photo {n}\na picture {n}\nan image {n}\n"
         write_files(folder, {f"{n:03d}.jpg": jpeg[:-200] if n in damaged else jpeg, f"{n:03d}.txt": captions})
     return folder
+
+
+def write_shapes(folder, sizes, damaged=()):
+    """Image n has sizes[n], as (height, width). A damaged one keeps its header."""
+    for n, (height, width) in enumerate(sizes):
+        jpeg = encoded(picture(width, height, seed=n), quality=90)
+        captions = f"photo {n}, red, blue, green\npicture {n}, near, far\n"
+        write_files(folder, {f"{n:03d}.jpg": jpeg[:-100] if n in damaged else jpeg, f"{n:03d}.txt": captions})
+    return folder
+
+
+def json_lines(*records):
+    return "".join(json.dumps(record, ensure_ascii=False) + "\n" for record in records)
+
+
+def npy(array, **options):
+    out = io.BytesIO()
+    np.save(out, array, **options)
+    return out.getvalue()
+
+
+def ruler(height, width):
+    """Red counts rows and green counts columns, both over 0..255, so a crop shows where it was taken."""
+    red, green = np.meshgrid((np.arange(height) + 0.5) / height, (np.arange(width) + 0.5) / width, indexing="ij")
+    return Image.fromarray(np.rint(np.dstack((red, green, red * 0)) * 255).astype(np.uint8))
+
+
+def channels_last(image):
+    return image.permute(1, 2, 0).numpy()
+
+
+def valid_rows(steps):
+    return [row for step in steps for row in step if row["valid"]]
 
 
 def psnr(a, b):

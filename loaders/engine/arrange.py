@@ -68,8 +68,9 @@ class Arranger:
     def _settings(self) -> dict[str, Any]:
         shares = [source.weight or source.repeats for source in self.sources]
         listed = self.packs and self.packs.batches is not None
+        size_unused = self._holds_latents or (self.buckets and (self.buckets.sizes or self.buckets.resolutions))
         return {
-            "image_size": None if self._holds_latents else self.size,
+            "image_size": None if size_unused else self.size,
             "buckets": self.buckets and (non_defaults(self.buckets) or True),
             "packs": "listed" if listed else self.packs and non_defaults(self.packs),
             "split": self.split and f"{self.split.part} {self.split.validation}",

@@ -1,0 +1,32 @@
+"""Training scripts that the tests launch with torchrun, and what they share."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch.distributed
+
+EPOCHS = 2
+
+
+class Job:
+    """Arguments: the data, a folder for results, and a name for this launch."""
+
+    def __init__(self):
+        self.data, self.out = map(Path, sys.argv[1:3])
+        self.rank, self.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.attempt = f"{sys.argv[3]}{os.environ['TORCHELASTIC_RESTART_COUNT']}"
+        # A file, since torch's TCP store would listen on every interface.
+        store = (self.out / f"store-{self.attempt}").as_uri()
+        torch.distributed.init_process_group("gloo", store, rank=self.rank, world_size=self.world_size)
+
+    def gather(self, digests):
+        parts = [None] * self.world_size
+        torch.distributed.all_gather_object(parts, digests)
+        return sum(parts, [])
+
+    def write(self, name, value):
+        if self.rank == 0:
+            (self.out / "draft").write_text(json.dumps(value))
+            (self.out / "draft").replace(self.out / name)

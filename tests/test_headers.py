@@ -1,0 +1,106 @@
+import os
+import struct
+import zlib
+
+import pytest
+from PIL import Image
+
+from loaders import Loader
+from loaders.engine import survey
+from loaders.errors import DamagedContent
+from loaders.images import header
+from loaders.images.decode import decode_upright
+from loaders.storage.headers import load_headers
+from tests.helpers import DATA, encoded, picture, write_files, write_shapes
+
+
+def exif(orientation):
+    tags = Image.Exif()
+    tags[0x0112] = orientation
+    return tags
+
+
+def size_of(tmp_path, data):
+    return header.read_size(str(write_files(tmp_path, {"a": data}) / "a"))
+
+
+@pytest.mark.parametrize("kind", ["JPEG", "PNG", "WEBP", "TIFF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_sizes_are_upright(tmp_path, kind, orientation):
+    data = encoded(picture(64, 32), kind, exif=exif(orientation))
+    assert size_of(tmp_path, data) == decode_upright(data).shape[:2] == ((64, 32) if orientation > 4 else (32, 64))
+
+
+def test_a_png_whose_exif_follows_its_pixels(tmp_path):
+    png, chunk = encoded(picture(640, 320, grain=1), "PNG"), b"eXIf" + exif(6).tobytes()[6:]
+    data = png[:-12] + struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) + png[-12:]
+    assert size_of(tmp_path, data) == decode_upright(data).shape[:2] == (640, 320)
+
+
+@pytest.mark.parametrize(
+    "kind, options", [("JPEG", {"icc_profile": bytes(300_000)}), ("PNG", {}), ("BMP", {}), ("GIF", {})]
+)
+def test_the_whole_file_is_not_read(tmp_path, monkeypatch, kind, options):
+    monkeypatch.delattr(header, "read_file")
+    assert size_of(tmp_path, encoded(picture(300, 200, grain=1), kind, **options)) == (200, 300)
+
+
+def test_a_claim_over_the_pixel_limit_is_refused(tmp_path):
+    jpeg = bytearray(encoded(picture(8, 8)))
+    at = jpeg.index(b"\xff\xc0") + 5
+    jpeg[at : at + 4] = b"\xff" * 4
+    with pytest.raises(DamagedContent, match="the limit is"):
+        size_of(tmp_path, bytes(jpeg))
+
+
+@pytest.fixture
+def start(tmp_path, monkeypatch):
+    """Builds a bucketed loader, and gives it with the files whose headers were read."""
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    write_shapes(tmp_path / "set", [(32, 32)] * 3)
+
+    def start():
+        read = []
+        monkeypatch.setattr(survey, "read_size", lambda path: (read.append(path[-7:]), header.read_size(path))[1])
+        return Loader(tmp_path / "set", 2, buckets=[(8, 16), (8, 8), (16, 8)]).buckets, sorted(read)
+
+    return start
+
+
+def test_a_second_start_reads_only_changed_files(start, tmp_path):
+    before = sorted(os.listdir(tmp_path / "set"))
+    assert start() == ({(8, 8): 3}, ["000.jpg", "001.jpg", "002.jpg"])
+    assert start() == ({(8, 8): 3}, []) and sorted(os.listdir(tmp_path / "set")) == before
+    write_files(
+        tmp_path / "set", {"001.jpg": encoded(picture(64, 32)), "new.png": encoded(picture(8, 16)), "new.txt": "a"}
+    )
+    assert start() == ({(8, 8): 2, (8, 16): 1, (16, 8): 1}, ["001.jpg", "new.png"])
+    assert start()[1] == []
+
+
+def test_a_swap_that_keeps_length_and_date_is_noticed(start, tmp_path):
+    path = tmp_path / "set" / "000.jpg"
+    for width, height in ((64, 32), (32, 64)):
+        path.write_bytes(encoded(picture(width, height)).ljust(5000, b"\0"))
+        os.utime(path, (1, 1))
+        assert start()[0] == {(8, 8): 2, (height // 4, width // 4): 1}
+
+
+@pytest.mark.parametrize(
+    "spoil", [lambda text: text[:50], lambda text: "[]", lambda text: text.replace("[32, 32]", "[32, 64]")]
+)
+def test_a_damaged_store_is_rebuilt(start, tmp_path, spoil):
+    first = start()
+    (store,) = (tmp_path / "cache").rglob("*.json")
+    store.write_text(spoil(store.read_text()))
+    assert start() == first and start()[1] == []
+
+
+def test_an_unwritable_cache_costs_only_time(start, tmp_path, caplog):
+    (tmp_path / "cache").write_text("a file where the folder should be")
+    assert start() == start() and "cannot remember file headers" in caplog.text
+
+
+def test_the_stored_version_1_sample_opens():
+    headers = {path: size for path, (_, size) in load_headers(DATA / "headers-v1.json").items()}
+    assert headers == {"000.jpg": [48, 64], "001.jpg": [80, 32]}

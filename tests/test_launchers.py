@@ -1,0 +1,52 @@
+"""Real processes under torchrun, with gloo on the loopback interface."""
+
+import json
+
+import pytest
+
+from tests.everything import unbroken_run, write_everything
+from tests.helpers import run_python
+from tests.jobs import EPOCHS
+
+pytestmark = pytest.mark.tooling
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_everything(tmp_path_factory.mktemp("everything"))
+
+
+def torchrun(job, data, out, processes, restarts=0):
+    options = [f"--nproc-per-node={processes}", f"--max-restarts={restarts}", "--local-addr=127.0.0.1"]
+    options += ["--rdzv-backend=c10d", f"--rdzv-endpoint={out}/meeting-{processes}", "--rdzv-conf=store_type=file"]
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": "1"}
+    command = ["-m", f"tests.jobs.{job}", data, out, f"{processes}-ranks-"]
+    return run_python("-m", "torch.distributed.run", *options, *command, **variables)
+
+
+def result(done, path):
+    assert done.returncode == 0, done.stderr[-4000:]
+    return json.loads(path.read_text())
+
+
+def test_a_killed_rank_restarts_the_job_with_nothing_lost_or_repeated(data, tmp_path):
+    done = torchrun("killed", data, tmp_path, 3, restarts=1)
+    assert result(done, tmp_path / "trained.json") == unbroken_run(data, EPOCHS)
+    assert [result(done, tmp_path / f"start-3-ranks-{attempt}.json") for attempt in (0, 1)] == [0, 2]
+
+
+def test_accelerate_shards_once_and_resumes_from_every_step(data, tmp_path):
+    pytest.importorskip("accelerate")
+    unbroken = unbroken_run(data, EPOCHS)
+    runs = result(torchrun("accelerated", data, tmp_path, 2), tmp_path / "runs.json")
+    assert runs == [unbroken[done:] for done in range(len(unbroken))]
+
+
+@pytest.mark.parametrize("processes", [1, 2])
+def test_lightning_shards_once_and_resumes_from_every_checkpoint(data, tmp_path, processes):
+    pytest.importorskip("lightning")
+    unbroken = unbroken_run(data, EPOCHS + 1)
+    runs = result(torchrun("lit", data, tmp_path, processes), tmp_path / "runs.json")
+    assert len(runs) == 1 + len(unbroken) + EPOCHS + 1
+    for name, trained in runs.items():
+        assert trained == unbroken[int(name.partition("-")[2]) :], name
