@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -15,12 +14,17 @@ from loaders.images.decode import Region
 
 _MAX_SHIFT = 0.02  # of an output pixel
 _MAX_LEAD = 32
+# What `interpolate` calls. Unlike it, these take both an output size and an exact scale.
+_KERNELS = {"bilinear": torch.ops.aten._upsample_bilinear2d_aa.default}
+if torch.__version__ >= "2.1":  # the earlier one takes uint8 too, but is up to 30 levels off
+    _KERNELS["bicubic"] = torch.ops.aten._upsample_bicubic2d_aa.default
 
 
 class _Span(NamedTuple):
-    """Along one axis: the source pixels to resize, and how many leading output pixels to discard."""
+    """Along one axis: the source pixels to resize, padding before them, and leading output pixels to discard."""
 
     source: slice
+    padding: int
     lead: int
 
 
@@ -29,26 +33,16 @@ def resize_region(region: Region, output: Size, interpolation: str = "bilinear")
     pixels, box, orientation = region
     height, width = orientation.turn(output)
     rows, columns = _span(box.top, box.height, height), _span(box.left, box.width, width)
-    kernel = _kernel(interpolation)
+    kernel = _KERNELS.get(interpolation)
     if rows is None or columns is None or kernel is None:
         resized = _resize_with_pillow(region, Size(height, width), interpolation)
     else:
         # Rows first: that pass vectorises three times better, and leaves the other one less to do.
-        source = pixels[rows.source, columns.source]
+        source = _padded(pixels[rows.source, columns.source], rows.padding, axis=0)
         source = _resize(kernel, source, (rows.lead + height, source.shape[1]), height / box.height, 1.0)[rows.lead :]
+        source = _padded(source, columns.padding, axis=1)
         resized = _resize(kernel, source, (height, columns.lead + width), 1.0, width / box.width)[:, columns.lead :]
     return orientation.upright(resized)[..., :3]
-
-
-@functools.lru_cache(maxsize=None)
-def _kernel(interpolation: str) -> Any:
-    """What `interpolate` calls. Unlike it, this takes both an output size and an exact scale."""
-    kernel = getattr(torch.ops.aten, f"_upsample_{interpolation}2d_aa").default
-    try:
-        kernel(torch.zeros((1, 3, 2, 2), dtype=torch.uint8, device="cpu"), (1, 1), False)
-    except RuntimeError:  # torch 2.0 has no bicubic one for uint8
-        return None
-    return kernel
 
 
 def _resize(
@@ -62,6 +56,11 @@ def _resize(
     return planes.numpy()[0].transpose(1, 2, 0)
 
 
+def _padded(pixels: np.ndarray, count: int, axis: int) -> np.ndarray:
+    """With its first row or column repeated, where a span starts outside the picture."""
+    return np.concatenate((pixels.take([0] * count, axis), pixels), axis) if count else pixels
+
+
 def _span(start: float, length: float, outputs: int) -> _Span | None:
     """The kernel starts on a whole pixel, and rounding `start` would shift the picture.
 
@@ -70,10 +69,8 @@ def _span(start: float, length: float, outputs: int) -> _Span | None:
     step = length / outputs
     for lead in range(_MAX_LEAD + 1):
         origin = start - lead * step
-        if origin < 0:
-            break
         if abs(origin - round(origin)) <= _MAX_SHIFT * step:
-            return _Span(slice(round(origin), math.ceil(start + length)), lead)
+            return _Span(slice(max(0, round(origin)), math.ceil(start + length)), max(0, -round(origin)), lead)
     return None
 
 
