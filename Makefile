@@ -1,5 +1,6 @@
 PYTHON ?= python3
 ARGS ?=
+BENCH ?= dalle
 BIN := .venv/bin
 
 .PHONY: run test lint bench wheel
@@ -16,7 +17,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 
 bench: .venv/.dev
-	$(BIN)/python -m benchmarks.dalle $(ARGS)
+	$(BIN)/python -m benchmarks.$(BENCH) $(ARGS)
 
 wheel: .venv/.dev
 	$(BIN)/python -m build --wheel

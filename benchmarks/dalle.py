@@ -5,43 +5,20 @@ python -m benchmarks.dalle --coco DIR --photos DIR
 
 from __future__ import annotations
 
-import argparse
-import os
-import platform
 import statistics
 import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import PIL
 import torch
 
-from benchmarks.harness import interleaved_rates
+from benchmarks.harness import BATCH_SIZE, WORKERS, compare, start_run
 from benchmarks.peers import TEXT_LEN, DecodeOnly, DrawnDataset, StockDataset, in_torch_loader
 from benchmarks.quality import psnr_against_pillow
 from loaders import Loader, get_data
 
-WORKERS = 2
-BATCH_SIZE = 20  # divides both folders into an even number of batches, so neither stock worker idles at the end
 GENERATED_SAMPLES = 4000
-OURS = ("Loader", "get_data")
-
-
-def compare(title: str, builders: dict[str, Any], target: float, rounds: int) -> bool:
-    """Ratios are over the first loader."""
-    rates, names = interleaved_rates(builders, rounds), list(builders)
-    print(f"\n{title}")
-    met = True
-    for name, runs in rates.items():
-        ratio = statistics.median(runs) / statistics.median(rates[names[0]])
-        line = f"  {name:<16}{statistics.median(runs):>9,.1f} samples/s ({min(runs):,.1f} to {max(runs):,.1f})"
-        line += f", {ratio:.2f}x"
-        if name in OURS:
-            met &= ratio >= target
-            line += f", target {target}x: {'met' if ratio >= target else 'MISSED'}"
-        print(line, flush=True)
-    return met
 
 
 def dalle_loader(size: int, **configs: Any) -> Any:
@@ -80,16 +57,7 @@ def check_quality(name: str, folder: Path, size: int, images: int) -> bool:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--coco", type=Path, required=True, help="pairs of .jpg and .txt, about 640x480")
-    parser.add_argument("--photos", type=Path, required=True, help="pairs of .jpg and .txt, about 3000x2000")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--only", choices=("coco", "photos", "generated", "quality"))
-    args = parser.parse_args()
-    print(
-        f"{os.cpu_count()} CPUs, {WORKERS} workers, batches of {BATCH_SIZE}, median of {args.rounds} epochs; "
-        f"Python {platform.python_version()}, torch {torch.__version__}, Pillow {PIL.__version__}"
-    )
+    args = start_run(__doc__, ("coco", "photos", "generated", "quality"))
     results = []
     if args.only in (None, "coco"):
         results.append(compare_on_folder("coco", args.coco, 256, 2.3, args.rounds))
