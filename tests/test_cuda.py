@@ -1,10 +1,11 @@
 import pytest
 import torch
 
-from loaders import Crop, GeneratedData, Loader, SyntheticData, get_data
+from loaders import Crop, GeneratedData, Loader, Source, SyntheticData, get_data
 from loaders.devices import cuda
 from loaders.errors import DeviceError, StorageError
-from tests.helpers import assert_resumes_at_every_step, dalle_configs, epochs, write_pairs
+from tests.everything import everything, write_everything
+from tests.helpers import assert_resumes_at_every_step, dalle_configs, epochs, npy, write_files, write_pairs
 
 
 def test_no_gpu_is_an_error(folder, monkeypatch):
@@ -22,6 +23,16 @@ def test_batches_equal_the_hosts(folder, dtype):
     batch = next(iter(loader))
     assert all(batch[name].is_cuda for name in ("image", "tokens", "valid"))
     assert epochs(loader, 2) == epochs(Loader(folder, 4, **settings), 2)
+
+
+@pytest.mark.cuda
+def test_buckets_masks_and_latents_equal_the_hosts(tmp_path):
+    data = write_everything(tmp_path)
+    assert epochs(everything(data, device="cuda"), 2) == epochs(everything(data), 2)
+    write_files(data, {f"latents/{n}.npy": npy(torch.full((4, 2, 2), n / 3).numpy()) for n in range(5)})
+    for source in (Source(data, images="b", masks="b"), Source(data, latents="latents")):
+        on_gpu, on_host = (Loader(source, 2, device=device) for device in ("cuda", "cpu"))
+        assert epochs(on_gpu) == epochs(on_host)
 
 
 @pytest.mark.cuda

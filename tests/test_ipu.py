@@ -108,6 +108,12 @@ def test_hosts_are_partitioned_once(folder, ipu_data, options, asynchronous):
 
 
 @both_modes
+def test_assigning_to_the_datasets_settings_is_refused(ipu_data, asynchronous):
+    with pytest.raises(SettingError, match="text_len cannot change"):
+        ipu_data(asynchronous).dataset.text_len = 5
+
+
+@both_modes
 def test_resume(ipu_data, asynchronous):
     other = ipu_data(asynchronous, random_seed=9)
     assert_resumes_at_every_step(ipu_data(asynchronous), lambda: other)

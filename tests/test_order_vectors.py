@@ -48,6 +48,12 @@ CASES = {
 }
 
 
+def test_the_table_of_an_epoch_holds_its_steps():
+    plan, start = Plan(mixed(), 4, True, False, True), Position(3, 2, 0)
+    buckets, samples = plan.table(start)
+    assert list(zip(buckets, samples.tolist())) == [(step.bucket, step.samples.tolist()) for step in plan.steps(start)]
+
+
 @pytest.mark.parametrize("case", CASES)
 def test_the_plan_matches_its_stored_vector(case):
     assert CASES[case]() == json.loads((DATA / "order-v1.json").read_text())[case]

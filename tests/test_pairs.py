@@ -145,8 +145,8 @@ def test_unusable_records_are_reported_and_keep_their_numbers(tmp_path):
     "text, options, words",
     [
         (CLEAN + '\n{"image": ', {}, "set.jsonl, line 4: not valid JSON"),
-        (CLEAN + "[1]", {}, "line 3: each line must be one"),
-        (CLEAN + "[" * 100_000, {}, "line 3: cannot be read"),
+        (CLEAN + "[1]", {}, "line 3: .*each line must be one"),
+        (CLEAN + '{"a":' * 100_000, {}, "line 3: cannot be read"),
         (CLEAN.replace('"it’s NA"', "7"), {}, "line 1: a caption must be a string or a list"),
         (CLEAN.replace('"a.jpg"', '"a\\u0000"'), {}, "line 2: 'image' must be a file's path"),
         (CLEAN, {"images": "imag"}, r"no column 'imag'.* \['image', 'text'\]; did you mean 'image'"),

@@ -25,7 +25,7 @@ from loaders.errors import DatasetError, SettingError
 from loaders.images.crop import Size
 from loaders.plan.layout import Layout, sort_into_buckets
 from loaders.plan.randomness import MAX_SEED
-from loaders.plan.steps import Plan, Position, Slots
+from loaders.plan.steps import Plan, Position
 from loaders.sources.captions import Captions
 from loaders.sources.everydream import open_everydream
 from loaders.sources.index import Catalog, Index, PathColumn
@@ -73,8 +73,8 @@ class EveryDreamBatch(torch.utils.data.Dataset):
         self._producer = _producer(index, layout, crop, captions)
         self._plan = Plan(layout, self.batch_size, shuffle=True, drop_last=False, fill_last=True)
         # For each batch, the epoch in which it is next due. DataLoader's workers share it.
-        self._due = torch.zeros(len(self._plan), dtype=torch.int64, device="cpu").share_memory_()
-        self._drawn: tuple[int, list[Slots]] = -1, []
+        self._due = torch.zeros(len(self._plan), dtype=torch.int32, device="cpu").share_memory_()
+        self._drawn: tuple[int, tuple[np.ndarray, np.ndarray]] | None = None
         self.num_images = sum(len(bucket.samples) for bucket in layout.buckets)
         log.info("%s set: %d images, %d steps of %d", set, self.num_images, len(self._plan), self.batch_size)
 
@@ -86,11 +86,11 @@ class EveryDreamBatch(torch.utils.data.Dataset):
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """DataLoader asks for a whole batch at once, so a batch never straddles two orders."""
-        epoch = int(self._due.min())
-        steps, items = self._steps(epoch), []
+        epoch = int(self._due.numpy().min())
+        (buckets, samples), items = self._table(epoch), []
         for index in indices:
             step, row = divmod(checked_index(index, len(self)), self.batch_size)
-            batch = load_item(self._producer, steps[step].samples.item(row), seed_of(index), steps[step].bucket)
+            batch = load_item(self._producer, samples.item(step, row), seed_of(index), buckets.item(step))
             caption = " " if batch.tensors["caption_dropped"].item() else batch.captions[0]
             items.append({"image": _channels_last(batch, save=self.debug_level > 2), "caption": caption})
             if row == self.batch_size - 1:
@@ -101,10 +101,10 @@ class EveryDreamBatch(torch.utils.data.Dataset):
         """Needed to resume, and where a process reads only some of the batches."""
         self._due.numpy()[:] = whole_number("epoch", epoch, 0)
 
-    def _steps(self, epoch: int) -> list[Slots]:
+    def _table(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         drawn = self._drawn
-        if drawn[0] != epoch:
-            drawn = self._drawn = epoch, list(self._plan.steps(Position(self.seed, epoch, 0)))
+        if drawn is None or drawn[0] != epoch:
+            drawn = self._drawn = epoch, self._plan.table(Position(self.seed, epoch, 0))
         return drawn[1]
 
 
@@ -147,9 +147,9 @@ class DataLoaderMultiAspect:
         """Not yet loaded, and in an order that can be batched consecutively."""
         producer, items = self._dataset._producer, []
         (index,), (rules,) = producer.catalog.indexes, producer.captions
-        for step in self._dataset._steps(0):
-            height, width = producer.layout.buckets[step.bucket].shape
-            for sample in step.samples.tolist():
+        for bucket, samples in zip(*self._dataset._table(0)):
+            height, width = producer.layout.buckets[bucket].shape
+            for sample in samples.tolist():
                 caption = "".join(producer.caption_reader.variants(index, sample, rules))
                 items.append(ImageTrainItem(None, caption, [width, height], index.key_path(sample), self._flip_p))
         return items

@@ -123,7 +123,7 @@ class _BatchFiller:
             except DamagedContent as damage:
                 problems.append(str(damage))
                 source, index, place = producer.catalog.find(sample)
-                label, problem = producer.catalog.label(source, index.keys[place]), f"{damage}"
+                label, problem = producer.catalog.label(source, index.keys[place]), problems[-1]
                 if label not in producer.damaged and producer.damaged.setdefault(label, problem) is problem:
                     log.warning("replacing a damaged sample: %s", problem)
             except LoaderError:

@@ -105,6 +105,14 @@ class Plan:
             slots = Slots(order[places % len(order)], seeds, places < len(order), number)
             yield _unpack(slots, self.layout.packs) if self.layout.packs else slots
 
+    def table(self, at: Position) -> tuple[np.ndarray, np.ndarray]:
+        """A whole epoch without packs, with every step filled: each step's bucket, and its samples."""
+        sequence = self._bucket_sequence(at)
+        samples = np.empty((len(self), self.global_batch), np.int64)
+        for number, steps in enumerate(self.steps_per_bucket):
+            samples[sequence == number] = np.resize(self._order(number, at), (steps, self.global_batch))
+        return sequence, samples
+
     def _step_size(self, bucket: Bucket) -> int:
         return self.global_batch * bucket.pack_rows
 

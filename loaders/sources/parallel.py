@@ -59,7 +59,9 @@ def open_parallel(
 
     if not rows:
         counts = ", ".join(f"{sum(map(len, member.files.values()))} files in {member.name}" for member in members)
-        cause = "no name is in every folder" if not complete else "none has a caption file" + UNCAPTIONED_HINT
+        cause = "no name is in every folder"
+        if complete:
+            cause = f"none has a caption file; Source(text=...) names the captions' folder{UNCAPTIONED_HINT}"
         raise DatasetError(f"no samples in {root}: found {counts}, but {cause}")
     skipped.sort()
     warn_of_skipped(root, len(rows), skipped)

@@ -16,6 +16,7 @@ from loaders.storage.files import read_file
 log = logging.getLogger("loaders")
 
 _MAX_TABLE_BYTES = 1 << 33
+_ONE_OBJECT = "in JSON Lines, each line must be one {...} object"
 
 
 class Table:
@@ -26,6 +27,8 @@ class Table:
         self.columns: dict[str, list[Any]] = {}
         self._line_numbers = array("q")
         for line_number, line in enumerate(_read_text(self.path).split("\n"), 1):
+            if line.lstrip().startswith("["):
+                raise DatasetError(f"{self.path}, line {line_number}: a list; {_ONE_OBJECT}")
             if line.strip():
                 self._add(_parse(line, self.path, line_number), line_number)
         if not self.columns:
@@ -56,7 +59,7 @@ class Table:
 
     def _add(self, record: Any, line_number: int) -> None:
         if not isinstance(record, dict):
-            raise DatasetError(f"{self.path}, line {line_number}: each line must be one {{...}} object")
+            raise DatasetError(f"{self.path}, line {line_number}: {_ONE_OBJECT}")
         for name in record:
             if name not in self.columns:
                 self.columns[name] = [None] * len(self)
