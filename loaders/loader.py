@@ -105,7 +105,7 @@ class Loader(Resumable):
     def buckets(self) -> dict[tuple[int, ...], int]:
         """(height, width), or a latent's shape -> the samples that it holds, each counted once."""
         counts: Counter[tuple[int, ...]] = Counter()
-        for bucket in self._cursor.feed.producer.layout.buckets:
+        for bucket in self._cursor.feed.producer.arrangement.buckets:
             counts[tuple(bucket.shape) if isinstance(bucket.shape, Size) else bucket.shape[0][1:]] += len(
                 bucket.samples
             )

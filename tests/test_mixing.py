@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from loaders import Captions, Loader, Source, Split
 from loaders.errors import DatasetError, SettingError
-from loaders.plan.layout import Layout, sort_into_buckets
+from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.plan.steps import Plan, Position
 from tests.helpers import epochs, valid_rows, write_files, write_pairs
 
@@ -25,8 +25,8 @@ def keys(loader):
 def planned(buckets, groups, repeats, epoch_count):
     """Each epoch's count of each sample."""
     samples = np.arange(len(buckets))
-    layout = Layout(sort_into_buckets(samples, np.array(buckets), range(9), np.array(groups), repeats))
-    plan = Plan(layout, 3, True, False, False)
+    arrangement = Arrangement(sort_into_buckets(samples, np.array(buckets), range(9), np.array(groups), repeats))
+    plan = Plan(arrangement, 3, True, False, False)
     epochs = [list(plan.steps(Position(5, epoch, 0))) for epoch in range(epoch_count)]
     assert all(len(steps) == len(plan) and min(map(len, steps)) > 0 for steps in epochs)
     return np.array(

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from loaders import Buckets, Split
-from loaders.plan.layout import Bucket, Layout, PackList, sort_into_buckets
+from loaders.plan.arrangement import Arrangement, Bucket, PackList, sort_into_buckets
 from loaders.plan.shares import Share
 from loaders.plan.steps import Plan, Position
 from tests.helpers import DATA
@@ -16,8 +16,8 @@ SAMPLES = np.arange(17)
 SIZES = np.array([(37 * n % 1500 + 20, 101 * n % 1900 + 20) for n in range(40)])
 
 
-def steps(layout, seed=3, epoch=2, shuffle=True, first=0):
-    plan = Plan(layout, 4, shuffle, False, True)
+def steps(arrangement, seed=3, epoch=2, shuffle=True, first=0):
+    plan = Plan(arrangement, 4, shuffle, False, True)
     return [
         f"{step.bucket}: {step.samples[step.valid].tolist()} {step.samples[~step.valid].tolist()} {step.seeds[-1]:x}"
         for step in plan.steps(Position(seed, epoch, first))
@@ -26,7 +26,7 @@ def steps(layout, seed=3, epoch=2, shuffle=True, first=0):
 
 def mixed():
     repeats = [Fraction(1), Fraction(5, 2), Fraction(3, 10)]
-    return Layout(sort_into_buckets(SAMPLES, SAMPLES**2 % 3, "ab", SAMPLES // 6, repeats))
+    return Arrangement(sort_into_buckets(SAMPLES, SAMPLES**2 % 3, "ab", SAMPLES // 6, repeats))
 
 
 def packed(size, **details):
@@ -34,14 +34,14 @@ def packed(size, **details):
 
 
 CASES = {
-    "plain": lambda: steps(Layout.plain(10, "a")),
-    "largest seed": lambda: steps(Layout.plain(10, "a"), seed=2**64 - 1, epoch=10**9),
-    "end of a million": lambda: steps(Layout.plain(10**6, "a"), first=249_998),
+    "plain": lambda: steps(Arrangement.plain(10, "a")),
+    "largest seed": lambda: steps(Arrangement.plain(10, "a"), seed=2**64 - 1, epoch=10**9),
+    "end of a million": lambda: steps(Arrangement.plain(10**6, "a"), first=249_998),
     "mixed": lambda: steps(mixed()),
     "mixed, next epoch": lambda: steps(mixed(), epoch=3),
     "mixed, unshuffled": lambda: steps(mixed(), shuffle=False),
-    "budget": lambda: steps(Layout((packed(17, pack_rows=3),))),
-    "listed": lambda: steps(Layout((packed(5),), PackList.of([[0, 1], [2], [3, 4, 5], [6], [7, 8]]))),
+    "budget": lambda: steps(Arrangement((packed(17, pack_rows=3),))),
+    "listed": lambda: steps(Arrangement((packed(5),), PackList.of([[0, 1], [2], [3, 4, 5], [6], [7, 8]]))),
     "bucket sizes": lambda: [str(Buckets().generate(side**2)) for side in (100, 256, 512, 1024)],
     "assignment": lambda: [str(part.tolist()) for part in Buckets(None, (256, 512), enlarge=False).assign(SIZES, 0)],
     "split": lambda: [str(np.flatnonzero(Split("validation", 0.2).holds(f"é/{n}.jpg" for n in range(60))).tolist())],

@@ -2,13 +2,13 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loaders.plan.layout import Layout
+from loaders.plan.arrangement import Arrangement
 from loaders.plan.randomness import Purpose, mix, substitutes, uniform
 from loaders.plan.steps import Plan, Position, regroup
 
 
 def order(seed, epoch, size=50):
-    (step,) = Plan(Layout.plain(size, (8, 8)), size, True, False, False).steps(Position(seed, epoch, 0))
+    (step,) = Plan(Arrangement.plain(size, (8, 8)), size, True, False, False).steps(Position(seed, epoch, 0))
     return step.samples.tolist()
 
 
@@ -29,7 +29,7 @@ def test_every_sample_is_equally_likely_in_every_place():
 
 
 def test_draws_are_uniform_and_unrelated_across_purposes():
-    (step,) = Plan(Layout.plain(5000, (8, 8)), 5000, True, False, False).steps(Position(0, 0, 0))
+    (step,) = Plan(Arrangement.plain(5000, (8, 8)), 5000, True, False, False).steps(Position(0, 0, 0))
     draws = np.hstack([uniform(step.seeds, Purpose.CROP, 2), uniform(step.seeds, Purpose.CAPTION)])
     assert draws.min() >= 0 and draws.max() < 1
     assert np.abs(draws.mean(axis=0) - 0.5).max() < 0.02
@@ -38,7 +38,7 @@ def test_draws_are_uniform_and_unrelated_across_purposes():
 
 @given(st.integers(1, 60), st.integers(1, 70), st.booleans(), st.booleans())
 def test_an_epoch_holds_each_sample_once(size, batch, shuffle, fill_last):
-    plan = Plan(Layout.plain(size, (8, 8)), batch, shuffle, False, fill_last)
+    plan = Plan(Arrangement.plain(size, (8, 8)), batch, shuffle, False, fill_last)
     steps = list(plan.steps(Position(3, 1, 0)))
     assert len(steps) == len(plan)
     assert sorted(sample for step in steps for sample in step.samples[step.valid]) == list(range(size))
@@ -47,7 +47,9 @@ def test_an_epoch_holds_each_sample_once(size, batch, shuffle, fill_last):
 
 @given(st.integers(1, 60), st.integers(1, 9), st.integers(1, 20))
 def test_regrouping_keeps_the_order(size, batch, rows):
-    groups = list(regroup(Plan(Layout.plain(size, (8, 8)), batch, True, False, False).steps(Position(0, 0, 0)), rows))
+    groups = list(
+        regroup(Plan(Arrangement.plain(size, (8, 8)), batch, True, False, False).steps(Position(0, 0, 0)), rows)
+    )
     assert [sample for group in groups for sample in group.samples] == order(0, 0, size)
     assert {len(group) for group in groups[:-1]} <= {rows}
 

@@ -113,7 +113,7 @@ def test_an_image_that_changes_bucket_is_noticed(data, tmp_path):
     state, copy = everything(data).state_dict(), shutil.copytree(data, tmp_path / "copy")
     everything(copy).load_state_dict(state)
     write_files(copy, {"a/000.jpg": encoded(picture(60, 36))})
-    with pytest.raises(StateError, match="layout was"):
+    with pytest.raises(StateError, match="arrangement was"):
         everything(copy).load_state_dict(state)
 
 

@@ -24,7 +24,7 @@ from loaders.images.crop import Crop, Size
 from loaders.images.format import PixelFormat
 from loaders.images.pillow import rgb_pixels
 from loaders.images.transform import Transform, fit_transformed
-from loaders.plan.layout import Layout
+from loaders.plan.arrangement import Arrangement
 from loaders.sources.captions import Captions, every_caption
 from loaders.sources.folder import open_folder
 from loaders.sources.index import Catalog, Index
@@ -136,7 +136,7 @@ class TextImageDataset(torch.utils.data.Dataset):
         crop, transform = (Crop(), self.image_transform) if replaced else (self._crop, None)
         return FileProducer(
             Catalog([self._source]),
-            Layout.plain(len(self), self._size),
+            Arrangement.plain(len(self), self._size),
             Pictures({"image": pixels}, crop, transform),
             [Captions(truncate=self.truncate_captions)],
             {"": text},

@@ -23,7 +23,7 @@ from loaders.engine.pictures import Pictures
 from loaders.engine.survey import survey_images
 from loaders.errors import DatasetError, SettingError
 from loaders.images.crop import Size
-from loaders.plan.layout import Layout, sort_into_buckets
+from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.plan.randomness import MAX_SEED
 from loaders.plan.steps import Plan, Position
 from loaders.sources.captions import Captions
@@ -69,13 +69,13 @@ class EveryDreamBatch(torch.utils.data.Dataset):
             raise SettingError("repeats must be above 0")
         crop = EveryDreamCrop(flip=number("flip_p", flip_p, 0, 1), jitter=whole_number("crop_jitter", crop_jitter, 0))
         captions = _WholeFile(missing="empty", dropout=number("conditional_dropout", conditional_dropout, 0, 1))
-        index, layout = _bucketed(data_root, resolution, Fraction(str(float(repeats))))
-        self._producer = _producer(index, layout, crop, captions)
-        self._plan = Plan(layout, self.batch_size, shuffle=True, drop_last=False, fill_last=True)
+        index, arrangement = _bucketed(data_root, resolution, Fraction(str(float(repeats))))
+        self._producer = _producer(index, arrangement, crop, captions)
+        self._plan = Plan(arrangement, self.batch_size, shuffle=True, drop_last=False, fill_last=True)
         # For each batch, the epoch in which it is next due. DataLoader's workers share it.
         self._due = torch.zeros(len(self._plan), dtype=torch.int32, device="cpu").share_memory_()
         self._drawn: tuple[int, tuple[np.ndarray, np.ndarray]] | None = None
-        self.num_images = sum(len(bucket.samples) for bucket in layout.buckets)
+        self.num_images = sum(len(bucket.samples) for bucket in arrangement.buckets)
         log.info("%s set: %d images, %d steps of %d", set, self.num_images, len(self._plan), self.batch_size)
 
     def __len__(self) -> int:
@@ -122,9 +122,9 @@ class ImageTrainItem:
         """Loads `image`, with a fresh crop and flip at each call."""
         folder, name = os.path.split(os.path.abspath(self.pathname))
         index = Index(folder, {"image": PathColumn([name])}, PathColumn([""]))
-        layout = Layout.plain(1, Size(self.target_wh[1], self.target_wh[0]))
+        arrangement = Arrangement.plain(1, Size(self.target_wh[1], self.target_wh[0]))
         producer = _producer(
-            index, layout, EveryDreamCrop(flip=self.flip_p, jitter=crop_jitter), _WholeFile(missing="empty")
+            index, arrangement, EveryDreamCrop(flip=self.flip_p, jitter=crop_jitter), _WholeFile(missing="empty")
         )
         self.image = _channels_last(load_item(producer, 0, seed_of(None)), save)
         return self
@@ -148,14 +148,14 @@ class DataLoaderMultiAspect:
         producer, items = self._dataset._producer, []
         (index,), (rules,) = producer.catalog.indexes, producer.captions
         for bucket, samples in zip(*self._dataset._table(0)):
-            height, width = producer.layout.buckets[bucket].shape
+            height, width = producer.arrangement.buckets[bucket].shape
             for sample in samples.tolist():
                 caption = "".join(producer.caption_reader.variants(index, sample, rules))
                 items.append(ImageTrainItem(None, caption, [width, height], index.key_path(sample), self._flip_p))
         return items
 
 
-def _bucketed(folder: str | os.PathLike[str], resolution: int, repeats: Fraction) -> tuple[Index, Layout]:
+def _bucketed(folder: str | os.PathLike[str], resolution: int, repeats: Fraction) -> tuple[Index, Arrangement]:
     shapes = [Size(height, width) for width, height in get_aspect_buckets(resolution)]
     index, factors = open_everydream(folder)
     rows, sizes, skipped = survey_images(index, index.usable(), default_workers())
@@ -166,11 +166,15 @@ def _bucketed(folder: str | os.PathLike[str], resolution: int, repeats: Fraction
     nearest = np.abs(aspects[:, None] - bucket_aspects).argmin(axis=1)
     groups = {factor: group for group, factor in enumerate(sorted(set(factors)))}
     sample_groups = np.array([groups[factors[row]] for row in rows.tolist()])
-    return index, Layout(sort_into_buckets(rows, nearest, shapes, sample_groups, [repeats * each for each in groups]))
+    return index, Arrangement(
+        sort_into_buckets(rows, nearest, shapes, sample_groups, [repeats * each for each in groups])
+    )
 
 
-def _producer(index: Index, layout: Layout, crop: EveryDreamCrop, captions: Captions) -> FileProducer:
-    return FileProducer(Catalog([index]), layout, Pictures({"image": SIGNED_FLOATS}, crop), [captions], details=True)
+def _producer(index: Index, arrangement: Arrangement, crop: EveryDreamCrop, captions: Captions) -> FileProducer:
+    return FileProducer(
+        Catalog([index]), arrangement, Pictures({"image": SIGNED_FLOATS}, crop), [captions], details=True
+    )
 
 
 def _channels_last(batch: Batch, save: bool) -> np.ndarray:

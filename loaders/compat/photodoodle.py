@@ -15,7 +15,7 @@ from loaders.engine.files import FileProducer
 from loaders.engine.pictures import Pictures
 from loaders.errors import DatasetError, SettingError
 from loaders.images.crop import Crop, Size
-from loaders.plan.layout import Layout
+from loaders.plan.arrangement import Arrangement
 from loaders.sources.captions import Captions
 from loaders.sources.index import Catalog
 from loaders.sources.manifest import existence_test, open_manifest, path_column
@@ -47,8 +47,8 @@ def make_train_dataset(args: Any, tokenizer: Sequence[Any], accelerator: Any = N
     images = {"pixel_values": target, "cond_pixel_values": source}
     index = open_manifest(table, images, caption, _root(table, target), keep_blank=True)
     pictures = Pictures(dict.fromkeys(images, SIGNED_FLOATS), Crop(stretch=True))
-    layout = Layout.plain(len(index), size)
-    return _Pairs(FileProducer(Catalog([index]), layout, pictures, [Captions(missing="empty")], encoders))
+    arrangement = Arrangement.plain(len(index), size)
+    return _Pairs(FileProducer(Catalog([index]), arrangement, pictures, [Captions(missing="empty")], encoders))
 
 
 def collate_fn(examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
@@ -63,7 +63,7 @@ class _Pairs(torch.utils.data.Dataset):
         self._producer = producer
 
     def __len__(self) -> int:
-        return self._producer.layout.size
+        return self._producer.arrangement.size
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
         batch = load_item(self._producer, checked_index(index, len(self)), seed_of(index)).as_dict()

@@ -22,7 +22,7 @@ from loaders.errors import DatasetError
 from loaders.images.crop import Box, Crop, Size
 from loaders.images.pillow import rgb_pixels
 from loaders.images.transform import fit_transformed
-from loaders.plan.layout import Layout, sort_into_buckets
+from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.sources.captions import Captions
 from loaders.sources.index import Catalog
 from loaders.sources.listing import existing_folder
@@ -65,9 +65,9 @@ class T2IDatasetMS(torch.utils.data.Dataset):
                     )
         numbers = {size: number for number, size in enumerate(sorted(set(sizes)))}
         self._buckets = np.array([numbers[size] for size in sizes])
-        layout = Layout(sort_into_buckets(np.arange(len(index)), self._buckets, list(numbers)))
+        arrangement = Arrangement(sort_into_buckets(np.arange(len(index)), self._buckets, list(numbers)))
         pictures = Pictures({"image": SIGNED_FLOATS}, Crop(stretch=True, interpolation="bicubic"))
-        self._producer = FileProducer(Catalog([index]), layout, pictures, [Captions(missing="empty")])
+        self._producer = FileProducer(Catalog([index]), arrangement, pictures, [Captions(missing="empty")])
 
     def __len__(self) -> int:
         return len(self._buckets)

@@ -1,4 +1,4 @@
-"""Opened sources and the loader's settings -> the layout that plans are drawn from."""
+"""Opened sources and the loader's settings -> the arrangement that plans are drawn from."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from loaders.checks import non_defaults
 from loaders.engine.survey import Survey, survey_images, survey_latents
 from loaders.errors import DatasetError, SettingError
 from loaders.images.crop import Size
+from loaders.plan.arrangement import Arrangement, Bucket, PackList, sort_into_buckets
 from loaders.plan.buckets import Buckets, misfit
-from loaders.plan.layout import Bucket, Layout, PackList, sort_into_buckets
 from loaders.plan.packs import Packs
 from loaders.plan.split import Split
 from loaders.sources.index import Catalog, Index, Skipped, summarize
@@ -52,7 +52,7 @@ class Arranger:
         self._shape_numbers: dict[Any, int] = {}
         self._warned_of_mixed_pack = False
 
-    def arrange(self) -> Layout:
+    def arrange(self) -> Arrangement:
         if self.packs and self.packs.batches is not None:
             buckets, pack_list = self._listed(self.packs.batches)
         else:
@@ -63,7 +63,7 @@ class Arranger:
         if self._holds_latents and len(buckets) > 1 and not self.buckets:
             examples = " and ".join(self._describe_latent(bucket) for bucket in buckets[:2])
             raise DatasetError(f"the latents differ in shape, such as {examples}; buckets=True batches them by shape")
-        return Layout(tuple(buckets), pack_list, self._settings())
+        return Arrangement(tuple(buckets), pack_list, self._settings())
 
     def _settings(self) -> dict[str, Any]:
         shares = [source.weight or source.repeats for source in self.sources]

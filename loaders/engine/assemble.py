@@ -22,8 +22,8 @@ from loaders.errors import SettingError
 from loaders.images.crop import Crop, Size
 from loaders.images.format import UNIT_RANGE, PixelFormat
 from loaders.images.transform import Transform
+from loaders.plan.arrangement import Arrangement
 from loaders.plan.buckets import Buckets
-from loaders.plan.layout import Layout
 from loaders.plan.packs import Packs
 from loaders.plan.split import Split
 from loaders.sources.captions import Captions
@@ -65,15 +65,15 @@ def assemble(source: Any, recipe: Recipe) -> tuple[Producer, list[Skipped]]:
     ]
     catalog = Catalog([each.open(captions) for each, captions in zip(sources, rules)])
     arranger = Arranger(sources, catalog, recipe.size, recipe.buckets, recipe.packs, recipe.split, recipe.workers)
-    layout = arranger.arrange()
+    arrangement = arranger.arrange()
     if isinstance(content, Latents):
-        _preload(content, sources, catalog, layout, recipe.workers)
+        _preload(content, sources, catalog, arrangement, recipe.workers)
     skipped = [
         Skipped(catalog.label(number, path), reason)
         for number, index in enumerate(catalog.indexes)
         for path, reason in index.skipped
     ]
-    return FileProducer(catalog, layout, content, rules, recipe.encoders, details=True), skipped + arranger.skipped
+    return FileProducer(catalog, arrangement, content, rules, recipe.encoders, details=True), skipped + arranger.skipped
 
 
 def _sources(source: Any) -> list[Source]:
@@ -119,9 +119,9 @@ def _latents(source: Source, recipe: Recipe) -> Content:
     return Latents(list(source.kinds), recipe.pixels.dtype)
 
 
-def _preload(content: Latents, sources: list[Source], catalog: Catalog, layout: Layout, workers: int) -> None:
+def _preload(content: Latents, sources: list[Source], catalog: Catalog, arrangement: Arrangement, workers: int) -> None:
     if any(each.preload for each in sources):
-        used = map(catalog.find, np.concatenate([bucket.samples for bucket in layout.buckets]).tolist())
+        used = map(catalog.find, np.concatenate([bucket.samples for bucket in arrangement.buckets]).tolist())
         files = (
             (index.locate(column[row]), name)
             for source, index, row in used

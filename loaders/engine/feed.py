@@ -31,15 +31,15 @@ class Feed:
     def plan(self) -> Plan:
         world_size = self.ranks.world_size
         fill_last = self.fixed_shape or world_size > 1
-        return Plan(self.producer.layout, self.batch_size * world_size, self.shuffle, self.drop_last, fill_last)
+        return Plan(self.producer.arrangement, self.batch_size * world_size, self.shuffle, self.drop_last, fill_last)
 
     def fingerprint(self) -> dict[str, Any]:
         """Leaves out what does not change the samples: ranks, workers, device and dtype."""
-        layout = self.producer.layout
+        arrangement = self.producer.arrangement
         return {
             **self.producer.fingerprint(),
-            **layout.settings,
-            "layout": f"{layout.size} in {len(layout.buckets)} buckets, {layout.digest}",
+            **arrangement.settings,
+            "arrangement": f"{arrangement.size} in {len(arrangement.buckets)} buckets, {arrangement.digest}",
             "global batch": self.plan.global_batch,
             "shuffle": self.shuffle,
             "drop_last": self.drop_last,

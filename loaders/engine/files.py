@@ -16,7 +16,7 @@ from loaders.engine.producer import FillRows, Producer, caption_entries
 from loaders.engine.stats import Stats
 from loaders.errors import DamagedContent, DatasetError, LoaderError, SampleError
 from loaders.images.format import PixelFormat
-from loaders.plan.layout import Layout
+from loaders.plan.arrangement import Arrangement
 from loaders.plan.randomness import Purpose, mix, permutation, substitutes, uniform
 from loaders.plan.steps import Slots
 from loaders.sources.captions import CaptionReader, Captions
@@ -31,7 +31,7 @@ MAX_SUBSTITUTES = 200
 @dataclasses.dataclass
 class FileProducer(Producer):
     catalog: Catalog
-    layout: Layout
+    arrangement: Arrangement
     content: Content
     captions: Sequence[Captions]  # by source
     encoders: Mapping[str, TextEncoder] = dataclasses.field(default_factory=dict)
@@ -48,7 +48,7 @@ class FileProducer(Producer):
 
     def entries(self, bucket: int) -> dict[EntryName, Entry]:
         return {
-            **self.content.entries(self.layout.buckets[bucket].shape, self.details),
+            **self.content.entries(self.arrangement.buckets[bucket].shape, self.details),
             **caption_entries({name: encoder.length for name, encoder in self.encoders.items()}, self.details),
         }
 
@@ -78,7 +78,7 @@ class FileProducer(Producer):
         )
 
     def _others(self, sample: int, bucket: int, slot_seed: int) -> Iterator[int]:
-        buckets = self.layout.buckets
+        buckets = self.arrangement.buckets
         samples = buckets[bucket].samples
         if self.substitute_next:
             following = int(samples.searchsorted(sample, "right"))
@@ -98,7 +98,7 @@ class _BatchFiller:
         self._variant_draws = uniform(slots.seeds, Purpose.CAPTION)
         self._dropout_draws = uniform(slots.seeds, Purpose.DROPOUT)
         self._tag_keys = mix(slots.seeds, Purpose.TAGS)
-        self._write: WriteRow = producer.content.writer(slots, producer.layout.buckets[slots.bucket].shape, batch)
+        self._write: WriteRow = producer.content.writer(slots, producer.arrangement.buckets[slots.bucket].shape, batch)
         lengths = {name: encoder.length for name, encoder in producer.encoders.items()}
         self._arrays = {name: batch.tensors[name].numpy() for name in caption_entries(lengths, producer.details)}
 

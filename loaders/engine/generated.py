@@ -16,7 +16,7 @@ from loaders.engine.producer import FillRows, Producer, caption_entries
 from loaders.engine.stats import Stats
 from loaders.images.crop import Crop, Size
 from loaders.images.format import PixelFormat
-from loaders.plan.layout import Layout
+from loaders.plan.arrangement import Arrangement
 from loaders.plan.randomness import Purpose, epoch_key, mix, uniform
 from loaders.plan.steps import Slots
 from loaders.sources.synthetic import RandomData, SyntheticData
@@ -41,7 +41,7 @@ class RandomProducer(Producer):
     rows_per_task = 32
 
     def __post_init__(self) -> None:
-        self.layout = Layout.plain(len(self.source), self.size)
+        self.arrangement = Arrangement.plain(len(self.source), self.size)
         self.repeats_one_batch = isinstance(self.source, SyntheticData)
 
     @property

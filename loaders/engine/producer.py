@@ -11,7 +11,7 @@ import torch
 from loaders.engine.batch import Allocate, Batch, Entry, EntryName, text_entry
 from loaders.engine.stats import Stats
 from loaders.images.format import PixelFormat
-from loaders.plan.layout import Layout
+from loaders.plan.arrangement import Arrangement
 from loaders.plan.steps import Slots
 
 FillRows = Callable[[range], Stats]
@@ -20,7 +20,7 @@ FillRows = Callable[[range], Stats]
 class Producer(abc.ABC):
     """Picklable and safe on many threads. A row's content depends on its slot alone."""
 
-    layout: Layout
+    arrangement: Arrangement
     rows_per_task = 4
     repeats_one_batch = False
 

@@ -9,7 +9,7 @@ from typing import Iterable, Iterator, NamedTuple
 import numpy as np
 
 from loaders.errors import BatchTooLarge
-from loaders.plan.layout import Bucket, Layout, PackList
+from loaders.plan.arrangement import Arrangement, Bucket, PackList
 from loaders.plan.randomness import Purpose, epoch_key, mix, permutation
 from loaders.plan.shares import epoch_samples
 
@@ -56,7 +56,7 @@ class Slots:
 class Plan:
     """Global steps, each from one bucket. It knows nothing of ranks, which take slices afterwards."""
 
-    layout: Layout
+    arrangement: Arrangement
     global_batch: int
     shuffle: bool
     drop_last: bool
@@ -64,10 +64,10 @@ class Plan:
 
     def __post_init__(self) -> None:
         if len(self) == 0:
-            largest = max(self.layout.buckets, key=lambda bucket: bucket.size)
-            holder = "dataset" if len(self.layout.buckets) == 1 else "largest bucket"
+            largest = max(self.arrangement.buckets, key=lambda bucket: bucket.size)
+            holder = "dataset" if len(self.arrangement.buckets) == 1 else "largest bucket"
             raise BatchTooLarge(
-                f"one step takes {self._step_size(largest)} {'packs' if self.layout.packs else 'samples'} over all "
+                f"one step takes {self._step_size(largest)} {'packs' if self.arrangement.packs else 'samples'} over all "
                 f"ranks, but the {holder} has {largest.size} and a partial step is dropped; "
                 "use a smaller batch or more data"
             )
@@ -77,33 +77,35 @@ class Plan:
 
     @cached_property
     def steps_per_bucket(self) -> list[int]:
-        sizes = ((bucket.size, self._step_size(bucket)) for bucket in self.layout.buckets)
+        sizes = ((bucket.size, self._step_size(bucket)) for bucket in self.arrangement.buckets)
         return [size // step if self.drop_last else -(-size // step) for size, step in sizes]
 
     def starved(self) -> np.ndarray:
         """The samples that no epoch holds, because their buckets never fill a step."""
-        fed = [bucket.samples for bucket, steps in zip(self.layout.buckets, self.steps_per_bucket) if steps]
-        if len(fed) == len(self.layout.buckets):
+        fed = [bucket.samples for bucket, steps in zip(self.arrangement.buckets, self.steps_per_bucket) if steps]
+        if len(fed) == len(self.arrangement.buckets):
             return np.empty(0, np.int64)
-        return np.setdiff1d(np.concatenate([bucket.samples for bucket in self.layout.buckets]), np.concatenate(fed))
+        return np.setdiff1d(
+            np.concatenate([bucket.samples for bucket in self.arrangement.buckets]), np.concatenate(fed)
+        )
 
     def steps(self, start: Position) -> Iterator[Slots]:
         """From `start` to the end of its epoch."""
         sequence = self._bucket_sequence(start)
-        done = np.bincount(sequence[: start.step], minlength=len(self.layout.buckets)).tolist()
+        done = np.bincount(sequence[: start.step], minlength=len(self.arrangement.buckets)).tolist()
         slot_key = epoch_key(start.seed, start.epoch, Purpose.SLOT)
         orders: dict[int, np.ndarray] = {}
         for number in map(int, sequence[start.step :]):
             if number not in orders:
                 orders[number] = self._order(number, start)
-            order, step_size = orders[number], self._step_size(self.layout.buckets[number])
+            order, step_size = orders[number], self._step_size(self.arrangement.buckets[number])
             first = done[number] * step_size
             done[number] += 1
             count = min(step_size, len(order) - first)
             places = np.arange(first, first + count + (-count % self.global_batch if self.fill_last else 0))
             seeds = mix(slot_key, places + number * _PLACES_PER_BUCKET)
             slots = Slots(order[places % len(order)], seeds, places < len(order), number)
-            yield _unpack(slots, self.layout.packs) if self.layout.packs else slots
+            yield _unpack(slots, self.arrangement.packs) if self.arrangement.packs else slots
 
     def table(self, at: Position) -> tuple[np.ndarray, np.ndarray]:
         """A whole epoch without packs, with every step filled: each step's bucket, and its samples."""
@@ -118,19 +120,19 @@ class Plan:
 
     def _bucket_sequence(self, at: Position) -> np.ndarray:
         """Each step's bucket: interleaved afresh, or by each step's first sample when nothing is shuffled."""
-        sequence = np.repeat(np.arange(len(self.layout.buckets)), self.steps_per_bucket)
-        if len(self.layout.buckets) == 1:
+        sequence = np.repeat(np.arange(len(self.arrangement.buckets)), self.steps_per_bucket)
+        if len(self.arrangement.buckets) == 1:
             return sequence
         if self.shuffle:
             return sequence[permutation(epoch_key(at.seed, at.epoch, Purpose.INTERLEAVE), len(sequence))]
         firsts = [
             self._order(number, at)[:: self._step_size(bucket)][:steps]
-            for number, (bucket, steps) in enumerate(zip(self.layout.buckets, self.steps_per_bucket))
+            for number, (bucket, steps) in enumerate(zip(self.arrangement.buckets, self.steps_per_bucket))
         ]
         return sequence[np.argsort(np.concatenate(firsts), kind="stable")]
 
     def _order(self, number: int, at: Position) -> np.ndarray:
-        bucket = self.layout.buckets[number]
+        bucket = self.arrangement.buckets[number]
         extras_key = mix(epoch_key(at.seed, 0, Purpose.EXTRAS), number)
         samples = epoch_samples(bucket.shares, bucket.extras, extras_key, at.epoch)
         if not self.shuffle:

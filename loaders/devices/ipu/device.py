@@ -86,11 +86,11 @@ class IpuDevice(HostDevice):
             options.replication_factor // options.input_group_size,
             options.Training.gradient_accumulation,
         )
-        if feed.drop_last and rows * ranks.world_size > feed.producer.layout.size:
+        if feed.drop_last and rows * ranks.world_size > feed.producer.arrangement.size:
             hosts = f", x {ranks.world_size} hosts = {rows * ranks.world_size}" if ranks.world_size > 1 else ""
             raise BatchTooLarge(
                 f"the combined batch is larger than the dataset: {arithmetic}{hosts} samples a step, "
-                f"but there are {feed.producer.layout.size}; lower one of the factors or use more data"
+                f"but there are {feed.producer.arrangement.size}; lower one of the factors or use more data"
             )
         if feed.producer.repeats_one_batch:
             try:

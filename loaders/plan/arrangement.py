@@ -49,13 +49,13 @@ class PackList:
 
 
 @dataclass(frozen=True)
-class Layout:
+class Arrangement:
     buckets: tuple[Bucket, ...]
     packs: PackList | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # what led to it, for saved state to name
 
     @classmethod
-    def plain(cls, size: int, shape: Any) -> Layout:
+    def plain(cls, size: int, shape: Any) -> Arrangement:
         """Samples 0 to `size` - 1, once each, in one shape."""
         samples = np.arange(size)
         return cls((Bucket(shape, samples, (Share(samples, Fraction(1)),)),), settings={"image_size": shape})
