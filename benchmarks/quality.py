@@ -8,14 +8,14 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
-from loaders import Loader
+from loaders import Decoding, Loader
 
 PSNR_OF_EQUAL_IMAGES = 100.0
 
 
 def psnr_against_pillow(folder: Path, size: int, images: int) -> list[float]:
-    """For the first `images` of the folder."""
-    loader = Loader(folder, 1, image_size=size, dtype="uint8", shuffle=False)
+    """For the first `images` of the folder. Pillow applies no colour profile, so neither do we."""
+    loader = Loader(folder, 1, image_size=size, dtype="uint8", shuffle=False, decoding=Decoding(srgb=False))
     scores = []
     for batch in itertools.islice(loader, images):
         with Image.open(folder / batch["key"][0]) as image:

@@ -6,8 +6,10 @@ from loaders.compat.everydream import EveryDreamBatch
 from loaders.compat.interposer import LatentDataset
 from loaders.compat.photodoodle import collate_fn, make_train_dataset
 from loaders.compat.tim import T2IDatasetMS, T2ILoader, bucket_collate_fn, get_packed_batch_sampler
+from loaders.engine.budget import ErrorBudget
 from loaders.errors import LoaderError
 from loaders.images.crop import Crop
+from loaders.images.decoding import Decoding
 from loaders.loader import Loader
 from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
@@ -20,6 +22,8 @@ __all__ = [
     "Buckets",
     "Captions",
     "Crop",
+    "Decoding",
+    "ErrorBudget",
     "EveryDreamBatch",
     "GeneratedData",
     "LatentDataset",

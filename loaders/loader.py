@@ -5,13 +5,14 @@ from __future__ import annotations
 import logging
 import os
 from collections import Counter
-from typing import Any, Iterator, Mapping, Sequence, Union
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence, Union
 
 import torch
 
 from loaders import checks
 from loaders.devices.select import select_device
 from loaders.engine.assemble import Recipe, assemble
+from loaders.engine.budget import ErrorBudget
 from loaders.engine.cpus import default_workers
 from loaders.engine.cursor import Cursor, Resumable
 from loaders.engine.feed import Feed
@@ -19,13 +20,15 @@ from loaders.engine.files import FileProducer
 from loaders.engine.ranks import given_ranks
 from loaders.errors import SettingError
 from loaders.images.crop import Crop, Size
+from loaders.images.decoding import Decoding
 from loaders.images.format import UNIT_RANGE, PixelFormat
 from loaders.images.transform import Transform, warn_of_global_draws
 from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.plan.split import Split
 from loaders.sources.captions import Captions
-from loaders.sources.index import Skipped, summarize
+from loaders.sources.index import Skipped
+from loaders.sources.reasons import summarize
 from loaders.sources.source import Source
 from loaders.sources.synthetic import RandomData
 from loaders.tokenizers.encoder import text_encoders
@@ -33,6 +36,12 @@ from loaders.tokenizers.encoder import text_encoders
 log = logging.getLogger("loaders")
 
 _OneSource = Union[str, "os.PathLike[str]", Source]
+
+
+class SourceSummary(NamedTuple):
+    layout: str
+    samples: int
+    notes: tuple[str, ...]
 
 
 class Loader(Resumable):
@@ -54,6 +63,8 @@ class Loader(Resumable):
         value_range: tuple[float, float] = UNIT_RANGE,
         crop: Crop = Crop(),
         transform: Transform | None = None,
+        decoding: Decoding = Decoding(),
+        errors: ErrorBudget = ErrorBudget(),
         tokenizer: Any = None,
         text_len: int | Mapping[str, int] = 77,
         captions: Captions | None = None,
@@ -66,6 +77,8 @@ class Loader(Resumable):
         world_size: int | None = None,
     ) -> None:
         checks.instance("crop", crop, Crop)
+        checks.instance("decoding", decoding, Decoding)
+        checks.instance("errors", errors, ErrorBudget)
         for name, value, kind in (("captions", captions, Captions), ("packs", packs, Packs), ("split", split, Split)):
             if value is not None:
                 checks.instance(name, value, kind)
@@ -81,7 +94,21 @@ class Loader(Resumable):
         self._unchecked_transform = transform is not None
 
         encoders = text_encoders(tokenizer, text_len)
-        recipe = Recipe(size, pixels, bucketing, packs, split, crop, transform, captions, encoders, text_len, workers)
+        recipe = Recipe(
+            size,
+            pixels,
+            bucketing,
+            packs,
+            split,
+            crop,
+            transform,
+            decoding,
+            errors,
+            captions,
+            encoders,
+            text_len,
+            workers,
+        )
         producer, self._skipped = assemble(source, recipe)
         feed = Feed(producer, batch_size, bool(shuffle), bool(drop_last), workers, ranks)
         self._cursor = Cursor(self._device.adapt(feed), seed)
@@ -100,6 +127,13 @@ class Loader(Resumable):
     def sampler(self) -> Resumable:
         """For trainers that call `loader.sampler.set_epoch`."""
         return self
+
+    @property
+    def sources(self) -> list[SourceSummary]:
+        """For each source: its layout, its usable samples, and what was inferred about it."""
+        producer = self._cursor.feed.producer
+        indexes = producer.catalog.indexes if isinstance(producer, FileProducer) else ()
+        return [SourceSummary(index.layout, len(index) - len(index.unusable), index.notes) for index in indexes]
 
     @property
     def buckets(self) -> dict[tuple[int, ...], int]:

@@ -12,6 +12,8 @@ import numpy as np
 import torch
 from PIL import Image
 
+from loaders import Captions, Decoding, Loader, Source
+from loaders.images.decode import decode_region, whole_picture
 from loaders.tokenizers import SimpleTokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -90,6 +92,27 @@ def channels_last(image):
 
 def valid_rows(steps):
     return [row for step in steps for row in step if row["valid"]]
+
+
+def decode_upright(data, decoding=Decoding()):
+    region = decode_region(data, whole_picture, None, decoding)
+    return region.finish(region.pixels)
+
+
+def exif(orientation):
+    tags = Image.Exif()
+    tags[0x0112] = orientation
+    return tags.tobytes()
+
+
+def samples_of(source, **settings):
+    """One epoch's (key, caption), in order."""
+    loader = Loader(source, 8, **{"image_size": 4, "shuffle": False, **settings})
+    return [(row["key"], row["caption"]) for row in valid_rows(epochs(loader))]
+
+
+def open_folder(folder):
+    return Source(folder).open(Captions())
 
 
 def psnr(a, b):

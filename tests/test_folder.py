@@ -5,8 +5,7 @@ import pytest
 from loaders import Captions, Loader
 from loaders.errors import DamagedContent, DatasetError
 from loaders.sources.captions import MAX_CAPTION_BYTES, CaptionReader
-from loaders.sources.folder import open_folder
-from tests.helpers import encoded, picture, write_files
+from tests.helpers import encoded, open_folder, picture, write_files
 
 BESIDE = {
     "a.b.jpg": "a.b.txt",
@@ -47,7 +46,7 @@ def test_links_are_followed_survived_and_reported(tmp_path, caplog):
     os.mkfifo(root / "pipe.jpg")
     index = open_folder(root)
     assert list(index.keys) == ["b.jpg", "d/a.jpg"]
-    assert [path for path, _ in index.skipped] == [".git", "e.jpg", "loop/", "pipe.jpg"]
+    assert [path for path, _ in index.skipped] == [".git/", "e.jpg", "loop/", "pipe.jpg"]
     assert "broken link, such as 'e.jpg'" in caplog.text
 
 

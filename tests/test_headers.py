@@ -3,21 +3,12 @@ import struct
 import zlib
 
 import pytest
-from PIL import Image
 
 from loaders import Loader
 from loaders.engine import survey
-from loaders.errors import DamagedContent
 from loaders.images import header
-from loaders.images.decode import decode_upright
 from loaders.storage.headers import load_headers
-from tests.helpers import DATA, encoded, picture, write_files, write_shapes
-
-
-def exif(orientation):
-    tags = Image.Exif()
-    tags[0x0112] = orientation
-    return tags
+from tests.helpers import DATA, decode_upright, encoded, exif, picture, write_files, write_shapes
 
 
 def size_of(tmp_path, data):
@@ -32,7 +23,7 @@ def test_sizes_are_upright(tmp_path, kind, orientation):
 
 
 def test_a_png_whose_exif_follows_its_pixels(tmp_path):
-    png, chunk = encoded(picture(640, 320, grain=1), "PNG"), b"eXIf" + exif(6).tobytes()[6:]
+    png, chunk = encoded(picture(640, 320, grain=1), "PNG"), b"eXIf" + exif(6)[6:]
     data = png[:-12] + struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) + png[-12:]
     assert size_of(tmp_path, data) == decode_upright(data).shape[:2] == (640, 320)
 
@@ -49,8 +40,8 @@ def test_a_claim_over_the_pixel_limit_is_refused(tmp_path):
     jpeg = bytearray(encoded(picture(8, 8)))
     at = jpeg.index(b"\xff\xc0") + 5
     jpeg[at : at + 4] = b"\xff" * 4
-    with pytest.raises(DamagedContent, match="the limit is"):
-        size_of(tmp_path, bytes(jpeg))
+    loader = Loader(write_files(write_shapes(tmp_path, [(8, 8)] * 2), {"001.jpg": bytes(jpeg)}), 1, buckets=True)
+    assert "claims 65535 x 65535 pixels; the limit is" in dict(loader.skipped)["001.jpg"]
 
 
 @pytest.fixture

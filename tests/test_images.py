@@ -9,28 +9,22 @@ from hypothesis import strategies as st
 from PIL import Image, ImageFile, ImageOps
 from torchvision.transforms import RandomResizedCrop
 
-from loaders import Crop
+from loaders import Crop, Decoding
 from loaders.errors import DamagedContent
 from loaders.images.crop import Box, Size
-from loaders.images.decode import decode_region, decode_upright
+from loaders.images.decode import decode_region
 from loaders.images.resize import resize_region
-from tests.helpers import encoded, picture, psnr
+from tests.helpers import decode_upright, encoded, exif, picture, psnr
 
 
 def ours(data, size, box):
-    return resize_region(decode_region(data, lambda _: box, size), size)
+    return resize_region(decode_region(data, lambda _: box, size, Decoding(srgb=False)), size)
 
 
 def pillows(data, size, box):
     image = ImageOps.exif_transpose(Image.open(io.BytesIO(data))).convert("RGB")
     corners = (box.left, box.top, box.left + box.width, box.top + box.height)
     return image.crop(corners).resize(size[::-1], Image.Resampling.BILINEAR)
-
-
-def exif(orientation):
-    tags = Image.Exif()
-    tags[0x0112] = orientation
-    return tags.tobytes()
 
 
 @given(st.data(), st.sampled_from(["JPEG", "PNG"]))

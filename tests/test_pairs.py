@@ -6,7 +6,18 @@ from PIL import Image
 
 from loaders import Captions, Crop, Loader, Packs, Source
 from loaders.errors import DatasetError, SettingError
-from tests.helpers import channels_last, encoded, epochs, json_lines, picture, psnr, ruler, valid_rows, write_files
+from tests.helpers import (
+    channels_last,
+    encoded,
+    epochs,
+    json_lines,
+    picture,
+    psnr,
+    ruler,
+    samples_of,
+    valid_rows,
+    write_files,
+)
 
 JPEG = encoded(picture(16, 16))
 RANDOM = Crop(scale=(0.2, 0.9), ratio=(0.8, 1.25), flip=0.5)
@@ -18,11 +29,6 @@ def png(image):
 
 def manifest(folder, text, **options):
     return Source(write_files(folder, {"a.jpg": JPEG, "sub/b.jpg": JPEG, "set.jsonl": text}) / "set.jsonl", **options)
-
-
-def pairs(source, **settings):
-    loader = Loader(source, 8, image_size=4, shuffle=False, **settings)
-    return [(row["key"], row["caption"]) for row in valid_rows(epochs(loader))]
 
 
 @pytest.mark.parametrize("from_manifest", [False, True])
@@ -91,7 +97,7 @@ def test_parallel_folders_account_for_every_file(tmp_path):
     }
     write_files(tmp_path, {name: name if name.endswith("txt") else JPEG for name in [*used, *unused]})
     source = Source(tmp_path, images=["a", "b"], text="t/")
-    assert pairs(source) == [("a/x/1.jpg", "t/x/1.txt")] and dict(Loader(source, 1).skipped) == unused
+    assert samples_of(source) == [("a/x/1.jpg", "t/x/1.txt")] and dict(Loader(source, 1).skipped) == unused
 
 
 def test_parallel_folders_with_nothing_usable(tmp_path):
@@ -119,7 +125,7 @@ CLEAN = json_lines({"image": "sub/b.jpg", "text": "it’s NA"}, {"image": "a.jpg
 )
 def test_manifests_read_as_the_clean_file(tmp_path, text):
     source = manifest(tmp_path, text, captions=Captions("all"))
-    assert pairs(source) == [("sub/b.jpg", "it’s NA"), ("a.jpg", "007 null")]
+    assert samples_of(source) == [("sub/b.jpg", "it’s NA"), ("a.jpg", "007 null")]
 
 
 def test_a_manifests_caption_stays_whole_and_its_list_gives_variants(tmp_path):
@@ -130,15 +136,15 @@ def test_a_manifests_caption_stays_whole_and_its_list_gives_variants(tmp_path):
 
 def test_paths_may_be_absolute_or_start_elsewhere(tmp_path):
     text = json_lines({"image": "b.jpg", "text": "b"}, {"image": f"{tmp_path}/a.jpg", "text": "a"})
-    assert pairs(manifest(tmp_path, text, root=tmp_path / "sub")) == [("b.jpg", "b"), (f"{tmp_path}/a.jpg", "a")]
+    assert samples_of(manifest(tmp_path, text, root=tmp_path / "sub")) == [("b.jpg", "b"), (f"{tmp_path}/a.jpg", "a")]
 
 
 def test_unusable_records_are_reported_and_keep_their_numbers(tmp_path):
     records = [{"image": "gone.jpg", "text": "x"}, {"image": "a.jpg", "text": []}, {"text": "x"}]
     source = manifest(tmp_path, json_lines(*records, {"image": "sub/b.jpg", "text": "b"}))
-    assert pairs(source) == pairs(source, packs=Packs([[0, 3]])) == [("sub/b.jpg", "b")]
+    assert samples_of(source) == samples_of(source, packs=Packs([[0, 3]])) == [("sub/b.jpg", "b")]
     assert [path for path, _ in Loader(source, 1).skipped] == ["gone.jpg", "a.jpg", f"{tmp_path}/set.jsonl, line 3"]
-    assert pairs(source, captions=Captions(missing="empty")) == [("a.jpg", ""), ("sub/b.jpg", "b")]
+    assert samples_of(source, captions=Captions(missing="empty")) == [("a.jpg", ""), ("sub/b.jpg", "b")]
 
 
 @pytest.mark.parametrize(
@@ -146,9 +152,9 @@ def test_unusable_records_are_reported_and_keep_their_numbers(tmp_path):
     [
         (CLEAN + '\n{"image": ', {}, "set.jsonl, line 4: not valid JSON"),
         (CLEAN + "[1]", {}, "line 3: .*each line must be one"),
-        (CLEAN + '{"a":' * 100_000, {}, "line 3: cannot be read"),
+        (CLEAN + '{"a":' * 100_000, {}, "line 3: nested deeper"),
         (CLEAN.replace('"it’s NA"', "7"), {}, "line 1: a caption must be a string or a list"),
-        (CLEAN.replace('"a.jpg"', '"a\\u0000"'), {}, "line 2: 'image' must be a file's path"),
+        (CLEAN.replace('"a.jpg"', '"a\\u0000"'), {}, "line 2: 'image' must be one file's path"),
         (CLEAN, {"images": "imag"}, r"no column 'imag'.* \['image', 'text'\]; did you mean 'image'"),
         (CLEAN.replace("image", "photo"), {}, "usual name for images"),
         (CLEAN.replace("text", "words"), {}, "usual name for captions"),

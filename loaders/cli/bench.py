@@ -34,7 +34,7 @@ class _Backend(NamedTuple):
 def main(arguments: Sequence[str]) -> None:
     parser = flags.Parser(
         prog="loaders",
-        usage="%(prog)s [flags]\n       %(prog)s train-tokenizer [flags]",
+        usage="%(prog)s [flags]\n       %(prog)s check DATASET [flags]\n       %(prog)s train-tokenizer [flags]",
         description="Loads text-image batches for a device and reports how fast they arrive. No model runs.",
     )
     parser.add_argument("--config", help=f"a YAML file or a preset ({', '.join(preset_names())}); flags beat it")
@@ -85,6 +85,7 @@ def _run(settings: dict[str, Any]) -> dict[str, Any]:
         "note": backend.note,
         "data": data,
         "input_folder": folder,
+        "layout": loader.dataset.layout,
         "dataset_size": len(loader.dataset),
         "workers": settings["dataloader_workers"],
         "setup_seconds": setup_seconds,

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import argparse
+from functools import partial
 from typing import Any, Callable, NamedTuple, NoReturn, Sequence
 
-from loaders.checks import one_of, suggestion, whole_number
+from loaders.checks import number, one_of, suggestion, whole_number
+from loaders.engine.budget import ErrorBudget
 from loaders.errors import SettingError
+from loaders.sources.layouts.detect import LAYOUTS
 
 _BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True),
@@ -38,13 +41,22 @@ def at_least(minimum: int) -> Parse:
     return lambda name, text: whole_number(name, int(text) if text.isdecimal() else text, minimum)
 
 
+def share(name: str, text: str) -> float:
+    try:
+        return number(name, float(text), 0, 1)
+    except ValueError:
+        raise SettingError(f"{name} must be a number from 0 to 1, not {text!r}") from None
+
+
 def _device(name: str, text: str) -> str:
     return one_of(name, text.lower(), ("ipu", "cuda", "cpu", "auto"))
 
 
 SETTINGS = {
     "device": Setting(_device, "auto", "ipu, cuda, cpu, or auto: the first of these that is present"),
-    "input_folder": Setting(path, None, "images with caption files (default: a demo set)"),
+    "input_folder": Setting(path, None, "a dataset: a folder or a manifest (default: a demo set)"),
+    "layout": Setting(partial(one_of, choices=LAYOUTS), None, f"{', '.join(LAYOUTS)} (default: detected)"),
+    "error_budget": Setting(share, ErrorBudget.share, "stop once more than this share of the samples is damaged"),
     "generated_data": Setting(boolean, False, "random samples, made on the host and delivered at every step"),
     "synthetic_data": Setting(boolean, False, "one batch handed out again and again: no host work per step"),
     "batch_size": Setting(at_least(1), 32, "samples a step; on an IPU, the micro-batch"),
@@ -81,7 +93,7 @@ class Parser(argparse.ArgumentParser):
     def parse_all(self, arguments: Sequence[str]) -> argparse.Namespace:
         parsed, unknown = self.parse_known_args(arguments)
         if unknown:
-            known = [*map(flag, vars(parsed)), "train-tokenizer"]
+            known = [*map(flag, vars(parsed)), "check", "train-tokenizer"]
             self.error(f"unknown argument {unknown[0]!r}{suggestion(unknown[0].partition('=')[0], known)}")
         return parsed
 

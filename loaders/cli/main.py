@@ -5,12 +5,18 @@ from __future__ import annotations
 import io
 import logging
 import sys
-from typing import Sequence
+from typing import Callable, Sequence
 
 from loaders.cli import bench, train_tokenizer
+from loaders.cli.check import command as check
+from loaders.cli.terminal import PrintableFormatter, printable
 from loaders.errors import LoaderError
 
-_COMMANDS = {"bench": bench.main, "train-tokenizer": train_tokenizer.main}
+_COMMANDS: dict[str, Callable[[Sequence[str]], int | None]] = {
+    "bench": bench.main,
+    "check": check.main,
+    "train-tokenizer": train_tokenizer.main,
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -18,12 +24,13 @@ def main(argv: Sequence[str] | None = None) -> int:
     command = arguments.pop(0) if arguments and arguments[0] in _COMMANDS else "bench"
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path need not fit the terminal's encoding
-    logging.basicConfig(format="warning: %(message)s", level=logging.WARNING)
+    handler = logging.StreamHandler()
+    handler.setFormatter(PrintableFormatter())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING)
     try:
-        _COMMANDS[command](arguments)
+        return _COMMANDS[command](arguments) or 0
     except (LoaderError, MemoryError) as error:
-        print(f"error: {str(error) or 'out of memory'}", file=sys.stderr)
+        print(f"error: {printable(str(error)) or 'out of memory'}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
-    return 0

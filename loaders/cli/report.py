@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 _DATA = {
-    "folder": "{dataset_size:,} pairs in {input_folder}",
+    "folder": "{dataset_size:,} pairs in {input_folder} ({layout} layout)",
     "demo": "the demo set: {dataset_size:,} simple drawings in {input_folder}",
     "generated": "GENERATED: random samples made on the host; no files were read",
     "synthetic": "SYNTHETIC: one batch repeated; no host work and no transfers",

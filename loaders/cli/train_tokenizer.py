@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 import logging
-import os
 from pathlib import Path
 from typing import Iterator, Sequence
 
 from tqdm import tqdm
 
 from loaders.cli import flags
-from loaders.errors import DamagedContent, SettingError, StorageError
-from loaders.sources.captions import every_caption
+from loaders.cli.output import write_whole
+from loaders.errors import DamagedContent, SettingError
+from loaders.sources.captions import Captions, every_caption
 from loaders.sources.demo import demo_folder
-from loaders.sources.folder import open_folder
 from loaders.sources.index import Index
+from loaders.sources.source import Source
 from loaders.tokenizers.training import train_yttm
 
 log = logging.getLogger("loaders")
@@ -37,12 +37,12 @@ def main(arguments: Sequence[str]) -> None:
         raise SettingError(f"cannot write {output}: the folder {output.parent} does not exist")
 
     folder = demo_folder() if parsed.input_folder is None else flags.path("--input-folder", parsed.input_folder)
-    index = open_folder(folder)
+    index = Source(folder).open(Captions(), sidecar_first=True)
     with tqdm(total=vocab_size, unit="merge", desc="merging", leave=False, disable=None, delay=1) as progress:
         model = train_yttm(_captions(index), vocab_size, progress.update)
     if model.vocab_size < vocab_size:
         log.warning("the captions support only %d of the %d ids asked for", model.vocab_size, vocab_size)
-    _write_whole(output, model.to_text())
+    write_whole(output, model.to_text())
     print(f"wrote {output}: {model.vocab_size} ids, from the captions of {len(index):,} images in {index.root}")
 
 
@@ -52,15 +52,3 @@ def _captions(index: Index) -> Iterator[str]:
             log.warning("skipping %s: %s", path, lines)
         else:
             yield from lines
-
-
-def _write_whole(path: Path, text: str) -> None:
-    draft = path.parent / f".{path.name}.{os.getpid()}"
-    try:
-        draft.write_text(text, encoding="ascii")
-        draft.replace(path)
-    except OSError as error:
-        raise StorageError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        if draft.exists():
-            draft.unlink()

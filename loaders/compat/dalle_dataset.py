@@ -15,6 +15,7 @@ from PIL import Image
 from loaders import checks
 from loaders.compat.items import checked_index, draw_below, load_item, seed_of
 from loaders.engine.batch import allocate_fresh
+from loaders.engine.budget import ErrorBudget
 from loaders.engine.files import FileProducer
 from loaders.engine.generated import RandomProducer, RandomText
 from loaders.engine.pictures import Pictures
@@ -26,8 +27,8 @@ from loaders.images.pillow import rgb_pixels
 from loaders.images.transform import Transform, fit_transformed
 from loaders.plan.arrangement import Arrangement
 from loaders.sources.captions import Captions, every_caption
-from loaders.sources.folder import open_folder
 from loaders.sources.index import Catalog, Index
+from loaders.sources.source import Source
 from loaders.sources.synthetic import GeneratedData, RandomData, SyntheticData
 from loaders.tokenizers.encoder import TextEncoder
 
@@ -42,7 +43,7 @@ class TextImageDataset(torch.utils.data.Dataset):
 
     def __init__(
         self,
-        folder: str | os.PathLike[str] | None,
+        folder: str | os.PathLike[str] | Source | None,
         text_len: int = 256,
         image_size: int = 128,
         truncate_captions: bool = False,
@@ -67,7 +68,8 @@ class TextImageDataset(torch.utils.data.Dataset):
         elif folder is None:
             raise SettingError("no input folder was given, and neither generated nor synthetic data was asked for")
         else:
-            self._source = open_folder(folder)
+            source = folder if isinstance(folder, Source) else Source(folder)
+            self._source = source.open(Captions(), sidecar_first=True).flattened()
         producer = self._producer
         if isinstance(producer, FileProducer) and not truncate_captions:
             _check_caption_lengths(producer.catalog.indexes[0], producer.encoders[""])
@@ -95,6 +97,10 @@ class TextImageDataset(torch.utils.data.Dataset):
     def skip_sample(self, ind: int) -> tuple[torch.Tensor, torch.Tensor]:
         return self.random_sample() if self.shuffle else self.sequential_sample(ind)
 
+    @property
+    def layout(self) -> str | None:
+        return self._source.layout if isinstance(self._source, Index) else None
+
     @cached_property
     def keys(self) -> list[str]:
         """Each image's stem, or its relative path where images share a stem."""
@@ -111,11 +117,13 @@ class TextImageDataset(torch.utils.data.Dataset):
     def text_files(self) -> dict[str, Path]:
         return self._files(Index.caption_path)
 
-    def _hand_over(self, synthetic: bool) -> Producer:
+    def _hand_over(self, synthetic: bool, budget: ErrorBudget) -> Producer:
         """For get_data, whose engine then works without this object and would miss later assignments."""
         producer = self._producer
         if synthetic and isinstance(producer, RandomProducer):
             self._producer = dataclasses.replace(producer, source=SyntheticData())
+        elif isinstance(producer, FileProducer):
+            self._producer = dataclasses.replace(producer, budget=budget)
         self._feeds_a_loader = True
         return self._producer
 
@@ -138,7 +146,7 @@ class TextImageDataset(torch.utils.data.Dataset):
             Catalog([self._source]),
             Arrangement.plain(len(self), self._size),
             Pictures({"image": pixels}, crop, transform),
-            [Captions(truncate=self.truncate_captions)],
+            [Captions(truncate=self.truncate_captions).for_index(self._source)],
             {"": text},
             substitute_next=not self.shuffle,
         )

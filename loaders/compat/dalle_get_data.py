@@ -14,10 +14,12 @@ from loaders.compat.torch_loader import TorchDataLoader
 from loaders.devices.cuda import cuda_is_available
 from loaders.devices.ipu.device import IpuDevice, is_options, make_options
 from loaders.devices.select import select_device
+from loaders.engine.budget import ErrorBudget
 from loaders.engine.cpus import default_workers
 from loaders.engine.cursor import Cursor
 from loaders.engine.feed import Feed
 from loaders.errors import SettingError
+from loaders.sources.source import Source
 
 
 def get_data(
@@ -44,8 +46,9 @@ def get_data(
     else:
         device = select_device(name if name != "auto" else "cuda" if cuda_is_available() else "cpu")
 
+    folder = setting("input_folder")
     dataset = TextImageDataset(
-        setting("input_folder"),
+        Source(folder, layout=setting("layout")) if folder and setting("layout") else folder,
         text_len,
         image_size,
         truncate_captions=bool(setting("truncate_captions")),
@@ -55,7 +58,9 @@ def get_data(
         not_real_data=bool(setting("generated_data") or setting("synthetic_data")),
         image_dtype=torch.uint8 if setting("byteio") else torch.float16 if setting("fp16") else torch.float32,
     )
-    producer = dataset._hand_over(synthetic=bool(setting("synthetic_data")))
+    producer = dataset._hand_over(
+        bool(setting("synthetic_data")), ErrorBudget(share=setting("error_budget", ErrorBudget.share))
+    )
     feed = device.adapt(Feed(producer, batch_size, shuffle=bool(train), drop_last=True, workers=workers))
     seed = setting("random_seed", 0)
     if not isinstance(device, IpuDevice):

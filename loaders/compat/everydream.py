@@ -27,9 +27,9 @@ from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.plan.randomness import MAX_SEED
 from loaders.plan.steps import Plan, Position
 from loaders.sources.captions import Captions
-from loaders.sources.everydream import open_everydream
 from loaders.sources.index import Catalog, Index, PathColumn
-from loaders.sources.listing import warn_of_skipped
+from loaders.sources.reasons import warn_of_skipped
+from loaders.sources.source import Source
 
 __all__ = ["DataLoaderMultiAspect", "EveryDreamBatch", "ImageTrainItem", "get_aspect_buckets"]
 
@@ -157,18 +157,17 @@ class DataLoaderMultiAspect:
 
 def _bucketed(folder: str | os.PathLike[str], resolution: int, repeats: Fraction) -> tuple[Index, Arrangement]:
     shapes = [Size(height, width) for width, height in get_aspect_buckets(resolution)]
-    index, factors = open_everydream(folder)
+    index = Source(folder, layout="everydream").open(Captions())
+    assert index.repeats is not None
     rows, sizes, skipped = survey_images(index, index.usable(), default_workers())
     if not len(rows):
         raise DatasetError(f"no image in {index.root} can be used. {skipped[0].path}: {skipped[0].reason}")
     warn_of_skipped(index.root, len(rows), skipped)
     aspects, bucket_aspects = (np.array([width / height for height, width in each]) for each in (sizes, shapes))
     nearest = np.abs(aspects[:, None] - bucket_aspects).argmin(axis=1)
-    groups = {factor: group for group, factor in enumerate(sorted(set(factors)))}
-    sample_groups = np.array([groups[factors[row]] for row in rows.tolist()])
-    return index, Arrangement(
-        sort_into_buckets(rows, nearest, shapes, sample_groups, [repeats * each for each in groups])
-    )
+    factors, groups = np.unique(index.repeats[rows], return_inverse=True)
+    group_repeats = [repeats * Fraction(str(factor)) for factor in factors.tolist()]
+    return index, Arrangement(sort_into_buckets(rows, nearest, shapes, groups, group_repeats))
 
 
 def _producer(index: Index, arrangement: Arrangement, crop: EveryDreamCrop, captions: Captions) -> FileProducer:

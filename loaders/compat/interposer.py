@@ -14,8 +14,9 @@ from loaders.engine.latents import LatentStore
 from loaders.engine.survey import survey_latents
 from loaders.errors import DamagedContent, DatasetError, SettingError
 from loaders.sources.index import Index
+from loaders.sources.layouts.parallel import open_parallel
 from loaders.sources.listing import LATENT_EXTENSIONS
-from loaders.sources.parallel import open_parallel
+from loaders.sources.reasons import warn_of_skipped
 
 __all__ = ["LatentDataset", "Shard"]
 
@@ -61,6 +62,7 @@ class LatentDataset(torch.utils.data.Dataset):
         self.specs, self.res, self.root = specs, res, root
         folders = {spec: f"{spec}_{res}px" for spec in specs}
         self._index = open_parallel(root, folders, LATENT_EXTENSIONS, keep_uncaptioned=True, recursive=False)
+        warn_of_skipped(self._index.root, len(self._index), self._index.skipped)
         self._store = LatentStore()
         _check_headers(self._index)
         if preload:

@@ -18,8 +18,10 @@ from loaders.images.crop import Crop, Size
 from loaders.plan.arrangement import Arrangement
 from loaders.sources.captions import Captions
 from loaders.sources.index import Catalog
-from loaders.sources.manifest import existence_test, open_manifest, path_column
-from loaders.sources.table import Table
+from loaders.sources.layouts.manifest import existence_test, index_records, path_column
+from loaders.sources.reasons import warn_of_skipped
+from loaders.sources.tables.read import read_json_lines
+from loaders.sources.tables.table import Table
 from loaders.tokenizers.encoder import text_encoders
 
 __all__ = ["collate_fn", "make_train_dataset"]
@@ -42,10 +44,11 @@ def make_train_dataset(args: Any, tokenizer: Sequence[Any], accelerator: Any = N
     size = Size(*[whole_number(side, read_setting(args, side, 512)) for side in ("height", "width")])
     lengths = {"token_ids_clip": 77, "token_ids_t5": read_setting(args, "max_sequence_length", 512)}
     encoders = text_encoders(dict(zip(lengths, tokenizer)), lengths)
-    table = Table(required_setting(args, "train_data_dir"))
+    table = read_json_lines(required_setting(args, "train_data_dir"))
     caption, source, target = _columns(args, table)
     images = {"pixel_values": target, "cond_pixel_values": source}
-    index = open_manifest(table, images, caption, _root(table, target), keep_blank=True)
+    index = index_records(table, images, caption, _root(table, target), keep_blank=True)
+    warn_of_skipped(table.path, len(index.usable()), index.skipped)
     pictures = Pictures(dict.fromkeys(images, SIGNED_FLOATS), Crop(stretch=True))
     arrangement = Arrangement.plain(len(index), size)
     return _Pairs(FileProducer(Catalog([index]), arrangement, pictures, [Captions(missing="empty")], encoders))

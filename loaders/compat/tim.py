@@ -25,10 +25,12 @@ from loaders.images.transform import fit_transformed
 from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.sources.captions import Captions
 from loaders.sources.index import Catalog
+from loaders.sources.layouts.manifest import index_records
 from loaders.sources.listing import existing_folder
-from loaders.sources.manifest import open_manifest
 from loaders.sources.pack_list import read_pack_list
-from loaders.sources.table import Table
+from loaders.sources.reasons import warn_of_skipped
+from loaders.sources.tables.read import read_json_lines
+from loaders.sources.tables.table import Table
 
 __all__ = [
     "T2IDatasetMS",
@@ -52,9 +54,10 @@ class T2IDatasetMS(torch.utils.data.Dataset):
         self, root_dir: str | os.PathLike[str], packed_json: str | os.PathLike[str], jsonl_dir: str | os.PathLike[str]
     ) -> None:
         self.root_dir = root_dir
-        table = Table(jsonl_dir)
+        table = read_json_lines(jsonl_dir)
         sizes = [_bucket_size(cell, table, record) for record, cell in enumerate(table.column("bucket"))]
-        index = open_manifest(table, {"image": "image_file"}, "captions", existing_folder(root_dir), keep_blank=True)
+        index = index_records(table, {"image": "image_file"}, "captions", existing_folder(root_dir), keep_blank=True)
+        warn_of_skipped(table.path, len(index.usable()), index.skipped)
         self.packed_dataset = read_pack_list(packed_json, index)
         for batch, records in enumerate(self.packed_dataset):
             for record in records:

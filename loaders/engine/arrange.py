@@ -14,13 +14,14 @@ from loaders.checks import non_defaults
 from loaders.engine.survey import Survey, survey_images, survey_latents
 from loaders.errors import DatasetError, SettingError
 from loaders.images.crop import Size
+from loaders.images.decoding import Decoding
 from loaders.plan.arrangement import Arrangement, Bucket, PackList, sort_into_buckets
 from loaders.plan.buckets import Buckets, misfit
 from loaders.plan.packs import Packs
 from loaders.plan.split import Split
-from loaders.sources.index import Catalog, Index, Skipped, summarize
-from loaders.sources.listing import warn_of_skipped
+from loaders.sources.index import Catalog, Index, Skipped
 from loaders.sources.pack_list import read_pack_list
+from loaders.sources.reasons import summarize, warn_of_skipped
 from loaders.sources.source import Source
 
 log = logging.getLogger("loaders")
@@ -44,6 +45,7 @@ class Arranger:
     buckets: Buckets | None
     packs: Packs | None
     split: Split | None
+    decoding: Decoding
     workers: int
 
     def __post_init__(self) -> None:
@@ -94,7 +96,7 @@ class Arranger:
     def _survey(self, index: Index, rows: np.ndarray) -> Survey:
         if self._holds_latents:
             return survey_latents(index, rows, self.workers)
-        return survey_images(index, rows, self.workers) if self.buckets else Survey(rows, [], [])
+        return survey_images(index, rows, self.workers, self.decoding) if self.buckets else Survey(rows, [], [])
 
     def _assign(self, found: list[Any], count: int) -> _Placed:
         """Units are places in `found`, the surveyed shapes."""
@@ -109,21 +111,32 @@ class Arranger:
     def _numbered(self, shapes: list[Any]) -> np.ndarray:
         return np.array([self._shape_numbers.setdefault(shape, len(self._shape_numbers)) for shape in shapes], np.int64)
 
-    def _mixed(self, placed: list[_Placed]) -> Sequence[Bucket]:
+    def _mixed(self, placed: list[_Placed], per_sample: bool = True) -> Sequence[Bucket]:
         counts = [len(part.units) for part in placed]
         if not any(counts):
             raise DatasetError(f"no sample of any source falls in {self.split}")
-        repeats = [Fraction(str(source.repeats)) for source in self.sources]
+        groups, totals = [], []
+        own_repeats: list[list[Fraction]] = []
+        for source, (index, part) in enumerate(zip(self.catalog.indexes, placed)):
+            factors = np.ones(len(part.units))
+            if per_sample and index.repeats is not None:
+                factors = index.repeats[part.units - self.catalog.starts[source]]
+            values, numbers, sizes = np.unique(factors, return_inverse=True, return_counts=True)
+            groups.append(numbers + sum(map(len, own_repeats)))
+            own_repeats.append([Fraction(str(value)) for value in values.tolist()])
+            totals.append(sum(factor * size for factor, size in zip(own_repeats[-1], sizes.tolist())))
+        scales = [Fraction(str(source.repeats)) for source in self.sources]
         if self.sources[0].weight:
             weights = [Fraction(str(source.weight)) * bool(count) for source, count in zip(self.sources, counts)]
-            repeats = [sum(counts) * weight / sum(weights) / max(1, count) for weight, count in zip(weights, counts)]
+            scales = [sum(totals) * weight / sum(weights) / (total or 1) for weight, total in zip(weights, totals)]
+        repeats = [scale * factor for scale, own in zip(scales, own_repeats) for factor in own]
         for source, count in enumerate(counts):
             if not count:
                 log.warning("no sample of %s falls in %s", self._name(source), self.split)
         units, shape_numbers = (np.concatenate(column) for column in zip(*placed))
         shapes = sorted(self._shape_numbers)  # so that buckets' order does not depend on which file came first
         ranks = np.argsort([self._shape_numbers[shape] for shape in shapes])
-        return sort_into_buckets(units, ranks[shape_numbers], shapes, np.repeat(range(len(placed)), counts), repeats)
+        return sort_into_buckets(units, ranks[shape_numbers], shapes, np.concatenate(groups), repeats)
 
     def _listed(self, batches: Any) -> tuple[Sequence[Bucket], PackList]:
         several_sizes = self.buckets and len(self.buckets.resolutions or ()) > 1
@@ -150,7 +163,7 @@ class Arranger:
         # Substitutes are samples, not packs.
         return [
             dataclasses.replace(bucket, samples=np.unique(np.concatenate([pack_list[n] for n in bucket.samples])))
-            for bucket in self._mixed([placed])
+            for bucket in self._mixed([placed], per_sample=False)
         ], pack_list
 
     def _pack_shape(self, index: Index, pack: list[int], shapes: dict[int, Any]) -> Any:

@@ -12,6 +12,7 @@ import torch
 from loaders.checks import whole_number
 from loaders.engine.arrange import Arranger
 from loaders.engine.batch import RESERVED_NAMES
+from loaders.engine.budget import ErrorBudget
 from loaders.engine.content import Content
 from loaders.engine.files import FileProducer
 from loaders.engine.generated import RandomProducer, RandomText
@@ -20,6 +21,7 @@ from loaders.engine.pictures import Pictures
 from loaders.engine.producer import Producer
 from loaders.errors import SettingError
 from loaders.images.crop import Crop, Size
+from loaders.images.decoding import Decoding
 from loaders.images.format import UNIT_RANGE, PixelFormat
 from loaders.images.transform import Transform
 from loaders.plan.arrangement import Arrangement
@@ -28,6 +30,7 @@ from loaders.plan.packs import Packs
 from loaders.plan.split import Split
 from loaders.sources.captions import Captions
 from loaders.sources.index import Catalog, Skipped
+from loaders.sources.reasons import FAULTS, kind_of
 from loaders.sources.source import Source
 from loaders.sources.synthetic import RandomData
 from loaders.tokenizers.encoder import TextEncoder
@@ -44,6 +47,8 @@ class Recipe:
     split: Split | None
     crop: Crop
     transform: Transform | None
+    decoding: Decoding
+    errors: ErrorBudget
     captions: Captions | None
     encoders: Mapping[str, TextEncoder]
     text_len: Any
@@ -56,7 +61,8 @@ def assemble(source: Any, recipe: Recipe) -> tuple[Producer, list[Skipped]]:
         return _random_producer(source, recipe), []
     sources = _sources(source)
     holds_latents = sources[0].latents is not None
-    content = _latents(sources[0], recipe) if holds_latents else _pictures(sources[0], recipe)
+    build_content = _latents if holds_latents else _pictures
+    build_content(sources[0].kinds, recipe)
     # Latents often come without text, unless the user has said where it is or what to do with it.
     wants_text = [not holds_latents or bool(each.text or recipe.encoders) for each in sources]
     rules = [
@@ -64,7 +70,16 @@ def assemble(source: Any, recipe: Recipe) -> tuple[Producer, list[Skipped]]:
         for each, wanted in zip(sources, wants_text)
     ]
     catalog = Catalog([each.open(captions) for each, captions in zip(sources, rules)])
-    arranger = Arranger(sources, catalog, recipe.size, recipe.buckets, recipe.packs, recipe.split, recipe.workers)
+    rules = [captions.for_index(index) for captions, index in zip(rules, catalog.indexes)]
+    # A layout may have found more images in a sample than were named.
+    kinds = [
+        {name: each.kinds.get(name, "image") for name in index.files} for each, index in zip(sources, catalog.indexes)
+    ]
+    _check_entries(sources, kinds)
+    content = build_content(kinds[0], recipe)
+    arranger = Arranger(
+        sources, catalog, recipe.size, recipe.buckets, recipe.packs, recipe.split, recipe.decoding, recipe.workers
+    )
     arrangement = arranger.arrange()
     if isinstance(content, Latents):
         _preload(content, sources, catalog, arrangement, recipe.workers)
@@ -73,7 +88,12 @@ def assemble(source: Any, recipe: Recipe) -> tuple[Producer, list[Skipped]]:
         for number, index in enumerate(catalog.indexes)
         for path, reason in index.skipped
     ]
-    return FileProducer(catalog, arrangement, content, rules, recipe.encoders, details=True), skipped + arranger.skipped
+    skipped += arranger.skipped
+    faults = {path: f"{path}: {reason}" for path, reason in skipped if kind_of(reason) in FAULTS}
+    recipe.errors.enforce(faults, len(faults), max(len(faults), catalog.starts[-1]))
+    return FileProducer(
+        catalog, arrangement, content, rules, recipe.encoders, details=True, budget=recipe.errors
+    ), skipped
 
 
 def _sources(source: Any) -> list[Source]:
@@ -83,31 +103,38 @@ def _sources(source: Any) -> list[Source]:
         raise SettingError("the list of sources is empty")
     if len({each.weight is None for each in sources}) > 1:
         raise SettingError("give every source a weight, or none of them")
-    for each in sources:
-        if list(each.kinds.items()) != list(sources[0].kinds.items()):
+    _check_entries(sources, [each.kinds for each in sources])
+    return sources
+
+
+def _check_entries(sources: list[Source], kinds: list[dict[str, str]]) -> None:
+    for source, own_kinds in zip(sources, kinds):
+        if list(own_kinds.items()) != list(kinds[0].items()):
             raise SettingError(
-                f"mixed sources must give the same entries, but {sources[0].path} gives {sources[0].kinds} "
-                f"and {each.path} gives {each.kinds}"
+                f"mixed sources must give the same entries, but {sources[0].path} gives {kinds[0]} "
+                f"and {source.path} gives {own_kinds}"
             )
-    for name in sources[0].kinds:
+    for name in kinds[0]:
         if name in RESERVED_NAMES:
             raise SettingError(
                 f"batches already have an entry {name!r}; choose another name with a dict of name -> place"
             )
-    return sources
 
 
-def _pictures(source: Source, recipe: Recipe) -> Content:
-    if recipe.transform is not None and len(source.kinds) > 1:
+def _pictures(kinds: Mapping[str, str], recipe: Recipe) -> Content:
+    if recipe.transform is not None and len(kinds) > 1:
         raise SettingError("a transform takes one image, so a sample's others would not line up with it; use Crop")
     masks = recipe.pixels.for_masks()
-    formats = {name: masks if kind == "mask" else recipe.pixels for name, kind in source.kinds.items()}
-    return Pictures(formats, recipe.crop, recipe.transform, recipe.buckets is None or recipe.buckets.enlarge)
+    formats = {name: masks if kind == "mask" else recipe.pixels for name, kind in kinds.items()}
+    return Pictures(
+        formats, recipe.crop, recipe.transform, recipe.buckets is None or recipe.buckets.enlarge, recipe.decoding
+    )
 
 
-def _latents(source: Source, recipe: Recipe) -> Content:
+def _latents(kinds: Mapping[str, str], recipe: Recipe) -> Content:
     for_pixels = {
         "crop": recipe.crop != Crop(),
+        "decoding": recipe.decoding != Decoding(),
         "transform": recipe.transform is not None,
         "value_range": recipe.pixels.value_range != UNIT_RANGE,
         'dtype="uint8"': recipe.pixels.dtype == torch.uint8,
@@ -116,7 +143,7 @@ def _latents(source: Source, recipe: Recipe) -> Content:
     for name, given in for_pixels.items():
         if given:
             raise SettingError(f"latents are delivered as they were encoded, so {name} cannot apply to them")
-    return Latents(list(source.kinds), recipe.pixels.dtype)
+    return Latents(list(kinds), recipe.pixels.dtype)
 
 
 def _preload(content: Latents, sources: list[Source], catalog: Catalog, arrangement: Arrangement, workers: int) -> None:

@@ -49,6 +49,7 @@ class Batch:
     captions: list[str] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)
     stats: Stats = field(default_factory=Stats)
+    damage: dict[int, dict[str, str]] = field(default_factory=dict)  # row -> the samples that it passed over, and why
 
     @property
     def nbytes(self) -> int:
@@ -56,7 +57,7 @@ class Batch:
 
     def map_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
         tensors = {name: change(tensor) for name, tensor in self.tensors.items()}
-        return Batch(tensors, self.captions, self.keys, self.stats)
+        return Batch(tensors, self.captions, self.keys, self.stats, self.damage)
 
     def as_dict(self) -> dict[str, Any]:
         entries: dict[str, Any] = {"caption": self.captions, "key": self.keys}

@@ -9,9 +9,10 @@ from loaders.engine.batch import Batch, Entry, EntryName
 from loaders.engine.stats import Stats
 from loaders.images.format import PixelFormat
 from loaders.plan.steps import Slots
+from loaders.sources.index import Index
 
-# (row, each entry's file, stats). It raises DamagedContent with the file's name in the message.
-WriteRow = Callable[[int, Mapping[str, str], Stats], None]
+# (row, the sample's index, its place there, stats). It raises DamagedContent with the file's name in the message.
+WriteRow = Callable[[int, Index, int, Stats], None]
 
 
 class Content(abc.ABC):

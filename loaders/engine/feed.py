@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any, Generator, Iterable, Iterator
 
@@ -51,4 +52,6 @@ class Feed:
         return (step.part(*ranks) for step in self.plan.steps(start))
 
     def fill(self, groups: Iterable[Slots], allocate: Allocate | None = None) -> Generator[Batch, None, None]:
-        return fill_batches(self.producer, groups, self.workers, allocate or RecyclingAllocator())
+        batches = fill_batches(self.producer, groups, self.workers, allocate or RecyclingAllocator())
+        with contextlib.closing(batches):
+            yield from map(self.producer.review, batches)

@@ -11,6 +11,7 @@ from typing import Any, Iterator, Mapping, Sequence
 
 from loaders.checks import non_defaults
 from loaders.engine.batch import Batch, Entry, EntryName, text_entry
+from loaders.engine.budget import DamageLedger, ErrorBudget
 from loaders.engine.content import Content, WriteRow
 from loaders.engine.producer import FillRows, Producer, caption_entries
 from loaders.engine.stats import Stats
@@ -37,8 +38,10 @@ class FileProducer(Producer):
     encoders: Mapping[str, TextEncoder] = dataclasses.field(default_factory=dict)
     details: bool = False  # attention masks, dropout flags, source numbers and size conditioning
     substitute_next: bool = False  # the following sample stands in for a damaged one, not a hashed choice
+    budget: ErrorBudget = ErrorBudget()
 
     def __post_init__(self) -> None:
+        self._ledger = DamageLedger(self.budget)
         self.damaged: dict[str, str] = {}
         self.caption_reader = CaptionReader()
 
@@ -69,6 +72,11 @@ class FileProducer(Producer):
 
     def filler(self, slots: Slots, batch: Batch) -> FillRows:
         return _BatchFiller(self, slots, batch)
+
+    def review(self, batch: Batch) -> Batch:
+        problems = {label: problem for _, met in sorted(batch.damage.items()) for label, problem in met.items()}
+        self._ledger.add(problems, batch.stats.replaced, batch.stats.samples)
+        return batch
 
     def candidates(self, sample: int, bucket: int, slot_seed: int) -> Iterator[int]:
         """The slot's own sample, then its substitutes: from other buckets only if all of its own fail."""
@@ -124,6 +132,7 @@ class _BatchFiller:
                 problems.append(str(damage))
                 source, index, place = producer.catalog.find(sample)
                 label, problem = producer.catalog.label(source, index.keys[place]), problems[-1]
+                self._batch.damage.setdefault(row, {})[label] = problem
                 if label not in producer.damaged and producer.damaged.setdefault(label, problem) is problem:
                     log.warning("replacing a damaged sample: %s", problem)
             except LoaderError:
@@ -148,7 +157,7 @@ class _BatchFiller:
         except DamagedContent as damage:
             raise DamagedContent(f"{index.caption_path(place)}: {damage}") from damage
         stats.read += perf_counter() - start
-        self._write(row, {name: index.locate(column[place]) for name, column in index.files.items()}, stats)
+        self._write(row, index, place, stats)
 
         dropped = self._dropout_draws.item(row) < rules.dropout
         if not dropped:

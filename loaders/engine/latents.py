@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-import contextlib
-from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Iterable, Sequence
 
 import torch
-from tqdm import tqdm
 
 from loaders.engine.batch import Batch, Entry, EntryName
 from loaders.engine.content import Content, WriteRow
 from loaders.engine.stats import Stats
 from loaders.errors import DamagedContent
 from loaders.images.latent import check_finite, read_latent
+from loaders.in_threads import map_in_threads
 from loaders.plan.steps import Slots
+from loaders.sources.index import Index
 
 
 class LatentStore:
@@ -27,11 +26,7 @@ class LatentStore:
     def preload(self, files: Iterable[tuple[str, str]], workers: int) -> list[DamagedContent]:
         """Takes (path, name) pairs, and returns the damage that it met."""
         wanted = list(dict.fromkeys(files))
-        with ThreadPoolExecutor(max(1, workers)) as pool:
-            latents: Any = pool.map(self._read, wanted)
-            with contextlib.closing(latents):
-                progress = tqdm(latents, "preloading", len(wanted), leave=False, disable=None, delay=1)
-                self._loaded.update(zip(wanted, progress))
+        self._loaded.update(zip(wanted, map_in_threads(self._read, wanted, workers, "preloading", per_task=8)))
         return [latent for latent in map(self._loaded.get, wanted) if isinstance(latent, DamagedContent)]
 
     def get(self, path: str, name: str) -> torch.Tensor:
@@ -67,7 +62,8 @@ class Latents(Content):
         return {}
 
     def writer(self, slots: Slots, shape: Any, batch: Batch) -> WriteRow:
-        def write(row: int, paths: Mapping[str, str], stats: Stats) -> None:
+        def write(row: int, index: Index, sample: int, stats: Stats) -> None:
+            paths = index.paths(sample)
             for name in self._names:
                 start = perf_counter()
                 latent, target = self.store.get(paths[name], name), batch.tensors[name][row]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from time import perf_counter
 from typing import Any, Iterable, Mapping, Sequence
 
@@ -13,17 +14,22 @@ from loaders.checks import non_defaults
 from loaders.engine.batch import CONDITIONING, Batch, Entry, EntryName
 from loaders.engine.content import Content, WriteRow
 from loaders.engine.stats import Stats
+from loaders.engine.survey import lost_orientation
 from loaders.errors import DamagedContent
 from loaders.images.crop import Box, Crop, Size
-from loaders.images.decode import MAX_IMAGE_BYTES, decode_region, decode_upright
+from loaders.images.decode import MAX_IMAGE_BYTES, decode_region, whole_picture
+from loaders.images.decoding import Decoding
 from loaders.images.format import PixelFormat
-from loaders.images.pillow import BLACK, WHITE
+from loaders.images.orientation import Orientation
 from loaders.images.resize import resize_region
 from loaders.images.transform import Transform, apply_transform, fit_transformed
 from loaders.plan.buckets import misfit
 from loaders.plan.randomness import Purpose, mix, uniform
 from loaders.plan.steps import Slots
+from loaders.sources.index import Index
 from loaders.storage.files import read_file
+
+log = logging.getLogger("loaders")
 
 _LARGEST_MISFIT = 1.05  # between a sample's images; tools round a resized copy's sides
 
@@ -34,6 +40,8 @@ class Pictures(Content):
     crop: Crop
     transform: Transform | None = None
     enlarge: bool = True
+    decoding: Decoding = Decoding()
+    _warned: set[str] = dataclasses.field(default_factory=set)
 
     def entries(self, shape: Any, details: bool) -> dict[EntryName, Entry]:
         entries: dict[EntryName, Entry] = {
@@ -44,7 +52,12 @@ class Pictures(Content):
         return entries
 
     def fingerprint(self) -> dict[str, Any]:
-        return {"crop": non_defaults(self.crop), "transform": self.transform is not None or None}
+        colours = dataclasses.replace(self.decoding, max_pixels=Decoding.max_pixels)
+        return {
+            "crop": non_defaults(self.crop),
+            "decoding": non_defaults(colours),
+            "transform": self.transform is not None or None,
+        }
 
     def for_transfer(self) -> Content:
         if self.transform:  # it may return floats
@@ -61,14 +74,16 @@ class Pictures(Content):
         transform_seeds = mix(slots.seeds, Purpose.TRANSFORM)
         conditioning = [batch.tensors[name].numpy() for name in CONDITIONING if name in batch.tensors]
 
-        def write(row: int, paths: Mapping[str, str], stats: Stats) -> None:
+        def write(row: int, index: Index, sample: int, stats: Stats) -> None:
+            paths = index.paths(sample)
             framing = _Framing(self.crop, Size(*shape), crop_draws[row].tolist(), self.enlarge)
             for name, output in self.formats.items():
                 try:
                     start = perf_counter()
                     data = read_file(paths[name], MAX_IMAGE_BYTES)
+                    turn = lost_orientation(index, sample)
                     stats.read += perf_counter() - start
-                    pixels = self._picture(data, framing, output, transform_seeds.item(row), stats)
+                    pixels = self._picture(paths[name], data, turn, framing, output, transform_seeds.item(row), stats)
                 except DamagedContent as damage:
                     raise DamagedContent(f"{paths[name]}: {damage}") from damage
                 start = perf_counter()
@@ -80,17 +95,29 @@ class Pictures(Content):
 
         return write
 
-    def _picture(self, data: bytes, framing: _Framing, output: PixelFormat, seed: int, stats: Stats) -> np.ndarray:
+    def _picture(
+        self,
+        path: str,
+        data: bytes,
+        turn: Orientation | None,
+        framing: _Framing,
+        output: PixelFormat,
+        seed: int,
+        stats: Stats,
+    ) -> np.ndarray:
         size, is_mask = framing.output, output.channels == 1
         start = perf_counter()
         if self.transform is None:
-            region = decode_region(data, framing.box, size, BLACK if is_mask else WHITE)
+            region = decode_region(
+                data, framing.box, size, self.decoding.for_masks() if is_mask else self.decoding, turn
+            )
             decoded = transformed = perf_counter()
             pixels = resize_region(region, size, self.crop.interpolation)
             if is_mask:  # the brightest channel, so that a mask painted in red counts in full
                 pixels = np.maximum(np.maximum(pixels[..., :1], pixels[..., 1:2]), pixels[..., 2:])
         else:
-            pixels = decode_upright(data)
+            region = decode_region(data, whole_picture, None, self.decoding, turn)
+            pixels = region.finish(region.pixels)
             decoded = perf_counter()
             pixels = apply_transform(self.transform, pixels, seed)
             transformed = perf_counter()
@@ -100,6 +127,9 @@ class Pictures(Content):
                     "transform returned floats but dtype is uint8; return a PIL image, or use a float dtype"
                 )
             pixels = fit_transformed(pixels, framing.box(Size(*pixels.shape[:2])), size, self.crop.interpolation)
+        if region.colour.fault and path not in self._warned:
+            self._warned.add(path)
+            log.warning("%s: ignoring its colour profile: %s", path, region.colour.fault)
         stats.decode += decoded - start
         stats.resize += perf_counter() - transformed
         return pixels
@@ -121,7 +151,7 @@ class _Framing:
         if picture == first:
             return box
         if self._crop.stretch:
-            return Box(0, 0, *picture)
+            return whole_picture(picture)
         if misfit(np.array(picture), np.array(first)) > _LARGEST_MISFIT:
             raise DamagedContent(
                 f"is {picture.width} x {picture.height}, but the sample's first image is {first.width} x "

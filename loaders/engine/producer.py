@@ -45,6 +45,10 @@ class Producer(abc.ABC):
     def for_transfer(self) -> Producer:
         """The same samples with uint8 pixels, where a device can finish converting them."""
 
+    def review(self, batch: Batch) -> Batch:
+        """Sees each finished batch of a run in order, and may stop the run."""
+        return batch
+
     @property
     def row_bytes(self) -> int:
         """In the first bucket."""

@@ -8,9 +8,13 @@ from typing import Any, Callable, NamedTuple, Sequence
 import numpy as np
 
 from loaders.errors import DamagedContent
-from loaders.images.header import read_size
+from loaders.images.crop import Size
+from loaders.images.decoding import Decoding
+from loaders.images.header import read_header, read_size
 from loaders.images.latent import read_latent_header
+from loaders.images.orientation import BY_EXIF_VALUE, UPRIGHT, Orientation
 from loaders.sources.index import Index, Skipped
+from loaders.sources.reasons import UNREADABLE_HEADER
 from loaders.storage.headers import read_headers
 
 
@@ -20,10 +24,27 @@ class Survey(NamedTuple):
     skipped: list[Skipped]
 
 
-def survey_images(index: Index, rows: np.ndarray, workers: int) -> Survey:
+def survey_images(index: Index, rows: np.ndarray, workers: int, decoding: Decoding = Decoding()) -> Survey:
     """Shapes are the first image's upright (height, width)."""
     found = _survey(index, rows, {next(iter(index.files)): ("image", read_size)}, workers)
-    return found._replace(shapes=[sizes[0] for sizes in found.shapes])
+    kept, sizes, skipped = [], [], found.skipped
+    for row, (size,) in zip(found.rows.tolist(), found.shapes):
+        try:
+            decoding.check_size(Size(*size))
+        except DamagedContent as damage:
+            skipped.append(Skipped(index.keys[row], f"{UNREADABLE_HEADER}: {damage}"))
+        else:
+            turn = lost_orientation(index, row)
+            kept.append(row)
+            sizes.append(turn.turn(Size(*size)) if turn else size)
+    return Survey(np.array(kept, np.int64), sizes, skipped)
+
+
+def lost_orientation(index: Index, row: int) -> Orientation | None:
+    """What the dataset's records say of an image that has no orientation of its own."""
+    if row in index.orientations and read_header(index.key_path(row))[1] == UPRIGHT:
+        return BY_EXIF_VALUE[index.orientations[row]]
+    return None
 
 
 def survey_latents(index: Index, rows: np.ndarray, workers: int) -> Survey:
@@ -43,6 +64,6 @@ def _survey(
         for place, (path, header) in enumerate(zip(paths, columns[-1])):
             if isinstance(header, DamagedContent):
                 readable[place] = False
-                skipped.append(Skipped(path, f"unreadable header: {header}"))
+                skipped.append(Skipped(path, f"{UNREADABLE_HEADER}: {header}"))
     shapes = [tuple(map(tuple, headers)) for headers, usable in zip(zip(*columns), readable) if usable]
     return Survey(rows[readable], shapes, skipped)

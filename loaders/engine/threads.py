@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import os
 import queue
@@ -12,12 +11,12 @@ import weakref
 from collections import deque
 from typing import Generator, Iterable
 
-import torch
 from threadpoolctl import ThreadpoolController
 
 from loaders.engine.batch import Allocate, Batch
 from loaders.engine.producer import Producer
 from loaders.engine.stats import Stats
+from loaders.in_threads import openmp, use_one_core
 from loaders.plan.steps import Slots
 
 _BATCHES_AHEAD = 2
@@ -100,7 +99,7 @@ class _Pool:
         self._tasks: queue.SimpleQueue[tuple[_Job, range] | None] = queue.SimpleQueue()
         stopping = threading.Event()
         threads = [
-            threading.Thread(target=_work, args=(self._tasks, stopping, _openmp()), name=f"loaders-{n}", daemon=True)
+            threading.Thread(target=_work, args=(self._tasks, stopping, openmp()), name=f"loaders-{n}", daemon=True)
             for n in range(workers)
         ]
         # This also runs at exit: a daemon thread that is cut off inside torch aborts the process.
@@ -114,18 +113,10 @@ class _Pool:
             self._tasks.put((job, range(start, min(start + task_rows, job.rows))))
 
 
-@functools.lru_cache(maxsize=None)
-def _openmp() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="openmp")
-
-
 def _work(
-    tasks: queue.SimpleQueue[tuple[_Job, range] | None], stopping: threading.Event, openmp: ThreadpoolController
+    tasks: queue.SimpleQueue[tuple[_Job, range] | None], stopping: threading.Event, controller: ThreadpoolController
 ) -> None:
-    # Each worker would start a whole team of OpenMP threads. torch.set_num_threads() is process-wide, but OpenMP's
-    # own limit is per thread. torch overwrites it at a thread's first call, so make that call first.
-    torch.get_num_threads()
-    openmp.limit(limits=1)
+    use_one_core(controller)
     while (task := tasks.get()) is not None and not stopping.is_set():
         task[0].run(task[1])
         del task  # an idle worker must not keep a batch's memory

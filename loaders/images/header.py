@@ -8,20 +8,30 @@ import zlib
 from loaders.errors import DamagedContent
 from loaders.images import jpeg, pillow
 from loaders.images.crop import Size
-from loaders.images.decode import MAX_IMAGE_BYTES, check_size
+from loaders.images.decode import MAX_IMAGE_BYTES
 from loaders.images.orientation import UPRIGHT, Orientation, exif_orientation
 from loaders.storage.files import read_end, read_file, read_start
 
 _START_BYTES = (1 << 12, 1 << 17, 1 << 21)  # cameras put thumbnails and profiles before the size
 _END_BYTES = 1 << 17
 _PNG = b"\x89PNG"
+_PNG_END = b"IEND\xaeB`\x82"
 _SIZE_AT_START = (_PNG, b"BM", b"GIF8")
 
 
 def read_size(path: str) -> Size:
-    size, orientation = _from_start(path) or pillow.read_header(read_file(path, MAX_IMAGE_BYTES))
-    check_size(size)
+    size, orientation = read_header(path)
     return orientation.turn(size)
+
+
+def read_header(path: str) -> tuple[Size, Orientation]:
+    return _from_start(path) or pillow.read_header(read_file(path, MAX_IMAGE_BYTES))
+
+
+def ends_as_it_should(path: str) -> bool:
+    """A quick sign that a JPEG or PNG is whole. Other files, and those that fail this, need decoding to tell."""
+    end = read_end(path, len(_PNG_END))
+    return end.endswith(b"\xff\xd9") or end == _PNG_END
 
 
 def _from_start(path: str) -> tuple[Size, Orientation] | None:
@@ -31,7 +41,7 @@ def _from_start(path: str) -> tuple[Size, Orientation] | None:
             raise DamagedContent("the file is empty")
         with contextlib.suppress(jpeg.UnusualJpeg, DamagedContent):  # the header may only be longer
             if start.startswith(jpeg.SIGNATURE):
-                return jpeg.read_header(start)
+                return jpeg.read_header(start)[:2]
             if not start.startswith(_SIZE_AT_START):
                 break
             size, orientation = pillow.read_header(start)

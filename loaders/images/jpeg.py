@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -12,7 +13,9 @@ from loaders.images.crop import Size
 from loaders.images.orientation import EXIF_PREFIX, UPRIGHT, Orientation, exif_orientation
 
 SIGNATURE = b"\xff\xd8\xff"
-_APP1, _START_OF_SCAN = 0xE1, 0xDA
+_APP1, _APP2, _START_OF_SCAN = 0xE1, 0xE2, 0xDA
+_PROFILE_PREFIX = b"ICC_PROFILE\0"
+_MODES = {1: "L", 4: "CMYK"}
 _START_OF_FRAME = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 # libjpeg's warnings that mean lost pixels. Pillow would ignore most of them and paint the rest grey.
 _LOST_PIXELS = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
@@ -22,21 +25,32 @@ class UnusualJpeg(Exception):
     """Not for this decoder, but Pillow may read it."""
 
 
-def read_header(data: bytes) -> tuple[Size, Orientation]:
-    """The stored size and the orientation, in one walk over the segments before the pixels."""
-    size, orientation, at = None, None, 2
-    while at + 9 <= len(data) and data[at] == 0xFF:
+class Header(NamedTuple):
+    size: Size
+    orientation: Orientation
+    mode: str
+    profile: bytes
+
+
+def read_header(data: bytes) -> Header:
+    """In one walk over the segments before the pixels."""
+    size, orientation, mode, at = None, None, "RGB", 2
+    profile_parts: list[tuple[bytes, bytes]] = []
+    while at + 10 <= len(data) and data[at] == 0xFF:
         marker = data[at + 1]
         if marker == _START_OF_SCAN and size is not None:
-            return size, orientation or UPRIGHT
+            return Header(size, orientation or UPRIGHT, mode, b"".join(part for _, part in sorted(profile_parts)))
         if marker == 0xFF:  # a fill byte
             at += 1
             continue
         end = at + 2 + (data[at + 2] << 8 | data[at + 3])
         if marker in _START_OF_FRAME and size is None:
             size = Size(*struct.unpack_from(">HH", data, at + 5))
+            mode = _MODES.get(data[at + 9], "RGB")
         elif marker == _APP1 and orientation is None and data.startswith(EXIF_PREFIX, at + 4):
             orientation = exif_orientation(data[at + 4 : end])
+        elif marker == _APP2 and data.startswith(_PROFILE_PREFIX, at + 4):
+            profile_parts.append((data[at + 16 : at + 17], data[at + 18 : end]))
         at = end
     raise UnusualJpeg
 

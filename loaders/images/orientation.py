@@ -40,7 +40,7 @@ class Orientation(NamedTuple):
 
 
 UPRIGHT = Orientation()
-_BY_EXIF_VALUE = {
+BY_EXIF_VALUE = {
     2: Orientation(False, True, False),
     3: Orientation(True, True, False),
     4: Orientation(True, False, False),
@@ -62,7 +62,7 @@ def exif_orientation(exif: bytes) -> Orientation:
             tag, kind = struct.unpack_from(order + "HH", tiff, entry)
             if tag == _ORIENTATION_TAG:
                 (value,) = struct.unpack_from(order + ("H" if kind == 3 else "I"), tiff, entry + 8)
-                return _BY_EXIF_VALUE.get(value, UPRIGHT)
+                return BY_EXIF_VALUE.get(value, UPRIGHT)
     except struct.error:
         pass
     return UPRIGHT

@@ -4,62 +4,115 @@ from __future__ import annotations
 
 import contextlib
 import io
-from typing import Callable, Iterator
+from typing import Any, Iterator
 
 import numpy as np
-from PIL import Image, UnidentifiedImageError
+from PIL import Image, ImageFile
 
 from loaders.errors import DamagedContent
+from loaders.images.colour import UNCHANGED, Conversion, conversion_for
 from loaders.images.crop import Size
+from loaders.images.decoding import Decoding
 from loaders.images.orientation import Orientation, exif_orientation
+from loaders.images.plugins import open_image
 
-WHITE, BLACK = 255, 0
-_TIFF_ORIENTATION = 274
+_TIFF_WIDTH, _TIFF_HEIGHT, _TIFF_ORIENTATION = 256, 257, 274
+_PNG_BIT_DEPTH = 24  # its place in the file
+_WITH_ALPHA = ("RGBA", "RGBa", "LA", "La", "PA")
+_GREY = ("1", "L", "LA", "La", "I", "F")
 
 
-def decode(data: bytes, check_size: Callable[[Size], None], background: int) -> tuple[np.ndarray, Orientation]:
-    """The first frame's pixels as stored, and how to turn them."""
-    with _opened(data) as image:
-        check_size(Size(image.height, image.width))
-        image.load()
-        return rgb_pixels(image, background), _orientation(image)
+class _Stream(io.BytesIO):
+    ran_dry = False
+
+    def read(self, size: int | None = -1) -> bytes:
+        data = super().read(size)
+        self.ran_dry |= not data and size != 0
+        return data
+
+
+def decode(data: bytes, decoding: Decoding) -> tuple[np.ndarray, Orientation, str | None]:
+    """The first frame's sRGB pixels as stored, how to turn them, and what is wrong with the colour profile."""
+    stream = _Stream(data)
+    with _opened(stream) as image:
+        decoding.check_size(Size(image.height, image.width))
+        _load_whole(image, stream)
+        if image.format == "PNG":
+            _scale_colour_key(image, data)
+        stored_mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode.partition(";")[0] in _GREY else "RGB"
+        conversion = conversion_for(image.info.get("icc_profile"), stored_mode) if decoding.srgb else UNCHANGED
+        return rgb_pixels(image, decoding.background, conversion), _orientation(image), conversion.fault
 
 
 def read_header(data: bytes) -> tuple[Size, Orientation]:
     """The size and orientation that `decode` would give."""
-    with _opened(data) as image:
-        if getattr(image, "tag_v2", {}).get(_TIFF_ORIENTATION, 1) > 4:
-            image.load()  # Pillow's releases disagree on whether a TIFF's size is turned before this
+    with _opened(io.BytesIO(data)) as image:
+        tags = getattr(image, "tag_v2", {})
+        if tags.get(_TIFF_ORIENTATION) in (5, 6, 7, 8):  # Pillow's releases disagree on when they turn the size
+            return Size(tags[_TIFF_WIDTH], tags[_TIFF_HEIGHT]), _orientation(image)
         return Size(image.height, image.width), _orientation(image)
+
+
+def rgb_pixels(
+    image: Image.Image, background: tuple[int, int, int] = Decoding.background, conversion: Conversion = UNCHANGED
+) -> np.ndarray:
+    """Writable 8-bit (H, W, 3) pixels."""
+    if image.mode == "F" or image.mode.startswith("I"):
+        image = _eight_bit_grey(image)
+    if "transparency" in image.info or image.mode in _WITH_ALPHA:
+        image = image.convert("RGBA")
+        blended = Image.new("RGB", image.size, background)
+        blended.paste(conversion.apply(image), mask=image)
+        return np.array(blended)
+    image = conversion.apply(image)
+    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _eight_bit_grey(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion clips instead of scaling."""
+    deep = np.asarray(image)
+    scale = np.float32(255 if image.mode == "F" else 1 / 257)
+    grey = np.rint(np.nan_to_num(deep.astype(np.float32)).clip(0, 255 / scale) * scale).astype(np.uint8)
+    if "transparency" in image.info:
+        grey = np.dstack((grey, (deep != image.info["transparency"]) * np.uint8(255)))
+    return Image.fromarray(grey)
+
+
+def _scale_colour_key(image: Image.Image, data: bytes) -> None:
+    """Pillow scales a PNG's pixels to 8 bits, but not always the colour that stands for transparency."""
+    key, depth = image.info.get("transparency"), data[_PNG_BIT_DEPTH]
+    if image.mode == "L" and isinstance(key, int) and key < 1 << depth:
+        image.info["transparency"] = key * 255 // ((1 << depth) - 1)
+    elif image.mode == "RGB" and isinstance(key, tuple) and depth == 16:
+        image.info["transparency"] = tuple(level >> 8 for level in key)
+
+
+def _load_whole(image: Any, stream: _Stream) -> None:
+    tags = getattr(image, "tag_v2", None)
+    if tags and image.height * image.width > (Image.MAX_IMAGE_PIXELS or np.inf):
+        # The TIFF reader applies Pillow's limit when it allocates, so do that for it.
+        image.im = Image.new(image.mode, (tags[_TIFF_WIDTH], tags[_TIFF_HEIGHT])).im
+    stream.ran_dry = False
+    image.load()
+    if ImageFile.LOAD_TRUNCATED_IMAGES:  # many training scripts set this, and Pillow then hides the damage
+        if stream.ran_dry:
+            raise DamagedContent("image file is truncated")
+        if image.format == "PNG":
+            open_image(io.BytesIO(stream.getvalue())).verify()
 
 
 def _orientation(image: Image.Image) -> Orientation:
     # Pillow turns TIFFs itself while loading; they have no "exif" entry.
-    return exif_orientation(image.info.get("exif") or b"")
+    exif = image.info.get("exif")
+    return exif_orientation(exif if isinstance(exif, bytes) else b"")
 
 
 @contextlib.contextmanager
-def _opened(data: bytes) -> Iterator[Image.Image]:
+def _opened(stream: io.BytesIO) -> Iterator[Image.Image]:
     try:
-        with Image.open(io.BytesIO(data)) as image:
+        with open_image(stream) as image:
             yield image
-    except UnidentifiedImageError as error:
-        raise DamagedContent("not an image in a format that the installed Pillow reads") from error
     except (DamagedContent, MemoryError):
         raise
     except Exception as error:  # Pillow's parsers raise a dozen unrelated types on bad bytes
-        raise DamagedContent(str(error) or type(error).__name__) from error
-
-
-def rgb_pixels(image: Image.Image, background: int = WHITE) -> np.ndarray:
-    """Writable 8-bit (H, W, 3) pixels, with transparency blended on the grey level `background`."""
-    if image.mode.startswith("I"):
-        # Pillow's own conversion clips 16-bit grey instead of scaling it.
-        deep = np.asarray(image).clip(0, 65535).astype(np.uint32)
-        grey = ((deep + 128) // 257).astype(np.uint8)
-        if "transparency" in image.info:
-            grey[deep == image.info["transparency"]] = background
-        image = Image.fromarray(grey)
-    elif "transparency" in image.info or image.mode in ("RGBA", "RGBa", "LA", "PA"):
-        image = Image.alpha_composite(Image.new("RGBA", image.size, (background,) * 3), image.convert("RGBA"))
-    return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+        raise DamagedContent(str(error).strip() or type(error).__name__) from error

@@ -29,8 +29,8 @@ class _Span(NamedTuple):
 
 
 def resize_region(region: Region, output: Size, interpolation: str = "bilinear") -> np.ndarray:
-    """An upright (H, W, 3) view."""
-    pixels, box, orientation = region
+    """Upright (H, W, 3) pixels."""
+    pixels, box, orientation, _ = region
     height, width = orientation.turn(output)
     rows, columns = _span(box.top, box.height, height), _span(box.left, box.width, width)
     kernel = _KERNELS.get(interpolation)
@@ -42,7 +42,7 @@ def resize_region(region: Region, output: Size, interpolation: str = "bilinear")
         source = _resize(kernel, source, (rows.lead + height, source.shape[1]), height / box.height, 1.0)[rows.lead :]
         source = _padded(source, columns.padding, axis=1)
         resized = _resize(kernel, source, (height, columns.lead + width), 1.0, width / box.width)[:, columns.lead :]
-    return orientation.upright(resized)[..., :3]
+    return region.finish(resized)
 
 
 def _resize(
@@ -76,7 +76,7 @@ def _span(start: float, length: float, outputs: int) -> _Span | None:
 
 def _resize_with_pillow(region: Region, size: Size, interpolation: str) -> np.ndarray:
     """Takes any fractional box, but is five times slower."""
-    pixels, box, _ = region
+    pixels, box = region[:2]
     top, left = max(0, box.top), max(0, box.left)  # a scaled box can stick out by a rounding error
     part = pixels[int(top) : math.ceil(top + box.height), int(left) : math.ceil(left + box.width)]
     (height, width, channels), top, left = part.shape, top % 1, left % 1

@@ -66,8 +66,9 @@ class Plan:
         if len(self) == 0:
             largest = max(self.arrangement.buckets, key=lambda bucket: bucket.size)
             holder = "dataset" if len(self.arrangement.buckets) == 1 else "largest bucket"
+            unit = "packs" if self.arrangement.packs else "samples"
             raise BatchTooLarge(
-                f"one step takes {self._step_size(largest)} {'packs' if self.arrangement.packs else 'samples'} over all "
+                f"one step takes {self._step_size(largest)} {unit} over all "
                 f"ranks, but the {holder} has {largest.size} and a partial step is dropped; "
                 "use a smaller batch or more data"
             )

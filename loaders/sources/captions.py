@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import logging
 import re
@@ -24,7 +25,8 @@ EMPTY_CAPTION = "the caption is empty"
 class Captions:
     """How a sample's text becomes one caption. Its variants are a file's lines, or the items of a manifest's list.
 
-    lines: "random" draws one variant each time, "first" takes the first, "all" joins them with spaces.
+    lines: "random" draws one variant each time, "first" takes the first, "all" joins them with spaces. The default is
+        the layout's own rule.
     truncate: whether a caption of more than `text_len` tokens is cut and counted, or is an error.
     missing: "skip" reports a sample with no caption and does not use it; "empty" gives it "".
     dropout: the probability of "" instead of the caption.
@@ -32,7 +34,7 @@ class Captions:
     trigger: put at the front of every caption that does not already contain it.
     """
 
-    lines: str = "random"
+    lines: str | None = None
     truncate: bool = True
     missing: str = "skip"
     dropout: float = 0.0
@@ -41,7 +43,7 @@ class Captions:
     trigger: str | None = None
 
     def __post_init__(self) -> None:
-        one_of("Captions.lines", self.lines, ("random", "first", "all"))
+        one_of("Captions.lines", "random" if self.lines is None else self.lines, ("random", "first", "all"))
         one_of("Captions.missing", self.missing, ("skip", "empty"))
         object.__setattr__(self, "dropout", number("Captions.dropout", self.dropout, 0, 1))
         object.__setattr__(self, "keep_tags", whole_number("Captions.keep_tags", self.keep_tags, 0))
@@ -49,6 +51,11 @@ class Captions:
             raise SettingError("Captions.keep_tags protects tags from shuffling: set shuffle_tags=True too")
         if self.trigger is not None and not (isinstance(self.trigger, str) and self.trigger.strip()):
             raise SettingError(f"Captions.trigger must be a word or phrase, not {self.trigger!r}")
+
+    def for_index(self, index: Index) -> Captions:
+        """With `lines` settled, as None where it is random."""
+        lines = self.lines or index.lines
+        return dataclasses.replace(self, lines=None if lines == "random" else lines)
 
     def variants(self, text: str) -> list[str]:
         return [line for line in map(str.strip, text.split("\n")) if line]
@@ -58,7 +65,7 @@ class Captions:
         if self.lines == "all" or not variants:
             caption = " ".join(variants)
         else:
-            caption = variants[int(draw * len(variants)) if self.lines == "random" else 0]
+            caption = variants[0 if self.lines == "first" else int(draw * len(variants))]
         if self.shuffle_tags:
             tags = [tag for tag in map(str.strip, caption.split(",")) if tag]
             kept, free = tags[: self.keep_tags], tags[self.keep_tags :]

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import bisect
+import dataclasses
 import hashlib
 import itertools
 import os
-from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -18,7 +18,7 @@ class PathColumn:
     """Many paths in one buffer: forked workers would slowly copy a Python object per sample."""
 
     def __init__(self, paths: Iterable[str]) -> None:
-        self._bytes = os.fsencode("".join(f"{path}\0" for path in paths))
+        self._bytes = os.fsencode("\0".join([*paths, ""]))
         ends = np.flatnonzero(np.frombuffer(self._bytes, np.uint8) == 0)
         self._starts = np.concatenate(([0], ends + 1))
 
@@ -42,17 +42,6 @@ class Skipped(NamedTuple):
     reason: str
 
 
-def summarize(skipped: Iterable[Skipped]) -> str:
-    """Counts by reason. What follows a colon in a reason is about one file, so it is left out."""
-    counts: Counter[str] = Counter()
-    examples: dict[str, str] = {}
-    for path, reason in skipped:
-        kind = reason.partition(": ")[0]
-        counts[kind] += 1
-        examples.setdefault(kind, path)
-    return "; ".join(f"{count} ({kind}, such as {examples[kind]!r})" for kind, count in counts.most_common())
-
-
 @dataclass(frozen=True)
 class Index:
     """Paths have forward slashes, and are relative to `root` unless a manifest made them absolute."""
@@ -63,6 +52,12 @@ class Index:
     skipped: tuple[Skipped, ...] = ()
     texts: PathColumn | None = None  # for samples with no caption file: a JSON list of variants
     unusable: Mapping[int, Skipped] = field(default_factory=dict)  # kept, because pack lists count every record
+    repeats: np.ndarray | None = None
+    orientations: Mapping[int, int] = field(default_factory=dict)  # EXIF values that were kept apart from the images
+    layout: str = "sidecar"
+    lines: str = "random"  # what the layout's own tool does with a caption file of several lines
+    notes: tuple[str, ...] = ()  # what was inferred
+    metadata: tuple[str, ...] = ()  # files that were read, but belong to no one sample
 
     def __len__(self) -> int:
         return len(self.captions)
@@ -74,6 +69,9 @@ class Index:
     def locate(self, path: str) -> str:
         return path if path.startswith("/") else f"{self.root}/{path}"
 
+    def paths(self, sample: int) -> dict[str, str]:
+        return {name: self.locate(column[sample]) for name, column in self.files.items()}
+
     def key_path(self, sample: int) -> str:
         return self.locate(self.keys[sample])
 
@@ -83,6 +81,22 @@ class Index:
 
     def usable(self) -> np.ndarray:
         return np.delete(np.arange(len(self)), list(self.unusable))
+
+    def flattened(self) -> Index:
+        """For map-style datasets: the first image of each usable sample, listed as often as it is repeated."""
+        if not self.unusable and self.repeats is None and list(self.files) == ["image"]:
+            return self
+        rows = self.usable()
+        if self.repeats is not None:
+            rows = rows.repeat(np.ceil(self.repeats[rows]).astype(int))
+        keys, captions, texts = (
+            column and PathColumn(map(column.__getitem__, rows.tolist()))
+            for column in (self.keys, self.captions, self.texts)
+        )
+        assert keys and captions
+        turned = {place: self.orientations[row] for place, row in enumerate(rows.tolist()) if row in self.orientations}
+        changes: dict[str, Any] = {"unusable": {}, "repeats": None, "orientations": turned}
+        return dataclasses.replace(self, files={"image": keys}, captions=captions, texts=texts, **changes)
 
 
 class Catalog:

@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
-import logging
 import os
-from typing import Collection, Sequence
+from typing import Collection, Iterable
 
 from loaders.errors import DatasetError
-from loaders.sources.index import Skipped, summarize
+from loaders.sources.index import Skipped
 from loaders.sources.pairing import CAPTION_EXTENSIONS
+from loaders.sources.reasons import ARCHIVE, BROKEN_LINK, LINK_LOOP, OTHER_KIND, SYSTEM, TRAINER_FILE
 from loaders.storage.files import with_retries
 
-log = logging.getLogger("loaders")
-
-IMAGE_EXTENSIONS = frozenset({"jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "heic"})
+IMAGE_EXTENSIONS = frozenset(
+    {"jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "heic", "heif", "jxl"}
+)
 LATENT_EXTENSIONS = frozenset({"npy", "safetensors"})
-_SYSTEM_NAMES = frozenset({"__MACOSX", "Thumbs.db", "desktop.ini"})
-_SYSTEM = "hidden or system file"
-_OTHER_KIND = "neither a sample nor a caption"
+_ARCHIVE_EXTENSIONS = frozenset({"zip", "tar", "tgz", "7z", "rar"})
+_IGNORED_NAMES = {
+    **dict.fromkeys(("__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir", "$RECYCLE.BIN", "lost+found"), SYSTEM),
+    **dict.fromkeys(("_latent_cache", "_t_e_cache", "_clip_vision_cache", "_controls"), TRAINER_FILE),
+}
+_TRAINER_SUFFIXES = ("-masklabel", "-condlabel")
 
 
 def existing_folder(folder: str | os.PathLike[str]) -> str:
@@ -27,43 +30,64 @@ def existing_folder(folder: str | os.PathLike[str]) -> str:
     return root
 
 
-def warn_of_skipped(where: str, used: int, skipped: Sequence[Skipped]) -> None:
-    surprising = [file for file in skipped if file.reason not in (_SYSTEM, _OTHER_KIND)]
-    if surprising:
-        log.warning("%s: using %d samples, skipping %s", where, used, summarize(surprising))
-
-
 class Listing:
     """Paths relative to `root`, in no particular order. `elsewhere` names subfolders that are listed separately."""
 
     def __init__(
-        self, root: str, extensions: Collection[str], recursive: bool = True, elsewhere: Collection[str] = ()
+        self,
+        root: str,
+        extensions: Collection[str] = IMAGE_EXTENSIONS,
+        recursive: bool = True,
+        elsewhere: Collection[str] = (),
     ) -> None:
+        self.root = root
         self.samples: list[str] = []
         self.captions: list[str] = []
-        self.skipped: list[Skipped] = []
-        self._extensions, self._recursive, self._elsewhere = extensions, recursive, elsewhere
-        self._add_folder(root, "", frozenset())
+        self.others: list[str] = []
+        self.ignored: list[Skipped] = []  # a folder's path ends with a slash
+        self.samples_per_folder: dict[str, int] = {}
+        self._kinds = {**dict.fromkeys(CAPTION_EXTENSIONS, self.captions), **dict.fromkeys(extensions, self.samples)}
+        waiting: list[tuple[str, frozenset[str]]] = [("", frozenset())]
+        while waiting:
+            prefix, ancestors = waiting.pop()
+            real_path = os.path.realpath(f"{root}/{prefix}")
+            if real_path in ancestors:
+                self.ignored.append(Skipped(prefix, LINK_LOOP))
+                continue
+            for name in self._add_files(prefix):
+                if not recursive:
+                    self.ignored.append(Skipped(f"{prefix}{name}/", OTHER_KIND))
+                elif f"{root}/{prefix}{name}" not in elsewhere:
+                    waiting.append((f"{prefix}{name}/", ancestors | {real_path}))
 
-    def _add_folder(self, path: str, prefix: str, ancestors: frozenset[str]) -> None:
-        real_path = os.path.realpath(path)
-        if real_path in ancestors:
-            self.skipped.append(Skipped(prefix, "link loop"))
-            return
+    def leftovers(self, metadata: Iterable[str] = ()) -> list[Skipped]:
+        """What is neither a sample nor a caption, apart from the `metadata` that a layout has read."""
+        unread = set(self.others).difference(metadata)
+        return self.ignored + [
+            Skipped(path, ARCHIVE if path.rpartition(".")[2].lower() in _ARCHIVE_EXTENSIONS else OTHER_KIND)
+            for path in unread
+        ]
+
+    def _add_files(self, prefix: str) -> list[str]:
+        """Returns the folder's subfolders."""
+        path, subfolders, samples_before = f"{self.root}/{prefix}", [], len(self.samples)
         for entry in with_retries(lambda: list(os.scandir(path)), path):
             name = entry.name
-            if name.startswith(".") or name in _SYSTEM_NAMES:
-                self.skipped.append(Skipped(prefix + name, _SYSTEM))
+            stem, _, extension = name.rpartition(".")
+            if name[0] == "." or name in _IGNORED_NAMES:
+                slash = "/" * entry.is_dir(follow_symlinks=False)
+                self.ignored.append(Skipped(prefix + name + slash, _IGNORED_NAMES.get(name, SYSTEM)))
             elif entry.is_symlink() and not os.path.exists(entry.path):
-                self.skipped.append(Skipped(prefix + name, "broken link"))
-            elif self._recursive and entry.is_dir():
-                if entry.path not in self._elsewhere:
-                    self._add_folder(entry.path, f"{prefix}{name}/", ancestors | {real_path})
-            else:
-                extension = name.rpartition(".")[2].lower() if "." in name and entry.is_file() else ""
-                if extension in self._extensions:
-                    self.samples.append(prefix + name)
-                elif extension in CAPTION_EXTENSIONS:
-                    self.captions.append(prefix + name)
+                self.ignored.append(Skipped(prefix + name, BROKEN_LINK))
+            elif not entry.is_file():
+                if entry.is_dir():
+                    subfolders.append(name)
                 else:
-                    self.skipped.append(Skipped(prefix + name, _OTHER_KIND))
+                    self.ignored.append(Skipped(prefix + name, OTHER_KIND))
+            elif stem.endswith(_TRAINER_SUFFIXES):
+                self.ignored.append(Skipped(prefix + name, TRAINER_FILE))
+            else:
+                self._kinds.get(stem and extension.lower(), self.others).append(prefix + name)
+        if len(self.samples) > samples_before:
+            self.samples_per_folder[prefix[:-1]] = len(self.samples) - samples_before
+        return subfolders

@@ -10,7 +10,7 @@ import numpy as np
 
 from loaders.errors import DatasetError
 from loaders.sources.index import Index
-from loaders.sources.table import read_json
+from loaders.sources.tables.json_text import read_json
 
 _LISTS = (list, tuple, np.ndarray)
 

@@ -6,21 +6,22 @@ from collections import Counter, defaultdict
 from typing import Hashable, Iterator
 
 from loaders.sources.index import Skipped
+from loaders.sources.reasons import AMBIGUOUS_CAPTION, NO_CAPTION, UNUSED_CAPTION
 
 CAPTION_EXTENSIONS = ("txt", "caption")  # in order of preference
-NO_CAPTION = "image with no caption"
-UNUSED_CAPTION = "caption used by no image"
-UNCAPTIONED_HINT = '. To use samples without captions, give Loader captions=Captions(missing="empty")'
 
 
-def pair_files(images: list[str], captions: list[str]) -> tuple[dict[str, str], list[Skipped]]:
-    """Image -> caption: from the same folder, else a mirrored path, else by a stem unique in the tree."""
+def pair_files(images: list[str], captions: list[str]) -> tuple[dict[str, str], list[Skipped], list[str]]:
+    """Image -> caption: from the same folder, else a mirrored path, else by a stem unique in the tree.
+
+    Then the files left over, and the images that needed the last two rules.
+    """
     preferred = preferred_captions(captions)
     pairs = {image: beside for image in images if (beside := caption_beside(image, preferred))}
 
     lone_images = [image for image in images if image not in pairs]
-    spare_captions = sorted(set(preferred.values()) - set(pairs.values()))
-    if lone_images and spare_captions:
+    spare_captions = sorted(set(preferred.values()) - set(pairs.values())) if lone_images else []
+    if spare_captions:
         # A caption among other images has lost its own image; it does not mirror anything.
         image_folders = {_folder(image) for image in images}
         pairs.update(_mirrored(lone_images, [path for path in spare_captions if _folder(path) not in image_folders]))
@@ -37,13 +38,16 @@ def pair_files(images: list[str], captions: list[str]) -> tuple[dict[str, str], 
     for image in lone_images:
         if image not in pairs:
             ambiguous = _stem(image) in unused_stems
-            skipped.append(Skipped(image, "image with an ambiguous caption" if ambiguous else NO_CAPTION))
-    return pairs, skipped
+            skipped.append(Skipped(image, AMBIGUOUS_CAPTION if ambiguous else NO_CAPTION))
+    return pairs, skipped, [image for image in lone_images if image in pairs]
 
 
 def preferred_captions(captions: list[str]) -> dict[str, str]:
     """Path without its extension -> the caption file to use for it."""
-    return {without_extension(caption): caption for caption in sorted(captions, key=_preference, reverse=True)}
+    preferred = {without_extension(caption): caption for caption in captions}
+    if len(preferred) < len(captions):
+        preferred = {without_extension(caption): caption for caption in sorted(captions, key=_preference, reverse=True)}
+    return preferred
 
 
 def caption_beside(path: str, preferred: dict[str, str]) -> str | None:

@@ -7,32 +7,28 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Mapping, Sequence, Union
 
-from loaders.checks import instance, number, switch
-from loaders.errors import DatasetError, SettingError
+from loaders.checks import instance, number, one_of, switch
+from loaders.errors import SettingError
 from loaders.sources.captions import Captions
-from loaders.sources.folder import open_folder
 from loaders.sources.index import Index
+from loaders.sources.layouts.custom import ReadRecords
+from loaders.sources.layouts.detect import LAYOUTS, open_layout
+from loaders.sources.layouts.request import Request
 from loaders.sources.listing import IMAGE_EXTENSIONS, LATENT_EXTENSIONS, existing_folder
-from loaders.sources.manifest import open_manifest
-from loaders.sources.pairing import UNCAPTIONED_HINT
-from loaders.sources.parallel import open_parallel
-from loaders.sources.table import Table
+from loaders.sources.reasons import announce
 
 Places = Union[str, Sequence[str], Mapping[str, str], None]
-
-_MANIFEST_ENDINGS = (".jsonl", ".ndjson", ".json")
-_USUAL_FILE_COLUMNS = ("image", "file_name", "image_file", "image_path", "path", "file")
-_USUAL_TEXT_COLUMNS = ("caption", "captions", "text", "prompt", "instruction")
 
 
 @dataclass(frozen=True)
 class Source:
-    """`path` is a folder or a JSON Lines file. A place, below, is one of its subfolders or columns.
+    """`path` is a folder or a manifest. A place, below, is one of its subfolders or columns.
 
     images, masks, latents: one place, delivered as "image", "mask" or "latent"; a list of places, delivered under
         their own names; or a dict of name -> place. The first image decides a sample's key, bucket and crop.
     text: the captions' place.
-    root: where a JSON Lines file's relative paths start. The default is the file's folder.
+    layout: the name of one, instead of detecting it; or your own function from `path` to records.
+    root: where a manifest's relative paths start. The default is the file's folder.
     captions: rules for this source, instead of the loader's.
     repeats: how often an epoch holds each sample. 2.5 is everything twice, and a fresh half.
     weight: this source's share of a mix, relative to the others' weights.
@@ -44,6 +40,7 @@ class Source:
     masks: Places = None
     latents: Places = None
     text: str | None = None
+    layout: str | ReadRecords | None = None
     root: str | os.PathLike[str] | None = None
     captions: Captions | None = None
     repeats: float = 1.0
@@ -52,13 +49,15 @@ class Source:
 
     def __post_init__(self) -> None:
         if not isinstance(self.path, (str, os.PathLike)) or not os.fspath(self.path):
-            raise SettingError(f"a source must be the path of a folder or a JSON Lines file, not {self.path!r}")
+            raise SettingError(f"a source must be the path of a folder or a manifest, not {self.path!r}")
         for name in ("repeats", "weight") if self.weight is not None else ("repeats",):
             object.__setattr__(self, name, number(f"Source.{name}", getattr(self, name), 0))
             if not getattr(self, name):
                 raise SettingError(f"Source.{name} must be above 0; to leave {os.fspath(self.path)} out, remove it")
         if self.weight is not None and self.repeats != 1:
             raise SettingError("Source.weight and Source.repeats both say how often samples come; set only one")
+        if self.layout is not None and not callable(self.layout):
+            one_of("layout", self.layout, LAYOUTS)
         if self.captions is not None:
             instance("Source.captions", self.captions, Captions)
         if self.text is not None and not isinstance(self.text, str):
@@ -75,34 +74,13 @@ class Source:
         """Batch entry -> "image", "mask" or "latent"."""
         return {name: kind for kind, places in self._places.items() for name in places}
 
-    def open(self, captions: Captions) -> Index:
-        path = os.path.expanduser(self.path)
+    def open(self, captions: Captions, sidecar_first: bool = False) -> Index:
+        path = os.path.abspath(os.path.expanduser(self.path))
         places = {name: place for places in self._places.values() for name, place in places.items()}
-        keep_uncaptioned = captions.missing == "empty"
-        if not os.path.isdir(path) and path.lower().endswith(_MANIFEST_ENDINGS):
-            return self._open_table(Table(path), places, keep_uncaptioned)
-        if os.path.isfile(path):
-            raise DatasetError(f"{path} is not a folder or a JSON Lines file (.jsonl)")
-        if self.root is not None:
-            raise SettingError(f"Source.root applies to JSON Lines files, but {path} is a folder")
-        if places == {"image": ""} and self.text is None:
-            return open_folder(path, keep_uncaptioned)
-        subfolders = {name: os.path.normpath(place) for name, place in places.items()}
+        root = None if self.root is None else existing_folder(self.root)
         extensions = IMAGE_EXTENSIONS if self.latents is None else LATENT_EXTENSIONS
-        return open_parallel(path, subfolders, extensions, self.text and os.path.normpath(self.text), keep_uncaptioned)
-
-    def _open_table(self, table: Table, places: dict[str, str], keep_uncaptioned: bool) -> Index:
-        columns = {name: place or table.usual_column(_USUAL_FILE_COLUMNS, "images=") for name, place in places.items()}
-        text = self.text or table.usual_column(_USUAL_TEXT_COLUMNS, "text=")
-        among = f"{table.path}: none of the columns {list(table.columns)} has a usual name for"
-        if None in columns.values():
-            raise DatasetError(f"{among} images; choose with Source(path, images=...)")
-        if text is None and not keep_uncaptioned:
-            raise DatasetError(f"{among} captions; choose with Source(path, text=...){UNCAPTIONED_HINT}")
-        root = os.path.dirname(table.path) if self.root is None else existing_folder(self.root)
-        return open_manifest(
-            table, {name: str(column) for name, column in columns.items()}, text, root, keep_uncaptioned
-        )
+        request = Request(places, self.text, root, keep_uncaptioned=captions.missing == "empty")
+        return announce(path, open_layout(path, self.layout, request, extensions, sidecar_first))
 
     @property
     def _places(self) -> dict[str, dict[str, str]]:

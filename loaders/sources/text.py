@@ -7,11 +7,12 @@ import codecs
 from loaders.errors import DamagedContent
 
 NOT_UNICODE = "%s is not UTF-8; reading it as Windows-1252"
+UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def decode_text(data: bytes) -> tuple[str, bool]:
     """The text with "\\n" line ends, and whether it had to be read as Windows-1252."""
-    utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    utf16 = data.startswith(UTF16_MARKS)
     try:
         text, legacy = data.decode("utf-16" if utf16 else "utf-8").lstrip("\ufeff"), False
     except UnicodeDecodeError as error:

@@ -2,26 +2,22 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import json
 import logging
 import os
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, Callable, List, Sequence, Union
 
-from tqdm import tqdm
-
 from loaders.errors import DamagedContent
+from loaders.in_threads import map_in_threads
 from loaders.storage.files import with_retries
 from loaders.storage.user_cache import cache_folder
 
 log = logging.getLogger("loaders")
 
 HEADERS_VERSION = 1
-_FILES_PER_TASK = 64
 _FEWEST_THREADS = 8  # they mostly wait for storage
 
 Header = Union[List[int], DamagedContent]
@@ -48,23 +44,11 @@ def read_headers(
             return damage
         return list(fresh[path][1])
 
-    def headers_from(start: int) -> list[Header]:
-        return [header(path) for path in paths[start : start + _FILES_PER_TASK]]
-
-    headers: list[Header] = []
     try:
-        with ThreadPoolExecutor(max(workers, _FEWEST_THREADS) if workers else 1) as pool, tqdm(
-            desc="reading headers", total=len(paths), unit="file", leave=False, disable=None, delay=1
-        ) as progress:
-            parts: Any = pool.map(headers_from, range(0, len(paths), _FILES_PER_TASK))
-            with contextlib.closing(parts):  # cancels the waiting tasks on an error or Ctrl-C
-                for part in parts:
-                    headers += part
-                    progress.update(len(part))
+        return map_in_threads(header, paths, workers and max(workers, _FEWEST_THREADS), "reading headers")
     finally:
         if fresh:
             _save(store, {**known, **fresh})
-    return headers
 
 
 def load_headers(store: Path) -> dict[str, Any]:

@@ -46,10 +46,7 @@ class TextEncoder:
 
     def encode(self, caption: str, path: str, truncate: bool) -> tuple[list[int], bool]:
         """At most `length` ids, and whether more were cut off. `path` is the caption's file."""
-        if isinstance(self._tokenizer, BpeTokenizer):
-            ids = self._tokenizer._encode_text(caption)
-        else:
-            ids = list(self._tokenizer.encode(caption))
+        ids = self._all_ids(caption)
         if len(ids) <= self.length:
             return ids, False
         if not truncate:
@@ -63,6 +60,14 @@ class TextEncoder:
             leading, trailing = 0, int(ids[-1] == self._end_id)  # text encoders pool at the end token
         head = leading if self._cuts_left else self.length - trailing
         return ids[:head] + ids[len(ids) - (self.length - head) :], True
+
+    def count(self, caption: str) -> int:
+        return len(self._all_ids(caption))
+
+    def _all_ids(self, caption: str) -> list[int]:
+        if isinstance(self._tokenizer, BpeTokenizer):
+            return self._tokenizer._encode_text(caption)
+        return list(self._tokenizer.encode(caption))
 
     def pad(self, ids: list[int], tokens: np.ndarray, mask: np.ndarray | None) -> None:
         """Fills one row of tokens, and of the attention mask."""

@@ -8,15 +8,9 @@ from typing import Collection, Iterator, Mapping
 
 from loaders.errors import DatasetError
 from loaders.sources.index import Index, PathColumn, Skipped
-from loaders.sources.listing import Listing, existing_folder, warn_of_skipped
-from loaders.sources.pairing import (
-    NO_CAPTION,
-    UNCAPTIONED_HINT,
-    UNUSED_CAPTION,
-    caption_beside,
-    preferred_captions,
-    without_extension,
-)
+from loaders.sources.listing import Listing, existing_folder
+from loaders.sources.pairing import caption_beside, preferred_captions, without_extension
+from loaders.sources.reasons import NO_CAPTION, NO_PARTNER, SEVERAL_PARTNERS, UNCAPTIONED_HINT, UNUSED_CAPTION
 
 
 def open_parallel(
@@ -64,7 +58,6 @@ def open_parallel(
             cause = f"none has a caption file; Source(text=...) names the captions' folder{UNCAPTIONED_HINT}"
         raise DatasetError(f"no samples in {root}: found {counts}, but {cause}")
     skipped.sort()
-    warn_of_skipped(root, len(rows), skipped)
     *files, captions = map(PathColumn, zip(*rows))
     return Index(root, dict(zip(subfolders, files)), captions, tuple(skipped))
 
@@ -73,7 +66,7 @@ class _Subfolder:
     def __init__(self, name: str, listing: Listing) -> None:
         self.name = name
         self.prefix = "" if name == "." else f"{name}/"
-        self.skipped = [Skipped(self.prefix + path, reason) for path, reason in listing.skipped]
+        self.skipped = [Skipped(self.prefix + path, reason) for path, reason in listing.leftovers()]
         self.caption_paths = [self.prefix + path for path in listing.captions]
         self._captions = preferred_captions(listing.captions)
         self.files: dict[str, list[str]] = defaultdict(list)
@@ -89,4 +82,4 @@ def _faults(stem: str, members: list[_Subfolder]) -> Iterator[str]:
     for member in members:
         count = len(member.files.get(stem, ()))
         if count != 1:
-            yield f"{'several files' if count else 'no file'} of this name in {member.name}"
+            yield f"{SEVERAL_PARTNERS if count else NO_PARTNER} in {member.name}"

@@ -1,0 +1,1 @@
+"""The `check` subcommand: what a dataset holds, and what a loader would make of it."""

@@ -1,0 +1,80 @@
+"""Runs `check`."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import logging
+import os
+import sys
+from pathlib import Path
+from typing import Iterator, Sequence
+from xml.etree.ElementTree import Element
+
+from loaders import Loader
+from loaders.cli.check import options
+from loaders.cli.check.contact_sheet import contact_sheet
+from loaders.cli.check.markup import tag
+from loaders.cli.check.page import format_page
+from loaders.cli.check.report import build_report
+from loaders.cli.check.text import format_text
+from loaders.cli.output import write_whole
+from loaders.errors import LoaderError, SettingError
+from loaders.sources import reasons
+
+
+def main(arguments: Sequence[str]) -> int:
+    parsed = options.parse(arguments)
+    if parsed.html is not None:
+        _check_output(parsed.html)
+    with _collected_warnings() as messages:
+        loader = options.build_loader(parsed)
+        report = build_report(parsed.dataset, loader._cursor.feed, loader.skipped, parsed.deep, parsed.tiny)
+    report["latents"], report["messages"] = bool(parsed.latents), sorted(set(messages))
+    notable = sum(count for reason, count in report["skipped_by_reason"].items() if reason not in reasons.HARMLESS)
+    listed = sum(len(report[name]) for name in ("missing", "duplicates", "tiny", "long_captions", "messages"))
+    report["warnings"] = notable + listed - report["errors"]
+    report["ok"] = not (report["errors"] or (parsed.strict and report["warnings"]))
+    print(json.dumps(report) if parsed.json else format_text(report))
+    if parsed.html is not None:
+        with _collected_warnings():  # the report has them already
+            write_whole(Path(parsed.html), format_page(report, _sheet(loader)))
+        print(f"wrote {parsed.html}", file=sys.stderr)
+    return 0 if report["ok"] else 1
+
+
+def _check_output(path: str) -> None:
+    if not path.lower().endswith((".html", ".htm")):  # a slip must not overwrite a dataset's file
+        raise SettingError(f"--html must name a file that ends in .html, not {path!r}")
+    if not os.path.isdir(os.path.dirname(path) or "."):
+        raise SettingError(f"cannot write {path}: its folder does not exist")
+
+
+def _sheet(loader: Loader) -> list[Element]:
+    entries = list(loader._cursor.feed.producer.pixel_formats)
+    if not entries:
+        return [tag("p", "Latents cannot be shown as pictures.")]
+    try:
+        return list(contact_sheet(loader, entries))
+    except LoaderError as error:
+        return [tag("p", f"No batch could be loaded: {error}")]
+
+
+@contextlib.contextmanager
+def _collected_warnings() -> Iterator[list[str]]:
+    """Instead of printing them. Those about layouts and skipped files have their own place in the report."""
+    messages: list[str] = []
+
+    class Collector(logging.Handler):
+        def emit(self, record: logging.LogRecord) -> None:
+            if record.name != reasons.log.name:
+                messages.append(record.getMessage())
+
+    log, collector = logging.getLogger("loaders"), Collector(logging.WARNING)
+    log.addHandler(collector)
+    propagated, log.propagate = log.propagate, False
+    try:
+        yield messages
+    finally:
+        log.removeHandler(collector)
+        log.propagate = propagated

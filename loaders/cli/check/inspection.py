@@ -1,0 +1,115 @@
+"""Looks at every sample that a loader would use."""
+
+from __future__ import annotations
+
+import hashlib
+import itertools
+import os
+from collections import defaultdict
+from typing import Iterable, NamedTuple
+
+import numpy as np
+
+from loaders.engine.batch import allocate_fresh
+from loaders.engine.files import FileProducer
+from loaders.engine.pictures import Pictures
+from loaders.engine.stats import Stats
+from loaders.engine.survey import survey_images
+from loaders.errors import DamagedContent, StorageError
+from loaders.images.crop import Size
+from loaders.images.header import ends_as_it_should
+from loaders.in_threads import map_in_threads
+from loaders.plan.steps import Slots
+from loaders.sources.index import Skipped
+from loaders.sources.reasons import DAMAGED
+from loaders.storage.files import with_retries
+
+_MOST_UNREADABLE = 10  # each takes a second of retries, and so many mean that the storage has gone
+_HASHED_AT_ONCE = 1 << 20
+
+
+class Sample(NamedTuple):
+    row: int
+    size: Size | None  # None for latents
+    file_bytes: int
+    captions: list[tuple[int, str]]  # each variant's tokens, and its text if there are too many
+
+
+class Inspector:
+    """For a producer of one source and one tokenizer."""
+
+    def __init__(self, producer: FileProducer, deep: bool, workers: int) -> None:
+        self._producer, self._deep, self._workers = producer, deep, workers
+        (self._index,), (self._rules,), (self._encoder,) = (
+            producer.catalog.indexes,
+            producer.captions,
+            producer.encoders.values(),
+        )
+        buckets = enumerate(producer.arrangement.buckets)
+        self._buckets = {row: number for number, bucket in buckets for row in bucket.samples.tolist()}
+        self._sizes: dict[int, Size] = {}
+        self._unreadable = itertools.count(1)
+
+    def inspect(self) -> tuple[list[Sample], list[Skipped]]:
+        """The sound samples, and the files that spoil the others."""
+        rows, damaged = sorted(self._buckets), []
+        if isinstance(self._producer.content, Pictures):
+            survey = survey_images(self._index, np.array(rows), self._workers, self._producer.content.decoding)
+            rows, damaged = survey.rows.tolist(), survey.skipped
+            self._sizes = {row: Size(*size) for row, size in zip(rows, survey.shapes)}
+        label, per_task, delay = ("decoding", 4, 0) if self._deep else ("inspecting", 64, 1)
+        results = map_in_threads(self._inspect, rows, self._workers, label, per_task, delay)
+        damaged += [result for result in results if isinstance(result, Skipped)]
+        return [result for result in results if isinstance(result, Sample)], damaged
+
+    def duplicates(self, samples: Iterable[Sample]) -> list[list[str]]:
+        """Groups of keys whose files hold the same bytes. Only files of equal length are read."""
+        by_length, by_content = defaultdict(set), defaultdict(list)
+        for sample in samples:
+            by_length[sample.file_bytes].add(self._index.keys[sample.row])
+        keys = sorted(key for group in by_length.values() if len(group) > 1 for key in group)
+        paths = list(map(self._index.locate, keys))
+        for key, digest in zip(keys, map_in_threads(_digest, paths, self._workers, "comparing", per_task=8)):
+            by_content[digest].append(key)
+        return [group for group in by_content.values() if len(group) > 1]
+
+    def _inspect(self, row: int) -> Sample | Skipped:
+        paths = list(self._index.paths(row).values())
+        caption_path = self._index.caption_path(row)
+        try:
+            try:
+                variants = self._producer.caption_reader.variants(self._index, row, self._rules)
+            except DamagedContent as damage:
+                raise DamagedContent(f"{caption_path}: {damage}") from damage
+            if self._deep or (self._sizes and not all(map(ends_as_it_should, paths))):
+                self._load(row)
+            file_bytes = with_retries(lambda: os.path.getsize(paths[0]), paths[0])
+        except (DamagedContent, StorageError) as problem:
+            if isinstance(problem, StorageError) and next(self._unreadable) > _MOST_UNREADABLE:
+                raise
+            message = str(problem)
+            path = max([*paths, caption_path], key=lambda path: len(path) * (path in message))
+            return Skipped(path, f"{DAMAGED}: {message.replace(f'{path}: ', '', 1)}")
+        if self._rules.lines:
+            variants = [self._rules.compose(variants, 0, range)]
+        counts = map(self._encoder.count, variants)
+        captions = [(count, text * (count > self._encoder.length)) for count, text in zip(counts, variants)]
+        return Sample(row, self._sizes.get(row), file_bytes, captions)
+
+    def _load(self, row: int) -> None:
+        """As training would, but with no substitute."""
+        slots = Slots(np.array([row]), np.zeros(1, np.uint64), np.ones(1, bool), self._buckets[row])
+        batch = self._producer.empty_batch(slots, allocate_fresh)
+        write = self._producer.content.writer(slots, self._producer.arrangement.buckets[slots.bucket].shape, batch)
+        write(0, self._index, row, Stats())
+
+
+def _digest(path: str) -> bytes:
+    def read() -> bytes:
+        digest = hashlib.sha256()
+        with open(path, "rb") as file:
+            while block := file.read(_HASHED_AT_ONCE):
+                digest.update(block)
+        return digest.digest()
+
+    return with_retries(read, path)

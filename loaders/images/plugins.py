@@ -1,0 +1,54 @@
+"""Opens a file with the Pillow plug-in that its content calls for.
+
+Image.open would apply Pillow's process-wide pixel limit, and would try formats that run other programs.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import IO, Any
+
+from PIL import Image, features
+
+from loaders.errors import DamagedContent
+
+_PLUGINS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "QOI", "JXL")
+_AVIF_BRANDS = (b"avif", b"avis")
+_HEIC_BRANDS = (b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1")
+_JPEG_XL = (b"\xff\x0a", b"\0\0\0\x0cJXL ")
+
+
+def open_image(stream: IO[bytes]) -> Image.Image:
+    start = stream.read(64)
+    stream.seek(0)
+    image: Image.Image = _opener(start)(stream, "")
+    return image
+
+
+def _opener(start: bytes) -> Any:
+    Image.init()
+    if start[4:8] == b"ftyp":
+        brands = start[8 : int.from_bytes(start[:4], "big")]
+        if any(brand in brands for brand in _AVIF_BRANDS):
+            if "avif" in features.modules and features.check_module("avif"):
+                return Image.OPEN["AVIF"][0]
+            return _extra("pillow_avif.AvifImagePlugin", "AVIF", "avif").AvifImageFile
+        if start[8:12] in _HEIC_BRANDS:
+            heif = _extra("pillow_heif", "HEIC", "heic")
+            return lambda stream, _: heif.HeifImageFile(stream)
+    for name in _PLUGINS:
+        opener, accepts = Image.OPEN.get(name, (None, None))
+        if accepts and accepts(start) is True:
+            return opener
+    if start.startswith(_JPEG_XL):
+        raise DamagedContent("JPEG XL needs a Pillow plug-in: install pillow-jxl-plugin, and import pillow_jxl")
+    if start.startswith(b"version https://git-lfs"):
+        raise DamagedContent("not an image but a Git LFS pointer; run git lfs pull")
+    raise DamagedContent("not an image in a known format")
+
+
+def _extra(module: str, format_name: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise DamagedContent(f"{format_name} needs the '{extra}' extra: pip install '.[{extra}]'") from error

@@ -1,0 +1,47 @@
+"""A layout of the user's own: a function from a path to records."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from pathlib import Path
+from typing import Any, Callable, Iterable, Mapping
+
+import numpy as np
+
+from loaders.checks import number
+from loaders.errors import DatasetError, SettingError
+from loaders.sources.index import Index
+from loaders.sources.layouts.manifest import index_records, path_column, with_rest_of_folder
+from loaders.sources.layouts.request import Request
+from loaders.sources.listing import Listing
+from loaders.sources.tables.table import Table
+
+ReadRecords = Callable[[Path], Iterable[Mapping[str, Any]]]
+
+
+def open_custom(read: ReadRecords, path: str, request: Request) -> Index:
+    is_folder = os.path.isdir(path)
+    root = request.root or (path if is_folder else os.path.dirname(path))
+    table = Table(f"{getattr(read, '__name__', 'layout')}({path})", "record")
+    for count, record in enumerate(read(Path(path)), 1):
+        table.add(record, count)
+    columns = {name: table.checked().name(place or name) for name, place in request.places.items()}
+    for column in columns.values():
+        paths = path_column(table, column)
+        table.columns[column] = [each[len(root) + 1 :] if each.startswith(f"{root}/") else each for each in paths]
+    # The function may well follow a directory listing, whose order differs between machines.
+    table = table.reordered(sorted(range(len(table)), key=table.columns[next(iter(columns.values()))].__getitem__))
+    text = request.text or ("caption" if "caption" in table.columns or not request.keep_uncaptioned else None)
+    index = index_records(table, columns, text, root, request.keep_uncaptioned)
+    if "repeats" in table.columns:
+        index = dataclasses.replace(index, repeats=np.array([_repeats(table, record) for record in range(len(table))]))
+    return with_rest_of_folder(index, Listing(root)) if is_folder and root == path else index
+
+
+def _repeats(table: Table, record: int) -> float:
+    cell = table.columns["repeats"][record]
+    try:
+        return number("repeats", 1 if cell is None else cell, 1e-6, 1e6)
+    except SettingError as error:
+        raise DatasetError(f"{table.where(record)}: {error}") from None

@@ -1,0 +1,102 @@
+"""Tells which layout a path holds, and opens it."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import os
+from typing import Collection
+
+from loaders.errors import DatasetError, SettingError
+from loaders.sources.index import Index
+from loaders.sources.layouts.coco import holds_coco, is_coco, open_coco, open_coco_file
+from loaders.sources.layouts.custom import ReadRecords, open_custom
+from loaders.sources.layouts.everydream import is_everydream, open_everydream
+from loaders.sources.layouts.imagefolder import is_imagefolder, open_imagefolder
+from loaders.sources.layouts.img2dataset import is_img2dataset, open_img2dataset
+from loaders.sources.layouts.kohya import doubt_about_kohya, open_kohya
+from loaders.sources.layouts.manifest import USUAL_FILE_COLUMNS, open_manifest
+from loaders.sources.layouts.parallel import open_parallel
+from loaders.sources.layouts.request import Request
+from loaders.sources.layouts.sidecar import open_sidecar
+from loaders.sources.listing import Listing
+from loaders.sources.tables.json_text import read_json_or_lines
+from loaders.sources.tables.read import TABLE_ENDINGS, read_table, table_of_json
+
+_FOLDER_LAYOUTS = {
+    "sidecar": open_sidecar,
+    "kohya": open_kohya,
+    "everydream": open_everydream,
+    "imagefolder": open_imagefolder,
+    "coco": open_coco,
+    "img2dataset": open_img2dataset,
+}
+LAYOUTS = (*_FOLDER_LAYOUTS, "parallel", "manifest")
+
+
+def open_layout(
+    path: str, layout: str | ReadRecords | None, request: Request, extensions: Collection[str], sidecar_first: bool
+) -> Index:
+    """With `sidecar_first`, other layouts are considered only if no image has a caption file."""
+    if not os.path.exists(path):
+        raise DatasetError(f"{path} does not exist")
+    if callable(layout):
+        return dataclasses.replace(open_custom(layout, path, request), layout="custom")
+    if not os.path.isdir(path):
+        return _open_file(path, layout, request)
+    if layout == "manifest" or request.root is not None:
+        raise SettingError(f"{path} is a folder; for a manifest, and for root=, give the manifest's own path")
+    places = [*request.places.values(), request.text or ""]
+    are_subfolders = all(os.path.isdir(os.path.join(path, place)) for place in places)
+    if layout == "parallel" or (layout is None and request.names_places and are_subfolders):
+        return _open_parallel(path, request, extensions)
+    listing, doubt = Listing(path, extensions), None
+    if layout is None and sidecar_first and not request.names_places:
+        with contextlib.suppress(DatasetError):
+            return open_sidecar(listing, request)
+    if layout is None:
+        layout, doubt = _detect(listing, request)
+        if request.names_places and layout != "imagefolder":
+            return _open_parallel(path, request, extensions)  # it names the subfolder that is missing
+    if request.names_places and layout != "imagefolder":
+        raise SettingError(f"the {layout} layout has no subfolders or columns to choose; leave those settings out")
+    try:
+        index = _FOLDER_LAYOUTS[layout](listing, request)
+    except DatasetError as error:
+        if doubt:
+            raise DatasetError(f"{error}. Also, {doubt}") from error
+        raise
+    return dataclasses.replace(index, layout=layout, notes=(*index.notes, *filter(None, [doubt])))
+
+
+def _detect(listing: Listing, request: Request) -> tuple[str, str | None]:
+    """Metadata files say more than names do, so they come first."""
+    for layout, fits in (("imagefolder", is_imagefolder), ("coco", is_coco), ("img2dataset", is_img2dataset)):
+        if fits(listing, request):
+            return layout, None
+    doubt = doubt_about_kohya(listing)
+    if doubt is None:
+        return "kohya", None
+    return "everydream" if is_everydream(listing, request) else "sidecar", doubt
+
+
+def _open_parallel(path: str, request: Request, extensions: Collection[str]) -> Index:
+    subfolders = {name: os.path.normpath(place) for name, place in request.places.items()}
+    text = request.text and os.path.normpath(request.text)
+    index = open_parallel(path, subfolders, extensions, text, request.keep_uncaptioned)
+    return dataclasses.replace(index, layout="parallel")
+
+
+def _open_file(path: str, layout: str | None, request: Request) -> Index:
+    if layout not in (None, "manifest", "coco"):
+        raise SettingError(f"the {layout} layout is a folder, but {path} is a file")
+    if layout is None and not path.lower().endswith(TABLE_ENDINGS):
+        raise DatasetError(f"{path} is not a folder or a manifest ({', '.join(TABLE_ENDINGS)})")
+    if layout == "coco" or path.lower().endswith(".json"):
+        content = read_json_or_lines(path)
+        if layout == "coco" or (layout is None and holds_coco(content)):
+            return dataclasses.replace(open_coco_file(path, content, request), layout="coco")
+        table = table_of_json(path, content)
+    else:
+        table = read_table(path, [*filter(None, request.places.values())] or USUAL_FILE_COLUMNS)
+    return dataclasses.replace(open_manifest(table, request), layout="manifest")

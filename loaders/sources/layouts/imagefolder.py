@@ -1,0 +1,118 @@
+"""Hugging Face's imagefolder: metadata files whose `file_name` starts from their own folder."""
+
+from __future__ import annotations
+
+import dataclasses
+import posixpath
+import re
+from typing import Any
+
+from loaders.errors import DatasetError
+from loaders.sources.index import Index
+from loaders.sources.layouts.manifest import column_notes, index_records, path_column, text_column, with_rest_of_folder
+from loaders.sources.layouts.request import Request
+from loaders.sources.listing import Listing
+from loaders.sources.reasons import OTHER_SPLIT
+from loaders.sources.tables.read import read_table
+from loaders.sources.tables.table import Table, plain_name
+from loaders.storage.files import read_end, read_start
+
+_METADATA_ENDINGS = ("/metadata.jsonl", "/metadata.csv", "/metadata.parquet")
+_TRAIN = re.compile(r"(?i)(?:^|[-._ 0-9/])train(?:ing)?[-._ 0-9/]")
+_HELD_OUT = re.compile(r"(?i)(?:^|[-._ 0-9/])(?:validation|valid|dev|val|test|testing|eval|evaluation)[-._ 0-9/]")
+_SUFFIX = "_file_name"
+_FILE_NAME = re.compile(rb"(?i)file[ _-]name")
+_GLIMPSE_BYTES = 1 << 16
+
+
+def is_imagefolder(listing: Listing, request: Request) -> bool:
+    """Beside caption files, a metadata file counts only if it looks like Hugging Face's."""
+    paths = [f"{listing.root}/{path}" for path in _metadata_files(listing)]
+    glimpses = ((read_end if path.endswith(".parquet") else read_start)(path, _GLIMPSE_BYTES) for path in paths)
+    return any(not listing.captions or _FILE_NAME.search(glimpse.replace(b"\0", b"")) for glimpse in glimpses)
+
+
+def open_imagefolder(listing: Listing, request: Request) -> Index:
+    found = _metadata_files(listing)
+    table = _joined(listing, found) if found else _from_folder_names(listing)
+    file_columns = _file_columns(table)
+    if not file_columns and not request.places.get("image"):
+        raise DatasetError(
+            f"{table.where(0)}: there is no column 'file_name', only {list(table.columns)}. Choose one with images=, "
+            'or pass over this file with layout="sidecar"'
+        )
+    columns = {name: file_columns.get(place) or table.name(place) for name, place in request.places.items() if place}
+    inferred = {}
+    if not request.places.get("image", "given"):
+        inferred = {name: column for name, column in file_columns.items() if column not in columns.values()}
+    columns = {**inferred, **columns}
+    for column in set(columns.values()):
+        folders = (posixpath.dirname(part) for part in table.parts_by_record(listing.root))
+        paths = path_column(table, column)
+        table.columns[column] = [path and posixpath.join(folder, path) for folder, path in zip(folders, paths)]
+
+    paths_held = {*file_columns.values(), *columns.values()}
+    spare = [name for name, cells in table.columns.items() if name not in paths_held and _holds_text(cells)]
+    text = text_column(table, request, last_resort=spare)
+    notes = [*table.notes, *column_notes(inferred, text, request)] if found else list(table.notes)
+    held_out = _held_out(listing, next(iter(columns.values())), table)
+    if held_out:
+        notes.append("only the training split is used; to load another, give its folder")
+    table = table.without(held_out)
+    index = index_records(table, columns, text, listing.root, request.keep_uncaptioned)
+    used = [path for path in found if not (held_out and _is_held_out(path))]
+    index = dataclasses.replace(index, notes=tuple(notes), metadata=tuple(used))
+    return with_rest_of_folder(index, listing, lambda path: OTHER_SPLIT if held_out and _is_held_out(path) else None)
+
+
+def _metadata_files(listing: Listing) -> list[str]:
+    return sorted(path for path in listing.others if f"/{path}".endswith(_METADATA_ENDINGS))
+
+
+def _joined(listing: Listing, paths: list[str]) -> Table:
+    folders = [posixpath.dirname(path) for path in paths]
+    if len(set(folders)) < len(folders):
+        twins = [path for path in paths if folders.count(posixpath.dirname(path)) > 1]
+        raise DatasetError(
+            f"{listing.root} has {' and '.join(twins[:2])} in one folder; give the path of the right one"
+        )
+    return Table.joined([read_table(f"{listing.root}/{path}", ("file_name",)) for path in paths])
+
+
+def _from_folder_names(listing: Listing) -> Table:
+    table = Table(f"{listing.root}/.", "image")
+    for number, path in enumerate(sorted(listing.samples), 1):
+        table.add({"file_name": path, "text": posixpath.basename(posixpath.dirname(path))}, number)
+    table.notes.append("there is no metadata file, so each image's caption is its folder's name")
+    return table.checked()
+
+
+def _file_columns(table: Table) -> dict[str, str]:
+    """Batch entry -> column, with `file_name` first."""
+    names = {plain_name(column): column for column in table.columns}
+    lists = [column for name, column in names.items() if name.endswith("file_names")]
+    single = {"image": names["file_name"]} if "file_name" in names else {}
+    single.update((name[: -len(_SUFFIX)], column) for name, column in names.items() if name.endswith(_SUFFIX))
+    if lists and not single:
+        raise DatasetError(
+            f"{table.where(0)}: {lists[0]!r} lists several images, and a batch needs a name for each; "
+            "use columns such as source_file_name and target_file_name"
+        )
+    return single
+
+
+def _holds_text(cells: list[Any]) -> bool:
+    return any(isinstance(cell, (str, list)) and any(map(str.isalpha, str(cell))) for cell in cells[:100])
+
+
+def _is_held_out(path: str) -> bool:
+    """By its folders' names only: a picture may well be called "driving test 1.jpg"."""
+    folder = f"{posixpath.dirname(path)}/"
+    return bool(_HELD_OUT.search(folder)) and not _TRAIN.search(folder)
+
+
+def _held_out(listing: Listing, column: str, table: Table) -> set[int]:
+    """Records of validation and test splits, if a training split lies beside them."""
+    if not any(_TRAIN.search(f"{folder}/") for folder in listing.samples_per_folder):
+        return set()
+    return {record for record, path in enumerate(table.columns[column]) if _is_held_out(path)}

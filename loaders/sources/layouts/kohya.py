@@ -1,0 +1,65 @@
+"""kohya's folders: `10_sks dog` repeats its images ten times, and captions those that have no caption file."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import posixpath
+import re
+from collections import Counter
+
+from loaders.sources.index import Index, Skipped
+from loaders.sources.layouts.request import Request
+from loaders.sources.layouts.sidecar import index_with_fallback
+from loaders.sources.listing import Listing
+from loaders.sources.pairing import pair_files
+
+_NAME = re.compile(r"([0-9]{1,9})_(.*)", re.DOTALL)
+_LEAST_YEAR = 1000
+
+
+def doubt_about_kohya(listing: Listing) -> str | None:
+    """None if the folders are kohya's, "" if they are nothing like it, and else why their numbers are not repeats."""
+    named = {folder: match for folder in sorted(listing.samples_per_folder) if (match := _match(folder))}
+    if not named:
+        return ""
+    numbers = sorted(int(match[1]) for match in named.values())
+    _, _, from_afar = pair_files(listing.samples, listing.captions)
+    doubts = {
+        "most images lie in other folders": 2 * sum(map(listing.samples_per_folder.__getitem__, named))
+        < len(listing.samples),
+        "the numbers look like dates or serial numbers": numbers[-1] >= _LEAST_YEAR
+        or any(match[1] != str(int(match[1])) for match in named.values())
+        or (len(numbers) > 2 and numbers[0] < 2 and numbers == list(range(numbers[0], numbers[-1] + 1))),
+        "the captions lie in a tree of their own": 2 * len(from_afar) > len(listing.samples),
+    }
+    folder = max(named, key=lambda folder: int(named[folder][1]))
+    meaning = f'layout="kohya" would read {folder!r} as {numbers[-1]:,} repeats; it was not chosen because'
+    return next((f"{meaning} {doubt}" for doubt, holds in doubts.items() if holds), None)
+
+
+def open_kohya(listing: Listing, request: Request) -> Index:
+    matches = {folder: _match(folder or os.path.basename(listing.root)) for folder in listing.samples_per_folder}
+    named = {folder: match for folder, match in sorted(matches.items()) if match and int(match[1])}
+    repeats, skipped = {}, listing.leftovers()
+    for path in listing.samples:
+        folder = posixpath.dirname(path)
+        if folder in named:
+            repeats[path] = float(named[folder][1])
+        else:
+            reason = "its folder has 0 repeats" if matches[folder] else "not directly in a folder named like 10_name"
+            skipped.append(Skipped(path, reason))
+    index, inferred = index_with_fallback(
+        listing, repeats, lambda path: named[posixpath.dirname(path)][2], listing.captions, skipped
+    )
+    uncaptioned = Counter(map(posixpath.dirname, inferred))
+    notes = tuple(
+        f"{folder or '.'!r}: {listing.samples_per_folder[folder]:,} images x {int(match[1]):,} repeats"
+        + f", {uncaptioned[folder]:,} captioned {match[2]!r} from the folder's name" * bool(uncaptioned[folder])
+        for folder, match in named.items()
+    )
+    return dataclasses.replace(index, notes=notes, lines="first")
+
+
+def _match(folder: str) -> re.Match[str] | None:
+    return _NAME.fullmatch(posixpath.basename(folder))

@@ -1,0 +1,79 @@
+"""A manifest of any format -> a table."""
+
+from __future__ import annotations
+
+import os
+from typing import Any, Sequence
+
+from loaders.errors import DatasetError
+from loaders.sources.tables.delimited import read_delimited
+from loaders.sources.tables.json_text import existing_file, parse_json
+from loaders.sources.tables.lines import read_lines
+from loaders.sources.tables.table import Table
+from loaders.storage.files import with_retries
+
+_JSON_LINES_ENDINGS = (".jsonl", ".ndjson", ".json")
+TABLE_ENDINGS = (*_JSON_LINES_ENDINGS, ".csv", ".tsv", ".parquet")
+
+
+def read_table(path: str | os.PathLike[str], expected: Sequence[str]) -> Table:
+    """`expected` are columns by which a CSV file's header can be told from a title."""
+    path = existing_file(path)
+    if path.lower().endswith(".parquet"):
+        return _read_parquet(path).checked()
+    if path.lower().endswith(_JSON_LINES_ENDINGS):
+        return read_json_lines(path)
+    return with_retries(lambda: read_delimited(path, expected), path).checked()
+
+
+def read_json_lines(path: str | os.PathLike[str]) -> Table:
+    """Blank lines are not records."""
+    path = existing_file(path)
+
+    def read() -> Table:
+        table = Table(path)
+        for number, line in enumerate(read_lines(path), 1):
+            if line.lstrip().startswith("["):
+                raise DatasetError(
+                    f"{path}, line {number}: a list; in JSON Lines, each line must be one {{...}} object"
+                )
+            if line.strip():
+                table.add(parse_json(line, path, number), number)
+        return table
+
+    return with_retries(read, path).checked()
+
+
+def table_of_json(path: str, content: Any) -> Table:
+    """`content` is what `read_json_or_lines` gave."""
+    if content is None:
+        return read_json_lines(path)
+    table = Table(path, "record")
+    for number, record in enumerate(content if isinstance(content, list) else [content], 1):
+        table.add(record, number)
+    return table.checked()
+
+
+def _read_parquet(path: str) -> Table:
+    try:
+        import pyarrow.parquet
+    except ImportError as error:
+        raise DatasetError(f"{path} needs the 'parquet' extra: pip install '.[parquet]'") from error
+    table = Table(path, "row")
+    try:
+        with open(path, "rb") as stream:  # given a name, pyarrow would also take URLs
+            file = pyarrow.parquet.ParquetFile(stream)
+            # Embedded images and vectors would fill the memory, and are no paths or captions.
+            kept = [
+                field.name
+                for field in file.schema_arrow
+                if "string" in str(field.type) and "binary" not in str(field.type)
+            ]
+            if len(kept) < 2 and any("binary" in str(field.type) for field in file.schema_arrow):
+                raise DatasetError(f"{path} holds its images inside it; only Parquet that lists files' paths is read")
+            for batch in file.iter_batches(columns=kept):
+                for record in batch.to_pylist():
+                    table.add(record, len(table) + 1)
+    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
+        raise DatasetError(f"{path} cannot be read as Parquet: {error}") from error
+    return table

@@ -1,0 +1,111 @@
+"""The parsers that this package has of its own. Any bytes must give a result or a LoaderError.
+
+With atheris installed, `python -m tests.fuzz_targets NAME -max_total_time=60` fuzzes one under coverage.
+"""
+
+import contextlib
+import json
+import logging
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from loaders import Captions, Crop, LoaderError, Source
+from loaders.errors import DamagedContent
+from loaders.images.crop import Size
+from loaders.images.decode import decode_region
+from loaders.images.decoding import Decoding
+from loaders.images.header import read_size
+from loaders.images.latent import read_latent, read_latent_header
+from loaders.images.resize import resize_region
+from loaders.sources.captions import every_caption
+from loaders.sources.pack_list import read_pack_list
+from loaders.tokenizers import YttmTokenizer
+from tests import profiles
+from tests.helpers import encoded, exif, json_lines, npy, picture, write_files
+
+SMALL = Decoding(max_pixels=1 << 20)
+
+
+def image(folder, data):
+    path, found = write_files(folder, {"image": data}) / "image", []
+    with contextlib.suppress(DamagedContent):
+        found.append(read_size(str(path)))
+
+    def choose_box(size):
+        assert found == [size], "the header disagrees with the decoder"
+        return Crop().box(size, Size(6, 8), [])
+
+    assert resize_region(decode_region(data, choose_box, Size(6, 8), SMALL), Size(6, 8)).shape == (6, 8, 3)
+
+
+def dataset(name, opened=None, others=()):
+    def target(folder, data):
+        write_files(folder, {**dict.fromkeys(["a.jpg", *others], "x"), name: data})
+        index = Source(folder / (name if opened is None else opened)).open(Captions())
+        for _, variants in every_caption(index):
+            assert isinstance(variants, DamagedContent) or all(variant.encode() for variant in variants)
+
+    return target
+
+
+def latent(folder, data):
+    path = str(write_files(folder, {"a.npy": data}) / "a.npy")
+    assert read_latent_header(path, "")[1:] == list(read_latent(path, "").shape)
+
+
+def pack_list(folder, data):
+    index = Source(write_files(folder, {"a.jpg": "", "a.txt": "", "packs.json": data})).open(Captions())
+    assert {sample for pack in read_pack_list(folder / "packs.json", index) for sample in pack} == {0}
+
+
+def tokenizer_model(folder, data):
+    tokenizer = YttmTokenizer(write_files(folder, {"model": data}) / "model")
+    tokenizer.decode(tokenizer.encode(["ab ba c"]))
+
+
+PICTURE = picture(9, 7)
+TAGS = {"exif": exif(6), "icc_profile": profiles.rgb_profile(profiles.ADOBE_RGB)}
+COCO = {"images": [{"id": 1, "file_name": "a.jpg"}], "annotations": [{"image_id": 1, "caption": "a"}]}
+RECORD = {"width": 2, "height": 1, "original_width": 1, "original_height": 1}
+RECORD["exif"] = json.dumps({"Image Orientation": "Rotated 180"})
+SHARD = ("00000/000000001.jpg", "00000/000000001.txt")
+TARGETS = {
+    "jpeg": (image, encoded(PICTURE, **TAGS)),
+    "png": (image, encoded(PICTURE.convert("P"), "PNG", transparency=0, exif=exif(8))),
+    "csv": (dataset("set.csv"), b'title\nimage;text\na.jpg;"a\n""b"""\n'),
+    "jsonl": (dataset("set.jsonl"), json_lines({"image": "a.jpg", "text": ["a\\", "é"]}, {"image": None}).encode()),
+    "coco": (dataset("captions.json"), json.dumps(COCO).encode()),
+    "imagefolder": (
+        dataset("metadata.jsonl", ""),
+        json_lines({"file_name": "a.jpg", "b_file_name": "a.jpg", "x": "a"}).encode(),
+    ),
+    "img2dataset": (dataset("00000/000000001.json", "", SHARD), json.dumps(RECORD).encode()),
+    "caption": (dataset("a.txt", ""), "\ufeffit’s\r\nb".encode()),
+    "multiply": (dataset("multiply.txt", ""), b"2.5e0\n"),
+    "npy": (latent, npy(np.ones((1, 2, 1, 2), np.float16))),
+    "packs": (pack_list, b'[[0, "a.jpg"], [0]]'),
+    "yttm": (tokenizer_model, b"3 2\n9601 4\n97 5\n98 6\n4 5 7\n7 6 8\n1 0 2 3\n"),
+}
+
+
+def run(name, folder, data):
+    with contextlib.suppress(LoaderError):
+        TARGETS[name][0](folder, data)
+
+
+if __name__ == "__main__":
+    import atheris
+
+    logging.disable(logging.WARNING)
+    for module in [module for name, module in sys.modules.items() if name.startswith("loaders.")]:
+        for value in vars(module).values():
+            for function in vars(value).values() if isinstance(value, type) else [value]:
+                if getattr(function, "__module__", "") == module.__name__ and hasattr(function, "__code__"):
+                    atheris.instrument_func(function)
+    with tempfile.TemporaryDirectory() as scratch:
+        name, corpus = sys.argv[1], write_files(Path(scratch, "corpus"), {"seed": TARGETS[sys.argv[1]][1]})
+        atheris.Setup([name, str(corpus), *sys.argv[2:]], lambda data: run(name, Path(scratch, "set"), data))
+        atheris.Fuzz()

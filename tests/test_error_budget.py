@@ -1,0 +1,76 @@
+import shutil
+
+import pytest
+
+from loaders import ErrorBudget, Loader, get_data
+from loaders.engine import pictures
+from loaders.errors import DatasetError, SettingError, StorageError
+from loaders.storage import files as storage
+from tests.helpers import dalle_configs, epochs, json_lines, worker_threads, write_files, write_pairs
+
+
+def make(folder, **settings):
+    return Loader(folder, 4, image_size=4, **settings)
+
+
+def test_the_run_stops_at_the_same_step_for_any_workers_with_a_summary(tmp_path):
+    write_files(write_pairs(tmp_path, 40, damaged=range(0, 40, 4)), {"001.txt": ""})
+    stops = set()
+    for workers in (0, 1, 5):
+        loader = make(tmp_path, errors=ErrorBudget(count=6), workers=workers)
+        with pytest.raises(DatasetError, match=r"samples are bad.*Premature end of JPEG file \(\d\).*\d.jpg: ") as stop:
+            list(loader)
+        stops.add((loader.state_dict()["step"], str(stop.value)))
+    assert len(stops) == 1 and 0 < stops.pop()[0] < 10 and not worker_threads()
+
+
+def test_both_the_count_and_the_share_must_be_passed(tmp_path, caplog):
+    write_pairs(tmp_path, 12, damaged={2, 7})
+    for budget in (ErrorBudget(2, 0), ErrorBudget(0, 0.3), ErrorBudget()):
+        assert len(epochs(make(tmp_path, errors=budget, shuffle=False), 30)) == 90
+    assert caplog.text.count("002.jpg") == 3
+    with pytest.raises(DatasetError, match="1 samples are bad.*002.jpg"):
+        next(iter(make(tmp_path, errors=ErrorBudget(0, 0), shuffle=False)))
+
+
+def test_missing_files_and_unreadable_headers_count_at_the_start(tmp_path, caplog):
+    records = [{"image": f"{n:03d}.jpg", "text": "a"} for n in range(70)]
+    manifest = write_files(write_pairs(tmp_path, 10), {"set.jsonl": json_lines(*records), "000.jpg": ""}) / "set.jsonl"
+    with pytest.raises(DatasetError, match=r"61 samples are bad, 87%.*no such file \(60\)"):
+        make(manifest, buckets=True)
+    assert "skipping '011.jpg': listed, but" in caplog.text and "skipping '000.jpg': unreadable" in caplog.text
+    assert len(make(manifest, errors=ErrorBudget(share=1)).skipped) == 60
+
+
+def test_get_data_has_the_budget_too(tmp_path):
+    write_pairs(tmp_path, 70, damaged=range(55))
+    with pytest.raises(DatasetError, match="samples are bad"):
+        list(get_data(dalle_configs(tmp_path), None, 4))
+    assert len(list(get_data(dalle_configs(tmp_path, error_budget=1), None, 4))) == 35
+
+
+def test_a_large_set_that_is_all_bad_stops_after_few_reads(tmp_path, monkeypatch):
+    write_files(tmp_path, {f"{n}.{extension}": "junk" for n in range(3000) for extension in ("jpg", "txt")})
+    reads, read = [], pictures.read_file
+    monkeypatch.setattr(pictures, "read_file", lambda *arguments: (reads.append(1), read(*arguments))[1])
+    with pytest.raises(DatasetError, match="201 samples in a row are damaged"):
+        next(iter(Loader(tmp_path, 64, image_size=4, workers=0, errors=ErrorBudget(share=1))))
+    assert len(reads) == 201
+
+
+def test_a_mount_that_has_gone_is_never_papered_over(tmp_path, monkeypatch):
+    naps = []
+    monkeypatch.setattr(storage.time, "sleep", naps.append)
+    loader = make(write_pairs(tmp_path / "mount", 40), workers=0)
+    batches = iter(loader)
+    next(batches)
+    shutil.rmtree(tmp_path / "mount")
+    with pytest.raises(StorageError, match="mount/.*No such file"):
+        next(batches)
+    assert len(naps) == 3 and not loader.damaged
+
+
+def test_bad_settings(folder):
+    for build in (lambda: ErrorBudget(share=5), lambda: ErrorBudget(-1), lambda: make(folder, errors=10)):
+        with pytest.raises(SettingError, match="ErrorBudget"):
+            build()
