@@ -8,6 +8,7 @@ import json
 import logging
 import sys
 import tempfile
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -39,6 +40,14 @@ def image(folder, data):
         return Crop().box(size, Size(6, 8), [])
 
     assert resize_region(decode_region(data, choose_box, Size(6, 8), SMALL), Size(6, 8)).shape == (6, 8, 3)
+
+
+def png(folder, data):
+    """With its checksums mended, or no mutation would get past them."""
+    mended, at = bytearray(data), 8
+    while (end := at + 8 + int.from_bytes(data[at : at + 4], "big")) + 4 <= len(data):
+        mended[end : end + 4], at = zlib.crc32(data[at + 4 : end]).to_bytes(4, "big"), end + 4
+    image(folder, bytes(mended))
 
 
 def dataset(name, opened=None, others=()):
@@ -73,8 +82,12 @@ RECORD = {"width": 2, "height": 1, "original_width": 1, "original_height": 1}
 RECORD["exif"] = json.dumps({"Image Orientation": "Rotated 180"})
 SHARD = ("00000/000000001.jpg", "00000/000000001.txt")
 TARGETS = {
-    "jpeg": (image, encoded(PICTURE, **TAGS)),
-    "png": (image, encoded(PICTURE.convert("P"), "PNG", transparency=0, exif=exif(8))),
+    "jpeg": (image, encoded(PICTURE, exif=exif(6), optimize=True)),
+    "profile": (image, encoded(PICTURE, **TAGS)),
+    "tiff": (image, encoded(PICTURE.resize((3, 2)), "TIFF", exif=exif(6))),
+    "gif": (image, encoded(PICTURE.resize((3, 2)), "GIF", transparency=0)),
+    "webp": (image, encoded(PICTURE, "WEBP", exif=exif(6))),
+    "png": (png, encoded(PICTURE.convert("P"), "PNG", transparency=0, exif=exif(8))),
     "csv": (dataset("set.csv"), b'title\nimage;text\na.jpg;"a\n""b"""\n'),
     "jsonl": (dataset("set.jsonl"), json_lines({"image": "a.jpg", "text": ["a\\", "é"]}, {"image": None}).encode()),
     "coco": (dataset("captions.json"), json.dumps(COCO).encode()),

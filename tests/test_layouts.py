@@ -6,7 +6,7 @@ import pyarrow.parquet
 import pytest
 from PIL import Image
 
-from loaders import Captions, Loader, Source, Split, TextImageDataset, get_data
+from loaders import Captions, Loader, Source, TextImageDataset, get_data
 from loaders.errors import DatasetError, SettingError
 from tests.helpers import (
     channels_last,
@@ -198,6 +198,17 @@ def test_coco_joins_by_id_and_takes_the_training_split(tmp_path, under):
     assert opened(validation)[0] == "coco" and samples_of(validation)[0][0] == f"{under}val2017/1.jpg"
 
 
+def test_coco_as_pandas_writes_it(tmp_path):
+    annotations = [
+        {"image_id": 0.0, "caption": "a cat"},
+        {"image_id": 0, "caption": None},
+        {"image_id": 9, "caption": "x"},
+    ]
+    dataset(tmp_path, "a.jpg", captions_json=coco("a.jpg", annotations=annotations))
+    assert samples_of(tmp_path, captions=Captions("all")) == [("a.jpg", "a cat")]
+    assert "1 captions belong to no image, such as id 9" in opened(tmp_path)[1]
+
+
 def test_the_real_coco_sample(shared_data):
     content = json.loads((shared_data / "coco" / "captions.json").read_text())
     names = {image["id"]: image["file_name"] for image in content["images"]}
@@ -246,9 +257,9 @@ def test_a_layout_of_ones_own(tmp_path):
             yield {"image": path, "caption": f"a {path.parent.name}", "repeats": 2 if "cat" in path.parts else None}
 
     source = Source(dataset(tmp_path, "cat/1.jpg", "dog/1.jpg", "lone.jpg"), layout=by_folder)
+    assert list(source.open(Captions()).keys) == ["cat/1.jpg", "dog/1.jpg"]
     assert sorted(samples_of(source)) == [("cat/1.jpg", "a cat")] * 2 + [("dog/1.jpg", "a dog")]
     assert opened(source) == ("custom", "", {"lone.jpg": "image that no record lists"})
-    assert samples_of(source, split=Split("train", 0))[0][0] != "lone.jpg"
     for records, words in {(): "no records", ("x",): "record 1: each record must be"}.items():
         with pytest.raises(DatasetError, match=words):
             Loader(Source(tmp_path, layout=lambda folder, records=records: records), 1)
@@ -263,6 +274,12 @@ def test_dalle_keeps_its_pairing_and_turns_to_other_layouts_only_without_pairs(t
     records = json_lines({"file_name": "gone.jpg", "text": "x"}, {"file_name": "a.jpg", "text": "a dog"})
     found = TextImageDataset(dataset(tmp_path / "b", "a.jpg", metadata_jsonl=records), text_len=2)
     assert (found.layout, len(found), found[0][0].tolist()) == ("imagefolder", 1, clip().encode("a dog"))
+
+
+def test_absurd_repeats_are_refused_before_they_fill_the_memory(tmp_path):
+    dataset(tmp_path, *(f"20240101_trip/{n}.jpg" for n in range(60)))
+    with pytest.raises(DatasetError, match="an epoch would hold 1,214,406,060 samples"):
+        Loader(Source(tmp_path, layout="kohya"), 1)
 
 
 def test_overrides_that_cannot_apply(tmp_path):

@@ -28,6 +28,7 @@ log = logging.getLogger("loaders")
 
 _TOO_SMALL = "too small for any bucket without enlarging"
 _NOTABLE_MISFIT = 1.5
+_MOST_REPEATED = 100_000_000  # shuffling them takes gigabytes
 
 
 class _Placed(NamedTuple):
@@ -65,7 +66,10 @@ class Arranger:
         if self._holds_latents and len(buckets) > 1 and not self.buckets:
             examples = " and ".join(self._describe_latent(bucket) for bucket in buckets[:2])
             raise DatasetError(f"the latents differ in shape, such as {examples}; buckets=True batches them by shape")
-        return Arrangement(tuple(buckets), pack_list, self._settings())
+        arrangement = Arrangement(tuple(buckets), pack_list, self._settings())
+        if arrangement.size > max(_MOST_REPEATED, 100 * self.catalog.starts[-1]):
+            raise DatasetError(f"with these repeats an epoch would hold {arrangement.size:,} samples; lower them")
+        return arrangement
 
     def _settings(self) -> dict[str, Any]:
         shares = [source.weight or source.repeats for source in self.sources]

@@ -22,12 +22,18 @@ class Conversion(NamedTuple):
     fault: str | None = None
 
     def apply(self, image: Image.Image) -> Image.Image:
-        return image if self.transform is None else self.transform.apply(image.convert(self.mode))
+        if self.transform is None:
+            return image
+        converted: Image.Image = self.transform.apply(image if image.mode == self.mode else image.convert(self.mode))
+        return converted
 
     def apply_to_pixels(self, pixels: np.ndarray) -> np.ndarray:
+        """(H, W, 3 or 4) -> (H, W, 3)."""
         if self.transform is None:
-            return pixels
-        return np.asarray(self.apply(Image.fromarray(np.ascontiguousarray(pixels))))
+            return pixels[..., :3]
+        height, width, channels = pixels.shape
+        image = Image.frombytes("RGB", (width, height), pixels.tobytes(), "raw", "RGBX"[:channels])
+        return np.asarray(self.apply(image))
 
 
 UNCHANGED = Conversion()

@@ -30,7 +30,7 @@ class Region(NamedTuple):
 
     def finish(self, pixels: np.ndarray) -> np.ndarray:
         """Any part of the stored pixels -> upright sRGB (H, W, 3)."""
-        return self.orientation.upright(self.colour.apply_to_pixels(pixels[..., :3]))
+        return self.orientation.upright(self.colour.apply_to_pixels(pixels))
 
 
 def decode_region(

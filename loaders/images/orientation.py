@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import struct
+import zlib
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from loaders.images.crop import Box, Size
 
 EXIF_PREFIX = b"Exif\0\0"
+PNG_END_BYTES = 1 << 17
 _ORIENTATION_TAG = 0x0112
 
 
@@ -66,3 +68,13 @@ def exif_orientation(exif: bytes) -> Orientation:
     except struct.error:
         pass
     return UPRIGHT
+
+
+def png_end_orientation(end: bytes) -> Orientation:
+    """A PNG's EXIF chunk may follow its pixels. The checksum tells it from pixels that spell its name."""
+    at = end.rfind(b"eXIf")
+    if at < 4:
+        return UPRIGHT
+    after = at + 4 + int.from_bytes(end[at - 4 : at], "big")
+    genuine = zlib.crc32(end[at:after]).to_bytes(4, "big") == end[after : after + 4]
+    return exif_orientation(end[at + 4 : after]) if genuine else UPRIGHT

@@ -13,7 +13,7 @@ from loaders.errors import DamagedContent
 from loaders.images.colour import UNCHANGED, Conversion, conversion_for
 from loaders.images.crop import Size
 from loaders.images.decoding import Decoding
-from loaders.images.orientation import Orientation, exif_orientation
+from loaders.images.orientation import PNG_END_BYTES, UPRIGHT, Orientation, exif_orientation, png_end_orientation
 from loaders.images.plugins import open_image
 
 _TIFF_WIDTH, _TIFF_HEIGHT, _TIFF_ORIENTATION = 256, 257, 274
@@ -36,12 +36,15 @@ def decode(data: bytes, decoding: Decoding) -> tuple[np.ndarray, Orientation, st
     stream = _Stream(data)
     with _opened(stream) as image:
         decoding.check_size(Size(image.height, image.width))
+        orientation = _orientation(image)  # before loading, so that it is what the header gave
         _load_whole(image, stream)
         if image.format == "PNG":
             _scale_colour_key(image, data)
+            if orientation == UPRIGHT:
+                orientation = png_end_orientation(data[-PNG_END_BYTES:])
         stored_mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode.partition(";")[0] in _GREY else "RGB"
         conversion = conversion_for(image.info.get("icc_profile"), stored_mode) if decoding.srgb else UNCHANGED
-        return rgb_pixels(image, decoding.background, conversion), _orientation(image), conversion.fault
+        return rgb_pixels(image, decoding.background, conversion), orientation, conversion.fault
 
 
 def read_header(data: bytes) -> tuple[Size, Orientation]:

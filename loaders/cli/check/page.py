@@ -10,7 +10,7 @@ from loaders.cli.check import sections
 from loaders.cli.check.markup import tag
 from loaders.cli.check.plots import bucket_plot, caption_plot
 
-_ROWS_SHOWN, _ROWS_UNFOLDED = 500, 12
+_ROWS_SHOWN, _ROWS_UNFOLDED = 500, 10
 _POLICY = "default-src 'none'; img-src data:; style-src 'unsafe-inline'"
 _STYLE = """
 :root { color-scheme: light dark; --line: #8884; --dim: #77808c; --bar: #3b76c4; --bad: #cf3b32; --good: #23894b; }
@@ -26,6 +26,7 @@ th, td { text-align: left; vertical-align: top; padding: 3px 16px 3px 0; border-
 td { overflow-wrap: anywhere; min-width: 4em; font-variant-numeric: tabular-nums; }
 th { color: var(--dim); font-weight: 600; white-space: nowrap; }
 tbody th { width: 7em; }
+details th:first-child { width: 28%; }
 summary { cursor: pointer; font-weight: 600; margin: 10px 0 2px; }
 figure { margin: 0; min-width: 0; }
 .plots { display: grid; grid-template-columns: repeat(auto-fit, minmax(min(380px, 100%), 1fr)); gap: 0 28px; }

@@ -17,7 +17,7 @@ def headline(report: dict[str, Any]) -> str:
 
 def verdict(report: dict[str, Any]) -> str:
     counts = "{errors:,} errors, {warnings:,} warnings".format(**report)
-    depth = "" if report["deep"] else ". Only headers and file endings were read; --deep decodes everything"
+    depth = "" if report["deep"] else ". Damage inside a file shows only with --deep"
     return f"{'Passed' if report['ok'] else 'FAILED'}: {counts}{depth}"
 
 

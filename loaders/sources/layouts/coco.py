@@ -93,8 +93,10 @@ def _split(path: str) -> str:
 
 
 def _fields(record: Any, id_name: str, text_name: str, where: str) -> tuple[str, str]:
-    if not isinstance(record, dict) or not isinstance(record.get(id_name), (int, str)):
+    if not isinstance(record, dict) or not isinstance(record.get(id_name), (int, float, str)):
         raise DatasetError(f"{where}: has no {id_name!r}: {record!r:.80}")
-    if not isinstance(record.get(text_name), str):
+    if text_name not in record or not isinstance(record[text_name], (str, type(None))):
         raise DatasetError(f"{where}: {text_name!r} must be a string; its fields are {list(record)}")
-    return str(record[id_name]), record[text_name]
+    identifier = record[id_name]
+    is_whole_float = isinstance(identifier, float) and identifier.is_integer()  # as pandas writes them
+    return str(int(identifier) if is_whole_float else identifier), record[text_name] or ""

@@ -92,7 +92,10 @@ def _file_columns(table: Table) -> dict[str, str]:
     names = {plain_name(column): column for column in table.columns}
     lists = [column for name, column in names.items() if name.endswith("file_names")]
     single = {"image": names["file_name"]} if "file_name" in names else {}
-    single.update((name[: -len(_SUFFIX)], column) for name, column in names.items() if name.endswith(_SUFFIX))
+    for name, column in names.items():
+        if name.endswith(_SUFFIX):
+            entry = name[: -len(_SUFFIX)]
+            single[entry if entry and entry not in single else name] = column
     if lists and not single:
         raise DatasetError(
             f"{table.where(0)}: {lists[0]!r} lists several images, and a batch needs a name for each; "

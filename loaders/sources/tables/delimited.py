@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import itertools
-from typing import Iterable, NamedTuple, Sequence
+from typing import Iterable, Iterator, NamedTuple, Sequence
 
 from loaders.errors import DatasetError
 from loaders.sources.listing import IMAGE_EXTENSIONS
@@ -92,8 +92,7 @@ def _read_rows(path: str, header: _Header, quoting: int) -> Table:
 
 def _rows(path: str, header: _Header, quoting: int) -> Iterable[tuple[int, list[str]]]:
     lines = itertools.islice(read_lines(path), header.lines, None)
-    # Strict parsing refuses even spaces after a closing quote.
-    trimmed = (line.rstrip(" \n") + "\n" if line.rstrip(" \n").endswith('"') else line for line in lines)
+    trimmed = _trimmed(lines)
     rows = csv.reader(trimmed, delimiter=header.delimiter, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
     number = header.lines + 1
     try:
@@ -104,6 +103,14 @@ def _rows(path: str, header: _Header, quoting: int) -> Iterable[tuple[int, list[
             number = header.lines + rows.line_num + 1
     except csv.Error as error:
         raise _BadQuotes(f"{path}, line {number}: {error}; check its quotes. The columns are {header.names}") from error
+
+
+def _trimmed(lines: Iterable[str]) -> Iterator[str]:
+    """Without spaces after a line's last, closing quote, which strict parsing would refuse."""
+    quotes = 0
+    for line in lines:
+        quotes, bare = quotes + line.count('"'), line.rstrip(" \n")
+        yield f"{bare}\n" if bare.endswith('"') and quotes % 2 == 0 else line
 
 
 def _swallows_rows(cell: str, delimiter: str) -> bool:
