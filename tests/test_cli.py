@@ -45,6 +45,14 @@ def test_a_folder_name_that_the_terminal_cannot_show(tmp_path):
     assert done.returncode == 0 and "caf\\xe9" in done.stdout, done.stderr
 
 
+def test_the_layout_is_named_and_can_be_chosen(report, tmp_path):
+    write_pairs(tmp_path / "set" / "3_cat", 2)
+    write_files(tmp_path, {"run.yml": "input_folder: set\nlayout: kohya\nerror_budget: 0.5\nbatch_size: 2\n"})
+    for flags, expected in {(): ("kohya", 6), ("--layout", "sidecar"): ("sidecar", 2)}.items():
+        figures = report("--config", tmp_path / "run.yml", *flags)
+        assert (figures["layout"], figures["samples"]) == expected
+
+
 def test_the_report_adds_up(report, tmp_path):
     write_pairs(tmp_path, 12, damaged={1})
     figures = report(

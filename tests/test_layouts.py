@@ -174,6 +174,21 @@ def test_broken_imagefolders(tmp_path, files, words):
         Loader(dataset(tmp_path, "a.jpg", **files), 1)
 
 
+def test_a_folder_finds_its_one_manifest(tmp_path):
+    dataset(
+        tmp_path, "img/a.jpg", "img/b.jpg", labels_csv="image,text,alt\nimg/a.jpg,a cat,cat", loss_csv="step,loss\n1,2"
+    )
+    layout, notes, skipped = opened(tmp_path)
+    assert (
+        layout == "manifest"
+        and "records come from labels.csv" in notes
+        and sorted(skipped) == ["img/b.jpg", "loss.csv"]
+    )
+    assert samples_of(Source(tmp_path, text="alt")) == [("img/a.jpg", "cat")]
+    with pytest.raises(DatasetError, match=r"2 manifests \['labels.csv', 'more.tsv'\]"):
+        Loader(dataset(tmp_path, more_tsv="img/b.jpg\ta dog"), 1)
+
+
 def coco(*names, **changes):
     images = [{"id": n, "file_name": name} for n, name in enumerate(names)]
     annotations = [{"image_id": n, "caption": f"{word}\n{names[n]} "} for word in "ab" for n in range(len(names))]

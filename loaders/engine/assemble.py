@@ -62,7 +62,7 @@ def assemble(source: Any, recipe: Recipe) -> tuple[Producer, list[Skipped]]:
     sources = _sources(source)
     holds_latents = sources[0].latents is not None
     build_content = _latents if holds_latents else _pictures
-    build_content(sources[0].kinds, recipe)
+    build_content(sources[0].kinds, recipe)  # only to refuse bad settings before anything is read
     # Latents often come without text, unless the user has said where it is or what to do with it.
     wants_text = [not holds_latents or bool(each.text or recipe.encoders) for each in sources]
     rules = [

@@ -15,13 +15,13 @@ from loaders.sources.layouts.everydream import is_everydream, open_everydream
 from loaders.sources.layouts.imagefolder import is_imagefolder, open_imagefolder
 from loaders.sources.layouts.img2dataset import is_img2dataset, open_img2dataset
 from loaders.sources.layouts.kohya import doubt_about_kohya, open_kohya
-from loaders.sources.layouts.manifest import USUAL_FILE_COLUMNS, open_manifest
+from loaders.sources.layouts.manifest import has_manifest, open_folder_manifest, open_manifest, read_manifest
 from loaders.sources.layouts.parallel import open_parallel
 from loaders.sources.layouts.request import Request
 from loaders.sources.layouts.sidecar import open_sidecar
 from loaders.sources.listing import Listing
 from loaders.sources.tables.json_text import read_json_or_lines
-from loaders.sources.tables.read import TABLE_ENDINGS, read_table, table_of_json
+from loaders.sources.tables.read import TABLE_ENDINGS, table_of_json
 
 _FOLDER_LAYOUTS = {
     "sidecar": open_sidecar,
@@ -30,8 +30,10 @@ _FOLDER_LAYOUTS = {
     "imagefolder": open_imagefolder,
     "coco": open_coco,
     "img2dataset": open_img2dataset,
+    "manifest": open_folder_manifest,
 }
-LAYOUTS = (*_FOLDER_LAYOUTS, "parallel", "manifest")
+_WITH_COLUMNS = ("imagefolder", "manifest")
+LAYOUTS = (*_FOLDER_LAYOUTS, "parallel")
 
 
 def open_layout(
@@ -44,8 +46,8 @@ def open_layout(
         return dataclasses.replace(open_custom(layout, path, request), layout="custom")
     if not os.path.isdir(path):
         return _open_file(path, layout, request)
-    if layout == "manifest" or request.root is not None:
-        raise SettingError(f"{path} is a folder; for a manifest, and for root=, give the manifest's own path")
+    if request.root is not None:
+        raise SettingError(f"{path} is a folder; with root=, give the manifest's own path")
     places = [*request.places.values(), request.text or ""]
     are_subfolders = all(os.path.isdir(os.path.join(path, place)) for place in places)
     if layout == "parallel" or (layout is None and request.names_places and are_subfolders):
@@ -56,9 +58,9 @@ def open_layout(
             return open_sidecar(listing, request)
     if layout is None:
         layout, doubt = _detect(listing, request)
-        if request.names_places and layout != "imagefolder":
+        if request.names_places and layout not in _WITH_COLUMNS:
             return _open_parallel(path, request, extensions)  # it names the subfolder that is missing
-    if request.names_places and layout != "imagefolder":
+    if request.names_places and layout not in _WITH_COLUMNS:
         raise SettingError(f"the {layout} layout has no subfolders or columns to choose; leave those settings out")
     try:
         index = _FOLDER_LAYOUTS[layout](listing, request)
@@ -71,7 +73,8 @@ def open_layout(
 
 def _detect(listing: Listing, request: Request) -> tuple[str, str | None]:
     """Metadata files say more than names do, so they come first."""
-    for layout, fits in (("imagefolder", is_imagefolder), ("coco", is_coco), ("img2dataset", is_img2dataset)):
+    tests = {"imagefolder": is_imagefolder, "coco": is_coco, "img2dataset": is_img2dataset, "manifest": has_manifest}
+    for layout, fits in tests.items():
         if fits(listing, request):
             return layout, None
     doubt = doubt_about_kohya(listing)
@@ -98,5 +101,5 @@ def _open_file(path: str, layout: str | None, request: Request) -> Index:
             return dataclasses.replace(open_coco_file(path, content, request), layout="coco")
         table = table_of_json(path, content)
     else:
-        table = read_table(path, [*filter(None, request.places.values())] or USUAL_FILE_COLUMNS)
+        table = read_manifest(path, request)
     return dataclasses.replace(open_manifest(table, request), layout="manifest")

@@ -23,10 +23,11 @@ from loaders.sources.reasons import (
     UNUSED_CAPTION,
     summarize,
 )
+from loaders.sources.tables.read import read_table
 from loaders.sources.tables.table import Table
-from loaders.storage.files import with_retries
+from loaders.storage.files import read_start, with_retries
 
-USUAL_FILE_COLUMNS = (
+_USUAL_FILE_COLUMNS = (
     "image",
     "file_name",
     "image_file",
@@ -37,15 +38,42 @@ USUAL_FILE_COLUMNS = (
     "filepath",
     "file_path",
 )
-USUAL_TEXT_COLUMNS = ("caption", "captions", "text", "prompt", "instruction")
+_USUAL_TEXT_COLUMNS = ("caption", "captions", "text", "prompt", "instruction")
 _RARER_TEXT_COLUMNS = ("description", "title", "alt")
+_ENDINGS = (".jsonl", ".ndjson", ".csv", ".tsv")
+_GLIMPSE_BYTES = 1 << 16
 _URL = re.compile(r"(?i)[a-z][a-z0-9+]+://")
+
+
+def has_manifest(listing: Listing, request: Request) -> bool:
+    """Whether a table at the top names images, most of which have no caption file."""
+    return 2 * len(listing.captions) < len(listing.samples) and bool(_manifests(listing))
+
+
+def open_folder_manifest(listing: Listing, request: Request) -> Index:
+    found = _manifests(listing)
+    if len(found) != 1:
+        raise DatasetError(f"{listing.root} has {len(found)} manifests {found}; give the path of the one to use")
+    index = open_manifest(read_manifest(f"{listing.root}/{found[0]}", request), request)
+    notes = (f"records come from {found[0]}", *index.notes)
+    return with_rest_of_folder(dataclasses.replace(index, notes=notes, metadata=tuple(found)), listing)
+
+
+def _manifests(listing: Listing) -> list[str]:
+    tables = sorted(path for path in listing.others if "/" not in path and path.lower().endswith(_ENDINGS))
+    endings = {f".{path.rpartition('.')[2]}".encode() for path in listing.samples} if tables else set()
+    glimpses = (read_start(f"{listing.root}/{path}", _GLIMPSE_BYTES).replace(b"\0", b"") for path in tables)
+    return [path for path, glimpse in zip(tables, glimpses) if any(ending in glimpse for ending in endings)]
+
+
+def read_manifest(path: str, request: Request) -> Table:
+    return read_table(path, [*filter(None, request.places.values())] or _USUAL_FILE_COLUMNS)
 
 
 def open_manifest(table: Table, request: Request) -> Index:
     """Infers the columns that the request leaves open."""
     columns = {
-        name: table.name(place) if place else table.usual_column(USUAL_FILE_COLUMNS, "images=") or _no_images(table)
+        name: table.name(place) if place else table.usual_column(_USUAL_FILE_COLUMNS, "images=") or _no_images(table)
         for name, place in request.places.items()
     }
     text = text_column(table, request)
@@ -59,7 +87,7 @@ def open_manifest(table: Table, request: Request) -> Index:
 def text_column(table: Table, request: Request, last_resort: Sequence[str] = ()) -> str | None:
     if request.text:
         return table.name(request.text)
-    text = table.usual_column(USUAL_TEXT_COLUMNS, "text=") or table.usual_column(_RARER_TEXT_COLUMNS, "text=")
+    text = table.usual_column(_USUAL_TEXT_COLUMNS, "text=") or table.usual_column(_RARER_TEXT_COLUMNS, "text=")
     if text is None and not request.keep_uncaptioned:
         if len(last_resort) == 1:
             return last_resort[0]
