@@ -1,4 +1,5 @@
 import json
+import os
 from collections import Counter
 
 import pyarrow
@@ -110,6 +111,11 @@ def test_names_become_captions_only_if_they_read_like_captions(tmp_path):
     dataset(tmp_path / "b", "IMG_1.jpg", "Screenshot 2024-01-01 at 10.png", "Untitled design (3).png", "cat.jpg")
     with pytest.raises(DatasetError, match='found 4 images, 0 captions.*layout="everydream"'):
         Loader(tmp_path / "b", 1)
+
+
+def test_a_name_that_is_not_utf8_still_makes_a_caption(tmp_path):
+    dataset(tmp_path, os.fsdecode(b"1_caf\xe9/a.jpg"))
+    assert [caption for _, caption in samples_of(tmp_path, tokenizer=clip())] == ["café"]
 
 
 def write_metadata(path, *records):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import os
 from typing import Callable, Iterable, Mapping
 
 import numpy as np
@@ -54,7 +55,7 @@ def index_with_fallback(
         raise DatasetError(f"no images to use in {listing.root}: found {found}")
     keys, preferred = sorted(repeats), preferred_captions(caption_files)
     captions = [caption_beside(key, preferred) or "" for key in keys]
-    inferred = {key: fallback(key).strip() for key, caption in zip(keys, captions) if not caption}
+    inferred = {key: _name_as_text(fallback(key)).strip() for key, caption in zip(keys, captions) if not caption}
     skipped += [Skipped(path, UNUSED_CAPTION) for path in set(caption_files).difference(captions)]
     index = Index(
         listing.root,
@@ -65,3 +66,11 @@ def index_with_fallback(
         repeats=np.array([repeats[key] for key in keys], np.float64),
     )
     return index, inferred
+
+
+def _name_as_text(name: str) -> str:
+    """A file's name is bytes, and those that Python could not decode would stop a tokenizer."""
+    try:
+        return os.fsencode(name).decode("utf-8")
+    except UnicodeDecodeError:
+        return os.fsencode(name).decode("cp1252", "replace")
