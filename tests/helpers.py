@@ -13,7 +13,8 @@ import torch
 from PIL import Image
 
 from loaders import Captions, Decoding, Loader, Source
-from loaders.images.decode import decode_region, whole_picture
+from loaders.images.crop import whole_picture
+from loaders.images.decode import decode_region
 from loaders.tokenizers import SimpleTokenizer
 
 ROOT = Path(__file__).resolve().parent.parent

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from loaders import EveryDreamBatch
 from loaders.compat.everydream import DataLoaderMultiAspect, get_aspect_buckets
 from loaders.errors import DatasetError
-from tests.helpers import encoded, picture, psnr, ruler, write_files, write_shapes
+from tests.helpers import encoded, exif, picture, psnr, ruler, write_files, write_shapes
 
 JPEG = encoded(picture(16, 16))
 
@@ -50,9 +50,7 @@ def test_items_are_channels_last_bicubic_floats(tmp_path):
 
 
 def test_the_nearest_bucket_is_by_linear_difference_and_upright(tmp_path):
-    turned = Image.Exif()
-    turned[0x0112] = 6
-    files = {"close.jpg": encoded(picture(145, 100)), "turned.jpg": encoded(picture(80, 20), exif=turned)}
+    files = {"close.jpg": encoded(picture(145, 100)), "turned.jpg": encoded(picture(80, 20), exif=exif(6))}
     found = {item["caption"]: item["image"].shape for item in make(write_files(tmp_path, files))}
     assert found == {"close": (256, 256, 3), "turned": (512, 128, 3)}
 

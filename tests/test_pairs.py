@@ -10,6 +10,7 @@ from tests.helpers import (
     channels_last,
     encoded,
     epochs,
+    exif,
     json_lines,
     picture,
     psnr,
@@ -34,11 +35,9 @@ def manifest(folder, text, **options):
 @pytest.mark.parametrize("from_manifest", [False, True])
 @pytest.mark.parametrize("kind", ["PNG", "JPEG"])
 def test_images_of_any_scale_share_one_crop_and_flip(tmp_path, from_manifest, kind):
-    turned = Image.Exif()
-    turned[0x0112] = 6
     files = {
         "target/1.png": png(ruler(90, 120)),
-        "source/1.jpg": encoded(ruler(630, 840).transpose(Image.Transpose.ROTATE_90), kind, exif=turned, quality=98),
+        "source/1.jpg": encoded(ruler(630, 840).transpose(Image.Transpose.ROTATE_90), kind, exif=exif(6), quality=98),
         "masks/1.png": png(ruler(45, 60).getchannel("G")),
         "target/1.txt": "add a hat",
     }

@@ -146,11 +146,11 @@ class DataLoaderMultiAspect:
     def get_all_images(self) -> list[ImageTrainItem]:
         """Not yet loaded, and in an order that can be batched consecutively."""
         producer, items = self._dataset._producer, []
-        (index,), (rules,) = producer.catalog.indexes, producer.captions
+        (index,) = producer.catalog.indexes
         for bucket, samples in zip(*self._dataset._table(0)):
             height, width = producer.arrangement.buckets[bucket].shape
             for sample in samples.tolist():
-                caption = "".join(producer.caption_reader.variants(index, sample, rules))
+                caption = "".join(producer.caption_variants(0, sample))
                 items.append(ImageTrainItem(None, caption, [width, height], index.key_path(sample), self._flip_p))
         return items
 

@@ -74,7 +74,7 @@ class LatentDataset(torch.utils.data.Dataset):
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
         row = checked_index(index, len(self))
-        return self._load({spec: self._index.locate(paths[row]) for spec, paths in self._index.files.items()})
+        return self._load(self._index.paths(row))
 
     def get_eval(self) -> tuple[torch.Tensor, ...]:
         """float32 (1, C, H, W) for each spec."""

@@ -19,7 +19,7 @@ from loaders.compat.tim_order import get_packed_batch_sampler, get_train_sampler
 from loaders.engine.files import FileProducer
 from loaders.engine.pictures import Pictures
 from loaders.errors import DatasetError
-from loaders.images.crop import Box, Crop, Size
+from loaders.images.crop import Crop, Size, whole_picture
 from loaders.images.pillow import rgb_pixels
 from loaders.images.transform import fit_transformed
 from loaders.plan.arrangement import Arrangement, sort_into_buckets
@@ -91,7 +91,7 @@ def bucket_collate_fn(batch: Sequence[dict[str, Any] | None]) -> dict[str, Any]:
 
 
 def resize_arr(pil_image: Image.Image, height: int, width: int) -> Image.Image:
-    whole = Box(0, 0, pil_image.height, pil_image.width)
+    whole = whole_picture(Size(pil_image.height, pil_image.width))
     resized = fit_transformed(rgb_pixels(pil_image), whole, Size(height, width), "bicubic")
     return Image.fromarray(np.ascontiguousarray(resized))
 

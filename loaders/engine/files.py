@@ -43,7 +43,7 @@ class FileProducer(Producer):
     def __post_init__(self) -> None:
         self._ledger = DamageLedger(self.budget)
         self.damaged: dict[str, str] = {}
-        self.caption_reader = CaptionReader()
+        self._caption_reader = CaptionReader()
 
     @property
     def pixel_formats(self) -> Mapping[str, PixelFormat]:
@@ -77,6 +77,14 @@ class FileProducer(Producer):
         problems = {label: problem for _, met in sorted(batch.damage.items()) for label, problem in met.items()}
         self._ledger.add(problems, batch.stats.replaced, batch.stats.samples)
         return batch
+
+    def caption_variants(self, source: int, row: int) -> list[str]:
+        """Damage is raised with the file's name."""
+        index = self.catalog.indexes[source]
+        try:
+            return self._caption_reader.variants(index, row, self.captions[source])
+        except DamagedContent as damage:
+            raise DamagedContent(f"{index.caption_path(row)}: {damage}") from damage
 
     def candidates(self, sample: int, bucket: int, slot_seed: int) -> Iterator[int]:
         """The slot's own sample, then its substitutes: from other buckets only if all of its own fail."""
@@ -152,10 +160,7 @@ class _BatchFiller:
         if place in index.unusable:
             raise DamagedContent(f"{index.locate(index.unusable[place].path)}: {index.unusable[place].reason}")
         start = perf_counter()
-        try:
-            variants = self._producer.caption_reader.variants(index, place, rules)
-        except DamagedContent as damage:
-            raise DamagedContent(f"{index.caption_path(place)}: {damage}") from damage
+        variants = self._producer.caption_variants(source, place)
         stats.read += perf_counter() - start
         self._write(row, index, place, stats)
 

@@ -16,8 +16,8 @@ from loaders.engine.content import Content, WriteRow
 from loaders.engine.stats import Stats
 from loaders.engine.survey import lost_orientation
 from loaders.errors import DamagedContent
-from loaders.images.crop import Box, Crop, Size
-from loaders.images.decode import MAX_IMAGE_BYTES, decode_region, whole_picture
+from loaders.images.crop import Box, Crop, Size, whole_picture
+from loaders.images.decode import MAX_IMAGE_BYTES, decode_region
 from loaders.images.decoding import Decoding
 from loaders.images.format import PixelFormat
 from loaders.images.orientation import Orientation

@@ -26,6 +26,10 @@ class Box(NamedTuple):
     width: float
 
 
+def whole_picture(size: Size) -> Box:
+    return Box(0, 0, *size)
+
+
 @dataclass(frozen=True)
 class Crop:
     """The default is the largest centred crop of the output's shape, never flipped.
@@ -73,7 +77,7 @@ class Crop:
     def box(self, picture: Size, output: Size, draws: Sequence[float], enlarge: bool = True) -> Box:
         """Without `enlarge`, the box is no smaller than the output, as far as the picture allows."""
         if self.stretch:
-            return Box(0, 0, *picture)
+            return whole_picture(picture)
         low, high = (ratio * output.width / output.height for ratio in self.ratio)
         least = Size(1, 1) if enlarge else Size(*map(min, picture, output))
         if self.scale is not None:

@@ -57,10 +57,6 @@ def decode_region(
     return Region(pixels, box, orientation, Conversion(fault=profile_fault))
 
 
-def whole_picture(size: Size) -> Box:
-    return Box(0, 0, *size)
-
-
 def _jpeg_region(
     data: bytes, choose_box: Callable[[Size], Box], output: Size | None, decoding: Decoding, turn: Orientation | None
 ) -> Region:

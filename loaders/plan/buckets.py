@@ -75,7 +75,7 @@ class Buckets:
     def assign(self, images: np.ndarray, area: int) -> tuple[np.ndarray, np.ndarray]:
         """Rows of `images`, which is (N, 2), and the size that each takes. A row that is absent is too small."""
         if self.sizes is not None:
-            return _fitting(images, _nearest(images, self.sizes, self.enlarge))
+            return _fitting(_nearest(images, self.sizes, self.enlarge))
         parts = []
         for place, each_area in enumerate([side * side for side in self.resolutions or ()] or [area]):
             sizes = _nearest(images, self.generate(each_area), enlarge=True)
@@ -84,7 +84,7 @@ class Buckets:
                 step = self._step(each_area)
                 # Too small even for the lowest resolution, an image keeps about its own size.
                 sizes[small] = np.minimum(images, sizes)[small] // step * step if place == 0 else 0
-            parts.append(_fitting(images, sizes))
+            parts.append(_fitting(sizes))
         return np.concatenate([rows for rows, _ in parts]), np.concatenate([sizes for _, sizes in parts])
 
     def _step(self, area: int) -> int:
@@ -112,8 +112,8 @@ def _nearest(images: np.ndarray, sizes: Sequence[tuple[int, int]], enlarge: bool
     return chosen
 
 
-def _fitting(images: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    rows = np.arange(len(images))[sizes.all(axis=1)]
+def _fitting(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    rows = np.flatnonzero(sizes.all(axis=1))
     return rows, sizes[rows]
 
 

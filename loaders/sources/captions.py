@@ -18,7 +18,6 @@ from loaders.storage.files import read_file
 log = logging.getLogger("loaders")
 
 MAX_CAPTION_BYTES = 1 << 20
-EMPTY_CAPTION = "the caption is empty"
 
 
 @dataclass(frozen=True)
@@ -90,7 +89,7 @@ class CaptionReader:
         else:
             variants = [] if index.texts is None else json.loads(index.texts[sample])
         if not variants and rules.missing == "skip":
-            raise DamagedContent(EMPTY_CAPTION)
+            raise DamagedContent("the caption is empty")
         return variants
 
     def text(self, path: str) -> str:

@@ -16,7 +16,7 @@ from loaders.cli.check import options
 from loaders.cli.check.contact_sheet import contact_sheet
 from loaders.cli.check.markup import tag
 from loaders.cli.check.page import format_page
-from loaders.cli.check.report import build_report
+from loaders.cli.check.report import add_verdict, build_report
 from loaders.cli.check.text import format_text
 from loaders.cli.output import write_whole
 from loaders.errors import LoaderError, SettingError
@@ -31,10 +31,7 @@ def main(arguments: Sequence[str]) -> int:
         loader = options.build_loader(parsed)
         report = build_report(parsed.dataset, loader._cursor.feed, loader.skipped, parsed.deep, parsed.tiny)
     report["latents"], report["messages"] = bool(parsed.latents), sorted(set(messages))
-    notable = sum(count for reason, count in report["skipped_by_reason"].items() if reason not in reasons.HARMLESS)
-    listed = sum(len(report[name]) for name in ("missing", "duplicates", "tiny", "long_captions", "messages"))
-    report["warnings"] = notable + listed - report["errors"]
-    report["ok"] = not (report["errors"] or (parsed.strict and report["warnings"]))
+    add_verdict(report, parsed.strict)
     print(json.dumps(report) if parsed.json else format_text(report))
     if parsed.html is not None:
         with _collected_warnings():  # the report has them already

@@ -75,12 +75,8 @@ class Inspector:
 
     def _inspect(self, row: int) -> Sample | Skipped:
         paths = list(self._index.paths(row).values())
-        caption_path = self._index.caption_path(row)
         try:
-            try:
-                variants = self._producer.caption_reader.variants(self._index, row, self._rules)
-            except DamagedContent as damage:
-                raise DamagedContent(f"{caption_path}: {damage}") from damage
+            variants = self._producer.caption_variants(0, row)
             if self._deep or (self._sizes and not all(map(ends_as_it_should, paths))):
                 self._load(row)
             file_bytes = with_retries(lambda: os.path.getsize(paths[0]), paths[0])
@@ -88,7 +84,7 @@ class Inspector:
             if isinstance(problem, StorageError) and next(self._unreadable) > _MOST_UNREADABLE:
                 raise
             message = str(problem)
-            path = max([*paths, caption_path], key=lambda path: len(path) * (path in message))
+            path = max([*paths, self._index.caption_path(row)], key=lambda path: len(path) * (path in message))
             return Skipped(path, f"{DAMAGED}: {message.replace(f'{path}: ', '', 1)}")
         if self._rules.lines:
             variants = [self._rules.compose(variants, 0, range)]

@@ -74,6 +74,13 @@ def build_report(source: str, feed: Feed, skipped: Iterable[Skipped], deep: bool
     }
 
 
+def add_verdict(report: dict[str, Any], strict: bool) -> None:
+    notable = sum(count for reason, count in report["skipped_by_reason"].items() if reason not in reasons.HARMLESS)
+    listed = sum(len(report[name]) for name in ("missing", "duplicates", "tiny", "long_captions", "messages"))
+    report["warnings"] = notable + listed - report["errors"]
+    report["ok"] = not (report["errors"] or (strict and report["warnings"]))
+
+
 def _buckets(feed: Feed, sound: dict[int, Sample]) -> list[dict[str, Any]]:
     rows = []
     for bucket, steps in zip(feed.producer.arrangement.buckets, feed.plan.steps_per_bucket):

@@ -13,23 +13,20 @@ from loaders.sources.layouts.manifest import column_notes, index_records, path_c
 from loaders.sources.layouts.request import Request
 from loaders.sources.listing import Listing
 from loaders.sources.reasons import OTHER_SPLIT
-from loaders.sources.tables.read import read_table
+from loaders.sources.tables.read import glimpse, read_table
 from loaders.sources.tables.table import Table, plain_name
-from loaders.storage.files import read_end, read_start
 
 _METADATA_ENDINGS = ("/metadata.jsonl", "/metadata.csv", "/metadata.parquet")
 _TRAIN = re.compile(r"(?i)(?:^|[-._ 0-9/])train(?:ing)?[-._ 0-9/]")
 _HELD_OUT = re.compile(r"(?i)(?:^|[-._ 0-9/])(?:validation|valid|dev|val|test|testing|eval|evaluation)[-._ 0-9/]")
 _SUFFIX = "_file_name"
 _FILE_NAME = re.compile(rb"(?i)file[ _-]name")
-_GLIMPSE_BYTES = 1 << 16
 
 
 def is_imagefolder(listing: Listing, request: Request) -> bool:
     """Beside caption files, a metadata file counts only if it looks like Hugging Face's."""
     paths = [f"{listing.root}/{path}" for path in _metadata_files(listing)]
-    glimpses = ((read_end if path.endswith(".parquet") else read_start)(path, _GLIMPSE_BYTES) for path in paths)
-    return any(not listing.captions or _FILE_NAME.search(glimpse.replace(b"\0", b"")) for glimpse in glimpses)
+    return any(not listing.captions or _FILE_NAME.search(glimpse(path)) for path in paths)
 
 
 def open_imagefolder(listing: Listing, request: Request) -> Index:
@@ -43,7 +40,7 @@ def open_imagefolder(listing: Listing, request: Request) -> Index:
         )
     columns = {name: file_columns.get(place) or table.name(place) for name, place in request.places.items() if place}
     inferred = {}
-    if not request.places.get("image", "given"):
+    if request.places.get("image") == "":
         inferred = {name: column for name, column in file_columns.items() if column not in columns.values()}
     columns = {**inferred, **columns}
     for column in set(columns.values()):

@@ -23,9 +23,9 @@ from loaders.sources.reasons import (
     UNUSED_CAPTION,
     summarize,
 )
-from loaders.sources.tables.read import read_table
+from loaders.sources.tables.read import glimpse, read_table
 from loaders.sources.tables.table import Table
-from loaders.storage.files import read_start, with_retries
+from loaders.storage.files import with_retries
 
 _USUAL_FILE_COLUMNS = (
     "image",
@@ -41,7 +41,6 @@ _USUAL_FILE_COLUMNS = (
 _USUAL_TEXT_COLUMNS = ("caption", "captions", "text", "prompt", "instruction")
 _RARER_TEXT_COLUMNS = ("description", "title", "alt")
 _ENDINGS = (".jsonl", ".ndjson", ".csv", ".tsv")
-_GLIMPSE_BYTES = 1 << 16
 _URL = re.compile(r"(?i)[a-z][a-z0-9+]+://")
 
 
@@ -62,8 +61,8 @@ def open_folder_manifest(listing: Listing, request: Request) -> Index:
 def _manifests(listing: Listing) -> list[str]:
     tables = sorted(path for path in listing.others if "/" not in path and path.lower().endswith(_ENDINGS))
     endings = {f".{path.rpartition('.')[2]}".encode() for path in listing.samples} if tables else set()
-    glimpses = (read_start(f"{listing.root}/{path}", _GLIMPSE_BYTES).replace(b"\0", b"") for path in tables)
-    return [path for path, glimpse in zip(tables, glimpses) if any(ending in glimpse for ending in endings)]
+    glimpses = (glimpse(f"{listing.root}/{path}") for path in tables)
+    return [path for path, start in zip(tables, glimpses) if any(ending in start for ending in endings)]
 
 
 def read_manifest(path: str, request: Request) -> Table:

@@ -52,9 +52,9 @@ def _find_header(path: str, expected: set[str]) -> _Header:
     if named:
         return max(named, key=lambda header: min(_width(header), 2))  # a title may be just "Image"
     first = next((header for header in candidates if _width(header) > 1), max(candidates, key=_width))
+    line = next(itertools.islice(read_lines(path, warn=False), first.lines - 1, None))
     for delimiter in _DELIMITERS:
-        cells = _cells(next(itertools.islice(read_lines(path, warn=False), first.lines - 1, None)), delimiter)
-        are_files = [cell.rpartition(".")[2].lower() in IMAGE_EXTENSIONS and "." in cell for cell in cells]
+        are_files = list(map(_names_an_image, _cells(line, delimiter)))
         if sorted(are_files) == [False, True]:
             return _Header(delimiter, ["image" if is_file else "caption" for is_file in are_files], 0)
     return first
@@ -65,6 +65,10 @@ def _cells(line: str, delimiter: str) -> list[str]:
         return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
     except csv.Error:
         return []
+
+
+def _names_an_image(cell: str) -> bool:
+    return "." in cell and cell.rpartition(".")[2].lower() in IMAGE_EXTENSIONS
 
 
 def _width(header: _Header) -> int:
@@ -116,4 +120,4 @@ def _trimmed(lines: Iterable[str]) -> Iterator[str]:
 def _swallows_rows(cell: str, delimiter: str) -> bool:
     """Two stray quotes make one valid cell of all the lines between them."""
     later_cells = (part.strip() for line in cell.split("\n")[1:] if delimiter in line for part in line.split(delimiter))
-    return any("." in part and part.rpartition(".")[2].lower() in IMAGE_EXTENSIONS for part in later_cells)
+    return any(map(_names_an_image, later_cells))

@@ -10,10 +10,11 @@ from loaders.sources.tables.delimited import read_delimited
 from loaders.sources.tables.json_text import existing_file, parse_json
 from loaders.sources.tables.lines import read_lines
 from loaders.sources.tables.table import Table
-from loaders.storage.files import with_retries
+from loaders.storage.files import read_end, read_start, with_retries
 
 _JSON_LINES_ENDINGS = (".jsonl", ".ndjson", ".json")
 TABLE_ENDINGS = (*_JSON_LINES_ENDINGS, ".csv", ".tsv", ".parquet")
+_GLIMPSE_BYTES = 1 << 16
 
 
 def read_table(path: str | os.PathLike[str], expected: Sequence[str]) -> Table:
@@ -42,6 +43,12 @@ def read_json_lines(path: str | os.PathLike[str]) -> Table:
         return table
 
     return with_retries(read, path).checked()
+
+
+def glimpse(path: str) -> bytes:
+    """The part of a table that holds its columns' names, unparsed. Without NULs, so that UTF-16 can be searched."""
+    read = read_end if path.endswith(".parquet") else read_start
+    return read(path, _GLIMPSE_BYTES).replace(b"\0", b"")
 
 
 def table_of_json(path: str, content: Any) -> Table:
