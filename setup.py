@@ -32,6 +32,7 @@ setup(
         "threadpoolctl>=3.1",
         "torch>=2.0.1",
         "tqdm>=4.60",
+        "xxhash>=3",
     ],
     extras_require={
         "avif": ["pillow-avif-plugin"],

@@ -1,5 +1,7 @@
 """Fast, exactly resumable text-image data loading for IPUs, CUDA GPUs and CPUs."""
 
+from loaders.cache.encoder import Encoder
+from loaders.cache.settings import Cache
 from loaders.compat.dalle_dataset import TextImageDataset
 from loaders.compat.dalle_get_data import get_data
 from loaders.compat.everydream import EveryDreamBatch
@@ -20,9 +22,11 @@ from loaders.sources.synthetic import GeneratedData, SyntheticData
 
 __all__ = [
     "Buckets",
+    "Cache",
     "Captions",
     "Crop",
     "Decoding",
+    "Encoder",
     "ErrorBudget",
     "EveryDreamBatch",
     "GeneratedData",

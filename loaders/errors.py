@@ -29,6 +29,10 @@ class StateError(LoaderError, ValueError):
     """Saved state does not fit this loader."""
 
 
+class CacheError(LoaderError, RuntimeError):
+    """An encoder's results do not fit its cache, or one is missing and cannot be made."""
+
+
 class DeviceError(LoaderError, RuntimeError):
     """The device is absent or cannot take these batches."""
 

@@ -10,10 +10,11 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence, Union
 import torch
 
 from loaders import checks
+from loaders.cache.settings import Cache
 from loaders.devices.select import select_device
 from loaders.engine.assemble import Recipe, assemble
 from loaders.engine.budget import ErrorBudget
-from loaders.engine.cpus import default_workers
+from loaders.engine.cpus import checked_workers
 from loaders.engine.cursor import Cursor, Resumable
 from loaders.engine.feed import Feed
 from loaders.engine.files import FileProducer
@@ -72,6 +73,8 @@ class Loader(Resumable):
         seed: int = 0,
         drop_last: bool = False,
         workers: int | None = None,
+        processes: bool = False,
+        cache: str | os.PathLike[str] | Cache | None = None,
         device: Any = "cpu",
         rank: int | None = None,
         world_size: int | None = None,
@@ -85,13 +88,13 @@ class Loader(Resumable):
         if transform is not None and not callable(transform):
             raise SettingError(f"transform must be callable, not {transform!r}")
         batch_size = checks.whole_number("batch_size", batch_size)
-        workers = default_workers() if workers is None else checks.whole_number("workers", workers, 0)
+        workers = checked_workers("workers", workers, checks.switch("processes", processes))
         ranks = given_ranks(rank, world_size)
         size, pixels = Size(*checks.image_size("image_size", image_size)), PixelFormat.parse(dtype, value_range)
         bucketing = Buckets.parse(buckets)
         self._device = select_device(device)
         self._device.check_shapes(bucketing, packs)
-        self._unchecked_transform = transform is not None
+        self._unchecked_transform = transform is not None and not (processes and workers)
 
         encoders = text_encoders(tokenizer, text_len)
         recipe = Recipe(
@@ -108,9 +111,11 @@ class Loader(Resumable):
             encoders,
             text_len,
             workers,
+            Cache.parse(cache),
+            self._device.name,
         )
         producer, self._skipped = assemble(source, recipe)
-        feed = Feed(producer, batch_size, bool(shuffle), bool(drop_last), workers, ranks)
+        feed = Feed(producer, batch_size, bool(shuffle), bool(drop_last), workers, ranks, processes=processes)
         self._cursor = Cursor(self._device.adapt(feed), seed)
         self._warned_batch: int | None = None
         self._warn_of_starved_buckets()

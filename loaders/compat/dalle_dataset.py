@@ -13,9 +13,11 @@ import torch
 from PIL import Image
 
 from loaders import checks
+from loaders.cache.settings import Cache
 from loaders.compat.items import checked_index, draw_below, load_item, seed_of
 from loaders.engine.batch import allocate_fresh
 from loaders.engine.budget import ErrorBudget
+from loaders.engine.caching import with_cache
 from loaders.engine.files import FileProducer
 from loaders.engine.generated import RandomProducer, RandomText
 from loaders.engine.pictures import Pictures
@@ -117,13 +119,14 @@ class TextImageDataset(torch.utils.data.Dataset):
     def text_files(self) -> dict[str, Path]:
         return self._files(Index.caption_path)
 
-    def _hand_over(self, synthetic: bool, budget: ErrorBudget) -> Producer:
+    def _hand_over(self, synthetic: bool, budget: ErrorBudget, cache: Cache | None) -> Producer:
         """For get_data, whose engine then works without this object and would miss later assignments."""
         producer = self._producer
         if synthetic and isinstance(producer, RandomProducer):
             self._producer = dataclasses.replace(producer, source=SyntheticData())
         elif isinstance(producer, FileProducer):
-            self._producer = dataclasses.replace(producer, budget=budget)
+            producer = dataclasses.replace(producer, budget=budget)
+            self._producer = with_cache(producer, cache, "cpu") if cache else producer
         self._feeds_a_loader = True
         return self._producer
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 from typing import Any
 
 import torch
 
+from loaders.cache.settings import Cache
 from loaders.checks import whole_number
 from loaders.compat.configs import read_setting
 from loaders.compat.dalle_dataset import TextImageDataset
@@ -15,7 +17,7 @@ from loaders.devices.cuda import cuda_is_available
 from loaders.devices.ipu.device import IpuDevice, is_options, make_options
 from loaders.devices.select import select_device
 from loaders.engine.budget import ErrorBudget
-from loaders.engine.cpus import default_workers
+from loaders.engine.cpus import checked_workers
 from loaders.engine.cursor import Cursor
 from loaders.engine.feed import Feed
 from loaders.errors import SettingError
@@ -36,7 +38,9 @@ def get_data(
         raise SettingError("generated_data and synthetic_data are both set; choose one")
     batch_size = whole_number("batch_size", setting("batch_size"))
     text_len = whole_number("text_seq_len", setting("text_seq_len"))
-    workers = whole_number("dataloader_workers", setting("dataloader_workers", default_workers()), 0)
+    processes = bool(setting("worker_processes"))
+    workers = checked_workers("dataloader_workers", setting("dataloader_workers"), processes)
+    cache = _cache(setting("cache") or None, setting("cache_budget"))
     name = setting("device", "auto")
     if model_opts is not None:
         device = select_device(model_opts)
@@ -59,9 +63,11 @@ def get_data(
         image_dtype=torch.uint8 if setting("byteio") else torch.float16 if setting("fp16") else torch.float32,
     )
     producer = dataset._hand_over(
-        bool(setting("synthetic_data")), ErrorBudget(share=setting("error_budget", ErrorBudget.share))
+        bool(setting("synthetic_data")), ErrorBudget(share=setting("error_budget", ErrorBudget.share)), cache
     )
-    feed = device.adapt(Feed(producer, batch_size, shuffle=bool(train), drop_last=True, workers=workers))
+    feed = device.adapt(
+        Feed(producer, batch_size, shuffle=bool(train), drop_last=True, workers=workers, processes=processes)
+    )
     seed = setting("random_seed", 0)
     if not isinstance(device, IpuDevice):
         return TorchDataLoader(device, dataset, Cursor(feed, seed))
@@ -72,3 +78,10 @@ def get_data(
     cursor = Cursor(feed, options.random_seed if options.exists("random_seed") else seed)
     chunk_rows = max(setting("gradient_accumulation", options.Training.gradient_accumulation) // 4, batch_size)
     return IpuDataLoader(device, dataset, cursor, batch_size, chunk_rows, bool(async_dataloader))
+
+
+def _cache(given: Any, budget: Any) -> Cache | None:
+    cache = Cache.parse(given)
+    if cache and (cache.latents or cache.embeddings):
+        raise SettingError("get_data yields tokens and images, so its cache takes no encoder; use loaders.Loader")
+    return dataclasses.replace(cache, budget=budget) if cache and budget is not None else cache

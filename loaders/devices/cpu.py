@@ -16,6 +16,8 @@ from loaders.plan.steps import Position
 
 
 class HostDevice:
+    name = "cpu"  # as torch calls the place where batches end up
+
     def __init__(self) -> None:
         self._constant: Batch | None = None
 

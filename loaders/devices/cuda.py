@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 from typing import Generator, Mapping, Sequence
 
 import torch
@@ -32,13 +31,13 @@ class CudaDevice(HostDevice):
         if index is not None and index >= torch.cuda.device_count():
             raise DeviceError(f"device cuda:{index} was asked for, but torch finds {torch.cuda.device_count()} GPUs")
         self._index = index
+        self.name = "cuda" if index is None else f"cuda:{index}"
 
     def _stream(self, feed: Feed, start: Position) -> Generator[Batch, None, None]:
         # Looked up now: the script may call torch.cuda.set_device() after building the loader.
         index = torch.cuda.current_device() if self._index is None else self._index
         copier = _Copier(index, feed.producer.pixel_formats)
-        staging = dataclasses.replace(feed, producer=feed.producer.for_transfer())
-        with contextlib.closing(staging.fill(feed.slots(start), copier.allocate_pinned)) as staged:
+        with contextlib.closing(feed.for_transfer.fill(feed.slots(start), copier.allocate_pinned)) as staged:
             copies = map(copier.start, staged)
             current = next(copies, None)
             while current is not None:

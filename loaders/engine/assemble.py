@@ -9,10 +9,12 @@ from typing import Any, Mapping
 import numpy as np
 import torch
 
+from loaders.cache.settings import Cache
 from loaders.checks import whole_number
 from loaders.engine.arrange import Arranger
 from loaders.engine.batch import RESERVED_NAMES
 from loaders.engine.budget import ErrorBudget
+from loaders.engine.caching import check_cache, with_cache
 from loaders.engine.content import Content
 from loaders.engine.files import FileProducer
 from loaders.engine.generated import RandomProducer, RandomText
@@ -53,6 +55,8 @@ class Recipe:
     encoders: Mapping[str, TextEncoder]
     text_len: Any
     workers: int
+    cache: Cache | None
+    device: str
 
 
 def assemble(source: Any, recipe: Recipe) -> tuple[Producer, list[Skipped]]:
@@ -62,7 +66,9 @@ def assemble(source: Any, recipe: Recipe) -> tuple[Producer, list[Skipped]]:
     sources = _sources(source)
     holds_latents = sources[0].latents is not None
     build_content = _latents if holds_latents else _pictures
-    build_content(sources[0].kinds, recipe)  # only to refuse bad settings before anything is read
+    trial = build_content(sources[0].kinds, recipe)  # only to refuse bad settings before anything is read
+    if recipe.cache:
+        check_cache(recipe.cache, trial)
     # Latents often come without text, unless the user has said where it is or what to do with it.
     wants_text = [not holds_latents or bool(each.text or recipe.encoders) for each in sources]
     rules = [
@@ -91,9 +97,8 @@ def assemble(source: Any, recipe: Recipe) -> tuple[Producer, list[Skipped]]:
     skipped += arranger.skipped
     faults = {path: f"{path}: {reason}" for path, reason in skipped if kind_of(reason) in FAULTS}
     recipe.errors.enforce(faults, len(faults), max(len(faults), catalog.starts[-1]))
-    return FileProducer(
-        catalog, arrangement, content, rules, recipe.encoders, details=True, budget=recipe.errors
-    ), skipped
+    producer = FileProducer(catalog, arrangement, content, rules, recipe.encoders, details=True, budget=recipe.errors)
+    return with_cache(producer, recipe.cache, recipe.device) if recipe.cache else producer, skipped
 
 
 def _sources(source: Any) -> list[Source]:
@@ -160,7 +165,7 @@ def _preload(content: Latents, sources: list[Source], catalog: Catalog, arrangem
 
 
 def _random_producer(source: RandomData, recipe: Recipe) -> Producer:
-    for name in ("buckets", "packs", "split"):
+    for name in ("buckets", "packs", "split", "cache"):
         if getattr(recipe, name):
             raise SettingError(f"{source.label} data has no files and one shape, so {name} cannot apply to it")
     texts = {}

@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from loaders.engine.stats import Stats
+from loaders.tensors import item_bytes
 
 Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 EntryName = Union[str, Tuple[str, str]]  # a pair is an entry within an entry, such as one tokenizer's tokens
@@ -38,6 +39,10 @@ class Entry(NamedTuple):
     shape: tuple[int, ...]
     dtype: torch.dtype
 
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * item_bytes(self.dtype)
+
 
 def text_entry(kind: str, tokenizer_name: str) -> EntryName:
     return (kind, tokenizer_name) if tokenizer_name else kind
@@ -50,6 +55,14 @@ class Batch:
     keys: list[str] = field(default_factory=list)
     stats: Stats = field(default_factory=Stats)
     damage: dict[int, dict[str, str]] = field(default_factory=dict)  # row -> the samples that it passed over, and why
+    unencoded: dict[tuple[str, int], Any] = field(default_factory=dict)  # (cache, row) -> what its encoder needs
+    _arrays: dict[EntryName, np.ndarray] = field(default_factory=dict, init=False, repr=False)
+
+    def array(self, name: EntryName) -> np.ndarray:
+        """A host tensor, as NumPy sees it."""
+        if name not in self._arrays:
+            self._arrays[name] = self.tensors[name].numpy()
+        return self._arrays[name]
 
     @property
     def nbytes(self) -> int:
@@ -58,6 +71,18 @@ class Batch:
     def map_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
         tensors = {name: change(tensor) for name, tensor in self.tensors.items()}
         return Batch(tensors, self.captions, self.keys, self.stats, self.damage)
+
+    def without_tensors(self) -> Batch:
+        return Batch({}, self.captions, self.keys, self.stats, self.damage, self.unencoded)
+
+    def absorb(self, part: Batch, rows: range) -> None:
+        """Takes over what another process noted of some rows."""
+        self.captions[rows.start : rows.stop], self.keys[rows.start : rows.stop] = part.captions, part.keys
+        self.damage.update({rows[row]: met for row, met in part.damage.items()})
+        self.unencoded.update({(kind, rows[row]): each for (kind, row), each in part.unencoded.items()})
+
+    def take_unencoded(self, kind: str) -> dict[int, Any]:
+        return {row: self.unencoded.pop((kind, row)) for each, row in sorted(self.unencoded) if each == kind}
 
     def as_dict(self) -> dict[str, Any]:
         entries: dict[str, Any] = {"caption": self.captions, "key": self.keys}
@@ -86,7 +111,7 @@ class RecyclingAllocator:
         self._spare: dict[int, deque[np.ndarray]] = {}
 
     def __call__(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        nbytes = math.prod(shape) * torch.empty(0, dtype=dtype).element_size()
+        nbytes = math.prod(shape) * item_bytes(dtype)
         if nbytes < _RECYCLED_BYTES.start:
             return allocate_fresh(shape, dtype)
         # Buckets of about one size share their buffers. Pages that are never touched cost nothing.

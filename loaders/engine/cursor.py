@@ -10,6 +10,7 @@ from typing import Any, Callable, Generator, Iterator, Mapping
 from loaders.checks import whole_number
 from loaders.engine.batch import Batch
 from loaders.engine.feed import Feed
+from loaders.engine.prepare import Prepared, prepare
 from loaders.engine.state import dump_state, parse_state
 from loaders.engine.stats import Stats
 from loaders.errors import StateError
@@ -93,6 +94,10 @@ class Resumable:
     @property
     def stats(self) -> Stats:
         return self._cursor.stats
+
+    def prepare(self) -> Prepared:
+        """Fills the cache now instead of during the first epoch. Call it on every rank: they share the work."""
+        return prepare(self._cursor.feed)
 
     def set_epoch(self, epoch: int) -> None:
         """Moves forward to the top of `epoch`. It never moves back, so it cannot undo a restore."""

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, Generator, Iterable, Iterator
 
 from loaders.engine.batch import Allocate, Batch, RecyclingAllocator
+from loaders.engine.processes import Processes
 from loaders.engine.producer import Producer
 from loaders.engine.ranks import Ranks, launcher_ranks
 from loaders.engine.threads import fill_batches
@@ -22,6 +24,18 @@ class Feed:
     workers: int
     fixed_ranks: Ranks | None = None
     fixed_shape: bool = False
+    processes: bool = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in fields(self)}
+
+    @cached_property
+    def for_transfer(self) -> Feed:
+        return replace(self, producer=self.producer.for_transfer())
+
+    @cached_property
+    def _worker_processes(self) -> Processes:
+        return Processes(self.producer, self.workers)
 
     @property
     def ranks(self) -> Ranks:
@@ -52,6 +66,11 @@ class Feed:
         return (step.part(*ranks) for step in self.plan.steps(start))
 
     def fill(self, groups: Iterable[Slots], allocate: Allocate | None = None) -> Generator[Batch, None, None]:
-        batches = fill_batches(self.producer, groups, self.workers, allocate or RecyclingAllocator())
+        self.producer.begin()
+        allocate = allocate or RecyclingAllocator()
+        if self.processes and self.workers:
+            batches = self._worker_processes.fill(groups, allocate)
+        else:
+            batches = fill_batches(self.producer, groups, self.workers, allocate)
         with contextlib.closing(batches):
             yield from map(self.producer.review, batches)

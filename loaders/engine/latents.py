@@ -8,13 +8,12 @@ from typing import Any, Iterable, Sequence
 import torch
 
 from loaders.engine.batch import Batch, Entry, EntryName
-from loaders.engine.content import Content, WriteRow
+from loaders.engine.content import Content, Failures, Pick, WriteRows, note_failure
 from loaders.engine.stats import Stats
 from loaders.errors import DamagedContent
 from loaders.images.latent import check_finite, read_latent
 from loaders.in_threads import map_in_threads
 from loaders.plan.steps import Slots
-from loaders.sources.index import Index
 
 
 class LatentStore:
@@ -61,22 +60,31 @@ class Latents(Content):
     def fingerprint(self) -> dict[str, Any]:
         return {}
 
-    def writer(self, slots: Slots, shape: Any, batch: Batch) -> WriteRow:
-        def write(row: int, index: Index, sample: int, stats: Stats) -> None:
-            paths = index.paths(sample)
-            for name in self._names:
-                start = perf_counter()
-                latent, target = self.store.get(paths[name], name), batch.tensors[name][row]
-                read = perf_counter()
+    def writer(self, slots: Slots, shape: Any, batch: Batch) -> WriteRows:
+        def write(picks: Sequence[Pick], stats: Stats) -> Failures:
+            failures: Failures = {}
+            for row, index, place in picks:
                 try:
-                    if (latent.shape, latent.is_floating_point()) != (target.shape, target.is_floating_point()):
-                        raise DamagedContent(f"has changed since the start, to {latent.dtype} {tuple(latent.shape)}")
-                    target.copy_(latent)
-                    if latent.dtype != target.dtype and target.dtype != torch.int64:
-                        check_finite(target, f" as {target.dtype}")
-                except DamagedContent as damage:
-                    raise DamagedContent(f"{paths[name]}: {damage}") from damage
-                stats.read += read - start
-                stats.write += perf_counter() - read
+                    for name, path in index.paths(place).items():
+                        self._write(path, name, batch.tensors[name][row], stats)
+                except Exception as error:
+                    if note_failure(failures, row, error):
+                        break
+            return failures
 
         return write
+
+    def _write(self, path: str, name: str, target: torch.Tensor, stats: Stats) -> None:
+        start = perf_counter()
+        latent = self.store.get(path, name)
+        read = perf_counter()
+        try:
+            if (latent.shape, latent.is_floating_point()) != (target.shape, target.is_floating_point()):
+                raise DamagedContent(f"has changed since the start, to {latent.dtype} {tuple(latent.shape)}")
+            target.copy_(latent)
+            if latent.dtype != target.dtype and target.dtype != torch.int64:
+                check_finite(target, f" as {target.dtype}")
+        except DamagedContent as damage:
+            raise DamagedContent(f"{path}: {damage}") from damage
+        stats.read += read - start
+        stats.write += perf_counter() - read

@@ -5,33 +5,36 @@ from __future__ import annotations
 import dataclasses
 import logging
 from time import perf_counter
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
 
 from loaders.checks import non_defaults
 from loaders.engine.batch import CONDITIONING, Batch, Entry, EntryName
-from loaders.engine.content import Content, WriteRow
+from loaders.engine.content import Content, Failures, Pick, WriteRows, note_failure
 from loaders.engine.stats import Stats
 from loaders.engine.survey import lost_orientation
 from loaders.errors import DamagedContent
-from loaders.images.crop import Box, Crop, Size, whole_picture
-from loaders.images.decode import MAX_IMAGE_BYTES, decode_region
+from loaders.images.crop import Crop, Size, whole_picture
+from loaders.images.decode import MAX_IMAGE_BYTES, Decode, start_decoding
 from loaders.images.decoding import Decoding
-from loaders.images.format import PixelFormat
-from loaders.images.orientation import Orientation
-from loaders.images.resize import resize_region
+from loaders.images.format import PixelFormat, to_planes
+from loaders.images.framing import Framing
+from loaders.images.resize import resize_padded
 from loaders.images.transform import Transform, apply_transform, fit_transformed
 from loaders.plan.buckets import misfit
 from loaders.plan.randomness import Purpose, mix, uniform
 from loaders.plan.steps import Slots
-from loaders.sources.index import Index
 from loaders.storage.files import read_file
 
 log = logging.getLogger("loaders")
 
-_LARGEST_MISFIT = 1.05  # between a sample's images; tools round a resized copy's sides
+
+class File(NamedTuple):
+    name: str  # of its entry in the batch
+    path: str
+    data: bytes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,7 +62,7 @@ class Pictures(Content):
             "transform": self.transform is not None or None,
         }
 
-    def for_transfer(self) -> Content:
+    def for_transfer(self) -> Pictures:
         if self.transform:  # it may return floats
             return self
         return dataclasses.replace(self, formats={name: pixels.as_bytes() for name, pixels in self.formats.items()})
@@ -69,100 +72,120 @@ class Pictures(Content):
         too_small = (sizes < wanted).any(axis=1) & (not self.enlarge)
         return list(map(int, np.lexsort((misfit(sizes, wanted), too_small))))
 
-    def writer(self, slots: Slots, shape: Any, batch: Batch) -> WriteRow:
-        crop_draws = uniform(slots.seeds, Purpose.CROP, self.crop.draws_needed)
-        transform_seeds = mix(slots.seeds, Purpose.TRANSFORM)
-        conditioning = [batch.tensors[name].numpy() for name in CONDITIONING if name in batch.tensors]
+    def writer(self, slots: Slots, shape: Any, batch: Batch) -> WriteRows:
+        size, draws = Size(*shape), self.draws(slots)
+        seeds = mix(slots.seeds, Purpose.TRANSFORM).tolist() if self.transform else [0] * len(slots)
 
-        def write(row: int, index: Index, sample: int, stats: Stats) -> None:
-            paths = index.paths(sample)
-            framing = _Framing(self.crop, Size(*shape), crop_draws[row].tolist(), self.enlarge)
-            for name, output in self.formats.items():
+        def write(picks: Sequence[Pick], stats: Stats) -> Failures:
+            failures: Failures = {}
+            started, written = [], []
+            for pick, files in self.read(picks, failures, stats):
+                framing = Framing(self.crop, size, draws[pick.row], self.enlarge)
+                started.append((pick, framing, files, self.start(pick, files[0], framing)))
+            for pick, framing, files, first in started:
+                row = pick.row
                 try:
-                    start = perf_counter()
-                    data = read_file(paths[name], MAX_IMAGE_BYTES)
-                    turn = lost_orientation(index, sample)
-                    stats.read += perf_counter() - start
-                    pixels = self._picture(paths[name], data, turn, framing, output, transform_seeds.item(row), stats)
-                except DamagedContent as damage:
-                    raise DamagedContent(f"{paths[name]}: {damage}") from damage
-                start = perf_counter()
-                output.write(pixels[:, ::-1] if framing.flipped else pixels, batch.tensors[name], row)
-                stats.write += perf_counter() - start
-            if conditioning:
-                for column, pair in zip(conditioning, framing.conditioning()):
-                    column[row] = pair
+                    for file in files:
+                        decode = first if file is files[0] else self.start(pick, file, framing)
+                        pixels = self.picture(file, decode, framing, seeds[row], stats)
+                        start = perf_counter()
+                        self.formats[file.name].write(pixels, batch.tensors[file.name], row, framing.flipped)
+                        stats.write += perf_counter() - start
+                    written.append((row, framing))
+                except Exception as error:
+                    if note_failure(failures, row, error):
+                        break
+            write_conditioning(batch, size, {row: framing.conditioning() for row, framing in written})
+            return failures
 
         return write
 
-    def _picture(
-        self,
-        path: str,
-        data: bytes,
-        turn: Orientation | None,
-        framing: _Framing,
-        output: PixelFormat,
-        seed: int,
-        stats: Stats,
-    ) -> np.ndarray:
-        size, is_mask = framing.output, output.channels == 1
+    def draws(self, slots: Slots) -> Sequence[Sequence[float]]:
+        """For each row's crop."""
+        if self.crop.draws_needed == 1 and not self.crop.flip:
+            return [(0.0,)] * len(slots)
+        draws: list[list[float]] = uniform(slots.seeds, Purpose.CROP, self.crop.draws_needed).tolist()
+        return draws
+
+    def read(self, picks: Sequence[Pick], failures: Failures, stats: Stats) -> list[tuple[Pick, list[File]]]:
+        """The picks that could be read. The others are added to `failures`."""
+        start, read = perf_counter(), []
+        for pick in picks:
+            paths, files = pick.of.paths(pick.place), []
+            try:
+                for name in self.formats:
+                    files.append(File(name, paths[name], read_file(paths[name], MAX_IMAGE_BYTES)))
+                read.append((pick, files))
+            except DamagedContent as damage:
+                failures[pick.row] = DamagedContent(f"{paths[name]}: {damage}")
+            except Exception as error:
+                failures[pick.row] = error
+                break
+        stats.read += perf_counter() - start
+        return read
+
+    def start(self, pick: Pick, file: File, framing: Framing) -> Decode:
+        """Reads the header. What goes wrong is raised by the call that decodes."""
+        decoding = self.decoding.for_masks() if self.formats[file.name].channels == 1 else self.decoding
+        try:
+            turn = lost_orientation(pick.of, pick.place)
+            if self.transform:
+                return start_decoding(file.data, whole_picture, None, decoding, turn)
+            return start_decoding(file.data, framing.box, framing.output_for, decoding, turn)
+        except Exception as error:
+            return _raising(error)
+
+    def picture(self, file: File, decode: Decode, framing: Framing, seed: int, stats: Stats) -> np.ndarray:
+        """Unflipped (H, W, 3 or 4) pixels."""
         start = perf_counter()
+        try:
+            region = decode()
+        except DamagedContent as damage:
+            raise DamagedContent(f"{file.path}: {damage}") from damage
+        decoded = perf_counter()
+        stats.decode += decoded - start
         if self.transform is None:
-            region = decode_region(
-                data, framing.box, size, self.decoding.for_masks() if is_mask else self.decoding, turn
-            )
-            decoded = transformed = perf_counter()
-            pixels = resize_region(region, size, self.crop.interpolation)
-            if is_mask:  # the brightest channel, so that a mask painted in red counts in full
-                pixels = np.maximum(np.maximum(pixels[..., :1], pixels[..., 1:2]), pixels[..., 2:])
+            pixels = resize_padded(region, framing.output, self.crop.interpolation)
         else:
-            region = decode_region(data, whole_picture, None, self.decoding, turn)
-            pixels = region.finish(region.pixels)
-            decoded = perf_counter()
-            pixels = apply_transform(self.transform, pixels, seed)
-            transformed = perf_counter()
-            stats.transform += transformed - decoded
-            if pixels.dtype != np.uint8 and output.dtype == torch.uint8:
+            pixels = apply_transform(self.transform, region.finish(region.pixels), seed)
+            start, decoded = decoded, perf_counter()
+            stats.transform += decoded - start
+            if pixels.dtype != np.uint8 and self.formats[file.name].dtype == torch.uint8:
                 raise TypeError(
                     "transform returned floats but dtype is uint8; return a PIL image, or use a float dtype"
                 )
-            pixels = fit_transformed(pixels, framing.box(Size(*pixels.shape[:2])), size, self.crop.interpolation)
-        if region.colour.fault and path not in self._warned:
-            self._warned.add(path)
-            log.warning("%s: ignoring its colour profile: %s", path, region.colour.fault)
-        stats.decode += decoded - start
-        stats.resize += perf_counter() - transformed
+            box = framing.box(Size(*pixels.shape[:2]))
+            pixels = fit_transformed(pixels, box, framing.output, self.crop.interpolation)
+        if region.colour.fault and file.path not in self._warned:
+            self._warned.add(file.path)
+            log.warning("%s: ignoring its colour profile: %s", file.path, region.colour.fault)
+        stats.resize += perf_counter() - decoded
         return pixels
 
-
-class _Framing:
-    """One sample's crop: chosen on its first picture, and carried over in proportion to the others."""
-
-    def __init__(self, crop: Crop, output: Size, draws: list[float], enlarge: bool) -> None:
-        self.output = output
-        self.flipped = crop.flips(draws)
-        self._crop, self._draws, self._enlarge = crop, draws, enlarge
-        self._first: tuple[Size, Box] | None = None
-
-    def box(self, picture: Size) -> Box:
-        if self._first is None:
-            self._first = picture, self._crop.box(picture, self.output, self._draws, self._enlarge)
-        first, box = self._first
-        if picture == first:
-            return box
-        if self._crop.stretch:
-            return whole_picture(picture)
-        if misfit(np.array(picture), np.array(first)) > _LARGEST_MISFIT:
-            raise DamagedContent(
-                f"is {picture.width} x {picture.height}, but the sample's first image is {first.width} x "
-                f"{first.height}, so they cannot share a crop; Crop(stretch=True) takes any shapes"
+    def planes(
+        self, pick: Pick, files: Sequence[File], framing: Framing, stats: Stats, flip: bool = False
+    ) -> list[np.ndarray]:
+        """Each picture as uint8 (channels, H, W), without a transform."""
+        return [
+            to_planes(
+                self.picture(file, self.start(pick, file, framing), framing, 0, stats),
+                np.empty((self.formats[file.name].channels, *framing.output), np.uint8),
+                flip,
             )
-        return Box(*[edge * new / old for edge, new, old in zip(box, picture * 2, first * 2)])
+            for file in files
+        ]
 
-    def conditioning(self) -> tuple[Size, tuple[int, int], Size]:
-        """As SDXL defines it: the offset is in the resized, flipped picture."""
-        assert self._first is not None
-        picture, box = self._first
-        left = picture.width - box.left - box.width if self.flipped else box.left
-        offset = round(box.top * self.output.height / box.height), round(left * self.output.width / box.width)
-        return picture, offset, self.output
+
+def write_conditioning(batch: Batch, size: Size, rows: Mapping[int, Sequence[int]]) -> None:
+    """Takes each row's `Framing.conditioning()`."""
+    if rows and CONDITIONING[0] in batch.tensors:
+        places, values = np.array(list(rows)), np.array(list(rows.values()))
+        for name, pairs in zip(CONDITIONING, (values[:, :2], values[:, 2:], size)):
+            batch.array(name)[places] = pairs
+
+
+def _raising(error: Exception) -> Decode:
+    def fail() -> Any:
+        raise error
+
+    return fail

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import math
 from typing import Any, Callable, Mapping
 
 import torch
@@ -45,6 +44,18 @@ class Producer(abc.ABC):
     def for_transfer(self) -> Producer:
         """The same samples with uint8 pixels, where a device can finish converting them."""
 
+    def begin(self) -> None:
+        """On the caller's thread, before each pass."""
+        return
+
+    def complete(self, batch: Batch, bucket: int) -> None:
+        """On the caller's thread, once the workers have filled a batch."""
+        return
+
+    def describe(self, sample: int) -> str:
+        """For an error message."""
+        return f"sample {sample}"
+
     def review(self, batch: Batch) -> Batch:
         """Sees each finished batch of a run in order, and may stop the run."""
         return batch
@@ -52,8 +63,7 @@ class Producer(abc.ABC):
     @property
     def row_bytes(self) -> int:
         """In the first bucket."""
-        entries = self.entries(0).values()
-        return sum(math.prod(shape) * torch.empty(0, dtype=dtype).element_size() for shape, dtype in entries)
+        return sum(entry.nbytes for entry in self.entries(0).values())
 
     def empty_batch(self, slots: Slots, allocate: Allocate) -> Batch:
         rows = len(slots)

@@ -9,12 +9,12 @@ import threading
 import time
 import weakref
 from collections import deque
-from typing import Generator, Iterable
+from typing import Callable, Generator, Iterable
 
 from threadpoolctl import ThreadpoolController
 
 from loaders.engine.batch import Allocate, Batch
-from loaders.engine.producer import Producer
+from loaders.engine.producer import FillRows, Producer
 from loaders.engine.stats import Stats
 from loaders.in_threads import openmp, use_one_core
 from loaders.plan.steps import Slots
@@ -23,49 +23,64 @@ _BATCHES_AHEAD = 2
 _ROWS_AHEAD_PER_WORKER = 4
 _LARGE_BATCH_BYTES = 512 << 20  # only one such batch is prepared ahead
 _JOIN_SECONDS = 5.0
+_SHORTEST_TASK_SECONDS = 0.004  # handing over a shorter one costs too large a share of it
+_LARGEST_TASK = 32  # rows; a task holds all of its files in memory
 
 
 def fill_batches(
-    producer: Producer, groups: Iterable[Slots], workers: int, allocate: Allocate
+    producer: Producer,
+    groups: Iterable[Slots],
+    workers: int,
+    allocate: Allocate,
+    filler: Callable[[Slots, Batch], FillRows] | None = None,
+    rows_per_task: int | None = None,
 ) -> Generator[Batch, None, None]:
-    """One batch per group of slots. An error is raised at its own batch, after all earlier ones."""
-    jobs = (_Job(producer, slots, allocate) for slots in groups)
+    """One batch per group of slots. An error is raised at its own batch, after all earlier ones.
+
+    `filler` and `rows_per_task` stand in for the producer's.
+    """
+    jobs = (_Job(producer, slots, allocate, filler or producer.filler) for slots in groups)
     if workers == 0:
         for job in jobs:
-            job.run(range(job.rows))
+            for start in range(0, job.rows, _LARGEST_TASK):
+                job.run(range(start, min(start + _LARGEST_TASK, job.rows)))
             yield job.result()
         return
     pending = deque(itertools.islice(jobs, 1))
     if not pending:
         return
-    pool = _Pool(workers, producer.rows_per_task)
+    pool = _Pool(workers, rows_per_task or producer.rows_per_task)
+    rows_ahead = workers * (rows_per_task or _ROWS_AHEAD_PER_WORKER)
     try:
         pool.submit(pending[0])
         while True:
-            while not _far_enough(pending, workers) and (upcoming := next(jobs, None)):
+            while not _far_enough(pending, rows_ahead) and (upcoming := next(jobs, None)):
                 pool.submit(upcoming)
                 pending.append(upcoming)
             if not pending:
                 return
-            yield pending.popleft().result()
+            yield pool.timed(pending.popleft().result())
     finally:
         pool.close()
 
 
-def _far_enough(pending: deque[_Job], workers: int) -> bool:
+def _far_enough(pending: deque[_Job], rows: int) -> bool:
     ahead = list(pending)[1:]
     enough_batches = len(ahead) >= _BATCHES_AHEAD or any(job.nbytes > _LARGE_BATCH_BYTES for job in ahead)
-    return enough_batches and sum(job.rows for job in ahead) >= _ROWS_AHEAD_PER_WORKER * workers
+    return enough_batches and sum(job.rows for job in ahead) >= rows
 
 
 class _Job:
     """One batch being filled."""
 
-    def __init__(self, producer: Producer, slots: Slots, allocate: Allocate) -> None:
+    def __init__(
+        self, producer: Producer, slots: Slots, allocate: Allocate, filler: Callable[[Slots, Batch], FillRows]
+    ) -> None:
         self.rows = self._rows_left = len(slots)
+        self._producer, self._bucket = producer, slots.bucket
         self._batch = producer.empty_batch(slots, allocate)
         self.nbytes = self._batch.nbytes
-        self._fill = producer.filler(slots, self._batch)
+        self._fill = filler(slots, self._batch)
         self._errors: dict[int, BaseException] = {}
         self._lock = threading.Lock()
         self._done = threading.Event()
@@ -88,6 +103,7 @@ class _Job:
         self._done.wait()
         if self._errors:
             raise self._errors[min(self._errors)]
+        self._producer.complete(self._batch, self._bucket)
         return self._batch
 
 
@@ -96,6 +112,7 @@ class _Pool:
 
     def __init__(self, workers: int, rows_per_task: int) -> None:
         self._workers, self._rows_per_task = workers, rows_per_task
+        self._fewest_rows = 1
         self._tasks: queue.SimpleQueue[tuple[_Job, range] | None] = queue.SimpleQueue()
         stopping = threading.Event()
         threads = [
@@ -107,8 +124,15 @@ class _Pool:
         for thread in threads:
             thread.start()
 
+    def timed(self, batch: Batch) -> Batch:
+        """Quick rows, such as those from a cache, are handed out in larger tasks."""
+        row_seconds = max(batch.stats.working / batch.stats.samples, 1e-9)
+        self._fewest_rows = max(1, min(int(_SHORTEST_TASK_SECONDS / row_seconds), _LARGEST_TASK))
+        return batch
+
     def submit(self, job: _Job) -> None:
-        task_rows = max(1, min(self._rows_per_task, job.rows // self._workers))
+        task_rows = max(self._fewest_rows, min(self._rows_per_task, job.rows // self._workers))
+        task_rows = -(-job.rows // -(-job.rows // task_rows))  # as many tasks, but of even size
         for start in range(0, job.rows, task_rows):
             self._tasks.put((job, range(start, min(start + task_rows, job.rows))))
 

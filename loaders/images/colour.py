@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 import numpy as np
 from PIL import Image, ImageCms
 
+from loaders.images.matrix_profile import MatrixTables, matrix_tables
+
 _MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
 _SAME_WITHIN = 2  # levels; the many sRGB profiles differ by their rounding
-_PROBE_LEVELS = np.linspace(0, 255, 9).astype(np.uint8)
 
 
 class Conversion(NamedTuple):
@@ -20,6 +21,7 @@ class Conversion(NamedTuple):
     transform: Any = None
     mode: str = "RGB"
     fault: str | None = None
+    tables: MatrixTables | None = None  # a faster way to the same result
 
     def apply(self, image: Image.Image) -> Image.Image:
         if self.transform is None:
@@ -28,9 +30,9 @@ class Conversion(NamedTuple):
         return converted
 
     def apply_to_pixels(self, pixels: np.ndarray) -> np.ndarray:
-        """(H, W, 3 or 4) -> (H, W, 3)."""
-        if self.transform is None:
-            return pixels[..., :3]
+        """(H, W, 3 or 4) -> the same. A fourth channel is padding."""
+        if self.tables is not None:
+            return self.tables.apply(pixels)
         height, width, channels = pixels.shape
         image = Image.frombytes("RGB", (width, height), pixels.tobytes(), "raw", "RGBX"[:channels])
         return np.asarray(self.apply(image))
@@ -55,11 +57,23 @@ def _parse(profile: bytes) -> Conversion:
     if mode is None:
         return Conversion(fault="it is not an RGB, grey or CMYK profile")
     try:
-        source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-        conversion = Conversion(ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB"), mode)
+        source, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
+        conversion = Conversion(ImageCms.buildTransform(source, srgb, mode, "RGB"), mode)
     except (OSError, ValueError, ImageCms.PyCMSError) as error:
         return Conversion(fault=str(error))
-    probe = np.stack(np.meshgrid(*[_PROBE_LEVELS] * 3), axis=-1).reshape(1, -1, 3)
-    if mode == "RGB" and np.abs(conversion.apply_to_pixels(probe).astype(int) - probe).max() <= _SAME_WITHIN:
+    if mode != "RGB":
+        return conversion
+    if _agree(conversion.apply_to_pixels(_probe(9)), _probe(9)):
         return UNCHANGED
+    tables = matrix_tables(profile, source.profile, srgb)
+    if tables is not None and _agree(conversion.apply_to_pixels(_probe(18)), tables.apply(_probe(18))[..., :3]):
+        return conversion._replace(tables=tables)
     return conversion
+
+
+def _probe(levels: int) -> np.ndarray:
+    return np.stack(np.meshgrid(*[np.linspace(0, 255, levels).astype(np.uint8)] * 3), axis=-1).reshape(1, -1, 3)
+
+
+def _agree(some: np.ndarray, others: np.ndarray) -> bool:
+    return bool(np.abs(some.astype(int) - others).max() <= _SAME_WITHIN)

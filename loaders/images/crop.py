@@ -67,6 +67,11 @@ class Crop:
             raise SettingError("Crop.scale, Crop.jitter and Crop.stretch each decide what is kept; set only one")
 
     @property
+    def varies(self) -> bool:
+        """Whether one picture can get different boxes."""
+        return self.draws_needed > 1
+
+    @property
     def draws_needed(self) -> int:
         """One for the flip, two for a place that varies, and two per attempt at a random size."""
         return 3 + 2 * _ATTEMPTS if self.scale is not None else 3 if self.jitter else 1

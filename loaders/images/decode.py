@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Callable, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ from loaders.images import jpeg, pillow
 from loaders.images.colour import UNCHANGED, Conversion, conversion_for
 from loaders.images.crop import Box, Size
 from loaders.images.decoding import Decoding
-from loaders.images.orientation import Orientation
+from loaders.images.orientation import UPRIGHT, Orientation
 
 MAX_IMAGE_BYTES = 1 << 30
 # Reduced decoding blurs and aliases a little. Leaving the resize at least this factor hides it (docs/performance.md).
@@ -27,50 +28,76 @@ class Region(NamedTuple):
     box: Box
     orientation: Orientation
     colour: Conversion = UNCHANGED
+    memory: np.ndarray | None = None  # flat, starting at `pixels`, and with a row to spare
 
     def finish(self, pixels: np.ndarray) -> np.ndarray:
         """Any part of the stored pixels -> upright sRGB (H, W, 3)."""
-        return self.orientation.upright(self.colour.apply_to_pixels(pixels))
+        return self.finish_padded(pixels)[..., :3]
+
+    def finish_padded(self, pixels: np.ndarray) -> np.ndarray:
+        """The same, but a fourth channel may stay."""
+        if self.colour.transform is not None:
+            pixels = self.colour.apply_to_pixels(pixels)
+        return pixels if self.orientation is UPRIGHT else self.orientation.upright(pixels)
 
 
-def decode_region(
+Decode = Callable[[], Region]
+ChooseBox = Callable[[Size], Box]
+
+
+def decode_region(data: bytes, choose_box: ChooseBox, output: Size | None, decoding: Decoding = Decoding()) -> Region:
+    return start_decoding(data, choose_box, output and (lambda _: output), decoding)()
+
+
+def start_decoding(
     data: bytes,
-    choose_box: Callable[[Size], Box],
-    output: Size | None,
-    decoding: Decoding = Decoding(),
+    choose_box: ChooseBox,
+    choose_output: Callable[[Size], Size] | None,
+    decoding: Decoding,
     turn: Orientation | None = None,
-) -> Region:
-    """`choose_box` gets the upright size. With no `output` size, decoding is at full size.
+) -> Decode:
+    """Does what a JPEG's header allows, and returns the call that decodes.
 
-    `turn` stands in for an orientation that the file has lost.
+    Both choices get the upright size. With no output size, decoding is at full size. `turn` stands in for an
+    orientation that the file has lost.
     """
     if not data:
         raise DamagedContent("the file is empty")
-    if data.startswith(jpeg.SIGNATURE):
-        try:
-            return _jpeg_region(data, choose_box, output, decoding, turn)
-        except jpeg.UnusualJpeg:
-            pass
-    pixels, orientation, profile_fault = pillow.decode(data, decoding)
-    size, orientation = Size(*pixels.shape[:2]), turn or orientation
-    box = orientation.stored_box(choose_box(orientation.turn(size)), size)
-    return Region(pixels, box, orientation, Conversion(fault=profile_fault))
 
+    def through_pillow() -> Region:
+        pixels, orientation, profile_fault = pillow.decode(data, decoding)
+        size, orientation = Size(*pixels.shape[:2]), turn or orientation
+        box = orientation.stored_box(choose_box(orientation.turn(size)), size)
+        return Region(pixels, box, orientation, Conversion(fault=profile_fault))
 
-def _jpeg_region(
-    data: bytes, choose_box: Callable[[Size], Box], output: Size | None, decoding: Decoding, turn: Orientation | None
-) -> Region:
-    size, orientation, stored_mode, profile = jpeg.read_header(data)
+    try:
+        size, orientation, stored_mode, profile = jpeg.read_header(data)
+    except jpeg.UnusualJpeg:
+        return through_pillow
     decoding.check_size(size)
     colour = conversion_for(profile, stored_mode) if profile and decoding.srgb else UNCHANGED
     orientation = turn or orientation
-    box = choose_box(orientation.turn(size))
+    upright = orientation.turn(size)
+    reduction, box = _reduce(size, orientation, choose_box(upright), choose_output and choose_output(upright))
+
+    def decode() -> Region:
+        try:
+            if stored_mode != "CMYK":
+                pixels, memory = jpeg.decode(data, size, reduction)
+                return Region(pixels, box, orientation, colour, memory)
+            jpeg.decode(data, size, 8)  # it notices lost pixels that Pillow would paint over
+        except jpeg.UnusualJpeg:
+            pass
+        return through_pillow()
+
+    return decode
+
+
+@functools.lru_cache(maxsize=1024)
+def _reduce(size: Size, orientation: Orientation, upright: Box, output: Size | None) -> tuple[int, Box]:
+    """The factor to decode at, and the box in those pixels."""
     reduction = 1
     if output is not None and min(size) >= _SMALLEST_REDUCIBLE_SIDE:
-        spare = min(box.height / output.height, box.width / output.width) / _RESIZE_MARGIN
+        spare = min(upright.height / output.height, upright.width / output.width) / _RESIZE_MARGIN
         reduction = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
-    reduced_box = Box(*[edge / reduction for edge in orientation.stored_box(box, size)])
-    if stored_mode == "CMYK":
-        jpeg.decode(data, size, 8)  # it notices lost pixels that Pillow would paint over
-        raise jpeg.UnusualJpeg
-    return Region(jpeg.decode(data, size, reduction), reduced_box, orientation, colour)
+    return reduction, Box(*[edge / reduction for edge in orientation.stored_box(upright, size)])

@@ -13,6 +13,7 @@ from loaders.errors import SettingError
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "uint8": torch.uint8}
 UNIT_RANGE = (0.0, 1.0)
+_FULL_LEVEL = np.float32(255)
 
 
 @dataclass(frozen=True)
@@ -49,17 +50,39 @@ class PixelFormat:
             pixels.mul_(high - low).add_(low)
         return pixels.to(self.dtype)
 
-    def write(self, pixels: np.ndarray, images: torch.Tensor, row: int) -> None:
-        """Puts (H, W, channels) pixels, uint8 or float32 in 0..1, into one row of a host batch."""
-        planes = pixels.transpose(2, 0, 1)
+    def write(self, pixels: np.ndarray, images: torch.Tensor, row: int, flip: bool = False) -> None:
+        """Puts (H, W, 3 or 4) pixels, uint8 or float32 in 0..1, into one row of a host batch."""
         if self.dtype == torch.uint8:
-            images.numpy()[row] = planes
+            to_planes(pixels, images.numpy()[row], flip)
+        else:
+            planes = np.empty((self.channels, *pixels.shape[:2]), pixels.dtype)
+            self.write_planes(to_planes(pixels, planes, flip), images, row)
+
+    def write_planes(self, planes: np.ndarray, images: torch.Tensor, rows: int | slice) -> None:
+        if self.dtype == torch.uint8:
+            images.numpy()[rows] = planes
             return
         direct = self.dtype == torch.float32
-        unit = images.numpy()[row] if direct else np.empty(planes.shape, np.float32)
-        # Gathering the planes first lets the division run on whole vectors.
-        divisor = np.float32(255 if pixels.dtype == np.uint8 else 1)
-        np.divide(np.ascontiguousarray(planes), divisor, out=unit, dtype=np.float32)
-        converted = self.from_unit(torch.from_numpy(unit))
+        unit = images.numpy()[rows] if direct else np.empty(planes.shape, np.float32)
+        np.divide(planes, _FULL_LEVEL if planes.dtype == np.uint8 else np.float32(1), out=unit, dtype=np.float32)
         if not direct:
-            images[row] = converted
+            images[rows] = self.from_unit(torch.from_numpy(unit))
+        elif self.value_range != UNIT_RANGE:
+            self.from_unit(torch.from_numpy(unit))
+
+
+def to_planes(pixels: np.ndarray, planes: np.ndarray, flip: bool = False) -> np.ndarray:
+    """Fills contiguous (3, H, W) `planes`. A single plane is a mask."""
+    if flip:
+        pixels = pixels[:, ::-1]
+    if len(planes) == 1:  # the brightest channel, so that a mask painted in red counts in full
+        np.maximum(np.maximum(pixels[..., 0], pixels[..., 1]), pixels[..., 2], out=planes[0])
+    elif pixels.strides[1] == 4 == pixels.shape[2] and pixels.flags.c_contiguous:
+        # Narrowing a word to its low byte is vectorised, and picking every fourth byte is not. The last pixel's
+        # words would end outside the array.
+        flat = planes.reshape(3, -1)
+        flat[:, :-1] = np.ndarray((3, flat.shape[1] - 1), "<u4", pixels, 0, (1, 4))
+        flat[:, -1] = pixels[-1, -1, :3]
+    else:
+        planes[:] = pixels[..., :3].transpose(2, 0, 1)
+    return planes

@@ -34,12 +34,15 @@ class Header(NamedTuple):
 
 def read_header(data: bytes) -> Header:
     """In one walk over the segments before the pixels."""
-    size, orientation, mode, at = None, None, "RGB", 2
+    if not data.startswith(SIGNATURE):
+        raise UnusualJpeg
+    size, orientation, mode, at, last = None, None, "RGB", 2, len(data) - 10
     profile_parts: list[tuple[bytes, bytes]] = []
-    while at + 10 <= len(data) and data[at] == 0xFF:
+    while at <= last and data[at] == 0xFF:
         marker = data[at + 1]
         if marker == _START_OF_SCAN and size is not None:
-            return Header(size, orientation or UPRIGHT, mode, b"".join(part for _, part in sorted(profile_parts)))
+            profile = b"".join([part for _, part in sorted(profile_parts)]) if profile_parts else b""
+            return Header(size, orientation or UPRIGHT, mode, profile)
         if marker == 0xFF:  # a fill byte
             at += 1
             continue
@@ -55,12 +58,16 @@ def read_header(data: bytes) -> Header:
     raise UnusualJpeg
 
 
-def decode(data: bytes, size: Size, reduction: int) -> np.ndarray:
-    """(H, W, 4) RGBX pixels at 1/reduction of `size`. Four channels resize faster than three."""
+def decode(data: bytes, size: Size, reduction: int) -> tuple[np.ndarray, np.ndarray]:
+    """(H, W, 4) RGBX pixels at 1/reduction of `size`, and their memory, which has a row to spare.
+
+    Four channels resize faster than three.
+    """
     height, width = -(-size.height // reduction), -(-size.width // reduction)
     minimum = (height, width) if reduction > 1 else (0, 0)
+    memory = np.empty((height + 1) * width * 4, np.uint8)
     try:
-        return simplejpeg.decode_jpeg(data, "RGBX", min_height=minimum[0], min_width=minimum[1])
+        return simplejpeg.decode_jpeg(data, "RGBX", False, False, *minimum, 1, memory), memory
     except ValueError as error:
         if any(warning in str(error).lower() for warning in _LOST_PIXELS):
             raise DamagedContent(str(error)) from error

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any, NamedTuple
 
@@ -9,15 +10,17 @@ import numpy as np
 import torch
 from PIL import Image
 
-from loaders.images.crop import Size
+from loaders.images.crop import Box, Size
 from loaders.images.decode import Region
 
 _MAX_SHIFT = 0.02  # of an output pixel
 _MAX_LEAD = 32
+_CHEAP_TO_COPY = 1 << 14  # pixels
 # What `interpolate` calls. Unlike it, these take both an output size and an exact scale.
-_KERNELS = {"bilinear": torch.ops.aten._upsample_bilinear2d_aa.default}
+_NATIVE: Any = torch._C._nn
+_KERNELS = {"bilinear": _NATIVE._upsample_bilinear2d_aa}
 if torch.__version__ >= "2.1":  # the earlier one takes uint8 too, but is up to 30 levels off
-    _KERNELS["bicubic"] = torch.ops.aten._upsample_bicubic2d_aa.default
+    _KERNELS["bicubic"] = _NATIVE._upsample_bicubic2d_aa
 
 
 class _Span(NamedTuple):
@@ -28,32 +31,61 @@ class _Span(NamedTuple):
     lead: int
 
 
+class _Call(NamedTuple):
+    """One call of a kernel."""
+
+    rows: _Span
+    columns: _Span
+    arguments: tuple[tuple[int, int], bool, float, float]
+    in_place: tuple[tuple[int, ...], int, tuple[int, ...]] | None  # shape, offset and strides in the decoder's memory
+
+
 def resize_region(region: Region, output: Size, interpolation: str = "bilinear") -> np.ndarray:
     """Upright (H, W, 3) pixels."""
-    pixels, box, orientation, _ = region
-    height, width = orientation.turn(output)
-    rows, columns = _span(box.top, box.height, height), _span(box.left, box.width, width)
-    kernel = _KERNELS.get(interpolation)
-    if rows is None or columns is None or kernel is None:
-        resized = _resize_with_pillow(region, Size(height, width), interpolation)
+    return resize_padded(region, output, interpolation)[..., :3]
+
+
+def resize_padded(region: Region, output: Size, interpolation: str) -> np.ndarray:
+    """Upright pixels that may keep a fourth, unused channel."""
+    pixels, box, orientation, _, memory = region
+    call, kernel = _plan_call(pixels.shape, box, output, orientation.transpose), _KERNELS.get(interpolation)
+    if call is None or kernel is None:
+        return region.finish_padded(_resize_with_pillow(region, orientation.turn(output), interpolation))
+    rows, columns, arguments, in_place = call
+    if memory is not None and in_place is not None:
+        planes = np.ndarray(in_place[0], np.uint8, memory, in_place[1], in_place[2])
     else:
-        # Rows first: that pass vectorises three times better, and leaves the other one less to do.
-        source = _padded(pixels[rows.source, columns.source], rows.padding, axis=0)
-        source = _resize(kernel, source, (rows.lead + height, source.shape[1]), height / box.height, 1.0)[rows.lead :]
-        source = _padded(source, columns.padding, axis=1)
-        resized = _resize(kernel, source, (height, columns.lead + width), 1.0, width / box.width)[:, columns.lead :]
-    return region.finish(resized)
+        source = _padded(_padded(pixels[rows.source, columns.source], rows.padding, 0), columns.padding, 1)
+        if source.shape[:2] == arguments[0]:
+            return region.finish_padded(source[rows.lead :, columns.lead :])
+        # Not source[None]: given a batch stride of 0, torch 2.0.1 scrambles four-channel pixels.
+        planes = np.ascontiguousarray(source).reshape(1, *source.shape).transpose(0, 3, 1, 2)
+    resized = kernel(torch.from_numpy(planes), *arguments).numpy()[0].transpose(1, 2, 0)
+    return region.finish_padded(resized[rows.lead :, columns.lead :] if rows.lead or columns.lead else resized)
 
 
-def _resize(
-    kernel: Any, pixels: np.ndarray, size: tuple[int, int], row_scale: float, column_scale: float
-) -> np.ndarray:
-    if pixels.shape[:2] == size:
-        return pixels
-    # Not pixels[None]: given a batch stride of 0, torch 2.0.1 scrambles four-channel pixels.
-    batch = np.ascontiguousarray(pixels).reshape(1, *pixels.shape).transpose(0, 3, 1, 2)
-    planes = kernel(torch.from_numpy(batch), size, False, row_scale, column_scale)
-    return planes.numpy()[0].transpose(1, 2, 0)
+@functools.lru_cache(maxsize=1024)
+def _plan_call(shape: tuple[int, int, int], box: Box, output: Size, transpose: bool) -> _Call | None:
+    height, width = output[::-1] if transpose else output
+    rows, columns = _span(box.top, box.height, height), _span(box.left, box.width, width)
+    if rows is None or columns is None:
+        return None
+    size, scales = (rows.lead + height, columns.lead + width), (height / box.height, width / box.width)
+    # The kernel wants whole rows, one after another. So rather than copy the crop, start each row at the crop's left
+    # edge and let it run on into the next. The kernel must then not read past the picture's right edge.
+    top, bottom, left = rows.source.start, min(rows.source.stop, shape[0]), columns.source.start
+    read_beyond = math.ceil(2 * max(1, 1 / scales[1])) + 1  # bicubic's reach
+    in_place = None
+    if (
+        (bottom - top) * box.width > _CHEAP_TO_COPY
+        and not (rows.padding or columns.padding)
+        and (left == 0 or columns.source.stop + read_beyond <= shape[1])
+        and size[1] not in (shape[1], columns.source.stop - left)  # the kernel skips an axis whose length stays
+    ):
+        row_bytes = shape[1] * shape[2]
+        strides = ((bottom - top) * row_bytes, 1, row_bytes, shape[2])
+        in_place = (1, shape[2], bottom - top, shape[1]), top * row_bytes + left * shape[2], strides
+    return _Call(rows, columns, (size, False, *scales), in_place)
 
 
 def _padded(pixels: np.ndarray, count: int, axis: int) -> np.ndarray:

@@ -32,6 +32,14 @@ _TAKE_A_GENERATOR = frozenset(
 # Older torch has no generator argument for these.
 _FILLED_BY = {"rand_like": "uniform_", "randn_like": "normal_"}
 
+_owns_global_generators = False
+
+
+def claim_global_generators() -> None:
+    """In a worker process, where nothing else draws from them. Unseeded, every forked worker would draw the same."""
+    global _owns_global_generators
+    _owns_global_generators = True
+
 
 class _OwnGenerator(TorchFunctionMode):
     """Sends this thread's torch draws to a private generator. Seeding the global one would race with training."""
@@ -55,6 +63,9 @@ class _OwnGenerator(TorchFunctionMode):
 def apply_transform(transform: Transform, pixels: np.ndarray, seed: int) -> np.ndarray:
     """The result as (H, W, 3) pixels, uint8 or float32."""
     image = Image.fromarray(np.ascontiguousarray(pixels))
+    if _owns_global_generators:
+        random.seed(seed)
+        np.random.seed(divmod(seed, 1 << 32))
     with _OwnGenerator(seed):
         result = transform(image)
     if isinstance(result, Image.Image):
@@ -87,7 +98,7 @@ def warn_of_global_draws(batches: Iterator[T]) -> Iterator[T]:
     if _global_states() != before:
         log.warning(
             "the transform draws from a global generator (random or numpy.random), so its results will not repeat "
-            "or resume exactly; draw with torch.rand or torch.randint instead"
+            "or resume exactly; draw with torch.rand or torch.randint instead, or use worker processes"
         )
     while first:
         yield first.pop()

@@ -64,6 +64,10 @@ class Arrangement:
     def size(self) -> int:
         return sum(bucket.size for bucket in self.buckets)
 
+    def samples(self) -> np.ndarray:
+        """Each one once."""
+        return np.unique(np.concatenate([bucket.samples for bucket in self.buckets]))
+
     @cached_property
     def digest(self) -> str:
         digest = hashlib.sha256()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from typing import Any, Mapping
+from typing import Any, Mapping, Sequence
 
 import numpy as np
 
@@ -20,6 +21,7 @@ class TextEncoder:
 
     def __init__(self, tokenizer: Any, length: int) -> None:
         self.length = whole_number("text_len", length)
+        self._places = np.arange(self.length)
         if isinstance(tokenizer, (str, os.PathLike)):
             tokenizer = SimpleTokenizer() if tokenizer == "simple" else YttmTokenizer(tokenizer)
         elif not callable(getattr(tokenizer, "encode", None)):
@@ -69,14 +71,14 @@ class TextEncoder:
             return self._tokenizer._encode_text(caption)
         return list(self._tokenizer.encode(caption))
 
-    def pad(self, ids: list[int], tokens: np.ndarray, mask: np.ndarray | None) -> None:
-        """Fills one row of tokens, and of the attention mask."""
-        used = slice(self.length - len(ids), None) if self._pads_left else slice(len(ids))
+    def pad(self, rows: Sequence[list[int]], tokens: np.ndarray, masks: np.ndarray | None) -> None:
+        """Fills as many rows of tokens, and of attention masks."""
+        places = self._places[::-1] if self._pads_left else self._places
+        used = places < np.array([[len(ids)] for ids in rows])
         tokens[:] = self._pad_id
-        tokens[used] = ids
-        if mask is not None:
-            mask[:] = 0
-            mask[used] = 1
+        tokens[used] = list(itertools.chain.from_iterable(rows))
+        if masks is not None:
+            masks[:] = used
 
 
 def text_encoders(tokenizer: Any, text_len: int | Mapping[str, int]) -> dict[str, TextEncoder]:

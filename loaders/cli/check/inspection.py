@@ -11,6 +11,7 @@ from typing import Iterable, NamedTuple
 import numpy as np
 
 from loaders.engine.batch import allocate_fresh
+from loaders.engine.content import Pick
 from loaders.engine.files import FileProducer
 from loaders.engine.pictures import Pictures
 from loaders.engine.stats import Stats
@@ -97,7 +98,8 @@ class Inspector:
         slots = Slots(np.array([row]), np.zeros(1, np.uint64), np.ones(1, bool), self._buckets[row])
         batch = self._producer.empty_batch(slots, allocate_fresh)
         write = self._producer.content.writer(slots, self._producer.arrangement.buckets[slots.bucket].shape, batch)
-        write(0, self._index, row, Stats())
+        for error in write([Pick(0, self._index, row)], Stats()).values():
+            raise error
 
 
 def _digest(path: str) -> bytes:

@@ -1,0 +1,66 @@
+"""`Encoder`: a user's model whose results are cached, and what tells it from any other."""
+
+from __future__ import annotations
+
+import itertools
+from dataclasses import dataclass
+from typing import Any, Callable, Iterator, Sequence
+
+import torch
+import xxhash
+
+from loaders.errors import SettingError
+
+
+@dataclass(frozen=True, eq=False)
+class Encoder:
+    """Results are kept by `identity`, so another one never gets these.
+
+    encode: takes a dict like a batch, and returns a tensor, or a dict of tensors, with a row for each sample. With
+        None, the cache is only read.
+    identity: a torch module, whose weights are hashed; a name; or a list of these.
+    """
+
+    encode: Callable[[dict[str, Any]], Any] | None
+    identity: str | torch.nn.Module | Sequence[str | torch.nn.Module]
+
+    def __post_init__(self) -> None:
+        if self.encode is not None and not callable(self.encode):
+            raise SettingError(f"Encoder.encode must be a function of a batch, or None, not {self.encode!r}")
+        if not self._parts or not all(
+            isinstance(part, torch.nn.Module) or (isinstance(part, str) and part.strip()) for part in self._parts
+        ):
+            raise SettingError(
+                f"Encoder.identity must be a torch module, a name, or a list of these, not {self.identity!r}"
+            )
+
+    @property
+    def _parts(self) -> list[Any]:
+        return list(self.identity) if isinstance(self.identity, (list, tuple)) else [self.identity]
+
+
+def describe_identity(encoder: Encoder) -> list[str]:
+    """The same on any device."""
+    return [part if isinstance(part, str) else _hash_weights(part) for part in encoder._parts]
+
+
+def weights_stamp(encoder: Encoder) -> list[tuple[int, int]]:
+    """Quick, and different after an optimizer's step, a load or a cast."""
+    modules = (part for part in encoder._parts if not isinstance(part, str))
+    weights = (weight for module in modules for _, weight in _weights(module))
+    return [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
+
+
+def _weights(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    return itertools.chain(module.named_parameters(), module.named_buffers())
+
+
+def _hash_weights(module: torch.nn.Module) -> str:
+    """Without their names, which wrappers such as torch.compile's change."""
+    digest = xxhash.xxh3_128()
+    for name, weight in _weights(module):
+        if weight.is_meta:
+            raise SettingError(f"{type(module).__name__}.{name} holds no data; give the Encoder a name as its identity")
+        digest.update(f"{weight.dtype} {tuple(weight.shape)}".encode())
+        digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return f"weights {digest.hexdigest()}"

@@ -1,0 +1,116 @@
+"""A shelf's index: a file of fixed-size records that only grows, and its sorted copy in memory."""
+
+from __future__ import annotations
+
+import os
+import threading
+from typing import NamedTuple, Sequence
+
+import numpy as np
+
+from loaders.cache.folder import open_for_writing, write_at
+from loaders.cache.keys import KEY_BYTES
+
+RECORD_BYTES = 64  # eight words: two of key, a Record, and a seal
+_WORD = np.dtype("<i8")
+_SEAL_FACTORS = (np.arange(1, 15, 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)).view(np.int64)
+_FEWEST_TO_SORT = 1024
+_NO_KEY = bytes(KEY_BYTES)
+
+_reading = threading.Lock()
+
+
+class Record(NamedTuple):
+    offset: int
+    length: int
+    checksum: int
+    height: int  # of the original picture, or 0
+    width: int
+
+
+class Records:
+    """The last record of a key counts. One that fails its seal is passed over."""
+
+    _bytes_read: int
+    _last: bytes
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._start_over()
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Records, (self.path,)
+
+    def find(self, keys: Sequence[bytes | None]) -> list[Record | None]:
+        first_words, table, recent = self._known
+        found: list[Record | None] = [None] * len(keys)
+        if len(table):
+            words = np.frombuffer(b"".join([key or _NO_KEY for key in keys]), _WORD).reshape(-1, 2)
+            rows = table[first_words.searchsorted(words[:, 0], "right") - 1].tolist()
+            found = [Record._make(row[2:7]) if row[:2] == key else None for row, key in zip(rows, words.tolist())]
+        return [recent.get(key or _NO_KEY, record) for key, record in zip(keys, found)] if recent else found
+
+    def refresh(self) -> None:
+        """Takes in what any process has added."""
+        with _reading:
+            try:
+                descriptor = os.open(self.path, os.O_RDONLY)
+            except OSError:
+                self._start_over()
+                return
+            with open(descriptor, "rb", buffering=0) as file:
+                # The last record is read again, to notice a file that was replaced or cut.
+                file.seek(self._bytes_read - len(self._last))
+                data = file.readall()
+                if not data.startswith(self._last):
+                    self._start_over()
+                    file.seek(0)
+                    data = file.readall()
+            added = data[len(self._last) : len(data) - len(data) % RECORD_BYTES]
+            if added:
+                self._take_in(np.frombuffer(added, _WORD).reshape(-1, 8))
+                self._bytes_read, self._last = self._bytes_read + len(added), added[-RECORD_BYTES:]
+
+    def append(self, records: Sequence[tuple[bytes, Record]]) -> None:
+        """The caller holds the folder's lock, and has refreshed since taking it."""
+        table = np.empty((len(records), 8), _WORD)
+        table[:, :2] = np.frombuffer(b"".join(key for key, _ in records), _WORD).reshape(-1, 2)
+        table[:, 2:7] = [record for _, record in records]
+        table[:, 7] = _seals(table)
+        with open_for_writing(self.path) as descriptor:
+            write_at(descriptor, memoryview(table.tobytes()), self._bytes_read)  # over any torn record
+        self.refresh()
+
+    def _start_over(self) -> None:
+        self.end = 0  # of the last entry in the data file
+        self._bytes_read, self._last = 0, b""
+        empty = np.empty((0, 8), _WORD)
+        self._unsorted = [empty]
+        self._known: tuple[np.ndarray, np.ndarray, dict[bytes, Record]] = empty[:, 0], empty, {}
+
+    def _take_in(self, added: np.ndarray) -> None:
+        added = added[added[:, 7] == _seals(added)]
+        self.end = int((added[:, 2] + added[:, 3]).max(initial=self.end))
+        self._unsorted.append(added)
+        _, table, recent = self._known
+        if len(table) and len(recent) + len(added) < max(_FEWEST_TO_SORT, len(table) // 32):
+            recent.update((row[:2].tobytes(), Record._make(row[2:7].tolist())) for row in added)
+            return
+        table = np.concatenate((table, *self._unsorted))
+        table = table[np.argsort(table[:, 0], kind="stable")]
+        self._unsorted, self._known = [], (np.ascontiguousarray(table[:, 0]), table, {})
+
+
+def _seals(table: np.ndarray) -> np.ndarray:
+    """The factors are odd, so a change to any one word changes the seal. Zeros have none."""
+    seals: np.ndarray = table[:, :7] @ _SEAL_FACTORS + 1
+    return seals
+
+
+def _renew_lock() -> None:
+    global _reading
+    _reading = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)

@@ -1,0 +1,59 @@
+"""`Cache`: where prepared data is kept, how much of it, and what is prepared."""
+
+from __future__ import annotations
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from loaders.cache.encoder import Encoder
+from loaders.checks import instance, switch
+from loaders.errors import SettingError
+
+_UNITS = ("", "k", "m", "g", "t")
+
+
+@dataclass(frozen=True)
+class Cache:
+    """Loaders with any settings or datasets can share a folder.
+
+    budget: the most that the whole folder may hold, in bytes or as text such as "200GB". The default is half of the
+        disk's room. What does not fit is prepared each time, as without a cache.
+    latents: its results are kept and delivered instead of the pixels.
+    embeddings: its results for each caption are kept and delivered too.
+    pixels: False keeps embeddings alone, as a loader with a transform must.
+    """
+
+    folder: str | os.PathLike[str]
+    budget: int | str | None = None
+    latents: Encoder | None = None
+    embeddings: Encoder | None = None
+    pixels: bool = True
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.folder, (str, os.PathLike)) or not os.fspath(self.folder):
+            raise SettingError(f"cache must be the path of a folder or a loaders.Cache, not {self.folder!r}")
+        if self.budget is not None:
+            object.__setattr__(self, "budget", byte_count("Cache.budget", self.budget))
+        for name in ("latents", "embeddings"):
+            if getattr(self, name) is not None:
+                instance(f"Cache.{name}", getattr(self, name), Encoder)
+        if not (switch("Cache.pixels", self.pixels) or self.latents or self.embeddings):
+            raise SettingError("with pixels=False and no encoder, the cache would keep nothing")
+
+    @classmethod
+    def parse(cls, value: Any) -> Cache | None:
+        return value if value is None or isinstance(value, Cache) else cls(value)
+
+
+def byte_count(name: str, value: Any) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?) ?(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    if not found:
+        raise SettingError(f'{name} must be a number of bytes, or a size such as "200GB" or "1.5TiB", not {value!r}')
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** _UNITS.index(found[2] or ""))
+
+
+def format_bytes(count: float) -> str:
+    power = sum(count >= 1000**power for power in range(1, len(_UNITS)))
+    return f"{count / 1000**power:,.1f} {('kMGT')[power - 1]}B" if power else f"{count:.0f} bytes"

@@ -1,0 +1,160 @@
+"""What every cache of a sample's pictures has in common: find the entry, or else make it."""
+
+from __future__ import annotations
+
+import abc
+import copy
+import dataclasses
+from time import perf_counter
+from typing import Any, Iterable, Iterator, Sequence, TypeVar
+
+from loaders.cache.keys import content_key, status_key
+from loaders.cache.records import Record
+from loaders.cache.shelf import Item, Shelf
+from loaders.engine.batch import Batch, Entry, EntryName
+from loaders.engine.content import Content, Failures, Pick, WriteRows, note_failure
+from loaders.engine.pictures import File, Pictures, write_conditioning
+from loaders.engine.stats import Stats
+from loaders.engine.turns import end_turn
+from loaders.images.crop import Size
+from loaders.images.framing import Framing, fixed_conditioning
+from loaders.plan.steps import Slots
+
+Self = TypeVar("Self", bound="CachedContent")
+
+
+class CachedContent(Content):
+    takes_turns = True
+    shelf: Shelf
+    rows_type: type[CachedRows]
+
+    def __init__(self, pictures: Pictures) -> None:
+        self.pictures, self.formats = pictures, pictures.formats
+
+    @abc.abstractmethod
+    def disk_bytes(self, picture: Size | None, shape: Size) -> int:
+        """For all of one sample's entries. Its `picture` size is given only if `needs_sizes`."""
+
+    needs_sizes = False
+
+    def settings(self) -> dict[str, Any]:
+        """All that an entry depends on, apart from its sample and shape. Changing a name here orphans users' caches."""
+        pictures = self.pictures
+        crop = {name: value for name, value in dataclasses.asdict(pictures.crop).items() if name != "flip"}
+        return {
+            "channels": [[name, pixels.channels] for name, pixels in pictures.formats.items()],
+            "crop": {**crop, "jitter": bool(crop["jitter"]), "enlarge": pictures.enlarge},
+            "decoding": dataclasses.asdict(pictures.decoding),
+        }
+
+    def with_pictures(self: Self, pictures: Pictures) -> Self:
+        twin = copy.copy(self)
+        twin.pictures, twin.formats = pictures, self.formats and pictures.formats
+        return twin
+
+    def entries(self, shape: Any, details: bool) -> dict[EntryName, Entry]:
+        return self.pictures.entries(shape, details)
+
+    def fingerprint(self) -> dict[str, Any]:
+        return self.pictures.fingerprint()
+
+    def for_transfer(self) -> Content:
+        return self.with_pictures(self.pictures.for_transfer())
+
+    def stand_ins(self, shape: Any, shapes: Sequence[Any]) -> Iterable[int]:
+        return self.pictures.stand_ins(shape, shapes)
+
+    def writer(self, slots: Slots, shape: Any, batch: Batch) -> WriteRows:
+        return self.rows_type(self, Size(*shape), self.pictures.draws(slots), batch)
+
+
+class CachedRows(abc.ABC):
+    """Writes one batch's rows."""
+
+    def __init__(self, content: Any, size: Size, draws: Sequence[Sequence[float]], batch: Batch) -> None:
+        self.content, self.size, self.draws, self.batch = content, size, draws, batch
+        self.pictures: Pictures = content.pictures
+        self.shelf: Shelf = content.shelf
+        self._shape = f"{size.height}x{size.width}"
+
+    @abc.abstractmethod
+    def serve(self, rows: range, records: Sequence[Record]) -> list[bool]:
+        """Fills rows from their entries, and says which entries were whole."""
+
+    @abc.abstractmethod
+    def make(self, pick: Pick, files: Sequence[File], keys: Sequence[bytes | None], stats: Stats) -> Item | None:
+        """Fills a row without the cache, and returns its entry if that is ready."""
+
+    def variant(self, pick: Pick) -> str:
+        """What else tells this entry from others of the same files."""
+        turns = pick.of.orientations
+        return f"{self._shape} turned {turns[pick.place]}" if pick.place in turns else self._shape
+
+    def framing(self, row: int) -> Framing:
+        return Framing(self.pictures.crop, self.size, self.draws[row], self.pictures.enlarge)
+
+    def flipped(self, row: int) -> bool:
+        return self.pictures.crop.flips(self.draws[row])
+
+    def write_fixed_conditioning(self, rows: Iterable[int], records: Sequence[Record]) -> None:
+        if "original_size" in self.batch.tensors:
+            rest = self.size, self.pictures.crop.stretch, self.pictures.enlarge
+            values = {
+                row: fixed_conditioning(record.height, record.width, *rest, self.flipped(row))
+                for row, record in zip(rows, records)
+            }
+            write_conditioning(self.batch, self.size, values)
+
+    def __call__(self, picks: Sequence[Pick], stats: Stats) -> Failures:
+        start = perf_counter()
+        shortcuts = {pick.row: status_key(pick.of.paths(pick.place).values(), self.variant(pick)) for pick in picks}
+        records = self.shelf.records.find(list(shortcuts.values()))
+        end_turn()
+        served = serve_runs(self.serve, dict(zip(shortcuts, records)))
+        stats.cached += len(served)
+        stats.cache += perf_counter() - start
+        if len(served) == len(picks):
+            return {}
+        return self._by_content([pick for pick in picks if pick.row not in served], shortcuts, stats)
+
+    def _by_content(self, picks: Sequence[Pick], shortcuts: dict[int, bytes | None], stats: Stats) -> Failures:
+        failures: Failures = {}
+        items: list[Item] = []
+        links: list[tuple[bytes, Record]] = []
+        self.shelf.records.refresh()
+        for pick, files in self.pictures.read(picks, failures, stats):
+            start, shortcut = perf_counter(), shortcuts[pick.row]
+            key = content_key(pick.of.keys[pick.place], self.variant(pick), [file.data for file in files])
+            record, linked = self.shelf.records.find([key, shortcut])
+            served = record and self.serve(range(pick.row, pick.row + 1), [record])[0]
+            stats.cache += perf_counter() - start
+            if record and served:
+                stats.cached += 1
+                links += [(shortcut, record)] if shortcut and linked != record else []
+                continue
+            try:
+                items += filter(None, [self.make(pick, files, (key, shortcut), stats)])
+            except Exception as error:
+                if note_failure(failures, pick.row, error):
+                    break
+        start = perf_counter()
+        stats.kept += self.shelf.put(items, links)
+        stats.cache += perf_counter() - start
+        return failures
+
+
+def serve_runs(serve: Any, records: dict[int, Record | None]) -> set[int]:
+    """Calls `serve(rows, records)` on each unbroken run of rows that have a record, and returns those it filled."""
+    served: set[int] = set()
+    for rows in _runs([row for row, record in records.items() if record]):
+        served.update(row for row, whole in zip(rows, serve(rows, [records[row] for row in rows])) if whole)
+    return served
+
+
+def _runs(rows: list[int]) -> Iterator[range]:
+    if rows and rows[-1] - rows[0] == len(rows) - 1:
+        yield range(rows[0], rows[-1] + 1)
+        return
+    starts = [place for place, row in enumerate(rows) if not place or rows[place - 1] != row - 1]
+    for start, stop in zip(starts, [*starts[1:], len(rows)]):
+        yield range(rows[start], rows[stop - 1] + 1)

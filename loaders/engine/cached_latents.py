@@ -1,0 +1,106 @@
+"""The latent cache. Workers fetch entries, or decode the pictures of missing ones for the caller's thread to encode."""
+
+from __future__ import annotations
+
+import functools
+from time import perf_counter
+from typing import Any, Iterable, NamedTuple, Sequence
+
+import numpy as np
+import torch
+
+from loaders.cache.encoder import Encoder
+from loaders.cache.folder import Folder
+from loaders.cache.records import Record
+from loaders.cache.results import Inputs, Results
+from loaders.cache.shelf import disk_bytes
+from loaders.engine.batch import Batch, Entry, EntryName
+from loaders.engine.cached import CachedContent, CachedRows
+from loaders.engine.content import Content, Pick
+from loaders.engine.pictures import File, Pictures, write_conditioning
+from loaders.engine.stats import Stats
+from loaders.images.crop import Size
+from loaders.tensors import byte_rows
+
+_KIND = "latent"
+
+
+class _Unencoded(NamedTuple):
+    path: str
+    keys: Sequence[bytes | None]
+    size: tuple[int, int]
+    planes: list[np.ndarray]
+
+
+class _LatentRows(CachedRows):
+    def variant(self, pick: Pick) -> str:
+        return super().variant(pick) + " flipped" * self.flipped(pick.row)
+
+    def serve(self, rows: range, records: Sequence[Record]) -> list[bool]:
+        targets = [byte_rows(self.batch.tensors[name])[rows.start : rows.stop] for name in self.content.form(self.size)]
+        self.write_fixed_conditioning(rows, records)
+        return self.shelf.gather(records, targets)
+
+    def make(self, pick: Pick, files: Sequence[File], keys: Sequence[bytes | None], stats: Stats) -> None:
+        framing = self.framing(pick.row)
+        planes = self.pictures.planes(pick, files, framing, stats, framing.flipped)
+        conditioning = framing.conditioning()
+        write_conditioning(self.batch, self.size, {pick.row: conditioning})
+        self.batch.unencoded[_KIND, pick.row] = _Unencoded(files[0].path, keys, conditioning[:2], planes)
+
+
+class CachedLatents(CachedContent):
+    rows_type = _LatentRows
+
+    def __init__(self, pictures: Pictures, folder: Folder, encoder: Encoder, device: str) -> None:
+        super().__init__(pictures)
+        self.formats = {}
+        inputs = [[str(pixels.dtype), pixels.value_range] for pixels in pictures.formats.values()]
+        self.results = Results(folder, _KIND, encoder, {**self.settings(), "inputs": inputs}, device)
+
+    def open(self, shapes: Iterable[Size]) -> None:
+        self.results.open({_label(shape): functools.partial(self._probe, shape) for shape in shapes})
+        self.shelf = self.results.shelf
+
+    def form(self, shape: Size) -> dict[str, Entry]:
+        return {name: Entry(*row) for name, row in self.results.forms[_label(shape)].items()}
+
+    def entries(self, shape: Any, details: bool) -> dict[EntryName, Entry]:
+        entries = self.pictures.entries(shape, details)
+        kept = {name: entry for name, entry in entries.items() if name not in self.pictures.formats}
+        return dict([*self.form(shape).items(), *kept.items()])
+
+    def for_transfer(self) -> Content:
+        return self
+
+    def disk_bytes(self, picture: Size | None, shape: Size) -> int:
+        flips = 2 if 0 < self.pictures.crop.flip < 1 else 1
+        return flips * disk_bytes([entry.nbytes for entry in self.form(shape).values()])
+
+    def complete(self, batch: Batch, shape: Any) -> None:
+        waiting = batch.take_unencoded(_KIND)
+        if waiting:
+            start = perf_counter()
+            distinct = {each.keys[0]: each for each in waiting.values()}  # a sample can be repeated within a step
+            paths, keys, sizes, planes = zip(*distinct.values())
+            seed = int.from_bytes(keys[0][0][:7], "little")
+            results = self.results.encode(_label(shape), self._inputs(list(map(np.stack, zip(*planes)))), paths, seed)
+            batch.stats.kept += self.results.keep(results, keys, sizes)
+            places = {key: place for place, key in enumerate(distinct)}
+            for name, result in results.items():
+                batch.tensors[name][list(waiting)] = result[[places[each.keys[0]] for each in waiting.values()]]
+            batch.stats.encode += perf_counter() - start
+
+    def _inputs(self, planes: Sequence[np.ndarray]) -> Inputs:
+        formats = self.pictures.formats.items()
+        return {name: pixels.from_bytes(torch.from_numpy(each)) for (name, pixels), each in zip(formats, planes)}
+
+    def _probe(self, shape: Size) -> Inputs:
+        """Stripes that differ by channel. Changing them would make users' encoders look changed."""
+        channel, row, column = np.ogrid[:3, : shape.height, : shape.width]
+        stripes = np.abs((row * (channel + 1) * 2 + column * (5 - channel) + 90 * channel) % 510 - 255).astype(np.uint8)
+        return self._inputs([stripes[None, : pixels.channels].copy() for pixels in self.pictures.formats.values()])
+
+
+def _label(shape: Size) -> str:
+    return f"pictures of {shape[0]}x{shape[1]}"

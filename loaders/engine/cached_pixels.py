@@ -1,0 +1,115 @@
+"""The pixel cache: finished rows for a fixed crop, and a larger copy for one that varies."""
+
+from __future__ import annotations
+
+from time import perf_counter
+from typing import Any, Sequence
+
+import numpy as np
+import torch
+
+from loaders.cache.folder import Folder
+from loaders.cache.records import Record
+from loaders.cache.shelf import Item, Shelf, disk_bytes, split_entry
+from loaders.engine.cached import CachedContent, CachedRows
+from loaders.engine.content import Pick
+from loaders.engine.pictures import File, Pictures, write_conditioning
+from loaders.engine.stats import Stats
+from loaders.images.crop import Size
+from loaders.images.decode import Region
+from loaders.images.larger_copy import CopyFraming, box_in_copy, copy_size
+from loaders.images.orientation import UPRIGHT
+from loaders.images.resize import resize_padded
+
+
+class _FinishedRows(CachedRows):
+    """An entry holds each picture's uint8 planes, unflipped."""
+
+    def serve(self, rows: range, records: Sequence[Record]) -> list[bool]:
+        part, formats = slice(rows.start, rows.stop), self.pictures.formats
+        planes = [
+            self.batch.array(name)[part]
+            if pixels.dtype == torch.uint8
+            else np.empty((len(rows), pixels.channels, *self.size), np.uint8)
+            for name, pixels in formats.items()
+        ]
+        whole = self.shelf.gather(records, [torch.from_numpy(each.reshape(len(rows), -1)) for each in planes])
+        flipped = [place for place, row in enumerate(rows) if self.flipped(row)] if self.pictures.crop.flip else []
+        for (name, pixels), gathered in zip(formats.items(), planes):
+            for place in flipped:
+                gathered[place] = torch.from_numpy(gathered[place]).flip(2).numpy()
+            if pixels.dtype != torch.uint8:
+                pixels.write_planes(gathered, self.batch.tensors[name], part)
+        self.write_fixed_conditioning(rows, records)
+        return whole
+
+    def make(self, pick: Pick, files: Sequence[File], keys: Sequence[bytes | None], stats: Stats) -> Item:
+        framing = self.framing(pick.row)
+        parts = self.pictures.planes(pick, files, framing, stats)
+        start = perf_counter()
+        for (name, pixels), planes in zip(self.pictures.formats.items(), parts):
+            turned = torch.from_numpy(planes).flip(2).numpy() if framing.flipped else planes
+            pixels.write_planes(turned, self.batch.tensors[name], pick.row)
+        conditioning = framing.conditioning()
+        write_conditioning(self.batch, self.size, {pick.row: conditioning})
+        stats.write += perf_counter() - start
+        return Item(keys, parts, conditioning[:2])
+
+
+class _CopyRows(CachedRows):
+    """An entry holds each picture whole, as (H, W, 3). A new one is cropped just as a stored one is."""
+
+    def serve(self, rows: range, records: Sequence[Record]) -> list[bool]:
+        whole = []
+        for row, record in zip(rows, records):
+            entry, picture = self.shelf.read(record), Size(record.height, record.width)
+            whole.append(entry is not None)
+            if entry is not None:
+                shape = (*self.content.copy_size(picture, self.size), 3)
+                parts = split_entry(entry, [shape[0] * shape[1] * 3] * len(self.pictures.formats))
+                self._crop(row, picture, [part.reshape(shape) for part in parts])
+        return whole
+
+    def make(self, pick: Pick, files: Sequence[File], keys: Sequence[bytes | None], stats: Stats) -> Item:
+        pictures = self.pictures
+        framing = CopyFraming(pictures.crop, self.size, pictures.enlarge)
+        copies = [pictures.picture(file, pictures.start(pick, file, framing), framing, 0, stats) for file in files]
+        start = perf_counter()
+        # Plane by plane, which is several times faster than dropping the fourth channel in one step.
+        copies = [np.dstack([pixels[..., channel] for channel in range(3)]) for pixels in copies]
+        copies = list(map(np.ascontiguousarray, copies))
+        picture = Size(*framing.conditioning()[:2])
+        self._crop(pick.row, picture, copies)
+        stats.resize += perf_counter() - start
+        return Item(keys, copies, picture)
+
+    def _crop(self, row: int, picture: Size, copies: Sequence[np.ndarray]) -> None:
+        framing = self.framing(row)
+        box = box_in_copy(framing.box(picture), picture, Size(*copies[0].shape[:2]), self.size)
+        for (name, output), copy in zip(self.pictures.formats.items(), copies):
+            if box[2:] == self.size:
+                pixels = copy[int(box.top) :, int(box.left) :][: self.size.height, : self.size.width]
+            else:
+                pixels = resize_padded(Region(copy, box, UPRIGHT), self.size, self.pictures.crop.interpolation)
+            output.write(pixels, self.batch.tensors[name], row, framing.flipped)
+        write_conditioning(self.batch, self.size, {row: framing.conditioning()})
+
+
+class CachedPixels(CachedContent):
+    def __init__(self, pictures: Pictures, folder: Folder) -> None:
+        super().__init__(pictures)
+        self.needs_sizes = pictures.crop.varies
+        self.rows_type = _CopyRows if pictures.crop.varies else _FinishedRows
+        self.shelf = Shelf(folder, "pixels", self.settings())
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {**super().fingerprint(), "crops from cached copies": self.pictures.crop.varies or None}
+
+    def copy_size(self, picture: Size, shape: Size) -> Size:
+        return copy_size(self.pictures.crop, picture, shape, self.pictures.enlarge)
+
+    def disk_bytes(self, picture: Size | None, shape: Size) -> int:
+        if picture is None:
+            return disk_bytes([pixels.channels * shape.height * shape.width for pixels in self.formats.values()])
+        height, width = self.copy_size(picture, shape)
+        return disk_bytes([3 * height * width] * len(self.formats))

@@ -1,0 +1,34 @@
+"""Lets one thread at a time run a stretch of Python that makes many quick system calls.
+
+Each such call gives up the GIL. Two threads that keep handing it over are half as fast as one.
+"""
+
+from __future__ import annotations
+
+import os
+import threading
+
+_PATIENCE_SECONDS = 0.004  # on slow storage the calls are not quick, and waiting would only serialise them
+
+_lock = threading.Lock()
+_mine = threading.local()
+
+
+def take_turn() -> None:
+    _mine.held = _lock.acquire(timeout=_PATIENCE_SECONDS)
+
+
+def end_turn() -> None:
+    """Does nothing in a thread that has no turn."""
+    if getattr(_mine, "held", False):
+        _mine.held = False
+        _lock.release()
+
+
+def _renew_lock() -> None:
+    global _lock
+    _lock = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_renew_lock)
