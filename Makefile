@@ -1,6 +1,6 @@
 PYTHON ?= python3
 ARGS ?=
-BENCH ?= dalle
+BENCH ?= peers
 BIN := .venv/bin
 
 .PHONY: run test lint bench wheel
@@ -16,7 +16,7 @@ lint: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/.dev
+bench: .venv/.bench
 	$(BIN)/python -m benchmarks.$(BENCH) $(ARGS)
 
 wheel: .venv/.dev
@@ -28,6 +28,10 @@ $(BIN)/python:
 .venv/.run: setup.py | $(BIN)/python
 	$(BIN)/python -m pip install -e .
 	touch $@
+
+.venv/.bench: setup.py | $(BIN)/python
+	$(BIN)/python -m pip install -e '.[bench]'
+	touch $@ .venv/.run
 
 .venv/.dev: setup.py | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[test,dev]'

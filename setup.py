@@ -36,6 +36,7 @@ setup(
     ],
     extras_require={
         "avif": ["pillow-avif-plugin"],
+        "bench": ["matplotlib>=3.6", "nvidia-dali-cuda130", "py-spy", "spdl", "torchvision"],
         "heic": ["pillow-heif"],
         "hf": ["transformers"],
         "parquet": ["pyarrow>=8"],

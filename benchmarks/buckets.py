@@ -18,9 +18,10 @@ from time import perf_counter
 
 from PIL import Image, ImageOps
 
-from benchmarks.harness import BATCH_SIZE, WORKERS, compare, start_run
-from benchmarks.peers import TEXT_LEN, DecodeOnly, in_torch_loader
+from benchmarks.harness import BATCH_SIZE, TEXT_LEN, WORKERS, compare, start_run, verdict
+from benchmarks.limits import DecodeOnly
 from benchmarks.pillow_peers import JITTER, PillowPairs, pillow_bucket_loader
+from benchmarks.stock import in_torch_loader
 from loaders import Crop, Loader, Source
 
 SIZE = 512
@@ -35,10 +36,10 @@ SETTINGS["crop"] = Crop(jitter=JITTER, flip=0.5)
 def compare_buckets(name: str, folder: Path, rounds: int) -> bool:
     builders = {
         "Pillow": partial(pillow_bucket_loader, folder, SIZE, BATCH_SIZE, WORKERS),
-        "decode only": partial(DecodeOnly, folder, SIZE, WORKERS),
+        "decode only": partial(DecodeOnly, folder, SIZE),
         "Loader": partial(Loader, folder, BATCH_SIZE, buckets=True, **SETTINGS),
     }
-    return compare(f"{name}, bucketed at {SIZE} px", builders, TARGET, rounds)
+    return verdict("Loader", compare(f"{name}, bucketed at {SIZE} px", builders, rounds)["Loader"], TARGET)
 
 
 def compare_pairs(photos: Path, scratch: Path, rounds: int) -> bool:
@@ -53,7 +54,7 @@ def compare_pairs(photos: Path, scratch: Path, rounds: int) -> bool:
         "Pillow": partial(in_torch_loader, PillowPairs(records, SIZE), BATCH_SIZE, WORKERS),
         "Loader": partial(Loader, source, BATCH_SIZE, **SETTINGS),
     }
-    return compare(f"pairs of photos -> {SIZE} px", builders, TARGET, rounds)
+    return verdict("Loader", compare(f"pairs of photos -> {SIZE} px", builders, rounds)["Loader"], TARGET)
 
 
 def compare_restoring(name: str, source: Path, rounds: int) -> bool:
@@ -119,15 +120,15 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as name:
         scratch = Path(name)
         os.environ["XDG_CACHE_HOME"] = name
-        if args.only in (None, "photos"):
+        if "photos" in args.only:
             results.append(compare_buckets("photos", args.photos, args.rounds))
-        if args.only in (None, "mixed"):
+        if "mixed" in args.only:
             results.append(
                 compare_buckets("photos in five shapes", reshaped(args.photos, scratch / "mixed"), args.rounds)
             )
-        if args.only in (None, "pairs"):
+        if "pairs" in args.only:
             results.append(compare_pairs(args.photos, scratch, args.rounds))
-        if args.only in (None, "restore"):
+        if "restore" in args.only:
             large = large_manifest(args.coco, scratch / "large.jsonl")
             results.append(compare_restoring("photos", args.photos, args.rounds))
             results.append(compare_restoring(f"{LARGE_SET:,} coco records", large, args.rounds))

@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 
-from benchmarks.peers import TEXT_LEN
+from benchmarks.stock import TEXT_LEN
 from loaders import Buckets
 from loaders.tokenizers import SimpleTokenizer
 

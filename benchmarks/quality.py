@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 from PIL import Image
 
+from benchmarks.harness import verdict
 from loaders import Decoding, Loader
 
 PSNR_OF_EQUAL_IMAGES = 100.0
@@ -26,3 +27,14 @@ def psnr_against_pillow(folder: Path, size: int, images: int) -> list[float]:
         error = np.mean((batch["image"][0].permute(1, 2, 0).numpy() - expected) ** 2)
         scores.append(float(10 * np.log10(255**2 / error)) if error else PSNR_OF_EQUAL_IMAGES)
     return scores
+
+
+def check_quality(coco: Path, photos: Path) -> bool:
+    print("\nPSNR against Pillow")
+    results = []
+    for name, folder, images, sizes in (("coco", coco, 400, (128, 256)), ("photos", photos, 48, (128, 256, 512))):
+        for size in sizes:
+            scores = psnr_against_pillow(folder, size, images)
+            results.append(verdict(f"{name} -> {size} px, median", float(np.median(scores)), 40))
+            results.append(verdict(f"{name} -> {size} px, lowest", min(scores), 35))
+    return all(results)

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import random
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Iterator
 
-import numpy as np
-import simplejpeg
 import torch
 from PIL import Image
 from torch.utils.data import DataLoader, Dataset
 from torchvision import transforms
 
+from benchmarks.harness import BATCH_SIZE, TEXT_LEN, WORKERS
 from loaders.tokenizers import SimpleTokenizer
 
-TEXT_LEN = 80
+
+def caption_tokens(tokenizer: SimpleTokenizer, photo: Path) -> torch.Tensor:
+    caption = random.choice(photo.with_suffix(".txt").read_text(encoding="utf-8").splitlines())
+    return tokenizer.tokenize(caption, TEXT_LEN, True)[0]
 
 
 class StockDataset(Dataset):
@@ -33,11 +33,10 @@ class StockDataset(Dataset):
 
     def __getitem__(self, number: int) -> tuple[torch.Tensor, torch.Tensor]:
         photo = self.photos[number]
-        caption = random.choice(photo.with_suffix(".txt").read_text(encoding="utf-8").splitlines())
         with Image.open(photo) as image:
             rgb = image.convert("RGB") if image.mode != "RGB" else image
             pixels = self.to_tensor(self.crop(rgb))
-        return self.tokenizer.tokenize(caption, TEXT_LEN, True)[0], pixels.mul_(255).round_().byte()
+        return caption_tokens(self.tokenizer, photo), pixels.mul_(255).round_().byte()
 
 
 class DrawnDataset(Dataset):
@@ -55,27 +54,9 @@ class DrawnDataset(Dataset):
         return torch.randint(4096, (TEXT_LEN,)), pixels
 
 
-class DecodeOnly:
-    """The limit for any loader without a cache: read, and decode at the smallest size that covers the output."""
-
-    def __init__(self, folder: Path, size: int, workers: int) -> None:
-        self.photos = sorted(folder.glob("*.jpg"))
-        self.size, self.workers = size, workers
-
-    def __iter__(self) -> Iterator[tuple[None, list[Path]]]:
-        with ThreadPoolExecutor(self.workers) as pool:
-            list(pool.map(self._decode, [iter(self.photos)] * self.workers))
-        yield None, self.photos
-
-    def _decode(self, photos: Iterator[Path]) -> None:
-        pixels = np.empty(1 << 27, np.uint8)  # reused, so that no time goes to page faults
-        for photo in photos:
-            data = photo.read_bytes()
-            height, width, _, _ = simplejpeg.decode_jpeg_header(data)
-            reduction = next((factor for factor in (8, 4, 2) if min(height, width) >= factor * self.size), 1)
-            height, width = -(-height // reduction), -(-width // reduction)
-            simplejpeg.decode_jpeg(data, "RGBX", min_height=height, min_width=width, buffer=pixels)
-
-
 def in_torch_loader(dataset: Dataset, batch_size: int, workers: int) -> DataLoader:
     return DataLoader(dataset, batch_size, shuffle=True, num_workers=workers, drop_last=True, persistent_workers=True)
+
+
+def stock_loader(folder: Path, size: int) -> DataLoader:
+    return in_torch_loader(StockDataset(folder, size), BATCH_SIZE, WORKERS)

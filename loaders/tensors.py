@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 
+import numpy as np
 import torch
 
 
@@ -12,6 +13,8 @@ def item_bytes(dtype: torch.dtype) -> int:
     return torch.empty(0, dtype=dtype, device="cpu").element_size()
 
 
-def byte_rows(tensor: torch.Tensor) -> torch.Tensor:
+def byte_rows(tensor: torch.Tensor) -> np.ndarray:
     """A view of a contiguous tensor as (rows, bytes)."""
-    return tensor.view(-1).view(torch.uint8).view(len(tensor), -1)
+    plain = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor  # NumPy has no such type
+    rows: np.ndarray = plain.numpy().reshape(len(tensor), -1).view(np.uint8)
+    return rows

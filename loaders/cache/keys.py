@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import operator
 import os
 import time
-from typing import Iterable
+from typing import Collection, Iterable, Tuple
 
 from xxhash import xxh3_128_digest
 
 KEY_BYTES = 16
 # A file can change again within one tick of its clock, and some file systems tick every two seconds.
 _SETTLED_NANOSECONDS = 2_500_000_000
+
+Status = Tuple[int, int, int, int]
+# Unlike the modification time, no tool can set the first one back.
+status_of = operator.attrgetter("st_ctime_ns", "st_mtime_ns", "st_size", "st_ino")
 
 
 def text_key(text: str) -> bytes:
@@ -22,16 +27,21 @@ def content_key(name: str, variant: str, contents: Iterable[bytes]) -> bytes:
     return text_key("\0".join(["content", name, variant, *(xxh3_128_digest(each).hex() for each in contents)]))
 
 
-def status_key(paths: Iterable[str], variant: str) -> bytes | None:
+def status_key(paths: Collection[str], variant: str) -> bytes | None:
     """A shortcut to the same entry, from the files' status alone. None where that cannot be relied on."""
-    text, settled = f"status\0{variant}", time.time_ns() - _SETTLED_NANOSECONDS
-    for path in paths:
-        try:
-            status = os.stat(path)
-        except OSError:  # reading will retry, and report it
-            return None
-        changed = status.st_ctime_ns  # unlike the modification time, no tool can set it back
-        if changed > settled:
-            return None
-        text += f"\0{path}\0{status.st_ino} {status.st_size} {status.st_mtime_ns} {changed}"
-    return text_key(text)
+    status = settled_status(paths)
+    return key_of_status(paths, status, variant) if status else None
+
+
+def key_of_status(paths: Iterable[str], status: Iterable[Status], variant: str) -> bytes:
+    return text_key("\0".join(["status", variant, *[f"{path}\0{each}" for path, each in zip(paths, status)]]))
+
+
+def settled_status(paths: Iterable[str]) -> tuple[Status, ...] | None:
+    """None if a file has only just changed, or has gone: reading it will retry, and report that."""
+    settled = time.time_ns() - _SETTLED_NANOSECONDS
+    try:
+        status = tuple(map(status_of, map(os.stat, paths)))
+    except OSError:
+        return None
+    return status if max(status)[0] <= settled else None

@@ -74,7 +74,7 @@ class Results:
     def keep(
         self, results: Mapping[str, torch.Tensor], keys: Sequence[Sequence[bytes | None]], sizes: Sequence[Any]
     ) -> int:
-        columns = [byte_rows(result).numpy() for result in results.values()]
+        columns = [byte_rows(result) for result in results.values()]
         return self.shelf.put([Item(each, parts, size) for each, size, *parts in zip(keys, sizes, *columns)])
 
     def _run(self, inputs: Inputs, names: Sequence[str], seed: int) -> dict[str, torch.Tensor]:

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 import json
 import logging
 import mmap
 import os
 import time
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -17,12 +19,14 @@ from loaders.cache.folder import Folder, open_for_writing, write_at
 from loaders.cache.keys import text_key
 from loaders.cache.records import RECORD_BYTES, Record, Records
 from loaders.cache.settings import format_bytes
+from loaders.turns import end_turn
 
 log = logging.getLogger("loaders")
 
 CACHE_VERSION = 1
 _PAGE = 4096  # entries share no page, so hosts on one network file system do not overwrite each other's
 _RETRY_SECONDS = 5.0
+_MOST_WINDOWS = 256
 
 
 class Item(NamedTuple):
@@ -41,35 +45,34 @@ class Shelf:
         self._description = json.dumps({"version": CACHE_VERSION, "kind": kind, **settings}, indent=1, sort_keys=True)
         self._stem = os.path.join(folder.path, f"{kind}-v{CACHE_VERSION}-{text_key(self._description).hex()[:16]}")
         self.records = Records(f"{self._stem}.index")
-        self._mapped: tuple[int, torch.Tensor] | None = None
+        self._mapped: _Map | None = None
         self._room = (0.0, 0)  # until this time, nothing larger than this is tried
         self._warned: set[str] = set()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_mapped": None}
 
-    def gather(self, records: Sequence[Record], targets: Sequence[torch.Tensor]) -> list[bool]:
+    def gather(self, records: Sequence[Record], targets: Sequence[np.ndarray]) -> list[bool]:
         """Copies each entry's parts into a row of the (rows, bytes) targets, and says which entries were whole."""
-        widths = [target.shape[1] for target in targets]
-        length = sum(map(_in_words, widths))
-        data = self._data(max(record.offset for record in records) + length)
-        last = len(data) - length
-        if last < 0:
+        widths = tuple([target.shape[1] for target in targets])
+        length, offsets = sum(map(_in_words, widths)), [record.offset for record in records]
+        data = self._data(max(offsets) + length)
+        if data is None or data.size < length:
             return self._checked([False] * len(records))
-        pages = torch.from_numpy(np.array([min(record.offset, last) // _PAGE for record in records]))
-        start, sums = 0, []
-        for target, width in zip(targets, widths):
+        pages = torch.from_numpy(np.minimum(offsets, data.size - length) // _PAGE)
+        sums = np.zeros(len(records), np.int64)
+        parts = list(zip(targets, data.windows(widths)))
+        end_turn()
+        for target, windows in parts:
             # One call for all rows: a row is copied in less time than the GIL takes to change hands.
-            torch.index_select(data.as_strided((last // _PAGE + 1, width), (_PAGE, 1), start), 0, pages, out=target)
-            sums.append(_checksums(target))
-            start += _in_words(width)
-        found = sum(sums[1:], sums[0]).tolist()
-        return self._checked([(each.length, each.checksum) == (length, got) for each, got in zip(records, found)])
+            torch.index_select(windows, 0, pages, out=torch.from_numpy(target))
+            sums += _checksums(target)
+        return self._checked([each[1:3] == (length, found) for each, found in zip(records, sums.tolist())])
 
     def read(self, record: Record) -> np.ndarray | None:
         """All of one entry, with each part padded to whole words."""
         entry = np.empty((1, record.length), np.uint8)
-        return entry[0] if self.gather([record], [torch.from_numpy(entry)])[0] else None
+        return entry[0] if self.gather([record], [entry])[0] else None
 
     def put(self, items: Sequence[Item], links: Sequence[tuple[bytes, Record]] = ()) -> int:
         """Returns how many items were kept. `links` gives existing entries another key."""
@@ -81,7 +84,7 @@ class Shelf:
         if not items and not links:
             return 0
         entries = [_joined(item.parts) for item in items]
-        checksums = [int(_checksums(torch.from_numpy(entry).view(1, -1))) for entry in entries]
+        checksums = [_checksums(entry[None]).item() for entry in entries]
         try:
             with self.folder.locked():
                 return self._write(items, entries, checksums, links)
@@ -127,22 +130,17 @@ class Shelf:
             self.records.append(added)
         return kept
 
-    def _data(self, wanted: int) -> torch.Tensor:
-        """The map, made anew if the file has outgrown it. Reading past the end of a file that was cut would crash."""
+    def _data(self, wanted: int) -> _Map | None:
+        """Mapped anew if the file has outgrown the map. Reading past the end of a file that was cut would crash."""
         try:
-            status, mapped = os.stat(f"{self._stem}.data"), self._mapped
-            if (
-                mapped
-                and mapped[0] == status.st_ino
-                and min(wanted, status.st_size) <= len(mapped[1]) <= status.st_size
+            status, data = os.stat(f"{self._stem}.data"), self._mapped
+            if not (
+                data and data.inode == status.st_ino and min(wanted, status.st_size) <= data.size <= status.st_size
             ):
-                return mapped[1]
-            with open(f"{self._stem}.data", "rb") as file:
-                data = torch.from_numpy(np.asarray(_Map(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))))
+                data = self._mapped = _Map(f"{self._stem}.data")
+            return data
         except (OSError, ValueError):  # gone, or empty
-            return torch.empty(0, dtype=torch.uint8, device="cpu")
-        self._mapped = status.st_ino, data
-        return data
+            return None
 
     def _checked(self, whole: list[bool]) -> list[bool]:
         if not all(whole) and "damage" not in self._warned:
@@ -157,11 +155,26 @@ class Shelf:
 
 
 class _Map:
-    """Presents a read-only map as writable, since torch takes no other. Nothing writes to it."""
+    def __init__(self, path: str) -> None:
+        with open(path, "rb") as file:
+            self.inode = os.fstat(file.fileno()).st_ino
+            memory = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
+        self.size = len(memory)
+        # torch takes only writable memory, so this says that it is. Nothing writes to it.
+        writable = {**memory.__array_interface__, "data": (memory.ctypes.data, False)}
+        self._bytes = torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=writable, owner=memory)))
+        self._windows: dict[tuple[int, ...], list[torch.Tensor]] = {}
 
-    def __init__(self, memory: mmap.mmap) -> None:
-        self._array = np.frombuffer(memory, np.uint8)
-        self.__array_interface__ = {**self._array.__array_interface__, "data": (self._array.ctypes.data, False)}
+    def windows(self, widths: tuple[int, ...]) -> list[torch.Tensor]:
+        """For each part of an entry, a view whose row n is that part of the entry that starts at page n."""
+        windows = self._windows.get(widths)
+        if windows is None:
+            *starts, length = itertools.accumulate(map(_in_words, widths), initial=0)
+            pages = (self.size - length) // _PAGE + 1
+            windows = [self._bytes.as_strided((pages, width), (_PAGE, 1), at) for width, at in zip(widths, starts)]
+            if len(self._windows) < _MOST_WINDOWS:
+                self._windows[widths] = windows
+        return windows
 
 
 def disk_bytes(part_bytes: Sequence[int]) -> int:
@@ -189,8 +202,9 @@ def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
     return np.concatenate([np.pad(part.reshape(-1), (0, -part.size % 8)) for part in parts])
 
 
-def _checksums(rows: torch.Tensor) -> torch.Tensor:
+def _checksums(rows: np.ndarray) -> np.ndarray:
     """The sum of each row's 64-bit words. A real hash would need a call, and the GIL, for every row."""
-    if rows.shape[1] % 8 or rows.storage_offset() % 8:
-        rows = torch.cat((rows, rows.new_zeros((len(rows), -rows.shape[1] % 8))), 1)
-    return rows.view(torch.int64).sum(1)
+    if rows.shape[1] % 8:
+        rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % 8)))
+    sums: np.ndarray = np.add.reduce(rows.view("<i8"), 1)
+    return sums

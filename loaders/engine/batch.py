@@ -29,6 +29,7 @@ RESERVED_NAMES = (
     *CONDITIONING,
 )
 
+_NUMPY_TYPES = {torch.uint8: np.uint8, torch.float32: np.float32, torch.int64: np.int64, torch.bool: np.bool_}
 _SPARE_BUFFERS = 4
 _RECYCLED_BYTES = range(1 << 16, 1 << 30)
 
@@ -66,7 +67,7 @@ class Batch:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.numel() * tensor.element_size() for tensor in self.tensors.values())
+        return sum([tensor.numel() * tensor.element_size() for tensor in self.tensors.values()])
 
     def map_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
         tensors = {name: change(tensor) for name, tensor in self.tensors.items()}
@@ -98,6 +99,8 @@ class Batch:
 
 
 def allocate_fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    if dtype in _NUMPY_TYPES:  # every torch call gives up the GIL, and then waits to get it back
+        return torch.from_numpy(np.empty(shape, _NUMPY_TYPES[dtype]))
     return torch.empty(tuple(shape), dtype=dtype, device="cpu")
 
 
@@ -120,4 +123,6 @@ class RecyclingAllocator:
         memory = spare.pop() if spare else np.empty(capacity, np.uint8)
         lease = np.frombuffer(memory.data, np.uint8, nbytes)  # torch holds this for as long as the storage lives
         weakref.finalize(lease, spare.append, memory).atexit = False
+        if dtype in _NUMPY_TYPES:
+            return torch.from_numpy(lease.view(_NUMPY_TYPES[dtype]).reshape(shape))
         return torch.from_numpy(lease).view(dtype).view(tuple(shape))

@@ -15,10 +15,10 @@ from loaders.engine.batch import Batch, Entry, EntryName
 from loaders.engine.content import Content, Failures, Pick, WriteRows, note_failure
 from loaders.engine.pictures import File, Pictures, write_conditioning
 from loaders.engine.stats import Stats
-from loaders.engine.turns import end_turn
 from loaders.images.crop import Size
 from loaders.images.framing import Framing, fixed_conditioning
 from loaders.plan.steps import Slots
+from loaders.turns import end_turn
 
 Self = TypeVar("Self", bound="CachedContent")
 
@@ -109,12 +109,12 @@ class CachedRows(abc.ABC):
         start = perf_counter()
         shortcuts = {pick.row: status_key(pick.of.paths(pick.place).values(), self.variant(pick)) for pick in picks}
         records = self.shelf.records.find(list(shortcuts.values()))
-        end_turn()
         served = serve_runs(self.serve, dict(zip(shortcuts, records)))
         stats.cached += len(served)
         stats.cache += perf_counter() - start
         if len(served) == len(picks):
             return {}
+        end_turn()
         return self._by_content([pick for pick in picks if pick.row not in served], shortcuts, stats)
 
     def _by_content(self, picks: Sequence[Pick], shortcuts: dict[int, bytes | None], stats: Stats) -> Failures:

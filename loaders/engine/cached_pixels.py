@@ -33,14 +33,14 @@ class _FinishedRows(CachedRows):
             else np.empty((len(rows), pixels.channels, *self.size), np.uint8)
             for name, pixels in formats.items()
         ]
-        whole = self.shelf.gather(records, [torch.from_numpy(each.reshape(len(rows), -1)) for each in planes])
+        self.write_fixed_conditioning(rows, records)
+        whole = self.shelf.gather(records, [each.reshape(len(rows), -1) for each in planes])
         flipped = [place for place, row in enumerate(rows) if self.flipped(row)] if self.pictures.crop.flip else []
         for (name, pixels), gathered in zip(formats.items(), planes):
             for place in flipped:
                 gathered[place] = torch.from_numpy(gathered[place]).flip(2).numpy()
             if pixels.dtype != torch.uint8:
                 pixels.write_planes(gathered, self.batch.tensors[name], part)
-        self.write_fixed_conditioning(rows, records)
         return whole
 
     def make(self, pick: Pick, files: Sequence[File], keys: Sequence[bytes | None], stats: Stats) -> Item:

@@ -20,6 +20,7 @@ from loaders.engine.cached_pixels import CachedPixels
 from loaders.engine.content import Content
 from loaders.engine.embeddings import Embeddings
 from loaders.engine.pictures import Pictures
+from loaders.engine.remembered import MOST_SAMPLES, Remembered
 from loaders.errors import CacheError, DamagedContent, SettingError
 from loaders.images.crop import Size
 from loaders.images.header import read_size
@@ -61,6 +62,9 @@ def with_cache(producer: FileProducer, cache: Cache, device: str) -> FileProduce
         content = CachedPixels(content, caching.folder)
     embeddings = Embeddings(caching.folder, cache.embeddings, producer.encoders, device) if cache.embeddings else None
     cached = dataclasses.replace(producer, content=content, embeddings=embeddings, caching=caching)
+    tags_stay = not any(rules.shuffle_tags for rules in producer.captions)
+    if isinstance(content, CachedPixels) and tags_stay and producer.catalog.starts[-1] <= MOST_SAMPLES:
+        cached.remembered = Remembered()
     if not (cache.latents or cache.embeddings):  # encoders wait until they are needed: models often move first
         cached.begin()
     return cached

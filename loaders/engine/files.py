@@ -16,6 +16,7 @@ from loaders.engine.content import Content
 from loaders.engine.embeddings import Embeddings
 from loaders.engine.filler import BatchFiller
 from loaders.engine.producer import FillRows, Producer, caption_entries
+from loaders.engine.remembered import Remembered
 from loaders.errors import DamagedContent
 from loaders.images.format import PixelFormat
 from loaders.plan.arrangement import Arrangement
@@ -42,6 +43,7 @@ class FileProducer(Producer):
     budget: ErrorBudget = ErrorBudget()
     caching: Caching | None = None
     embeddings: Embeddings | None = None
+    remembered: Remembered | None = None
 
     def __post_init__(self) -> None:
         self._ledger = DamageLedger(self.budget)
@@ -71,6 +73,7 @@ class FileProducer(Producer):
 
     def for_transfer(self) -> Producer:
         twin = copy.copy(self)
+        vars(twin).pop("_entries", None)
         twin.content = self.content.for_transfer()
         return twin
 
@@ -90,6 +93,9 @@ class FileProducer(Producer):
         self.content.complete(batch, self.arrangement.buckets[bucket].shape)
         if self.embeddings is not None:
             self.embeddings.complete(batch)
+
+    def share_out(self) -> None:
+        self.remembered = None
 
     def describe(self, sample: int) -> str:
         _, index, row = self.catalog.find(sample)
@@ -112,11 +118,9 @@ class FileProducer(Producer):
         """Without dropout or shuffled tags. There are none if the caption is damaged."""
         source, _, row = self.catalog.find(sample)
         try:
-            rules, variants = self.captions[source], self.caption_variants(source, row)
+            return self.captions[source].every_caption(self.caption_variants(source, row))
         except DamagedContent:
             return []
-        choices = [[variant] for variant in variants] if variants and rules.lines is None else [variants]
-        return [rules.compose(choice, 0, range) for choice in choices]
 
     def substitutes(self, sample: int, bucket: int, slot_seed: int) -> Iterator[int]:
         """From other buckets only if all of the sample's own fail."""

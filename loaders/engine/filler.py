@@ -4,28 +4,23 @@ from __future__ import annotations
 
 from functools import cached_property
 from time import perf_counter
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from loaders.engine.batch import Batch, text_entry
+from loaders.engine.batch import Batch
+from loaders.engine.cached import CachedRows
 from loaders.engine.content import Failures, Pick, note_failure
 from loaders.engine.stats import Stats
-from loaders.engine.turns import end_turn, take_turn
+from loaders.engine.texts import Text, encode_caption, write_texts
 from loaders.errors import DamagedContent, DatasetError, LoaderError, SampleError
 from loaders.plan.randomness import Purpose, mix, permutation, uniform
 from loaders.plan.steps import Slots
 from loaders.sources.index import Index
+from loaders.turns import turn
 
 if TYPE_CHECKING:
     from loaders.engine.files import FileProducer
-
-
-class _Text(NamedTuple):
-    source: int
-    dropped: bool
-    missing: bool
-    encoded: list[tuple[list[int], bool]]  # by tokenizer: the ids, and whether more were cut off
 
 
 class BatchFiller:
@@ -34,51 +29,87 @@ class BatchFiller:
     def __init__(self, producer: FileProducer, slots: Slots, batch: Batch) -> None:
         self._producer, self._slots, self._batch = producer, slots, batch
         self._samples: list[int] = slots.samples.tolist()
-        self._variant_draws = uniform(slots.seeds, Purpose.CAPTION)
+        self._variant_draws = uniform(slots.seeds, Purpose.CAPTION)[:, 0].tolist()
         self._write = producer.content.writer(slots, producer.arrangement.buckets[slots.bucket].shape, batch)
-        self._texts: dict[int, _Text] = {}
+        self._texts = [Text("", 0, "", ([],) * len(producer.encoders))] * len(slots)
 
     def __call__(self, rows: range) -> Stats:
         stats = Stats()
-        for row, failure in sorted(self._attempt(rows, stats).items()):
-            self._replace(row, failure, stats)
-        self._write_texts(rows, stats)
+        if not self._recall(rows, stats):
+            for row, failure in sorted(self._attempt(rows, stats).items()):
+                self._replace(row, failure, stats)
+        texts = self._texts[rows.start : rows.stop]
+        stats.truncated += sum([text.truncated for text in texts])
+        stats.uncaptioned += sum([text.missing for text in texts])
+        if self._producer.embeddings is not None:
+            self._producer.embeddings.fill(self._batch, rows, stats)
         return stats
 
+    def _recall(self, rows: range, stats: Stats) -> bool:
+        """Fills the rows if all of their samples are remembered."""
+        producer, cached, part = self._producer, self._write, slice(rows.start, rows.stop)
+        if producer.remembered is None or not isinstance(cached, CachedRows):
+            return False
+        with turn():
+            start, samples = perf_counter(), self._samples[part]
+            found = producer.remembered.recall(producer, cached, self._slots.bucket, samples)
+            if found is None:
+                return False
+            draws = self._variant_draws[part]
+            self._texts[part] = [each.texts[int(draw * len(each.texts))] for each, draw in zip(found, draws)]
+            if any(rules.dropout for rules in producer.captions):
+                self._drop_captions(rows)
+            write_texts(producer, self._batch, rows, self._texts[part])
+            whole = all(cached.serve(rows, [each.record for each in found]))
+        if not whole:
+            producer.remembered.forget(self._slots.bucket, samples)
+        stats.cached += len(rows) * whole
+        stats.cache += perf_counter() - start
+        return whole
+
+    def _drop_captions(self, rows: range) -> None:
+        for row in rows:
+            text, found = self._texts[row], self._producer.catalog.find(self._samples[row])
+            if self._drops(row, text.source):
+                self._texts[row] = encode_caption(self._producer, *found, "", text.key, text.missing, dropped=True)
+
     def _attempt(self, rows: range, stats: Stats) -> Failures:
-        producer, picks = self._producer, []
+        producer, picks, captions = self._producer, [], []
         failures: Failures = {}
-        if producer.content.takes_turns:
-            take_turn()
-        try:
+        with turn(producer.content.takes_turns):
             start = perf_counter()
             for row in rows:
                 source, index, place = producer.catalog.find(self._samples[row])
                 try:
-                    self._choose_caption(row, source, index, place)
+                    captions.append((source, index, place, *self._choose_caption(row, source, index, place)))
                     picks.append(Pick(row, index, place))
                 except Exception as error:
                     if note_failure(failures, row, error):
                         break
             read = perf_counter()
-            refused = self._tokenize(picks)
+            for pick, chosen in zip(picks, captions):
+                try:
+                    self._texts[pick.row] = encode_caption(producer, *chosen)
+                except Exception as error:
+                    failures[pick.row] = error
+            write_texts(producer, self._batch, rows, self._texts[rows.start : rows.stop])
             stats.read += read - start
             stats.tokenize += perf_counter() - read if producer.encoders else 0
             # A damaged picture is replaced, so what is wrong with its caption no longer matters.
-            return {**failures, **refused, **(self._write(picks, stats) if picks else {})}
-        finally:
-            end_turn()
+            return {**failures, **(self._write(picks, stats) if picks else {})}
 
-    def _choose_caption(self, row: int, source: int, index: Index, place: int) -> None:
+    def _choose_caption(self, row: int, source: int, index: Index, place: int) -> tuple[str, str, bool, bool]:
+        """With the key, whether the sample has no caption, and whether it was dropped."""
         if place in index.unusable:
             raise DamagedContent(f"{index.locate(index.unusable[place].path)}: {index.unusable[place].reason}")
         rules, variants = self._producer.captions[source], self._producer.caption_variants(source, place)
-        dropped = bool(rules.dropout) and self._dropout_draws.item(row) < rules.dropout
-        self._batch.captions[row] = (
-            "" if dropped else rules.compose(variants, self._variant_draws.item(row), lambda n: self._order(row, n))
-        )
-        self._batch.keys[row] = index.keys[place]
-        self._texts[row] = _Text(source, dropped, not variants, [])
+        dropped = self._drops(row, source)
+        caption = "" if dropped else rules.compose(variants, self._variant_draws[row], lambda n: self._order(row, n))
+        return caption, index.keys[place], not variants, dropped
+
+    def _drops(self, row: int, source: int) -> bool:
+        chance = self._producer.captions[source].dropout
+        return bool(chance and self._dropout_draws.item(row) < chance)
 
     @cached_property
     def _dropout_draws(self) -> np.ndarray:
@@ -87,20 +118,6 @@ class BatchFiller:
     def _order(self, row: int, tags: int) -> list[int]:
         order: list[int] = permutation(mix(self._slots.seeds[[row]], Purpose.TAGS), tags).tolist()
         return order
-
-    def _tokenize(self, picks: list[Pick]) -> Failures:
-        failures: Failures = {}
-        for encoder in self._producer.encoders.values():
-            for row, index, place in picks:
-                text, caption = self._texts[row], self._batch.captions[row]
-                try:
-                    truncate = self._producer.captions[text.source].truncate
-                    text.encoded.append(
-                        encoder.encode(caption, "" if truncate else index.caption_path(place), truncate)
-                    )
-                except Exception as error:
-                    failures.setdefault(row, error)
-        return failures
 
     def _replace(self, row: int, failure: Exception | None, stats: Stats) -> None:
         """Writes the first substitute that is not damaged."""
@@ -120,22 +137,6 @@ class BatchFiller:
                 raise DatasetError(f"{len(problems)} samples in a row are damaged, starting with {problems[0]}")
             failure = self._attempt(range(row, row + 1), stats).get(row)
         stats.replaced += 1
-
-    def _write_texts(self, rows: range, stats: Stats) -> None:
-        producer, batch, part = self._producer, self._batch, slice(rows.start, rows.stop)
-        sources, dropped, missing, encoded = zip(*[self._texts[row] for row in rows])
-        truncated = [False] * len(rows)
-        for (name, encoder), column in zip(producer.encoders.items(), zip(*encoded)):
-            ids, cut = zip(*column)
-            masks = batch.array(text_entry("attention_mask", name))[part] if producer.details else None
-            encoder.pad(ids, batch.array(text_entry("tokens", name))[part], masks)
-            truncated = list(map(max, truncated, cut))
-        if producer.details:
-            batch.array("caption_dropped")[part], batch.array("source_index")[part] = dropped, sources
-        stats.truncated += sum(truncated)
-        stats.uncaptioned += sum(missing)
-        if producer.embeddings is not None:
-            producer.embeddings.fill(batch, rows, stats)
 
 
 def failure_of(index: Index, place: int, cause: Exception) -> Exception:

@@ -52,6 +52,10 @@ class Producer(abc.ABC):
         """On the caller's thread, once the workers have filled a batch."""
         return
 
+    def share_out(self) -> None:
+        """In a worker process: gives up whatever is too large to hold in every one."""
+        return
+
     def describe(self, sample: int) -> str:
         """For an error message."""
         return f"sample {sample}"
@@ -67,7 +71,10 @@ class Producer(abc.ABC):
 
     def empty_batch(self, slots: Slots, allocate: Allocate) -> Batch:
         rows = len(slots)
-        entries = {**self.entries(slots.bucket), "valid": Entry((), torch.bool)}
+        known = vars(self).setdefault("_entries", {})
+        if slots.bucket not in known:
+            known[slots.bucket] = {**self.entries(slots.bucket), "valid": Entry((), torch.bool)}
+        entries = known[slots.bucket]
         with torch.inference_mode(False):  # other threads cannot write to inference tensors
             tensors = {name: allocate((rows, *shape), dtype) for name, (shape, dtype) in entries.items()}
         tensors["valid"].numpy()[:] = slots.valid

@@ -95,7 +95,7 @@ def _stop(process: multiprocessing.Process, lanes: Sequence[socket.socket], owne
 
 
 def _buffers(batch: Batch, rows: range) -> list[memoryview]:
-    return [byte_rows(tensor).numpy()[rows.start : rows.stop].data.cast("B") for tensor in batch.tensors.values()]
+    return [byte_rows(tensor)[rows.start : rows.stop].data.cast("B") for tensor in batch.tensors.values()]
 
 
 def _receive(lane: socket.socket, buffers: list[memoryview], is_alive: Callable[[], bool] = lambda: True) -> bytearray:
@@ -128,6 +128,7 @@ def _work(producer: Producer, lanes: Sequence[socket.socket]) -> None:
     gc.freeze()  # inherited objects, such as CUDA tensors, are not ours to free
     torch.set_num_threads(1)
     claim_global_generators()
+    producer.share_out()
     # A new thread, like a worker thread, has none of the forking thread's modes, such as autocast.
     thread = threading.Thread(target=_serve, args=(producer, lanes), daemon=True)
     thread.start()

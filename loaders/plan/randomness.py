@@ -35,8 +35,10 @@ class Purpose(enum.IntEnum):
 
 def mix(keys: np.ndarray, values: np.ndarray | int) -> np.ndarray:
     """Output number `values` of SplitMix64 seeded with `keys`. One key never gives two values the same hash."""
-    counts = np.atleast_1d(np.asarray(values, np.uint64))
-    state = keys + (counts * _GOLDEN_GAMMA + _GOLDEN_GAMMA)
+    if isinstance(values, int):
+        state = keys + np.uint64((values + 1) * int(_GOLDEN_GAMMA) & MAX_SEED)
+    else:
+        state = keys + (np.atleast_1d(np.asarray(values, np.uint64)) * _GOLDEN_GAMMA + _GOLDEN_GAMMA)
     state = (state ^ (state >> _SHIFTS[0])) * _MULTIPLIERS[0]
     state = (state ^ (state >> _SHIFTS[1])) * _MULTIPLIERS[1]
     return state ^ (state >> _SHIFTS[2])
@@ -48,7 +50,7 @@ def epoch_key(seed: int, epoch: int, purpose: Purpose) -> np.ndarray:
 
 def uniform(slot_seeds: np.ndarray, purpose: Purpose, count: int = 1) -> np.ndarray:
     """`count` floats in [0, 1) for each slot."""
-    bits = mix(mix(slot_seeds, purpose)[:, None], np.arange(count))
+    bits = mix(mix(slot_seeds, purpose)[:, None], np.arange(count) if count > 1 else 0)
     return (bits >> np.uint64(11)) * 2.0**-53
 
 

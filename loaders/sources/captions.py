@@ -74,6 +74,11 @@ class Captions:
             caption = f"{trigger}, {caption}" if caption else trigger
         return caption
 
+    def every_caption(self, variants: list[str]) -> list[str]:
+        """What `compose` can give, in the order of its draw, with the tags unshuffled."""
+        choices = [[variant] for variant in variants] if variants and self.lines in (None, "random") else [variants]
+        return [self.compose(choice, 0, range) for choice in choices]
+
 
 class CaptionReader:
     """Reads captions, and warns once about each file that is not Unicode."""

@@ -7,11 +7,14 @@ import dataclasses
 import hashlib
 import itertools
 import os
+import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
+
+_FILE_NAMES = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
 
 
 class PathColumn:
@@ -26,7 +29,8 @@ class PathColumn:
         return len(self._starts) - 1
 
     def __getitem__(self, row: int) -> str:
-        return os.fsdecode(self._bytes[self._starts.item(row) : self._starts.item(row + 1) - 1])
+        start = self._starts.item
+        return self._bytes[start(row) : start(row + 1) - 1].decode(*_FILE_NAMES)  # os.fsdecode takes twice as long
 
     def __iter__(self) -> Iterator[str]:
         return (self[row] for row in range(len(self)))

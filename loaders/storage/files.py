@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import os
 import time
-from typing import Callable, TypeVar
+from typing import Any, Callable, TypeVar
 
 from loaders.errors import DamagedContent, StorageError
 
 T = TypeVar("T")
 
 RETRY_DELAYS = (0.05, 0.2, 0.8)
-_READ_FLAGS = os.O_RDONLY | getattr(os, "O_BINARY", 0)
 
 
 def read_file(path: str, limit: int) -> bytes:
     """The whole file. One of more than `limit` bytes is refused unread."""
-    return with_retries(lambda: _read(path, limit), path)
+    return with_retries(_read, path, path, limit)
 
 
 def read_start(path: str, count: int) -> bytes:
@@ -27,14 +26,14 @@ def read_end(path: str, count: int) -> bytes:
     return with_retries(lambda: _read_part(path, count, from_end=True), path)
 
 
-def with_retries(action: Callable[[], T], path: str) -> T:
+def with_retries(action: Callable[..., T], path: str, *arguments: Any) -> T:
     for delay in RETRY_DELAYS:
         try:
-            return action()
+            return action(*arguments)
         except OSError:
             time.sleep(delay)
     try:
-        return action()
+        return action(*arguments)
     except OSError as error:
         tries = len(RETRY_DELAYS) + 1
         raise StorageError(f"cannot read {path} after {tries} tries: {error.strerror or error}") from error
@@ -49,14 +48,15 @@ def _read_part(path: str, count: int, from_end: bool) -> bytes:
 
 def _read(path: str, limit: int) -> bytes:
     # open() makes three more system calls, and each one gives up the GIL.
-    descriptor = os.open(path, _READ_FLAGS)
+    descriptor = os.open(path, os.O_RDONLY)
     try:
-        size = os.fstat(descriptor).st_size
+        size = os.lseek(descriptor, 0, os.SEEK_END)
         if size > limit:
+            os.pread(descriptor, 1, 0)  # a folder also claims a vast size, and is a storage error
             raise DamagedContent(f"{size:,} bytes, over the limit of {limit:,}")
-        data = os.read(descriptor, size)
+        data = os.pread(descriptor, size, 0)
         while len(data) < size:
-            more = os.read(descriptor, size - len(data))
+            more = os.pread(descriptor, size - len(data), len(data))
             if not more:
                 raise OSError(f"got {len(data):,} of {size:,} bytes")
             data += more

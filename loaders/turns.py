@@ -5,8 +5,10 @@ Each such call gives up the GIL. Two threads that keep handing it over are half 
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
+from typing import Iterator
 
 _PATIENCE_SECONDS = 0.004  # on slow storage the calls are not quick, and waiting would only serialise them
 
@@ -14,12 +16,17 @@ _lock = threading.Lock()
 _mine = threading.local()
 
 
-def take_turn() -> None:
-    _mine.held = _lock.acquire(timeout=_PATIENCE_SECONDS)
+@contextlib.contextmanager
+def turn(wanted: bool = True) -> Iterator[None]:
+    _mine.held = wanted and _lock.acquire(timeout=_PATIENCE_SECONDS)
+    try:
+        yield
+    finally:
+        end_turn()
 
 
 def end_turn() -> None:
-    """Does nothing in a thread that has no turn."""
+    """For work that needs no GIL. It does nothing in a thread that has no turn."""
     if getattr(_mine, "held", False):
         _mine.held = False
         _lock.release()

@@ -1,0 +1,84 @@
+"""How long a sample holds the GIL, and what a training loop that runs Python does to each loader.
+
+python -m benchmarks.contention --coco DIR --photos DIR
+
+It needs the `bench` extra. py-spy must be allowed to read its child's memory.
+"""
+
+from __future__ import annotations
+
+import statistics
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from time import thread_time
+from typing import Any, Iterator
+
+from benchmarks.harness import BATCH_SIZE, Build, compare, spread, start_run, verdict
+
+GIL_TARGET_MICROSECONDS = 100
+STEP_SECONDS = 0.02
+_LOOKS_PER_SECOND = 500
+_MEASURED = """
+import sys
+from benchmarks.ours import loader
+def counted_epoch(batches):
+    return sum(len(batch["key"]) for batch in batches)
+batches = loader(sys.argv[1], int(sys.argv[2]))
+print("samples", counted_epoch(batches))
+"""
+
+
+class BusyLoop:
+    """Between batches, runs Python for a fixed CPU time without ever giving up the GIL of its own accord."""
+
+    def __init__(self, build: Build) -> None:
+        self.loader = build()
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self.loader:
+            yield batch
+            end = thread_time() + STEP_SECONDS
+            while thread_time() < end:
+                sum(range(1000))
+
+
+def gil_microseconds(folder: Path, size: int) -> float:
+    """py-spy looks at fixed intervals, and counts the looks that find a worker or the iterator holding the GIL."""
+    with tempfile.NamedTemporaryFile("r") as stacks:
+        spy = [str(Path(sys.executable).with_name("py-spy")), "record", "--gil", "--nonblocking", "--format", "raw"]
+        spy += ["--rate", str(_LOOKS_PER_SECOND), "--output", stacks.name, "--"]
+        done = subprocess.run(
+            [*spy, sys.executable, "-c", _MEASURED, folder, str(size)], capture_output=True, text=True
+        )
+        if "samples " not in done.stdout:
+            raise SystemExit(f"py-spy failed: {done.stderr}")
+        looks = sum(
+            int(line.rpartition(" ")[2]) for line in stacks if "counted_epoch" in line or "threading.py" in line
+        )
+    return looks / _LOOKS_PER_SECOND / int(done.stdout.partition("samples ")[2].split()[0]) * 1e6
+
+
+def main() -> int:
+    args = start_run(__doc__, ("gil", "busy"))
+    results = []
+    if "gil" in args.only:
+        held = [gil_microseconds(args.coco, 256) for _ in range(args.rounds)]
+        print(f"\nmicroseconds with the GIL for each sample of coco -> 256 px: {spread(held, 0)}")
+        results.append(verdict("median", statistics.median(held), GIL_TARGET_MICROSECONDS, at_most=True))
+    if "busy" in args.only:
+        loaders = {
+            "stock": Build("benchmarks.stock:stock_loader", args.coco, 256),
+            "SPDL": Build("benchmarks.with_spdl:SpdlLoader", args.coco, 256),
+            "DALI, CPU": Build("benchmarks.with_dali:DaliLoader", args.coco, 256),
+            "Loader": Build("benchmarks.ours:loader", args.coco, 256),
+            "Loader, processes": Build("benchmarks.ours:loader", args.coco, 256, processes=True),
+        }
+        busy = {name: Build("benchmarks.contention:BusyLoop", build) for name, build in loaders.items()}
+        compare(f"coco -> 256 px, {1000 * STEP_SECONDS:.0f} ms of Python after every {BATCH_SIZE}", busy, args.rounds)
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

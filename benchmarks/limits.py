@@ -1,0 +1,58 @@
+"""The most that any loader could reach here: without a cache, and with one."""
+
+from __future__ import annotations
+
+import tempfile
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Iterator
+
+import numpy as np
+import simplejpeg
+
+from benchmarks.harness import BATCH_SIZE, WORKERS
+
+
+class DecodeOnly:
+    """Reads, and decodes at the smallest size that covers the output."""
+
+    def __init__(self, folder: Path, size: int) -> None:
+        self.photos = sorted(folder.glob("*.jpg"))
+        self.size = size
+
+    def __iter__(self) -> Iterator[tuple[None, list[Path]]]:
+        with ThreadPoolExecutor(WORKERS) as pool:
+            list(pool.map(self._decode, [iter(self.photos)] * WORKERS))
+        yield None, self.photos
+
+    def _decode(self, photos: Iterator[Path]) -> None:
+        pixels = np.empty(1 << 27, np.uint8)  # reused, so that no time goes to page faults
+        for photo in photos:
+            data = photo.read_bytes()
+            height, width, _, _ = simplejpeg.decode_jpeg_header(data)
+            reduction = next((factor for factor in (8, 4, 2) if min(height, width) >= factor * self.size), 1)
+            height, width = -(-height // reduction), -(-width // reduction)
+            simplejpeg.decode_jpeg(data, "RGBX", min_height=height, min_width=width, buffer=pixels)
+
+
+class GatherOnly:
+    """Copies shuffled batches of prepared pixels out of a memory map."""
+
+    def __init__(self, folder: Path, size: int) -> None:
+        count, row_bytes = len(list(folder.glob("*.jpg"))), 3 * size * size
+        with tempfile.TemporaryFile() as file:
+            for _ in range(count):
+                file.write(np.random.bytes(row_bytes))
+            file.flush()
+            self.pixels = np.memmap(file, np.uint8, "r", shape=(count, row_bytes))
+        self.batches = [np.ones((BATCH_SIZE, row_bytes), np.uint8) for _ in range(WORKERS)]
+
+    def __iter__(self) -> Iterator[tuple[None, np.ndarray]]:
+        order = np.random.permutation(len(self.pixels) // BATCH_SIZE * BATCH_SIZE)
+        with ThreadPoolExecutor(WORKERS) as pool:
+            list(pool.map(self._gather, [iter(order.reshape(-1, BATCH_SIZE))] * WORKERS, self.batches))
+        yield None, order
+
+    def _gather(self, steps: Iterator[np.ndarray], batch: np.ndarray) -> None:
+        for samples in steps:
+            np.take(self.pixels, samples, 0, batch, "clip")  # "raise" would copy twice

@@ -1,0 +1,55 @@
+"""Our loader in each of the states that is measured."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+import shutil
+from pathlib import Path
+from typing import Any, Iterator
+
+from benchmarks.harness import BATCH_SIZE, TEXT_LEN, WORKERS
+from loaders import Loader
+from loaders.engine import caching
+
+logging.getLogger("loaders").setLevel(logging.ERROR)  # every new cache would state its size
+
+
+def loader(folder: Path, size: int, batch_size: int = BATCH_SIZE, **changes: Any) -> Loader:
+    settings = {"image_size": size, "dtype": "uint8", "tokenizer": "simple", "text_len": TEXT_LEN, "workers": WORKERS}
+    return Loader(folder, batch_size, **{**settings, **changes})
+
+
+def fill_cache(folder: Path, size: int, cache: Path) -> None:
+    loader(folder, size, cache=cache).prepare()
+
+
+def as_a_large_set(folder: Path, size: int, cache: Path) -> Loader:
+    """As with too many samples to remember: each time, captions are read and tokenized and entries looked up."""
+    caching.MOST_SAMPLES = 0
+    return loader(folder, size, cache=cache)
+
+
+class FirstEpochs:
+    """Every epoch fills an empty cache."""
+
+    def __init__(self, folder: Path, size: int, cache: Path) -> None:
+        self.arguments, self.cache = (folder, size), cache
+        self.after_epoch()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.loader)
+
+    def after_epoch(self) -> None:
+        shutil.rmtree(self.cache, ignore_errors=True)
+        self.loader = loader(*self.arguments, cache=self.cache)
+
+
+class SeveralEpochs:
+    """For a loader whose epoch is too short to time."""
+
+    def __init__(self, build: Any, count: int = 10) -> None:
+        self.loader, self.count = build(), count
+
+    def __iter__(self) -> Iterator[Any]:
+        return itertools.chain.from_iterable(itertools.repeat(self.loader, self.count))

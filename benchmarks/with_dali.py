@@ -1,0 +1,44 @@
+"""NVIDIA DALI, with its file reader, and its decoder fused with the crop as its documentation advises."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any, Iterator
+
+import torch
+from nvidia.dali import fn, math, pipeline_def, types
+
+from benchmarks.harness import BATCH_SIZE, WORKERS
+from benchmarks.stock import caption_tokens
+from loaders.tokenizers import SimpleTokenizer
+
+
+@pipeline_def
+def _squares(files: list[str], size: int, decoder: str) -> Any:
+    jpegs, numbers = fn.readers.file(files=files, shuffle_after_epoch=True)
+    shape = fn.peek_image_shape(jpegs)
+    side = fn.cast(math.min(shape[0], shape[1]), dtype=types.FLOAT)
+    images = fn.decoders.image_crop(jpegs, device=decoder, crop_h=side, crop_w=side)
+    images = fn.resize(images, size=(size, size), interp_type=types.INTERP_LINEAR, antialias=True)
+    return fn.transpose(images, perm=(2, 0, 1)), numbers
+
+
+class DaliLoader:
+    def __init__(self, folder: Path, size: int, gpu: bool = False) -> None:
+        self.photos = sorted(folder.glob("*.jpg"))
+        self.tokenizer = SimpleTokenizer()
+        self.pipeline = _squares(
+            list(map(str, self.photos)),
+            size,
+            "mixed" if gpu else "cpu",
+            batch_size=BATCH_SIZE,
+            num_threads=WORKERS,
+            device_id=0 if gpu else None,
+        )
+        self.pipeline.build()
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        for _ in range(len(self.photos) // BATCH_SIZE):
+            images, numbers = self.pipeline.run()
+            tokens = [caption_tokens(self.tokenizer, self.photos[n]) for n in numbers.as_array().ravel()]
+            yield torch.stack(tokens), torch.from_dlpack(images.as_tensor())
