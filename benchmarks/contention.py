@@ -25,7 +25,7 @@ import sys
 from benchmarks.ours import loader
 def counted_epoch(batches):
     return sum(len(batch["key"]) for batch in batches)
-batches = loader(sys.argv[1], int(sys.argv[2]))
+batches = loader(sys.argv[1], 256, int(sys.argv[2]))
 print("samples", counted_epoch(batches))
 """
 
@@ -44,13 +44,13 @@ class BusyLoop:
                 sum(range(1000))
 
 
-def gil_microseconds(folder: Path, size: int) -> float:
+def gil_microseconds(folder: Path, batch_size: int) -> float:
     """py-spy looks at fixed intervals, and counts the looks that find a worker or the iterator holding the GIL."""
     with tempfile.NamedTemporaryFile("r") as stacks:
         spy = [str(Path(sys.executable).with_name("py-spy")), "record", "--gil", "--nonblocking", "--format", "raw"]
         spy += ["--rate", str(_LOOKS_PER_SECOND), "--output", stacks.name, "--"]
         done = subprocess.run(
-            [*spy, sys.executable, "-c", _MEASURED, folder, str(size)], capture_output=True, text=True
+            [*spy, sys.executable, "-c", _MEASURED, folder, str(batch_size)], capture_output=True, text=True
         )
         if "samples " not in done.stdout:
             raise SystemExit(f"py-spy failed: {done.stderr}")
@@ -64,9 +64,11 @@ def main() -> int:
     args = start_run(__doc__, ("gil", "busy"))
     results = []
     if "gil" in args.only:
-        held = [gil_microseconds(args.coco, 256) for _ in range(args.rounds)]
-        print(f"\nmicroseconds with the GIL for each sample of coco -> 256 px: {spread(held, 0)}")
-        results.append(verdict("median", statistics.median(held), GIL_TARGET_MICROSECONDS, at_most=True))
+        print("\nmicroseconds with the GIL for each sample of coco -> 256 px")
+        for batch_size in (BATCH_SIZE, 64):
+            held = [gil_microseconds(args.coco, batch_size) for _ in range(args.rounds)]
+            what = f"batches of {batch_size}, {spread(held, 0)}"
+            results.append(verdict(what, statistics.median(held), GIL_TARGET_MICROSECONDS, at_most=True))
     if "busy" in args.only:
         loaders = {
             "stock": Build("benchmarks.stock:stock_loader", args.coco, 256),

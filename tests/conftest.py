@@ -6,6 +6,8 @@ import pytest
 import torch
 from hypothesis import settings
 
+from loaders.cache import keys
+from loaders.engine import pictures
 from tests.helpers import DOUBLE, write_pairs
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -65,3 +67,17 @@ def own_environment(monkeypatch, cache_home):
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache_home))
     for name in ("RANK", "WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def settled(monkeypatch):
+    """Files count as old at once, so a cache relies on their status, as it does for a real dataset."""
+    monkeypatch.setattr(keys, "_SETTLED_NANOSECONDS", 0)
+
+
+@pytest.fixture
+def decodes(monkeypatch):
+    """Grows by one for each picture that this process decodes."""
+    started, start = [], pictures.start_decoding
+    monkeypatch.setattr(pictures, "start_decoding", lambda *arguments: (started.append(1), start(*arguments))[1])
+    return started

@@ -29,9 +29,11 @@ def _profile(kind, space, tags):
     return (header + _xyz(D50)[8:]).ljust(128, b"\0") + table + data
 
 
-def rgb_profile(primaries):
+def rgb_profile(primaries, curve=None):
     colours = {letter + b"XYZ": _xyz(row) for letter, row in zip((b"r", b"g", b"b"), primaries)}
-    return _profile(b"mntr", b"RGB XYZ ", {**colours, **dict.fromkeys((b"rTRC", b"gTRC", b"bTRC"), _curve(GAMMA))})
+    return _profile(
+        b"mntr", b"RGB XYZ ", {**colours, **dict.fromkeys((b"rTRC", b"gTRC", b"bTRC"), curve or _curve(GAMMA))}
+    )
 
 
 def linear_grey_profile():

@@ -5,8 +5,11 @@ import zipfile
 import pytest
 import torch
 
+from loaders.cli import advice, measure
 from loaders.cli.config import preset_names, read_config
+from loaders.cli.flags import SETTINGS
 from loaders.cli.main import main
+from loaders.engine.stats import STAGES, Stats
 from loaders.tokenizers import YttmTokenizer
 from tests.helpers import DATA, ROOT, run_python, write_files, write_pairs
 
@@ -164,3 +167,88 @@ def test_the_wheel_works_outside_the_checkout(tmp_path):
     for preset in ("unit_test", "L16_CLIP_vocab"):
         done = run_python("-c", command, "--config", preset, "--synthetic-data", cwd=tmp_path / "site")
         assert done.returncode == 0 and done.stdout.startswith(str(tmp_path / "site")), done.stderr
+
+
+def test_prepare_fills_the_cache_that_a_run_then_uses(report, capsys, tmp_path):
+    write_pairs(tmp_path / "set", 8, damaged={1})
+    write_files(tmp_path, {"run.yml": "input_folder: set\ncache: cache\nimage_size: 64\nbatch_size: 4\ndevice: cpu\n"})
+    assert main(["prepare", "--config", str(tmp_path / "run.yml"), "--cache-budget", "40kB"]) == 1
+    printed = capsys.readouterr().out
+    assert "3 entries made" in printed and "4 left out" in printed and "001.jpg" in printed
+    done = report("prepare", tmp_path / "set", "--cache", tmp_path / "cache", "--image-size=64", "--worker-processes")
+    assert (done["made"], done["reused"], list(done["damaged"])) == (4, 3, ["001.jpg"])
+    figures = report("--config", tmp_path / "run.yml")
+    assert figures["cached"] == figures["samples"] == 8
+
+
+def test_prepare_with_buckets_or_a_loader_of_ones_own(report, folder, tmp_path, monkeypatch):
+    assert report("prepare", folder, "--cache", tmp_path, "--buckets", "--image-size=128")["made"] == 22
+    settings = f"{str(folder)!r}, 5, image_size=128, buckets=True, cache={str(tmp_path)!r}"
+    write_files(tmp_path, {"my_data.py": f"import loaders\ndef train(): return loaders.Loader({settings})\n"})
+    monkeypatch.chdir(tmp_path)
+    assert report("prepare", "--loader", "my_data:train")["reused"] == 22
+
+
+@pytest.mark.parametrize(
+    "arguments, words",
+    [
+        (["prepare"], "needs --cache"),
+        (["prepare", "--cache=c", "--generated-data"], "nothing to prepare"),
+        (["prepare", "--loader=os:getcwd"], "must return a Loader, not str"),
+        (["prepare", "--loader=os:getcwd", "--image-size=8"], "no other flag"),
+        (["prepare", "--loader=data.py"], "MODULE:FUNCTION"),
+        (["--cache-budget=1GB"], "needs --cache"),
+        (["--cache=c", "--cache-budget=big"], "200GB"),
+        (["--step-time=0"], "250ms"),
+        (["--step-python=0.5"], "needs --step-time"),
+    ],
+)
+def test_bad_cache_and_step_flags(failure, arguments, words):
+    assert words in failure(*arguments)
+
+
+def test_step_time_reports_the_share_spent_waiting(monkeypatch):
+    class Slow:
+        """Each batch takes 1 s of a made-up clock."""
+
+        now, stats = 0.0, Stats()
+        state_dict = load_state_dict = lambda *_: None
+
+        def __iter__(self):
+            while True:
+                Slow.now += 1
+                yield torch.zeros(2, 3), torch.zeros(2, 3, 4, 4)
+
+    monkeypatch.setattr(measure, "perf_counter", lambda: Slow.now)
+    monkeypatch.setattr(measure, "sleep", lambda seconds: setattr(Slow, "now", Slow.now + seconds))
+    assert measure.measure(Slow(), 5, step_time=3)["waiting_share"] == pytest.approx(4 / 19)
+
+
+def test_step_time_in_a_real_run(capsys, folder):
+    flags = ["--device=cpu", "--batch-size=4", "--step-time=1ms", "--step-python=0.5"]
+    assert main(["--input-folder", str(folder), *flags]) == 0
+    printed = capsys.readouterr().out
+    assert "of the time, with steps of 1 ms" in printed and "\nchange " in printed
+
+
+@pytest.mark.parametrize(
+    "waiting, stages, changes, first",
+    [
+        (0.01, {"decode": 9}, {}, "nothing"),
+        (0.5, {"decode": 9}, {}, "--cache DIR"),
+        (0.5, {"decode": 9}, {"cache": "c"}, "`prepare`"),
+        (0.5, {"decode": 9}, {"step_python": 0.5}, "--worker-processes"),
+        (0.5, {"tokenize": 4}, {}, "--dataloader-workers 4: there are 8 CPUs"),
+        (0.5, {"read": 40}, {"dataloader_workers": 8}, "--dataloader-workers 40, or a faster disk"),
+        (0.5, {"tokenize": 40}, {"dataloader_workers": 8}, "more CPUs"),
+        (0.5, {"cache": 2}, {}, "--byteio"),
+        (0.5, {}, {}, "a larger --batch-size"),
+    ],
+)
+def test_the_advice_follows_the_bottleneck(monkeypatch, waiting, stages, changes, first):
+    monkeypatch.setattr(advice, "default_workers", lambda processes: 8)
+    figures = {"waiting_share": waiting, "stage_seconds": {**dict.fromkeys(STAGES, 0), **stages}, "backend": "cpu"}
+    settings = {**{name: each.default for name, each in SETTINGS.items()}, "dataloader_workers": 2, "step_time": 1}
+    assert advice.advise({**figures, "steps": 1, "samples": 8, "cached": 0}, {**settings, **changes})[0].startswith(
+        first
+    )

@@ -11,10 +11,13 @@ from torchvision.transforms import RandomResizedCrop
 
 from loaders import Crop, Decoding
 from loaders.errors import DamagedContent
+from loaders.images.colour import conversion_for
 from loaders.images.crop import Box, Size
-from loaders.images.decode import decode_region
+from loaders.images.decode import decode_region, start_decoding
+from loaders.images.jpeg_run import run_jpegs
 from loaders.images.resize import resize_region
 from tests.helpers import decode_upright, encoded, exif, picture, psnr
+from tests.profiles import ADOBE_RGB, DISPLAY_P3, rgb_profile
 
 
 def ours(data, size, box):
@@ -157,3 +160,69 @@ def test_random_crops_follow_torchvisions_distribution(scale, ratio, size):
     assert (boxes[:, :2] + boxes[:, 2:] <= size).all()
     assert np.allclose(boxes.mean(axis=0), expected.mean(axis=0), rtol=0.06, atol=0.4)
     assert np.allclose(boxes.std(axis=0), expected.std(axis=0), rtol=0.06, atol=0.4)
+
+
+@given(st.data(), st.sampled_from(["bilinear", "bicubic"]))
+def test_a_crop_that_is_not_copied_reads_nothing_from_the_next_row(data, interpolation):
+    """The picture's left edge is white, and would show in the last column."""
+    stored = np.zeros((200, 300, 3), np.uint8)
+    stored[:, :8] = 255
+    left, side = data.draw(st.integers(32, 120)), data.draw(st.sampled_from([16, 50, 100, 160, 300, 400]))
+    box = Box(data.draw(st.integers(0, 40)), left, 160, 300 - left - data.draw(st.integers(0, 30)))
+    region = decode_region(encoded(Image.fromarray(stored), quality=100, subsampling=0), lambda _: box, None)
+    assert resize_region(region, Size(side, side), interpolation).max() <= 2
+
+
+@given(st.data())
+def test_large_crops_match_pillow_up_to_their_last_column(data):
+    top, left, *size = (data.draw(st.integers(low, high)) for low, high in ((0, 40), (0, 90), (20, 330), (20, 330)))
+    box, image = Box(top, left, 160, data.draw(st.integers(150, 300 - left))), encoded(picture(300, 200, grain=4))
+    resized = resize_region(decode_region(image, lambda _: box, None), Size(*size)).astype(int)
+    difference = np.abs(resized - pillows(image, Size(*size), box))
+    assert difference[:, :-2].max() <= 2 and difference.max() <= 40
+
+
+def test_jpegs_in_a_run_equal_those_decoded_singly():
+    size = Size(64, 64)
+    files = [encoded(picture(width, 400 - width, width), exif=exif(1 + width % 8)) for width in range(150, 260, 13)]
+    files[3] = files[3][:-300]
+    decodes = [start_decoding(data, lambda found: Crop().box(found, size, []), None, Decoding()) for data in files]
+    results, _, _ = run_jpegs([(decode, size) for decode in decodes], "bilinear")
+    assert results[3] is None and sum(result is not None for result in results) >= 6
+    for decode, result in zip(decodes, results):
+        assert result is None or np.array_equal(result[..., :3], resize_region(decode(), size))
+
+
+@pytest.mark.parametrize("primaries", [ADOBE_RGB, DISPLAY_P3])
+@pytest.mark.parametrize(
+    "curve",
+    [
+        b"curv\0\0\0\0" + struct.pack(">IH2x", 1, 461),
+        b"curv\0\0\0\0" + struct.pack(">I", 0),
+        b"curv\0\0\0\0" + struct.pack(">I64H", 64, *(np.linspace(0, 1, 64) ** 2 * 65535).astype(int)),
+        *(
+            b"para\0\0\0\0" + struct.pack(f">H2x{len(numbers)}i", form, *[round(each * 65536) for each in numbers])
+            for form, numbers in enumerate(
+                [
+                    [1.8],
+                    [2.2, 1.1, -0.1],
+                    [2.2, 1.05, -0.05, 0],
+                    [2.4, 1 / 1.055, 0.055 / 1.055, 1 / 12.92, 0.04045],
+                    [2.4, 0.95, 0.05, 0.07, 0.1, -0.002, 0],
+                ]
+            )
+        ),
+    ],
+    ids=lambda curve: f"{curve[:4].decode()}{len(curve)}",
+)
+def test_colour_tables_agree_with_littlecms(primaries, curve):
+    conversion = conversion_for(rgb_profile(primaries, curve), "RGB")
+    pixels = np.random.RandomState(0).randint(0, 256, (200, 200, 4), np.uint8)
+    reference = np.asarray(conversion.apply(Image.fromarray(pixels[..., :3]))).astype(int)
+    assert conversion.tables is not None and np.abs(conversion.apply_to_pixels(pixels)[..., :3] - reference).max() <= 2
+
+
+def test_a_profile_that_the_tables_would_get_wrong_stays_with_littlecms():
+    raised_black = b"curv\0\0\0\0" + struct.pack(">I2H", 2, 4000, 65535)  # LittleCMS compensates for it
+    conversion = conversion_for(rgb_profile(ADOBE_RGB, raised_black), "RGB")
+    assert conversion.tables is None and conversion.apply_to_pixels(np.zeros((1, 1, 4), np.uint8)).max() <= 2

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from tests.everything import unbroken_run, write_everything
-from tests.helpers import run_python
+from tests.helpers import run_python, write_shapes
 from tests.jobs import EPOCHS
 
 pytestmark = pytest.mark.tooling
@@ -50,3 +50,9 @@ def test_lightning_shards_once_and_resumes_from_every_checkpoint(data, tmp_path,
     assert len(runs) == 1 + len(unbroken) + EPOCHS + 1
     for name, trained in runs.items():
         assert trained == unbroken[int(name.partition("-")[2]) :], name
+
+
+def test_ranks_share_the_encoding_and_do_none_of_it_twice(tmp_path):
+    data = write_shapes(tmp_path / "set", [(60, 90), (90, 60)] * 9)
+    made, later_calls = zip(*result(torchrun("prepared", data, tmp_path, 2), tmp_path / "prepared.json"))
+    assert sum(made) == 18 * 2 + 18 * 2 + 1 and min(made) > 20 and later_calls == (0, 0)

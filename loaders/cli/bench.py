@@ -8,20 +8,19 @@ import time
 from typing import Any, NamedTuple, Sequence
 
 from loaders.cli import flags
-from loaders.cli.config import preset_names, read_config
+from loaders.cli.advice import advise
+from loaders.cli.config import add_config_flags, chosen_settings
 from loaders.cli.measure import measure
 from loaders.cli.report import format_report
 from loaders.compat.dalle_get_data import get_data
 from loaders.devices.cuda import cuda_is_available
 from loaders.devices.ipu.device import combined_batch, import_poptorch, ipu_hardware_is_available
 from loaders.devices.select import select_device
-from loaders.engine.cpus import default_workers
-from loaders.errors import BatchTooLarge, DeviceError
+from loaders.errors import BatchTooLarge, DeviceError, SettingError
 from loaders.sources.demo import demo_folder
 
 log = logging.getLogger("loaders")
 
-_DATA_CHOICES = ("input_folder", "generated_data", "synthetic_data")
 _IPU_FACTORS = ("batch_size", "device_iterations", "replication_factor", "gradient_accumulation")
 
 
@@ -34,28 +33,21 @@ class _Backend(NamedTuple):
 def main(arguments: Sequence[str]) -> None:
     parser = flags.Parser(
         prog="loaders",
-        usage="%(prog)s [flags]\n       %(prog)s check DATASET [flags]\n       %(prog)s train-tokenizer [flags]",
+        usage="\n       ".join(
+            f"%(prog)s{command} [flags]" for command in ("", " check DATASET", " prepare DATASET", " train-tokenizer")
+        ),
         description="Loads text-image batches for a device and reports how fast they arrive. No model runs.",
     )
-    parser.add_argument("--config", help=f"a YAML file or a preset ({', '.join(preset_names())}); flags beat it")
-    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
-    flags.add_settings(parser)
+    add_config_flags(parser)
     parsed = parser.parse_all(arguments)
-    report = _run(_merge(read_config(parsed.config) if parsed.config else {}, flags.given_settings(parsed)))
-    print(json.dumps(report) if parsed.json else format_report(report))
-
-
-def _merge(config: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
-    # A flag also beats the file's other ways of saying the same thing.
-    for rivals in (_DATA_CHOICES, ("steps", "epochs"), ("byteio", "fp16")):
-        if any(given.get(name) for name in rivals):
-            config = {name: value for name, value in config.items() if name not in rivals}
-    settings = {**{name: setting.default for name, setting in flags.SETTINGS.items()}, **config, **given}
-    if settings["dataloader_workers"] is None:
-        settings["dataloader_workers"] = default_workers()
+    settings = chosen_settings(parsed)
     if settings["device"] == "auto":
         settings["device"] = "ipu" if ipu_hardware_is_available() else "cuda" if cuda_is_available() else "cpu"
-    return settings
+    if settings["step_python"] and not settings["step_time"]:
+        raise SettingError("--step-python is a share of each step, so it needs --step-time")
+    report = _run(settings)
+    report["advice"] = advise(report, settings) if settings["step_time"] else None
+    print(json.dumps(report) if parsed.json else format_report(report))
 
 
 def _run(settings: dict[str, Any]) -> dict[str, Any]:
@@ -75,7 +67,12 @@ def _run(settings: dict[str, Any]) -> dict[str, Any]:
         raise BatchTooLarge(f"{error}{arithmetic}{demo}") from error
     setup_seconds = time.perf_counter() - started
     try:
-        figures = measure(loader, settings["steps"] or settings["epochs"] * len(loader))
+        figures = measure(
+            loader,
+            settings["steps"] or settings["epochs"] * len(loader),
+            settings["step_time"],
+            settings["step_python"],
+        )
     finally:
         if backend.name == "poptorch":
             loader.terminate()
@@ -88,6 +85,8 @@ def _run(settings: dict[str, Any]) -> dict[str, Any]:
         "layout": loader.dataset.layout,
         "dataset_size": len(loader.dataset),
         "workers": settings["dataloader_workers"],
+        "worker_processes": settings["worker_processes"],
+        "cache": folder and settings["cache"],
         "setup_seconds": setup_seconds,
         **figures,
     }
@@ -113,8 +112,8 @@ def _data(settings: dict[str, Any]) -> tuple[str, str | None]:
     """The label for the report, and the folder if there is one."""
     for kind in ("generated", "synthetic"):
         if settings[f"{kind}_data"]:
-            if settings["input_folder"]:
-                log.warning("--%s-data is set, so %s is not read", kind, settings["input_folder"])
+            for unused in filter(None, (settings["input_folder"], settings["cache"])):
+                log.warning("--%s-data is set, so %s is not read", kind, unused)
             return kind, None
     if settings["input_folder"]:
         return "folder", settings["input_folder"]

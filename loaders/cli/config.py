@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import os
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,34 @@ import yaml
 
 from loaders.checks import suggestion
 from loaders.cli import flags
+from loaders.engine.cpus import default_workers
 from loaders.errors import SettingError
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds configs/ and tokenizers/ side by side under bundled/; a checkout has them at its top.
 _PRESETS = (_PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAGE.parent) / "configs"
+# A flag also beats the file's other ways of saying the same thing.
+_RIVALS = (("input_folder", "generated_data", "synthetic_data"), ("steps", "epochs"), ("byteio", "fp16"))
 _NULL_TAG = "tag:yaml.org,2002:null"
+
+
+def add_config_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--config", help=f"a YAML file or a preset ({', '.join(preset_names())}); flags beat it")
+    parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
+    flags.add_settings(parser)
+
+
+def chosen_settings(parsed: argparse.Namespace) -> dict[str, Any]:
+    config, given = read_config(parsed.config) if parsed.config else {}, flags.given_settings(parsed)
+    for rivals in _RIVALS:
+        if any(given.get(name) for name in rivals):
+            config = {name: value for name, value in config.items() if name not in rivals}
+    settings = {**{name: setting.default for name, setting in flags.SETTINGS.items()}, **config, **given}
+    if settings["dataloader_workers"] is None:
+        settings["dataloader_workers"] = default_workers(settings["worker_processes"])
+    if settings["cache_budget"] is not None and not settings["cache"]:
+        raise SettingError("--cache-budget needs --cache DIR")
+    return settings
 
 
 def preset_names() -> list[str]:

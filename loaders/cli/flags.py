@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import argparse
+import re
 from functools import partial
 from typing import Any, Callable, NamedTuple, NoReturn, Sequence
 
+from loaders.cache.settings import byte_count
 from loaders.checks import number, one_of, suggestion, whole_number
 from loaders.engine.budget import ErrorBudget
 from loaders.errors import SettingError
@@ -48,6 +50,13 @@ def share(name: str, text: str) -> float:
         raise SettingError(f"{name} must be a number from 0 to 1, not {text!r}") from None
 
 
+def _seconds(name: str, text: str) -> float:
+    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(ms|s|)", text.lower())
+    if not found or not 0 < float(found[1]) <= 86_400:
+        raise SettingError(f"{name} must be a time above 0, such as 0.25 or 250ms, not {text!r}")
+    return float(found[1]) / (1000 if found[2] == "ms" else 1)
+
+
 def _device(name: str, text: str) -> str:
     return one_of(name, text.lower(), ("ipu", "cuda", "cpu", "auto"))
 
@@ -68,7 +77,12 @@ SETTINGS = {
     "bpe_path": Setting(path, None, "a YouTokenToMe model (default: CLIP's BPE)"),
     "byteio": Setting(boolean, False, "uint8 images (beats --fp16)"),
     "fp16": Setting(boolean, False, "float16 images"),
-    "dataloader_workers": Setting(at_least(0), None, "worker threads (default: one for each usable CPU)"),
+    "dataloader_workers": Setting(at_least(0), None, "workers (default: one for each usable CPU)"),
+    "worker_processes": Setting(boolean, False, "workers are processes, not threads"),
+    "cache": Setting(path, None, "a folder that keeps prepared pixels, so that nothing is decoded twice"),
+    "cache_budget": Setting(byte_count, None, "the most that it may hold, such as 200GB (default: half the room)"),
+    "step_time": Setting(_seconds, None, "imitate a model with steps this long, such as 0.25 or 250ms"),
+    "step_python": Setting(share, 0.0, "the share of each such step that runs Python; the rest sleeps"),
     "random_seed": Setting(at_least(0), 42, "seed of the order and the choice of captions"),
     "gradient_accumulation": Setting(at_least(1), 1, "IPU only: a factor of the combined batch"),
     "device_iterations": Setting(at_least(1), 1, "IPU only: a factor of the combined batch"),
@@ -93,7 +107,7 @@ class Parser(argparse.ArgumentParser):
     def parse_all(self, arguments: Sequence[str]) -> argparse.Namespace:
         parsed, unknown = self.parse_known_args(arguments)
         if unknown:
-            known = [*map(flag, vars(parsed)), "check", "train-tokenizer"]
+            known = [*map(flag, vars(parsed)), "check", "prepare", "train-tokenizer"]
             self.error(f"unknown argument {unknown[0]!r}{suggestion(unknown[0].partition('=')[0], known)}")
         return parsed
 

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 import resource
 import sys
-from time import perf_counter
+from time import perf_counter, sleep, thread_time
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from loaders.devices.cuda import wait_for_gpu
 from loaders.engine.stats import STAGES
 
 
-def measure(loader: Any, steps: int) -> dict[str, Any]:
+def measure(loader: Any, steps: int, step_time: float | None = None, python_share: float = 0.0) -> dict[str, Any]:
     """Takes one batch, as a training script does to compile, then times `steps` from the top of the epoch.
 
     The restart throws away what was prefetched, so every timed sample is also made inside the timed span.
@@ -43,10 +43,15 @@ def measure(loader: Any, steps: int) -> dict[str, Any]:
         progress.set_description("loading")
         progress.reset()
 
-        clock = [perf_counter()]
+        clock, waits = [perf_counter()], []
+        asked = clock[0]
         for _ in itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), steps):
             clock.append(perf_counter())
+            waits.append(clock[-1] - asked)
             progress.update()
+            if step_time:
+                _imitate_step(step_time, python_share)
+            asked = perf_counter()
         finish()
         seconds = perf_counter() - clock[0]
 
@@ -61,13 +66,25 @@ def measure(loader: Any, steps: int) -> dict[str, Any]:
         "step_latency_ms": dict(zip(("median", "p95", "max"), np.percentile(latencies, (50, 95, 100)).tolist())),
         "peak_memory_mb": _peak_memory_bytes() / 1e6,
         "stage_seconds": {stage: totals[stage] for stage in STAGES},
+        # The first batch has its own figure.
+        "waiting_share": step_time and sum(waits[1:] or waits) / (seconds - waits[0] * (len(waits) > 1)),
+        "step_time": step_time,
+        "cached": totals["cached"],
         "replaced": totals["replaced"],
         "truncated": totals["truncated"],
     }
 
 
+def _imitate_step(seconds: float, python_share: float) -> None:
+    """Python launches a model's kernels, holding the GIL, and then waits for the device."""
+    end = thread_time() + seconds * python_share
+    while thread_time() < end:
+        sum(range(100))
+    sleep(seconds * (1 - python_share))
+
+
 def _peak_memory_bytes() -> int:
-    """This process's peak, plus the memory that its children (poptorch's fetcher) hold privately now."""
+    """This process's peak, plus the memory that its children (workers, poptorch's fetcher) hold privately now."""
     total = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):

@@ -19,7 +19,9 @@ def format_report(report: dict[str, Any]) -> str:
         "device": report["device"] + (" (NOT AVAILABLE: ran on the host)" if on_host else ""),
         "note": report["note"],
         "data": _DATA[report["data"]].format(**report),
-        "batch": "{batch_size:,} x {image_shape} {dtype}, {text_len} tokens each, {workers} workers".format(**report),
+        "batch": "{batch_size:,} x {image_shape} {dtype}, {text_len} tokens each, {workers} {}".format(
+            "worker processes" if report["worker_processes"] else "workers", **report
+        ),
         "throughput": "{samples_per_second:,.0f} samples/s ({samples:,} in {seconds:.2f} s{})".format(label, **report),
         "first batch": "{first_batch_seconds:.2f} s, after {setup_seconds:.2f} s of set-up".format(**report),
         "step latency": "median {median:,.2f} ms, p95 {p95:,.2f} ms, max {max:,.2f} ms".format(
@@ -27,9 +29,13 @@ def format_report(report: dict[str, Any]) -> str:
         ),
         "peak memory": f"{report['peak_memory_mb']:,.0f} MB",
         "worker time": _stages(report["stage_seconds"], report["samples"]),
+        "cache": report["cache"] and "{cached:,} of {samples:,} samples came from {cache}".format(**report),
         "replaced": report["replaced"] and f"{report['replaced']:,} damaged samples",
         "truncated": report["truncated"] and f"{report['truncated']:,} captions",
     }
+    if report["step_time"]:
+        rows["waiting"] = f"{report['waiting_share']:.1%} of the time, with steps of {1000 * report['step_time']:g} ms"
+        rows["change"] = f"\n{'':<14}".join(report["advice"])
     return "\n".join(f"{name:<14}{text}" for name, text in rows.items() if text)
 
 

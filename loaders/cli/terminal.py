@@ -15,4 +15,4 @@ def printable(text: str) -> str:
 
 class PrintableFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return f"warning: {printable(record.getMessage())}"
+        return f"{'warning' if record.levelno >= logging.WARNING else 'note'}: {printable(record.getMessage())}"

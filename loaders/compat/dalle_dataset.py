@@ -158,7 +158,8 @@ class TextImageDataset(torch.utils.data.Dataset):
         draws = torch.rand(self._crop.draws_needed, device="cpu").tolist()
         box = self._crop.box(Size(image.height, image.width), self._size, draws)
         result = allocate_fresh((1, 3, *self._size), torch.float32)
-        PixelFormat(torch.float32).write(fit_transformed(rgb_pixels(image), box, self._size, "bilinear"), result, 0)
+        pixels = fit_transformed(rgb_pixels(image), box, self._size, "bilinear")
+        PixelFormat(torch.float32).write([(pixels, 0, False)], result)
         return result[0]
 
 

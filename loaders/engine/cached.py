@@ -8,14 +8,17 @@ import dataclasses
 from time import perf_counter
 from typing import Any, Iterable, Iterator, Sequence, TypeVar
 
+import numpy as np
+
 from loaders.cache.keys import content_key, status_key
 from loaders.cache.records import Record
 from loaders.cache.shelf import Item, Shelf
 from loaders.engine.batch import Batch, Entry, EntryName
-from loaders.engine.content import Content, Failures, Pick, WriteRows, note_failure
-from loaders.engine.pictures import File, Pictures, write_conditioning
+from loaders.engine.content import Content, Failures, Pick, WriteRows
+from loaders.engine.pictures import Pictures, write_conditioning
 from loaders.engine.stats import Stats
 from loaders.images.crop import Size
+from loaders.images.format import to_planes
 from loaders.images.framing import Framing, fixed_conditioning
 from loaders.plan.steps import Slots
 from loaders.turns import end_turn
@@ -25,17 +28,17 @@ Self = TypeVar("Self", bound="CachedContent")
 
 class CachedContent(Content):
     takes_turns = True
+    needs_sizes = False
     shelf: Shelf
     rows_type: type[CachedRows]
 
-    def __init__(self, pictures: Pictures) -> None:
-        self.pictures, self.formats = pictures, pictures.formats
+    def __init__(self, pictures: Pictures, sizes: str) -> None:
+        """`sizes` are the settings that lead to the shapes."""
+        self.pictures, self.formats, self._sizes = pictures, pictures.formats, sizes
 
     @abc.abstractmethod
     def disk_bytes(self, picture: Size | None, shape: Size) -> int:
         """For all of one sample's entries. Its `picture` size is given only if `needs_sizes`."""
-
-    needs_sizes = False
 
     def settings(self) -> dict[str, Any]:
         """All that an entry depends on, apart from its sample and shape. Changing a name here orphans users' caches."""
@@ -43,6 +46,7 @@ class CachedContent(Content):
         crop = {name: value for name, value in dataclasses.asdict(pictures.crop).items() if name != "flip"}
         return {
             "channels": [[name, pixels.channels] for name, pixels in pictures.formats.items()],
+            "sizes": self._sizes,
             "crop": {**crop, "jitter": bool(crop["jitter"]), "enlarge": pictures.enlarge},
             "decoding": dataclasses.asdict(pictures.decoding),
         }
@@ -82,8 +86,8 @@ class CachedRows(abc.ABC):
         """Fills rows from their entries, and says which entries were whole."""
 
     @abc.abstractmethod
-    def make(self, pick: Pick, files: Sequence[File], keys: Sequence[bytes | None], stats: Stats) -> Item | None:
-        """Fills a row without the cache, and returns its entry if that is ready."""
+    def make(self, row: int, framing: Framing, pictures: list[np.ndarray], keys: Sequence[bytes | None]) -> Item | None:
+        """Fills a row from its decoded pictures, and returns its entry if that is ready."""
 
     def variant(self, pick: Pick) -> str:
         """What else tells this entry from others of the same files."""
@@ -92,6 +96,15 @@ class CachedRows(abc.ABC):
 
     def framing(self, row: int) -> Framing:
         return Framing(self.pictures.crop, self.size, self.draws[row], self.pictures.enlarge)
+
+    def framing_to_keep(self, row: int) -> Framing:
+        return self.framing(row)
+
+    def planes(self, pictures: list[np.ndarray], flip: bool = False) -> list[np.ndarray]:
+        return [
+            to_planes(pixels, np.empty((output.channels, *self.size), np.uint8), flip)
+            for pixels, output in zip(pictures, self.pictures.formats.values())
+        ]
 
     def flipped(self, row: int) -> bool:
         return self.pictures.crop.flips(self.draws[row])
@@ -119,26 +132,22 @@ class CachedRows(abc.ABC):
 
     def _by_content(self, picks: Sequence[Pick], shortcuts: dict[int, bytes | None], stats: Stats) -> Failures:
         failures: Failures = {}
-        items: list[Item] = []
-        links: list[tuple[bytes, Record]] = []
+        read, start = self.pictures.read(picks, failures, stats), perf_counter()
+        keys = {
+            pick.row: content_key(pick.of.keys[pick.place], self.variant(pick), [file.data for file in files])
+            for pick, files in read
+        }
         self.shelf.records.refresh()
-        for pick, files in self.pictures.read(picks, failures, stats):
-            start, shortcut = perf_counter(), shortcuts[pick.row]
-            key = content_key(pick.of.keys[pick.place], self.variant(pick), [file.data for file in files])
-            record, linked = self.shelf.records.find([key, shortcut])
-            served = record and self.serve(range(pick.row, pick.row + 1), [record])[0]
-            stats.cache += perf_counter() - start
-            if record and served:
-                stats.cached += 1
-                links += [(shortcut, record)] if shortcut and linked != record else []
-                continue
-            try:
-                items += filter(None, [self.make(pick, files, (key, shortcut), stats)])
-            except Exception as error:
-                if note_failure(failures, pick.row, error):
-                    break
+        records = dict(zip(keys, self.shelf.records.find(list(keys.values()))))
+        served = serve_runs(self.serve, records)
+        links = [(key, record) for row in served if (key := shortcuts[row]) and (record := records[row])]
+        stats.cached += len(served)
+        stats.cache += perf_counter() - start
+        work = [(pick, files, self.framing_to_keep(pick.row)) for pick, files in read if pick.row not in served]
+        made = list(self.pictures.render(work, failures, stats))
         start = perf_counter()
-        stats.kept += self.shelf.put(items, links)
+        items = [self.make(row, framing, pictures, (keys[row], shortcuts[row])) for row, framing, pictures in made]
+        stats.kept += self.shelf.put([item for item in items if item], links)
         stats.cache += perf_counter() - start
         return failures
 

@@ -17,16 +17,15 @@ from loaders.cache.shelf import disk_bytes
 from loaders.engine.batch import Batch, Entry, EntryName
 from loaders.engine.cached import CachedContent, CachedRows
 from loaders.engine.content import Content, Pick
-from loaders.engine.pictures import File, Pictures, write_conditioning
-from loaders.engine.stats import Stats
+from loaders.engine.pictures import Pictures, write_conditioning
 from loaders.images.crop import Size
+from loaders.images.framing import Framing
 from loaders.tensors import byte_rows
 
 _KIND = "latent"
 
 
 class _Unencoded(NamedTuple):
-    path: str
     keys: Sequence[bytes | None]
     size: tuple[int, int]
     planes: list[np.ndarray]
@@ -41,19 +40,17 @@ class _LatentRows(CachedRows):
         self.write_fixed_conditioning(rows, records)
         return self.shelf.gather(records, targets)
 
-    def make(self, pick: Pick, files: Sequence[File], keys: Sequence[bytes | None], stats: Stats) -> None:
-        framing = self.framing(pick.row)
-        planes = self.pictures.planes(pick, files, framing, stats, framing.flipped)
+    def make(self, row: int, framing: Framing, pictures: list[np.ndarray], keys: Sequence[bytes | None]) -> None:
         conditioning = framing.conditioning()
-        write_conditioning(self.batch, self.size, {pick.row: conditioning})
-        self.batch.unencoded[_KIND, pick.row] = _Unencoded(files[0].path, keys, conditioning[:2], planes)
+        write_conditioning(self.batch, self.size, {row: conditioning})
+        self.batch.unencoded[_KIND, row] = _Unencoded(keys, conditioning[:2], self.planes(pictures, framing.flipped))
 
 
 class CachedLatents(CachedContent):
     rows_type = _LatentRows
 
-    def __init__(self, pictures: Pictures, folder: Folder, encoder: Encoder, device: str) -> None:
-        super().__init__(pictures)
+    def __init__(self, pictures: Pictures, sizes: str, folder: Folder, encoder: Encoder, device: str) -> None:
+        super().__init__(pictures, sizes)
         self.formats = {}
         inputs = [[str(pixels.dtype), pixels.value_range] for pixels in pictures.formats.values()]
         self.results = Results(folder, _KIND, encoder, {**self.settings(), "inputs": inputs}, device)
@@ -81,10 +78,11 @@ class CachedLatents(CachedContent):
         waiting = batch.take_unencoded(_KIND)
         if waiting:
             start = perf_counter()
-            distinct = {each.keys[0]: each for each in waiting.values()}  # a sample can be repeated within a step
-            paths, keys, sizes, planes = zip(*distinct.values())
+            distinct = {each.keys[0]: row for row, each in waiting.items()}  # a sample can be repeated within a step
+            keys, sizes, planes = zip(*[waiting[row] for row in distinct.values()])
+            names = [batch.keys[row] for row in distinct.values()]
             seed = int.from_bytes(keys[0][0][:7], "little")
-            results = self.results.encode(_label(shape), self._inputs(list(map(np.stack, zip(*planes)))), paths, seed)
+            results = self.results.encode(_label(shape), self._inputs(list(map(np.stack, zip(*planes)))), names, seed)
             batch.stats.kept += self.results.keep(results, keys, sizes)
             places = {key: place for place, key in enumerate(distinct)}
             for name, result in results.items():

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from time import perf_counter
 from typing import Any, Sequence
 
 import numpy as np
@@ -12,11 +11,10 @@ from loaders.cache.folder import Folder
 from loaders.cache.records import Record
 from loaders.cache.shelf import Item, Shelf, disk_bytes, split_entry
 from loaders.engine.cached import CachedContent, CachedRows
-from loaders.engine.content import Pick
-from loaders.engine.pictures import File, Pictures, write_conditioning
-from loaders.engine.stats import Stats
+from loaders.engine.pictures import Pictures, write_conditioning
 from loaders.images.crop import Size
 from loaders.images.decode import Region
+from loaders.images.framing import Framing
 from loaders.images.larger_copy import CopyFraming, box_in_copy, copy_size
 from loaders.images.orientation import UPRIGHT
 from loaders.images.resize import resize_padded
@@ -43,16 +41,13 @@ class _FinishedRows(CachedRows):
                 pixels.write_planes(gathered, self.batch.tensors[name], part)
         return whole
 
-    def make(self, pick: Pick, files: Sequence[File], keys: Sequence[bytes | None], stats: Stats) -> Item:
-        framing = self.framing(pick.row)
-        parts = self.pictures.planes(pick, files, framing, stats)
-        start = perf_counter()
+    def make(self, row: int, framing: Framing, pictures: list[np.ndarray], keys: Sequence[bytes | None]) -> Item:
+        parts = self.planes(pictures)
         for (name, pixels), planes in zip(self.pictures.formats.items(), parts):
             turned = torch.from_numpy(planes).flip(2).numpy() if framing.flipped else planes
-            pixels.write_planes(turned, self.batch.tensors[name], pick.row)
+            pixels.write_planes(turned, self.batch.tensors[name], row)
         conditioning = framing.conditioning()
-        write_conditioning(self.batch, self.size, {pick.row: conditioning})
-        stats.write += perf_counter() - start
+        write_conditioning(self.batch, self.size, {row: conditioning})
         return Item(keys, parts, conditioning[:2])
 
 
@@ -70,17 +65,14 @@ class _CopyRows(CachedRows):
                 self._crop(row, picture, [part.reshape(shape) for part in parts])
         return whole
 
-    def make(self, pick: Pick, files: Sequence[File], keys: Sequence[bytes | None], stats: Stats) -> Item:
-        pictures = self.pictures
-        framing = CopyFraming(pictures.crop, self.size, pictures.enlarge)
-        copies = [pictures.picture(file, pictures.start(pick, file, framing), framing, 0, stats) for file in files]
-        start = perf_counter()
+    def framing_to_keep(self, row: int) -> Framing:
+        return CopyFraming(self.pictures.crop, self.size, self.pictures.enlarge)
+
+    def make(self, row: int, framing: Framing, pictures: list[np.ndarray], keys: Sequence[bytes | None]) -> Item:
         # Plane by plane, which is several times faster than dropping the fourth channel in one step.
-        copies = [np.dstack([pixels[..., channel] for channel in range(3)]) for pixels in copies]
-        copies = list(map(np.ascontiguousarray, copies))
+        copies = [np.ascontiguousarray(np.dstack([pixels[..., n] for n in range(3)])) for pixels in pictures]
         picture = Size(*framing.conditioning()[:2])
-        self._crop(pick.row, picture, copies)
-        stats.resize += perf_counter() - start
+        self._crop(row, picture, copies)
         return Item(keys, copies, picture)
 
     def _crop(self, row: int, picture: Size, copies: Sequence[np.ndarray]) -> None:
@@ -91,13 +83,13 @@ class _CopyRows(CachedRows):
                 pixels = copy[int(box.top) :, int(box.left) :][: self.size.height, : self.size.width]
             else:
                 pixels = resize_padded(Region(copy, box, UPRIGHT), self.size, self.pictures.crop.interpolation)
-            output.write(pixels, self.batch.tensors[name], row, framing.flipped)
+            output.write([(pixels, row, framing.flipped)], self.batch.tensors[name])
         write_conditioning(self.batch, self.size, {row: framing.conditioning()})
 
 
 class CachedPixels(CachedContent):
-    def __init__(self, pictures: Pictures, folder: Folder) -> None:
-        super().__init__(pictures)
+    def __init__(self, pictures: Pictures, sizes: str, folder: Folder) -> None:
+        super().__init__(pictures, sizes)
         self.needs_sizes = pictures.crop.varies
         self.rows_type = _CopyRows if pictures.crop.varies else _FinishedRows
         self.shelf = Shelf(folder, "pixels", self.settings())

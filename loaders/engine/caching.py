@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import json
 import logging
 import shutil
 from typing import TYPE_CHECKING, Iterator
@@ -28,7 +29,7 @@ from loaders.images.header import read_size
 if TYPE_CHECKING:
     from loaders.engine.files import FileProducer
 
-log = logging.getLogger("loaders")
+log = logging.getLogger("loaders.cache")
 
 _SAMPLES_TO_ESTIMATE = 64
 
@@ -56,10 +57,11 @@ def with_cache(producer: FileProducer, cache: Cache, device: str) -> FileProduce
         raise SettingError("Captions.shuffle_tags makes a new caption every time, so its embeddings cannot be cached")
     budget = None if cache.budget is None else int(cache.budget)
     caching, content = Caching(Folder(cache.folder, budget)), producer.content
+    sizes = json.dumps([producer.arrangement.settings.get(name) or None for name in ("image_size", "buckets")])
     if isinstance(content, Pictures) and cache.latents:
-        content = CachedLatents(content, caching.folder, cache.latents, device)
+        content = CachedLatents(content, sizes, caching.folder, cache.latents, device)
     elif isinstance(content, Pictures) and cache.pixels:
-        content = CachedPixels(content, caching.folder)
+        content = CachedPixels(content, sizes, caching.folder)
     embeddings = Embeddings(caching.folder, cache.embeddings, producer.encoders, device) if cache.embeddings else None
     cached = dataclasses.replace(producer, content=content, embeddings=embeddings, caching=caching)
     tags_stay = not any(rules.shuffle_tags for rules in producer.captions)
@@ -96,7 +98,7 @@ class Caching:
         room = held + max(0, min(budget - used, shutil.disk_usage(self.folder.path).free))
         message = (
             f"the cache in {self.folder.path} needs about {format_bytes(needed)} for this dataset, and holds "
-            f"{format_bytes(held)} of it; the folder's budget is {format_bytes(budget)}"
+            f"{format_bytes(held)} under these settings; the folder's budget is {format_bytes(budget)}"
         )
         if room < needed:
             message += f". There is room for about {100 * room // needed}%; the rest is prepared each time"

@@ -34,6 +34,10 @@ class Feed:
         return replace(self, producer=self.producer.for_transfer())
 
     @cached_property
+    def _allocator(self) -> Allocate:
+        return RecyclingAllocator()
+
+    @cached_property
     def _worker_processes(self) -> Processes:
         return Processes(self.producer, self.workers)
 
@@ -67,7 +71,7 @@ class Feed:
 
     def fill(self, groups: Iterable[Slots], allocate: Allocate | None = None) -> Generator[Batch, None, None]:
         self.producer.begin()
-        allocate = allocate or RecyclingAllocator()
+        allocate = allocate or self._allocator
         if self.processes and self.workers:
             batches = self._worker_processes.fill(groups, allocate)
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 from time import perf_counter
-from typing import Any, Iterable, Mapping, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -19,8 +19,9 @@ from loaders.errors import DamagedContent
 from loaders.images.crop import Crop, Size, whole_picture
 from loaders.images.decode import MAX_IMAGE_BYTES, Decode, start_decoding
 from loaders.images.decoding import Decoding
-from loaders.images.format import PixelFormat, to_planes
+from loaders.images.format import PixelFormat
 from loaders.images.framing import Framing
+from loaders.images.jpeg_run import run_jpegs
 from loaders.images.resize import resize_padded
 from loaders.images.transform import Transform, apply_transform, fit_transformed
 from loaders.plan.buckets import misfit
@@ -74,28 +75,20 @@ class Pictures(Content):
 
     def writer(self, slots: Slots, shape: Any, batch: Batch) -> WriteRows:
         size, draws = Size(*shape), self.draws(slots)
-        seeds = mix(slots.seeds, Purpose.TRANSFORM).tolist() if self.transform else [0] * len(slots)
+        seeds = mix(slots.seeds, Purpose.TRANSFORM).tolist() if self.transform else None
 
         def write(picks: Sequence[Pick], stats: Stats) -> Failures:
             failures: Failures = {}
-            started, written = [], []
-            for pick, files in self.read(picks, failures, stats):
-                framing = Framing(self.crop, size, draws[pick.row], self.enlarge)
-                started.append((pick, framing, files, self.start(pick, files[0], framing)))
-            for pick, framing, files, first in started:
-                row = pick.row
-                try:
-                    for file in files:
-                        decode = first if file is files[0] else self.start(pick, file, framing)
-                        pixels = self.picture(file, decode, framing, seeds[row], stats)
-                        start = perf_counter()
-                        self.formats[file.name].write(pixels, batch.tensors[file.name], row, framing.flipped)
-                        stats.write += perf_counter() - start
-                    written.append((row, framing))
-                except Exception as error:
-                    if note_failure(failures, row, error):
-                        break
-            write_conditioning(batch, size, {row: framing.conditioning() for row, framing in written})
+            work = [
+                (pick, files, Framing(self.crop, size, draws[pick.row], self.enlarge))
+                for pick, files in self.read(picks, failures, stats)
+            ]
+            rendered, start = list(self.render(work, failures, stats, seeds)), perf_counter()
+            write_conditioning(batch, size, {row: framing.conditioning() for row, framing, _ in rendered})
+            for number, (name, output) in enumerate(self.formats.items()):
+                rows = [(pictures[number], row, framing.flipped) for row, framing, pictures in rendered]
+                output.write(rows, batch.tensors[name])
+            stats.write += perf_counter() - start
             return failures
 
         return write
@@ -124,7 +117,33 @@ class Pictures(Content):
         stats.read += perf_counter() - start
         return read
 
-    def start(self, pick: Pick, file: File, framing: Framing) -> Decode:
+    def render(
+        self,
+        work: Sequence[tuple[Pick, list[File], Framing]],
+        failures: Failures,
+        stats: Stats,
+        transform_seeds: Sequence[int] | None = None,
+    ) -> Iterator[tuple[int, Framing, list[np.ndarray]]]:
+        """Each row's unflipped (H, W, 3 or 4) pictures. A row that fails is added to `failures` instead."""
+        firsts = [self._start(pick, files[0], framing) for pick, files, framing in work]
+        ready: Sequence[np.ndarray | None] = [None] * len(work)
+        if self.transform is None:
+            sized = [(decode, framing.output) for decode, (_, _, framing) in zip(firsts, work)]
+            ready, decoding, resizing = run_jpegs(sized, self.crop.interpolation)
+            stats.decode, stats.resize = stats.decode + decoding, stats.resize + resizing
+        for (pick, files, framing), first, pixels in zip(work, firsts, ready):
+            seed = transform_seeds[pick.row] if transform_seeds else 0
+            try:
+                pictures = [self._picture(files[0], first, framing, seed, stats) if pixels is None else pixels]
+                for file in files[1:]:
+                    pictures.append(self._picture(file, self._start(pick, file, framing), framing, seed, stats))
+            except Exception as error:
+                if note_failure(failures, pick.row, error):
+                    return
+            else:
+                yield pick.row, framing, pictures
+
+    def _start(self, pick: Pick, file: File, framing: Framing) -> Decode:
         """Reads the header. What goes wrong is raised by the call that decodes."""
         decoding = self.decoding.for_masks() if self.formats[file.name].channels == 1 else self.decoding
         try:
@@ -135,8 +154,7 @@ class Pictures(Content):
         except Exception as error:
             return _raising(error)
 
-    def picture(self, file: File, decode: Decode, framing: Framing, seed: int, stats: Stats) -> np.ndarray:
-        """Unflipped (H, W, 3 or 4) pixels."""
+    def _picture(self, file: File, decode: Decode, framing: Framing, seed: int, stats: Stats) -> np.ndarray:
         start = perf_counter()
         try:
             region = decode()
@@ -161,19 +179,6 @@ class Pictures(Content):
             log.warning("%s: ignoring its colour profile: %s", file.path, region.colour.fault)
         stats.resize += perf_counter() - decoded
         return pixels
-
-    def planes(
-        self, pick: Pick, files: Sequence[File], framing: Framing, stats: Stats, flip: bool = False
-    ) -> list[np.ndarray]:
-        """Each picture as uint8 (channels, H, W), without a transform."""
-        return [
-            to_planes(
-                self.picture(file, self.start(pick, file, framing), framing, 0, stats),
-                np.empty((self.formats[file.name].channels, *framing.output), np.uint8),
-                flip,
-            )
-            for file in files
-        ]
 
 
 def write_conditioning(batch: Batch, size: Size, rows: Mapping[int, Sequence[int]]) -> None:

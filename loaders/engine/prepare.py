@@ -138,6 +138,7 @@ class _EntryProducer(Producer):
 
         def fill(rows: range) -> Stats:
             stats, found = Stats(), {row: self.catalog.find(slots.samples.item(row)) for row in rows}
+            batch.keys[rows.start : rows.stop] = [index.keys[place] for _, index, place in found.values()]
             failures = write([Pick(row, index, place) for row, (_, index, place) in found.items()], stats)
             for row, failure in sorted(failures.items()):
                 source, index, place = found[row]

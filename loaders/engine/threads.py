@@ -23,7 +23,7 @@ _BATCHES_AHEAD = 2
 _ROWS_AHEAD_PER_WORKER = 4
 _LARGE_BATCH_BYTES = 512 << 20  # only one such batch is prepared ahead
 _JOIN_SECONDS = 5.0
-_SHORTEST_TASK_SECONDS = 0.004  # handing over a shorter one costs too large a share of it
+_TASK_SECONDS = 0.07  # the GIL is held about as long for a task of one row as for a task of five
 _LARGEST_TASK = 32  # rows; a task holds all of its files in memory
 
 
@@ -50,11 +50,10 @@ def fill_batches(
     if not pending:
         return
     pool = _Pool(workers, rows_per_task or producer.rows_per_task)
-    rows_ahead = workers * (rows_per_task or _ROWS_AHEAD_PER_WORKER)
     try:
         pool.submit(pending[0])
         while True:
-            while not _far_enough(pending, rows_ahead) and (upcoming := next(jobs, None)):
+            while not _far_enough(pending, pool.rows_ahead) and (upcoming := next(jobs, None)):
                 pool.submit(upcoming)
                 pending.append(upcoming)
             if not pending:
@@ -112,7 +111,7 @@ class _Pool:
 
     def __init__(self, workers: int, rows_per_task: int) -> None:
         self._workers, self._rows_per_task = workers, rows_per_task
-        self._fewest_rows = 1
+        self._fewest_rows, self.rows_ahead = 1, 0
         self._tasks: queue.SimpleQueue[tuple[_Job, range] | None] = queue.SimpleQueue()
         stopping = threading.Event()
         threads = [
@@ -125,14 +124,15 @@ class _Pool:
             thread.start()
 
     def timed(self, batch: Batch) -> Batch:
-        """Quick rows, such as those from a cache, are handed out in larger tasks."""
+        """Quick rows are handed out in larger tasks. Until the first batch has been timed, all workers share it."""
         row_seconds = max(batch.stats.working / batch.stats.samples, 1e-9)
-        self._fewest_rows = max(1, min(int(_SHORTEST_TASK_SECONDS / row_seconds), _LARGEST_TASK))
+        self._fewest_rows = max(1, min(int(_TASK_SECONDS / row_seconds), _LARGEST_TASK))
         return batch
 
     def submit(self, job: _Job) -> None:
         task_rows = max(self._fewest_rows, min(self._rows_per_task, job.rows // self._workers))
         task_rows = -(-job.rows // -(-job.rows // task_rows))  # as many tasks, but of even size
+        self.rows_ahead = max(task_rows, _ROWS_AHEAD_PER_WORKER) * (self._workers + self._workers // 4)
         for start in range(0, job.rows, task_rows):
             self._tasks.put((job, range(start, min(start + task_rows, job.rows))))
 

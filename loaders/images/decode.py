@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from typing import Callable, NamedTuple
+from typing import Callable, NamedTuple, Protocol
 
 import numpy as np
 
@@ -41,8 +42,35 @@ class Region(NamedTuple):
         return pixels if self.orientation is UPRIGHT else self.orientation.upright(pixels)
 
 
-Decode = Callable[[], Region]
+class Decode(Protocol):
+    def __call__(self) -> Region: ...
+
+
 ChooseBox = Callable[[Size], Box]
+
+
+class JpegDecode(NamedTuple):
+    """A Decode of which everything but the pixels is known."""
+
+    data: bytes
+    shape: jpeg.Shape
+    least: tuple[int, int]
+    box: Box
+    orientation: Orientation
+    colour: Conversion
+    through_pillow: Decode
+
+    def region(self, memory: np.ndarray) -> Region:
+        return Region(np.ndarray(self.shape, np.uint8, memory), self.box, self.orientation, self.colour, memory)
+
+    def __call__(self) -> Region:
+        memory = np.empty(jpeg.memory_bytes(self.shape), np.uint8)
+        try:
+            if jpeg.decode(self.data, self.least, memory).shape == self.shape:
+                return self.region(memory)
+        except jpeg.UnusualJpeg:
+            pass
+        return self.through_pillow()
 
 
 def decode_region(data: bytes, choose_box: ChooseBox, output: Size | None, decoding: Decoding = Decoding()) -> Region:
@@ -75,29 +103,27 @@ def start_decoding(
     except jpeg.UnusualJpeg:
         return through_pillow
     decoding.check_size(size)
+    if stored_mode == "CMYK":
+        with contextlib.suppress(jpeg.UnusualJpeg):  # libjpeg notices lost pixels that Pillow would paint over
+            shape = jpeg.reduced_shape(size, 8)
+            jpeg.decode(data, shape[:2], np.empty(jpeg.memory_bytes(shape), np.uint8))
+        return through_pillow
     colour = conversion_for(profile, stored_mode) if profile and decoding.srgb else UNCHANGED
     orientation = turn or orientation
     upright = orientation.turn(size)
-    reduction, box = _reduce(size, orientation, choose_box(upright), choose_output and choose_output(upright))
-
-    def decode() -> Region:
-        try:
-            if stored_mode != "CMYK":
-                pixels, memory = jpeg.decode(data, size, reduction)
-                return Region(pixels, box, orientation, colour, memory)
-            jpeg.decode(data, size, 8)  # it notices lost pixels that Pillow would paint over
-        except jpeg.UnusualJpeg:
-            pass
-        return through_pillow()
-
-    return decode
+    reduced = _reduce(size, orientation, choose_box(upright), choose_output and choose_output(upright))
+    return JpegDecode(data, *reduced, orientation, colour, through_pillow)
 
 
 @functools.lru_cache(maxsize=1024)
-def _reduce(size: Size, orientation: Orientation, upright: Box, output: Size | None) -> tuple[int, Box]:
-    """The factor to decode at, and the box in those pixels."""
+def _reduce(
+    size: Size, orientation: Orientation, upright: Box, output: Size | None
+) -> tuple[jpeg.Shape, tuple[int, int], Box]:
+    """The shape to decode to, the least size that gives it, and the box in those pixels."""
     reduction = 1
     if output is not None and min(size) >= _SMALLEST_REDUCIBLE_SIDE:
         spare = min(upright.height / output.height, upright.width / output.width) / _RESIZE_MARGIN
         reduction = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
-    return reduction, Box(*[edge / reduction for edge in orientation.stored_box(upright, size)])
+    shape = jpeg.reduced_shape(size, reduction)
+    box = Box(*[edge / reduction for edge in orientation.stored_box(upright, size)])
+    return shape, shape[:2] if reduction > 1 else (0, 0), box

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from loaders.errors import SettingError
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "uint8": torch.uint8}
 UNIT_RANGE = (0.0, 1.0)
+_WORD = np.dtype("<u4")
 _FULL_LEVEL = np.float32(255)
 
 
@@ -50,11 +51,15 @@ class PixelFormat:
             pixels.mul_(high - low).add_(low)
         return pixels.to(self.dtype)
 
-    def write(self, pixels: np.ndarray, images: torch.Tensor, row: int, flip: bool = False) -> None:
-        """Puts (H, W, 3 or 4) pixels, uint8 or float32 in 0..1, into one row of a host batch."""
+    def write(self, rows: Sequence[tuple[np.ndarray, int, bool]], images: torch.Tensor) -> None:
+        """Takes (pixels, row, flip). Pixels are (H, W, 3 or 4), uint8 or float32 in 0..1; `images` is on the host."""
         if self.dtype == torch.uint8:
-            to_planes(pixels, images.numpy()[row], flip)
-        else:
+            batch = images.numpy()
+            # All are set up first: Python that follows a copy finds the CPU's cache emptied.
+            for target, source in [each for pixels, row, flip in rows for each in _copies(pixels, batch[row], flip)]:
+                target[...] = source
+            return
+        for pixels, row, flip in rows:
             planes = np.empty((self.channels, *pixels.shape[:2]), pixels.dtype)
             self.write_planes(to_planes(pixels, planes, flip), images, row)
 
@@ -73,16 +78,20 @@ class PixelFormat:
 
 def to_planes(pixels: np.ndarray, planes: np.ndarray, flip: bool = False) -> np.ndarray:
     """Fills contiguous (3, H, W) `planes`. A single plane is a mask."""
+    for target, source in _copies(pixels, planes, flip):
+        target[...] = source
+    return planes
+
+
+def _copies(pixels: np.ndarray, planes: np.ndarray, flip: bool) -> Sequence[tuple[np.ndarray, np.ndarray]]:
     if flip:
         pixels = pixels[:, ::-1]
     if len(planes) == 1:  # the brightest channel, so that a mask painted in red counts in full
-        np.maximum(np.maximum(pixels[..., 0], pixels[..., 1]), pixels[..., 2], out=planes[0])
-    elif pixels.strides[1] == 4 == pixels.shape[2] and pixels.flags.c_contiguous:
-        # Narrowing a word to its low byte is vectorised, and picking every fourth byte is not. The last pixel's
-        # words would end outside the array.
-        flat = planes.reshape(3, -1)
-        flat[:, :-1] = np.ndarray((3, flat.shape[1] - 1), "<u4", pixels, 0, (1, 4))
-        flat[:, -1] = pixels[-1, -1, :3]
-    else:
-        planes[:] = pixels[..., :3].transpose(2, 0, 1)
-    return planes
+        return [(planes[0], np.maximum(np.maximum(pixels[..., 0], pixels[..., 1]), pixels[..., 2]))]
+    if pixels.shape[2] == 3 or not pixels.flags.c_contiguous:
+        return [(planes, pixels[..., :3].transpose(2, 0, 1))]
+    # Narrowing a word to its low byte is vectorised, and picking every fourth byte is not. The last pixel's words
+    # would end outside the array.
+    flat = planes.reshape(3, -1)
+    flat[:, -1] = pixels[-1, -1, :3]
+    return [(flat[:, :-1], np.ndarray((3, flat.shape[1] - 1), _WORD, pixels, 0, (1, 4)))]

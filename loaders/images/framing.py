@@ -8,6 +8,7 @@ from typing import Sequence
 from loaders.errors import DamagedContent
 from loaders.images.crop import Box, Crop, Size, whole_picture
 
+_CENTRE = Crop()
 _LARGEST_MISFIT = 1.05  # between a sample's images; tools round a resized copy's sides
 
 
@@ -24,7 +25,10 @@ class Framing:
 
     def box(self, picture: Size) -> Box:
         if self.first is None:
-            self.first = picture, self._crop.box(picture, self.output, self._draws, self._enlarge)
+            if len(self._draws) == 1:
+                self.first = picture, _fixed_box(picture, self.output, self._crop.stretch, self._enlarge)
+            else:
+                self.first = picture, self._crop.box(picture, self.output, self._draws, self._enlarge)
         first, box = self.first
         if picture == first:
             return box
@@ -54,10 +58,15 @@ class Framing:
 
 
 @functools.lru_cache(maxsize=4096)
+def _fixed_box(picture: Size, output: Size, stretch: bool, enlarge: bool) -> Box:
+    return whole_picture(picture) if stretch else _CENTRE.box(picture, output, (), enlarge)
+
+
+@functools.lru_cache(maxsize=4096)
 def fixed_conditioning(
     height: int, width: int, output: Size, stretch: bool, enlarge: bool, flipped: bool
 ) -> tuple[int, int, int, int]:
     """`Framing.conditioning()` for a crop that draws nothing but its flip."""
-    framing = Framing(Crop(flip=float(flipped), stretch=stretch), output, (0.0,), enlarge)
-    framing.box(Size(height, width))
+    framing, picture = Framing(_CENTRE, output, (0.0,), enlarge), Size(height, width)
+    framing.flipped, framing.first = flipped, (picture, _fixed_box(picture, output, stretch, enlarge))
     return framing.conditioning()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import struct
-from typing import NamedTuple
+from typing import Callable, NamedTuple, Tuple
 
 import numpy as np
 import simplejpeg
@@ -11,6 +12,8 @@ import simplejpeg
 from loaders.errors import DamagedContent
 from loaders.images.crop import Size
 from loaders.images.orientation import EXIF_PREFIX, UPRIGHT, Orientation, exif_orientation
+
+Shape = Tuple[int, int, int]
 
 SIGNATURE = b"\xff\xd8\xff"
 _APP1, _APP2, _START_OF_SCAN = 0xE1, 0xE2, 0xDA
@@ -58,16 +61,24 @@ def read_header(data: bytes) -> Header:
     raise UnusualJpeg
 
 
-def decode(data: bytes, size: Size, reduction: int) -> tuple[np.ndarray, np.ndarray]:
-    """(H, W, 4) RGBX pixels at 1/reduction of `size`, and their memory, which has a row to spare.
+def reduced_shape(size: Size, reduction: int) -> Shape:
+    """Of RGBX pixels: four channels resize faster than three."""
+    return -(-size.height // reduction), -(-size.width // reduction), 4
 
-    Four channels resize faster than three.
-    """
-    height, width = -(-size.height // reduction), -(-size.width // reduction)
-    minimum = (height, width) if reduction > 1 else (0, 0)
-    memory = np.empty((height + 1) * width * 4, np.uint8)
+
+def memory_bytes(shape: Shape) -> int:
+    """With a row to spare, so that a crop can be resized without a copy."""
+    return (shape[0] + 1) * shape[1] * shape[2]
+
+
+def decoder(data: bytes, least: tuple[int, int], memory: np.ndarray) -> Callable[[], np.ndarray]:
+    """A call that decodes at the smallest scale that covers `least`, or in full for (0, 0). Faults are ValueErrors."""
+    return functools.partial(simplejpeg.decode_jpeg, data, "RGBX", False, False, *least, 1, memory)
+
+
+def decode(data: bytes, least: tuple[int, int], memory: np.ndarray) -> np.ndarray:
     try:
-        return simplejpeg.decode_jpeg(data, "RGBX", False, False, *minimum, 1, memory), memory
+        return decoder(data, least, memory)()
     except ValueError as error:
         if any(warning in str(error).lower() for warning in _LOST_PIXELS):
             raise DamagedContent(str(error)) from error

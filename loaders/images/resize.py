@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 import numpy as np
 import torch
@@ -47,21 +47,37 @@ def resize_region(region: Region, output: Size, interpolation: str = "bilinear")
 
 def resize_padded(region: Region, output: Size, interpolation: str) -> np.ndarray:
     """Upright pixels that may keep a fourth, unused channel."""
-    pixels, box, orientation, _, memory = region
+    if (in_place := resize_in_place(region, output, interpolation)) is not None:
+        return finish_resized(region, in_place[1], in_place[0]())
+    pixels, box, orientation = region[:3]
     call, kernel = _plan_call(pixels.shape, box, output, orientation.transpose), _KERNELS.get(interpolation)
     if call is None or kernel is None:
         return region.finish_padded(_resize_with_pillow(region, orientation.turn(output), interpolation))
-    rows, columns, arguments, in_place = call
-    if memory is not None and in_place is not None:
-        planes = np.ndarray(in_place[0], np.uint8, memory, in_place[1], in_place[2])
-    else:
-        source = _padded(_padded(pixels[rows.source, columns.source], rows.padding, 0), columns.padding, 1)
-        if source.shape[:2] == arguments[0]:
-            return region.finish_padded(source[rows.lead :, columns.lead :])
-        # Not source[None]: given a batch stride of 0, torch 2.0.1 scrambles four-channel pixels.
-        planes = np.ascontiguousarray(source).reshape(1, *source.shape).transpose(0, 3, 1, 2)
-    resized = kernel(torch.from_numpy(planes), *arguments).numpy()[0].transpose(1, 2, 0)
-    return region.finish_padded(resized[rows.lead :, columns.lead :] if rows.lead or columns.lead else resized)
+    rows, columns, arguments, _ = call
+    source = _padded(_padded(pixels[rows.source, columns.source], rows.padding, 0), columns.padding, 1)
+    if source.shape[:2] == arguments[0]:
+        return region.finish_padded(source[rows.lead :, columns.lead :])
+    # Not source[None]: given a batch stride of 0, torch 2.0.1 scrambles four-channel pixels.
+    planes = np.ascontiguousarray(source).reshape(1, *source.shape).transpose(0, 3, 1, 2)
+    return finish_resized(region, call, kernel(torch.from_numpy(planes), *arguments))
+
+
+def resize_in_place(
+    region: Region, output: Size, interpolation: str
+) -> tuple[Callable[[], torch.Tensor], _Call] | None:
+    """A call that reads the decoder's memory, which need not be filled yet. None if the crop has to be copied."""
+    call = _plan_call(region.pixels.shape, region.box, output, region.orientation.transpose)
+    if region.memory is None or call is None or call.in_place is None or interpolation not in _KERNELS:
+        return None
+    shape, offset, strides = call.in_place
+    planes = torch.from_numpy(np.ndarray(shape, np.uint8, region.memory, offset, strides))
+    return functools.partial(_KERNELS[interpolation], planes, *call.arguments), call
+
+
+def finish_resized(region: Region, call: _Call, planes: torch.Tensor) -> np.ndarray:
+    pixels = planes.numpy()[0].transpose(1, 2, 0)
+    rows, columns = call.rows.lead, call.columns.lead
+    return region.finish_padded(pixels[rows:, columns:] if rows or columns else pixels)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import time
-from typing import Any, Callable, TypeVar
+from typing import Callable, TypeVar
 
 from loaders.errors import DamagedContent, StorageError
 
@@ -15,7 +15,11 @@ RETRY_DELAYS = (0.05, 0.2, 0.8)
 
 def read_file(path: str, limit: int) -> bytes:
     """The whole file. One of more than `limit` bytes is refused unread."""
-    return with_retries(_read, path, path, limit)
+    try:
+        return _read(path, limit)  # the usual case, kept short
+    except OSError:
+        time.sleep(sum(RETRY_DELAYS[:1]))
+    return with_retries(lambda: _read(path, limit), path, tried=1)
 
 
 def read_start(path: str, count: int) -> bytes:
@@ -26,14 +30,14 @@ def read_end(path: str, count: int) -> bytes:
     return with_retries(lambda: _read_part(path, count, from_end=True), path)
 
 
-def with_retries(action: Callable[..., T], path: str, *arguments: Any) -> T:
-    for delay in RETRY_DELAYS:
+def with_retries(action: Callable[[], T], path: str, tried: int = 0) -> T:
+    for delay in RETRY_DELAYS[tried:]:
         try:
-            return action(*arguments)
+            return action()
         except OSError:
             time.sleep(delay)
     try:
-        return action(*arguments)
+        return action()
     except OSError as error:
         tries = len(RETRY_DELAYS) + 1
         raise StorageError(f"cannot read {path} after {tries} tries: {error.strerror or error}") from error

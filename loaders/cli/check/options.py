@@ -5,11 +5,11 @@ from __future__ import annotations
 import argparse
 import importlib
 import os
-import sys
 from typing import Any, Sequence
 
 from loaders import Buckets, Captions, Decoding, ErrorBudget, Loader, Source
 from loaders.cli import flags
+from loaders.cli.imports import import_function
 from loaders.errors import SettingError
 from loaders.sources.demo import demo_folder
 from loaders.sources.layouts.detect import LAYOUTS
@@ -78,7 +78,7 @@ def build_loader(parsed: argparse.Namespace) -> Loader:
         places("mask"),
         places("latent"),
         parsed.text,
-        _own_layout(parsed.layout) if ":" in (parsed.layout or "") else parsed.layout,
+        import_function("--layout", parsed.layout) if ":" in (parsed.layout or "") else parsed.layout,
         parsed.root,
     )
     keeps_uncaptioned = parsed.keep_uncaptioned or (parsed.latents and not parsed.text)
@@ -97,17 +97,6 @@ def build_loader(parsed: argparse.Namespace) -> Loader:
         workers=parsed.workers,
         world_size=1,
     )
-
-
-def _own_layout(name: str) -> Any:
-    module, _, function = name.partition(":")
-    sys.path.append(os.getcwd())
-    try:
-        return getattr(importlib.import_module(module), function)
-    except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise SettingError(f"--layout {name} cannot be imported: {error}") from error
-    finally:
-        sys.path.remove(os.getcwd())
 
 
 def _hugging_face(name: str) -> Any:

@@ -1,0 +1,213 @@
+"""The latent and embedding caches."""
+
+import shutil
+
+import numpy as np
+import pytest
+import torch
+
+from loaders import Cache, Captions, Crop, Encoder, Loader, Source, get_data
+from loaders.errors import CacheError, SampleError, SettingError
+from tests.encoders import Model, cache_of, encoded_directly, make
+from tests.helpers import (
+    DATA,
+    assert_resumes_at_every_step,
+    dalle_configs,
+    encoded,
+    epochs,
+    npy,
+    picture,
+    rows,
+    write_files,
+    write_shapes,
+)
+
+SAMPLES = 10
+ENTRIES = 2 * SAMPLES + 2 * SAMPLES + 1  # flips, caption lines, and the empty caption
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return write_shapes(tmp_path_factory.mktemp("shapes"), [(60, 90), (90, 60)] * (SAMPLES // 2))
+
+
+def expected(data, count=1, gain=2.0, **changes):
+    loader = make(data, **changes)
+    return [rows(batch) for _ in range(count) for batch in encoded_directly(loader, Model(gain))]
+
+
+@pytest.mark.parametrize("changes", [{}, {"workers": 0, "dtype": "float16"}, {"processes": True}, {"seed": 7}])
+@pytest.mark.parametrize("prepared", [False, True])
+def test_batches_are_what_the_encoders_would_give(data, tmp_path, settled, changes, prepared):
+    loader = make(data, cache_of(tmp_path, Model()), **changes)
+    if prepared:
+        assert loader.prepare() == (ENTRIES, 0, 0, {})
+    assert epochs(loader, 3) == expected(data, 3, **changes)
+    assert set(loader.buckets) == {(24, 40), (40, 24)}
+
+
+def test_each_entry_is_encoded_once_in_batches_and_serves_any_order(data, tmp_path, decodes):
+    model = Model()
+    make(data, cache_of(tmp_path, model), batch_size=5).prepare()
+    probes = 3, 2  # twice to check it, and once for each other shape
+    assert model.pictures[-4:] == [5] * 4 and sum(model.pictures) <= 2 * SAMPLES + probes[0] + 1
+    assert sum(model.captions) <= 2 * SAMPLES + 1 + probes[1] + 1 and max(model.captions) == 5
+    decodes.clear()
+    reader = Cache(tmp_path, latents=Encoder(None, Model()), embeddings=Encoder(None, [Model(), "text"]))
+    changes = {"seed": 3, "batch_size": 2, "rank": 1, "world_size": 2}
+    found = epochs(make(data, reader, **changes), 4)
+    assert not decodes and found == expected(data, 4, **changes)
+
+
+def test_an_interrupted_run_goes_on_where_it_stopped(data, tmp_path):
+    model = Model()
+
+    def interrupted(batch):
+        if sum(model.pictures) > 9:
+            raise KeyboardInterrupt
+        return model.latents(batch)
+
+    with pytest.raises(KeyboardInterrupt):
+        make(data, Cache(tmp_path, latents=Encoder(interrupted, model))).prepare()
+    done = make(data, Cache(tmp_path, latents=Encoder(Model().latents, model))).prepare()
+    assert done.reused >= 5 and done.made + done.reused == 2 * SAMPLES
+
+
+def test_resume_is_exact(data, tmp_path):
+    loaders = (make(data, cache_of(tmp_path, Model())) for _ in range(99))
+    assert_resumes_at_every_step(next(loaders), lambda: next(loaders), 2)
+
+
+def test_only_edited_images_and_captions_are_encoded_again(data, tmp_path, settled):
+    make(data, cache_of(tmp_path / "cache", Model())).prepare()
+    copy = shutil.copytree(data, tmp_path / "copy")
+    write_files(copy, {"002.jpg": encoded(picture(90, 60, 99)), "005.txt": "edited\npicture 5, near, far"})
+    reader = make(copy, Cache(tmp_path / "cache", latents=Encoder(None, Model())))
+    with pytest.raises(CacheError, match="holds no latent for 002.jpg.*prepare"):
+        epochs(reader)
+    loader = make(copy, cache_of(tmp_path / "cache", Model()))
+    assert loader.prepare()[:2] == (3, ENTRIES - 3) and epochs(loader, 2) == expected(copy, 2)
+
+
+def test_other_weights_or_inputs_get_entries_of_their_own(data, tmp_path):
+    for gain, changes in [(2.0, {}), (3.0, {}), (2.0, {"value_range": (0, 1), "text_len": 5})]:
+        loader = make(data, cache_of(tmp_path, Model(gain)), **changes)
+        assert loader.prepare().made == ENTRIES and epochs(loader) == expected(data, 1, gain, **changes)
+
+
+@pytest.mark.parametrize("change", [lambda latent: latent * 0.18, lambda latent: latent[:, :2], torch.Tensor.half])
+def test_a_changed_function_under_the_same_identity_is_refused(data, tmp_path, change):
+    make(data, Cache(tmp_path, latents=Encoder(Model().latents, "vae"))).prepare()
+    with pytest.raises(CacheError, match=r"other results .* same identity, \['vae'\]"):
+        epochs(make(data, Cache(tmp_path, latents=Encoder(lambda batch: change(Model().latents(batch)), "vae"))))
+    assert make(data, Cache(tmp_path, latents=Encoder(Model(2.01).latents, "vae"))).prepare().made == 0
+
+
+def test_an_encoder_that_is_being_trained_is_refused(data, tmp_path):
+    model = Model()
+    loader = make(data, cache_of(tmp_path, model))
+    loader.prepare()
+    model.load_state_dict(Model().state_dict())
+    epochs(loader)
+    with torch.no_grad():
+        model.gain += 1
+    with pytest.raises(CacheError, match="weights have changed"):
+        epochs(loader)
+
+
+def test_a_random_encoder_is_warned_of_and_leaves_trainings_generator_alone(data, tmp_path, caplog):
+    cache = Cache(tmp_path, latents=Encoder(lambda batch: torch.randn(len(batch["image"]), 500), "noise"))
+    before = torch.get_rng_state()
+    latents = [row["latent"] for step in epochs(make(data, cache)) for row in step]
+    assert torch.equal(before, torch.get_rng_state()) and len(set(latents)) == SAMPLES
+    assert "results are random" in caplog.text
+    assert [row["latent"] for step in epochs(make(data, cache)) for row in step] == latents
+
+
+def test_what_does_not_fit_is_encoded_each_time(data, tmp_path):
+    loader = make(data, cache_of(tmp_path, Model(), budget=40_000))
+    assert loader.prepare().left_out > 20 and epochs(loader, 2) == expected(data, 2)
+
+
+def test_damaged_samples_and_entries(tmp_path):
+    data = write_shapes(tmp_path / "set", [(60, 90)] * 6, damaged={1})
+    loader = make(Source(data, repeats=2), cache_of(tmp_path / "cache", Model()))
+    assert list(loader.prepare().damaged) == ["001.jpg"]
+    for path in (tmp_path / "cache").glob("*.data"):
+        path.write_bytes(b"\x07" * path.stat().st_size)
+    assert epochs(loader, 2) == expected(Source(data, repeats=2), 2)
+
+
+def test_embeddings_alone_go_with_pixels_a_transform_or_latent_files(data, tmp_path):
+    model = Model()
+    text = Encoder(model.embeddings, model)
+    assert {"image", "states"} <= set(next(iter(make(data, Cache(tmp_path, embeddings=text)))))
+    alone = Cache(tmp_path / "alone", embeddings=text, pixels=False)
+    assert {"image", "states"} <= set(next(iter(make(data, alone, transform=lambda image: image.rotate(5)))))
+    assert {path.name.split("-")[0] for path in (tmp_path / "alone").glob("*.data")} == {"embeddings"}
+    write_files(tmp_path / "latents", {"a.npy": npy(np.ones((2, 3, 3), "f4")), "a.txt": "four"})
+    (batch,) = Loader(Source(tmp_path / "latents", latents="."), 1, tokenizer="simple", cache=alone)
+    assert batch["length"].tolist() == [4] and batch["latent"].shape == (1, 2, 3, 3)
+
+
+def test_the_encoder_sees_all_of_a_samples_pictures_and_tokenizers(tmp_path):
+    write_files(tmp_path / "set", {f"{name}/0.png": encoded(picture(32, 32), "PNG") for name in "abm"})
+    write_files(tmp_path / "set", {"a/0.txt": "a pair"})
+    latents = Encoder(lambda batch: {f"{name}_latent": each[:, :, 0] for name, each in batch.items()}, "rows")
+    embeddings = Encoder(lambda batch: batch["tokens"]["x"] + batch["tokens"]["y"], "sum")
+    source, cache = Source(tmp_path / "set", ["a", "b"], "m"), Cache(tmp_path / "cache", None, latents, embeddings)
+    (batch,) = Loader(source, 1, image_size=16, tokenizer={"x": "simple", "y": "simple"}, cache=cache)
+    assert [batch[f"{name}_latent"].shape for name in ("a", "b", "mask")] == [(1, 3, 16), (1, 3, 16), (1, 1, 16)]
+    assert torch.equal(batch["embedding"], 2 * batch["tokens"]["x"])
+
+
+def test_a_stored_cache_of_version_1_opens_whole(tmp_path):
+    stored = shutil.copytree(DATA / "cache-v1", tmp_path / "stored")
+    model = Model()
+    for encoders in ((None, None), (model.latents, model.embeddings)):
+        cache = Cache(stored / "cache", None, Encoder(encoders[0], model), Encoder(encoders[1], "text"))
+        loader = Loader(stored / "set", 2, image_size=8, shuffle=False, tokenizer="simple", text_len=4, cache=cache)
+        (batch,) = loader
+        assert (batch["latent"].flatten(1) * 255 / 2).round().tolist() == [[200, 100, 50], [10, 20, 30]]
+        assert batch["length"].tolist() == [6, 9] and loader.stats.kept == 0
+
+
+@pytest.mark.parametrize(
+    "encode, error, words",
+    [
+        (lambda batch: batch["image"].numpy(), CacheError, "must return a tensor"),
+        (lambda batch: batch["image"][0], CacheError, r"a row for each of its 1 samples, not \(3, 24, 40\)"),
+        (lambda batch: {}, CacheError, "must return a tensor"),
+        (lambda batch: {"tokens": batch["image"]}, CacheError, "already have an entry"),
+        (lambda batch: batch["image"][..., : len(batch["image"])], CacheError, "but .* before"),
+        (lambda batch: batch["image"] / (len(batch["image"]) == 1), SampleError, r"00\d.jpg: .* NaN or infinity"),
+        (lambda batch: batch["pixels"], SampleError, "encoder failed .* KeyError"),
+        (None, CacheError, "holds no latent for pictures of 24x40"),
+    ],
+)
+def test_a_faulty_encoder_gets_a_clear_error(data, tmp_path, encode, error, words):
+    with pytest.raises(error, match=words):
+        make(data, Cache(tmp_path, latents=Encoder(encode, "faulty"))).prepare()
+
+
+def test_settings_that_cannot_be_encoded_once_are_refused(data, tmp_path):
+    cache = cache_of(tmp_path, Model())
+    for build, words in [
+        (lambda: make(data, cache, crop=Crop(jitter=4)), "belongs to one crop"),
+        (lambda: make(data, cache, captions=Captions(shuffle_tags=True)), "new caption every time"),
+        (lambda: Loader(Source(data, latents="."), 1, cache=cache), "holds latents already"),
+        (lambda: get_data(dalle_configs(data, cache=cache), None, 8), "takes no encoder"),
+        (lambda: Encoder(len, ""), "identity"),
+        (lambda: Encoder("vae", len), "function"),
+        (lambda: Cache(tmp_path, latents=len), "loaders.Encoder"),
+    ]:
+        with pytest.raises(SettingError, match=words):
+            build()
+
+
+@pytest.mark.cuda
+def test_encoders_and_batches_are_on_the_gpu(data, tmp_path):
+    model = Model().cuda()
+    loader = make(data, Cache(tmp_path, latents=Encoder(model.latents, model)), device="cuda")
+    for ours, plain in zip(loader, make(data, device="cuda")):
+        assert ours["latent"].is_cuda and torch.equal(ours["latent"], model.latents(plain))

@@ -1,0 +1,174 @@
+"""Worker processes."""
+
+import gc
+import os
+import random
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import psutil
+import pytest
+
+from loaders import Crop, GeneratedData, Loader, get_data
+from loaders.errors import SampleError
+from tests.everything import everything, write_everything
+from tests.helpers import (
+    ROOT,
+    assert_resumes_at_every_step,
+    dalle_configs,
+    encoded,
+    epochs,
+    picture,
+    rows,
+    run_python,
+    take,
+    write_files,
+    write_pairs,
+)
+
+SETTINGS = {"image_size": 16, "tokenizer": "simple", "crop": Crop(scale=(0.5, 1), flip=0.5), "workers": 2}
+
+
+def make(source, processes=True, **changes):
+    return Loader(source, 4, processes=processes, **{**SETTINGS, **changes})
+
+
+def workers_of(loader):
+    return [psutil.Process(worker._process.pid) for worker in loader._cursor.feed._worker_processes._workers]
+
+
+def are_gone(processes):
+    def runs(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 30
+    while any(map(runs, processes)) and time.monotonic() < deadline:
+        time.sleep(0.05)
+    return not any(map(runs, processes))
+
+
+@pytest.mark.parametrize("changes", [{}, {"dtype": "bfloat16", "workers": 3}, {"image_size": 512, "workers": 1}])
+def test_they_give_the_same_bytes_as_threads(tmp_path, caplog, changes):
+    write_pairs(tmp_path, 14, damaged={3})
+    loader, threads = make(tmp_path, **changes), make(tmp_path, False, **changes)
+    found = epochs(loader, 2)
+    assert caplog.text.count("replacing a damaged sample") == 1
+    assert found == epochs(threads, 2) and loader.damaged == threads.damaged and loader.stats.replaced == 2
+
+
+def test_with_everything_at_once_and_other_sources(tmp_path, folder):
+    data = write_everything(tmp_path)
+    assert epochs(everything(data, 1, processes=True)) == epochs(everything(data, 1))
+    assert take(make(GeneratedData()), 3) == take(make(GeneratedData(), False), 3)
+    in_processes = get_data(dalle_configs(folder, worker_processes=True), None, 16)
+    assert epochs(in_processes) == epochs(get_data(dalle_configs(folder), None, 16)) and workers_of(in_processes)
+
+
+def test_resume_is_exact_across_kinds_of_worker(tmp_path):
+    write_pairs(tmp_path, 10)
+    assert_resumes_at_every_step(make(tmp_path, False), lambda: make(tmp_path), 2)
+
+
+def test_global_generators_are_seeded_for_each_sample(folder):
+    def transform(image):
+        return image.rotate(360 * random.random()).rotate(360 * np.random.rand())
+
+    first, second = (epochs(make(folder, transform=transform, workers=count), 2) for count in (1, 3))
+    assert first == second != epochs(make(folder, transform=lambda image: image), 2)
+
+
+def test_they_last_as_long_as_their_loader_and_leave_no_shared_memory(folder):
+    shared, loader = set(os.listdir("/dev/shm")), make(folder)
+    take(loader, 2)
+    workers = workers_of(loader)
+    assert epochs(loader, 2) == epochs(make(folder, False), 2) and workers_of(loader) == workers
+    assert set(os.listdir("/dev/shm")) <= shared
+    del loader
+    gc.collect()
+    assert len(workers) == 2 and are_gone(workers)
+
+
+@pytest.mark.parametrize("step", [0, 2, 5])
+def test_a_killed_worker_is_replaced(folder, caplog, step):
+    loader, found = make(folder, transform=lambda image: (time.sleep(0.01), image)[1]), []
+    for _ in range(2):
+        for batch in loader:
+            if len(found) == step:
+                workers_of(loader)[0].kill()
+            found.append(rows(batch))
+    assert found == epochs(make(folder, False, transform=lambda image: image), 2)
+    assert "killed by signal 9" in caplog.text and all(worker.is_running() for worker in workers_of(loader))
+
+
+def test_a_sample_that_kills_its_worker_is_named_at_its_own_step(tmp_path):
+    write_pairs(tmp_path, 20)
+    write_files(tmp_path, {"013.jpg": encoded(picture(33, 33))})
+    loader = make(tmp_path, shuffle=False, transform=lambda image: os._exit(3) if image.width == 33 else image)
+    with pytest.raises(SampleError, match="013.jpg: a worker process exited with status 3"):
+        list(loader)
+    assert loader.state_dict()["step"] == 3
+
+
+def test_a_dead_worker_is_noticed_even_if_its_child_lives_on(tmp_path):
+    def transform(image):
+        if os.fork() == 0:
+            time.sleep(10)
+        os._exit(1)
+
+    with pytest.raises(SampleError, match="exited with status 1"):
+        list(make(write_pairs(tmp_path, 1), transform=transform, workers=1))
+
+
+def test_an_error_arrives_with_its_sample_and_traceback(folder):
+    def failing_transform(image):
+        raise ValueError("no good")
+
+    with pytest.raises(SampleError, match="000.jpg: ValueError: no good") as caught:
+        list(make(folder, shuffle=False, transform=failing_transform))
+    assert "failing_transform" in str(caught.value.__cause__)
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+def test_they_end_with_a_parent_that_is_stopped(folder, stop):
+    script = f"""
+import signal, sys, time
+from loaders import Loader
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job starts with it ignored
+try:
+    for batch in Loader({str(folder)!r}, 4, workers=2, processes=True):
+        print("running", flush=True)
+        time.sleep(60)
+except KeyboardInterrupt:
+    sys.exit(130)
+"""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
+    with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, **pipes) as parent:
+        assert parent.stdout.readline() == "running\n"
+        workers = psutil.Process(parent.pid).children(recursive=True)
+        (os.kill if stop == signal.SIGKILL else os.killpg)(parent.pid, stop)
+        assert len(workers) >= 2 and are_gone(workers) and parent.stderr.read() == ""
+
+
+def test_they_can_be_spawned(folder, tmp_path):
+    (tmp_path / "script.py").write_text(f"""
+import multiprocessing
+from loaders import Loader, LoaderError
+from tests.encoders import Model, cache_of, make
+from tests.helpers import epochs
+if __name__ == "__main__":
+    multiprocessing.set_start_method("spawn")
+    build = lambda **more: make({str(folder)!r}, cache_of({str(tmp_path / "cache")!r}, Model()), workers=1, **more)
+    print(epochs(build(processes=True), 2) == epochs(build(), 2))
+    try:
+        list(Loader({str(folder)!r}, 4, transform=lambda image: image, processes=True))
+    except LoaderError as error:
+        print(error)
+""")
+    done = run_python(tmp_path / "script.py", path=[ROOT])
+    assert done.stdout.startswith("True\n") and "must be picklable" in done.stdout, done.stderr
