@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -45,7 +46,9 @@ class GatherOnly:
                 file.write(np.random.bytes(row_bytes))
             file.flush()
             self.pixels = np.memmap(file, np.uint8, "r", shape=(count, row_bytes))
-        self.batches = [np.ones((BATCH_SIZE, row_bytes), np.uint8) for _ in range(WORKERS)]
+        # On page boundaries: at malloc's offset of 16 bytes, memcpy is six times slower on some AMD processors.
+        pages = (mmap.mmap(-1, BATCH_SIZE * row_bytes) for _ in range(WORKERS))
+        self.batches = [np.frombuffer(each, np.uint8).reshape(BATCH_SIZE, -1) for each in pages]
 
     def __iter__(self) -> Iterator[tuple[None, np.ndarray]]:
         order = np.random.permutation(len(self.pixels) // BATCH_SIZE * BATCH_SIZE)

@@ -17,6 +17,7 @@ from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.plan.split import Split
 from loaders.sources.captions import Captions
+from loaders.sources.shards.settings import Shards
 from loaders.sources.source import Source
 from loaders.sources.synthetic import GeneratedData, SyntheticData
 
@@ -34,6 +35,7 @@ __all__ = [
     "Loader",
     "LoaderError",
     "Packs",
+    "Shards",
     "Source",
     "Split",
     "SyntheticData",

@@ -6,6 +6,7 @@ import dataclasses
 import difflib
 import math
 import numbers
+import re
 from typing import Any, Iterable
 
 from loaders.errors import SettingError
@@ -25,6 +26,18 @@ def number(name: str, value: Any, minimum: float, maximum: float = math.inf) -> 
         allowed = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
         raise SettingError(f"{name} must be a number {allowed}, not {value!r}")
     return float(value)
+
+
+def byte_count(name: str, value: Any) -> int:
+    found = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?) ?(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    if not found:
+        raise SettingError(f'{name} must be a number of bytes, or a size such as "200GB" or "1.5TiB", not {value!r}')
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
+
+
+def instance_of(name: str, value: Any, kinds: Any, wanted: str) -> None:
+    if not isinstance(value, kinds):
+        raise SettingError(f"{name} must be {wanted}, not {type(value).__name__}")
 
 
 def switch(name: str, value: Any) -> bool:

@@ -11,10 +11,10 @@ import torch
 
 from loaders import checks
 from loaders.cache.settings import Cache
+from loaders.cpus import checked_workers
 from loaders.devices.select import select_device
 from loaders.engine.assemble import Recipe, assemble
 from loaders.engine.budget import ErrorBudget
-from loaders.engine.cpus import checked_workers
 from loaders.engine.cursor import Cursor, Resumable
 from loaders.engine.feed import Feed
 from loaders.engine.files import FileProducer

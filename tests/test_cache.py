@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from loaders import Cache, Captions, Crop, Decoding, GeneratedData, Loader, Source, get_data
-from loaders.cache.settings import byte_count
+from loaders.checks import byte_count
 from loaders.engine import caching
 from loaders.errors import SampleError, SettingError, StateError
 from tests.helpers import (
@@ -75,7 +75,7 @@ def test_nothing_is_decoded_twice_or_even_read(folder, tmp_path, settled, decode
     monkeypatch.setattr(caching, "MOST_SAMPLES", remembered)
     epochs(make(folder, cache=tmp_path))
     assert len(decodes) == 22
-    monkeypatch.setattr("loaders.engine.pictures.read_file", None)
+    monkeypatch.setattr("loaders.sources.index.read_file", None)
     other = make(folder, cache=tmp_path, dtype="float16", seed=5, crop=Crop(flip=0.5), batch_size=3)
     epochs(other, 2)
     assert len(decodes) == 22 and other.stats.cached == 44

@@ -8,8 +8,8 @@ import pytest
 import torch
 from PIL import Image
 
-from loaders import Captions, Crop, Loader
-from loaders.engine import cpus, files
+from loaders import Captions, Crop, Loader, cpus
+from loaders.engine import files
 from loaders.errors import DatasetError, SampleError, SettingError, StorageError
 from loaders.storage import files as storage
 from tests.helpers import clip, epochs, run_python, take, worker_threads, write_files, write_pairs

@@ -4,8 +4,8 @@ import shutil
 import pytest
 
 from loaders import Crop, Loader
-from loaders.engine import pictures
 from loaders.errors import StateError
+from loaders.sources import index
 from tests.helpers import DATA, assert_resumes_at_every_step, clip, epochs, rows, take, write_pairs
 
 CROP = Crop(scale=(0.3, 1), flip=0.5)
@@ -42,8 +42,8 @@ def test_restoring_on_other_world_sizes(folder):
 
 
 def test_skipped_steps_are_not_read(folder, monkeypatch):
-    state, paths, read = after(make(folder), 3), [], pictures.read_file
-    monkeypatch.setattr(pictures, "read_file", lambda path, limit: (paths.append(path), read(path, limit))[1])
+    state, paths, read = after(make(folder), 3), [], index.read_file
+    monkeypatch.setattr(index, "read_file", lambda path, limit: (paths.append(path), read(path, limit))[1])
     loader = make(folder)
     loader.load_state_dict(state)
     assert len(epochs(loader)) == 1 and len(paths) == 4 and len(loader) == 4

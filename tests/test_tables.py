@@ -76,7 +76,7 @@ def test_json_lists_and_parquet(tmp_path, monkeypatch):
     embedded = [{"image": {"bytes": JPEG, "path": "a.jpg"}, "text": "a"}]
     pyarrow.parquet.write_table(pyarrow.Table.from_pylist(embedded), tmp_path / "set.parquet")
     with pytest.raises(DatasetError, match="holds its images inside it"):
-        Loader(tmp_path / "set.parquet", 1)
+        samples_of(Source(tmp_path / "set.parquet", layout="manifest"))
     monkeypatch.setitem(sys.modules, "pyarrow.parquet", None)
     with pytest.raises(DatasetError, match="needs the 'parquet' extra"):
         Loader(tmp_path / "set.parquet", 1)

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
 import shutil
-from typing import Iterator
+from typing import ContextManager
 
 from loaders.errors import SettingError
+from loaders.storage.locks import locked
 
 _COUNTED = (".data", ".index")
 
@@ -27,30 +27,8 @@ class Folder:
         with os.scandir(self.path) as entries:
             return sum(entry.stat().st_size for entry in entries if entry.name.endswith(_COUNTED))
 
-    @contextlib.contextmanager
-    def locked(self) -> Iterator[None]:
-        """Against other threads and processes. The system lets go of it for one that is killed."""
-        import fcntl  # not on every platform, and only writers need it
-
-        with open_for_writing(os.path.join(self.path, "lock")) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            try:
-                yield
-            finally:
-                fcntl.flock(lock, fcntl.LOCK_UN)  # closing is not enough if a child was forked meanwhile
-
-
-@contextlib.contextmanager
-def open_for_writing(path: str) -> Iterator[int]:
-    try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    except FileNotFoundError:  # the cache was deleted while in use
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
+    def locked(self) -> ContextManager[bool]:
+        return locked(os.path.join(self.path, "lock"))
 
 
 def write_at(descriptor: int, data: memoryview, offset: int) -> None:

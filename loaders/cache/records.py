@@ -8,8 +8,9 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from loaders.cache.folder import open_for_writing, write_at
+from loaders.cache.folder import write_at
 from loaders.cache.keys import KEY_BYTES
+from loaders.storage.locks import open_for_writing
 
 RECORD_BYTES = 64  # eight words: two of key, a Record, and a seal
 _WORD = np.dtype("<i8")

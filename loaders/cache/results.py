@@ -32,12 +32,12 @@ class Results:
     def __init__(self, folder: Folder, kind: str, encoder: Encoder, settings: Mapping[str, Any], device: str) -> None:
         self.kind = kind
         self.forms: dict[str, Form] = {}  # by the label of the inputs' shape
-        self._folder, self._encoder, self._settings, self._device = folder, encoder, settings, device
+        self._folder, self.encoder, self._settings, self.device = folder, encoder, settings, device
         self._identity: list[str] | None = None
         self._stamp: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_encoder": None}
+        return {**vars(self), "encoder": None}
 
     def open(self, probes: Mapping[str, Callable[[], Inputs]]) -> None:
         """Learns the results' form from made-up inputs of each shape, and checks the first against the cache's."""
@@ -45,13 +45,13 @@ class Results:
         if not self.forms:
             self.shelf = Shelf(self._folder, f"{self.kind}s", {**self._settings, "encoder": self._identity})
             self.shelf.records.refresh()
-            if self._encoder.encode is not None:
+            if self.encoder.encode is not None:
                 self._check_behaviour(probes)
             self.forms = {label: self._form(label, probe) for label, probe in probes.items()}
 
     def encode(self, label: str, inputs: Inputs, names: Sequence[str], seed: int) -> dict[str, torch.Tensor]:
         """Host tensors with a row for each of `names`, which errors quote."""
-        if self._encoder.encode is None:
+        if self.encoder.encode is None:
             raise self._missing(names[0])
         self._check_weights()
         results, form = self._run(inputs, names, seed), self.forms[label]
@@ -78,12 +78,12 @@ class Results:
         return self.shelf.put([Item(each, parts, size) for each, size, *parts in zip(keys, sizes, *columns)])
 
     def _run(self, inputs: Inputs, names: Sequence[str], seed: int) -> dict[str, torch.Tensor]:
-        assert self._encoder.encode is not None
+        assert self.encoder.encode is not None
         # Whether an entry was cached must not change the random numbers that training draws.
         with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             try:
-                returned = self._encoder.encode(_moved(inputs, self._device))
+                returned = self.encoder.encode(_moved(inputs, self.device))
             except Exception as error:
                 raise SampleError(
                     f"the {self.kind} encoder failed on a batch with {names[0]}: {type(error).__name__}: {error}"
@@ -100,9 +100,9 @@ class Results:
             return {name: results[name].detach().to("cpu", copy=True, memory_format=plain) for name in sorted(results)}
 
     def _check_weights(self) -> None:
-        stamp = weights_stamp(self._encoder)
+        stamp = weights_stamp(self.encoder)
         if stamp != self._stamp:
-            identity = describe_identity(self._encoder)
+            identity = describe_identity(self.encoder)
             if self._identity not in (None, identity):
                 raise CacheError(
                     f"the {self.kind} encoder's weights have changed since this loader first used it, so the cached "
@@ -145,7 +145,7 @@ class Results:
     def _form(self, label: str, probe: Callable[[], Inputs]) -> Form:
         text = self._load(f"form {label}")
         if text is None:
-            if self._encoder.encode is None:
+            if self.encoder.encode is None:
                 raise self._missing(label)
             text = _dump_form(_form_of(self._probe(probe)))
             self._store(f"form {label}", text)

@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 import os
-import re
 from dataclasses import dataclass
 from typing import Any
 
 from loaders.cache.encoder import Encoder
-from loaders.checks import instance, switch
+from loaders.checks import byte_count, instance, switch
 from loaders.errors import SettingError
-
-_UNITS = ("", "k", "m", "g", "t")
 
 
 @dataclass(frozen=True)
@@ -47,13 +44,6 @@ class Cache:
         return value if value is None or isinstance(value, Cache) else cls(value)
 
 
-def byte_count(name: str, value: Any) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?) ?(?:([kmgt])(i?))?b?", str(value).strip().lower())
-    if not found:
-        raise SettingError(f'{name} must be a number of bytes, or a size such as "200GB" or "1.5TiB", not {value!r}')
-    return int(float(found[1]) * (1024 if found[3] else 1000) ** _UNITS.index(found[2] or ""))
-
-
 def format_bytes(count: float) -> str:
-    power = sum(count >= 1000**power for power in range(1, len(_UNITS)))
+    power = sum(count >= 1000**power for power in range(1, 5))
     return f"{count / 1000**power:,.1f} {('kMGT')[power - 1]}B" if power else f"{count:.0f} bytes"

@@ -18,6 +18,7 @@ from loaders.devices.ipu.device import combined_batch, import_poptorch, ipu_hard
 from loaders.devices.select import select_device
 from loaders.errors import BatchTooLarge, DeviceError, SettingError
 from loaders.sources.demo import demo_folder
+from loaders.storage.urls import without_secrets
 
 log = logging.getLogger("loaders")
 
@@ -81,7 +82,7 @@ def _run(settings: dict[str, Any]) -> dict[str, Any]:
         "backend": backend.name,
         "note": backend.note,
         "data": data,
-        "input_folder": folder,
+        "input_folder": folder and without_secrets(folder),
         "layout": loader.dataset.layout,
         "dataset_size": len(loader.dataset),
         "workers": settings["dataloader_workers"],
@@ -113,7 +114,7 @@ def _data(settings: dict[str, Any]) -> tuple[str, str | None]:
     for kind in ("generated", "synthetic"):
         if settings[f"{kind}_data"]:
             for unused in filter(None, (settings["input_folder"], settings["cache"])):
-                log.warning("--%s-data is set, so %s is not read", kind, unused)
+                log.warning("--%s-data is set, so %s is not read", kind, without_secrets(unused))
             return kind, None
     if settings["input_folder"]:
         return "folder", settings["input_folder"]

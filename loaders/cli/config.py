@@ -11,8 +11,9 @@ import yaml
 
 from loaders.checks import suggestion
 from loaders.cli import flags
-from loaders.engine.cpus import default_workers
+from loaders.cpus import default_workers
 from loaders.errors import SettingError
+from loaders.storage.urls import is_url
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 # A wheel holds configs/ and tokenizers/ side by side under bundled/; a checkout has them at its top.
@@ -64,7 +65,7 @@ def read_config(name: str) -> dict[str, Any]:
         if value.tag != _NULL_TAG:
             parse = flags.SETTINGS[setting].parse
             settings[setting] = parse(f"{where}: {setting}", value.value)
-            if parse is flags.path:
+            if parse is flags.path and not is_url(settings[setting]):
                 settings[setting] = os.path.join(path.parent, os.path.expanduser(settings[setting]))
     return settings
 

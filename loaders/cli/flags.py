@@ -7,8 +7,7 @@ import re
 from functools import partial
 from typing import Any, Callable, NamedTuple, NoReturn, Sequence
 
-from loaders.cache.settings import byte_count
-from loaders.checks import number, one_of, suggestion, whole_number
+from loaders.checks import byte_count, number, one_of, suggestion, whole_number
 from loaders.engine.budget import ErrorBudget
 from loaders.errors import SettingError
 from loaders.sources.layouts.detect import LAYOUTS
@@ -17,6 +16,8 @@ _BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True),
     **dict.fromkeys(("false", "f", "no", "n", "off", "0"), False),
 }
+
+RAY_HELP = "work on this Ray cluster, or `auto` for the one that is running"
 
 Parse = Callable[[str, str], Any]  # (name, text) -> value
 
@@ -63,7 +64,7 @@ def _device(name: str, text: str) -> str:
 
 SETTINGS = {
     "device": Setting(_device, "auto", "ipu, cuda, cpu, or auto: the first of these that is present"),
-    "input_folder": Setting(path, None, "a dataset: a folder or a manifest (default: a demo set)"),
+    "input_folder": Setting(path, None, "a dataset: a folder, a manifest, or shards (default: a demo set)"),
     "layout": Setting(partial(one_of, choices=LAYOUTS), None, f"{', '.join(LAYOUTS)} (default: detected)"),
     "error_budget": Setting(share, ErrorBudget.share, "stop once more than this share of the samples is damaged"),
     "generated_data": Setting(boolean, False, "random samples, made on the host and delivered at every step"),

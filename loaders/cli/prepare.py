@@ -7,7 +7,7 @@ import logging
 from time import perf_counter
 from typing import Any, Sequence
 
-from loaders import Cache, Loader, Source, get_data
+from loaders import Cache, Loader, Shards, Source, get_data
 from loaders.cli import flags
 from loaders.cli.config import add_config_flags, chosen_settings
 from loaders.cli.imports import import_function
@@ -32,6 +32,7 @@ def main(arguments: Sequence[str]) -> int:
     parser.add_argument(
         "--loader", metavar="MODULE:FUNCTION", help="a function that returns your Loader, for any crops or encoders"
     )
+    parser.add_argument("--ray", metavar="ADDRESS", help=flags.RAY_HELP)
     add_config_flags(parser)
     parsed = parser.parse_all(arguments)
     start = perf_counter()
@@ -39,7 +40,7 @@ def main(arguments: Sequence[str]) -> int:
     caching.log.setLevel(logging.INFO)  # so that the size is stated even if little is missing
     try:
         loader = _own_loader(parsed) if parsed.loader else _loader(parsed)
-        done = loader.prepare()
+        done = loader.prepare(parsed.ray)
     finally:
         caching.log.setLevel(level)
     rank, world_size = loader._cursor.feed.ranks
@@ -50,7 +51,7 @@ def main(arguments: Sequence[str]) -> int:
 
 def _own_loader(parsed: Any) -> Resumable:
     if parsed.dataset or parsed.config or parsed.buckets != "false" or flags.given_settings(parsed):
-        raise SettingError("--loader brings all of its own settings, so it takes no other flag but --json")
+        raise SettingError("--loader brings all of its own settings, so it takes no other flag but --json and --ray")
     loader = import_function("--loader", parsed.loader)()
     if not isinstance(loader, Resumable):
         raise SettingError(f"--loader {parsed.loader} must return a Loader, not {type(loader).__name__}")
@@ -67,12 +68,12 @@ def _loader(parsed: Any) -> Any:
         raise SettingError("prepare needs --cache DIR")
     if settings["generated_data"] or settings["synthetic_data"]:
         raise SettingError("generated and synthetic data have no files, so there is nothing to prepare")
-    folder = settings["input_folder"] or str(demo_folder())
+    source = Source(settings["input_folder"] or demo_folder(), layout=settings["layout"], shards=Shards(ray=parsed.ray))
     if not flags.boolean("--buckets", parsed.buckets):
-        plain = {"input_folder": folder, "device": "cpu", "batch_size": 1, "truncate_captions": True}
+        plain = {"input_folder": source, "layout": None, "device": "cpu", "batch_size": 1, "truncate_captions": True}
         return get_data({**settings, **plain}, None, settings["image_size"])
     return Loader(
-        Source(folder, layout=settings["layout"]),
+        source,
         1,
         image_size=settings["image_size"],
         buckets=True,

@@ -22,6 +22,7 @@ from loaders.engine.files import FileProducer
 from loaders.engine.generated import RandomProducer, RandomText
 from loaders.engine.pictures import Pictures
 from loaders.engine.producer import Producer
+from loaders.engine.read_ahead import locality_of
 from loaders.errors import DamagedContent, SettingError
 from loaders.images.crop import Crop, Size
 from loaders.images.format import PixelFormat
@@ -145,9 +146,10 @@ class TextImageDataset(torch.utils.data.Dataset):
             return RandomProducer(self._source, self._size, pixels, {"": RandomText(text.length, text.vocab_size or 0)})
         replaced = self.image_transform != self._crop_and_resize
         crop, transform = (Crop(), self.image_transform) if replaced else (self._crop, None)
+        catalog = Catalog([self._source])
         return FileProducer(
-            Catalog([self._source]),
-            Arrangement.plain(len(self), self._size),
+            catalog,
+            Arrangement.plain(len(self), self._size, locality_of(catalog)),
             Pictures({"image": pixels}, crop, transform),
             [Captions(truncate=self.truncate_captions).for_index(self._source)],
             {"": text},

@@ -16,8 +16,8 @@ from PIL import Image
 from loaders.checks import number, whole_number
 from loaders.compat.everydream_geometry import EveryDreamCrop, get_aspect_buckets
 from loaders.compat.items import SIGNED_FLOATS, checked_index, load_item, seed_of
+from loaders.cpus import default_workers
 from loaders.engine.batch import Batch
-from loaders.engine.cpus import default_workers
 from loaders.engine.files import FileProducer
 from loaders.engine.pictures import Pictures
 from loaders.engine.survey import survey_images
@@ -159,7 +159,7 @@ def _bucketed(folder: str | os.PathLike[str], resolution: int, repeats: Fraction
     shapes = [Size(height, width) for width, height in get_aspect_buckets(resolution)]
     index = Source(folder, layout="everydream").open(Captions())
     assert index.repeats is not None
-    rows, sizes, skipped = survey_images(index, index.usable(), default_workers())
+    rows, sizes, skipped, _ = survey_images(index, index.usable(), default_workers())
     if not len(rows):
         raise DatasetError(f"no image in {index.root} can be used. {skipped[0].path}: {skipped[0].reason}")
     warn_of_skipped(index.root, len(rows), skipped)

@@ -9,7 +9,7 @@ from typing import Mapping, Sequence
 import torch
 
 from loaders.compat.items import checked_index
-from loaders.engine.cpus import default_workers
+from loaders.cpus import default_workers
 from loaders.engine.latents import LatentStore
 from loaders.engine.survey import survey_latents
 from loaders.errors import DamagedContent, DatasetError, SettingError
@@ -91,7 +91,7 @@ class LatentDataset(torch.utils.data.Dataset):
 
 
 def _check_headers(index: Index) -> None:
-    _, headers, skipped = survey_latents(index, index.usable(), default_workers())
+    _, headers, skipped, _ = survey_latents(index, index.usable(), default_workers())
     _refuse([f"{index.locate(path)}: {reason}" for path, reason in skipped])
     for paths, column in zip(index.files.values(), zip(*headers)):
         for row, (_, *shape) in enumerate(column):

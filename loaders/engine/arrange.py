@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import os
 from fractions import Fraction
 from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
 from loaders.checks import non_defaults
+from loaders.engine.read_ahead import locality_of
 from loaders.engine.survey import Survey, survey_images, survey_latents
 from loaders.errors import DatasetError, SettingError
 from loaders.images.crop import Size
@@ -66,7 +66,9 @@ class Arranger:
         if self._holds_latents and len(buckets) > 1 and not self.buckets:
             examples = " and ".join(self._describe_latent(bucket) for bucket in buckets[:2])
             raise DatasetError(f"the latents differ in shape, such as {examples}; buckets=True batches them by shape")
-        arrangement = Arrangement(tuple(buckets), pack_list, self._settings())
+        arrangement = Arrangement(
+            tuple(buckets), pack_list, self._settings(), None if pack_list else locality_of(self.catalog)
+        )
         if arrangement.size > max(_MOST_REPEATED, 100 * self.catalog.starts[-1]):
             raise DatasetError(f"with these repeats an epoch would hold {arrangement.size:,} samples; lower them")
         return arrangement
@@ -91,7 +93,11 @@ class Arranger:
             if not len(rows) and len(self.sources) == 1:
                 raise DatasetError(f"none of the {count} samples in {self._name(source)} falls in {self.split}")
         survey = self._survey(index, rows)
-        places, shape_numbers = self._assign(survey.shapes, len(survey.rows))
+        places, shape_numbers = (
+            self._assign(survey.shapes, len(survey.rows))
+            if survey.numbers is None
+            else self._assign_distinct(survey.shapes, survey.numbers)
+        )
         small = [Skipped(index.keys[row], _TOO_SMALL) for row in np.delete(survey.rows, places).tolist()]
         if len(rows):
             self._report(source, len(survey.rows) - len(small), survey.skipped + small)
@@ -112,6 +118,17 @@ class Arranger:
         places, sizes = self.buckets.assign(np.array(found, np.int64).reshape(-1, 2), area)
         return _Placed(places, self._numbered([Size(*size) for size in sizes.tolist()]))
 
+    def _assign_distinct(self, shapes: list[Any], numbers: np.ndarray) -> _Placed:
+        """The same, with the work done once for each distinct shape."""
+        chosen, assigned = self._assign(shapes, len(shapes))
+        passes, parts = np.flatnonzero(np.diff(chosen) <= 0) + 1, []  # one for each resolution
+        for own, theirs in zip(np.split(chosen, passes), np.split(assigned, passes)):
+            table = np.full(len(shapes), -1, np.int32)
+            table[own] = theirs
+            places = np.flatnonzero(table[numbers] >= 0)
+            parts.append((places, table[numbers[places]]))
+        return _Placed(*map(np.concatenate, zip(*parts)))
+
     def _numbered(self, shapes: list[Any]) -> np.ndarray:
         return np.array([self._shape_numbers.setdefault(shape, len(self._shape_numbers)) for shape in shapes], np.int64)
 
@@ -122,10 +139,11 @@ class Arranger:
         groups, totals = [], []
         own_repeats: list[list[Fraction]] = []
         for source, (index, part) in enumerate(zip(self.catalog.indexes, placed)):
-            factors = np.ones(len(part.units))
+            numbers: np.ndarray = np.zeros(len(part.units), np.int32)
+            values, sizes = np.ones(1), np.array([len(part.units)])
             if per_sample and index.repeats is not None:
                 factors = index.repeats[part.units - self.catalog.starts[source]]
-            values, numbers, sizes = np.unique(factors, return_inverse=True, return_counts=True)
+                values, numbers, sizes = np.unique(factors, return_inverse=True, return_counts=True)
             groups.append(numbers + sum(map(len, own_repeats)))
             own_repeats.append([Fraction(str(value)) for value in values.tolist()])
             totals.append(sum(factor * size for factor, size in zip(own_repeats[-1], sizes.tolist())))
@@ -139,7 +157,7 @@ class Arranger:
                 log.warning("no sample of %s falls in %s", self._name(source), self.split)
         units, shape_numbers = (np.concatenate(column) for column in zip(*placed))
         shapes = sorted(self._shape_numbers)  # so that buckets' order does not depend on which file came first
-        ranks = np.argsort([self._shape_numbers[shape] for shape in shapes])
+        ranks = np.argsort([self._shape_numbers[shape] for shape in shapes]).astype(np.int32)
         return sort_into_buckets(units, ranks[shape_numbers], shapes, np.concatenate(groups), repeats)
 
     def _listed(self, batches: Any) -> tuple[Sequence[Bucket], PackList]:
@@ -153,7 +171,7 @@ class Arranger:
         listed = read_pack_list(batches, index)
         wanted = np.intersect1d(index.usable(), [sample for pack in listed for sample in pack])
         survey = self._survey(index, wanted)
-        shapes = dict(zip(survey.rows.tolist(), survey.shapes or [self.size] * len(survey.rows)))
+        shapes = dict(zip(survey.rows.tolist(), survey.each_shape() or [self.size] * len(survey.rows)))
         packs = list(filter(None, ([sample for sample in pack if sample in shapes] for pack in listed)))
         placed = self._assign([self._pack_shape(index, pack, shapes) for pack in packs], len(packs))
         used = [sample for pack in placed.units.tolist() for sample in packs[pack]]
@@ -207,4 +225,4 @@ class Arranger:
         return f"{index.key_path(row)}, {' with '.join(shapes)},"
 
     def _name(self, source: int) -> str:
-        return os.fspath(self.sources[source].path)
+        return self.sources[source].name

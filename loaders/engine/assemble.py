@@ -116,8 +116,8 @@ def _check_entries(sources: list[Source], kinds: list[dict[str, str]]) -> None:
     for source, own_kinds in zip(sources, kinds):
         if list(own_kinds.items()) != list(kinds[0].items()):
             raise SettingError(
-                f"mixed sources must give the same entries, but {sources[0].path} gives {kinds[0]} "
-                f"and {source.path} gives {own_kinds}"
+                f"mixed sources must give the same entries, but {sources[0].name} gives {kinds[0]} "
+                f"and {source.name} gives {own_kinds}"
             )
     for name in kinds[0]:
         if name in RESERVED_NAMES:

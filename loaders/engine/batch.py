@@ -31,6 +31,7 @@ RESERVED_NAMES = (
 
 _NUMPY_TYPES = {torch.uint8: np.uint8, torch.float32: np.float32, torch.int64: np.int64, torch.bool: np.bool_}
 _SPARE_BUFFERS = 4
+_CACHE_LINE = 64
 _RECYCLED_BYTES = range(1 << 16, 1 << 30)
 
 
@@ -120,9 +121,15 @@ class RecyclingAllocator:
         # Buckets of about one size share their buffers. Pages that are never touched cost nothing.
         capacity = 1 << (nbytes - 1).bit_length() if nbytes in _RECYCLED_BYTES else nbytes
         spare = self._spare.setdefault(capacity, deque(maxlen=_SPARE_BUFFERS))
-        memory = spare.pop() if spare else np.empty(capacity, np.uint8)
+        memory = spare.pop() if spare else _aligned(capacity)
         lease = np.frombuffer(memory.data, np.uint8, nbytes)  # torch holds this for as long as the storage lives
         weakref.finalize(lease, spare.append, memory).atexit = False
         if dtype in _NUMPY_TYPES:
             return torch.from_numpy(lease.view(_NUMPY_TYPES[dtype]).reshape(shape))
         return torch.from_numpy(lease).view(dtype).view(tuple(shape))
+
+
+def _aligned(nbytes: int) -> np.ndarray:
+    """At malloc's offset of 16 bytes, copying from a page is six times slower on some AMD processors."""
+    memory = np.empty(nbytes + _CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % _CACHE_LINE :][:nbytes]

@@ -10,7 +10,7 @@ from typing import Any, Iterable, Iterator, Sequence, TypeVar
 
 import numpy as np
 
-from loaders.cache.keys import content_key, status_key
+from loaders.cache.keys import content_key, status_key, text_key
 from loaders.cache.records import Record
 from loaders.cache.shelf import Item, Shelf
 from loaders.engine.batch import Batch, Entry, EntryName
@@ -21,6 +21,7 @@ from loaders.images.crop import Size
 from loaders.images.format import to_planes
 from loaders.images.framing import Framing, fixed_conditioning
 from loaders.plan.steps import Slots
+from loaders.sources.index import Catalog
 from loaders.turns import end_turn
 
 Self = TypeVar("Self", bound="CachedContent")
@@ -68,6 +69,13 @@ class CachedContent(Content):
     def stand_ins(self, shape: Any, shapes: Sequence[Any]) -> Iterable[int]:
         return self.pictures.stand_ins(shape, shapes)
 
+    def lacking(self, catalog: Catalog, slots: Slots, shape: Any) -> np.ndarray:
+        """The samples that will have to be read, as far as that can be told without looking at files."""
+        rows = self.rows_type(self, Size(*shape), self.pictures.draws(slots), Batch({}))
+        picks = [Pick(row, *catalog.find(sample)[1:]) for row, sample in enumerate(slots.samples.tolist())]
+        records = self.shelf.records.find([rows.indexed_key(pick) for pick in picks])
+        return slots.samples[[record is None for record in records]]
+
     def writer(self, slots: Slots, shape: Any, batch: Batch) -> WriteRows:
         return self.rows_type(self, Size(*shape), self.pictures.draws(slots), batch)
 
@@ -93,6 +101,11 @@ class CachedRows(abc.ABC):
         """What else tells this entry from others of the same files."""
         turns = pick.of.orientations
         return f"{self._shape} turned {turns[pick.place]}" if pick.place in turns else self._shape
+
+    def indexed_key(self, pick: Pick) -> bytes | None:
+        """A shortcut to the entry, where the index knows the pictures' content."""
+        version = pick.of.version(pick.place)
+        return None if version is None else text_key(f"indexed\0{self.variant(pick)}\0{version}")
 
     def framing(self, row: int) -> Framing:
         return Framing(self.pictures.crop, self.size, self.draws[row], self.pictures.enlarge)
@@ -120,7 +133,10 @@ class CachedRows(abc.ABC):
 
     def __call__(self, picks: Sequence[Pick], stats: Stats) -> Failures:
         start = perf_counter()
-        shortcuts = {pick.row: status_key(pick.of.paths(pick.place).values(), self.variant(pick)) for pick in picks}
+        shortcuts = {
+            pick.row: self.indexed_key(pick) or status_key(pick.of.paths(pick.place).values(), self.variant(pick))
+            for pick in picks
+        }
         records = self.shelf.records.find(list(shortcuts.values()))
         served = serve_runs(self.serve, dict(zip(shortcuts, records)))
         stats.cached += len(served)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import json
 import logging
@@ -22,9 +21,9 @@ from loaders.engine.content import Content
 from loaders.engine.embeddings import Embeddings
 from loaders.engine.pictures import Pictures
 from loaders.engine.remembered import MOST_SAMPLES, Remembered
-from loaders.errors import CacheError, DamagedContent, SettingError
+from loaders.engine.survey import survey_images
+from loaders.errors import CacheError, SettingError
 from loaders.images.crop import Size
-from loaders.images.header import read_size
 
 if TYPE_CHECKING:
     from loaders.engine.files import FileProducer
@@ -128,9 +127,10 @@ def _picture_bytes(producer: FileProducer) -> int:
 
 
 def _sizes(producer: FileProducer, samples: np.ndarray, buckets: int) -> Iterator[Size | None]:
-    for _, index, row in map(producer.catalog.find, _some(samples, max(4, _SAMPLES_TO_ESTIMATE // buckets))):
-        with contextlib.suppress(DamagedContent):
-            yield read_size(index.key_path(row))
+    found = list(map(producer.catalog.find, _some(samples, max(4, _SAMPLES_TO_ESTIMATE // buckets))))
+    for number, index in enumerate(producer.catalog.indexes):
+        rows = np.array([row for source, _, row in found if source == number], np.int64)
+        yield from (Size(*shape) for shape in survey_images(index, rows, 0).each_shape())
 
 
 def _embedding_bytes(producer: FileProducer) -> int:

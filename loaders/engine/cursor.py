@@ -95,9 +95,12 @@ class Resumable:
     def stats(self) -> Stats:
         return self._cursor.stats
 
-    def prepare(self) -> Prepared:
-        """Fills the cache now instead of during the first epoch. Call it on every rank: they share the work."""
-        return prepare(self._cursor.feed)
+    def prepare(self, ray: str | None = None) -> Prepared:
+        """Fills the cache now instead of during the first epoch. Call it on every rank: they share the work.
+
+        `ray` is the address of a Ray cluster to do it on, or "auto".
+        """
+        return prepare(self._cursor.feed, ray)
 
     def set_epoch(self, epoch: int) -> None:
         """Moves forward to the top of `epoch`. It never moves back, so it cannot undo a restore."""

@@ -14,6 +14,8 @@ from loaders.engine.ranks import Ranks, launcher_ranks
 from loaders.engine.threads import fill_batches
 from loaders.plan.steps import Plan, Position, Slots
 
+_SAMPLES_AHEAD = 1024
+
 
 @dataclass(frozen=True)
 class Feed:
@@ -59,6 +61,7 @@ class Feed:
             **self.producer.fingerprint(),
             **arrangement.settings,
             "arrangement": f"{arrangement.size} in {len(arrangement.buckets)} buckets, {arrangement.digest}",
+            "window": arrangement.locality and arrangement.locality.description,
             "global batch": self.plan.global_batch,
             "shuffle": self.shuffle,
             "drop_last": self.drop_last,
@@ -72,9 +75,13 @@ class Feed:
     def fill(self, groups: Iterable[Slots], allocate: Allocate | None = None) -> Generator[Batch, None, None]:
         self.producer.begin()
         allocate = allocate or self._allocator
+        locality, ranks = self.producer.arrangement.locality, self.ranks.world_size
+        groups = self.producer.read_ahead(
+            groups, locality.stage_samples(self.batch_size * ranks) // ranks if locality else _SAMPLES_AHEAD
+        )
         if self.processes and self.workers:
             batches = self._worker_processes.fill(groups, allocate)
         else:
             batches = fill_batches(self.producer, groups, self.workers, allocate)
-        with contextlib.closing(batches):
+        with contextlib.closing(groups), contextlib.closing(batches):
             yield from map(self.producer.review, batches)

@@ -12,13 +12,13 @@ from loaders.checks import non_defaults
 from loaders.engine.batch import Batch, Entry, EntryName
 from loaders.engine.budget import DamageLedger, ErrorBudget
 from loaders.engine.caching import Caching
+from loaders.engine.catalog_producer import CatalogProducer
 from loaders.engine.content import Content
 from loaders.engine.embeddings import Embeddings
 from loaders.engine.filler import BatchFiller
 from loaders.engine.producer import FillRows, Producer, caption_entries
 from loaders.engine.remembered import Remembered
 from loaders.errors import DamagedContent
-from loaders.images.format import PixelFormat
 from loaders.plan.arrangement import Arrangement
 from loaders.plan.randomness import substitutes
 from loaders.plan.steps import Slots
@@ -32,7 +32,7 @@ MAX_SUBSTITUTES = 200
 
 
 @dataclasses.dataclass
-class FileProducer(Producer):
+class FileProducer(CatalogProducer):
     catalog: Catalog
     arrangement: Arrangement
     content: Content
@@ -49,10 +49,6 @@ class FileProducer(Producer):
         self._ledger = DamageLedger(self.budget)
         self.damaged: dict[str, str] = {}
         self._caption_reader = CaptionReader()
-
-    @property
-    def pixel_formats(self) -> Mapping[str, PixelFormat]:
-        return self.content.formats
 
     def entries(self, bucket: int) -> dict[EntryName, Entry]:
         return {
@@ -96,10 +92,6 @@ class FileProducer(Producer):
 
     def share_out(self) -> None:
         self.remembered = None
-
-    def describe(self, sample: int) -> str:
-        _, index, row = self.catalog.find(sample)
-        return index.key_path(row)
 
     def review(self, batch: Batch) -> Batch:
         problems = {label: problem for _, met in sorted(batch.damage.items()) for label, problem in met.items()}

@@ -17,7 +17,7 @@ from loaders.engine.stats import Stats
 from loaders.engine.survey import lost_orientation
 from loaders.errors import DamagedContent
 from loaders.images.crop import Crop, Size, whole_picture
-from loaders.images.decode import MAX_IMAGE_BYTES, Decode, start_decoding
+from loaders.images.decode import Decode, start_decoding
 from loaders.images.decoding import Decoding
 from loaders.images.format import PixelFormat
 from loaders.images.framing import Framing
@@ -27,7 +27,6 @@ from loaders.images.transform import Transform, apply_transform, fit_transformed
 from loaders.plan.buckets import misfit
 from loaders.plan.randomness import Purpose, mix, uniform
 from loaders.plan.steps import Slots
-from loaders.storage.files import read_file
 
 log = logging.getLogger("loaders")
 
@@ -107,7 +106,7 @@ class Pictures(Content):
             paths, files = pick.of.paths(pick.place), []
             try:
                 for name in self.formats:
-                    files.append(File(name, paths[name], read_file(paths[name], MAX_IMAGE_BYTES)))
+                    files.append(File(name, paths[name], pick.of.read(pick.place, name, paths[name])))
                 read.append((pick, files))
             except DamagedContent as damage:
                 failures[pick.row] = DamagedContent(f"{paths[name]}: {damage}")

@@ -5,27 +5,34 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-from typing import Any, Iterator, Mapping, NamedTuple
+import os
+import tempfile
+from typing import Any, Iterator, NamedTuple
 
 import numpy as np
 import torch.distributed
 from tqdm import tqdm
 
-from loaders.cache.keys import text_key
+from loaders.cache.encoder import Encoder
+from loaders.cache.results import Results
 from loaders.engine.batch import Batch, Entry, EntryName
 from loaders.engine.cached import CachedContent
 from loaders.engine.cached_latents import CachedLatents
+from loaders.engine.catalog_producer import CatalogProducer
 from loaders.engine.content import Pick
+from loaders.engine.embeddings import Embeddings
 from loaders.engine.feed import Feed
 from loaders.engine.files import FileProducer
 from loaders.engine.filler import failure_of
 from loaders.engine.producer import FillRows, Producer
+from loaders.engine.ranks import Ranks
 from loaders.engine.stats import Stats
 from loaders.errors import DamagedContent, SettingError
-from loaders.images.format import PixelFormat
 from loaders.plan.steps import Slots
+from loaders.spread import spread_on_ray
 
 _PIXEL_ROWS = 32
+_TASK_SAMPLES, _MOST_TASKS = 64, 1024  # on Ray
 
 
 class Prepared(NamedTuple):
@@ -45,22 +52,73 @@ class _Tally:
     left_out: int = 0
     damaged: dict[str, str] = dataclasses.field(default_factory=dict)
 
+    def result(self) -> Prepared:
+        return Prepared(self.made, self.reused, self.left_out, self.damaged)
 
-def prepare(feed: Feed) -> Prepared:
+
+def prepare(feed: Feed, ray: str | None) -> Prepared:
     producer = feed.producer
     if not isinstance(producer, FileProducer) or producer.caching is None:
         raise SettingError("prepare() fills a cache, and this loader has none; pass cache=")
     producer.begin()
     with tqdm(desc="preparing", unit=" entries", total=0, leave=False, disable=feed.ranks.rank > 0 or None) as progress:
         tally = _Tally(progress)
-        if isinstance(producer.content, CachedContent):
-            for content in _variants(producer.content):
-                _prepare_pictures(feed, _EntryProducer(producer, content), tally)
-        if producer.embeddings is not None:
-            _prepare_captions(feed, producer, tally)
+        if ray is None:
+            _prepare_share(feed, producer, tally)
+        else:
+            _prepare_on_ray(feed, producer, producer.caching.folder.path, ray, tally)
     if feed.fixed_ranks is None and torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.barrier()
-    return Prepared(tally.made, tally.reused, tally.left_out, tally.damaged)
+    return tally.result()
+
+
+def _prepare_share(feed: Feed, producer: FileProducer, tally: _Tally) -> None:
+    if isinstance(producer.content, CachedContent):
+        for content in _variants(producer.content):
+            _prepare_pictures(feed, _EntryProducer(producer, content), tally)
+    if producer.embeddings is not None:
+        _prepare_captions(feed, producer, tally)
+
+
+def _prepare_on_ray(feed: Feed, producer: FileProducer, folder: str, address: str, tally: _Tally) -> None:
+    """This rank's share is cut again, and each task takes a piece as if it were a rank."""
+    pieces, (rank, world_size) = min(_MOST_TASKS, -(-producer.arrangement.size // _TASK_SAMPLES)), feed.ranks
+    shares = [Ranks(rank * pieces + piece, world_size * pieces) for piece in range(pieces)]
+    gpus = int(any(results.device != "cpu" for results in _results_of(producer)))
+    tally.progress.total, tally.progress.unit = pieces, " tasks"
+    with tempfile.NamedTemporaryFile(dir=folder, prefix="shared-") as proof:
+        shared = feed, [results.encoder for results in _results_of(producer)], proof.name
+        for done in spread_on_ray(_prepare_piece, shared, shares, address, gpus):
+            tally.made, tally.reused = tally.made + done.made, tally.reused + done.reused
+            tally.left_out += done.left_out
+            tally.damaged.update(done.damaged)
+            tally.progress.update()
+
+
+def _prepare_piece(shared: tuple[Feed, list[Encoder], str], share: Ranks) -> Prepared:
+    feed, encoders, proof = shared
+    if not os.path.exists(proof):
+        raise SettingError(f"every Ray node must mount the cache folder, {os.path.dirname(proof)}")
+    assert isinstance(feed.producer, FileProducer)
+    for results, encoder in zip(_results_of(feed.producer), encoders):
+        results.encoder = encoder
+    feed.producer.begin()
+    tally = _Tally(tqdm(total=0, disable=True))
+    _prepare_share(dataclasses.replace(feed, workers=0, fixed_ranks=share), feed.producer, tally)
+    return tally.result()
+
+
+def _results_of(producer: FileProducer) -> list[Results]:
+    return [
+        each.results
+        for each in (producer.content, producer.embeddings)
+        if isinstance(each, (CachedLatents, Embeddings))
+    ]
+
+
+def _share(count: int, ranks: Ranks) -> slice:
+    """Unbroken, so that a rank reads few shards."""
+    return slice(count * ranks.rank // ranks.world_size, count * (ranks.rank + 1) // ranks.world_size)
 
 
 def _variants(content: CachedContent) -> Iterator[CachedContent]:
@@ -73,13 +131,14 @@ def _variants(content: CachedContent) -> Iterator[CachedContent]:
 
 
 def _prepare_pictures(feed: Feed, producer: _EntryProducer, tally: _Tally) -> None:
-    (rank, world_size), buckets = feed.ranks, feed.producer.arrangement.buckets
+    buckets = feed.producer.arrangement.buckets
     encodes = isinstance(producer.content, CachedLatents)
     steps = []
     for number, bucket in enumerate(buckets):
         rows = feed.batch_size * bucket.pack_rows if encodes else _PIXEL_ROWS
         steps += [(number, bucket.samples[start : start + rows]) for start in range(0, len(bucket.samples), rows)]
-    steps = steps[rank::world_size]  # whole batches, so an encoder sees the same ones at any world size
+    steps.sort(key=lambda step: step[1][0])
+    steps = steps[_share(len(steps), feed.ranks)]  # whole batches, so an encoder sees the same ones at any world size
     left = sum(len(samples) for _, samples in steps)
     tally.progress.total += left
     groups = (Slots(each, np.zeros(len(each), np.uint64), np.ones(len(each), bool), number) for number, each in steps)
@@ -97,32 +156,23 @@ def _prepare_pictures(feed: Feed, producer: _EntryProducer, tally: _Tally) -> No
 
 
 def _prepare_captions(feed: Feed, producer: FileProducer, tally: _Tally) -> None:
-    """Each caption belongs to one rank, however many samples have it."""
     assert producer.embeddings is not None
-    rank, world_size = feed.ranks
-    every = itertools.chain.from_iterable(map(producer.possible_captions, map(int, producer.arrangement.samples())))
-    keyed = ((text_key(caption), caption) for caption in itertools.chain([""], every))
-    captions = list({caption: None for key, caption in keyed if int.from_bytes(key[:4], "little") % world_size == rank})
-    tally.progress.total += len(captions)
-    for start in range(0, len(captions), feed.batch_size):
-        part = captions[start : start + feed.batch_size]
-        made, refused = producer.embeddings.prepare(part)
+    samples = producer.arrangement.samples()
+    every = map(producer.possible_captions, map(int, samples[_share(len(samples), feed.ranks)]))
+    captions, is_full = itertools.chain([""] * (feed.ranks.rank == 0), itertools.chain.from_iterable(every)), False
+    while part := list(dict.fromkeys(itertools.islice(captions, feed.batch_size))):
+        made, refused = (0, len(part)) if is_full else producer.embeddings.prepare(part)
         tally.made, tally.reused = tally.made + made, tally.reused + len(part) - made - refused
+        tally.left_out, is_full = tally.left_out + refused, refused > 0
+        tally.progress.total += len(part)
         tally.progress.update(len(part))
-        if refused:
-            tally.left_out += refused + len(captions) - start - len(part)
-            break
 
 
-class _EntryProducer(Producer):
+class _EntryProducer(CatalogProducer):
     """Each slot's own pictures, with no caption and no substitute."""
 
     def __init__(self, producer: FileProducer, content: CachedContent) -> None:
         self.catalog, self.arrangement, self.content = producer.catalog, producer.arrangement, content
-
-    @property
-    def pixel_formats(self) -> Mapping[str, PixelFormat]:
-        return self.content.formats
 
     def entries(self, bucket: int) -> dict[EntryName, Entry]:
         return self.content.entries(self.arrangement.buckets[bucket].shape, False)

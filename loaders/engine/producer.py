@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from typing import Any, Callable, Mapping
+from typing import Any, Callable, Generator, Iterable, Mapping
 
 import torch
 
@@ -50,6 +50,17 @@ class Producer(abc.ABC):
 
     def complete(self, batch: Batch, bucket: int) -> None:
         """On the caller's thread, once the workers have filled a batch."""
+        return
+
+    def read_ahead(self, groups: Iterable[Slots], samples_ahead: int) -> Generator[Slots, None, None]:
+        """The same groups. Slow storage is asked for them before they are passed on."""
+        yield from groups
+
+    def fetched(self, slots: Slots) -> Any:
+        """What has been read ahead of these, for a worker process's `take_fetched`."""
+        return None
+
+    def take_fetched(self, fetched: Any) -> None:
         return
 
     def share_out(self) -> None:

@@ -52,10 +52,10 @@ class Remembered:
         paths, statuses, _, _ = zip(*found)
         try:
             now = list(map(status_of, map(os.stat, itertools.chain.from_iterable(paths))))
+            if now == list(itertools.chain.from_iterable(statuses)):
+                return found
         except OSError:
-            now = []
-        if now == list(itertools.chain.from_iterable(statuses)):
-            return found
+            pass
         self.forget(bucket, samples)
         return None
 
@@ -67,11 +67,15 @@ class Remembered:
         source, index, place = producer.catalog.find(sample)
         if self._characters > _MOST_CHARACTERS or place in index.unusable:
             return None
-        pictures = list(index.paths(place).values())
-        paths = (*pictures, *map(index.locate, filter(None, [index.captions[place]])))
-        status = settled_status(paths)  # before the captions are read, so that an edit in between shows
-        key = status and key_of_status(pictures, status, cached.variant(Pick(0, index, place)))
-        (record,) = cached.shelf.records.find([key or None])
+        pick = Pick(0, index, place)
+        key, paths = cached.indexed_key(pick), []
+        status: tuple[Status, ...] | None = ()
+        if key is None:
+            pictures = list(index.paths(place).values())
+            paths = [*pictures, *map(index.locate, filter(None, [index.captions[place]]))]
+            status = settled_status(paths)  # before the captions are read, so that an edit in between shows
+            key = key_of_status(pictures, status, cached.variant(pick)) if status else None
+        (record,) = cached.shelf.records.find([key])
         if status is None or record is None:
             return None
         try:
@@ -81,5 +85,5 @@ class Remembered:
         except Exception:  # the usual path meets it too, and reports it
             return None
         self._characters += sum(map(len, captions))
-        self._known[bucket, sample] = known = Known(paths, status, record, texts)
+        self._known[bucket, sample] = known = Known(tuple(paths), status, record, texts)
         return known

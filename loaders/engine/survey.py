@@ -15,6 +15,7 @@ from loaders.images.latent import read_latent_header
 from loaders.images.orientation import BY_EXIF_VALUE, UPRIGHT, Orientation
 from loaders.sources.index import Index, Skipped
 from loaders.sources.reasons import UNREADABLE_HEADER
+from loaders.sources.shards.index import ShardIndex
 from loaders.storage.headers import read_headers
 
 
@@ -22,10 +23,16 @@ class Survey(NamedTuple):
     rows: np.ndarray  # those whose headers could be read
     shapes: list[Any]
     skipped: list[Skipped]
+    numbers: np.ndarray | None = None  # if given, `shapes` are the distinct ones, and these say which each row has
+
+    def each_shape(self) -> list[Any]:
+        return self.shapes if self.numbers is None else list(map(self.shapes.__getitem__, self.numbers.tolist()))
 
 
 def survey_images(index: Index, rows: np.ndarray, workers: int, decoding: Decoding = Decoding()) -> Survey:
     """Shapes are the first image's upright (height, width)."""
+    if isinstance(index, ShardIndex):
+        return _survey_shards(index, rows, decoding)
     found = _survey(index, rows, {next(iter(index.files)): ("image", read_size)}, workers)
     kept, sizes, skipped = [], [], found.skipped
     for row, (size,) in zip(found.rows.tolist(), found.shapes):
@@ -40,9 +47,26 @@ def survey_images(index: Index, rows: np.ndarray, workers: int, decoding: Decodi
     return Survey(np.array(kept, np.int64), sizes, skipped)
 
 
+def _survey_shards(index: ShardIndex, rows: np.ndarray, decoding: Decoding) -> Survey:
+    sizes, numbers = index.sizes()
+    numbers, faults = numbers[rows], {}
+    for number, size in enumerate(sizes):
+        try:
+            decoding.check_size(Size(*size))
+        except DamagedContent as damage:
+            faults[number], sizes[number] = f"{UNREADABLE_HEADER}: {damage}", (1, 1)
+    if not faults:
+        return Survey(rows, sizes, [], numbers)
+    bad = np.isin(numbers, list(faults))
+    skipped = [
+        Skipped(index.keys[row], faults[number]) for row, number in zip(rows[bad].tolist(), numbers[bad].tolist())
+    ]
+    return Survey(rows[~bad], sizes, skipped, numbers[~bad])
+
+
 def lost_orientation(index: Index, row: int) -> Orientation | None:
     """What the dataset's records say of an image that has no orientation of its own."""
-    if row in index.orientations and read_header(index.key_path(row))[1] == UPRIGHT:
+    if row in index.orientations and (isinstance(index, ShardIndex) or read_header(index.key_path(row))[1] == UPRIGHT):
         return BY_EXIF_VALUE[index.orientations[row]]
     return None
 

@@ -51,7 +51,7 @@ class Worker:
             lane.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _ONE_SECOND)
         _loader_ends.update(ours)
         self.free_lanes: list[socket.socket] = list(ours)
-        self._broken = False
+        self._producer, self._broken = producer, False
         self._process = multiprocessing.Process(target=_work, args=(producer, theirs), name="loaders", daemon=True)
         try:
             self._process.start()
@@ -61,7 +61,8 @@ class Worker:
         weakref.finalize(self, _stop, self._process, ours, os.getpid())
 
     def fill(self, lane: socket.socket, slots: Slots, batch: Batch, rows: range) -> Stats:
-        request = pickle.dumps(slots[rows.start : rows.stop])
+        own = slots[rows.start : rows.stop]
+        request = pickle.dumps((own, self._producer.fetched(own)))
         try:
             lane.sendall(_LENGTH.pack(len(request)) + request, getattr(socket, "MSG_NOSIGNAL", 0))
             reply = _receive(lane, _buffers(batch, rows), self._process.is_alive)
@@ -144,7 +145,8 @@ def _serve(producer: Producer, lanes: Sequence[socket.socket]) -> None:
         while True:
             for number, _ in ready.poll():
                 lane = by_number[number]
-                slots = pickle.loads(_receive(lane, []))
+                slots, fetched = pickle.loads(_receive(lane, []))
+                producer.take_fetched(fetched)
                 batch, rows = producer.empty_batch(slots, allocate), range(len(slots))
                 try:
                     batch.stats = producer.filler(slots, batch)(rows)

@@ -15,7 +15,6 @@ from loaders.images.crop import Box, Size
 from loaders.images.decoding import Decoding
 from loaders.images.orientation import UPRIGHT, Orientation
 
-MAX_IMAGE_BYTES = 1 << 30
 # Reduced decoding blurs and aliases a little. Leaving the resize at least this factor hides it (docs/performance.md).
 _RESIZE_MARGIN = 1.75
 # Below this, two of libjpeg's scales can give the same size, and it may pick the other one.

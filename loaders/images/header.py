@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+from typing import Callable
 
 from loaders.errors import DamagedContent
 from loaders.images import jpeg, pillow
 from loaders.images.crop import Size
-from loaders.images.decode import MAX_IMAGE_BYTES
 from loaders.images.orientation import PNG_END_BYTES, UPRIGHT, Orientation, png_end_orientation
-from loaders.storage.files import read_end, read_file, read_start
+from loaders.storage.files import MAX_IMAGE_BYTES, read_end, read_file, read_start
 
 _START_BYTES = (1 << 12, 1 << 17, 1 << 21)  # cameras put thumbnails and profiles before the size
 _PNG = b"\x89PNG"
@@ -23,7 +23,16 @@ def read_size(path: str) -> Size:
 
 
 def read_header(path: str) -> tuple[Size, Orientation]:
-    return _from_start(path) or _through_pillow(read_file(path, MAX_IMAGE_BYTES), path)
+    return _from_start(path) or _through_pillow(read_file(path, MAX_IMAGE_BYTES), lambda: read_end(path, PNG_END_BYTES))
+
+
+def header_of(data: bytes) -> tuple[Size, Orientation]:
+    """From a whole file in memory."""
+    if not data:
+        raise DamagedContent("the file is empty")
+    with contextlib.suppress(jpeg.UnusualJpeg):
+        return jpeg.read_header(data)[:2]
+    return _through_pillow(data, lambda: data[-PNG_END_BYTES:])
 
 
 def ends_as_it_should(path: str) -> bool:
@@ -32,10 +41,10 @@ def ends_as_it_should(path: str) -> bool:
     return end.endswith(b"\xff\xd9") or end == _PNG_END
 
 
-def _through_pillow(start: bytes, path: str) -> tuple[Size, Orientation]:
+def _through_pillow(start: bytes, end: Callable[[], bytes]) -> tuple[Size, Orientation]:
     size, orientation = pillow.read_header(start)
     if start.startswith(_PNG) and orientation == UPRIGHT:
-        orientation = png_end_orientation(read_end(path, PNG_END_BYTES))
+        orientation = png_end_orientation(end())
     return size, orientation
 
 
@@ -49,5 +58,5 @@ def _from_start(path: str) -> tuple[Size, Orientation] | None:
                 return jpeg.read_header(start)[:2]
             if not start.startswith(_SIZE_AT_START):
                 break
-            return _through_pillow(start, path)
+            return _through_pillow(start, lambda: read_end(path, PNG_END_BYTES))
     return None

@@ -10,6 +10,7 @@ from typing import Any, Iterator, Sequence
 
 import numpy as np
 
+from loaders.plan.locality import Locality
 from loaders.plan.shares import Share, count_extras
 
 
@@ -53,12 +54,15 @@ class Arrangement:
     buckets: tuple[Bucket, ...]
     packs: PackList | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # what led to it, for saved state to name
+    locality: Locality | None = None
 
     @classmethod
-    def plain(cls, size: int, shape: Any) -> Arrangement:
+    def plain(cls, size: int, shape: Any, locality: Locality | None = None) -> Arrangement:
         """Samples 0 to `size` - 1, once each, in one shape."""
         samples = np.arange(size)
-        return cls((Bucket(shape, samples, (Share(samples, Fraction(1)),)),), settings={"image_size": shape})
+        return cls(
+            (Bucket(shape, samples, (Share(samples, Fraction(1)),)),), settings={"image_size": shape}, locality=locality
+        )
 
     @property
     def size(self) -> int:
@@ -66,7 +70,7 @@ class Arrangement:
 
     def samples(self) -> np.ndarray:
         """Each one once."""
-        return np.unique(np.concatenate([bucket.samples for bucket in self.buckets]))
+        return np.flatnonzero(np.bincount(np.concatenate([bucket.samples for bucket in self.buckets])))
 
     @cached_property
     def digest(self) -> str:
@@ -74,7 +78,7 @@ class Arrangement:
         for bucket in self.buckets:
             for share in bucket.shares:
                 digest.update(f"{list(bucket.shape)} {bucket.pack_rows} {share.repeats} {len(share.samples)}".encode())
-                digest.update(share.samples.astype("<i8").tobytes())
+                digest.update(np.ascontiguousarray(share.samples, "<i8").data)
         if self.packs:
             digest.update(np.concatenate((self.packs.starts, self.packs.samples)).astype("<i8").tobytes())
         return digest.hexdigest()[:12]
@@ -101,9 +105,13 @@ def sort_into_buckets(
     return tuple(Bucket(shape, members, tuple(shares), count) for (shape, members, shares), count in zip(found, extras))
 
 
-def equal_runs(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+def equal_runs(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:
     """Each label, ascending, with the places that hold it."""
-    order = np.argsort(labels, kind="stable")
+    if len(labels) and labels.min() == labels.max():
+        yield int(labels[0]), slice(None)
+        return
+    narrow = len(labels) and labels.min() >= 0 and labels.max() < 1 << 16  # these sort in linear time
+    order = np.argsort(labels.astype(np.uint16) if narrow else labels, kind="stable")
     for places in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
         if len(places):
             yield int(labels[places[0]]), places

@@ -40,12 +40,12 @@ def count_extras(buckets: Sequence[Sequence[Share]]) -> list[int]:
 
 def epoch_samples(shares: Sequence[Share], extras: int, key: np.ndarray, epoch: int) -> np.ndarray:
     """All whole copies, then this epoch's extras. `key` must be the same in every epoch."""
-    parts = [np.tile(share.samples, share.copies) for share in shares]
+    parts = [share.samples if share.copies == 1 else np.tile(share.samples, share.copies) for share in shares]
     before, after = _deal(shares, extras * epoch), _deal(shares, extras * (epoch + 1))
     for number, (share, start, end) in enumerate(zip(shares, before, after)):
         if end > start:
             parts.append(share.samples[_turns(len(share.samples), start, end, mix(key, number))])
-    return np.concatenate(parts)
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 
 def _deal(shares: Sequence[Share], total: int) -> list[int]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Iterable, Iterator, NamedTuple
 
@@ -10,6 +10,7 @@ import numpy as np
 
 from loaders.errors import BatchTooLarge
 from loaders.plan.arrangement import Arrangement, Bucket, PackList
+from loaders.plan.locality import order_in_lanes
 from loaders.plan.randomness import Purpose, epoch_key, mix, permutation
 from loaders.plan.shares import epoch_samples
 
@@ -61,6 +62,7 @@ class Plan:
     shuffle: bool
     drop_last: bool
     fill_last: bool
+    _laid: dict[tuple[int, int, int], tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         if len(self) == 0:
@@ -124,6 +126,9 @@ class Plan:
         sequence = np.repeat(np.arange(len(self.arrangement.buckets)), self.steps_per_bucket)
         if len(self.arrangement.buckets) == 1:
             return sequence
+        if self.shuffle and self.arrangement.locality:
+            times = [self._in_lanes(number, at)[1][:steps] for number, steps in enumerate(self.steps_per_bucket)]
+            return sequence[np.argsort(np.concatenate(times), kind="stable")]
         if self.shuffle:
             return sequence[permutation(epoch_key(at.seed, at.epoch, Purpose.INTERLEAVE), len(sequence))]
         firsts = [
@@ -133,13 +138,31 @@ class Plan:
         return sequence[np.argsort(np.concatenate(firsts), kind="stable")]
 
     def _order(self, number: int, at: Position) -> np.ndarray:
-        bucket = self.arrangement.buckets[number]
-        extras_key = mix(epoch_key(at.seed, 0, Purpose.EXTRAS), number)
-        samples = epoch_samples(bucket.shares, bucket.extras, extras_key, at.epoch)
+        if self.shuffle and self.arrangement.locality:
+            return self._in_lanes(number, at)[0]
+        samples = self._samples(number, at)
         if not self.shuffle:
             return samples
         key = epoch_key(at.seed, at.epoch, Purpose.ORDER)
         return samples[permutation(key, len(samples), number * _PLACES_PER_BUCKET)]
+
+    def _samples(self, number: int, at: Position) -> np.ndarray:
+        bucket = self.arrangement.buckets[number]
+        return epoch_samples(bucket.shares, bucket.extras, mix(epoch_key(at.seed, 0, Purpose.EXTRAS), number), at.epoch)
+
+    def _in_lanes(self, number: int, at: Position) -> tuple[np.ndarray, np.ndarray]:
+        locality, key = self.arrangement.locality, (at.seed, at.epoch, number)
+        assert locality is not None
+        if key not in self._laid:
+            self._laid[key] = order_in_lanes(
+                self._samples(number, at),
+                locality,
+                epoch_key(at.seed, at.epoch, Purpose.ORDER),
+                self._step_size(self.arrangement.buckets[number]),
+                self.arrangement.size / locality.stage_samples(self.global_batch),
+                (number + 1) * _PLACES_PER_BUCKET,
+            )
+        return self._laid[key]
 
 
 def _unpack(slots: Slots, packs: PackList) -> Slots:

@@ -14,6 +14,8 @@ from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
+from loaders.storage.files import MAX_IMAGE_BYTES, read_file
+
 _FILE_NAMES = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
 
 
@@ -24,6 +26,18 @@ class PathColumn:
         self._bytes = os.fsencode("\0".join([*paths, ""]))
         ends = np.flatnonzero(np.frombuffer(self._bytes, np.uint8) == 0)
         self._starts = np.concatenate(([0], ends + 1))
+        self._digest: bytes | None = None
+
+    @classmethod
+    def of_buffer(cls, data: Any, starts: np.ndarray, digest: bytes) -> PathColumn:
+        """Over bytes that are packed already, such as a memory map's."""
+        column = cls(())
+        column._bytes, column._starts, column._digest = data, starts, digest
+        return column
+
+    @classmethod
+    def blank(cls, count: int) -> PathColumn:
+        return cls.of_buffer(b"", np.broadcast_to(np.int64(0), count + 1), b"")
 
     def __len__(self) -> int:
         return len(self._starts) - 1
@@ -36,7 +50,7 @@ class PathColumn:
         return (self[row] for row in range(len(self)))
 
     def digest(self) -> bytes:
-        return hashlib.sha256(self._bytes).digest()
+        return hashlib.sha256(self._bytes).digest() if self._digest is None else self._digest
 
 
 class Skipped(NamedTuple):
@@ -76,6 +90,14 @@ class Index:
     def paths(self, sample: int) -> dict[str, str]:
         return {name: self.locate(column[sample]) for name, column in self.files.items()}
 
+    def read(self, sample: int, name: str, path: str) -> bytes:
+        """One of `paths(sample)`."""
+        return read_file(path, MAX_IMAGE_BYTES)
+
+    def version(self, sample: int) -> str | None:
+        """What tells its pictures' content apart, if that is known without looking at files."""
+        return None
+
     def key_path(self, sample: int) -> str:
         return self.locate(self.keys[sample])
 
@@ -84,7 +106,8 @@ class Index:
         return self.locate(self.captions[sample] or self.keys[sample])
 
     def usable(self) -> np.ndarray:
-        return np.delete(np.arange(len(self)), list(self.unusable))
+        rows = np.arange(len(self))
+        return np.delete(rows, list(self.unusable)) if self.unusable else rows
 
     def flattened(self) -> Index:
         """For map-style datasets: the first image of each usable sample, listed as often as it is repeated."""

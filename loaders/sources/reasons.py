@@ -16,14 +16,19 @@ SYSTEM = "hidden or system file"
 OTHER_KIND = "neither a sample nor a caption"
 TRAINER_FILE = "another trainer's cache or mask"
 OTHER_SPLIT = "in another split"
-HARMLESS = (SYSTEM, OTHER_KIND, TRAINER_FILE, OTHER_SPLIT)
+FILTERED = "samples that the filters leave out"
+FAILED_DOWNLOADS = "rows whose download failed"
+OTHER_MEMBERS = "images that are no part of a sample"
+HARMLESS = (SYSTEM, OTHER_KIND, TRAINER_FILE, OTHER_SPLIT, FILTERED, FAILED_DOWNLOADS)
 
 MISSING_FILE = "listed, but there is no such file"
 UNREADABLE_HEADER = "unreadable header"
 DAMAGED = "damaged"
 BROKEN_RECORD = "unusable record"
-FAULTS = (MISSING_FILE, UNREADABLE_HEADER, BROKEN_RECORD)  # these count against the error budget
+CUT_SHARD = "cut-off or damaged shard"
+FAULTS = (MISSING_FILE, UNREADABLE_HEADER, BROKEN_RECORD, CUT_SHARD)  # these count against the error budget
 
+MISSING_SHARD = "a gap in the shards' numbering"
 NO_CAPTION = "image with no caption"
 AMBIGUOUS_CAPTION = "image with an ambiguous caption"
 UNUSED_CAPTION = "caption used by no image"

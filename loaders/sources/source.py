@@ -16,13 +16,16 @@ from loaders.sources.layouts.detect import LAYOUTS, open_layout
 from loaders.sources.layouts.request import Request
 from loaders.sources.listing import IMAGE_EXTENSIONS, LATENT_EXTENSIONS, existing_folder
 from loaders.sources.reasons import announce
+from loaders.sources.shards.index import ShardIndex
+from loaders.sources.shards.settings import Shards
+from loaders.storage.urls import absolute, without_secrets
 
 Places = Union[str, Sequence[str], Mapping[str, str], None]
 
 
 @dataclass(frozen=True)
 class Source:
-    """`path` is a folder or a manifest. A place, below, is one of its subfolders or columns.
+    """`path` is a folder, a manifest, or shards' glob or URL. A place, below, is a subfolder, column or tar ending.
 
     images, masks, latents: one place, delivered as "image", "mask" or "latent"; a list of places, delivered under
         their own names; or a dict of name -> place. The first image decides a sample's key, bucket and crop.
@@ -33,6 +36,7 @@ class Source:
     repeats: how often an epoch holds each sample. 2.5 is everything twice, and a fresh half.
     weight: this source's share of a mix, relative to the others' weights.
     preload: read and check all latents at construction, and keep them in memory.
+    shards: filters and storage settings, for tar and Parquet shards.
     """
 
     path: str | os.PathLike[str]
@@ -46,6 +50,7 @@ class Source:
     repeats: float = 1.0
     weight: float | None = None
     preload: bool = False
+    shards: Shards = Shards()
 
     def __post_init__(self) -> None:
         if not isinstance(self.path, (str, os.PathLike)) or not os.fspath(self.path):
@@ -53,11 +58,12 @@ class Source:
         for name in ("repeats", "weight") if self.weight is not None else ("repeats",):
             object.__setattr__(self, name, number(f"Source.{name}", getattr(self, name), 0))
             if not getattr(self, name):
-                raise SettingError(f"Source.{name} must be above 0; to leave {os.fspath(self.path)} out, remove it")
+                raise SettingError(f"Source.{name} must be above 0; to leave {self.name} out, remove it")
         if self.weight is not None and self.repeats != 1:
             raise SettingError("Source.weight and Source.repeats both say how often samples come; set only one")
         if self.layout is not None and not callable(self.layout):
             one_of("layout", self.layout, LAYOUTS)
+        instance("Source.shards", self.shards, Shards)
         if self.captions is not None:
             instance("Source.captions", self.captions, Captions)
         if self.text is not None and not isinstance(self.text, str):
@@ -69,18 +75,31 @@ class Source:
         if len(self.kinds) < sum(map(len, self._places.values())):
             raise SettingError("Source.images and Source.masks use the same name twice")
 
+    def __repr__(self) -> str:
+        return f"Source({self.name!r}, ...)"
+
+    @property
+    def name(self) -> str:
+        """The path, fit to be shown."""
+        return without_secrets(os.fspath(self.path))
+
     @cached_property
     def kinds(self) -> dict[str, str]:
         """Batch entry -> "image", "mask" or "latent"."""
         return {name: kind for kind, places in self._places.items() for name in places}
 
     def open(self, captions: Captions, sidecar_first: bool = False) -> Index:
-        path = os.path.abspath(os.path.expanduser(self.path))
+        path = absolute(self.path)
         places = {name: place for places in self._places.values() for name, place in places.items()}
         root = None if self.root is None else existing_folder(self.root)
         extensions = IMAGE_EXTENSIONS if self.latents is None else LATENT_EXTENSIONS
         request = Request(places, self.text, root, keep_uncaptioned=captions.missing == "empty")
-        return announce(path, open_layout(path, self.layout, request, extensions, sidecar_first))
+        index = open_layout(path, self.layout, request, extensions, sidecar_first, self.shards)
+        if isinstance(index, ShardIndex) and self.latents is not None:
+            raise SettingError(f"{self.name} holds shards of images; to train on latents, use Cache(latents=...)")
+        if not isinstance(index, ShardIndex) and self.shards.chooses_samples:
+            raise SettingError(f"{self.name} is in the {index.layout} layout, so Shards' filters cannot apply to it")
+        return announce(without_secrets(path), index)
 
     @property
     def _places(self) -> dict[str, dict[str, str]]:

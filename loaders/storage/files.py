@@ -10,6 +10,7 @@ from loaders.errors import DamagedContent, StorageError
 
 T = TypeVar("T")
 
+MAX_IMAGE_BYTES = 1 << 30
 RETRY_DELAYS = (0.05, 0.2, 0.8)
 
 

@@ -8,6 +8,7 @@ from typing import Collection, Iterable, Iterator, NamedTuple
 from loaders.sources.index import Index, Skipped
 from loaders.sources.listing import IMAGE_EXTENSIONS, LATENT_EXTENSIONS, Listing
 from loaders.sources.reasons import OTHER_KIND, UNLISTED, UNUSED_CAPTION
+from loaders.sources.shards.index import ShardIndex
 
 _COMPANION = "belongs to a skipped sample"
 
@@ -20,6 +21,9 @@ class Accounts(NamedTuple):
 
 
 def account_for(source: str, index: Index, used_rows: Collection[int], reported: Iterable[Skipped]) -> Accounts:
+    if isinstance(index, ShardIndex):
+        return _account_for_shards(index, used_rows, reported)
+
     def name(path: str) -> str:
         full_path = os.path.normpath(os.path.join(index.root, path))
         return full_path[len(index.root) + 1 :] if full_path.startswith(f"{index.root}/") else full_path
@@ -54,6 +58,13 @@ def account_for(source: str, index: Index, used_rows: Collection[int], reported:
     kinds = list(used.values())
     counts = {kind: kinds.count(kind) for kind in ("samples", "captions", "metadata")}
     return Accounts(len(found), counts, skipped, [Skipped(path, reasons[path]) for path in sorted(unseen)])
+
+
+def _account_for_shards(index: ShardIndex, used_rows: Collection[int], reported: Iterable[Skipped]) -> Accounts:
+    """A shard counts as one file of metadata, and each picture in it as a file."""
+    skipped = sorted(Skipped(path.replace(f"{index.root}/", "", 1), reason) for path, reason in reported)
+    used = {"samples": len(used_rows) * len(index.files), "captions": 0, "metadata": len(index.metadata)}
+    return Accounts(sum(used.values()) + len(skipped), used, skipped, [])
 
 
 def _walk(folder: str, recursive: bool) -> Iterator[Skipped]:

@@ -21,6 +21,7 @@ from loaders.cli.check.text import format_text
 from loaders.cli.output import write_whole
 from loaders.errors import LoaderError, SettingError
 from loaders.sources import reasons
+from loaders.storage.urls import without_secrets
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -29,7 +30,9 @@ def main(arguments: Sequence[str]) -> int:
         _check_output(parsed.html)
     with _collected_warnings() as messages:
         loader = options.build_loader(parsed)
-        report = build_report(parsed.dataset, loader._cursor.feed, loader.skipped, parsed.deep, parsed.tiny)
+        report = build_report(
+            without_secrets(parsed.dataset), loader._cursor.feed, loader.skipped, parsed.deep, parsed.tiny, parsed.ray
+        )
     report["latents"], report["messages"] = bool(parsed.latents), sorted(set(messages))
     add_verdict(report, parsed.strict)
     print(json.dumps(report) if parsed.json else format_text(report))

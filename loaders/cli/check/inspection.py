@@ -9,6 +9,7 @@ from collections import defaultdict
 from typing import Iterable, NamedTuple
 
 import numpy as np
+from tqdm import tqdm
 
 from loaders.engine.batch import allocate_fresh
 from loaders.engine.content import Pick
@@ -23,9 +24,12 @@ from loaders.in_threads import map_in_threads
 from loaders.plan.steps import Slots
 from loaders.sources.index import Skipped
 from loaders.sources.reasons import DAMAGED
+from loaders.sources.shards.index import ShardIndex
+from loaders.spread import spread_on_ray
 from loaders.storage.files import with_retries
 
 _MOST_UNREADABLE = 10  # each takes a second of retries, and so many mean that the storage has gone
+_FEWEST_ROWS_ON_RAY, _MOST_TASKS = 64, 1024
 _HASHED_AT_ONCE = 1 << 20
 
 
@@ -49,23 +53,33 @@ class Inspector:
         buckets = enumerate(producer.arrangement.buckets)
         self._buckets = {row: number for number, bucket in buckets for row in bucket.samples.tolist()}
         self._sizes: dict[int, Size] = {}
-        self._unreadable = itertools.count(1)
+        self._unreadable = 0
 
-    def inspect(self) -> tuple[list[Sample], list[Skipped]]:
+    def inspect(self, ray: str | None) -> tuple[list[Sample], list[Skipped]]:
         """The sound samples, and the files that spoil the others."""
         rows, damaged = sorted(self._buckets), []
         if isinstance(self._producer.content, Pictures):
             survey = survey_images(self._index, np.array(rows), self._workers, self._producer.content.decoding)
             rows, damaged = survey.rows.tolist(), survey.skipped
-            self._sizes = {row: Size(*size) for row, size in zip(rows, survey.shapes)}
+            self._sizes = {row: Size(*size) for row, size in zip(rows, survey.each_shape())}
         label, per_task, delay = ("decoding", 4, 0) if self._deep else ("inspecting", 64, 1)
-        results = map_in_threads(self._inspect, rows, self._workers, label, per_task, delay)
+        if ray is None:
+            results = map_in_threads(self._inspect, rows, self._workers, label, per_task, delay)
+        else:
+            size = max(_FEWEST_ROWS_ON_RAY, len(rows) // _MOST_TASKS)
+            tasks = [rows[start : start + size] for start in range(0, len(rows), size)]
+            parts = spread_on_ray(Inspector._inspect_all, self, tasks, ray)
+            results = list(itertools.chain.from_iterable(tqdm(parts, label, len(tasks), leave=False, disable=None)))
         damaged += [result for result in results if isinstance(result, Skipped)]
         return [result for result in results if isinstance(result, Sample)], damaged
 
     def duplicates(self, samples: Iterable[Sample]) -> list[list[str]]:
         """Groups of keys whose files hold the same bytes. Only files of equal length are read."""
         by_length, by_content = defaultdict(set), defaultdict(list)
+        if isinstance(self._index, ShardIndex):
+            for row, *_ in samples:
+                by_content[self._index.reader.places["checksum"][row, 0].tobytes()].append(self._index.keys[row])
+            return [group for group in by_content.values() if len(group) > 1]
         for sample in samples:
             by_length[sample.file_bytes].add(self._index.keys[sample.row])
         keys = sorted(key for group in by_length.values() if len(group) > 1 for key in group)
@@ -74,15 +88,20 @@ class Inspector:
             by_content[digest].append(key)
         return [group for group in by_content.values() if len(group) > 1]
 
+    def _inspect_all(self, rows: list[int]) -> list[Sample | Skipped]:
+        return list(map(self._inspect, rows))
+
     def _inspect(self, row: int) -> Sample | Skipped:
         paths = list(self._index.paths(row).values())
         try:
             variants = self._producer.caption_variants(0, row)
-            if self._deep or (self._sizes and not all(map(ends_as_it_should, paths))):
+            loose = not isinstance(self._index, ShardIndex)
+            if self._deep or (loose and self._sizes and not all(map(ends_as_it_should, paths))):
                 self._load(row)
-            file_bytes = with_retries(lambda: os.path.getsize(paths[0]), paths[0])
+            file_bytes = with_retries(lambda: os.path.getsize(paths[0]), paths[0]) if loose else 0
         except (DamagedContent, StorageError) as problem:
-            if isinstance(problem, StorageError) and next(self._unreadable) > _MOST_UNREADABLE:
+            self._unreadable += isinstance(problem, StorageError)
+            if isinstance(problem, StorageError) and self._unreadable > _MOST_UNREADABLE:
                 raise
             message = str(problem)
             path = max([*paths, self._index.caption_path(row)], key=lambda path: len(path) * (path in message))

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import argparse
 import importlib
-import os
 from typing import Any, Sequence
 
-from loaders import Buckets, Captions, Decoding, ErrorBudget, Loader, Source
+from loaders import Buckets, Captions, Decoding, ErrorBudget, Loader, Shards, Source
 from loaders.cli import flags
 from loaders.cli.imports import import_function
 from loaders.errors import SettingError
 from loaders.sources.demo import demo_folder
 from loaders.sources.layouts.detect import LAYOUTS
+from loaders.storage.urls import absolute
 
 _NUMBERS = {
     "image_size": (1, 256, "side of the square, or of the buckets' area"),
@@ -32,8 +32,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         "Exits with 0 if it passes, 1 if samples are damaged, missing or unpaired, and 2 if it cannot be opened.",
     )
     add = parser.add_argument
-    add("dataset", nargs="?", help="a folder or a manifest (default: the demo set)")
+    add("dataset", nargs="?", help="a folder, a manifest, or shards' glob or URL (default: the demo set)")
     add("--deep", action="store_true", help="decode every file")
+    add("--ray", metavar="ADDRESS", help=flags.RAY_HELP)
     add("--strict", action="store_true", help="fail on warnings too")
     add("--json", action="store_true", help="print the report as one JSON object")
     add("--html", metavar="FILE", help="write a page with plots and real batches")
@@ -61,7 +62,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     if parsed.no_enlarge and not parsed.buckets:
         raise SettingError("--no-enlarge chooses among buckets, so it needs --buckets")
     dataset = demo_folder() if parsed.dataset is None else flags.path("DATASET", parsed.dataset)
-    parsed.dataset = os.path.abspath(os.path.expanduser(dataset))
+    parsed.dataset = absolute(dataset)
     return parsed
 
 
@@ -80,6 +81,7 @@ def build_loader(parsed: argparse.Namespace) -> Loader:
         parsed.text,
         import_function("--layout", parsed.layout) if ":" in (parsed.layout or "") else parsed.layout,
         parsed.root,
+        shards=Shards(ray=parsed.ray),
     )
     keeps_uncaptioned = parsed.keep_uncaptioned or (parsed.latents and not parsed.text)
     return Loader(

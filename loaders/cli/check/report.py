@@ -16,18 +16,20 @@ from loaders.sources import reasons
 from loaders.sources.index import Skipped
 
 REPORT_VERSION = 1
-_DAMAGE = (reasons.DAMAGED, reasons.UNREADABLE_HEADER, reasons.BROKEN_RECORD, reasons.BROKEN_LINK)
+_DAMAGE = (reasons.DAMAGED, reasons.UNREADABLE_HEADER, reasons.BROKEN_RECORD, reasons.BROKEN_LINK, reasons.CUT_SHARD)
 _LOST_IMAGES = (reasons.NO_CAPTION, reasons.AMBIGUOUS_CAPTION, reasons.NO_PARTNER, reasons.SEVERAL_PARTNERS)
 _ORPHANS = (*_LOST_IMAGES, reasons.UNUSED_CAPTION, reasons.UNLISTED)
 _CAPTION_SHOWN = 200
 
 
-def build_report(source: str, feed: Feed, skipped: Iterable[Skipped], deep: bool, tiny_side: int) -> dict[str, Any]:
+def build_report(
+    source: str, feed: Feed, skipped: Iterable[Skipped], deep: bool, tiny_side: int, ray: str | None
+) -> dict[str, Any]:
     producer = feed.producer
     assert isinstance(producer, FileProducer)
     (index,), (encoder,) = producer.catalog.indexes, producer.encoders.values()
     inspector = Inspector(producer, deep, feed.workers)
-    samples, damaged = inspector.inspect()
+    samples, damaged = inspector.inspect(ray)
     accounts = account_for(source, index, {sample.row for sample in samples}, [*skipped, *damaged])
     by_reason = Counter(reasons.kind_of(reason) for _, reason in accounts.skipped)
 

@@ -20,8 +20,15 @@ from loaders.sources.layouts.parallel import open_parallel
 from loaders.sources.layouts.request import Request
 from loaders.sources.layouts.sidecar import open_sidecar
 from loaders.sources.listing import Listing
+from loaders.sources.pairing import without_extension
+from loaders.sources.shards.index import open_shards
+from loaders.sources.shards.locate import SHARD_ENDINGS, is_pattern
+from loaders.sources.shards.parquet import holds_images
+from loaders.sources.shards.settings import Shards
 from loaders.sources.tables.json_text import read_json_or_lines
 from loaders.sources.tables.read import TABLE_ENDINGS, table_of_json
+from loaders.storage.shard_file import ShardFile
+from loaders.storage.urls import is_url
 
 _FOLDER_LAYOUTS = {
     "sidecar": open_sidecar,
@@ -32,14 +39,24 @@ _FOLDER_LAYOUTS = {
     "img2dataset": open_img2dataset,
     "manifest": open_folder_manifest,
 }
+_BY_METADATA = {"imagefolder": is_imagefolder, "coco": is_coco, "img2dataset": is_img2dataset, "manifest": has_manifest}
 _WITH_COLUMNS = ("imagefolder", "manifest")
-LAYOUTS = (*_FOLDER_LAYOUTS, "parallel")
+LAYOUTS = (*_FOLDER_LAYOUTS, "parallel", "shards")
 
 
 def open_layout(
-    path: str, layout: str | ReadRecords | None, request: Request, extensions: Collection[str], sidecar_first: bool
+    path: str,
+    layout: str | ReadRecords | None,
+    request: Request,
+    extensions: Collection[str],
+    sidecar_first: bool,
+    shards: Shards,
 ) -> Index:
     """With `sidecar_first`, other layouts are considered only if no image has a caption file."""
+    if layout == "shards" or (layout is None and _names_shards(path)):
+        return open_shards(path, request, shards)
+    if is_url(path):
+        raise SettingError("only shards can be read from a URL, so leave the layout out")
     if not os.path.exists(path):
         raise DatasetError(f"{path} does not exist")
     if callable(layout):
@@ -53,6 +70,8 @@ def open_layout(
     if layout == "parallel" or (layout is None and request.names_places and are_subfolders):
         return _open_parallel(path, request, extensions)
     listing, doubt = Listing(path, extensions), None
+    if layout is None and _holds_shards(listing):
+        return open_shards(path, request, shards)
     if layout is None and sidecar_first and not request.names_places:
         with contextlib.suppress(DatasetError):
             return open_sidecar(listing, request)
@@ -71,10 +90,27 @@ def open_layout(
     return dataclasses.replace(index, layout=layout, notes=(*index.notes, *filter(None, [doubt])))
 
 
+def _names_shards(path: str) -> bool:
+    if is_url(path) or is_pattern(path):
+        return True
+    if not (os.path.isfile(path) and path.lower().endswith(SHARD_ENDINGS)):
+        return False
+    return not path.lower().endswith(".parquet") or holds_images(ShardFile(path, path, os.path.getsize(path), ""))
+
+
+def _holds_shards(listing: Listing) -> bool:
+    """A published set often has a picture or two for its page."""
+    shards = [path for path in listing.others if path.lower().endswith(SHARD_ENDINGS) and "metadata." not in path]
+    if not shards or len(listing.samples) > len(shards):
+        return False
+    return set(map(without_extension, listing.samples)).isdisjoint(map(without_extension, listing.captions)) and (
+        not listing.samples or not any(fits(listing, Request()) for fits in _BY_METADATA.values())
+    )
+
+
 def _detect(listing: Listing, request: Request) -> tuple[str, str | None]:
     """Metadata files say more than names do, so they come first."""
-    tests = {"imagefolder": is_imagefolder, "coco": is_coco, "img2dataset": is_img2dataset, "manifest": has_manifest}
-    for layout, fits in tests.items():
+    for layout, fits in _BY_METADATA.items():
         if fits(listing, request):
             return layout, None
     doubt = doubt_about_kohya(listing)
@@ -94,7 +130,7 @@ def _open_file(path: str, layout: str | None, request: Request) -> Index:
     if layout not in (None, "manifest", "coco"):
         raise SettingError(f"the {layout} layout is a folder, but {path} is a file")
     if layout is None and not path.lower().endswith(TABLE_ENDINGS):
-        raise DatasetError(f"{path} is not a folder or a manifest ({', '.join(TABLE_ENDINGS)})")
+        raise DatasetError(f"{path} is not a folder, a shard or a manifest ({', '.join(TABLE_ENDINGS)})")
     if layout == "coco" or path.lower().endswith(".json"):
         content = read_json_or_lines(path)
         if layout == "coco" or (layout is None and holds_coco(content)):

@@ -13,12 +13,11 @@ from loaders.sources.layouts.manifest import column_notes, index_records, path_c
 from loaders.sources.layouts.request import Request
 from loaders.sources.listing import Listing
 from loaders.sources.reasons import OTHER_SPLIT
+from loaders.sources.splits import is_held_out, is_training
 from loaders.sources.tables.read import glimpse, read_table
 from loaders.sources.tables.table import Table, plain_name
 
 _METADATA_ENDINGS = ("/metadata.jsonl", "/metadata.csv", "/metadata.parquet")
-_TRAIN = re.compile(r"(?i)(?:^|[-._ 0-9/])train(?:ing)?[-._ 0-9/]")
-_HELD_OUT = re.compile(r"(?i)(?:^|[-._ 0-9/])(?:validation|valid|dev|val|test|testing|eval|evaluation)[-._ 0-9/]")
 _SUFFIX = "_file_name"
 _FILE_NAME = re.compile(rb"(?i)file[ _-]name")
 
@@ -107,12 +106,11 @@ def _holds_text(cells: list[Any]) -> bool:
 
 def _is_held_out(path: str) -> bool:
     """By its folders' names only: a picture may well be called "driving test 1.jpg"."""
-    folder = f"{posixpath.dirname(path)}/"
-    return bool(_HELD_OUT.search(folder)) and not _TRAIN.search(folder)
+    return is_held_out(f"{posixpath.dirname(path)}/")
 
 
 def _held_out(listing: Listing, column: str, table: Table) -> set[int]:
     """Records of validation and test splits, if a training split lies beside them."""
-    if not any(_TRAIN.search(f"{folder}/") for folder in listing.samples_per_folder):
+    if not any(is_training(f"{folder}/") for folder in listing.samples_per_folder):
         return set()
     return {record for record, path in enumerate(table.columns[column]) if _is_held_out(path)}

@@ -29,6 +29,11 @@ _ORIENTATIONS = {
     "Mirrored horizontal then rotated 90 CW": 7,
     "Rotated 90 CCW": 8,
 }
+TURNED_NOTE = "images lost their EXIF orientation when saved, and are turned upright from their records"
+RESHAPED_NOTE = (
+    "images were saved in another shape than their originals; img2dataset's default pads with white bars, "
+    "which a model will learn (see its resize_mode)"
+)
 _RESHAPED = 1.1
 _READERS = 8
 
@@ -47,9 +52,8 @@ def open_img2dataset(listing: Listing, request: Request) -> Index:
     reshaped = sum(flag for _, flag in readable.values())
     stats = sorted(filter(_STATS.fullmatch, listing.others))
     counted = {
-        "images lost their EXIF orientation when saved, and are turned upright from their records": len(orientations),
-        "images were saved in another shape than their originals; img2dataset's default pads with white bars, "
-        "which a model will learn (see its resize_mode)": reshaped,
+        TURNED_NOTE: len(orientations),
+        RESHAPED_NOTE: reshaped,
         "JSON records are unreadable, so their images may lie sideways": len(facts) - len(readable),
         "downloads failed, according to the stats files": sum(_failures(f"{listing.root}/{path}") for path in stats),
     }
@@ -65,8 +69,11 @@ def open_img2dataset(listing: Listing, request: Request) -> Index:
 
 
 def _read_record(path: str) -> list[int]:
+    return record_facts(_read_object(path))
+
+
+def record_facts(record: Any) -> list[int]:
     """The EXIF orientation, and 1 if the aspect ratio was changed."""
-    record = _read_object(path)
     orientation, reshaped = 1, False
     with contextlib.suppress(TypeError, ValueError, KeyError, RecursionError):
         orientation = _ORIENTATIONS[json.loads(record["exif"])["Image Orientation"]]

@@ -6,10 +6,9 @@ import dataclasses
 import functools
 import json
 import os
-import re
 from typing import Any, Callable, Mapping, Sequence
 
-from loaders.errors import DatasetError
+from loaders.errors import DamagedContent, DatasetError
 from loaders.sources.captions import MAX_CAPTION_BYTES
 from loaders.sources.index import Index, PathColumn, Skipped
 from loaders.sources.layouts.request import Request
@@ -26,8 +25,9 @@ from loaders.sources.reasons import (
 from loaders.sources.tables.read import glimpse, read_table
 from loaders.sources.tables.table import Table
 from loaders.storage.files import with_retries
+from loaders.storage.urls import is_url
 
-_USUAL_FILE_COLUMNS = (
+USUAL_FILE_COLUMNS = (
     "image",
     "file_name",
     "image_file",
@@ -38,10 +38,9 @@ _USUAL_FILE_COLUMNS = (
     "filepath",
     "file_path",
 )
-_USUAL_TEXT_COLUMNS = ("caption", "captions", "text", "prompt", "instruction")
+USUAL_TEXT_COLUMNS = ("caption", "captions", "text", "prompt", "instruction")
 _RARER_TEXT_COLUMNS = ("description", "title", "alt")
 _ENDINGS = (".jsonl", ".ndjson", ".csv", ".tsv")
-_URL = re.compile(r"(?i)[a-z][a-z0-9+]+://")
 
 
 def has_manifest(listing: Listing, request: Request) -> bool:
@@ -66,13 +65,13 @@ def _manifests(listing: Listing) -> list[str]:
 
 
 def read_manifest(path: str, request: Request) -> Table:
-    return read_table(path, [*filter(None, request.places.values())] or _USUAL_FILE_COLUMNS)
+    return read_table(path, [*filter(None, request.places.values())] or USUAL_FILE_COLUMNS)
 
 
 def open_manifest(table: Table, request: Request) -> Index:
     """Infers the columns that the request leaves open."""
     columns = {
-        name: table.name(place) if place else table.usual_column(_USUAL_FILE_COLUMNS, "images=") or _no_images(table)
+        name: table.name(place) if place else table.usual_column(USUAL_FILE_COLUMNS, "images=") or _no_images(table)
         for name, place in request.places.items()
     }
     text = text_column(table, request)
@@ -86,7 +85,7 @@ def open_manifest(table: Table, request: Request) -> Index:
 def text_column(table: Table, request: Request, last_resort: Sequence[str] = ()) -> str | None:
     if request.text:
         return table.name(request.text)
-    text = table.usual_column(_USUAL_TEXT_COLUMNS, "text=") or table.usual_column(_RARER_TEXT_COLUMNS, "text=")
+    text = table.usual_column(USUAL_TEXT_COLUMNS, "text=") or table.usual_column(_RARER_TEXT_COLUMNS, "text=")
     if text is None and not request.keep_uncaptioned:
         if len(last_resort) == 1:
             return last_resort[0]
@@ -155,7 +154,7 @@ def path_column(table: Table, column: str) -> list[str]:
         if cell is not None and not (isinstance(cell, str) and _can_be_a_path(cell)):
             raise DatasetError(f"{table.where(record)}: {column!r} must be one file's path, not {cell!r:.80}")
         path = (cell or "").replace("\\", "/")
-        if "://" in path and _URL.match(path):
+        if "://" in path and is_url(path):
             raise DatasetError(
                 f"{table.where(record)}: {column!r} holds URLs; download them first, as img2dataset does"
             )
@@ -197,9 +196,24 @@ def _can_be_a_path(text: str) -> bool:
 
 
 def _variants(cell: Any, table: Table, record: int) -> list[str]:
+    try:
+        return _stripped(cell)
+    except DamagedContent as damage:
+        raise DatasetError(f"{table.where(record)}: {damage}") from None
+
+
+def caption_variants(cell: Any) -> list[str]:
+    """Those that are not blank."""
+    variants = list(filter(None, _stripped(cell)))
+    if sum(map(len, variants)) > MAX_CAPTION_BYTES:
+        raise DamagedContent(f"its caption is over {MAX_CAPTION_BYTES:,} bytes")
+    return variants
+
+
+def _stripped(cell: Any) -> list[str]:
     variants = [] if cell is None else cell if isinstance(cell, (list, tuple)) else [cell]
     if not all(isinstance(variant, str) for variant in variants):
-        raise DatasetError(f"{table.where(record)}: a caption must be a string or a list of strings, not {cell!r:.80}")
+        raise DamagedContent(f"a caption must be a string or a list of strings, not {cell!r:.80}")
     # JSON can spell half of a surrogate pair, which no tokenizer takes.
     return [
         (text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")).strip()

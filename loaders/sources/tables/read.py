@@ -77,7 +77,7 @@ def _read_parquet(path: str) -> Table:
                 if "string" in str(field.type) and "binary" not in str(field.type)
             ]
             if len(kept) < 2 and any("binary" in str(field.type) for field in file.schema_arrow):
-                raise DatasetError(f"{path} holds its images inside it; only Parquet that lists files' paths is read")
+                raise DatasetError(f"{path} holds its images inside it, so it is a shard and not a manifest")
             for batch in file.iter_batches(columns=kept):
                 for record in batch.to_pylist():
                     table.add(record, len(table) + 1)

@@ -1,0 +1,78 @@
+"""A sample's bytes from its shard, checked against the index."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any, Iterator, Sequence
+
+import numpy as np
+import xxhash
+
+from loaders.errors import StorageError
+from loaders.sources.shards.parquet import read_row_group
+from loaders.sources.shards.stored import Stored
+from loaders.storage.shard_file import ShardFile
+
+_SMALL_GAP = 8 << 10  # a caption, a record and their headers
+_TRIES = 3
+
+
+class Reader:
+    def __init__(self, stored: Stored, shards: Sequence[ShardFile]) -> None:
+        self.stored, self.shards = stored, shards
+        self.shard_of = stored.array("shard")
+        self.places = stored.array("places").reshape(len(self.shard_of), -1)
+        self._recent = threading.local()  # each thread's last row group
+
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return Reader, (self.stored, self.shards)
+
+    def matches(self, row: int, entry: int, data: bytes) -> bool:
+        return bool(xxhash.xxh3_64_intdigest(data) == self.places.item(row, entry)[3])
+
+    def read(self, row: int, entry: int) -> bytes:
+        number = self.shard_of.item(row)
+        shard, (group, length, offset, checksum) = self.shards[number], self.places.item(row, entry)
+        for _ in range(_TRIES):  # a reply can be garbled on its way
+            if shard.is_parquet:
+                if getattr(self._recent, "group", None) != (number, group):
+                    self._recent.columns, self._recent.group = self._row_group(number, group), (number, group)
+                data = _cell(self._recent.columns[entry], offset)
+            else:
+                data = shard.read(offset, offset + length)
+            if xxhash.xxh3_64_intdigest(data) == checksum:
+                return data
+            self._recent.group = None
+        raise StorageError(
+            f"{shard.label} has changed since it was indexed. Build the loader again; if the shard's size and "
+            "modification time are as they were, first touch it"
+        )
+
+    def requests(self, rows: Sequence[int]) -> list[list[int]]:
+        """Splits rows of one run, which rise, into those that one read can fetch with little waste."""
+        if self.shards[self.shard_of.item(rows[0])].is_parquet:
+            return [list(rows)]
+        places = self.places[list(rows)]
+        starts, stops = places["offset"].min(axis=1), (places["offset"] + places["length"]).max(axis=1)
+        gaps = starts[1:] - stops[:-1]
+        apart = (np.diff(rows) > 1) | (gaps < 0) | (gaps > np.maximum(_SMALL_GAP, (stops - starts)[1:] // 8))
+        return [each.tolist() for each in np.split(np.array(rows), np.flatnonzero(apart) + 1)]
+
+    def fetch(self, rows: Sequence[int]) -> Iterator[bytes]:
+        """For one of `requests`: each row's pictures, joined and not yet checked."""
+        number, places = self.shard_of.item(rows[0]), self.places[list(rows)]
+        if self.shards[number].is_parquet:
+            columns = self._row_group(number, int(places["group"][0, 0]))
+            return (b"".join([_cell(column, row) for column in columns]) for row in places["offset"][:, 0].tolist())
+        start, stop = int(places["offset"].min()), int((places["offset"] + places["length"]).max())
+        if stop - start > 2 * int(places["length"].sum()) + _SMALL_GAP * len(rows):  # a sample's pictures lie far apart
+            return (b"".join([self.read(row, entry) for entry in range(places.shape[1])]) for row in rows)
+        data = memoryview(self.shards[number].read(start, stop))
+        return (b"".join([data[at - start : at - start + size] for _, size, at, _ in row]) for row in places.tolist())
+
+    def _row_group(self, number: int, group: int) -> list[Any]:
+        return read_row_group(self.shards[number], self.stored.facts["columns"][number], group)
+
+
+def _cell(column: Any, row: int) -> bytes:
+    return (column[row].as_py() if row < len(column) else None) or b""

@@ -1,0 +1,81 @@
+"""Gives every shard its part of the index. Ranks that start together share the work."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from typing import NamedTuple, Sequence
+
+from tqdm import tqdm
+
+from loaders.sources.layouts.request import Request
+from loaders.sources.shards.locate import REQUESTS_AT_ONCE
+from loaders.sources.shards.parquet import scan_parquet
+from loaders.sources.shards.part import Part, load_part
+from loaders.sources.shards.tars import scan_tar
+from loaders.spread import spread_locally, spread_on_ray
+from loaders.storage.locks import locked
+from loaders.storage.shard_file import ShardFile
+
+_WORTH_PROCESSES = 16 << 20  # bytes
+
+
+class Scan(NamedTuple):
+    shard: ShardFile
+    request: Request
+    path: str  # of its part
+
+    def part(self) -> Part:
+        """Scans again if the stored one is damaged."""
+        part = load_part(self.path)
+        if part is None:
+            with locked(f"{self.path}.lock"):
+                _store(self, _scan(None, self))
+            part = load_part(self.path)
+        assert part is not None
+        return part
+
+
+def scan_missing(scans: Sequence[Scan], workers: int, ray: str | None) -> None:
+    missing = [scan for scan in scans if not os.path.exists(scan.path)]
+    if not missing:
+        return
+    sizes = {"total": len(scans), "initial": len(scans) - len(missing)}
+    with tqdm(desc="indexing", unit=" shards", leave=False, disable=None, **sizes) as progress:  # type: ignore[call-overload]
+        if ray is not None:
+            with locked(os.path.join(os.path.dirname(missing[0].path), "ray.lock")):
+                missing = [scan for scan in missing if not os.path.exists(scan.path)]
+                for scan, data in zip(missing, spread_on_ray(_scan, None, missing, ray)):
+                    _store(scan, data)
+                    progress.update()
+            return
+        remote = missing[0].shard.remote is not None
+        processes = not remote and sum(scan.shard.size for scan in missing) > _WORTH_PROCESSES
+        workers = min(len(missing), max(workers, REQUESTS_AT_ONCE // 2) if remote else workers)
+        for work in (_scan_unless_taken, _scan_or_wait):
+            with contextlib.closing(spread_locally(work, missing, workers, processes)) as results:
+                missing = [scan for scan, done in zip(missing, results) if not (done and (progress.update() or True))]
+            if not missing:
+                return
+
+
+def _scan_or_wait(scan: Scan, wait: bool = True) -> bool:
+    with locked(f"{scan.path}.lock", wait) as held:
+        if held and not os.path.exists(scan.path):
+            _store(scan, _scan(None, scan))
+        return held
+
+
+def _scan_unless_taken(scan: Scan) -> bool:
+    return _scan_or_wait(scan, wait=False)
+
+
+def _scan(_: None, scan: Scan) -> bytes:
+    return (scan_parquet if scan.shard.is_parquet else scan_tar)(scan.shard, scan.request).to_bytes()
+
+
+def _store(scan: Scan, data: bytes) -> None:
+    draft = f"{scan.path}.{os.getpid()}.draft"
+    with open(draft, "wb") as file:
+        file.write(data)
+    os.replace(draft, scan.path)

@@ -1,0 +1,69 @@
+"""`Shards`: which samples of a sharded dataset to use, and how to reach them."""
+
+from __future__ import annotations
+
+import os
+from dataclasses import dataclass, field
+from typing import Any, Mapping
+
+from loaders.checks import byte_count, instance_of, number, whole_number
+from loaders.errors import SettingError
+
+
+@dataclass(frozen=True)
+class Shards:
+    """The first four choose samples and captions. The rest change no sample, though `window` changes their order.
+
+    min_side, max_aspect: the shorter side in pixels, and the longer side over the shorter.
+    where: metadata column -> (low, high) with None for no bound, a list of allowed values, or one value.
+    captions: a table of keys and captions, which replace the shards' own.
+    window: how many samples are being mixed at any time, over all ranks.
+    index: the folder for the index. The default is in the user's cache.
+    storage: options for fsspec, such as an endpoint or keys.
+    timeout: the seconds that one request may take.
+    spool, spool_size: the folder and the size of each rank's disk cache, for remote and Parquet shards.
+    ray: the address of a Ray cluster to build the index on, or "auto".
+    """
+
+    min_side: int = 0
+    max_aspect: float | None = None
+    where: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    captions: str | os.PathLike[str] | None = None
+    window: int = 4096
+    index: str | os.PathLike[str] | None = None
+    storage: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
+    timeout: float = 120.0
+    spool: str | os.PathLike[str] | None = None
+    spool_size: int | str = "4GB"
+    ray: str | None = None
+
+    def __post_init__(self) -> None:
+        checked = {
+            "min_side": whole_number("Shards.min_side", self.min_side, 0),
+            "max_aspect": None if self.max_aspect is None else number("Shards.max_aspect", self.max_aspect, 1),
+            "window": whole_number("Shards.window", self.window),
+            "timeout": number("Shards.timeout", self.timeout, 0.001),
+            "spool_size": byte_count("Shards.spool_size", self.spool_size),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+        for name in ("captions", "index", "spool", "ray"):
+            instance_of(f"Shards.{name}", getattr(self, name), (str, os.PathLike, type(None)), "a path or a name")
+        for name in ("where", "storage"):
+            instance_of(f"Shards.{name}", getattr(self, name), Mapping, "a dict")
+        for column, rule in self.where.items():
+            if not (isinstance(column, str) and _is_rule(rule)):
+                raise SettingError(
+                    f"Shards.where[{column!r}] must be (low, high), a list of allowed values or one value, not {rule!r}"
+                )
+
+    @property
+    def chooses_samples(self) -> bool:
+        return bool(self.min_side or self.max_aspect or self.where or self.captions)
+
+
+def _is_rule(rule: Any) -> bool:
+    if isinstance(rule, tuple):
+        return len(rule) == 2 and all(end is None or isinstance(end, (int, float)) for end in rule)
+    values = rule if isinstance(rule, (list, set, frozenset)) else [rule]
+    return all(value is None or isinstance(value, (str, int, float)) for value in values)

@@ -1,0 +1,162 @@
+"""The whole dataset's index on disk: a folder of flat columns, which are mapped into memory."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import mmap
+import os
+import shutil
+from collections import Counter
+from typing import Any, Iterable, Sequence
+
+import numpy as np
+import xxhash
+
+from loaders.errors import DatasetError
+from loaders.sources.index import PathColumn, Skipped
+from loaders.sources.layouts.img2dataset import RESHAPED_NOTE, TURNED_NOTE
+from loaders.sources.shards.part import INDEX_VERSION, PLACE, Part
+from loaders.sources.shards.selection import Selection
+
+_TYPES: dict[str, Any] = {"places": PLACE, "shard": "<i4", "run": "<i4", "size": "<i4", "turn": "u1"}
+_RUN_BYTES, _RUN_SAMPLES = 4 << 20, 64  # in a tar; a run of Parquet is a row group
+_DESCRIPTION = "index.json"
+
+
+class Stored:
+    """Pickles as its path, so other processes map the same pages."""
+
+    def __init__(self, folder: str) -> None:
+        self.folder = folder
+        with open(os.path.join(folder, _DESCRIPTION), "rb") as file:
+            self.facts = json.load(file)
+        self._maps = {name: _map(os.path.join(folder, name)) for name in self.facts["checksums"]}
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return Stored, (self.folder,)
+
+    def is_whole(self) -> bool:
+        facts = {name: value for name, value in self.facts.items() if name != "seal"}
+        checksums = {name: xxhash.xxh3_128_hexdigest(data) for name, data in self._maps.items()}
+        return bool(self.facts["seal"] == _seal(facts) and checksums == facts["checksums"])
+
+    def array(self, name: str) -> np.ndarray:
+        return np.frombuffer(self._maps[name], _TYPES.get(name, "<i8"))
+
+    def words(self, name: str) -> PathColumn:
+        digest = bytes.fromhex(self.facts["checksums"][name])
+        return PathColumn.of_buffer(self._maps[name], self.array(f"{name}.starts"), digest)
+
+
+def open_stored(folder: str) -> Stored | None:
+    """None if it is missing or damaged."""
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
+        stored = Stored(folder)
+        return stored if stored.is_whole() else None
+    return None
+
+
+def write_stored(folder: str, where: str, parts: Iterable[tuple[str, Part]], selection: Selection) -> None:
+    """One part is in memory at a time. The caller holds the folder's lock."""
+    draft = f"{folder}.draft"
+    shutil.rmtree(draft, ignore_errors=True)
+    os.makedirs(draft)
+    try:
+        with contextlib.closing(_Writer(draft)) as writer:
+            for number, (name, part) in enumerate(parts):
+                writer.add(number, name, part, *selection.apply(name, part))
+            facts = writer.facts(selection.finish(where))
+        with open(os.path.join(draft, _DESCRIPTION), "w") as file:
+            json.dump({**facts, "seal": _seal(facts)}, file)
+        shutil.rmtree(folder, ignore_errors=True)
+        os.replace(draft, folder)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
+
+
+class _Writer:
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+        self._files: dict[str, tuple[Any, Any]] = {}
+        self._sizes: dict[tuple[int, int], int] = {}
+        self._skipped: list[Skipped] = []
+        self._notes: dict[str, None] = {}
+        self._counts: Counter[str] = Counter()
+        self._columns: list[list[str]] = []
+
+    def add(self, number: int, shard: str, part: Part, rows: list[int], skipped: list[Skipped]) -> None:
+        self._skipped += skipped
+        self._notes.update(dict.fromkeys(part.notes))
+        self._columns.append(part.columns)
+        places, facts = part.places[rows], part.facts[rows]
+        runs = _runs(places[:, 0], bool(part.columns)) + self._counts["runs"]
+        if len(rows) and runs[-1] >= 2**31:
+            raise DatasetError("the dataset has more than 2 billion runs of samples")
+        sizes = [self._sizes.setdefault(size, len(self._sizes)) for size in map(tuple, facts[:, :2].tolist())]
+        columns = {"places": places, "shard": [number] * len(rows), "run": runs, "size": sizes, "turn": facts[:, 2]}
+        for name, values in columns.items():
+            self._write(name, np.asarray(values, _TYPES[name]).tobytes())
+        for entry in range(len(part.entries)):
+            self._write_words(f"names{entry}", [f"{shard}/{part.names[row][entry]}" for row in rows])
+        self._write_words("texts", [json.dumps(part.texts[row]) for row in rows])
+        self._counts.update(
+            {
+                "runs": int(runs[-1] - runs[0] + 1) if len(rows) else 0,
+                "bytes": int(places["length"].sum()),
+                TURNED_NOTE: int((facts[:, 2] > 0).sum()),
+                RESHAPED_NOTE: int(facts[:, 3].sum()),
+            }
+        )
+
+    def facts(self, notes: list[str]) -> dict[str, Any]:
+        counted = [f"{self._counts[note]:,} {note}" for note in (TURNED_NOTE, RESHAPED_NOTE) if self._counts[note]]
+        return {
+            "version": INDEX_VERSION,
+            "columns": self._columns,
+            "bytes": self._counts["bytes"],
+            "sizes": list(self._sizes),
+            "skipped": self._skipped,
+            "notes": [*self._notes, *counted, *notes],
+            "checksums": {name: digest.hexdigest() for name, (_, digest) in self._files.items()},
+        }
+
+    def close(self) -> None:
+        for file, _ in self._files.values():
+            file.close()
+
+    def _write_words(self, name: str, words: Sequence[str]) -> None:
+        data = "\0".join([*words, ""]).encode("utf-8", "surrogateescape")
+        if name not in self._files:
+            self._write(f"{name}.starts", bytes(8))
+        ends = np.flatnonzero(np.frombuffer(data, np.uint8) == 0) + 1 + self._counts[name]
+        self._write(f"{name}.starts", ends.astype("<i8").tobytes())
+        self._write(name, data)
+        self._counts[name] += len(data)
+
+    def _write(self, name: str, data: bytes) -> None:
+        if name not in self._files:
+            self._files[name] = open(os.path.join(self._folder, name), "wb"), xxhash.xxh3_128()  # noqa: SIM115
+        for take in (self._files[name][0].write, self._files[name][1].update):
+            take(data)
+
+
+def _runs(places: np.ndarray, is_parquet: bool) -> np.ndarray:
+    """Numbered from 0. Changing these would change users' order."""
+    if is_parquet:
+        begins = np.diff(places["group"], prepend=places["group"][:1]) != 0
+    else:
+        stretch = np.cumsum(places["length"], dtype=np.int64) // _RUN_BYTES
+        begins = (np.diff(stretch, prepend=stretch[:1]) != 0) | (np.arange(len(places)) % _RUN_SAMPLES == 0)
+        begins[:1] = False
+    runs: np.ndarray = np.cumsum(begins)
+    return runs
+
+
+def _seal(facts: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
+
+
+def _map(path: str) -> Any:
+    with open(path, "rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""

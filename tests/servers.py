@@ -1,0 +1,136 @@
+"""A real S3 server, and a proxy that counts, delays and spoils its replies. Both listen on loopback only."""
+
+import contextlib
+import http.client
+import http.server
+import json
+import socket
+import subprocess
+import threading
+import time
+
+KEY, SECRET = "dummy-access-key", "dummy-secret-key"
+
+
+def storage_options(port):
+    """With keys and a region given, the client looks for neither."""
+    client = {"endpoint_url": f"http://127.0.0.1:{port}", "region_name": "us-east-1"}
+    return {"key": KEY, "secret": SECRET, "client_kwargs": client}
+
+
+def _free_ports(count):
+    with contextlib.ExitStack() as stack:
+        listeners = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in listeners]
+
+
+class SeaweedFs:
+    def __init__(self, folder):
+        self.folder = folder
+        names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
+        self._ports = dict(zip(names, _free_ports(len(names))))
+        self.port = self._ports["s3.port"]
+        identity = {"name": "tests", "credentials": [{"accessKey": KEY, "secretKey": SECRET}], "actions": ["Admin"]}
+        (folder / "s3.json").write_text(json.dumps({"identities": [identity]}))
+        self.start()
+
+    def start(self):
+        flags = {
+            "dir": self.folder,
+            "ip": "127.0.0.1",
+            "ip.bind": "127.0.0.1",
+            "s3.ip.bind": "127.0.0.1",
+            **self._ports,
+        }
+        flags.update({"s3": "true", "s3.config": self.folder / "s3.json", "s3.port.iceberg": 0, "master.peers": "none"})
+        flags.update({"master.telemetry": "false", "master.volumeSizeLimitMB": 1024, "volume.max": 20})
+        flags.update({"volume.preStopSeconds": 0, "volume.minFreeSpace": "1MiB"})
+        with open(self.folder / "log", "ab") as log:
+            command = ["weed", "server", *(f"-{name}={value}" for name, value in flags.items())]
+            self._process = subprocess.Popen(command, cwd=self.folder, stdout=log, stderr=log)
+        deadline = time.monotonic() + 90
+        while self._process.poll() is None and time.monotonic() < deadline:
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+                return
+            time.sleep(0.1)
+        self.stop()
+        raise RuntimeError((self.folder / "log").read_text()[-3000:])
+
+    def stop(self):
+        self._process.kill()
+        self._process.wait()
+
+    def client(self):
+        import s3fs
+
+        return s3fs.S3FileSystem(skip_instance_cache=True, **storage_options(self.port))
+
+    def upload(self, folder, prefix):
+        client = self.client()
+        if not client.exists("data"):
+            client.mkdir("data")
+        for path in sorted(folder.iterdir()):
+            client.put_file(str(path), f"data/{prefix}/{path.name}")
+        return f"s3://data/{prefix}"
+
+
+class Proxy(http.server.ThreadingHTTPServer):
+    """`fault(number)` may name what goes wrong with a request: a status, "short", "garbled", "reset" or "stall"."""
+
+    request_queue_size = 128
+
+    def __init__(self, upstream, delay=0.0):
+        super().__init__(("127.0.0.1", 0), _Relay)
+        self.upstream, self.delay, self.port = upstream, delay, self.server_address[1]
+        self.fault = lambda number: None
+        self.sent, self.faults = [], []  # each GET's bytes, and each fault
+        self.count = 0
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
+
+    def __exit__(self, *_):
+        self.shutdown()
+        self.server_close()
+
+    def handle_error(self, *_):
+        """Clients hang up on purpose."""
+
+
+class _Relay(http.server.BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+
+    def do_GET(self):
+        proxy = self.server
+        proxy.count += 1
+        fault = proxy.fault(proxy.count)
+        fault = None if fault in ("short", "garbled") and "Range" not in self.headers else fault
+        proxy.faults += filter(None, [fault])
+        time.sleep(proxy.delay + 2 * (fault == "stall"))
+        if fault in ("reset", "stall"):
+            self.close_connection = True
+        elif isinstance(fault, int):
+            code = {503: "SlowDown", 429: "TooManyRequests", 403: "AccessDenied"}.get(fault, "InternalError")
+            body = f"<Error><Code>{code}</Code><Message>injected</Message></Error>".encode()
+            self._reply(fault, {"Content-Length": len(body)}, body * (self.command == "GET"))
+        else:
+            with contextlib.closing(http.client.HTTPConnection("127.0.0.1", proxy.upstream)) as upstream:
+                upstream.request(self.command, self.path, headers=dict(self.headers))
+                reply = upstream.getresponse()
+                body, headers = reply.read(), dict(reply.getheaders())
+            if headers.pop("Transfer-Encoding", None) or fault == "short":  # a short reply that looks complete
+                body = body[: len(body) // 2] if fault == "short" else body
+                headers["Content-Length"] = len(body)
+            proxy.sent.append(len(body))
+            self._reply(reply.status, headers, body[::-1] if fault == "garbled" else body)
+
+    do_HEAD = do_GET
+
+    def _reply(self, status, headers, body):
+        self.send_response_only(status)
+        for name, value in headers.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
