@@ -13,9 +13,9 @@ from loaders import Shards, Source
 from loaders.cli.main import main
 from loaders.errors import DatasetError, SettingError, StorageError
 from loaders.storage import remote
-from tests.helpers import assert_resumes_at_every_step, epochs, rows, valid_rows
+from tests.helpers import assert_resumes_at_every_step, epochs, rows, valid_rows, write_files
 from tests.servers import KEY, SECRET, Proxy, SeaweedFs, storage_options
-from tests.shards import BUCKETS, make, numbers_in, write_parquet, write_tars
+from tests.shards import BUCKETS, make, numbers_in, sample_members, tar_bytes, write_parquet, write_tars
 
 pytestmark = pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS's weed on the PATH")
 
@@ -150,6 +150,13 @@ def test_a_fault_while_indexing_is_not_taken_for_damage(data, proxy, hasty, tmp_
         through(proxy, data[1], shards={"index": tmp_path})
     proxy.fault = lambda number: None
     assert numbers_in(through(proxy, data[1], shards={"index": tmp_path})) == list(range(240))
+
+
+def test_a_forked_worker_fetches_its_own_substitutes(server, proxy, tmp_path):
+    members = dict(sample_members(range(12)))
+    write_files(tmp_path, {"a.tar": tar_bytes({**members, "00003.jpg": members["00003.jpg"][:-300]})})
+    loader = through(proxy, server.upload(tmp_path, "damaged"), 1, processes=True)
+    assert epochs(loader, 3) == epochs(make(tmp_path, 1), 3) and list(loader.damaged) == ["a.tar/00003.jpg"]
 
 
 def test_a_replaced_object_is_noticed(server, proxy, tmp_path):

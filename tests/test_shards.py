@@ -18,6 +18,7 @@ from tests.helpers import (
     exif,
     json_lines,
     picture,
+    run_python,
     samples_of,
     valid_rows,
     write_files,
@@ -311,3 +312,10 @@ def test_shards_written_by_datasets(tmp_path):
 def test_a_parquet_manifest_with_a_column_of_hashes_is_no_shard(tmp_path):
     path = parquet(write_pairs(tmp_path, 1) / "list.parquet", [{"file_name": "000.jpg", "text": "a", "md5": b"\x01"}])
     assert samples_of(path) == [("000.jpg", "a")]
+
+
+def test_exit_is_clean_while_parquet_is_being_fetched(tmp_path):
+    script = f"from tests.shards import make; unfinished = iter(make({str(tmp_path)!r})); next(unfinished)"
+    write_parquet(tmp_path, 1, 3000, 2)
+    done = run_python("-c", script)
+    assert done.returncode == 0 and "terminate" not in done.stderr

@@ -21,6 +21,7 @@ _NEVER_BETTER = (400, 401, 403, 404, 410, 416)
 _SHORTEST_SECRET = 6
 
 _jitter = random.SystemRandom()  # the global generator is the user's
+_inherited: list[Any] = []  # a forked child that freed its parent's client would close the parent's connections
 
 
 class NoSuchObject(StorageError):
@@ -83,8 +84,10 @@ class Remote:
             try:
                 import fsspec.asyn
 
-                if self._connection is not None and hasattr(fsspec.asyn, "reset_lock"):
-                    fsspec.asyn.reset_lock()  # older releases keep the parent's event loop, whose thread is gone
+                if self._connection is not None:
+                    _inherited.append(self._connection)
+                    # Older releases keep the parent's event loop, whose thread is gone.
+                    getattr(fsspec.asyn, "reset_lock", lambda: None)()
                 system = fsspec.filesystem(self.protocol, skip_instance_cache=True, **self._options)
             except ImportError as error:
                 extra = _EXTRAS.get(self.protocol)

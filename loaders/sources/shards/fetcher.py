@@ -6,7 +6,8 @@ import contextlib
 import os
 import queue
 import threading
-from concurrent.futures import CancelledError, Future
+import weakref
+from concurrent.futures import CancelledError, Future, wait
 from typing import Any, Iterable, Sequence
 
 import numpy as np
@@ -17,6 +18,7 @@ from loaders.storage.spool import Spool
 
 _LOCAL_THREADS = 2
 _IDLE_SECONDS = 1.0
+_LAST_SECONDS = 5.0
 
 
 class Fetcher:
@@ -76,6 +78,7 @@ class Fetcher:
         self._tasks: queue.SimpleQueue[tuple[Future[None], Sequence[int]]] = queue.SimpleQueue()
         self._threads = threading.Semaphore(REQUESTS_AT_ONCE if self.reader.shards[0].remote else _LOCAL_THREADS)
         self._owner = os.getpid()
+        weakref.finalize(self, _wind_down, self._coming, self._owner)
 
     def _has(self, row: int, margin: int = 0) -> bool:
         position = self._positions.item(row)
@@ -103,3 +106,9 @@ class Fetcher:
                     future.set_result(None)
                 except BaseException as error:
                     future.set_exception(error)
+
+
+def _wind_down(coming: dict[int, Future[None]], owner: int) -> None:
+    """At exit: a daemon thread that is cut off inside pyarrow aborts the process."""
+    if os.getpid() == owner:
+        wait([future for future in set(coming.copy().values()) if not future.cancel()], _LAST_SECONDS)
