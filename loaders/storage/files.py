@@ -59,12 +59,16 @@ def _read(path: str, limit: int) -> bytes:
         if size > limit:
             os.pread(descriptor, 1, 0)  # a folder also claims a vast size, and is a storage error
             raise DamagedContent(f"{size:,} bytes, over the limit of {limit:,}")
-        data = os.pread(descriptor, size, 0)
-        while len(data) < size:
-            more = os.pread(descriptor, size - len(data), len(data))
-            if not more:
-                raise OSError(f"got {len(data):,} of {size:,} bytes")
-            data += more
-        return data
+        return read_exactly(descriptor, size, 0)
     finally:
         os.close(descriptor)
+
+
+def read_exactly(descriptor: int, count: int, start: int, if_short: str = "") -> bytes:
+    data = os.pread(descriptor, count, start)
+    while len(data) < count:
+        more = os.pread(descriptor, count - len(data), start + len(data))
+        if not more:
+            raise OSError(f"got {len(data):,} of {count:,} bytes{if_short}")
+        data += more
+    return data

@@ -10,7 +10,7 @@ from typing import Any
 import xxhash
 
 from loaders.errors import StorageError
-from loaders.storage.files import with_retries
+from loaders.storage.files import read_exactly, with_retries
 from loaders.storage.remote import Remote
 from loaders.storage.urls import without_secrets
 
@@ -51,13 +51,7 @@ class ShardFile:
     def _read_locally(self, start: int, stop: int) -> bytes:
         descriptor = os.open(self.location, os.O_RDONLY)
         try:
-            data = os.pread(descriptor, stop - start, start)
-            while len(data) < stop - start:
-                more = os.pread(descriptor, stop - start - len(data), start + len(data))
-                if not more:
-                    raise OSError(f"it ends before byte {stop:,}, so it has changed since it was opened")
-                data += more
-            return data
+            return read_exactly(descriptor, stop - start, start, ", so it has changed since it was opened")
         finally:
             os.close(descriptor)
 

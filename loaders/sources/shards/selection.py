@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 import xxhash
@@ -13,12 +13,12 @@ from loaders.checks import suggestion
 from loaders.errors import DamagedContent, DatasetError
 from loaders.sources import reasons
 from loaders.sources.index import Skipped
-from loaders.sources.layouts.manifest import caption_variants, text_column
-from loaders.sources.layouts.request import Request
+from loaders.sources.layouts.manifest import USUAL_TEXT_COLUMNS, caption_variants
 from loaders.sources.shards.part import Part
 from loaders.sources.shards.settings import Shards
 from loaders.sources.tables.json_text import existing_file
 from loaders.sources.tables.read import read_table
+from loaders.sources.tables.table import Table
 
 _KEY_COLUMNS = ("key", "__key__", "id", "uid")
 
@@ -113,11 +113,9 @@ def _meets(value: Any, rule: Any) -> bool:
 def _read_captions(path: str) -> dict[str, list[str]]:
     """A key that comes several times has several captions."""
     table = read_table(path, _KEY_COLUMNS)
-    keys = table.column(
-        table.usual_column(_KEY_COLUMNS[:1], "") or table.usual_column(_KEY_COLUMNS, "one named 'key'") or "key"
-    )
+    keys, cells = (table.column(_column(table, usual)) for usual in (_KEY_COLUMNS, USUAL_TEXT_COLUMNS))
     captions: dict[str, list[str]] = {}
-    for record, (key, cell) in enumerate(zip(keys, table.column(text_column(table, Request()) or ""))):
+    for record, (key, cell) in enumerate(zip(keys, cells)):
         try:
             if not isinstance(key, (str, int)) or key == "":
                 raise DamagedContent(f"the key must be text, not {key!r:.80}")
@@ -125,3 +123,9 @@ def _read_captions(path: str) -> dict[str, list[str]]:
         except DamagedContent as damage:
             raise DatasetError(f"{table.where(record)}: {damage}") from damage
     return captions
+
+
+def _column(table: Table, usual: Sequence[str]) -> str:
+    """The first usual name beats the others."""
+    rename = f"the name {usual[0]!r}"
+    return table.usual_column(usual[:1], rename) or table.usual_column(usual, rename) or usual[0]
