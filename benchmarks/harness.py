@@ -205,7 +205,7 @@ def _cpu_seconds() -> float:
 def _epoch() -> Epoch:
     cpu, start, samples = _cpu_seconds(), perf_counter(), 0
     for batch in _loader:
-        samples += len(batch["key"] if isinstance(batch, dict) else batch[1])
+        samples += len(batch["image"] if isinstance(batch, dict) else batch[1])
     epoch = Epoch(samples / (perf_counter() - start), samples / (_cpu_seconds() - cpu))
     getattr(_loader, "after_epoch", lambda: None)()
     return epoch
