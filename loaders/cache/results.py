@@ -49,12 +49,12 @@ class Results:
                 self._check_behaviour(probes)
             self.forms = {label: self._form(label, probe) for label, probe in probes.items()}
 
-    def encode(self, label: str, inputs: Inputs, names: Sequence[str], seed: int) -> dict[str, torch.Tensor]:
-        """Host tensors with a row for each of `names`, which errors quote."""
+    def encode(self, label: str, inputs: Inputs, names: Sequence[str], key: bytes) -> dict[str, torch.Tensor]:
+        """Host tensors with a row for each of `names`, which errors quote. `key` seeds a random encoder."""
         if self.encoder.encode is None:
             raise self._missing(names[0])
         self._check_weights()
-        results, form = self._run(inputs, names, seed), self.forms[label]
+        results, form = self._run(inputs, names, int.from_bytes(key[:7], "little")), self.forms[label]
         found, expected = ({name: shape for name, (shape, _) in each.items()} for each in (_form_of(results), form))
         if found != expected:
             raise CacheError(

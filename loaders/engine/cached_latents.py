@@ -81,8 +81,9 @@ class CachedLatents(CachedContent):
             distinct = {each.keys[0]: row for row, each in waiting.items()}  # a sample can be repeated within a step
             keys, sizes, planes = zip(*[waiting[row] for row in distinct.values()])
             names = [batch.keys[row] for row in distinct.values()]
-            seed = int.from_bytes(keys[0][0][:7], "little")
-            results = self.results.encode(_label(shape), self._inputs(list(map(np.stack, zip(*planes)))), names, seed)
+            results = self.results.encode(
+                _label(shape), self._inputs(list(map(np.stack, zip(*planes)))), names, keys[0][0]
+            )
             batch.stats.kept += self.results.keep(results, keys, sizes)
             places = {key: place for place, key in enumerate(distinct)}
             for name, result in results.items():

@@ -50,28 +50,28 @@ class Embeddings:
 
         arrays = [batch.array(name).astype("<i8", copy=False) for name in self._inputs]
         keys = {row: content_key(batch.captions[row], "", [each[row].tobytes() for each in arrays]) for row in rows}
-        for is_second_look in (False, True):
-            if keys and is_second_look:
-                shelf.records.refresh()
-            served = serve_runs(serve, dict(zip(keys, shelf.records.find(list(keys.values()))))) if keys else set()
-            keys = {row: key for row, key in keys.items() if row not in served}
+
+        def unserved(wanted: dict[int, bytes]) -> dict[int, bytes]:
+            served = serve_runs(serve, dict(zip(wanted, shelf.records.find(list(wanted.values())))))
+            return {row: key for row, key in wanted.items() if row not in served}
+
+        if keys := unserved(keys):
+            shelf.records.refresh()  # another process may have made them
+            keys = unserved(keys)
         batch.unencoded.update({(_KIND, row): key for row, key in keys.items()})
         stats.cache += perf_counter() - start
 
     def complete(self, batch: Batch) -> int:
         """On the caller's thread. Returns how many new entries could not be kept."""
-        if any(kind == _KIND for kind, _ in batch.unencoded):  # an earlier batch may have made them since
-            for row in batch.take_unencoded(_KIND):
-                self.fill(batch, range(row, row + 1), batch.stats)
+        for row in batch.take_unencoded(_KIND):  # an earlier batch may have made them since
+            self.fill(batch, range(row, row + 1), batch.stats)
         waiting = batch.take_unencoded(_KIND)
         if not waiting:
             return 0
         start, distinct = perf_counter(), {key: row for row, key in waiting.items()}
         rows, keys = list(distinct.values()), list(distinct)
         names = [f"the caption {batch.captions[row][:60]!r}" for row in rows]
-        results = self.results.encode(
-            _LABEL, self._inputs_of(batch, rows), names, int.from_bytes(keys[0][:7], "little")
-        )
+        results = self.results.encode(_LABEL, self._inputs_of(batch, rows), names, keys[0])
         kept = self.results.keep(results, [[key] for key in keys], [(0, 0)] * len(keys))
         places = {key: place for place, key in enumerate(keys)}
         for name, result in results.items():

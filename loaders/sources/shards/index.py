@@ -60,9 +60,6 @@ class ShardIndex(Index):
         """The distinct upright sizes, and each sample's number among them."""
         return list(map(tuple, self.reader.stored.facts["sizes"])), self.reader.stored.array("size")
 
-    def locate(self, path: str) -> str:
-        return f"{self.root}/{path}"
-
     def read(self, sample: int, name: str, path: str) -> bytes:
         entry = list(self.files).index(name)
         data: bytes = (self.fetcher if self.reads_ahead else self.reader).read(sample, entry)

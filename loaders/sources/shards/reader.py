@@ -32,7 +32,7 @@ class Reader:
 
     def read(self, row: int, entry: int) -> bytes:
         number = self.shard_of.item(row)
-        shard, (group, length, offset, checksum) = self.shards[number], self.places.item(row, entry)
+        shard, (group, length, offset, _) = self.shards[number], self.places.item(row, entry)
         for _ in range(_TRIES):  # a reply can be garbled on its way
             if shard.is_parquet:
                 if getattr(self._recent, "group", None) != (number, group):
@@ -40,7 +40,7 @@ class Reader:
                 data = _cell(self._recent.columns[entry], offset)
             else:
                 data = shard.read(offset, offset + length)
-            if xxhash.xxh3_64_intdigest(data) == checksum:
+            if self.matches(row, entry, data):
                 return data
             self._recent.group = None
         raise StorageError(

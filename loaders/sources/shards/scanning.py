@@ -53,8 +53,13 @@ def scan_missing(scans: Sequence[Scan], workers: int, ray: str | None) -> None:
         processes = not remote and sum(scan.shard.size for scan in missing) > _WORTH_PROCESSES
         workers = min(len(missing), max(workers, REQUESTS_AT_ONCE // 2) if remote else workers)
         for work in (_scan_unless_taken, _scan_or_wait):
-            with contextlib.closing(spread_locally(work, missing, workers, processes)) as results:
-                missing = [scan for scan, done in zip(missing, results) if not (done and (progress.update() or True))]
+            tried, missing = missing, []
+            with contextlib.closing(spread_locally(work, tried, workers, processes)) as results:
+                for scan, done in zip(tried, results):
+                    if done:
+                        progress.update()
+                    else:
+                        missing.append(scan)
             if not missing:
                 return
 
