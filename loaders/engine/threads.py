@@ -46,6 +46,8 @@ def fill_batches(
                 job.run(range(start, min(start + _LARGEST_TASK, job.rows)))
             yield job.result()
         return
+    # Before the first group starts any fetching: this scan of loaded libraries deadlocks with a thread that loads one.
+    openmp()
     pending = deque(itertools.islice(jobs, 1))
     if not pending:
         return
