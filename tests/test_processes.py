@@ -7,12 +7,14 @@ import signal
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import psutil
 import pytest
 
 from loaders import Crop, GeneratedData, Loader, get_data
+from loaders.engine.worker import Worker
 from loaders.errors import SampleError
 from tests.everything import everything, write_everything
 from tests.helpers import (
@@ -104,6 +106,19 @@ def test_a_killed_worker_is_replaced(folder, caplog, step):
             found.append(rows(batch))
     assert found == epochs(make(folder, False, transform=lambda image: image), 2)
     assert "killed by signal 9" in caplog.text and all(worker.is_running() for worker in workers_of(loader))
+
+
+def test_every_thread_learns_how_a_worker_ended(folder, monkeypatch):
+    def reap_and_stall(*arguments, reap=os.waitpid):
+        reaped = reap(*arguments)
+        time.sleep(0.2)  # the status is taken from the system, and not yet stored
+        return reaped
+
+    worker = Worker(make(folder)._cursor.feed.producer)
+    worker._process.kill()
+    monkeypatch.setattr(os, "waitpid", reap_and_stall)
+    with ThreadPoolExecutor(2) as pool:
+        assert all("killed by signal 9" in fate for fate in pool.map(Worker._fate, [worker] * 2))
 
 
 def test_a_sample_that_kills_its_worker_is_named_at_its_own_step(tmp_path):

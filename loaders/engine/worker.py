@@ -31,6 +31,7 @@ from loaders.tensors import byte_rows
 
 LANES = 2  # so that a worker has its next task while the loader's threads wait for the GIL
 _LENGTH = struct.Struct("<Q")
+_DYING_SECONDS = 10.0  # its sockets close first, and freeing its memory can take long
 _ONE_SECOND = struct.pack("ll", 1, 0)
 
 _loader_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
@@ -52,6 +53,7 @@ class Worker:
         _loader_ends.update(ours)
         self.free_lanes: list[socket.socket] = list(ours)
         self._producer, self._broken = producer, False
+        self._reaping = threading.Lock()  # of two threads that ask for its status at once, one is told None
         self._process = multiprocessing.Process(target=_work, args=(producer, theirs), name="loaders", daemon=True)
         try:
             self._process.start()
@@ -65,7 +67,7 @@ class Worker:
         request = pickle.dumps((own, self._producer.fetched(own)))
         try:
             lane.sendall(_LENGTH.pack(len(request)) + request, getattr(socket, "MSG_NOSIGNAL", 0))
-            reply = _receive(lane, _buffers(batch, rows), self._process.is_alive)
+            reply = _receive(lane, _buffers(batch, rows), self._is_alive)
         except (OSError, EOFError) as error:
             self._broken = True
             raise WorkerGone(self._fate(), slots.samples.item(rows.start)) from error
@@ -77,11 +79,16 @@ class Worker:
         return stats
 
     def is_usable(self) -> bool:
-        return not self._broken and self._process.is_alive()
+        return not self._broken and self._is_alive()
+
+    def _is_alive(self) -> bool:
+        with self._reaping:
+            return self._process.is_alive()
 
     def _fate(self) -> str:
-        self._process.join(1)
-        code = self._process.exitcode
+        with self._reaping:
+            self._process.join(_DYING_SECONDS)
+            code = self._process.exitcode
         if code is not None and code < 0:
             return f"was killed by signal {-code} ({signal.strsignal(-code)})"
         return f"exited with status {code}"
