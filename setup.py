@@ -15,7 +15,7 @@ setup(
     packages=[*find_packages(include=["loaders", "loaders.*"]), *BUNDLED],
     package_dir={"loaders": "loaders", **BUNDLED},
     package_data={
-        "loaders": ["py.typed"],
+        "loaders": ["py.typed", "*.pyi"],
         "loaders.tokenizers": ["data/*"],
         "loaders.bundled.configs": ["*.yml"],
         "loaders.bundled.tokenizers": ["*.model", "README.md"],
@@ -24,6 +24,7 @@ setup(
     install_requires=[
         "braceexpand",
         "ftfy>=6.1",
+        "lazy_loader>=0.4",
         "numpy>=1.19.5",
         "pillow>=9.1",
         "psutil>=5.9",
@@ -47,6 +48,7 @@ setup(
             "torchvision",
             "webdataset",
         ],
+        "examples": ["accelerate", "diffusers", "transformers"],
         "gcs": ["gcsfs"],
         "heic": ["pillow-heif"],
         "hf": ["transformers"],
@@ -70,6 +72,8 @@ setup(
             "accelerate",
             "build",
             "datasets",
+            "diffusers",
+            "import-linter>=2.6",
             "lightning",
             "mypy",
             "playwright",

@@ -9,6 +9,7 @@ from functools import cached_property
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+import numpy as np
 import torch
 from PIL import Image
 
@@ -23,12 +24,13 @@ from loaders.engine.generated import RandomProducer, RandomText
 from loaders.engine.pictures import Pictures
 from loaders.engine.producer import Producer
 from loaders.engine.read_ahead import locality_of
-from loaders.errors import DamagedContent, SettingError
+from loaders.errors import DamagedContent, DatasetError, SettingError
 from loaders.images.crop import Crop, Size
 from loaders.images.format import PixelFormat
 from loaders.images.pillow import rgb_pixels
 from loaders.images.transform import Transform, fit_transformed
-from loaders.plan.arrangement import Arrangement
+from loaders.plan.arrangement import Arrangement, sort_into_buckets
+from loaders.plan.split import Split
 from loaders.sources.captions import Captions, every_caption
 from loaders.sources.index import Catalog, Index
 from loaders.sources.source import Source
@@ -120,13 +122,14 @@ class TextImageDataset(torch.utils.data.Dataset):
     def text_files(self) -> dict[str, Path]:
         return self._files(Index.caption_path)
 
-    def _hand_over(self, synthetic: bool, budget: ErrorBudget, cache: Cache | None) -> Producer:
+    def _hand_over(self, synthetic: bool, budget: ErrorBudget, cache: Cache | None, split: Split | None) -> Producer:
         """For get_data, whose engine then works without this object and would miss later assignments."""
         producer = self._producer
         if synthetic and isinstance(producer, RandomProducer):
             self._producer = dataclasses.replace(producer, source=SyntheticData())
         elif isinstance(producer, FileProducer):
-            producer = dataclasses.replace(producer, budget=budget)
+            arrangement = _one_part(producer, split) if split else producer.arrangement
+            producer = dataclasses.replace(producer, arrangement=arrangement, budget=budget)
             self._producer = with_cache(producer, cache, "cpu") if cache else producer
         self._feeds_a_loader = True
         return self._producer
@@ -163,6 +166,15 @@ class TextImageDataset(torch.utils.data.Dataset):
         pixels = fit_transformed(rgb_pixels(image), box, self._size, "bilinear")
         PixelFormat(torch.float32).write([(pixels, 0, False)], result)
         return result[0]
+
+
+def _one_part(producer: FileProducer, split: Split) -> Arrangement:
+    (index,), whole = producer.catalog.indexes, producer.arrangement
+    rows = np.flatnonzero(split.holds(index.keys))
+    if not len(rows):
+        raise DatasetError(f"none of the {len(index)} samples in {index.root} falls in {split}")
+    buckets = sort_into_buckets(rows, np.zeros_like(rows), [whole.buckets[0].shape])
+    return dataclasses.replace(whole, buckets=buckets, settings={**whole.settings, "split": str(split)})
 
 
 def _check_caption_lengths(index: Index, text: TextEncoder) -> None:

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from loaders.cache.settings import Cache
-from loaders.checks import whole_number
+from loaders.checks import number, whole_number
 from loaders.compat.configs import read_setting
 from loaders.compat.dalle_dataset import TextImageDataset
 from loaders.compat.torch_loader import TorchDataLoader
@@ -21,6 +21,7 @@ from loaders.engine.budget import ErrorBudget
 from loaders.engine.cursor import Cursor
 from loaders.engine.feed import Feed
 from loaders.errors import SettingError
+from loaders.plan.split import Split
 from loaders.sources.source import Source
 
 
@@ -41,6 +42,8 @@ def get_data(
     processes = bool(setting("worker_processes"))
     workers = checked_workers("dataloader_workers", setting("dataloader_workers"), processes)
     cache = _cache(setting("cache") or None, setting("cache_budget"))
+    held_out = number("validation_share", setting("validation_share", 0), 0, 1)
+    split = Split("train" if train else "validation", held_out) if held_out else None
     name = setting("device", "auto")
     if model_opts is not None:
         device = select_device(model_opts)
@@ -63,7 +66,7 @@ def get_data(
         image_dtype=torch.uint8 if setting("byteio") else torch.float16 if setting("fp16") else torch.float32,
     )
     producer = dataset._hand_over(
-        bool(setting("synthetic_data")), ErrorBudget(share=setting("error_budget", ErrorBudget.share)), cache
+        bool(setting("synthetic_data")), ErrorBudget(share=setting("error_budget", ErrorBudget.share)), cache, split
     )
     feed = device.adapt(
         Feed(producer, batch_size, shuffle=bool(train), drop_last=True, workers=workers, processes=processes)

@@ -1,0 +1,1 @@
+"""Training scripts that use this package. docs/examples.md describes them."""

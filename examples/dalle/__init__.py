@@ -1,0 +1,1 @@
+"""A small DALL-E, fed by `get_data`."""

@@ -1,0 +1,1 @@
+"""A small SDXL-style diffusion model, fed by `Loader` under accelerate."""
