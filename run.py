@@ -5,9 +5,10 @@ import sys
 
 if __name__ == "__main__":
     try:
-        from loaders.cli.main import main
+        from loaders.cli.entry import run
+
+        run()
     except ModuleNotFoundError as error:
         sys.exit(f"error: {error}; run `make run`, or install the dependencies with `pip install -e .`")
     except KeyboardInterrupt:
         sys.exit(130)
-    sys.exit(main())

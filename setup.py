@@ -88,5 +88,5 @@ setup(
             "webdataset",
         ],
     },
-    entry_points={"console_scripts": ["loaders = loaders.cli.main:main"]},
+    entry_points={"console_scripts": ["loaders = loaders.cli.entry:run"]},
 )

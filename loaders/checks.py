@@ -35,11 +35,6 @@ def byte_count(name: str, value: Any) -> int:
     return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
 
 
-def instance_of(name: str, value: Any, kinds: Any, wanted: str) -> None:
-    if not isinstance(value, kinds):
-        raise SettingError(f"{name} must be {wanted}, not {type(value).__name__}")
-
-
 def switch(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise SettingError(f"{name} must be True or False, not {value!r}")
@@ -53,9 +48,10 @@ def image_size(name: str, value: Any) -> tuple[int, int]:
     return whole_number(name, sides[0]), whole_number(name, sides[1])
 
 
-def instance(name: str, value: Any, kind: type) -> None:
+def instance(name: str, value: Any, kind: Any, wanted: str = "") -> None:
+    """The message gives only the value's type, since the value may hold a secret."""
     if not isinstance(value, kind):
-        raise SettingError(f"{name} must be a loaders.{kind.__name__}, not {value!r}")
+        raise SettingError(f"{name} must be {wanted or f'a loaders.{kind.__name__}'}, not {type(value).__name__}")
 
 
 def interval(name: str, value: Any) -> tuple[float, float]:

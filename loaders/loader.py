@@ -11,19 +11,21 @@ import torch
 
 from loaders import checks
 from loaders.cache.settings import Cache
-from loaders.cpus import checked_workers
 from loaders.devices.select import select_device
 from loaders.engine.assemble import Recipe, assemble
 from loaders.engine.budget import ErrorBudget
-from loaders.engine.cursor import Cursor, Resumable
+from loaders.engine.cursor import Cursor
 from loaders.engine.feed import Feed
 from loaders.engine.files import FileProducer
 from loaders.engine.ranks import given_ranks
+from loaders.engine.resumable import Resumable
 from loaders.errors import SettingError
 from loaders.images.crop import Crop, Size
 from loaders.images.decoding import Decoding
+from loaders.images.draws import warn_of_global_draws
 from loaders.images.format import UNIT_RANGE, PixelFormat
-from loaders.images.transform import Transform, warn_of_global_draws
+from loaders.images.transform import Transform
+from loaders.parallel.cpus import checked_workers
 from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.plan.split import Split

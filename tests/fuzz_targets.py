@@ -13,19 +13,18 @@ from pathlib import Path
 
 import numpy as np
 
-from loaders import Captions, Crop, LoaderError, Source
+from loaders import Crop, LoaderError
 from loaders.errors import DamagedContent
 from loaders.images.crop import Size
-from loaders.images.decode import decode_region
 from loaders.images.decoding import Decoding
 from loaders.images.header import read_size
 from loaders.images.latent import read_latent, read_latent_header
 from loaders.images.resize import resize_region
-from loaders.sources.captions import every_caption
+from loaders.sources.caption_reader import every_caption
 from loaders.sources.pack_list import read_pack_list
 from loaders.tokenizers import YttmTokenizer
 from tests import profiles
-from tests.helpers import encoded, exif, json_lines, npy, picture, write_files
+from tests.helpers import decode_region, encoded, exif, json_lines, npy, open_folder, picture, write_files
 
 SMALL = Decoding(max_pixels=1 << 20)
 
@@ -53,7 +52,7 @@ def png(folder, data):
 def dataset(name, opened=None, others=()):
     def target(folder, data):
         write_files(folder, {**dict.fromkeys(["a.jpg", *others], "x"), name: data})
-        index = Source(folder / (name if opened is None else opened)).open(Captions())
+        index = open_folder(folder / (name if opened is None else opened))
         for _, variants in every_caption(index):
             assert isinstance(variants, DamagedContent) or all(variant.encode() for variant in variants)
 
@@ -66,7 +65,7 @@ def latent(folder, data):
 
 
 def pack_list(folder, data):
-    index = Source(write_files(folder, {"a.jpg": "", "a.txt": "", "packs.json": data})).open(Captions())
+    index = open_folder(write_files(folder, {"a.jpg": "", "a.txt": "", "packs.json": data}))
     assert {sample for pack in read_pack_list(folder / "packs.json", index) for sample in pack} == {0}
 
 

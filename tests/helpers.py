@@ -6,15 +6,18 @@ import os
 import subprocess
 import sys
 import threading
+import time
 from pathlib import Path
 
 import numpy as np
+import psutil
 import torch
 from PIL import Image
 
-from loaders import Captions, Decoding, Loader, Source
+from loaders import Decoding, Loader, Source
+from loaders.engine.opening import open_source
 from loaders.images.crop import whole_picture
-from loaders.images.decode import decode_region
+from loaders.images.decode import start_decoding
 from loaders.tokenizers import SimpleTokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -95,6 +98,10 @@ def valid_rows(steps):
     return [row for step in steps for row in step if row["valid"]]
 
 
+def decode_region(data, choose_box, output, decoding=Decoding()):
+    return start_decoding(data, choose_box, output and (lambda _: output), decoding)()
+
+
 def decode_upright(data, decoding=Decoding()):
     region = decode_region(data, whole_picture, None, decoding)
     return region.finish(region.pixels)
@@ -113,7 +120,7 @@ def samples_of(source, **settings):
 
 
 def open_folder(folder):
-    return Source(folder).open(Captions())
+    return open_source(Source(folder))
 
 
 def psnr(a, b):
@@ -176,10 +183,24 @@ def worker_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("loaders-")]
 
 
-def run_python(*arguments, path=(), cwd=ROOT, **variables):
+def eventually(condition):
+    deadline = time.monotonic() + 90
+    while not condition() and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return condition()
+
+
+def is_running(process):
+    try:
+        return process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+def run_python(*arguments, path=(), cwd=ROOT, within=(), **variables):
     search_path = os.pathsep.join(filter(None, [*map(str, path), os.environ.get("PYTHONPATH")]))
     return subprocess.run(
-        [sys.executable, *map(str, arguments)],
+        [*within, sys.executable, *map(str, arguments)],
         capture_output=True,
         text=True,
         timeout=240,

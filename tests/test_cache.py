@@ -200,7 +200,7 @@ def test_poptorchs_fetcher_fills_and_uses_it(folder, tmp_path, poptorch):
 
 def test_the_size_is_stated_before_anything_is_written(folder, tmp_path, caplog):
     loader = make(folder, cache=Cache(tmp_path, "50kB"), image_size=64)
-    assert "needs about 273.2 kB" in caplog.text and "room for about 18%" in caplog.text
+    assert "needs about 273kB" in caplog.text and "room for about 18%" in caplog.text
     assert not list(tmp_path.iterdir())
     loader = make(folder, cache=tmp_path, image_size=64)
     loader.prepare()

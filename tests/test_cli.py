@@ -7,8 +7,8 @@ import torch
 
 from loaders.cli import advice, measure
 from loaders.cli.config import preset_names, read_config
-from loaders.cli.flags import SETTINGS
 from loaders.cli.main import main
+from loaders.cli.settings import SETTINGS
 from loaders.engine.stats import STAGES, Stats
 from loaders.tokenizers import YttmTokenizer
 from tests.helpers import DATA, ROOT, run_python, write_files, write_pairs
@@ -184,7 +184,7 @@ def test_prepare_fills_the_cache_that_a_run_then_uses(report, capsys, tmp_path):
 def test_prepare_with_buckets_or_a_loader_of_ones_own(report, folder, tmp_path, monkeypatch):
     assert report("prepare", folder, "--cache", tmp_path, "--buckets", "--image-size=128")["made"] == 22
     settings = f"{str(folder)!r}, 5, image_size=128, buckets=True, cache={str(tmp_path)!r}"
-    write_files(tmp_path, {"my_data.py": f"import loaders\ndef train(): return loaders.Loader({settings})\n"})
+    write_files(tmp_path, {"my_data.py": f"import loaders\nprint(1)\ndef train(): return loaders.Loader({settings})\n"})
     monkeypatch.chdir(tmp_path)
     assert report("prepare", "--loader", "my_data:train")["reused"] == 22
 

@@ -87,8 +87,9 @@ def test_a_damaged_store_is_rebuilt(start, tmp_path, spoil):
     assert start() == first and start()[1] == []
 
 
-def test_an_unwritable_cache_costs_only_time(start, tmp_path, caplog):
+def test_an_unwritable_cache_costs_only_time(start, tmp_path, caplog, monkeypatch):
     (tmp_path / "cache").write_text("a file where the folder should be")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "cache"))
     assert start() == start() and "cannot remember file headers" in caplog.text
 
 

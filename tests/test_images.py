@@ -13,10 +13,10 @@ from loaders import Crop, Decoding
 from loaders.errors import DamagedContent
 from loaders.images.colour import conversion_for
 from loaders.images.crop import Box, Size
-from loaders.images.decode import decode_region, start_decoding
+from loaders.images.decode import start_decoding
 from loaders.images.jpeg_run import run_jpegs
 from loaders.images.resize import resize_region
-from tests.helpers import decode_upright, encoded, exif, picture, psnr
+from tests.helpers import decode_region, decode_upright, encoded, exif, picture, psnr
 from tests.profiles import ADOBE_RGB, DISPLAY_P3, rgb_profile
 
 

@@ -140,8 +140,9 @@ def test_damaged_samples_are_counted_across_the_ring(tmp_path, ipu_data):
 def test_errors_cross_the_ring_and_the_loader_recovers(tmp_path, ipu_data):
     loader = ipu_data(True, source=write_pairs(tmp_path, 40))
     (tmp_path / "007.jpg").rename(tmp_path / "away")
-    with pytest.raises(StorageError, match="007.jpg"):
+    with pytest.raises(StorageError, match="007.jpg") as caught:
         epochs(loader, 2)
+    assert isinstance(caught.value.__cause__, FileNotFoundError)
     (tmp_path / "away").rename(tmp_path / "007.jpg")
     assert sorted(number for text, _ in loader for number in sample_numbers(text)) == list(range(40))
 

@@ -8,6 +8,7 @@ import pytest
 from PIL import Image
 
 from loaders import Captions, Loader, Source, TextImageDataset, get_data
+from loaders.engine.opening import open_source
 from loaders.errors import DatasetError, SettingError
 from tests.helpers import (
     channels_last,
@@ -172,7 +173,7 @@ def test_a_stray_metadata_file_does_not_hide_caption_files(tmp_path):
         ({"metadata_jsonl": json_lines({"file_name": "a.jpg", "x": "a", "y": "b"})}, "usual name for captions"),
         ({"train__metadata_csv": "file_name,text\na.jpg,a"}, "no such file, such as 'train/a.jpg'"),
         ({"metadata_csv": "file_name", "metadata_jsonl": "{}"}, "in one folder"),
-        ({"metadata_parquet": "junk"}, "metadata.parquet cannot be read as Parquet"),
+        ({"metadata_parquet": "junk"}, "metadata.parquet: it cannot be read as Parquet"),
     ],
 )
 def test_broken_imagefolders(tmp_path, files, words):
@@ -278,7 +279,7 @@ def test_a_layout_of_ones_own(tmp_path):
             yield {"image": path, "caption": f"a {path.parent.name}", "repeats": 2 if "cat" in path.parts else None}
 
     source = Source(dataset(tmp_path, "cat/1.jpg", "dog/1.jpg", "lone.jpg"), layout=by_folder)
-    assert list(source.open(Captions()).keys) == ["cat/1.jpg", "dog/1.jpg"]
+    assert list(open_source(source).keys) == ["cat/1.jpg", "dog/1.jpg"]
     assert sorted(samples_of(source)) == [("cat/1.jpg", "a cat")] * 2 + [("dog/1.jpg", "a dog")]
     assert opened(source) == ("custom", "", {"lone.jpg": "image that no record lists"})
     for records, words in {(): "no records", ("x",): "record 1: each record must be"}.items():

@@ -8,9 +8,10 @@ import pytest
 import torch
 from PIL import Image
 
-from loaders import Captions, Crop, Loader, cpus
+from loaders import Captions, Crop, Loader
 from loaders.engine import files
 from loaders.errors import DatasetError, SampleError, SettingError, StorageError
+from loaders.parallel import cpus
 from loaders.storage import files as storage
 from tests.helpers import clip, epochs, run_python, take, worker_threads, write_files, write_pairs
 
@@ -188,6 +189,7 @@ def settings():
     generators = torch.get_rng_state().tolist(), random.getstate(), numpy.random.get_state()[1].tolist()
     return seen, torch.get_num_threads(), Image.MAX_IMAGE_PIXELS, ImageFile.LOAD_TRUNCATED_IMAGES, generators
 before, in_workers = settings(), set()
+from loaders.parallel import cpus
 from loaders import Loader
 def transform(image):
     in_workers.add(torch.get_num_threads())

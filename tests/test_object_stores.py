@@ -109,10 +109,11 @@ def test_later_epochs_come_from_the_disk_cache_or_the_pixel_cache(data, proxy, t
     assert len(epochs(plain) + epochs(fresh)) == 60 and not proxy.sent
 
 
-def test_faults_are_retried_and_change_nothing(data, proxy, hasty, tmp_path):
+def test_faults_are_retried_and_change_nothing(data, proxy, hasty, tmp_path, monkeypatch):
+    monkeypatch.setenv("LOADERS_READ_TIMEOUT", "1")
     kinds = [500, "short", 503, "reset", 429, "stall", 502]
     proxy.fault = lambda number: kinds[number // 3 % len(kinds)] if number % 3 == 0 else None
-    shards = {"index": tmp_path, "timeout": 1, "spool_size": "300kB"}
+    shards = {"index": tmp_path, "spool_size": "300kB"}
     loader = through(proxy, data[1], shards=shards)
     kinds.append("garbled")  # once there is an index to check it against
     assert epochs(loader, 2) == epochs(make(data[0], 8), 2)

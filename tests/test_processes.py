@@ -23,6 +23,8 @@ from tests.helpers import (
     dalle_configs,
     encoded,
     epochs,
+    eventually,
+    is_running,
     picture,
     rows,
     run_python,
@@ -43,16 +45,7 @@ def workers_of(loader):
 
 
 def are_gone(processes):
-    def runs(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + 30
-    while any(map(runs, processes)) and time.monotonic() < deadline:
-        time.sleep(0.05)
-    return not any(map(runs, processes))
+    return eventually(lambda: not any(map(is_running, processes)))
 
 
 @pytest.mark.parametrize("changes", [{}, {"dtype": "bfloat16", "workers": 3}, {"image_size": 512, "workers": 1}])
@@ -146,7 +139,23 @@ def test_an_error_arrives_with_its_sample_and_traceback(folder):
 
     with pytest.raises(SampleError, match="000.jpg: ValueError: no good") as caught:
         list(make(folder, shuffle=False, transform=failing_transform))
-    assert "failing_transform" in str(caught.value.__cause__)
+    cause = caught.value.__cause__
+    assert repr(cause) == "ValueError('no good')" and "failing_transform" in str(cause.__cause__)
+
+
+class NeedsTwoArguments(Exception):
+    def __init__(self, message, _):
+        super().__init__(message)
+
+
+@pytest.mark.parametrize("error", [ValueError(lambda: None), NeedsTwoArguments("odd", 2), KeyError("é" * 99_999)])
+def test_a_cause_that_cannot_travel_leaves_its_traceback(folder, error):
+    def transform(image):
+        raise error
+
+    with pytest.raises(SampleError, match=f"000.jpg: {type(error).__name__}") as caught:
+        list(make(folder, shuffle=False, transform=transform, workers=1))
+    assert str(caught.value.__cause__).startswith("in a worker process:")
 
 
 @pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])

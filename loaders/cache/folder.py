@@ -6,6 +6,8 @@ import os
 import shutil
 from typing import ContextManager
 
+from tqdm import tqdm
+
 from loaders.errors import SettingError
 from loaders.storage.locks import locked
 
@@ -36,3 +38,7 @@ def write_at(descriptor: int, data: memoryview, offset: int) -> None:
     while data:
         written = os.pwrite(descriptor, data, offset)
         data, offset = data[written:], offset + written
+
+
+def format_bytes(count: float) -> str:
+    return tqdm.format_sizeof(count, "B") if count else "0B"

@@ -9,13 +9,16 @@ from typing import Collection, Iterable, Tuple
 
 from xxhash import xxh3_128_digest
 
+from loaders.errors import StorageError
+from loaders.parallel.stalls import watched
+
 KEY_BYTES = 16
 # A file can change again within one tick of its clock, and some file systems tick every two seconds.
 _SETTLED_NANOSECONDS = 2_500_000_000
 
 Status = Tuple[int, int, int, int]
 # Unlike the modification time, no tool can set the first one back.
-status_of = operator.attrgetter("st_ctime_ns", "st_mtime_ns", "st_size", "st_ino")
+_status_of = operator.attrgetter("st_ctime_ns", "st_mtime_ns", "st_size", "st_ino")
 
 
 def text_key(text: str) -> bytes:
@@ -37,11 +40,20 @@ def key_of_status(paths: Iterable[str], status: Iterable[Status], variant: str) 
     return text_key("\0".join(["status", variant, *[f"{path}\0{each}" for path, each in zip(paths, status)]]))
 
 
-def settled_status(paths: Iterable[str]) -> tuple[Status, ...] | None:
+def settled_status(paths: Collection[str]) -> tuple[Status, ...] | None:
     """None if a file has only just changed, or has gone: reading it will retry, and report that."""
     settled = time.time_ns() - _SETTLED_NANOSECONDS
+    status = current_status(paths)
+    return status if status and max(status)[0] <= settled else None
+
+
+def current_status(paths: Collection[str]) -> tuple[Status, ...] | None:
+    if not paths:
+        return ()
+    label = next(iter(paths)) + ", or a file checked with it," * (len(paths) > 1)
     try:
-        status = tuple(map(status_of, map(os.stat, paths)))
+        return watched(label, lambda: tuple(map(_status_of, map(os.stat, paths))))
+    except StorageError:
+        raise
     except OSError:
         return None
-    return status if max(status)[0] <= settled else None

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
-import threading
 from typing import NamedTuple, Sequence
 
 import numpy as np
 
 from loaders.cache.folder import write_at
 from loaders.cache.keys import KEY_BYTES
+from loaders.parallel.forks import ForkSafeLock
 from loaders.storage.locks import open_for_writing
 
 RECORD_BYTES = 64  # eight words: two of key, a Record, and a seal
@@ -18,7 +18,7 @@ _SEAL_FACTORS = (np.arange(1, 15, 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A
 _FEWEST_TO_SORT = 1024
 _NO_KEY = bytes(KEY_BYTES)
 
-_reading = threading.Lock()
+_reading = ForkSafeLock()
 
 
 class Record(NamedTuple):
@@ -53,7 +53,7 @@ class Records:
 
     def refresh(self) -> None:
         """Takes in what any process has added."""
-        with _reading:
+        with _reading.lock:
             try:
                 descriptor = os.open(self.path, os.O_RDONLY)
             except OSError:
@@ -106,12 +106,3 @@ def _seals(table: np.ndarray) -> np.ndarray:
     """The factors are odd, so a change to any one word changes the seal. Zeros have none."""
     seals: np.ndarray = table[:, :7] @ _SEAL_FACTORS + 1
     return seals
-
-
-def _renew_lock() -> None:
-    global _reading
-    _reading = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)

@@ -42,8 +42,3 @@ class Cache:
     @classmethod
     def parse(cls, value: Any) -> Cache | None:
         return value if value is None or isinstance(value, Cache) else cls(value)
-
-
-def format_bytes(count: float) -> str:
-    power = sum(count >= 1000**power for power in range(1, 5))
-    return f"{count / 1000**power:,.1f} {('kMGT')[power - 1]}B" if power else f"{count:.0f} bytes"

@@ -15,12 +15,11 @@ from typing import Any, Mapping, NamedTuple, Sequence
 import numpy as np
 import torch
 
-from loaders.cache.folder import Folder, write_at
+from loaders.cache.folder import Folder, format_bytes, write_at
 from loaders.cache.keys import text_key
 from loaders.cache.records import RECORD_BYTES, Record, Records
-from loaders.cache.settings import format_bytes
+from loaders.parallel.turns import end_turn
 from loaders.storage.locks import open_for_writing
-from loaders.turns import end_turn
 
 log = logging.getLogger("loaders")
 

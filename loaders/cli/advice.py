@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, Iterator
 
-from loaders.cpus import default_workers
+from loaders.parallel.cpus import default_workers
 
 _NEGLIGIBLE = 0.02
 

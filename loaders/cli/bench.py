@@ -4,6 +4,9 @@ from __future__ import annotations
 
 import json
 import logging
+import multiprocessing.forkserver
+import signal
+import threading
 import time
 from typing import Any, NamedTuple, Sequence
 
@@ -102,7 +105,19 @@ def _backend(settings: dict[str, Any]) -> _Backend:
     except DeviceError as error:
         note = f"no IPU was used. The same combined batches were loaded on the host (poptorch: {error.__cause__})"
         return _Backend("host", {"device": "cpu", "batch_size": _combined_batch(settings)[0]}, " ".join(note.split()))
+    if settings["async_dataloader"]:
+        _start_fork_server()
     return _Backend("poptorch", {}, "batches were loaded through poptorch; no model ran, so none went to an IPU")
+
+
+def _start_fork_server() -> None:
+    """poptorch's fetcher comes from it, and so inherits that it ignores Ctrl-C instead of printing a traceback."""
+    if threading.current_thread() is threading.main_thread():
+        handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
+        try:
+            multiprocessing.forkserver.ensure_running()
+        finally:
+            signal.signal(signal.SIGINT, handler)
 
 
 def _combined_batch(settings: dict[str, Any]) -> tuple[int, str]:

@@ -11,8 +11,9 @@ import yaml
 
 from loaders.checks import suggestion
 from loaders.cli import flags
-from loaders.cpus import default_workers
+from loaders.cli.settings import SETTINGS, add_settings, given_settings
 from loaders.errors import SettingError
+from loaders.parallel.cpus import default_workers
 from loaders.storage.urls import is_url
 
 _PACKAGE = Path(__file__).resolve().parent.parent
@@ -26,15 +27,15 @@ _NULL_TAG = "tag:yaml.org,2002:null"
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--config", help=f"a YAML file or a preset ({', '.join(preset_names())}); flags beat it")
     parser.add_argument("--json", action="store_true", help="print the report as one JSON object")
-    flags.add_settings(parser)
+    add_settings(parser)
 
 
 def chosen_settings(parsed: argparse.Namespace) -> dict[str, Any]:
-    config, given = read_config(parsed.config) if parsed.config else {}, flags.given_settings(parsed)
+    config, given = read_config(parsed.config) if parsed.config else {}, given_settings(parsed)
     for rivals in _RIVALS:
         if any(given.get(name) for name in rivals):
             config = {name: value for name, value in config.items() if name not in rivals}
-    settings = {**{name: setting.default for name, setting in flags.SETTINGS.items()}, **config, **given}
+    settings = {**{name: setting.default for name, setting in SETTINGS.items()}, **config, **given}
     if settings["dataloader_workers"] is None:
         settings["dataloader_workers"] = default_workers(settings["worker_processes"])
     if settings["cache_budget"] is not None and not settings["cache"]:
@@ -54,8 +55,8 @@ def read_config(name: str) -> dict[str, Any]:
     for key, value in _entries(path):
         where = f"{path}, line {key.start_mark.line + 1}"
         setting = str(key.value).replace("-", "_")
-        if setting not in flags.SETTINGS:
-            hint = suggestion(setting.lower(), flags.SETTINGS) or "; the keys are the flags that --help lists"
+        if setting not in SETTINGS:
+            hint = suggestion(setting.lower(), SETTINGS) or "; the keys are the flags that --help lists"
             raise SettingError(f"{where}: unknown key {key.value!r}{hint}")
         if setting in seen:
             raise SettingError(f"{where}: {setting} is set twice")
@@ -63,7 +64,7 @@ def read_config(name: str) -> dict[str, Any]:
         if not isinstance(value, yaml.ScalarNode):
             raise SettingError(f"{where}: {setting} must be a single value")
         if value.tag != _NULL_TAG:
-            parse = flags.SETTINGS[setting].parse
+            parse = SETTINGS[setting].parse
             settings[setting] = parse(f"{where}: {setting}", value.value)
             if parse is flags.path and not is_url(settings[setting]):
                 settings[setting] = os.path.join(path.parent, os.path.expanduser(settings[setting]))

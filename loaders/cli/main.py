@@ -33,5 +33,3 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (LoaderError, MemoryError) as error:
         print(f"error: {printable(str(error)) or 'out of memory'}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
-        return 130

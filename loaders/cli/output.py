@@ -1,20 +1,23 @@
-"""Writes a command's result whole, or not at all."""
+"""Delivers a command's result."""
 
 from __future__ import annotations
 
-import os
+import contextlib
+import sys
 from pathlib import Path
+from typing import ContextManager
 
 from loaders.errors import StorageError
+from loaders.storage.writing import write_whole
 
 
-def write_whole(path: Path, text: str) -> None:
-    draft = path.parent / f".{path.name}.{os.getpid()}"
+def only_the_report_on_stdout() -> ContextManager[object]:
+    """While it is being made. Ray and users' functions print there too, which would spoil --json."""
+    return contextlib.redirect_stdout(sys.stderr)
+
+
+def write_result(path: Path, text: str) -> None:
     try:
-        draft.write_text(text, encoding="utf-8")
-        draft.replace(path)
+        write_whole(path, text.encode())
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror}") from error
-    finally:
-        if draft.exists():
-            draft.unlink()

@@ -11,9 +11,11 @@ from loaders import Cache, Loader, Shards, Source, get_data
 from loaders.cli import flags
 from loaders.cli.config import add_config_flags, chosen_settings
 from loaders.cli.imports import import_function
+from loaders.cli.output import only_the_report_on_stdout
+from loaders.cli.settings import given_settings
 from loaders.cli.terminal import printable
-from loaders.engine import caching
-from loaders.engine.cursor import Resumable
+from loaders.engine import cache_size
+from loaders.engine.resumable import Resumable
 from loaders.errors import SettingError
 from loaders.sources.demo import demo_folder
 
@@ -36,13 +38,14 @@ def main(arguments: Sequence[str]) -> int:
     add_config_flags(parser)
     parsed = parser.parse_all(arguments)
     start = perf_counter()
-    level = caching.log.level
-    caching.log.setLevel(logging.INFO)  # so that the size is stated even if little is missing
+    level = cache_size.log.level
+    cache_size.log.setLevel(logging.INFO)  # so that the size is stated even if little is missing
     try:
-        loader = _own_loader(parsed) if parsed.loader else _loader(parsed)
-        done = loader.prepare(parsed.ray)
+        with only_the_report_on_stdout():
+            loader = _own_loader(parsed) if parsed.loader else _loader(parsed)
+            done = loader.prepare(parsed.ray)
     finally:
-        caching.log.setLevel(level)
+        cache_size.log.setLevel(level)
     rank, world_size = loader._cursor.feed.ranks
     report = {"rank": rank, "world_size": world_size, **done._asdict(), "seconds": perf_counter() - start}
     print(json.dumps(report) if parsed.json else _format(report))
@@ -50,7 +53,7 @@ def main(arguments: Sequence[str]) -> int:
 
 
 def _own_loader(parsed: Any) -> Resumable:
-    if parsed.dataset or parsed.config or parsed.buckets != "false" or flags.given_settings(parsed):
+    if parsed.dataset or parsed.config or parsed.buckets != "false" or given_settings(parsed):
         raise SettingError("--loader brings all of its own settings, so it takes no other flag but --json and --ray")
     loader = import_function("--loader", parsed.loader)()
     if not isinstance(loader, Resumable):

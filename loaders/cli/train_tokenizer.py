@@ -9,9 +9,11 @@ from typing import Iterator, Sequence
 from tqdm import tqdm
 
 from loaders.cli import flags
-from loaders.cli.output import write_whole
+from loaders.cli.output import write_result
+from loaders.cli.settings import SETTINGS
+from loaders.engine.opening import open_source
 from loaders.errors import DamagedContent, SettingError
-from loaders.sources.captions import Captions, every_caption
+from loaders.sources.caption_reader import every_caption
 from loaders.sources.demo import demo_folder
 from loaders.sources.index import Index
 from loaders.sources.source import Source
@@ -24,7 +26,7 @@ def main(arguments: Sequence[str]) -> None:
     parser = flags.Parser(
         prog="loaders train-tokenizer", description="Learns a YouTokenToMe model from a dataset's captions."
     )
-    parser.add_argument("--input-folder", help=flags.SETTINGS["input_folder"].help)
+    parser.add_argument("--input-folder", help=SETTINGS["input_folder"].help)
     parser.add_argument("--output", type=Path, default="bpe.model", help="the file to write (default: %(default)s)")
     parser.add_argument("--vocab-size", default="8192", help="ids in the model (default: %(default)s)")
     parser.add_argument("--force", action="store_true", help="replace the output if it exists")
@@ -37,17 +39,17 @@ def main(arguments: Sequence[str]) -> None:
         raise SettingError(f"cannot write {output}: the folder {output.parent} does not exist")
 
     folder = demo_folder() if parsed.input_folder is None else flags.path("--input-folder", parsed.input_folder)
-    index = Source(folder).open(Captions(), sidecar_first=True)
+    index = open_source(Source(folder), sidecar_first=True)
     with tqdm(total=vocab_size, unit="merge", desc="merging", leave=False, disable=None, delay=1) as progress:
         model = train_yttm(_captions(index), vocab_size, progress.update)
     if model.vocab_size < vocab_size:
         log.warning("the captions support only %d of the %d ids asked for", model.vocab_size, vocab_size)
-    write_whole(output, model.to_text())
+    write_result(output, model.to_text())
     print(f"wrote {output}: {model.vocab_size} ids, from the captions of {len(index):,} images in {index.root}")
 
 
 def _captions(index: Index) -> Iterator[str]:
-    for path, lines in tqdm(every_caption(index), "reading", len(index), leave=False, disable=None):
+    for path, lines in every_caption(index):
         if isinstance(lines, DamagedContent):
             log.warning("skipping %s: %s", path, lines)
         else:

@@ -16,11 +16,12 @@ from PIL import Image
 from loaders import checks
 from loaders.cache.settings import Cache
 from loaders.compat.items import checked_index, draw_below, load_item, seed_of
-from loaders.engine.batch import allocate_fresh
 from loaders.engine.budget import ErrorBudget
 from loaders.engine.caching import with_cache
 from loaders.engine.files import FileProducer
 from loaders.engine.generated import RandomProducer, RandomText
+from loaders.engine.memory import allocate_fresh
+from loaders.engine.opening import open_source
 from loaders.engine.pictures import Pictures
 from loaders.engine.producer import Producer
 from loaders.engine.read_ahead import locality_of
@@ -31,8 +32,10 @@ from loaders.images.pillow import rgb_pixels
 from loaders.images.transform import Transform, fit_transformed
 from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.plan.split import Split
-from loaders.sources.captions import Captions, every_caption
-from loaders.sources.index import Catalog, Index
+from loaders.sources.caption_reader import every_caption
+from loaders.sources.captions import Captions
+from loaders.sources.catalog import Catalog
+from loaders.sources.index import Index
 from loaders.sources.source import Source
 from loaders.sources.synthetic import GeneratedData, RandomData, SyntheticData
 from loaders.tokenizers.encoder import TextEncoder
@@ -74,7 +77,7 @@ class TextImageDataset(torch.utils.data.Dataset):
             raise SettingError("no input folder was given, and neither generated nor synthetic data was asked for")
         else:
             source = folder if isinstance(folder, Source) else Source(folder)
-            self._source = source.open(Captions(), sidecar_first=True).flattened()
+            self._source = open_source(source, sidecar_first=True).flattened()
         producer = self._producer
         if isinstance(producer, FileProducer) and not truncate_captions:
             _check_caption_lengths(producer.catalog.indexes[0], producer.encoders[""])

@@ -13,7 +13,6 @@ from loaders.checks import number, whole_number
 from loaders.compat.configs import read_setting
 from loaders.compat.dalle_dataset import TextImageDataset
 from loaders.compat.torch_loader import TorchDataLoader
-from loaders.cpus import checked_workers
 from loaders.devices.cuda import cuda_is_available
 from loaders.devices.ipu.device import IpuDevice, is_options, make_options
 from loaders.devices.select import select_device
@@ -21,6 +20,7 @@ from loaders.engine.budget import ErrorBudget
 from loaders.engine.cursor import Cursor
 from loaders.engine.feed import Feed
 from loaders.errors import SettingError
+from loaders.parallel.cpus import checked_workers
 from loaders.plan.split import Split
 from loaders.sources.source import Source
 

@@ -16,18 +16,21 @@ from PIL import Image
 from loaders.checks import number, whole_number
 from loaders.compat.everydream_geometry import EveryDreamCrop, get_aspect_buckets
 from loaders.compat.items import SIGNED_FLOATS, checked_index, load_item, seed_of
-from loaders.cpus import default_workers
 from loaders.engine.batch import Batch
 from loaders.engine.files import FileProducer
+from loaders.engine.opening import open_source
 from loaders.engine.pictures import Pictures
 from loaders.engine.survey import survey_images
 from loaders.errors import DatasetError, SettingError
 from loaders.images.crop import Size
+from loaders.parallel.cpus import default_workers
 from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.plan.randomness import MAX_SEED
 from loaders.plan.steps import Plan, Position
 from loaders.sources.captions import Captions
-from loaders.sources.index import Catalog, Index, PathColumn
+from loaders.sources.catalog import Catalog
+from loaders.sources.index import Index
+from loaders.sources.path_column import PathColumn
 from loaders.sources.reasons import warn_of_skipped
 from loaders.sources.source import Source
 
@@ -150,14 +153,14 @@ class DataLoaderMultiAspect:
         for bucket, samples in zip(*self._dataset._table(0)):
             height, width = producer.arrangement.buckets[bucket].shape
             for sample in samples.tolist():
-                caption = "".join(producer.caption_variants(0, sample))
+                caption = "".join(producer.texts.variants(0, sample))
                 items.append(ImageTrainItem(None, caption, [width, height], index.key_path(sample), self._flip_p))
         return items
 
 
 def _bucketed(folder: str | os.PathLike[str], resolution: int, repeats: Fraction) -> tuple[Index, Arrangement]:
     shapes = [Size(height, width) for width, height in get_aspect_buckets(resolution)]
-    index = Source(folder, layout="everydream").open(Captions())
+    index = open_source(Source(folder, layout="everydream"))
     assert index.repeats is not None
     rows, sizes, skipped, _ = survey_images(index, index.usable(), default_workers())
     if not len(rows):

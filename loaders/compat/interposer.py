@@ -9,10 +9,10 @@ from typing import Mapping, Sequence
 import torch
 
 from loaders.compat.items import checked_index
-from loaders.cpus import default_workers
-from loaders.engine.latents import LatentStore
+from loaders.engine.latent_store import LatentStore
 from loaders.engine.survey import survey_latents
 from loaders.errors import DamagedContent, DatasetError, SettingError
+from loaders.parallel.cpus import default_workers
 from loaders.sources.index import Index
 from loaders.sources.layouts.parallel import open_parallel
 from loaders.sources.listing import LATENT_EXTENSIONS

@@ -5,10 +5,10 @@ from __future__ import annotations
 import operator
 from typing import Any
 
-import numpy as np
 import torch
 
-from loaders.engine.batch import Batch, allocate_fresh
+from loaders.engine.batch import Batch
+from loaders.engine.memory import allocate_fresh
 from loaders.engine.producer import Producer
 from loaders.engine.threads import fill_batches
 from loaders.images.format import PixelFormat
@@ -45,6 +45,5 @@ def draw_below(limit: int) -> int:
 
 def load_item(producer: Producer, sample: int, seed: int, bucket: int = 0) -> Batch:
     """A batch of one."""
-    slot = Slots(np.array([sample]), np.array([seed], np.uint64), np.ones(1, bool), bucket)
-    (batch,) = fill_batches(producer, [slot], workers=0, allocate=allocate_fresh)
+    (batch,) = fill_batches(producer, [Slots.of([sample], bucket, seed)], workers=0, allocate=allocate_fresh)
     return batch

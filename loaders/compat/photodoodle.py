@@ -17,8 +17,8 @@ from loaders.errors import DatasetError, SettingError
 from loaders.images.crop import Crop, Size
 from loaders.plan.arrangement import Arrangement
 from loaders.sources.captions import Captions
-from loaders.sources.index import Catalog
-from loaders.sources.layouts.manifest import existence_test, index_records, path_column
+from loaders.sources.catalog import Catalog
+from loaders.sources.layouts.records import existence_test, index_records, path_column
 from loaders.sources.reasons import warn_of_skipped
 from loaders.sources.tables.read import read_json_lines
 from loaders.sources.tables.table import Table

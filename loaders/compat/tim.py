@@ -24,8 +24,8 @@ from loaders.images.pillow import rgb_pixels
 from loaders.images.transform import fit_transformed
 from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.sources.captions import Captions
-from loaders.sources.index import Catalog
-from loaders.sources.layouts.manifest import index_records
+from loaders.sources.catalog import Catalog
+from loaders.sources.layouts.records import index_records
 from loaders.sources.listing import existing_folder
 from loaders.sources.pack_list import read_pack_list
 from loaders.sources.reasons import warn_of_skipped

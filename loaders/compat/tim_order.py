@@ -10,7 +10,7 @@ import torch
 
 from loaders.checks import whole_number
 from loaders.compat.items import SeededIndex
-from loaders.engine.ranks import Ranks
+from loaders.engine.ranks import Ranks, checked_ranks
 from loaders.errors import SettingError
 from loaders.plan.randomness import Purpose, epoch_key, mix
 
@@ -21,7 +21,7 @@ def get_packed_batch_sampler(
     dataset: Sequence[Sequence[int]], rank: int, world_size: int, max_steps: int, resume_step: int, seed: int | None
 ) -> Sequence[list[int]]:
     """This rank's batches from step `resume_step` on, worked out as they are asked for. `dataset` lists the batches."""
-    return _Schedule(len(dataset), dataset, _ranks(rank, world_size), _steps(resume_step, max_steps), seed)
+    return _Schedule(len(dataset), dataset, checked_ranks(rank, world_size), _steps(resume_step, max_steps), seed)
 
 
 def get_train_sampler(
@@ -34,14 +34,10 @@ def get_train_sampler(
     seed: int | None,
 ) -> Sequence[int]:
     """The same order over single records."""
-    ranks, steps = _ranks(rank, world_size), _steps(resume_step, max_steps)
+    ranks, steps = checked_ranks(rank, world_size), _steps(resume_step, max_steps)
     rows = whole_number("global_batch_size", global_batch_size)
     turns = range(steps.start * rows // world_size, steps.stop * rows // world_size)
     return _Schedule(len(dataset), None, ranks, turns, seed)
-
-
-def _ranks(rank: int, world_size: int) -> Ranks:
-    return Ranks(whole_number("rank", rank, 0, whole_number("world_size", world_size) - 1), world_size)
 
 
 def _steps(resume_step: int, max_steps: int) -> range:

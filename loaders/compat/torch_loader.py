@@ -8,7 +8,8 @@ from torch.utils.data import DataLoader
 
 from loaders.compat.sampler import PlanSampler
 from loaders.devices.cpu import HostDevice
-from loaders.engine.cursor import Cursor, Resumable
+from loaders.engine.cursor import Cursor
+from loaders.engine.resumable import Resumable
 
 
 class TorchDataLoader(Resumable, DataLoader):

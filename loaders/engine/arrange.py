@@ -19,7 +19,8 @@ from loaders.plan.arrangement import Arrangement, Bucket, PackList, sort_into_bu
 from loaders.plan.buckets import Buckets, misfit
 from loaders.plan.packs import Packs
 from loaders.plan.split import Split
-from loaders.sources.index import Catalog, Index, Skipped
+from loaders.sources.catalog import Catalog
+from loaders.sources.index import Index, Skipped
 from loaders.sources.pack_list import read_pack_list
 from loaders.sources.reasons import summarize, warn_of_skipped
 from loaders.sources.source import Source

@@ -19,6 +19,7 @@ from loaders.engine.content import Content
 from loaders.engine.files import FileProducer
 from loaders.engine.generated import RandomProducer, RandomText
 from loaders.engine.latents import Latents
+from loaders.engine.opening import open_source
 from loaders.engine.pictures import Pictures
 from loaders.engine.producer import Producer
 from loaders.errors import SettingError
@@ -31,7 +32,8 @@ from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.plan.split import Split
 from loaders.sources.captions import Captions
-from loaders.sources.index import Catalog, Skipped
+from loaders.sources.catalog import Catalog
+from loaders.sources.index import Skipped
 from loaders.sources.reasons import FAULTS, kind_of
 from loaders.sources.source import Source
 from loaders.sources.synthetic import RandomData
@@ -75,7 +77,7 @@ def assemble(source: Any, recipe: Recipe) -> tuple[Producer, list[Skipped]]:
         each.captions or recipe.captions or Captions(missing="skip" if wanted else "empty")
         for each, wanted in zip(sources, wants_text)
     ]
-    catalog = Catalog([each.open(captions) for each, captions in zip(sources, rules)])
+    catalog = Catalog([open_source(each, captions) for each, captions in zip(sources, rules)])
     rules = [captions.for_index(index) for captions, index in zip(rules, catalog.indexes)]
     # A layout may have found more images in a sample than were named.
     kinds = [

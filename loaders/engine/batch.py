@@ -1,12 +1,10 @@
-"""A batch on its way to the caller, and the memory that it is written into."""
+"""A batch on its way to the caller."""
 
 from __future__ import annotations
 
 import math
-import weakref
-from collections import deque
 from dataclasses import dataclass, field
-from typing import Any, Callable, NamedTuple, Sequence, Tuple, Union
+from typing import Any, Callable, NamedTuple, Tuple, Union
 
 import numpy as np
 import torch
@@ -14,7 +12,6 @@ import torch
 from loaders.engine.stats import Stats
 from loaders.tensors import item_bytes
 
-Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 EntryName = Union[str, Tuple[str, str]]  # a pair is an entry within an entry, such as one tokenizer's tokens
 
 CONDITIONING = ("original_size", "crop_offset", "target_size")
@@ -28,11 +25,6 @@ RESERVED_NAMES = (
     "source_index",
     *CONDITIONING,
 )
-
-_NUMPY_TYPES = {torch.uint8: np.uint8, torch.float32: np.float32, torch.int64: np.int64, torch.bool: np.bool_}
-_SPARE_BUFFERS = 4
-_CACHE_LINE = 64
-_RECYCLED_BYTES = range(1 << 16, 1 << 30)
 
 
 class Entry(NamedTuple):
@@ -97,39 +89,3 @@ class Batch:
 
     def as_pair(self) -> list[torch.Tensor]:
         return [self.tensors["tokens"], self.tensors["image"]]
-
-
-def allocate_fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    if dtype in _NUMPY_TYPES:  # every torch call gives up the GIL, and then waits to get it back
-        return torch.from_numpy(np.empty(shape, _NUMPY_TYPES[dtype]))
-    return torch.empty(tuple(shape), dtype=dtype, device="cpu")
-
-
-class RecyclingAllocator:
-    """Hands out host memory again once every tensor and view on it is gone.
-
-    Fresh memory costs a page fault per page, which is several times the cost of filling it.
-    """
-
-    def __init__(self) -> None:
-        self._spare: dict[int, deque[np.ndarray]] = {}
-
-    def __call__(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        nbytes = math.prod(shape) * item_bytes(dtype)
-        if nbytes < _RECYCLED_BYTES.start:
-            return allocate_fresh(shape, dtype)
-        # Buckets of about one size share their buffers. Pages that are never touched cost nothing.
-        capacity = 1 << (nbytes - 1).bit_length() if nbytes in _RECYCLED_BYTES else nbytes
-        spare = self._spare.setdefault(capacity, deque(maxlen=_SPARE_BUFFERS))
-        memory = spare.pop() if spare else _aligned(capacity)
-        lease = np.frombuffer(memory.data, np.uint8, nbytes)  # torch holds this for as long as the storage lives
-        weakref.finalize(lease, spare.append, memory).atexit = False
-        if dtype in _NUMPY_TYPES:
-            return torch.from_numpy(lease.view(_NUMPY_TYPES[dtype]).reshape(shape))
-        return torch.from_numpy(lease).view(dtype).view(tuple(shape))
-
-
-def _aligned(nbytes: int) -> np.ndarray:
-    """At malloc's offset of 16 bytes, copying from a page is six times slower on some AMD processors."""
-    memory = np.empty(nbytes + _CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % _CACHE_LINE :][:nbytes]

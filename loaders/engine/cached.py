@@ -20,9 +20,9 @@ from loaders.engine.stats import Stats
 from loaders.images.crop import Size
 from loaders.images.format import to_planes
 from loaders.images.framing import Framing, fixed_conditioning
+from loaders.parallel.turns import end_turn
 from loaders.plan.steps import Slots
-from loaders.sources.index import Catalog
-from loaders.turns import end_turn
+from loaders.sources.catalog import Catalog
 
 Self = TypeVar("Self", bound="CachedContent")
 

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-from time import perf_counter
-from typing import Any, Iterable, NamedTuple, Sequence
+from typing import Any, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -17,18 +16,13 @@ from loaders.cache.shelf import disk_bytes
 from loaders.engine.batch import Batch, Entry, EntryName
 from loaders.engine.cached import CachedContent, CachedRows
 from loaders.engine.content import Content, Pick
+from loaders.engine.encoding import Unencoded, encode_rows
 from loaders.engine.pictures import Pictures, write_conditioning
 from loaders.images.crop import Size
 from loaders.images.framing import Framing
 from loaders.tensors import byte_rows
 
 _KIND = "latent"
-
-
-class _Unencoded(NamedTuple):
-    keys: Sequence[bytes | None]
-    size: tuple[int, int]
-    planes: list[np.ndarray]
 
 
 class _LatentRows(CachedRows):
@@ -43,7 +37,8 @@ class _LatentRows(CachedRows):
     def make(self, row: int, framing: Framing, pictures: list[np.ndarray], keys: Sequence[bytes | None]) -> None:
         conditioning = framing.conditioning()
         write_conditioning(self.batch, self.size, {row: conditioning})
-        self.batch.unencoded[_KIND, row] = _Unencoded(keys, conditioning[:2], self.planes(pictures, framing.flipped))
+        planes = self.planes(pictures, framing.flipped)
+        self.batch.unencoded[_KIND, row] = Unencoded(self.batch.keys[row], keys, conditioning[:2], planes)
 
 
 class CachedLatents(CachedContent):
@@ -76,19 +71,11 @@ class CachedLatents(CachedContent):
 
     def complete(self, batch: Batch, shape: Any) -> None:
         waiting = batch.take_unencoded(_KIND)
-        if waiting:
-            start = perf_counter()
-            distinct = {each.keys[0]: row for row, each in waiting.items()}  # a sample can be repeated within a step
-            keys, sizes, planes = zip(*[waiting[row] for row in distinct.values()])
-            names = [batch.keys[row] for row in distinct.values()]
-            results = self.results.encode(
-                _label(shape), self._inputs(list(map(np.stack, zip(*planes)))), names, keys[0][0]
-            )
-            batch.stats.kept += self.results.keep(results, keys, sizes)
-            places = {key: place for place, key in enumerate(distinct)}
-            for name, result in results.items():
-                batch.tensors[name][list(waiting)] = result[[places[each.keys[0]] for each in waiting.values()]]
-            batch.stats.encode += perf_counter() - start
+
+        def inputs(rows: list[int]) -> Inputs:
+            return self._inputs(list(map(np.stack, zip(*[waiting[row].planes for row in rows]))))
+
+        encode_rows(self.results, _label(shape), batch, waiting, inputs)
 
     def _inputs(self, planes: Sequence[np.ndarray]) -> Inputs:
         formats = self.pictures.formats.items()

@@ -12,7 +12,7 @@ from loaders.engine.producer import Producer
 from loaders.engine.read_ahead import ReadAhead, fetched_sources
 from loaders.images.format import PixelFormat
 from loaders.plan.steps import Slots
-from loaders.sources.index import Catalog
+from loaders.sources.catalog import Catalog
 
 
 class CatalogProducer(Producer):

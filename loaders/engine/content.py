@@ -35,7 +35,7 @@ def note_failure(failures: Failures, row: int, error: Exception) -> bool:
 
 class Content(abc.ABC):
     formats: Mapping[str, PixelFormat]
-    takes_turns = False  # see loaders.turns
+    takes_turns = False  # see loaders.parallel.turns
 
     @abc.abstractmethod
     def entries(self, shape: Any, details: bool) -> dict[EntryName, Entry]:

@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import os
 from time import perf_counter
-from typing import Any, Callable, Generator, Iterator, Mapping
+from typing import Callable, Generator, Iterator
 
 from loaders.checks import whole_number
 from loaders.engine.batch import Batch
 from loaders.engine.feed import Feed
-from loaders.engine.prepare import Prepared, prepare
-from loaders.engine.state import dump_state, parse_state
 from loaders.engine.stats import Stats
 from loaders.errors import StateError
 from loaders.plan.randomness import MAX_SEED
@@ -63,11 +62,16 @@ class Cursor:
         """Nothing happens before the first next(), so state loaded after iter() still counts."""
         asked = perf_counter()
         start, steps = self.begin(), len(self.feed.plan)
-        turn, self.counts_deliveries = self._turn, True
+        turn, process, self.counts_deliveries = self._turn, os.getpid(), True
         with contextlib.closing(open_epoch(self.feed, start)) as batches:
             for _ in range(start.step, steps):
                 if turn != self._turn:
                     raise StateError("this iterator was ended by a newer one, by set_epoch() or by load_state_dict()")
+                if process != os.getpid():
+                    raise StateError(
+                        "this iterator began before a fork, and its workers stayed behind; to go on from here, "
+                        "call loader.load_state_dict(loader.state_dict()) and iterate again"
+                    )
                 batch = next(batches)
                 self.position = self.following(steps)
                 self.stats.add(batch.stats)
@@ -75,49 +79,3 @@ class Cursor:
                 yield batch
                 del batch
                 asked = perf_counter()
-
-
-class Resumable:
-    """The methods that every loader of this package offers."""
-
-    _cursor: Cursor
-
-    def __len__(self) -> int:
-        """The steps of a whole epoch, wherever the loader stands in it."""
-        return len(self._cursor.feed.plan)
-
-    @property
-    def epoch(self) -> int:
-        """The epoch of the next batch."""
-        return self._cursor.position.epoch
-
-    @property
-    def stats(self) -> Stats:
-        return self._cursor.stats
-
-    def prepare(self, ray: str | None = None) -> Prepared:
-        """Fills the cache now instead of during the first epoch. Call it on every rank: they share the work.
-
-        `ray` is the address of a Ray cluster to do it on, or "auto".
-        """
-        return prepare(self._cursor.feed, ray)
-
-    def set_epoch(self, epoch: int) -> None:
-        """Moves forward to the top of `epoch`. It never moves back, so it cannot undo a restore."""
-        self._cursor.skip_to_epoch(epoch)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Plain JSON values, the same on every rank."""
-        if not self._cursor.counts_deliveries:
-            raise StateError(
-                "this loader's batches are delivered by a rebuilt copy, as after accelerator.prepare(), so it cannot "
-                "know its position; iterate the loader itself, which already takes only this rank's share"
-            )
-        return dump_state(self._cursor.feed, self._cursor.position)
-
-    def load_state_dict(self, state: Mapping[str, Any], on_change: str = "error") -> None:
-        """The next iteration starts at the saved step, under the saved seed.
-
-        If the data or settings have changed, that is an error, unless `on_change` is "next_epoch".
-        """
-        self._cursor.move_to(parse_state(self._cursor.feed, state, on_change))

@@ -14,8 +14,10 @@ from loaders.cache.keys import content_key
 from loaders.cache.records import Record
 from loaders.cache.results import Inputs, Results
 from loaders.cache.shelf import disk_bytes
-from loaders.engine.batch import Batch, Entry, EntryName, allocate_fresh, text_entry
+from loaders.engine.batch import Batch, Entry, EntryName, text_entry
 from loaders.engine.cached import serve_runs
+from loaders.engine.encoding import Unencoded, encode_rows
+from loaders.engine.memory import allocate_fresh
 from loaders.engine.stats import Stats
 from loaders.tensors import byte_rows
 from loaders.tokenizers.encoder import TextEncoder
@@ -65,20 +67,11 @@ class Embeddings:
         """On the caller's thread. Returns how many new entries could not be kept."""
         for row in batch.take_unencoded(_KIND):  # an earlier batch may have made them since
             self.fill(batch, range(row, row + 1), batch.stats)
-        waiting = batch.take_unencoded(_KIND)
-        if not waiting:
-            return 0
-        start, distinct = perf_counter(), {key: row for row, key in waiting.items()}
-        rows, keys = list(distinct.values()), list(distinct)
-        names = [f"the caption {batch.captions[row][:60]!r}" for row in rows]
-        results = self.results.encode(_LABEL, self._inputs_of(batch, rows), names, keys[0])
-        kept = self.results.keep(results, [[key] for key in keys], [(0, 0)] * len(keys))
-        places = {key: place for place, key in enumerate(keys)}
-        for name, result in results.items():
-            batch.tensors[name][list(waiting)] = result[[places[key] for key in waiting.values()]]
-        batch.stats.kept += kept
-        batch.stats.encode += perf_counter() - start
-        return len(keys) - kept
+        waiting = {
+            row: Unencoded(f"the caption {batch.captions[row][:60]!r}", [key])
+            for row, key in batch.take_unencoded(_KIND).items()
+        }
+        return encode_rows(self.results, _LABEL, batch, waiting, lambda rows: self._inputs_of(batch, rows))
 
     def prepare(self, captions: Sequence[str]) -> tuple[int, int]:
         """For distinct captions: how many entries were added, and how many could not be kept."""

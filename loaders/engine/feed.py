@@ -7,7 +7,8 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, Generator, Iterable, Iterator
 
-from loaders.engine.batch import Allocate, Batch, RecyclingAllocator
+from loaders.engine.batch import Batch
+from loaders.engine.memory import Allocate, RecyclingAllocator
 from loaders.engine.processes import Processes
 from loaders.engine.producer import Producer
 from loaders.engine.ranks import Ranks, launcher_ranks

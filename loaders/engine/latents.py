@@ -3,44 +3,17 @@
 from __future__ import annotations
 
 from time import perf_counter
-from typing import Any, Iterable, Sequence
+from typing import Any, Sequence
 
 import torch
 
 from loaders.engine.batch import Batch, Entry, EntryName
 from loaders.engine.content import Content, Failures, Pick, WriteRows, note_failure
+from loaders.engine.latent_store import LatentStore
 from loaders.engine.stats import Stats
 from loaders.errors import DamagedContent
-from loaders.images.latent import check_finite, read_latent
-from loaders.in_threads import map_in_threads
+from loaders.images.latent import check_finite
 from loaders.plan.steps import Slots
-
-
-class LatentStore:
-    """Reads latents from their files, or from memory once preloaded."""
-
-    def __init__(self) -> None:
-        self._loaded: dict[tuple[str, str], torch.Tensor | DamagedContent] = {}
-
-    def preload(self, files: Iterable[tuple[str, str]], workers: int) -> list[DamagedContent]:
-        """Takes (path, name) pairs, and returns the damage that it met."""
-        wanted = list(dict.fromkeys(files))
-        self._loaded.update(zip(wanted, map_in_threads(self._read, wanted, workers, "preloading", per_task=8)))
-        return [latent for latent in map(self._loaded.get, wanted) if isinstance(latent, DamagedContent)]
-
-    def get(self, path: str, name: str) -> torch.Tensor:
-        """Not the caller's to change."""
-        latent = self._loaded[path, name] if (path, name) in self._loaded else self._read((path, name))
-        if isinstance(latent, DamagedContent):
-            raise DamagedContent(str(latent))
-        return latent
-
-    @staticmethod
-    def _read(file: tuple[str, str]) -> torch.Tensor | DamagedContent:
-        try:
-            return read_latent(*file)
-        except DamagedContent as damage:
-            return DamagedContent(f"{file[0]}: {damage}")
 
 
 class Latents(Content):

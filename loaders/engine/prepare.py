@@ -9,27 +9,23 @@ import os
 import tempfile
 from typing import Any, Iterator, NamedTuple
 
-import numpy as np
 import torch.distributed
 from tqdm import tqdm
 
 from loaders.cache.encoder import Encoder
 from loaders.cache.results import Results
-from loaders.engine.batch import Batch, Entry, EntryName
 from loaders.engine.cached import CachedContent
 from loaders.engine.cached_latents import CachedLatents
-from loaders.engine.catalog_producer import CatalogProducer
-from loaders.engine.content import Pick
+from loaders.engine.caching import CachedProducer
 from loaders.engine.embeddings import Embeddings
+from loaders.engine.entry_producer import EntryProducer
 from loaders.engine.feed import Feed
 from loaders.engine.files import FileProducer
-from loaders.engine.filler import failure_of
-from loaders.engine.producer import FillRows, Producer
 from loaders.engine.ranks import Ranks
-from loaders.engine.stats import Stats
-from loaders.errors import DamagedContent, SettingError
+from loaders.errors import SettingError
+from loaders.parallel.in_threads import map_in_threads
+from loaders.parallel.on_ray import spread_on_ray
 from loaders.plan.steps import Slots
-from loaders.spread import spread_on_ray
 
 _PIXEL_ROWS = 32
 _TASK_SAMPLES, _MOST_TASKS = 64, 1024  # on Ray
@@ -58,7 +54,7 @@ class _Tally:
 
 def prepare(feed: Feed, ray: str | None) -> Prepared:
     producer = feed.producer
-    if not isinstance(producer, FileProducer) or producer.caching is None:
+    if not isinstance(producer, CachedProducer):
         raise SettingError("prepare() fills a cache, and this loader has none; pass cache=")
     producer.begin()
     with tqdm(desc="preparing", unit=" entries", total=0, leave=False, disable=feed.ranks.rank > 0 or None) as progress:
@@ -66,7 +62,7 @@ def prepare(feed: Feed, ray: str | None) -> Prepared:
         if ray is None:
             _prepare_share(feed, producer, tally)
         else:
-            _prepare_on_ray(feed, producer, producer.caching.folder.path, ray, tally)
+            _prepare_on_ray(feed, producer, producer.folder.path, ray, tally)
     if feed.fixed_ranks is None and torch.distributed.is_available() and torch.distributed.is_initialized():
         torch.distributed.barrier()
     return tally.result()
@@ -75,7 +71,7 @@ def prepare(feed: Feed, ray: str | None) -> Prepared:
 def _prepare_share(feed: Feed, producer: FileProducer, tally: _Tally) -> None:
     if isinstance(producer.content, CachedContent):
         for content in _variants(producer.content):
-            _prepare_pictures(feed, _EntryProducer(producer, content), tally)
+            _prepare_pictures(feed, EntryProducer(producer, content), tally)
     if producer.embeddings is not None:
         _prepare_captions(feed, producer, tally)
 
@@ -130,7 +126,7 @@ def _variants(content: CachedContent) -> Iterator[CachedContent]:
         yield content.with_pictures(dataclasses.replace(pictures, crop=dataclasses.replace(pictures.crop, flip=flip)))
 
 
-def _prepare_pictures(feed: Feed, producer: _EntryProducer, tally: _Tally) -> None:
+def _prepare_pictures(feed: Feed, producer: EntryProducer, tally: _Tally) -> None:
     buckets = feed.producer.arrangement.buckets
     encodes = isinstance(producer.content, CachedLatents)
     steps = []
@@ -141,7 +137,7 @@ def _prepare_pictures(feed: Feed, producer: _EntryProducer, tally: _Tally) -> No
     steps = steps[_share(len(steps), feed.ranks)]  # whole batches, so an encoder sees the same ones at any world size
     left = sum(len(samples) for _, samples in steps)
     tally.progress.total += left
-    groups = (Slots(each, np.zeros(len(each), np.uint64), np.ones(len(each), bool), number) for number, each in steps)
+    groups = (Slots.of(each, number) for number, each in steps)
     with contextlib.closing(dataclasses.replace(feed, producer=producer).fill(groups)) as batches:
         for batch in batches:
             stats = batch.stats
@@ -158,7 +154,8 @@ def _prepare_pictures(feed: Feed, producer: _EntryProducer, tally: _Tally) -> No
 def _prepare_captions(feed: Feed, producer: FileProducer, tally: _Tally) -> None:
     assert producer.embeddings is not None
     samples = producer.arrangement.samples()
-    every = map(producer.possible_captions, map(int, samples[_share(len(samples), feed.ranks)]))
+    own: Any = samples[_share(len(samples), feed.ranks)]
+    every = map_in_threads(lambda sample: producer.texts.possible_captions(int(sample)), own, 1, "reading captions")
     captions, is_full = itertools.chain([""] * (feed.ranks.rank == 0), itertools.chain.from_iterable(every)), False
     while part := list(dict.fromkeys(itertools.islice(captions, feed.batch_size))):
         made, refused = (0, len(part)) if is_full else producer.embeddings.prepare(part)
@@ -166,38 +163,3 @@ def _prepare_captions(feed: Feed, producer: FileProducer, tally: _Tally) -> None
         tally.left_out, is_full = tally.left_out + refused, refused > 0
         tally.progress.total += len(part)
         tally.progress.update(len(part))
-
-
-class _EntryProducer(CatalogProducer):
-    """Each slot's own pictures, with no caption and no substitute."""
-
-    def __init__(self, producer: FileProducer, content: CachedContent) -> None:
-        self.catalog, self.arrangement, self.content = producer.catalog, producer.arrangement, content
-
-    def entries(self, bucket: int) -> dict[EntryName, Entry]:
-        return self.content.entries(self.arrangement.buckets[bucket].shape, False)
-
-    def fingerprint(self) -> dict[str, Any]:
-        return self.content.fingerprint()
-
-    def for_transfer(self) -> Producer:
-        return self
-
-    def filler(self, slots: Slots, batch: Batch) -> FillRows:
-        write = self.content.writer(slots, self.arrangement.buckets[slots.bucket].shape, batch)
-
-        def fill(rows: range) -> Stats:
-            stats, found = Stats(), {row: self.catalog.find(slots.samples.item(row)) for row in rows}
-            batch.keys[rows.start : rows.stop] = [index.keys[place] for _, index, place in found.values()]
-            failures = write([Pick(row, index, place) for row, (_, index, place) in found.items()], stats)
-            for row, failure in sorted(failures.items()):
-                source, index, place = found[row]
-                if not isinstance(failure, DamagedContent):
-                    raise failure_of(index, place, failure)
-                batch.damage[row] = {self.catalog.label(source, index.keys[place]): str(failure)}
-            return stats
-
-        return fill
-
-    def complete(self, batch: Batch, bucket: int) -> None:
-        self.content.complete(batch, self.arrangement.buckets[bucket].shape)

@@ -5,13 +5,15 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import multiprocessing
 import os
 import pickle
 import threading
 from collections import deque
 from typing import Generator, Iterable, Iterator
 
-from loaders.engine.batch import Allocate, Batch
+from loaders.engine.batch import Batch
+from loaders.engine.memory import Allocate
 from loaders.engine.producer import FillRows, Producer
 from loaders.engine.stats import Stats
 from loaders.engine.threads import fill_batches
@@ -71,6 +73,8 @@ class Processes:
 
     def _start_missing(self) -> None:
         """Before the pool's threads exist: a fork would copy the locks that they hold."""
+        if multiprocessing.current_process().daemon:
+            raise SettingError("this is a daemon process, which may start no others; use worker threads here")
         if self._owner != os.getpid():
             self._owner, self._lane_freed = os.getpid(), threading.Condition()
             self._workers: list[Worker] = []

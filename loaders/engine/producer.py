@@ -7,7 +7,8 @@ from typing import Any, Callable, Generator, Iterable, Mapping
 
 import torch
 
-from loaders.engine.batch import Allocate, Batch, Entry, EntryName, text_entry
+from loaders.engine.batch import Batch, Entry, EntryName, text_entry
+from loaders.engine.memory import Allocate
 from loaders.engine.stats import Stats
 from loaders.images.format import PixelFormat
 from loaders.plan.arrangement import Arrangement

@@ -23,6 +23,10 @@ def given_ranks(rank: int | None, world_size: int | None) -> Ranks | None:
         return None if world_size is None else Ranks(0, 1)
     if rank is None or world_size is None:
         raise SettingError(f"give both rank and world_size or neither, not rank={rank}, world_size={world_size}")
+    return checked_ranks(rank, world_size)
+
+
+def checked_ranks(rank: int, world_size: int) -> Ranks:
     world_size = whole_number("world_size", world_size)
     return Ranks(whole_number("rank", rank, 0, world_size - 1), world_size)
 

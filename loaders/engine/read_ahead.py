@@ -10,7 +10,7 @@ import numpy as np
 
 from loaders.plan.locality import Locality
 from loaders.plan.steps import Slots
-from loaders.sources.index import Catalog
+from loaders.sources.catalog import Catalog
 from loaders.sources.shards.index import ShardIndex
 
 _REQUESTED_SHARE = 4  # of the steps that are known, the first quarter are asked for

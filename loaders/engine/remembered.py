@@ -6,17 +6,13 @@ Finding them again takes longer than copying the pixels. Beyond the limits below
 from __future__ import annotations
 
 import itertools
-import os
-from typing import TYPE_CHECKING, NamedTuple, Sequence
+from typing import NamedTuple, Sequence
 
-from loaders.cache.keys import Status, key_of_status, settled_status, status_of
+from loaders.cache.keys import Status, current_status, key_of_status, settled_status
 from loaders.cache.records import Record
 from loaders.engine.cached import CachedRows
 from loaders.engine.content import Pick
-from loaders.engine.texts import Text, encode_caption
-
-if TYPE_CHECKING:
-    from loaders.engine.files import FileProducer
+from loaders.engine.texts import Text, Texts
 
 MOST_SAMPLES = 150_000
 _MOST_CHARACTERS = 40_000_000
@@ -39,23 +35,17 @@ class Remembered:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return Remembered, ()
 
-    def recall(
-        self, producer: FileProducer, cached: CachedRows, bucket: int, samples: Sequence[int]
-    ) -> list[Known] | None:
+    def recall(self, texts: Texts, cached: CachedRows, bucket: int, samples: Sequence[int]) -> list[Known] | None:
         """None unless all of the samples are in the cache, and their files have not changed."""
         found = []
         for sample in samples:
-            known = self._known.get((bucket, sample)) or self._learn(producer, cached, bucket, sample)
+            known = self._known.get((bucket, sample)) or self._learn(texts, cached, bucket, sample)
             if known is None:
                 return None
             found.append(known)
         paths, statuses, _, _ = zip(*found)
-        try:
-            now = list(map(status_of, map(os.stat, itertools.chain.from_iterable(paths))))
-            if now == list(itertools.chain.from_iterable(statuses)):
-                return found
-        except OSError:
-            pass
+        if current_status(list(itertools.chain.from_iterable(paths))) == tuple(itertools.chain.from_iterable(statuses)):
+            return found
         self.forget(bucket, samples)
         return None
 
@@ -63,8 +53,8 @@ class Remembered:
         for sample in samples:
             self._known.pop((bucket, sample), None)
 
-    def _learn(self, producer: FileProducer, cached: CachedRows, bucket: int, sample: int) -> Known | None:
-        source, index, place = producer.catalog.find(sample)
+    def _learn(self, texts: Texts, cached: CachedRows, bucket: int, sample: int) -> Known | None:
+        source, index, place = texts.catalog.find(sample)
         if self._characters > _MOST_CHARACTERS or place in index.unusable:
             return None
         pick = Pick(0, index, place)
@@ -79,11 +69,11 @@ class Remembered:
         if status is None or record is None:
             return None
         try:
-            variants, name = producer.caption_variants(source, place), index.keys[place]
-            captions = producer.captions[source].every_caption(variants)
-            texts = tuple(encode_caption(producer, source, index, place, each, name, not variants) for each in captions)
+            variants, name = texts.variants(source, place), index.keys[place]
+            captions = texts.rules[source].every_caption(variants)
+            encoded = tuple(texts.encode(source, index, place, each, name, not variants) for each in captions)
         except Exception:  # the usual path meets it too, and reports it
             return None
         self._characters += sum(map(len, captions))
-        self._known[bucket, sample] = known = Known(tuple(paths), status, record, texts)
+        self._known[bucket, sample] = known = Known(tuple(paths), status, record, encoded)
         return known

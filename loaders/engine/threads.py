@@ -2,27 +2,25 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
-import os
-import queue
 import threading
-import time
-import weakref
 from collections import deque
-from typing import Callable, Generator, Iterable
+from typing import Callable, Generator, Iterable, Sequence
 
-from threadpoolctl import ThreadpoolController
-
-from loaders.engine.batch import Allocate, Batch
+from loaders.engine.batch import Batch
+from loaders.engine.memory import Allocate
 from loaders.engine.producer import FillRows, Producer
 from loaders.engine.stats import Stats
-from loaders.in_threads import openmp, use_one_core
+from loaders.parallel.openmp import one_core_if_forked, openmp
+from loaders.parallel.pool import Pool
+from loaders.parallel.stalls import WatchedThread, wait_for
 from loaders.plan.steps import Slots
 
 _BATCHES_AHEAD = 2
 _ROWS_AHEAD_PER_WORKER = 4
 _LARGE_BATCH_BYTES = 512 << 20  # only one such batch is prepared ahead
-_JOIN_SECONDS = 5.0
 _TASK_SECONDS = 0.07  # the GIL is held about as long for a task of one row as for a task of five
 _LARGEST_TASK = 32  # rows; a task holds all of its files in memory
 
@@ -42,27 +40,25 @@ def fill_batches(
     jobs = (_Job(producer, slots, allocate, filler or producer.filler) for slots in groups)
     if workers == 0:
         for job in jobs:
-            for start in range(0, job.rows, _LARGEST_TASK):
-                job.run(range(start, min(start + _LARGEST_TASK, job.rows)))
+            with one_core_if_forked():
+                for start in range(0, job.rows, _LARGEST_TASK):
+                    job.run(range(start, min(start + _LARGEST_TASK, job.rows)))
             yield job.result()
         return
-    # Before the first group starts any fetching: this scan of loaded libraries deadlocks with a thread that loads one.
-    openmp()
+    openmp()  # the first group may start threads that fetch
     pending = deque(itertools.islice(jobs, 1))
     if not pending:
         return
-    pool = _Pool(workers, rows_per_task or producer.rows_per_task)
-    try:
-        pool.submit(pending[0])
+    with contextlib.closing(Pool(workers)) as pool:
+        dealer = _Dealer(pool, rows_per_task or producer.rows_per_task)
+        dealer.submit(pending[0])
         while True:
-            while not _far_enough(pending, pool.rows_ahead) and (upcoming := next(jobs, None)):
-                pool.submit(upcoming)
+            while not _far_enough(pending, dealer.rows_ahead) and (upcoming := next(jobs, None)):
+                dealer.submit(upcoming)
                 pending.append(upcoming)
             if not pending:
                 return
-            yield pool.timed(pending.popleft().result())
-    finally:
-        pool.close()
+            yield dealer.timed(pending.popleft().result(pool.threads))
 
 
 def _far_enough(pending: deque[_Job], rows: int) -> bool:
@@ -100,30 +96,20 @@ class _Job:
             if not self._rows_left:
                 self._done.set()
 
-    def result(self) -> Batch:
-        self._done.wait()
+    def result(self, threads: Sequence[WatchedThread] = ()) -> Batch:
+        wait_for(self._done.wait, threads)
         if self._errors:
             raise self._errors[min(self._errors)]
         self._producer.complete(self._batch, self._bucket)
         return self._batch
 
 
-class _Pool:
-    """Not a ThreadPoolExecutor, which at exit would first finish every queued task: minutes, with IPU batches."""
+class _Dealer:
+    """Cuts jobs into the pool's tasks."""
 
-    def __init__(self, workers: int, rows_per_task: int) -> None:
-        self._workers, self._rows_per_task = workers, rows_per_task
+    def __init__(self, pool: Pool, rows_per_task: int) -> None:
+        self._pool, self._rows_per_task = pool, rows_per_task
         self._fewest_rows, self.rows_ahead = 1, 0
-        self._tasks: queue.SimpleQueue[tuple[_Job, range] | None] = queue.SimpleQueue()
-        stopping = threading.Event()
-        threads = [
-            threading.Thread(target=_work, args=(self._tasks, stopping, openmp()), name=f"loaders-{n}", daemon=True)
-            for n in range(workers)
-        ]
-        # This also runs at exit: a daemon thread that is cut off inside torch aborts the process.
-        self.close = weakref.finalize(self, _stop, self._tasks, stopping, threads, os.getpid())
-        for thread in threads:
-            thread.start()
 
     def timed(self, batch: Batch) -> Batch:
         """Quick rows are handed out in larger tasks. Until the first batch has been timed, all workers share it."""
@@ -132,34 +118,9 @@ class _Pool:
         return batch
 
     def submit(self, job: _Job) -> None:
-        task_rows = max(self._fewest_rows, min(self._rows_per_task, job.rows // self._workers))
+        workers = len(self._pool.threads)
+        task_rows = max(self._fewest_rows, min(self._rows_per_task, job.rows // workers))
         task_rows = -(-job.rows // -(-job.rows // task_rows))  # as many tasks, but of even size
-        self.rows_ahead = max(task_rows, _ROWS_AHEAD_PER_WORKER) * (self._workers + self._workers // 4)
+        self.rows_ahead = max(task_rows, _ROWS_AHEAD_PER_WORKER) * (workers + workers // 4)
         for start in range(0, job.rows, task_rows):
-            self._tasks.put((job, range(start, min(start + task_rows, job.rows))))
-
-
-def _work(
-    tasks: queue.SimpleQueue[tuple[_Job, range] | None], stopping: threading.Event, controller: ThreadpoolController
-) -> None:
-    use_one_core(controller)
-    while (task := tasks.get()) is not None and not stopping.is_set():
-        task[0].run(task[1])
-        del task  # an idle worker must not keep a batch's memory
-
-
-def _stop(
-    tasks: queue.SimpleQueue[tuple[_Job, range] | None],
-    stopping: threading.Event,
-    threads: list[threading.Thread],
-    owner: int,
-) -> None:
-    if os.getpid() != owner:
-        return
-    stopping.set()
-    for _ in threads:
-        tasks.put(None)
-    deadline = time.monotonic() + _JOIN_SECONDS
-    for thread in threads:
-        if thread.is_alive() and thread is not threading.current_thread():
-            thread.join(max(0.0, deadline - time.monotonic()))
+            self._pool.submit(functools.partial(job.run, range(start, min(start + task_rows, job.rows))))

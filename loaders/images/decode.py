@@ -72,10 +72,6 @@ class JpegDecode(NamedTuple):
         return self.through_pillow()
 
 
-def decode_region(data: bytes, choose_box: ChooseBox, output: Size | None, decoding: Decoding = Decoding()) -> Region:
-    return start_decoding(data, choose_box, output and (lambda _: output), decoding)()
-
-
 def start_decoding(
     data: bytes,
     choose_box: ChooseBox,

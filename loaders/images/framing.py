@@ -5,8 +5,11 @@ from __future__ import annotations
 import functools
 from typing import Sequence
 
+import numpy as np
+
 from loaders.errors import DamagedContent
 from loaders.images.crop import Box, Crop, Size, whole_picture
+from loaders.plan.buckets import misfit
 
 _CENTRE = Crop()
 _LARGEST_MISFIT = 1.05  # between a sample's images; tools round a resized copy's sides
@@ -34,7 +37,7 @@ class Framing:
             return box
         if self._crop.stretch:
             return whole_picture(picture)
-        if not 1 / _LARGEST_MISFIT <= picture.width * first.height / (picture.height * first.width) <= _LARGEST_MISFIT:
+        if misfit(np.array(picture), np.array(first)) > _LARGEST_MISFIT:
             raise DamagedContent(
                 f"is {picture.width} x {picture.height}, but the sample's first image is {first.width} x "
                 f"{first.height}, so they cannot share a crop; Crop(stretch=True) takes any shapes"

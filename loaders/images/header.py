@@ -26,13 +26,15 @@ def read_header(path: str) -> tuple[Size, Orientation]:
     return _from_start(path) or _through_pillow(read_file(path, MAX_IMAGE_BYTES), lambda: read_end(path, PNG_END_BYTES))
 
 
-def header_of(data: bytes) -> tuple[Size, Orientation]:
-    """From a whole file in memory."""
+def measure_picture(data: bytes) -> tuple[int, int, bool]:
+    """From a whole file in memory: the upright height and width, and whether it has to be turned."""
     if not data:
         raise DamagedContent("the file is empty")
-    with contextlib.suppress(jpeg.UnusualJpeg):
-        return jpeg.read_header(data)[:2]
-    return _through_pillow(data, lambda: data[-PNG_END_BYTES:])
+    try:
+        size, orientation = jpeg.read_header(data)[:2]
+    except jpeg.UnusualJpeg:
+        size, orientation = _through_pillow(data, lambda: data[-PNG_END_BYTES:])
+    return (*orientation.turn(size), orientation != UPRIGHT)
 
 
 def ends_as_it_should(path: str) -> bool:

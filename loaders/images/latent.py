@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from loaders.errors import DamagedContent, DatasetError
+from loaders.extras import import_extra
 from loaders.storage.files import read_file, read_start, with_retries
 
 _MAX_LATENT_BYTES = 1 << 31
@@ -37,7 +38,7 @@ def read_latent_header(path: str, name: str) -> list[int]:
             return [int(tensor.get_dtype().startswith(("F", "BF"))), *_sample_shape(tensor.get_shape())]
 
     try:
-        return with_retries(read, path)
+        return with_retries(path, read)
     except safetensors.SafetensorError as error:
         raise DamagedContent(f"not a whole safetensors file: {error}") from error
 
@@ -109,8 +110,4 @@ def _is_safetensors(path: str) -> bool:
 
 
 def _import_safetensors(path: str) -> Any:
-    try:
-        import safetensors.torch
-    except ImportError as error:
-        raise DatasetError(f"{path} needs the 'safetensors' extra: pip install '.[safetensors]'") from error
-    return safetensors
+    return import_extra("safetensors.torch", "safetensors", path, DatasetError)

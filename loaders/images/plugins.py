@@ -5,12 +5,12 @@ Image.open would apply Pillow's process-wide pixel limit, and would try formats 
 
 from __future__ import annotations
 
-import importlib
 from typing import IO, Any
 
 from PIL import Image, features
 
 from loaders.errors import DamagedContent
+from loaders.extras import import_extra
 
 _PLUGINS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "QOI", "JXL")
 _AVIF_BRANDS = (b"avif", b"avis")
@@ -32,9 +32,11 @@ def _opener(start: bytes) -> Any:
         if any(brand in brands for brand in _AVIF_BRANDS):
             if "avif" in features.modules and features.check_module("avif"):
                 return Image.OPEN["AVIF"][0]
-            return _extra("pillow_avif.AvifImagePlugin", "AVIF", "avif").AvifImageFile
+            return import_extra(
+                "pillow_avif.AvifImagePlugin", "avif", "AVIF", DamagedContent
+            ).AvifImagePlugin.AvifImageFile
         if start[8:12] in _HEIC_BRANDS:
-            heif = _extra("pillow_heif", "HEIC", "heic")
+            heif = import_extra("pillow_heif", "heic", "HEIC", DamagedContent)
             return lambda stream, _: heif.HeifImageFile(stream)
     for name in _PLUGINS:
         opener, accepts = Image.OPEN.get(name, (None, None))
@@ -45,10 +47,3 @@ def _opener(start: bytes) -> Any:
     if start.startswith(b"version https://git-lfs"):
         raise DamagedContent("not an image but a Git LFS pointer; run git lfs pull")
     raise DamagedContent("not an image in a known format")
-
-
-def _extra(module: str, format_name: str, extra: str) -> Any:
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise DamagedContent(f"{format_name} needs the '{extra}' extra: pip install '.[{extra}]'") from error

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Iterable, Iterator, NamedTuple
+from typing import Iterable, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
@@ -32,6 +32,11 @@ class Slots:
     valid: np.ndarray
     bucket: int = 0
     pack_starts: np.ndarray | None = None  # where listed packs begin and end; ranks take them whole
+
+    @classmethod
+    def of(cls, samples: Sequence[int] | np.ndarray, bucket: int, seed: int = 0) -> Slots:
+        """For samples that are wanted outside any plan."""
+        return cls(np.asarray(samples), np.full(len(samples), seed, np.uint64), np.ones(len(samples), bool), bucket)
 
     def __len__(self) -> int:
         return len(self.samples)

@@ -3,21 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import json
-import logging
 import re
 from dataclasses import dataclass
-from typing import Callable, Iterator, Sequence
+from typing import Callable, Sequence
 
 from loaders.checks import number, one_of, switch, whole_number
-from loaders.errors import DamagedContent, SettingError
+from loaders.errors import SettingError
 from loaders.sources.index import Index
-from loaders.sources.text import NOT_UNICODE, decode_text
-from loaders.storage.files import read_file
-
-log = logging.getLogger("loaders")
-
-MAX_CAPTION_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -78,38 +70,3 @@ class Captions:
         """What `compose` can give, in the order of its draw, with the tags unshuffled."""
         choices = [[variant] for variant in variants] if variants and self.lines in (None, "random") else [variants]
         return [self.compose(choice, 0, range) for choice in choices]
-
-
-class CaptionReader:
-    """Reads captions, and warns once about each file that is not Unicode."""
-
-    def __init__(self) -> None:
-        self._warned: set[str] = set()
-
-    def variants(self, index: Index, sample: int, rules: Captions) -> list[str]:
-        """Stripped and not blank; none only if the rules allow it."""
-        path = index.captions[sample]
-        if path:
-            variants = rules.variants(self.text(index.locate(path)))
-        else:
-            variants = [] if index.texts is None else json.loads(index.texts[sample])
-        if not variants and rules.missing == "skip":
-            raise DamagedContent("the caption is empty")
-        return variants
-
-    def text(self, path: str) -> str:
-        text, legacy = decode_text(read_file(path, MAX_CAPTION_BYTES))
-        if legacy and path not in self._warned:
-            self._warned.add(path)
-            log.warning(NOT_UNICODE, path)
-        return text
-
-
-def every_caption(index: Index) -> Iterator[tuple[str, list[str] | DamagedContent]]:
-    """Each sample's caption file, with its lines or what is wrong with it."""
-    reader, rules = CaptionReader(), Captions()
-    for sample in range(len(index)):
-        try:
-            yield index.caption_path(sample), reader.variants(index, sample, rules)
-        except DamagedContent as damage:
-            yield index.caption_path(sample), damage

@@ -2,55 +2,15 @@
 
 from __future__ import annotations
 
-import bisect
 import dataclasses
-import hashlib
-import itertools
-import os
-import sys
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Mapping, NamedTuple
 
 import numpy as np
 
+from loaders.sources.path_column import PathColumn
 from loaders.storage.files import MAX_IMAGE_BYTES, read_file
-
-_FILE_NAMES = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
-
-
-class PathColumn:
-    """Many paths in one buffer: forked workers would slowly copy a Python object per sample."""
-
-    def __init__(self, paths: Iterable[str]) -> None:
-        self._bytes = os.fsencode("\0".join([*paths, ""]))
-        ends = np.flatnonzero(np.frombuffer(self._bytes, np.uint8) == 0)
-        self._starts = np.concatenate(([0], ends + 1))
-        self._digest: bytes | None = None
-
-    @classmethod
-    def of_buffer(cls, data: Any, starts: np.ndarray, digest: bytes) -> PathColumn:
-        """Over bytes that are packed already, such as a memory map's."""
-        column = cls(())
-        column._bytes, column._starts, column._digest = data, starts, digest
-        return column
-
-    @classmethod
-    def blank(cls, count: int) -> PathColumn:
-        return cls.of_buffer(b"", np.broadcast_to(np.int64(0), count + 1), b"")
-
-    def __len__(self) -> int:
-        return len(self._starts) - 1
-
-    def __getitem__(self, row: int) -> str:
-        start = self._starts.item
-        return self._bytes[start(row) : start(row + 1) - 1].decode(*_FILE_NAMES)  # os.fsdecode takes twice as long
-
-    def __iter__(self) -> Iterator[str]:
-        return (self[row] for row in range(len(self)))
-
-    def digest(self) -> bytes:
-        return hashlib.sha256(self._bytes).digest() if self._digest is None else self._digest
 
 
 class Skipped(NamedTuple):
@@ -124,27 +84,3 @@ class Index:
         turned = {place: self.orientations[row] for place, row in enumerate(rows.tolist()) if row in self.orientations}
         changes: dict[str, Any] = {"unusable": {}, "repeats": None, "orientations": turned}
         return dataclasses.replace(self, files={"image": keys}, captions=captions, texts=texts, **changes)
-
-
-class Catalog:
-    """Several indexes, with their samples numbered through."""
-
-    def __init__(self, indexes: Sequence[Index]) -> None:
-        self.indexes = tuple(indexes)
-        self.starts = [0, *itertools.accumulate(map(len, indexes))]
-
-    def find(self, sample: int) -> tuple[int, Index, int]:
-        """The source's number, its index, and the sample's row there."""
-        source = bisect.bisect_right(self.starts, sample) - 1
-        return source, self.indexes[source], sample - self.starts[source]
-
-    def label(self, source: int, path: str) -> str:
-        """How reports name a file: in full where relative paths could clash."""
-        return path if len(self.indexes) == 1 else self.indexes[source].locate(path)
-
-    @cached_property
-    def fingerprint(self) -> str:
-        """Covers the names only, so that moving the folder or repairing a file keeps saved state valid."""
-        columns = (column for index in self.indexes for column in (*index.files.values(), index.captions))
-        digest = hashlib.sha256(b"".join(column.digest() for column in columns))
-        return f"{self.starts[-1]} samples, names {digest.hexdigest()[:16]}"

@@ -9,7 +9,7 @@ from loaders.errors import DatasetError
 from loaders.sources.index import Skipped
 from loaders.sources.pairing import CAPTION_EXTENSIONS
 from loaders.sources.reasons import ARCHIVE, BROKEN_LINK, LINK_LOOP, OTHER_KIND, SYSTEM, TRAINER_FILE
-from loaders.storage.files import with_retries
+from loaders.storage.files import list_folder
 
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "heic", "heif", "jxl"}
@@ -71,7 +71,7 @@ class Listing:
     def _add_files(self, prefix: str) -> list[str]:
         """Returns the folder's subfolders."""
         path, subfolders, samples_before = f"{self.root}/{prefix}", [], len(self.samples)
-        for entry in with_retries(lambda: list(os.scandir(path)), path):
+        for entry in list_folder(path):
             name = entry.name
             stem, _, extension = name.rpartition(".")
             if name[0] == "." or name in _IGNORED_NAMES:

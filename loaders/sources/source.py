@@ -10,15 +10,10 @@ from typing import Any, Mapping, Sequence, Union
 from loaders.checks import instance, number, one_of, switch
 from loaders.errors import SettingError
 from loaders.sources.captions import Captions
-from loaders.sources.index import Index
+from loaders.sources.detect import LAYOUTS
 from loaders.sources.layouts.custom import ReadRecords
-from loaders.sources.layouts.detect import LAYOUTS, open_layout
-from loaders.sources.layouts.request import Request
-from loaders.sources.listing import IMAGE_EXTENSIONS, LATENT_EXTENSIONS, existing_folder
-from loaders.sources.reasons import announce
-from loaders.sources.shards.index import ShardIndex
 from loaders.sources.shards.settings import Shards
-from loaders.storage.urls import absolute, without_secrets
+from loaders.storage.urls import without_secrets
 
 Places = Union[str, Sequence[str], Mapping[str, str], None]
 
@@ -72,7 +67,7 @@ class Source:
             raise SettingError("a Source holds either latents, or images and masks")
         if switch("Source.preload", self.preload) and self.latents is None:
             raise SettingError("Source.preload applies to latents only")
-        if len(self.kinds) < sum(map(len, self._places.values())):
+        if len(self.kinds) < sum(map(len, self.places_by_kind.values())):
             raise SettingError("Source.images and Source.masks use the same name twice")
 
     def __repr__(self) -> str:
@@ -86,24 +81,11 @@ class Source:
     @cached_property
     def kinds(self) -> dict[str, str]:
         """Batch entry -> "image", "mask" or "latent"."""
-        return {name: kind for kind, places in self._places.items() for name in places}
-
-    def open(self, captions: Captions, sidecar_first: bool = False) -> Index:
-        path = absolute(self.path)
-        places = {name: place for places in self._places.values() for name, place in places.items()}
-        root = None if self.root is None else existing_folder(self.root)
-        extensions = IMAGE_EXTENSIONS if self.latents is None else LATENT_EXTENSIONS
-        request = Request(places, self.text, root, keep_uncaptioned=captions.missing == "empty")
-        index = open_layout(path, self.layout, request, extensions, sidecar_first, self.shards)
-        if isinstance(index, ShardIndex) and self.latents is not None:
-            raise SettingError(f"{self.name} holds shards of images; to train on latents, use Cache(latents=...)")
-        if not isinstance(index, ShardIndex) and self.shards.chooses_samples:
-            raise SettingError(f"{self.name} is in the {index.layout} layout, so Shards' filters cannot apply to it")
-        return announce(without_secrets(path), index)
+        return {name: kind for kind, places in self.places_by_kind.items() for name in places}
 
     @property
-    def _places(self) -> dict[str, dict[str, str]]:
-        """By kind. The place "" is to be inferred."""
+    def places_by_kind(self) -> dict[str, dict[str, str]]:
+        """The place "" is to be inferred."""
         if self.latents is not None:
             return {"latent": _named("latent", self.latents)}
         images = {"image": ""} if self.images is None else _named("image", self.images)

@@ -6,14 +6,14 @@ import hashlib
 import json
 import logging
 import os
-import tempfile
 from pathlib import Path
 from typing import Any, Callable, List, Sequence, Union
 
 from loaders.errors import DamagedContent
-from loaders.in_threads import map_in_threads
-from loaders.storage.files import with_retries
+from loaders.parallel.in_threads import map_in_threads
+from loaders.storage.files import status
 from loaders.storage.user_cache import cache_folder
+from loaders.storage.writing import write_whole
 
 log = logging.getLogger("loaders")
 
@@ -34,8 +34,8 @@ def read_headers(
 
     def header(path: str) -> Header:
         full_path = os.path.join(root, path)
-        status = with_retries(lambda: os.stat(full_path), full_path)
-        stamp = [status.st_size, status.st_mtime_ns, status.st_ctime_ns]  # copying tools preserve the first two
+        found = status(full_path)
+        stamp = [found.st_size, found.st_mtime_ns, found.st_ctime_ns]  # copying tools preserve the first two
         if path in known and known[path][0] == stamp:
             return list(known[path][1])
         try:
@@ -45,7 +45,7 @@ def read_headers(
         return list(fresh[path][1])
 
     try:
-        return map_in_threads(header, paths, workers and max(workers, _FEWEST_THREADS), "reading headers")
+        return list(map_in_threads(header, paths, workers and max(workers, _FEWEST_THREADS), "reading headers"))
     finally:
         if fresh:
             _save(store, {**known, **fresh})
@@ -65,11 +65,7 @@ def load_headers(store: Path) -> dict[str, Any]:
 def _save(store: Path, files: dict[str, Any]) -> None:
     try:
         store.parent.mkdir(parents=True, exist_ok=True)
-        # Ranks that start together each rename a whole file into place.
-        with tempfile.TemporaryDirectory(dir=store.parent) as scratch:
-            draft = Path(scratch, "draft")
-            draft.write_text(json.dumps({"version": HEADERS_VERSION, "check": _check(files), "files": files}))
-            draft.replace(store)
+        write_whole(store, json.dumps({"version": HEADERS_VERSION, "check": _check(files), "files": files}).encode())
     except OSError as error:
         log.warning(
             "cannot remember file headers in %s (%s), so every start reads them again; "

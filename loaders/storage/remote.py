@@ -10,6 +10,8 @@ import time
 from typing import Any, Callable, Iterator, Mapping, TypeVar
 
 from loaders.errors import SettingError, StorageError
+from loaders.extras import needs_extra
+from loaders.parallel.stalls import read_timeout
 from loaders.storage.urls import without_secrets
 
 T = TypeVar("T")
@@ -35,8 +37,8 @@ class _Hopeless(Exception):
 class Remote:
     """Picklable, and safe on many threads and after a fork."""
 
-    def __init__(self, url: str, options: Mapping[str, Any], timeout: float) -> None:
-        self.protocol, self._options, self._timeout = url.partition("://")[0].lower(), dict(options), timeout
+    def __init__(self, url: str, options: Mapping[str, Any]) -> None:
+        self.protocol, self._options = url.partition("://")[0].lower(), dict(options)
         self.is_web = self.protocol in ("http", "https")
         self._connection: tuple[int, Any] | None = None
         self._system()
@@ -77,7 +79,7 @@ class Remote:
 
     def _call(self, method: str, url: str, **more: Any) -> Any:
         system = self._system()
-        return getattr(system, method)(url, **more, **({"timeout": self._timeout} if system.async_impl else {}))
+        return getattr(system, method)(url, **more, **({"timeout": read_timeout()} if system.async_impl else {}))
 
     def _system(self) -> Any:
         if self._connection is None or self._connection[0] != os.getpid():
@@ -91,8 +93,8 @@ class Remote:
                 system = fsspec.filesystem(self.protocol, skip_instance_cache=True, **self._options)
             except ImportError as error:
                 extra = _EXTRAS.get(self.protocol)
-                remedy = f"the {extra!r} extra: pip install '.[{extra}]'" if extra else f"fsspec's driver: {error}"
-                raise SettingError(f"{self.protocol}:// needs {remedy}") from None
+                user = f"{self.protocol}://"
+                raise SettingError(needs_extra(user, extra) if extra else f"{user} needs a driver: {error}") from None
             except (TypeError, ValueError) as error:
                 raise SettingError(f"cannot open {self.protocol}://: {self._cleaned(error, '')}") from None
             logging.getLogger("fsspec.http").addFilter(_clean_record)
@@ -100,6 +102,7 @@ class Remote:
         return self._connection[1]
 
     def _retried(self, action: Callable[[], T], url: str) -> T:
+        read_timeout()  # a bad setting is not worth a retry
         for tries, delay in enumerate((*RETRY_DELAYS, None), 1):  # noqa: B007
             try:
                 return action()

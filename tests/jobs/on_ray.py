@@ -10,15 +10,16 @@ from pathlib import Path
 
 import ray
 
-from loaders import Shards, Source, spread
+from loaders import Shards, Source
 from loaders.cli.main import main
+from loaders.parallel import on_ray
 from tests.encoders import Model, cache_of, make
 from tests.helpers import epochs
 
 data, out = map(Path, sys.argv[1:])
 
 
-def dying_once(work, shared, item, run=spread._run):
+def dying_once(work, shared, item, run=on_ray._run):
     result = run(work, shared, item)
     with contextlib.suppress(FileExistsError):
         (out / f"killed-{work.__name__}").touch(exist_ok=False)
@@ -33,14 +34,15 @@ def results(name, address):
     with contextlib.redirect_stdout(io.StringIO()) as report:
         main(["check", str(data), "--deep", "--json", *(["--ray", address] if address else [])])
     index = {path.name: path.read_bytes() for path in (out / name / "index").glob("set-*/*")}
-    return index, done.made + done.reused, done.damaged, epochs(again), again.stats.kept, json.loads(report.getvalue())
+    checked, _ = json.JSONDecoder().raw_decode(report.getvalue())  # Ray may tell of the killed worker even later
+    return index, done.made + done.reused, done.damaged, epochs(again), again.stats.kept, checked
 
 
 local = results("local", None)
 ray.init("local", num_cpus=2, num_gpus=0, include_dashboard=False, object_store_memory=100_000_000)
-spread._run = dying_once
-on_ray = results("ray", "auto")
+on_ray._run = dying_once
+in_cluster = results("ray", "auto")
 (out / "result.json").write_text(
-    json.dumps({"same": [ours == theirs for ours, theirs in zip(local, on_ray)], "damaged": list(local[2])})
+    json.dumps({"same": [ours == theirs for ours, theirs in zip(local, in_cluster)], "damaged": list(local[2])})
 )
 ray.shutdown()

@@ -18,7 +18,7 @@ from loaders.cli.check.markup import tag
 from loaders.cli.check.page import format_page
 from loaders.cli.check.report import add_verdict, build_report
 from loaders.cli.check.text import format_text
-from loaders.cli.output import write_whole
+from loaders.cli.output import only_the_report_on_stdout, write_result
 from loaders.errors import LoaderError, SettingError
 from loaders.sources import reasons
 from loaders.storage.urls import without_secrets
@@ -28,7 +28,7 @@ def main(arguments: Sequence[str]) -> int:
     parsed = options.parse(arguments)
     if parsed.html is not None:
         _check_output(parsed.html)
-    with _collected_warnings() as messages:
+    with _collected_warnings() as messages, only_the_report_on_stdout():
         loader = options.build_loader(parsed)
         report = build_report(
             without_secrets(parsed.dataset), loader._cursor.feed, loader.skipped, parsed.deep, parsed.tiny, parsed.ray
@@ -38,7 +38,7 @@ def main(arguments: Sequence[str]) -> int:
     print(json.dumps(report) if parsed.json else format_text(report))
     if parsed.html is not None:
         with _collected_warnings():  # the report has them already
-            write_whole(Path(parsed.html), format_page(report, _sheet(loader)))
+            write_result(Path(parsed.html), format_page(report, _sheet(loader)))
         print(f"wrote {parsed.html}", file=sys.stderr)
     return 0 if report["ok"] else 1
 

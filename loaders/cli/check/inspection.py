@@ -2,35 +2,33 @@
 
 from __future__ import annotations
 
-import hashlib
 import itertools
-import os
 from collections import defaultdict
 from typing import Iterable, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
-from loaders.engine.batch import allocate_fresh
 from loaders.engine.content import Pick
 from loaders.engine.files import FileProducer
+from loaders.engine.memory import allocate_fresh
 from loaders.engine.pictures import Pictures
 from loaders.engine.stats import Stats
 from loaders.engine.survey import survey_images
 from loaders.errors import DamagedContent, StorageError
 from loaders.images.crop import Size
 from loaders.images.header import ends_as_it_should
-from loaders.in_threads import map_in_threads
+from loaders.parallel.in_threads import map_in_threads
+from loaders.parallel.on_ray import spread_on_ray
 from loaders.plan.steps import Slots
 from loaders.sources.index import Skipped
 from loaders.sources.reasons import DAMAGED
 from loaders.sources.shards.index import ShardIndex
-from loaders.spread import spread_on_ray
-from loaders.storage.files import with_retries
+from loaders.storage.files import status
+from loaders.storage.streams import file_digest
 
 _MOST_UNREADABLE = 10  # each takes a second of retries, and so many mean that the storage has gone
 _FEWEST_ROWS_ON_RAY, _MOST_TASKS = 64, 1024
-_HASHED_AT_ONCE = 1 << 20
 
 
 class Sample(NamedTuple):
@@ -64,7 +62,7 @@ class Inspector:
             self._sizes = {row: Size(*size) for row, size in zip(rows, survey.each_shape())}
         label, per_task, delay = ("decoding", 4, 0) if self._deep else ("inspecting", 64, 1)
         if ray is None:
-            results = map_in_threads(self._inspect, rows, self._workers, label, per_task, delay)
+            results = list(map_in_threads(self._inspect, rows, self._workers, label, per_task, delay))
         else:
             size = max(_FEWEST_ROWS_ON_RAY, len(rows) // _MOST_TASKS)
             tasks = [rows[start : start + size] for start in range(0, len(rows), size)]
@@ -84,7 +82,7 @@ class Inspector:
             by_length[sample.file_bytes].add(self._index.keys[sample.row])
         keys = sorted(key for group in by_length.values() if len(group) > 1 for key in group)
         paths = list(map(self._index.locate, keys))
-        for key, digest in zip(keys, map_in_threads(_digest, paths, self._workers, "comparing", per_task=8)):
+        for key, digest in zip(keys, list(map_in_threads(file_digest, paths, self._workers, "comparing", per_task=8))):
             by_content[digest].append(key)
         return [group for group in by_content.values() if len(group) > 1]
 
@@ -94,11 +92,11 @@ class Inspector:
     def _inspect(self, row: int) -> Sample | Skipped:
         paths = list(self._index.paths(row).values())
         try:
-            variants = self._producer.caption_variants(0, row)
+            variants = self._producer.texts.variants(0, row)
             loose = not isinstance(self._index, ShardIndex)
             if self._deep or (loose and self._sizes and not all(map(ends_as_it_should, paths))):
                 self._load(row)
-            file_bytes = with_retries(lambda: os.path.getsize(paths[0]), paths[0]) if loose else 0
+            file_bytes = status(paths[0]).st_size if loose else 0
         except (DamagedContent, StorageError) as problem:
             self._unreadable += isinstance(problem, StorageError)
             if isinstance(problem, StorageError) and self._unreadable > _MOST_UNREADABLE:
@@ -114,19 +112,8 @@ class Inspector:
 
     def _load(self, row: int) -> None:
         """As training would, but with no substitute."""
-        slots = Slots(np.array([row]), np.zeros(1, np.uint64), np.ones(1, bool), self._buckets[row])
+        slots = Slots.of([row], self._buckets[row])
         batch = self._producer.empty_batch(slots, allocate_fresh)
         write = self._producer.content.writer(slots, self._producer.arrangement.buckets[slots.bucket].shape, batch)
         for error in write([Pick(0, self._index, row)], Stats()).values():
             raise error
-
-
-def _digest(path: str) -> bytes:
-    def read() -> bytes:
-        digest = hashlib.sha256()
-        with open(path, "rb") as file:
-            while block := file.read(_HASHED_AT_ONCE):
-                digest.update(block)
-        return digest.digest()
-
-    return with_retries(read, path)

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import argparse
-import importlib
 from typing import Any, Sequence
 
 from loaders import Buckets, Captions, Decoding, ErrorBudget, Loader, Shards, Source
 from loaders.cli import flags
 from loaders.cli.imports import import_function
 from loaders.errors import SettingError
+from loaders.extras import import_extra
 from loaders.sources.demo import demo_folder
-from loaders.sources.layouts.detect import LAYOUTS
+from loaders.sources.detect import LAYOUTS
 from loaders.storage.urls import absolute
 
 _NUMBERS = {
@@ -102,9 +102,8 @@ def build_loader(parsed: argparse.Namespace) -> Loader:
 
 
 def _hugging_face(name: str) -> Any:
+    transformers = import_extra("transformers", "hf", "--tokenizer hf:NAME")
     try:
-        return importlib.import_module("transformers").AutoTokenizer.from_pretrained(name)
-    except ImportError as error:
-        raise SettingError("--tokenizer hf:NAME needs the 'hf' extra: pip install '.[hf]'") from error
+        return transformers.AutoTokenizer.from_pretrained(name)
     except (OSError, ValueError) as error:
         raise SettingError(f"--tokenizer hf:{name} cannot be loaded: {' '.join(str(error).split())}") from error

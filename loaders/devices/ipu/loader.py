@@ -11,8 +11,9 @@ import poptorch
 from loaders.devices.ipu.device import IpuDevice
 from loaders.devices.ipu.view import Offsets, PlanView, already_collated
 from loaders.engine.batch import Batch
-from loaders.engine.cursor import Cursor, Resumable
+from loaders.engine.cursor import Cursor
 from loaders.engine.feed import Feed
+from loaders.engine.resumable import Resumable
 from loaders.errors import DeviceError
 from loaders.plan.steps import Position
 

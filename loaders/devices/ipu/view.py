@@ -8,24 +8,23 @@ from __future__ import annotations
 
 import ctypes
 import itertools
-import pickle
 import time
-import traceback
 from multiprocessing.sharedctypes import RawValue
 from typing import Any, Generator, Iterator, Sequence
 
 import numpy as np
 import torch
 
-from loaders.engine.batch import Batch, RecyclingAllocator
+from loaders.engine.batch import Batch
 from loaders.engine.feed import Feed
+from loaders.engine.memory import RecyclingAllocator
+from loaders.engine.portable_errors import MOST_BYTES, pack_error, unpack_error
 from loaders.engine.stats import Stats
-from loaders.errors import DeviceError, LoaderError
+from loaders.errors import DeviceError
 from loaders.plan.steps import Position, Slots, regroup
 
 _TAG, _FAILED, _STATS = 0, 1, 2  # columns of the notes
 _STAT_TYPES = [type(value) for value in vars(Stats()).values()]
-_MESSAGE_CHARACTERS = 4000
 _NAP_SECONDS = 0.0005
 _PATIENCE_SECONDS = 3.0
 
@@ -37,7 +36,7 @@ class _Mailbox(ctypes.Structure):
         ("start", ctypes.c_uint64 * 3),
         ("restarting", ctypes.c_bool),
         ("rows_made", ctypes.c_uint64),
-        ("error", ctypes.c_ubyte * (8 * _MESSAGE_CHARACTERS)),
+        ("error", ctypes.c_ubyte * MOST_BYTES),
     )
 
 
@@ -98,7 +97,7 @@ class PlanView(torch.utils.data.Dataset):
         """On the training side: checks a batch from the ring against the plan, and raises the fetcher's error."""
         tokens, image, notes = tensors[0], tensors[1], tensors[2].numpy()
         if notes[:, _FAILED].any():
-            raise pickle.loads(bytes(self._mailbox.error))
+            raise unpack_error(bytes(self._mailbox.error))
         if not np.array_equal(notes[:, _TAG], _tags(expected)):
             raise DeviceError("poptorch delivered other samples than the plan holds for this step")
         totals = notes[:, _STATS:].sum(axis=0)
@@ -115,7 +114,7 @@ class PlanView(torch.utils.data.Dataset):
                 yield _with_notes(batch, slots, failed=False)
         except Exception as error:
             # If the fetcher died, training would see only an AssertionError, and hang at its next iter().
-            report = _report(error)
+            report = pack_error(error, "poptorch's fetcher")
             self._mailbox.error[: len(report)] = report
         slots = next(regroup(self._feed.slots(start._replace(step=0)), self._chunk_rows))
         filler = _with_notes(self._feed.producer.empty_batch(slots, RecyclingAllocator()), slots, failed=True)
@@ -146,9 +145,3 @@ def _with_notes(batch: Batch, slots: Slots, failed: bool) -> list[torch.Tensor]:
     notes[:, _FAILED] = failed
     notes[0, _STATS:] = list(vars(batch.stats).values())
     return [*batch.as_pair(), torch.from_numpy(notes)]
-
-
-def _report(error: Exception) -> bytes:
-    if isinstance(error, LoaderError):
-        return pickle.dumps(type(error)(str(error)[:_MESSAGE_CHARACTERS]))
-    return pickle.dumps(DeviceError(f"in poptorch's fetcher:\n{traceback.format_exc()[-_MESSAGE_CHARACTERS:]}"))

@@ -11,7 +11,7 @@ from typing import Any
 
 from loaders.errors import DatasetError
 from loaders.sources.index import Index
-from loaders.sources.layouts.manifest import existence_test, index_records, path_column, with_rest_of_folder
+from loaders.sources.layouts.records import existence_test, index_records, path_column, with_rest_of_folder
 from loaders.sources.layouts.request import Request
 from loaders.sources.listing import Listing
 from loaders.sources.reasons import OTHER_SPLIT

@@ -12,7 +12,7 @@ import numpy as np
 from loaders.checks import number
 from loaders.errors import DatasetError, SettingError
 from loaders.sources.index import Index
-from loaders.sources.layouts.manifest import index_records, path_column, with_rest_of_folder
+from loaders.sources.layouts.records import index_records, path_column, with_rest_of_folder
 from loaders.sources.layouts.request import Request
 from loaders.sources.listing import Listing
 from loaders.sources.tables.table import Table

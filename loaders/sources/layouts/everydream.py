@@ -7,7 +7,7 @@ import posixpath
 import re
 
 from loaders.errors import DamagedContent
-from loaders.sources.captions import CaptionReader
+from loaders.sources.caption_reader import CaptionReader
 from loaders.sources.index import Index, Skipped
 from loaders.sources.layouts.request import Request
 from loaders.sources.layouts.sidecar import index_with_fallback

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
-from typing import Mapping
+from typing import Callable, Mapping, Tuple
+
+# An image file -> its upright height and width, and whether it has an orientation of its own.
+Measure = Callable[[bytes], Tuple[int, int, bool]]
 
 
 @dataclass(frozen=True)
@@ -12,6 +15,7 @@ class Request:
     text: str | None = None
     root: str | None = None
     keep_uncaptioned: bool = False
+    measure: Measure | None = None  # shards are measured while they are indexed, to read them only once
 
     @property
     def names_places(self) -> bool:

@@ -11,13 +11,13 @@ from typing import NamedTuple, Optional, Tuple
 from braceexpand import braceexpand
 
 from loaders.errors import DatasetError
+from loaders.parallel.pool import map_in_order
 from loaders.sources.index import Skipped
 from loaders.sources.listing import Listing
 from loaders.sources.reasons import ARCHIVE, MISSING_SHARD, OTHER_KIND, OTHER_SPLIT, SYSTEM
 from loaders.sources.shards.settings import Shards
 from loaders.sources.splits import is_held_out, is_training
-from loaders.spread import spread_locally
-from loaders.storage.files import with_retries
+from loaders.storage.files import status
 from loaders.storage.remote import NoSuchObject, Remote
 from loaders.storage.shard_file import ShardFile
 from loaders.storage.urls import is_url, without_secrets
@@ -43,7 +43,7 @@ def is_pattern(path: str) -> bool:
 
 
 def locate_shards(path: str, settings: Shards) -> Located:
-    remote = Remote(path, settings.storage, settings.timeout) if is_url(path) else None
+    remote = Remote(path, settings.storage) if is_url(path) else None
     shown = without_secrets(path).rstrip("/") if remote else path
     patterned = is_pattern(shown)
     is_folder = not patterned and (not shown.lower().endswith(SHARD_ENDINGS) if remote else os.path.isdir(path))
@@ -60,7 +60,7 @@ def locate_shards(path: str, settings: Shards) -> Located:
         except NoSuchObject:
             return Skipped(name, MISSING_SHARD)
 
-    described = list(spread_locally(describe, wanted, REQUESTS_AT_ONCE, processes=False))
+    described = list(map_in_order(describe, wanted, REQUESTS_AT_ONCE))
     skipped += [*map(Skipped._make, reasons.items()), *(each for each in described if isinstance(each, Skipped))]
     shards = [each for each in described if isinstance(each, ShardFile)]
     if not shards:
@@ -106,8 +106,8 @@ def _details(location: str, remote: Remote | None) -> tuple[int, str]:
         return remote.describe(location)
     if not os.path.lexists(location):
         raise NoSuchObject(location)
-    status = with_retries(lambda: os.stat(location), location)
-    return status.st_size, str(status.st_mtime_ns // 1000)  # some file systems keep no more
+    found = status(location)
+    return found.st_size, str(found.st_mtime_ns // 1000)  # some file systems keep no more
 
 
 def _reasons(names: list[str], is_folder: bool) -> tuple[dict[str, str], list[str]]:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from typing import Any, Iterator, Sequence
+from typing import Any, ContextManager, Sequence
 
 from loaders.errors import DamagedContent, DatasetError, StorageError
 from loaders.sources import reasons
 from loaders.sources.index import Skipped
-from loaders.sources.layouts.manifest import USUAL_FILE_COLUMNS, caption_variants, column_notes, text_column
+from loaders.sources.layouts.records import USUAL_FILE_COLUMNS, caption_variants, column_notes, text_column
 from loaders.sources.layouts.request import Request
 from loaders.sources.listing import IMAGE_EXTENSIONS
 from loaders.sources.shards.part import Part, inspect_picture
+from loaders.sources.tables.parquet_file import import_pyarrow, open_parquet
 from loaders.sources.tables.table import Table, plain_name
 from loaders.storage.shard_file import ShardFile
 
@@ -76,12 +77,13 @@ def _scan(file: Any, label: str, request: Request, part: Part) -> None:
             for record, *files in zip(_records(batch, plain), *cells):
                 own_id = record[ids] if ids else files[0].get("path") if isinstance(files[0], dict) else None
                 files = [each.get("bytes") if isinstance(each, dict) else each for each in files]
-                _add(part, row, group, row - first, own_id, files, record, text)
+                _add(part, request, row, group, row - first, own_id, files, record, text)
                 row += 1
 
 
 def _add(
     part: Part,
+    request: Request,
     row: int,
     group: int,
     offset: int,
@@ -101,7 +103,7 @@ def _add(
         part.skipped.append(Skipped(str(row), f"{reasons.BROKEN_RECORD}: {damage}"))
         return
     names = [str(row), *(f"{row}.{column}" for column in part.columns[1:])]
-    pictures = [inspect_picture(name, group, offset, data) for name, data in zip(names, files)]
+    pictures = [inspect_picture(request, name, group, offset, data) for name, data in zip(names, files)]
     part.add(str(row if own_id is None else own_id), pictures, captions, record)
 
 
@@ -138,7 +140,7 @@ def _image_columns(schema: Any) -> list[str]:
 
 def _is_plain(kind: Any) -> bool:
     """A number, a truth value, a string or a list of strings."""
-    types = _pyarrow("").types
+    types = import_pyarrow("Parquet").types
     if types.is_list(kind) or types.is_large_list(kind) or types.is_dictionary(kind):
         return "string" in str(kind.value_type) and _is_plain(kind.value_type)
     numbers = types.is_integer(kind) or types.is_floating(kind) or types.is_boolean(kind)
@@ -155,20 +157,5 @@ def _footer(shard: ShardFile) -> Any:
         return file.metadata
 
 
-def _pyarrow(label: str) -> Any:
-    try:
-        import pyarrow.parquet
-    except ImportError as error:
-        raise DatasetError(f"{label} needs the 'parquet' extra: pip install '.[parquet]'") from error
-    return pyarrow
-
-
-@contextlib.contextmanager
-def _opened(shard: ShardFile, footer: Any = None, merge_reads: bool = False) -> Iterator[Any]:
-    pyarrow, ranges = _pyarrow(shard.label), shard.open()
-    try:
-        yield pyarrow.parquet.ParquetFile(ranges, metadata=footer, pre_buffer=merge_reads)
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        if ranges.failure is not None:  # whatever pyarrow made of it, this is no damage
-            raise ranges.failure from None
-        raise DamagedContent(f"it cannot be read as Parquet: {' '.join(str(error).split())}") from error
+def _opened(shard: ShardFile, footer: Any = None, merge_reads: bool = False) -> ContextManager[Any]:
+    return open_parquet(shard.open(), shard.label, footer, merge_reads)

@@ -12,10 +12,9 @@ import numpy as np
 import xxhash
 
 from loaders.errors import DamagedContent
-from loaders.images.header import header_of
-from loaders.images.orientation import BY_EXIF_VALUE, UPRIGHT, Orientation
 from loaders.sources.index import Skipped
 from loaders.sources.layouts.img2dataset import record_facts
+from loaders.sources.layouts.request import Request
 from loaders.sources.reasons import UNREADABLE_HEADER
 from loaders.storage.files import MAX_IMAGE_BYTES
 
@@ -23,6 +22,7 @@ INDEX_VERSION = 1
 # In a tar, `offset` is in bytes. In Parquet, it is the row within row group `group`.
 PLACE = np.dtype([("group", "<i4"), ("length", "<u4"), ("offset", "<i8"), ("checksum", "<u8")])
 _LONGEST_VALUE = 100
+_FIRST_TRANSPOSING_EXIF = 5
 
 
 class Picture(NamedTuple):
@@ -30,13 +30,14 @@ class Picture(NamedTuple):
 
     name: str
     place: tuple[int, int, int, int]
-    header: tuple[tuple[int, int], Orientation] | str
+    header: tuple[int, int, bool] | str
 
 
-def inspect_picture(name: str, group: int, offset: int, data: bytes) -> Picture:
+def inspect_picture(request: Request, name: str, group: int, offset: int, data: bytes) -> Picture:
     place = group, min(len(data), MAX_IMAGE_BYTES), offset, xxhash.xxh3_64_intdigest(data)
+    assert request.measure is not None
     try:
-        return Picture(name, place, header_of(data))
+        return Picture(name, place, request.measure(data))
     except DamagedContent as damage:
         return Picture(name, place, str(damage))
 
@@ -62,10 +63,10 @@ class Part:
                 self.skipped.append(Skipped(picture.name, f"{UNREADABLE_HEADER}: {picture.header}"))
                 return
         assert not isinstance(pictures[0].header, str)
-        (height, width), orientation = pictures[0].header
+        height, width, is_turned = pictures[0].header
         lost, reshaped = record_facts(record) if "exif" in record or "original_width" in record else (1, 0)
-        lost = lost if lost > 1 and orientation == UPRIGHT else 0
-        transposed = (BY_EXIF_VALUE[lost] if lost else orientation).transpose
+        lost = lost if lost > 1 and not is_turned else 0
+        transposed = lost >= _FIRST_TRANSPOSING_EXIF
         for column, value in record.items():
             if isinstance(value, (int, float)) or (isinstance(value, str) and len(value) <= _LONGEST_VALUE):
                 cells = self.metadata.setdefault(column, [])

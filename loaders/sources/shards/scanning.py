@@ -8,14 +8,16 @@ from typing import NamedTuple, Sequence
 
 from tqdm import tqdm
 
+from loaders.parallel.on_ray import spread_on_ray
+from loaders.parallel.spread import spread_locally
 from loaders.sources.layouts.request import Request
 from loaders.sources.shards.locate import REQUESTS_AT_ONCE
 from loaders.sources.shards.parquet import scan_parquet
 from loaders.sources.shards.part import Part, load_part
 from loaders.sources.shards.tars import scan_tar
-from loaders.spread import spread_locally, spread_on_ray
 from loaders.storage.locks import locked
 from loaders.storage.shard_file import ShardFile
+from loaders.storage.writing import write_whole
 
 _WORTH_PROCESSES = 16 << 20  # bytes
 
@@ -30,7 +32,7 @@ class Scan(NamedTuple):
         part = load_part(self.path)
         if part is None:
             with locked(f"{self.path}.lock"):
-                _store(self, _scan(None, self))
+                write_whole(self.path, _scan(None, self))
             part = load_part(self.path)
         assert part is not None
         return part
@@ -46,7 +48,7 @@ def scan_missing(scans: Sequence[Scan], workers: int, ray: str | None) -> None:
             with locked(os.path.join(os.path.dirname(missing[0].path), "ray.lock")):
                 missing = [scan for scan in missing if not os.path.exists(scan.path)]
                 for scan, data in zip(missing, spread_on_ray(_scan, None, missing, ray)):
-                    _store(scan, data)
+                    write_whole(scan.path, data)
                     progress.update()
             return
         remote = missing[0].shard.remote is not None
@@ -67,7 +69,7 @@ def scan_missing(scans: Sequence[Scan], workers: int, ray: str | None) -> None:
 def _scan_or_wait(scan: Scan, wait: bool = True) -> bool:
     with locked(f"{scan.path}.lock", wait) as held:
         if held and not os.path.exists(scan.path):
-            _store(scan, _scan(None, scan))
+            write_whole(scan.path, _scan(None, scan))
         return held
 
 
@@ -77,10 +79,3 @@ def _scan_unless_taken(scan: Scan) -> bool:
 
 def _scan(_: None, scan: Scan) -> bytes:
     return (scan_parquet if scan.shard.is_parquet else scan_tar)(scan.shard, scan.request).to_bytes()
-
-
-def _store(scan: Scan, data: bytes) -> None:
-    draft = f"{scan.path}.{os.getpid()}.draft"
-    with open(draft, "wb") as file:
-        file.write(data)
-    os.replace(draft, scan.path)

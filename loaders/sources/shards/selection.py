@@ -7,18 +7,18 @@ from collections import Counter
 from typing import Any, Sequence
 
 import numpy as np
-import xxhash
 
 from loaders.checks import suggestion
 from loaders.errors import DamagedContent, DatasetError
 from loaders.sources import reasons
 from loaders.sources.index import Skipped
-from loaders.sources.layouts.manifest import USUAL_TEXT_COLUMNS, caption_variants
+from loaders.sources.layouts.records import USUAL_TEXT_COLUMNS, caption_variants
 from loaders.sources.shards.part import Part
 from loaders.sources.shards.settings import Shards
 from loaders.sources.tables.json_text import existing_file
 from loaders.sources.tables.read import read_table
 from loaders.sources.tables.table import Table
+from loaders.storage.streams import file_digest
 
 _KEY_COLUMNS = ("key", "__key__", "id", "uid")
 
@@ -29,13 +29,7 @@ def describe_selection(settings: Shards, keep_uncaptioned: bool) -> list[Any]:
         name: sorted(map(repr, rule)) if isinstance(rule, (list, set, frozenset)) else repr(rule)
         for name, rule in settings.where.items()
     }
-    captions = None
-    if settings.captions is not None:
-        digest = xxhash.xxh3_128()
-        with open(existing_file(settings.captions), "rb") as file:
-            while block := file.read(1 << 22):
-                digest.update(block)
-        captions = digest.hexdigest()
+    captions = None if settings.captions is None else file_digest(existing_file(settings.captions))
     return [settings.min_side, settings.max_aspect, sorted(rules.items()), captions, keep_uncaptioned]
 
 

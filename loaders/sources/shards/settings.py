@@ -6,7 +6,7 @@ import os
 from dataclasses import dataclass, field
 from typing import Any, Mapping
 
-from loaders.checks import byte_count, instance_of, number, whole_number
+from loaders.checks import byte_count, instance, number, whole_number
 from loaders.errors import SettingError
 
 
@@ -20,7 +20,6 @@ class Shards:
     window: how many samples are being mixed at any time, over all ranks.
     index: the folder for the index. The default is in the user's cache.
     storage: options for fsspec, such as an endpoint or keys.
-    timeout: the seconds that one request may take.
     spool, spool_size: the folder and the size of each rank's disk cache, for remote and Parquet shards.
     ray: the address of a Ray cluster to build the index on, or "auto".
     """
@@ -32,7 +31,6 @@ class Shards:
     window: int = 4096
     index: str | os.PathLike[str] | None = None
     storage: Mapping[str, Any] = field(default_factory=dict, repr=False, hash=False)
-    timeout: float = 120.0
     spool: str | os.PathLike[str] | None = None
     spool_size: int | str = "4GB"
     ray: str | None = None
@@ -42,15 +40,14 @@ class Shards:
             "min_side": whole_number("Shards.min_side", self.min_side, 0),
             "max_aspect": None if self.max_aspect is None else number("Shards.max_aspect", self.max_aspect, 1),
             "window": whole_number("Shards.window", self.window),
-            "timeout": number("Shards.timeout", self.timeout, 0.001),
             "spool_size": byte_count("Shards.spool_size", self.spool_size),
         }
         for name, value in checked.items():
             object.__setattr__(self, name, value)
         for name in ("captions", "index", "spool", "ray"):
-            instance_of(f"Shards.{name}", getattr(self, name), (str, os.PathLike, type(None)), "a path or a name")
+            instance(f"Shards.{name}", getattr(self, name), (str, os.PathLike, type(None)), "a path or a name")
         for name in ("where", "storage"):
-            instance_of(f"Shards.{name}", getattr(self, name), Mapping, "a dict")
+            instance(f"Shards.{name}", getattr(self, name), Mapping, "a dict")
         for column, rule in self.where.items():
             if not (isinstance(column, str) and _is_rule(rule)):
                 raise SettingError(

@@ -8,9 +8,9 @@ from typing import Any, Iterator
 
 from loaders.errors import DamagedContent
 from loaders.sources import reasons
-from loaders.sources.captions import MAX_CAPTION_BYTES
+from loaders.sources.caption_reader import MAX_CAPTION_BYTES
 from loaders.sources.index import Skipped
-from loaders.sources.layouts.manifest import USUAL_TEXT_COLUMNS, caption_variants
+from loaders.sources.layouts.records import USUAL_TEXT_COLUMNS, caption_variants
 from loaders.sources.layouts.request import Request
 from loaders.sources.listing import IMAGE_EXTENSIONS
 from loaders.sources.shards.part import Part, Picture, inspect_picture
@@ -60,7 +60,7 @@ class _Scan:
             self._texts[f"{stem}.{extension}"] = walk.read(member)
             self._seen[f"{stem}.{extension}"] += 1
         else:
-            self._pictures[name] = inspect_picture(name, 0, member.offset, walk.read(member))
+            self._pictures[name] = inspect_picture(self._request, name, 0, member.offset, walk.read(member))
             self._seen[name] += 1
 
     def lose_last_sample(self, cut_member: str | None) -> None:

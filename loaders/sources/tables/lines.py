@@ -9,6 +9,7 @@ from typing import Iterator
 
 from loaders.errors import DamagedContent, DatasetError
 from loaders.sources.text import NOT_UNICODE, UTF16_MARKS, decode_text
+from loaders.storage.streams import open_file
 
 log = logging.getLogger("loaders")
 
@@ -17,7 +18,7 @@ MAX_LINE_CHARACTERS = 1 << 24
 
 def read_lines(path: str, warn: bool = True) -> Iterator[str]:
     """Each ends in "\\n" unless it is the last. Only a line that is not UTF-8 is read as Windows-1252."""
-    with open(path, "rb") as file:
+    with open_file(path) as file:
         utf16 = file.read(2) in UTF16_MARKS
         file.seek(0)
         text = io.TextIOWrapper(file, "utf-16" if utf16 else "utf-8", "strict" if utf16 else "surrogateescape")

@@ -5,12 +5,14 @@ from __future__ import annotations
 import os
 from typing import Any, Sequence
 
-from loaders.errors import DatasetError
+from loaders.errors import DamagedContent, DatasetError
 from loaders.sources.tables.delimited import read_delimited
 from loaders.sources.tables.json_text import existing_file, parse_json
 from loaders.sources.tables.lines import read_lines
+from loaders.sources.tables.parquet_file import open_parquet
 from loaders.sources.tables.table import Table
-from loaders.storage.files import read_end, read_start, with_retries
+from loaders.storage.files import read_end, read_start
+from loaders.storage.streams import local_stream
 
 _JSON_LINES_ENDINGS = (".jsonl", ".ndjson", ".json")
 TABLE_ENDINGS = (*_JSON_LINES_ENDINGS, ".csv", ".tsv", ".parquet")
@@ -24,25 +26,20 @@ def read_table(path: str | os.PathLike[str], expected: Sequence[str]) -> Table:
         return _read_parquet(path).checked()
     if path.lower().endswith(_JSON_LINES_ENDINGS):
         return read_json_lines(path)
-    return with_retries(lambda: read_delimited(path, expected), path).checked()
+    return read_delimited(path, expected).checked()
 
 
 def read_json_lines(path: str | os.PathLike[str]) -> Table:
     """Blank lines are not records."""
     path = existing_file(path)
 
-    def read() -> Table:
-        table = Table(path)
-        for number, line in enumerate(read_lines(path), 1):
-            if line.lstrip().startswith("["):
-                raise DatasetError(
-                    f"{path}, line {number}: a list; in JSON Lines, each line must be one {{...}} object"
-                )
-            if line.strip():
-                table.add(parse_json(line, path, number), number)
-        return table
-
-    return with_retries(read, path).checked()
+    table = Table(path)
+    for number, line in enumerate(read_lines(path), 1):
+        if line.lstrip().startswith("["):
+            raise DatasetError(f"{path}, line {number}: a list; in JSON Lines, each line must be one {{...}} object")
+        if line.strip():
+            table.add(parse_json(line, path, number), number)
+    return table.checked()
 
 
 def glimpse(path: str) -> bytes:
@@ -62,14 +59,9 @@ def table_of_json(path: str, content: Any) -> Table:
 
 
 def _read_parquet(path: str) -> Table:
-    try:
-        import pyarrow.parquet
-    except ImportError as error:
-        raise DatasetError(f"{path} needs the 'parquet' extra: pip install '.[parquet]'") from error
     table = Table(path, "row")
     try:
-        with open(path, "rb") as stream:  # given a name, pyarrow would also take URLs
-            file = pyarrow.parquet.ParquetFile(stream)
+        with open_parquet(local_stream(path), path) as file:
             # Embedded images and vectors would fill the memory, and are no paths or captions.
             kept = [
                 field.name
@@ -81,6 +73,6 @@ def _read_parquet(path: str) -> Table:
             for batch in file.iter_batches(columns=kept):
                 for record in batch.to_pylist():
                     table.add(record, len(table) + 1)
-    except (pyarrow.ArrowException, OSError, UnicodeError) as error:
-        raise DatasetError(f"{path} cannot be read as Parquet: {error}") from error
+    except DamagedContent as damage:
+        raise DatasetError(f"{path}: {damage}") from damage
     return table

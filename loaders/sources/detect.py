@@ -21,8 +21,8 @@ from loaders.sources.layouts.request import Request
 from loaders.sources.layouts.sidecar import open_sidecar
 from loaders.sources.listing import Listing
 from loaders.sources.pairing import without_extension
-from loaders.sources.shards.index import open_shards
 from loaders.sources.shards.locate import SHARD_ENDINGS, is_pattern
+from loaders.sources.shards.opening import open_shards
 from loaders.sources.shards.parquet import holds_images
 from loaders.sources.shards.settings import Shards
 from loaders.sources.tables.json_text import read_json_or_lines
@@ -52,7 +52,6 @@ def open_layout(
     sidecar_first: bool,
     shards: Shards,
 ) -> Index:
-    """With `sidecar_first`, other layouts are considered only if no image has a caption file."""
     if layout == "shards" or (layout is None and _names_shards(path)):
         return open_shards(path, request, shards)
     if is_url(path):

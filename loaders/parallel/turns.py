@@ -6,19 +6,20 @@ Each such call gives up the GIL. Two threads that keep handing it over are half 
 from __future__ import annotations
 
 import contextlib
-import os
 import threading
 from typing import Iterator
 
+from loaders.parallel.forks import ForkSafeLock
+
 _PATIENCE_SECONDS = 0.004  # on slow storage the calls are not quick, and waiting would only serialise them
 
-_lock = threading.Lock()
+_turn = ForkSafeLock()
 _mine = threading.local()
 
 
 @contextlib.contextmanager
 def turn(wanted: bool = True) -> Iterator[None]:
-    _mine.held = wanted and _lock.acquire(timeout=_PATIENCE_SECONDS)
+    _mine.held = wanted and _turn.lock.acquire(timeout=_PATIENCE_SECONDS)
     try:
         yield
     finally:
@@ -29,13 +30,4 @@ def end_turn() -> None:
     """For work that needs no GIL. It does nothing in a thread that has no turn."""
     if getattr(_mine, "held", False):
         _mine.held = False
-        _lock.release()
-
-
-def _renew_lock() -> None:
-    global _lock
-    _lock = threading.Lock()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_renew_lock)
+        _turn.lock.release()

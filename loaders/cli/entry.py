@@ -1,0 +1,69 @@
+"""The command's process. Ctrl-C ends it promptly at any moment, with no traceback and nothing left running."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import signal
+import sys
+import threading
+from pathlib import Path
+from typing import NoReturn
+
+import psutil
+
+INTERRUPTED = 130
+_GRACE_SECONDS = 2.0
+
+
+def run() -> NoReturn:
+    takes_interrupts = signal.getsignal(signal.SIGINT) != signal.SIG_IGN  # a background job does not
+    if takes_interrupts:
+        signal.signal(signal.SIGINT, lambda *_: os._exit(INTERRUPTED))  # an exception inside torch's import can abort
+    from loaders.cli.main import main
+
+    interruption = _Interruption()
+    try:
+        if takes_interrupts:
+            signal.signal(signal.SIGINT, interruption)
+        sys.exit(main())
+    except BrokenPipeError:  # as into `head`
+        _mute(sys.stdout.fileno())
+        sys.exit(128 + signal.SIGPIPE)
+    finally:
+        if interruption.has_come:
+            sys.exit(INTERRUPTED)
+
+
+class _Interruption:
+    """Unwinds, so that finished work is kept and drafts are removed. After a delay or a second Ctrl-C, it exits."""
+
+    def __init__(self) -> None:
+        self._owner, self.has_come = os.getpid(), False
+
+    def __call__(self, *_: object) -> None:
+        if os.getpid() != self._owner:  # a worker that has only just been forked
+            return
+        if self.has_come:
+            os._exit(INTERRUPTED)
+        self.has_come = True
+        if os.isatty(2):
+            os.write(2, b"\n")
+        _mute(2)  # Python reports an interrupt that lands in a finalizer
+        _kill_children()
+        timer = threading.Timer(_GRACE_SECONDS, os._exit, [INTERRUPTED])
+        timer.daemon = True
+        timer.start()
+        raise KeyboardInterrupt
+
+
+def _mute(descriptor: int) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+
+
+def _kill_children() -> None:
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error, OSError):
+            child.kill()
+            for memory in Path("/dev/shm").glob(f"torch_{child.pid}_*"):  # it has a name only while it is allocated
+                memory.unlink()

@@ -1,0 +1,1 @@
+"""Threads, processes and Ray. Nothing here knows what a sample is."""

@@ -1,0 +1,52 @@
+"""Spreads a one-off job over a Ray cluster."""
+
+from __future__ import annotations
+
+import itertools
+import logging
+from typing import Any, Callable, Generator, Sequence
+
+from loaders.errors import LoaderError, SettingError
+from loaders.extras import import_extra
+from loaders.parallel.pool import Item, Result
+
+_RETRIES = 5  # of a task whose worker dies
+
+
+def spread_on_ray(
+    work: Callable[[Any, Item], Result], shared: Any, items: Sequence[Item], address: str, gpus: int = 0
+) -> Generator[Result, None, None]:
+    """`work(shared, item)` for each item, in order. It may run twice, if its worker dies."""
+    ray = _connected(address)
+    remote, sent = ray.remote(num_gpus=gpus, max_retries=_RETRIES)(_run), ray.put(shared)
+    tasks = (remote.remote(work, sent, item) for item in items)
+    running = list(itertools.islice(tasks, 4 * int(ray.cluster_resources().get("CPU", 1)) or 1))
+    try:
+        while running:
+            result, error = ray.get(running[0])
+            if error is not None:
+                raise error
+            running = [*running[1:], *itertools.islice(tasks, 1)]
+            yield result
+    except ray.exceptions.RayError as error:
+        raise LoaderError(f"a task on Ray failed: {str(error).strip().splitlines()[-1]}") from error
+    finally:
+        for task in running:
+            ray.cancel(task)
+
+
+def _run(work: Callable[[Any, Any], Any], shared: Any, item: Any) -> tuple[Any, LoaderError | None]:
+    try:
+        return work(shared, item), None
+    except LoaderError as error:  # returned, so that it arrives as itself
+        return None, error
+
+
+def _connected(address: str) -> Any:
+    ray = import_extra("ray", "ray", "a Ray cluster")
+    if not ray.is_initialized():
+        try:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+        except (ConnectionError, ValueError, RuntimeError) as error:
+            raise SettingError(f"cannot reach a Ray cluster at {address!r}: {str(error).splitlines()[0]}") from error
+    return ray

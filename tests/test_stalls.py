@@ -1,0 +1,111 @@
+"""Reads that never return. Opening a named pipe blocks as a dead mount does."""
+
+import contextlib
+import os
+import threading
+
+import pytest
+
+from loaders import Loader, TextImageDataset
+from loaders.errors import SettingError, StorageError
+from loaders.parallel import stalls
+from tests.helpers import epochs, json_lines, write_files, write_pairs
+from tests.shards import write_parquet, write_tars
+
+
+@pytest.fixture(autouse=True)
+def impatient(monkeypatch):
+    monkeypatch.setenv("LOADERS_READ_TIMEOUT", "1")
+
+
+@contextlib.contextmanager
+def stalled(path):
+    away = path.rename(path.with_name(".away"))
+    os.mkfifo(path)
+    try:
+        yield
+    finally:
+        writer = os.open(path, os.O_RDWR)  # lets the readers go
+        away.replace(path)
+        os.close(writer)
+
+
+@contextlib.contextmanager
+def stalled_call(name, ending):
+    released, call = threading.Event(), getattr(os, name)
+
+    def blocking(path, *rest, **more):
+        if str(path).endswith(ending):
+            released.wait()
+        return call(path, *rest, **more)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, name, blocking)
+        try:
+            yield
+        finally:
+            released.set()
+
+
+@pytest.mark.parametrize(
+    "name, workers", [("009.jpg", {"workers": 2}), ("009.txt", {"workers": 0}), ("009.jpg", {"processes": True})]
+)
+def test_it_names_the_file_and_the_run_can_go_on(tmp_path, name, workers):
+    loader = Loader(write_pairs(tmp_path, 12), 4, image_size=8, shuffle=False, **workers)
+    unbroken = epochs(Loader(tmp_path, 4, image_size=8, shuffle=False))
+    with stalled(tmp_path / name), pytest.raises(StorageError, match=f"{name} has stalled for 1 s"):
+        list(loader)
+    loader.load_state_dict(loader.state_dict())
+    assert epochs(loader) == unbroken[2:]
+
+
+def test_in_a_map_style_dataset(tmp_path):
+    dataset = TextImageDataset(write_pairs(tmp_path, 2))
+    with stalled(tmp_path / "001.jpg"), pytest.raises(StorageError, match="001.jpg has stalled"):
+        dataset[1]
+
+
+@pytest.mark.parametrize("write, name", [(write_tars, "001.tar"), (write_parquet, "001.parquet")])
+def test_in_a_shard(tmp_path, write, name):
+    loader = Loader(write(tmp_path, 2), 4, image_size=8)
+    with stalled(tmp_path / name), pytest.raises(StorageError, match=f"{name} has stalled"):
+        list(loader)
+
+
+@pytest.mark.parametrize(
+    "source, call, ending",
+    [("", "stat", "/set"), ("", "scandir", "/inner/"), ("", "stat", "001.jpg"), ("all.jsonl", "open", "all.jsonl")],
+)
+def test_while_the_loader_is_built(tmp_path, source, call, ending):
+    write_pairs(tmp_path / "set" / "inner", 2)
+    write_files(tmp_path, {"set/all.jsonl": json_lines({"image": "inner/000.jpg", "caption": "a"})})
+    with stalled_call(call, ending), pytest.raises(StorageError, match=f"{ending} has stalled"):
+        Loader(tmp_path / "set" / source, 2, buckets=True)
+
+
+def test_while_a_cached_file_is_checked(tmp_path, settled):
+    loader = Loader(write_pairs(tmp_path / "set", 1), 1, image_size=8, cache=tmp_path / "cache")
+    epochs(loader, 2)
+    with stalled_call("stat", "000.jpg"), pytest.raises(StorageError, match="000.jpg.* has stalled"):
+        list(loader)
+
+
+def test_only_one_read_that_goes_on_counts():
+    thread, looks = stalls.WatchedThread(), iter(range(100))
+
+    def is_done(_):
+        look = next(looks)
+        thread.reading = "slow but moving", look // 10
+        return look == 99
+
+    stalls.wait_for(is_done, [thread])
+    assert not thread.is_stalled
+    with pytest.raises(StorageError, match="slow but moving"):
+        stalls.wait_for(lambda _: False, [thread])
+
+
+@pytest.mark.parametrize("value", ["0", "-1", "soon", "nan", "inf"])
+def test_a_bad_timeout_is_refused(folder, monkeypatch, value):
+    monkeypatch.setenv("LOADERS_READ_TIMEOUT", value)
+    with pytest.raises(SettingError, match=f"LOADERS_READ_TIMEOUT must be .*{value}"):
+        Loader(folder, 2)
