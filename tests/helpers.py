@@ -183,8 +183,8 @@ def worker_threads():
     return [thread for thread in threading.enumerate() if thread.name.startswith("loaders-")]
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 90
+def eventually(condition, seconds=90):
+    deadline = time.monotonic() + seconds
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
     return condition()
@@ -207,3 +207,11 @@ def run_python(*arguments, path=(), cwd=ROOT, within=(), **variables):
         cwd=cwd,
         env={**os.environ, "PYTHONPATH": search_path, **variables},
     )
+
+
+def torchrun(meeting, processes, *command):
+    """With gloo on the loopback interface. The ranks meet in the file `meeting`."""
+    options = [f"--nproc-per-node={processes}", "--local-addr=127.0.0.1"]
+    options += ["--rdzv-backend=c10d", f"--rdzv-endpoint={meeting}", "--rdzv-conf=store_type=file"]
+    variables = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": "1"}
+    return run_python("-m", "torch.distributed.run", *options, *command, **variables)

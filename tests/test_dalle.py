@@ -8,7 +8,7 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from loaders import Loader, TextImageDataset, get_data
+from loaders import Loader, LoaderError, Split, TextImageDataset, get_data
 from loaders.errors import SettingError
 from loaders.tokenizers import YttmTokenizer
 from tests.helpers import (
@@ -20,6 +20,7 @@ from tests.helpers import (
     rows,
     run_python,
     sample_numbers,
+    samples_of,
     write_pairs,
 )
 
@@ -143,7 +144,8 @@ def test_accelerate_does_not_shard_twice(folder, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(f"""
 import json, os, accelerate, pytest, torch
-from loaders import LoaderError, get_data
+from tests.helpers import samples_of, sample_numbers, write_pairs
+from loaders import Split, LoaderError, LoaderError, get_data
 if __name__ == "__main__":
     rank = int(os.environ["RANK"])
     torch.distributed.init_process_group("gloo", "file://{tmp_path}/store", rank=rank, world_size=2)
@@ -165,3 +167,16 @@ if __name__ == "__main__":
             assert done.returncode == 0, done.stderr
     seen = [sample_numbers(json.loads((tmp_path / f"{rank}.json").read_text())) for rank in range(2)]
     assert len(set(seen[0] + seen[1])) == 20
+
+
+def test_a_validation_share_is_held_out_as_loader_holds_it_out(tmp_path):
+    write_pairs(tmp_path, 30, damaged={4, 5})
+    configs = dalle_configs(tmp_path, batch_size=1, validation_share=0.3)
+    train, held_out = (get_data(configs, None, 8, train=flag) for flag in (True, False))
+    seen = [{number for text, _ in loader for number in sample_numbers(text)} for loader in (train, held_out)]
+    expected = {int(key[:3]) for key, _ in samples_of(tmp_path, split=Split("validation", 0.3))}
+    assert seen == [set(range(30)) - expected - {4, 5}, expected] and len(train) + len(held_out) == 30
+    with pytest.raises(LoaderError, match="split was"):
+        held_out.load_state_dict(train.state_dict())
+    with pytest.raises(LoaderError, match="none of the 30 samples"):
+        get_data({**configs, "validation_share": 1}, None, 8)

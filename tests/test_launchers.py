@@ -1,11 +1,11 @@
-"""Real processes under torchrun, with gloo on the loopback interface."""
+"""Real processes under torchrun."""
 
 import json
 
 import pytest
 
 from tests.everything import unbroken_run, write_everything
-from tests.helpers import run_python, write_shapes
+from tests.helpers import torchrun, write_shapes
 from tests.jobs import EPOCHS
 
 pytestmark = pytest.mark.tooling
@@ -16,12 +16,9 @@ def data(tmp_path_factory):
     return write_everything(tmp_path_factory.mktemp("everything"))
 
 
-def torchrun(job, data, out, processes, restarts=0):
-    options = [f"--nproc-per-node={processes}", f"--max-restarts={restarts}", "--local-addr=127.0.0.1"]
-    options += ["--rdzv-backend=c10d", f"--rdzv-endpoint={out}/meeting-{processes}", "--rdzv-conf=store_type=file"]
-    variables = {"GLOO_SOCKET_IFNAME": "lo", "TORCH_DISABLE_SHARE_RDZV_TCP_STORE": "1", "OMP_NUM_THREADS": "1"}
+def run_job(job, data, out, processes, restarts=0):
     command = ["-m", f"tests.jobs.{job}", data, out, f"{processes}-ranks-"]
-    return run_python("-m", "torch.distributed.run", *options, *command, **variables)
+    return torchrun(out / f"meeting-{processes}", processes, f"--max-restarts={restarts}", *command)
 
 
 def result(done, path):
@@ -30,7 +27,7 @@ def result(done, path):
 
 
 def test_a_killed_rank_restarts_the_job_with_nothing_lost_or_repeated(data, tmp_path):
-    done = torchrun("killed", data, tmp_path, 3, restarts=1)
+    done = run_job("killed", data, tmp_path, 3, restarts=1)
     assert result(done, tmp_path / "trained.json") == unbroken_run(data, EPOCHS)
     assert [result(done, tmp_path / f"start-3-ranks-{attempt}.json") for attempt in (0, 1)] == [0, 2]
 
@@ -38,7 +35,7 @@ def test_a_killed_rank_restarts_the_job_with_nothing_lost_or_repeated(data, tmp_
 def test_accelerate_shards_once_and_resumes_from_every_step(data, tmp_path):
     pytest.importorskip("accelerate")
     unbroken = unbroken_run(data, EPOCHS)
-    runs = result(torchrun("accelerated", data, tmp_path, 2), tmp_path / "runs.json")
+    runs = result(run_job("accelerated", data, tmp_path, 2), tmp_path / "runs.json")
     assert runs == [unbroken[done:] for done in range(len(unbroken))]
 
 
@@ -46,7 +43,7 @@ def test_accelerate_shards_once_and_resumes_from_every_step(data, tmp_path):
 def test_lightning_shards_once_and_resumes_from_every_checkpoint(data, tmp_path, processes):
     pytest.importorskip("lightning")
     unbroken = unbroken_run(data, EPOCHS + 1)
-    runs = result(torchrun("lit", data, tmp_path, processes), tmp_path / "runs.json")
+    runs = result(run_job("lit", data, tmp_path, processes), tmp_path / "runs.json")
     assert len(runs) == 1 + len(unbroken) + EPOCHS + 1
     for name, trained in runs.items():
         assert trained == unbroken[int(name.partition("-")[2]) :], name
@@ -54,5 +51,5 @@ def test_lightning_shards_once_and_resumes_from_every_checkpoint(data, tmp_path,
 
 def test_ranks_share_the_encoding_and_do_none_of_it_twice(tmp_path):
     data = write_shapes(tmp_path / "set", [(60, 90), (90, 60)] * 9)
-    made, later_calls = zip(*result(torchrun("prepared", data, tmp_path, 2), tmp_path / "prepared.json"))
+    made, later_calls = zip(*result(run_job("prepared", data, tmp_path, 2), tmp_path / "prepared.json"))
     assert sum(made) == 18 * 2 + 18 * 2 + 1 and min(made) > 20 and later_calls == (0, 0)

@@ -8,6 +8,7 @@ import pytest
 
 from loaders import Buckets, Split
 from loaders.plan.arrangement import Arrangement, Bucket, PackList, sort_into_buckets
+from loaders.plan.locality import Locality
 from loaders.plan.shares import Share
 from loaders.plan.steps import Plan, Position
 from tests.helpers import DATA
@@ -29,6 +30,12 @@ def mixed():
     return Arrangement(sort_into_buckets(SAMPLES, SAMPLES**2 % 3, "ab", SAMPLES // 6, repeats))
 
 
+def in_shards(count=150, run=5, window=16):
+    samples = np.arange(count)
+    buckets = sort_into_buckets(samples, (samples**2 % 7 + 1) // 2, "abc")
+    return Arrangement(buckets, locality=Locality(samples // run, window))
+
+
 def packed(size, **details):
     return Bucket("a", SAMPLES, (Share(np.arange(size), Fraction(1)),), **details)
 
@@ -40,6 +47,8 @@ CASES = {
     "mixed": lambda: steps(mixed()),
     "mixed, next epoch": lambda: steps(mixed(), epoch=3),
     "mixed, unshuffled": lambda: steps(mixed(), shuffle=False),
+    "shards": lambda: steps(in_shards()),
+    "shards, in stages": lambda: steps(in_shards(601))[::9],
     "budget": lambda: steps(Arrangement((packed(17, pack_rows=3),))),
     "listed": lambda: steps(Arrangement((packed(5),), PackList.of([[0, 1], [2], [3, 4, 5], [6], [7, 8]]))),
     "bucket sizes": lambda: [str(Buckets().generate(side**2)) for side in (100, 256, 512, 1024)],
@@ -52,6 +61,21 @@ def test_the_table_of_an_epoch_holds_its_steps():
     plan, start = Plan(mixed(), 4, True, False, True), Position(3, 2, 0)
     buckets, samples = plan.table(start)
     assert list(zip(buckets, samples.tolist())) == [(step.bucket, step.samples.tolist()) for step in plan.steps(start)]
+
+
+@pytest.mark.parametrize("count, lanes", [(4003, 80), (30_011, 64), (50, 80)])
+def test_with_buckets_ranks_share_few_row_groups_and_filler_changes_no_other_row(count, lanes):
+    arrangement, start = in_shards(count, 100, 1024), Position(1, 0, 0)
+    short, filled = (list(Plan(arrangement, lanes, True, False, fill).steps(start)) for fill in (False, True))
+    assert sorted(np.concatenate([step.samples for step in short])) == list(range(count))
+    reads = set()
+    for alone, step in zip(short, filled):
+        parts = [step.part(rank, 4) for rank in range(4)]
+        assert all(len(part) == lanes // 4 and list(part.valid) == sorted(part.valid, reverse=True) for part in parts)
+        for column in ("samples", "seeds"):
+            assert [*np.concatenate([getattr(part, column)[part.valid] for part in parts])] == [*getattr(alone, column)]
+        reads |= {(rank, group) for rank, part in enumerate(parts) for group in part.samples // 100}
+    assert len(reads) <= max(4, 1.5 * count / 100)
 
 
 @pytest.mark.parametrize("case", CASES)

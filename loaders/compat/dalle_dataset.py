@@ -29,7 +29,7 @@ from loaders.errors import DamagedContent, DatasetError, SettingError
 from loaders.images.crop import Crop, Size
 from loaders.images.format import PixelFormat
 from loaders.images.pillow import rgb_pixels
-from loaders.images.transform import Transform, fit_transformed
+from loaders.images.transform import fit_transformed
 from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.plan.split import Split
 from loaders.sources.caption_reader import every_caption
@@ -68,7 +68,6 @@ class TextImageDataset(torch.utils.data.Dataset):
         self.shuffle = shuffle
         self.not_real_data = not_real_data
         self.image_dtype = image_dtype
-        self.image_transform: Transform = self._crop_and_resize
         self._size = Size(*checks.image_size("image_size", image_size))
         self._source: Index | RandomData
         if not_real_data:
@@ -169,6 +168,8 @@ class TextImageDataset(torch.utils.data.Dataset):
         pixels = fit_transformed(rgb_pixels(image), box, self._size, "bilinear")
         PixelFormat(torch.float32).write([(pixels, 0, False)], result)
         return result[0]
+
+    image_transform = _crop_and_resize  # until one is assigned
 
 
 def _one_part(producer: FileProducer, split: Split) -> Arrangement:

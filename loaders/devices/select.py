@@ -16,7 +16,7 @@ def select_device(device: Any) -> HostDevice:
     if is_options(device):
         return IpuDevice(device)
     name = str(device)
-    if name == "cpu":
+    if re.fullmatch(r"cpu(:\d+)?", name):  # accelerate numbers it on several ranks
         return HostDevice()
     if name == "ipu":
         return IpuDevice(import_poptorch().Options())

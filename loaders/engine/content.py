@@ -29,8 +29,9 @@ WriteRows = Callable[[Sequence[Pick], Stats], Failures]
 
 def note_failure(failures: Failures, row: int, error: Exception) -> bool:
     """Says whether it ends the run. Later rows are then left alone: each might wait for retries."""
-    failures[row] = error
-    return not isinstance(error, DamagedContent)
+    is_damage = isinstance(error, DamagedContent)
+    failures[row] = DamagedContent(str(error)) if is_damage else error  # its traceback would keep the whole batch
+    return not is_damage
 
 
 class Content(abc.ABC):

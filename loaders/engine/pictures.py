@@ -189,7 +189,9 @@ def write_conditioning(batch: Batch, size: Size, rows: Mapping[int, Sequence[int
 
 
 def _raising(error: Exception) -> Decode:
+    waiting = [error]  # taken out when raised, or it and its traceback would keep the batch in a cycle
+
     def fail() -> Any:
-        raise error
+        raise waiting.pop()
 
     return fail

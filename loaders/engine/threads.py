@@ -13,6 +13,7 @@ from loaders.engine.batch import Batch
 from loaders.engine.memory import Allocate
 from loaders.engine.producer import FillRows, Producer
 from loaders.engine.stats import Stats
+from loaders.engine.tracebacks import without_our_variables
 from loaders.parallel.openmp import one_core_if_forked, openmp
 from loaders.parallel.pool import Pool
 from loaders.parallel.stalls import WatchedThread, wait_for
@@ -89,17 +90,18 @@ class _Job:
             if not self._errors or rows.start < min(self._errors.copy()):
                 stats = self._fill(rows)
         except BaseException as error:  # a dead worker would look like a hang
-            self._errors[rows.start] = error
+            self._errors[rows.start] = without_our_variables(error)
         with self._lock:
             self._batch.stats.add(stats)
             self._rows_left -= len(rows)
             if not self._rows_left:
                 self._done.set()
+        del self  # an error's traceback keeps this frame
 
     def result(self, threads: Sequence[WatchedThread] = ()) -> Batch:
         wait_for(self._done.wait, threads)
         if self._errors:
-            raise self._errors[min(self._errors)]
+            raise self._errors.pop(min(self._errors))
         self._producer.complete(self._batch, self._bucket)
         return self._batch
 

@@ -79,6 +79,9 @@ def _stop(
     if os.getpid() != owner:
         return
     stopping.set()
+    with contextlib.suppress(queue.Empty):
+        while True:
+            tasks.get_nowait()
     for _ in threads:
         tasks.put(None)
     deadline = time.monotonic() + _JOIN_SECONDS

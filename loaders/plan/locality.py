@@ -52,23 +52,39 @@ def order_in_lanes(
     hashes = mix(mix(key, runs[starts]), repeat)  # the same in every bucket
     shuffled = np.argsort(hashes, kind="stable")
     starts, lengths, hashes = starts[shuffled], np.diff(starts, append=len(samples))[shuffled], hashes[shuffled]
-    stage_of_run = ((hashes >> np.uint64(32)) * np.uint64(stages) >> np.uint64(32)).astype(np.int64)
-    edges = stage_of_run.searchsorted(np.arange(stages + 1)).tolist()
-
-    order, times, filled, done = np.empty_like(samples), [], 0, 0
+    # Where in the epoch each run lies: the high half is its stage, and the low half its place across the lanes.
+    spots = (hashes >> np.uint64(32)) * np.uint64(stages)
+    edges = (spots >> np.uint64(32)).astype(np.int64).searchsorted(np.arange(stages + 1)).tolist()
+    order, times, done = np.empty_like(samples), [], 0
+    waiting, across = samples[:0], np.empty(0, np.uint32)
     for stage, part in enumerate(map(slice, edges, edges[1:])):
-        places = _places(starts[part], lengths[part], hashes[part])
-        order[filled : filled + len(places)] = samples[places]
-        filled += len(places)
-        steps = (filled - done) // lanes  # the rest joins the next stage
+        own_across = np.repeat(spots[part].astype(np.uint32), lengths[part])
+        at = own_across.searchsorted(across)
+        waiting = np.insert(samples[_places(starts[part], lengths[part], hashes[part])], at, waiting)
+        across = np.insert(own_across, at, across)
+        steps, spare = divmod(len(waiting), lanes)
         if steps:
-            in_lanes = order[done : done + steps * lanes].reshape(lanes, steps)
             draws = mix(key, np.arange(done, done + steps * lanes) + first_place) >> np.uint64(32)
+            # The rest joins the next stage. Taken from one end, it would shift this bucket against the others.
+            rest = (np.arange(spare) * len(waiting) + int(draws[0]) % len(waiting)) // max(1, spare)
+            in_lanes, waiting, across = np.delete(waiting, rest).reshape(lanes, steps), waiting[rest], across[rest]
             turns = np.arange(steps) + draws.reshape(lanes, steps) * (steps * mixed / 2**32)
-            in_lanes.reshape(-1)[:] = np.take_along_axis(in_lanes, np.argsort(turns, 1, "stable"), 1).T.ravel()
+            order[done : done + steps * lanes] = np.take_along_axis(
+                in_lanes, np.argsort(turns, 1, "stable"), 1
+            ).T.ravel()
             times.append(stage + (np.arange(steps) + (draws[:steps] & np.uint64(0xFFFF)) / 2**16) / steps)
             done += steps * lanes
-    return order, np.concatenate([*times, np.full(int(done < filled), float(stages))])
+    order[done:] = waiting
+    return order, np.concatenate([*times, np.full(int(len(waiting) > 0), float(stages))])
+
+
+def spread_over_lanes(count: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """For a last step of only `count` samples: the one that each row takes, and whether it is the first to take it.
+
+    Each stays near its own lane, so no rank has to read another's runs, not even for filler.
+    """
+    taken = np.arange(rows) * count // rows
+    return taken, np.diff(taken, prepend=-1) > 0
 
 
 def _places(starts: np.ndarray, lengths: np.ndarray, hashes: np.ndarray) -> np.ndarray:

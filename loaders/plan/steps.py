@@ -10,7 +10,7 @@ import numpy as np
 
 from loaders.errors import BatchTooLarge
 from loaders.plan.arrangement import Arrangement, Bucket, PackList
-from loaders.plan.locality import order_in_lanes
+from loaders.plan.locality import order_in_lanes, spread_over_lanes
 from loaders.plan.randomness import Purpose, epoch_key, mix, permutation
 from loaders.plan.shares import epoch_samples
 
@@ -41,7 +41,7 @@ class Slots:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def __getitem__(self, rows: slice) -> Slots:
+    def __getitem__(self, rows: slice | np.ndarray) -> Slots:
         return Slots(self.samples[rows], self.seeds[rows], self.valid[rows], self.bucket)
 
     def __add__(self, other: Slots) -> Slots:
@@ -55,7 +55,8 @@ class Slots:
     def part(self, rank: int, world_size: int) -> Slots:
         edges = range(len(self) + 1) if self.pack_starts is None else self.pack_starts.tolist()
         units = (len(edges) - 1) // world_size
-        return self[edges[rank * units] : edges[(rank + 1) * units]]
+        own = self[edges[rank * units] : edges[(rank + 1) * units]]
+        return own if own.valid.all() else own[np.argsort(~own.valid, kind="stable")]  # filler comes last
 
 
 @dataclass(frozen=True)
@@ -111,8 +112,12 @@ class Plan:
             done[number] += 1
             count = min(step_size, len(order) - first)
             places = np.arange(first, first + count + (-count % self.global_batch if self.fill_last else 0))
-            seeds = mix(slot_key, places + number * _PLACES_PER_BUCKET)
-            slots = Slots(order[places % len(order)], seeds, places < len(order), number)
+            taken, valid = places % len(order), places < len(order)
+            if count < len(places) and self.shuffle and self.arrangement.locality:
+                taken, valid = spread_over_lanes(count, len(places))
+                taken += first
+                places = np.where(valid, taken, places + count)
+            slots = Slots(order[taken], mix(slot_key, places + number * _PLACES_PER_BUCKET), valid, number)
             yield _unpack(slots, self.arrangement.packs) if self.arrangement.packs else slots
 
     def table(self, at: Position) -> tuple[np.ndarray, np.ndarray]:

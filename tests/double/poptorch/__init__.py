@@ -1,9 +1,10 @@
-"""A strict stand-in for poptorch's Options and DataLoader, for machines without the Poplar SDK. Never shipped.
+"""A strict stand-in for poptorch's Options, DataLoader and trainingModel, where there is no SDK. Never shipped.
 
 test_poptorch_contract.py states the behaviour that it shares with the real module.
 """
 
 from poptorch.dataloader import DataLoader, DataLoaderMode
+from poptorch.model import optim, trainingModel
 from poptorch.options import CommGroupType, Options
 from poptorch.ring import Error, SharingStrategy
 
@@ -15,6 +16,8 @@ __all__ = [
     "Options",
     "SharingStrategy",
     "ipuHardwareIsAvailable",
+    "optim",
+    "trainingModel",
 ]
 
 IS_DOUBLE = True
