@@ -1,39 +1,40 @@
 PYTHON ?= python3
 ARGS ?=
 BENCH ?= peers
-BIN := .venv/bin
+VENV ?= .venv
+BIN := $(VENV)/bin
 
 .PHONY: run test lint bench wheel
 
-run: .venv/.run
+run: $(VENV)/.run
 	@$(BIN)/python run.py $(ARGS)
 
-test: .venv/.dev
+test: $(VENV)/.dev
 	$(BIN)/python -m pytest $(ARGS)
 
-lint: .venv/.dev
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
 
-bench: .venv/.bench
+bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.$(BENCH) $(ARGS)
 
-wheel: .venv/.dev
+wheel: $(VENV)/.dev
 	$(BIN)/python -m build --wheel
 
 $(BIN)/python:
-	$(PYTHON) -m venv .venv
+	$(PYTHON) -m venv $(VENV)
 
-.venv/.run: setup.py | $(BIN)/python
+$(VENV)/.run: setup.py | $(BIN)/python
 	$(BIN)/python -m pip install -e .
 	touch $@
 
-.venv/.bench: setup.py | $(BIN)/python
+$(VENV)/.bench: setup.py | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[bench]'
-	touch $@ .venv/.run
+	touch $@ $(VENV)/.run
 
-.venv/.dev: setup.py | $(BIN)/python
+$(VENV)/.dev: setup.py | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[test,dev]'
-	touch $@ .venv/.run
+	touch $@ $(VENV)/.run

@@ -5,12 +5,42 @@ from setuptools import find_packages, setup
 # Data folders at the top of the checkout, installed inside the package so that they shadow nothing.
 BUNDLED = {"loaders.bundled.configs": "configs", "loaders.bundled.tokenizers": "tokenizers"}
 
+EXTRAS = {
+    "avif": ["pillow-avif-plugin"],
+    "examples": ["accelerate", "diffusers", "transformers"],
+    "gcs": ["gcsfs"],
+    "heic": ["pillow-heif"],
+    "hf": ["transformers"],
+    "http": ["aiohttp", "fsspec"],
+    "hub": ["fsspec", "huggingface_hub"],
+    "parquet": ["pyarrow>=8"],
+    "ray": ["ray"],
+    "s3": ["s3fs"],
+    "safetensors": ["safetensors>=0.4"],
+}
+
+
+def including(extras: str, *packages: str) -> list:
+    return [*packages, *(package for extra in extras.split() for package in EXTRAS[extra])]
+
+
+EXTRAS["bench"] = including(
+    "examples parquet s3", "matplotlib>=3.6", "nvidia-dali-cuda130", "py-spy", "spdl", "torchvision", "webdataset"
+)
+EXTRAS["test"] = including("avif heic parquet s3 safetensors", "hypothesis", "pytest", "torchvision")
+EXTRAS["dev"] = [
+    *including("examples ray", "datasets", "lightning", "playwright", "transformers>=5", "webdataset"),
+    *("build", "import-linter>=2.6", "mypy", "ruff", "types-psutil", "types-PyYAML", "types-regex", "types-tqdm"),
+]
+
 setup(
     name="text-image-loaders",
     version="0.1.0",
     description="Fast, exactly resumable text-image data loading for IPUs, CUDA GPUs and CPUs",
     long_description=Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
+    license="MIT",
+    license_files=["LICENSE", "NOTICE"],
     python_requires=">=3.8",
     packages=[*find_packages(include=["loaders", "loaders.*"]), *BUNDLED],
     package_dir={"loaders": "loaders", **BUNDLED},
@@ -36,57 +66,6 @@ setup(
         "tqdm>=4.60",
         "xxhash>=3",
     ],
-    extras_require={
-        "avif": ["pillow-avif-plugin"],
-        "bench": [
-            "matplotlib>=3.6",
-            "nvidia-dali-cuda130",
-            "py-spy",
-            "pyarrow",
-            "s3fs",
-            "spdl",
-            "torchvision",
-            "webdataset",
-        ],
-        "examples": ["accelerate", "diffusers", "transformers"],
-        "gcs": ["gcsfs"],
-        "heic": ["pillow-heif"],
-        "hf": ["transformers"],
-        "http": ["aiohttp", "fsspec"],
-        "hub": ["fsspec", "huggingface_hub"],
-        "parquet": ["pyarrow>=8"],
-        "ray": ["ray"],
-        "s3": ["s3fs"],
-        "safetensors": ["safetensors>=0.4"],
-        "test": [
-            "hypothesis",
-            "pillow-avif-plugin",
-            "pillow-heif",
-            "pyarrow>=8",
-            "pytest",
-            "s3fs",
-            "safetensors>=0.4",
-            "torchvision",
-        ],
-        "dev": [
-            "accelerate",
-            "build",
-            "datasets",
-            "diffusers",
-            "import-linter>=2.6",
-            "lightning",
-            "mypy",
-            "playwright",
-            "ray",
-            "ruff",
-            "setuptools>=70.1",
-            "transformers>=5",
-            "types-psutil",
-            "types-PyYAML",
-            "types-regex",
-            "types-tqdm",
-            "webdataset",
-        ],
-    },
+    extras_require=EXTRAS,
     entry_points={"console_scripts": ["loaders = loaders.cli.entry:run"]},
 )

@@ -77,10 +77,10 @@ class Soak:
 
     def one_pass(self) -> None:
         name = self._random.choice(list(self._loaders))
+        loader = self._loaders[name]  # it lasts for the whole run, so whatever it leaks adds up
         if self._random.random() < 0.05:
-            self._loaders[name] = self._builders[name]()
-            self.counts["loaders rebuilt"] += 1
-        loader = self._loaders[name]
+            loader = self._builders[name]()
+            self.counts["loaders built and dropped"] += 1
         epoch, first = self._random.randrange(EPOCHS), self._random.randrange(len(loader))
         loader.load_state_dict({**loader.state_dict(), "epoch": epoch, "step": first})
         batches = iter(loader)

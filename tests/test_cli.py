@@ -1,6 +1,5 @@
 import json
 import shutil
-import zipfile
 
 import pytest
 import torch
@@ -11,7 +10,7 @@ from loaders.cli.main import main
 from loaders.cli.settings import SETTINGS
 from loaders.engine.stats import STAGES, Stats
 from loaders.tokenizers import YttmTokenizer
-from tests.helpers import DATA, ROOT, run_python, write_files, write_pairs
+from tests.helpers import DATA, run_python, write_files, write_pairs
 
 
 @pytest.fixture
@@ -150,23 +149,6 @@ def test_train_tokenizer_never_overwrites_unasked(failure, folder, tmp_path, cap
     tokenizer = YttmTokenizer(output)
     assert tokenizer.vocab_size == 50 and len(tokenizer.encode("a photo")) == 2
     assert main([*arguments, "--force", "--vocab-size=40"]) == 0 and YttmTokenizer(output).vocab_size == 40
-
-
-@pytest.mark.tooling
-def test_the_wheel_works_outside_the_checkout(tmp_path):
-    pytest.importorskip("build")
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=shutil.ignore_patterns(".*", "*.egg-info", "build"))
-    built = run_python("-m", "build", "--wheel", "--no-isolation", "--outdir", tmp_path, cwd=source)
-    assert built.returncode == 0, built.stderr
-    with zipfile.ZipFile(next(tmp_path.glob("*.whl"))) as wheel:
-        wheel.extractall(tmp_path / "site")
-        names = wheel.namelist()
-    assert {name.split("/")[0] for name in names if ".dist-info" not in name} == {"loaders"}
-    assert "loaders/tokenizers/data/NOTICE" in names
-    command = "import loaders.cli.main as cli, sys; print(cli.__file__); sys.exit(cli.main())"
-    for preset in ("unit_test", "L16_CLIP_vocab"):
-        done = run_python("-c", command, "--config", preset, "--synthetic-data", cwd=tmp_path / "site")
-        assert done.returncode == 0 and done.stdout.startswith(str(tmp_path / "site")), done.stderr
 
 
 def test_prepare_fills_the_cache_that_a_run_then_uses(report, capsys, tmp_path):

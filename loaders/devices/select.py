@@ -13,6 +13,8 @@ from loaders.errors import SettingError
 
 def select_device(device: Any) -> HostDevice:
     """Never falls back: a device that is absent is an error."""
+    if isinstance(device, HostDevice):
+        return device
     if is_options(device):
         return IpuDevice(device)
     name = str(device)

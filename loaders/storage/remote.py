@@ -79,7 +79,11 @@ class Remote:
 
     def _call(self, method: str, url: str, **more: Any) -> Any:
         system = self._system()
-        return getattr(system, method)(url, **more, **({"timeout": read_timeout()} if system.async_impl else {}))
+        if system.async_impl:
+            more["timeout"] = read_timeout()
+        elif method == "cat_file":
+            more["cache_type"] = "none"  # such a driver opens a file, which would fetch megabytes more
+        return getattr(system, method)(url, **more)
 
     def _system(self) -> Any:
         if self._connection is None or self._connection[0] != os.getpid():
