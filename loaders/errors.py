@@ -1,5 +1,17 @@
 """The exceptions that this package raises on purpose."""
 
+__all__ = [
+    "CacheError",
+    "DatasetError",
+    "DeviceError",
+    "LoaderError",
+    "SampleError",
+    "SettingError",
+    "StateError",
+    "StorageError",
+    "TokenizerError",
+]
+
 
 class LoaderError(Exception):
     """Base of them all. The message names the file or value and the cause."""

@@ -30,7 +30,7 @@ def get_data(
 ) -> torch.utils.data.DataLoader:
     """A loader of [tokens, images]: a poptorch.DataLoader for poptorch Options, else a torch DataLoader.
 
-    `configs` is a namespace or a mapping; docs/dalle.md lists what is read from it.
+    `configs` is a namespace or a mapping; docs/moving.md lists what is read from it.
     """
     setting = functools.partial(read_setting, configs)
     if model_opts is not None and not is_options(model_opts):

@@ -26,11 +26,11 @@ log = logging.getLogger("loaders")
 class Shard:
     """One sample's latents. `paths` is spec -> file, or a list of files."""
 
-    def __init__(self, paths: Mapping[str, str] | Sequence[str], store: LatentStore | None = None) -> None:
+    def __init__(self, paths: Mapping[str, str] | Sequence[str]) -> None:
         self.paths = paths
         named = paths.items() if isinstance(paths, Mapping) else (("latent", path) for path in paths)
         self._files = [(os.fspath(path), name) for name, path in named]
-        self._store = store or LatentStore()
+        self._store = LatentStore()
 
     def exists(self) -> bool:
         return all(os.path.isfile(path) for path, _ in self._files)
@@ -86,7 +86,9 @@ class LatentDataset(torch.utils.data.Dataset):
         return tuple(latent.float()[None] for latent in latents)
 
     def _load(self, paths: dict[str, str]) -> tuple[torch.Tensor, ...]:
-        latents = dict(zip(paths, Shard(paths, self._store).get_data()))
+        shard = Shard(paths)
+        shard._store = self._store
+        latents = dict(zip(paths, shard.get_data()))
         return tuple(latents[spec] for spec in self.specs)  # a spec may be listed twice
 
 

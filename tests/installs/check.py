@@ -67,7 +67,7 @@ def main(base, scratch):
     print("wheel: works", flush=True)
     run(base, "-m", "pip", "uninstall", "--yes", NAME, cwd=scratch)
 
-    jobs = [("git", f"{NAME}[hf] @ git+{source.as_uri()}", "plain", "hf")]
+    jobs = [("git", f"{NAME}[hf] @ git+file://localhost{source}", "plain", "hf")]
     for extra in sorted(set(extras_of(wheel)) - TRIED_BY_THE_SUITE):
         jobs.append((extra, f"{wheel}[{extra}]", extra, *["plain"] * (extra == "hf")))
     with ThreadPoolExecutor(2) as pool:

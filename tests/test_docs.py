@@ -1,0 +1,111 @@
+"""Runs the docs' code samples in a folder that holds the datasets that they name, and follows their links."""
+
+import importlib
+import json
+import re
+import shlex
+
+import numpy as np
+import pytest
+import torch
+
+from loaders.cli.main import main
+from tests.helpers import ROOT, hugging_face_clip, json_lines, npy, write_files, write_pairs, write_shapes
+from tests.shards import tar_bytes, write_tars
+
+PAGES = {str(path.relative_to(ROOT)): path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
+# What this machine lacks, and what stands in for it.
+STAND_INS = {"s3://data/": "", " --ray auto": "", "/shared/cache": "cache"}
+if not torch.cuda.is_available():
+    STAND_INS.update({'device="cuda"': 'device="cpu"', "--device cuda": "--device cpu"})
+
+
+def samples(page):
+    text = PAGES[page].read_text()
+    for real, stand_in in STAND_INS.items():
+        text = text.replace(real, stand_in)
+    return re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
+
+
+def write_datasets(folder):
+    for name in ("cats", "dogs", "web", "mine", "subject", "others", "animals/fox", "edits/after", "edits/before"):
+        write_pairs(folder / name, 3)
+    write_pairs(folder / "edits/masks", 3)
+    photos = sorted(path.name for path in write_pairs(folder / "photos", 40).glob("*.jpg"))
+    for number, shard in enumerate(sorted(write_tars(folder / "cc12m", 2).iterdir())):
+        shard.rename(shard.with_name(f"{number:05d}.tar"))
+    large = (write_shapes(folder / "large", [(256, 256)]) / "000.jpg").read_bytes()
+    edit = {"target": "photos/000.jpg", "source": "photos/003.jpg", "mask": "photos/006.jpg", "caption": "an edit"}
+    files = {
+        "laion/0.tar": tar_bytes({"a.jpg": large, "a.txt": "a photo", "a.json": '{"similarity": 0.4}'}),
+        "set.jsonl": json_lines(*[{"image": f"photos/{name}", "caption": "a photo"} for name in photos[:5]]),
+        "set.csv": "image,alt\nlarge/000.jpg,a photo\n",
+        "batches.json": "[[0, 3], [1, 2, 4]]",
+        "edits.jsonl": json_lines(edit),
+        "train.py": "import loaders\ndef make_loader(): return loaders.Loader('photos/', 4, cache='cache/')",
+        **{f"latents/{name}_768px/0.npy": npy(np.zeros((4, 2, 2), "f")) for name in ("v1", "xl")},
+    }
+    (folder / "large/000.txt").unlink()
+    write_files(folder, files)
+
+
+def users_models():
+    transformers, diffusers = pytest.importorskip("transformers"), pytest.importorskip("diffusers")
+    clip = hugging_face_clip(transformers)
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    text_encoder = transformers.CLIPTextModel(transformers.CLIPTextConfig(**sizes)).eval()
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 4, "up_block_types": ["UpDecoderBlock2D"] * 4}
+    vae = diffusers.AutoencoderKL(
+        block_out_channels=[2] * 4, norm_num_groups=1, mid_block_add_attention=False, **blocks
+    )
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    models = {"vae": vae.eval().to(device), "text_encoder": text_encoder.to(device)}
+    return {"clip": clip, "t5": clip, "tokenizer": clip, **models}
+
+
+def run_line(line):
+    line = re.sub(r"^torchrun --nproc-per-node \d+", "python", line)
+    words = shlex.split(line, comments=True)
+    if words[:2] == ["python", "run.py"]:
+        assert main(words[2:]) == 0, line
+    elif words[:2] == ["python", "-m"]:
+        importlib.import_module(f"{words[2]}.options").parse(words[3:])
+    elif words[:2] == ["make", "bench"]:
+        script = dict(word.split("=", 1) for word in words[2:]).get("BENCH", "peers")
+        assert (ROOT / "benchmarks" / f"{script}.py").exists(), line
+    elif words[:2] == ["pip", "install"]:
+        for extra in re.findall(r"\w+", words[-1]):
+            assert f'"{extra}"' in (ROOT / "setup.py").read_text(), line
+    else:
+        assert words == ["make", "test"], f"nothing here can run {line!r}"
+
+
+@pytest.mark.tooling
+@pytest.mark.parametrize("page", [page for page in PAGES if samples(page)])
+def test_the_samples_run(page, tmp_path, monkeypatch, no_poptorch):
+    write_datasets(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    names = users_models() if page in ("docs/caches.md", "docs/captions.md") else {}
+    for language, code in samples(page):
+        if language == "python":
+            exec(compile(code, page, "exec"), names)
+        elif language == "sh":
+            for line in code.splitlines():
+                run_line(line)
+        else:
+            assert language == "json" and json.loads(code)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_links_lead_somewhere(page):
+    for link in re.findall(r"(?:\]\(|src=\")(?!http)([^)\"]+)", PAGES[page].read_text()):
+        name, _, anchor = link.partition("#")
+        target = PAGES[page].parent / name if name else PAGES[page]
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings], link
+
+
+def test_the_readme_lists_every_page():
+    assert [page for page in PAGES if f"]({page})" not in PAGES["README.md"].read_text()] == ["README.md"]
