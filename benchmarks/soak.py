@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import ctypes
 import logging
 import os
 import random
@@ -29,6 +30,7 @@ from loaders import Crop, Loader, LoaderError, get_data
 
 PHOTOS, DAMAGED_EVERY, EPOCHS = 400, 25, 2
 LOOK_SECONDS = 10
+HEAP, BLOCKS = "heap in use, MB", "Python's blocks, thousands"  # of the main process
 MEMORY, MEMORY_GROWTH = "anonymous PSS, MB", 1.03  # mapped libraries are shared with whatever else is running
 
 
@@ -40,6 +42,14 @@ def write_datasets(coco: Path, scratch: Path) -> None:
         (scratch / "folder" / photo.name).write_bytes(data if number % DAMAGED_EVERY else spoiled)
         shutil.copy(photo.with_suffix(".txt"), scratch / "folder")
     shard_data.pack_photos(scratch / "folder", scratch / "tars", scratch / "parquet", per_shard=100)
+
+
+def heap_in_use() -> int:
+    """By glibc's own count. What it has freed but not given back is resident, and is not in here."""
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = type("Fields", (ctypes.Structure,), {"_fields_": [("values", ctypes.c_size_t * 10)]})
+    fields = mallinfo()
+    return fields.values[4] + fields.values[7]  # in mapped blocks, and in the heaps
 
 
 def sometimes_failing(image: Any) -> Any:
@@ -109,7 +119,7 @@ class Soak:
                 rollup = Path(f"/proc/{process.pid}/smaps_rollup").read_text()
                 totals[MEMORY] += int(rollup.partition("Pss_Anon:")[2].split()[0]) * 1024 // 10**6
                 totals.update({"threads": process.num_threads(), "open files": process.num_fds(), "processes": 1})
-        return dict(totals)
+        return {**totals, HEAP: heap_in_use() // 10**6, BLOCKS: sys.getallocatedblocks() // 1000}
 
 
 def main() -> int:
@@ -134,7 +144,9 @@ def main() -> int:
     for name in looks[0]:
         quarters = [looks[len(looks) * part // 4 : len(looks) * (part + 1) // 4] for part in range(4)]
         medians = [statistics.median(look[name] for look in quarter) for quarter in quarters]
-        limit = medians[1] * MEMORY_GROWTH if name == MEMORY else max(look[name] for look in quarters[1])
+        limit = (
+            medians[1] * MEMORY_GROWTH if name in (MEMORY, HEAP, BLOCKS) else max(look[name] for look in quarters[1])
+        )
         met.append(verdict(f"{name} {medians}", medians[3], limit, at_most=True))
     return 0 if all(met) else 1
 
