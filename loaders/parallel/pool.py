@@ -15,14 +15,13 @@ import time
 import weakref
 from collections import deque
 from concurrent.futures import Future
-from typing import Callable, Generator, Iterable, Optional, Sequence, TypeVar
+from typing import Callable, Generator, Iterable, Sequence, TypeVar
 
 from loaders.parallel.openmp import openmp, use_one_core
-from loaders.parallel.stalls import WatchedThread, result_of, settle
+from loaders.parallel.stalls import Task, WatchedThread, result_of, run_tasks, settle
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
-_Task = Optional[Callable[[], None]]
 
 _JOIN_SECONDS = 5.0
 _TASKS_AHEAD = 8  # for each thread
@@ -30,15 +29,13 @@ _TASKS_AHEAD = 8  # for each thread
 
 class Pool:
     def __init__(self, count: int) -> None:
-        self._tasks: queue.SimpleQueue[_Task] = queue.SimpleQueue()
-        stopping = threading.Event()
+        self._tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
         openmp()
         self.threads = [
-            WatchedThread(target=_work, args=(self._tasks, stopping), name=f"loaders-{n}", daemon=True)
-            for n in range(count)
+            WatchedThread(target=_work, args=(self._tasks,), name=f"loaders-{n}", daemon=True) for n in range(count)
         ]
         # This also runs at exit: a daemon thread that is cut off inside torch aborts the process.
-        self._stop = weakref.finalize(self, _stop, self._tasks, stopping, self.threads, os.getpid())
+        self._stop = weakref.finalize(self, _stop, self._tasks, self.threads, os.getpid())
         for thread in self.threads:
             thread.start()
 
@@ -66,19 +63,14 @@ def map_in_order(work: Callable[[Item], Result], items: Iterable[Item], threads:
             yield result_of(running.popleft(), pool.threads)
 
 
-def _work(tasks: queue.SimpleQueue[_Task], stopping: threading.Event) -> None:
+def _work(tasks: queue.SimpleQueue[Task]) -> None:
     use_one_core()
-    while (task := tasks.get()) is not None and not stopping.is_set():
-        task()
-        del task  # an idle worker must not keep a batch's memory
+    run_tasks(tasks)
 
 
-def _stop(
-    tasks: queue.SimpleQueue[_Task], stopping: threading.Event, threads: Sequence[WatchedThread], owner: int
-) -> None:
+def _stop(tasks: queue.SimpleQueue[Task], threads: Sequence[WatchedThread], owner: int) -> None:
     if os.getpid() != owner:
         return
-    stopping.set()
     with contextlib.suppress(queue.Empty):
         while True:
             tasks.get_nowait()

@@ -6,20 +6,25 @@ that thread raises the error and leaves it behind.
 
 from __future__ import annotations
 
+import functools
 import math
 import os
+import queue
 import threading
+import weakref
 from collections import Counter
 from concurrent.futures import Future, wait
-from typing import Any, Callable, Sequence, TypeVar
+from typing import Any, Callable, Optional, Sequence, TypeVar
 
 from loaders.errors import SettingError, StorageError
 
 T = TypeVar("T")
+Task = Optional[Callable[[], None]]
 
 _VARIABLE = "LOADERS_READ_TIMEOUT"
 _DEFAULT_SECONDS = 120.0
 _LOOKS = 10  # in one timeout. Looks are counted, not seconds, so a process that was suspended does not time out
+_mine = threading.local()
 
 
 class WatchedThread(threading.Thread):
@@ -58,11 +63,34 @@ def note_progress() -> None:
 
 
 def on_watched_thread(work: Callable[[], T]) -> T:
-    """For many reads, this is quicker than the thread that each would start."""
+    """On the calling thread's helper, which is kept for its next call unless this one leaves it busy."""
+    helper = vars(_mine).pop("helper", None)
+    if helper is None or helper.owner != os.getpid():
+        helper = _Helper()
     future: Future[T] = Future()
-    thread = WatchedThread(target=settle, args=(future, work), name="loaders-read", daemon=True)
-    thread.start()
-    return result_of(future, [thread])
+    helper.tasks.put(functools.partial(settle, future, work))
+    try:
+        return result_of(future, [helper.thread])
+    finally:
+        if future.done():
+            _mine.helper = helper
+        del future  # an error's traceback keeps this frame
+
+
+class _Helper:
+    def __init__(self) -> None:
+        self.owner = os.getpid()
+        self.tasks: queue.SimpleQueue[Task] = queue.SimpleQueue()
+        self.thread = WatchedThread(target=run_tasks, args=(self.tasks,), name="reading", daemon=True)
+        self.thread.start()
+        weakref.finalize(self, self.tasks.put, None)
+
+
+def run_tasks(tasks: queue.SimpleQueue[Task]) -> None:
+    """Until it takes None."""
+    while (task := tasks.get()) is not None:
+        task()
+        del task  # an idle thread must not keep a batch's memory
 
 
 def settle(future: Future[T], work: Callable[[], T]) -> None:
@@ -70,11 +98,19 @@ def settle(future: Future[T], work: Callable[[], T]) -> None:
         future.set_result(work())
     except BaseException as error:  # a dead thread would look like a hang
         future.set_exception(error)
+        del future  # its traceback keeps this frame
 
 
 def result_of(future: Future[T], threads: Sequence[WatchedThread]) -> T:
-    wait_for(lambda seconds: bool(wait([future], seconds).done), threads)
-    return future.result()
+    wait_for(functools.partial(_is_done, future), threads)
+    try:
+        return future.result()
+    finally:
+        del future
+
+
+def _is_done(future: Future[Any], seconds: float) -> bool:
+    return bool(wait([future], seconds).done)
 
 
 def wait_for(is_done: Callable[[float], bool], threads: Sequence[WatchedThread]) -> None:
