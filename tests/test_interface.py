@@ -20,8 +20,8 @@ PINNED = json.loads((DATA / "interface.json").read_text())
 
 def parameters(function):
     """Only plain defaults are spelled out: a settings class may gain fields."""
-    described = []
-    for each in inspect.signature(function).parameters.values():
+    described, is_class = [], inspect.isclass(function)  # before Python 3.9, a Dataset's signature is Generic's
+    for each in list(inspect.signature(function.__init__ if is_class else function).parameters.values())[is_class:]:
         is_plain = isinstance(each.default, (bool, int, float, str, tuple, type(None)))
         default = "" if each.default is each.empty else f"={each.default!r}" if is_plain else "=..."
         described.append("*" * (each.kind == each.KEYWORD_ONLY) + each.name + default)

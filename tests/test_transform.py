@@ -6,7 +6,7 @@ from PIL import Image
 from torchvision import transforms
 from torchvision.transforms import v2
 
-from loaders import Loader
+from loaders import Crop, Loader, LoaderError
 from loaders.errors import SampleError
 from tests.helpers import assert_resumes_at_every_step, epochs
 
@@ -60,3 +60,9 @@ def test_unusable_results_are_explained(folder):
         first_images(folder, lambda image: None)
     with pytest.raises(SampleError, match="returned floats but dtype is uint8"):
         first_images(folder, transforms.ToTensor(), dtype="uint8")
+
+
+def test_even_one_of_our_own_errors_in_a_transform_gets_the_samples_key(folder):
+    with pytest.raises(LoaderError, match="000.jpg: SettingError: Crop.flip") as caught:
+        list(Loader(folder, 4, shuffle=False, transform=lambda image: Crop(flip=2)))
+    assert isinstance(caught.value.__cause__, ValueError)

@@ -13,7 +13,7 @@ from loaders.engine.remembered import Remembered
 from loaders.engine.stats import Stats
 from loaders.engine.substitutes import substitutes_for
 from loaders.engine.texts import Text, Texts
-from loaders.errors import DamagedContent, DatasetError, LoaderError, SampleError
+from loaders.errors import DamagedContent, DatasetError, LoaderError, SampleError, StorageError
 from loaders.parallel.turns import turn
 from loaders.plan.arrangement import Arrangement
 from loaders.plan.randomness import Purpose, mix, permutation, uniform
@@ -148,7 +148,7 @@ class BatchFiller:
 
 def failure_of(index: Index, place: int, cause: Exception) -> Exception:
     """An error that names the sample."""
-    if isinstance(cause, LoaderError):
+    if isinstance(cause, StorageError) or (isinstance(cause, LoaderError) and index.caption_path(place) in str(cause)):
         return cause
     error = SampleError(f"sample {index.key_path(place)}: {type(cause).__name__}: {cause}")
     error.__cause__ = cause

@@ -43,4 +43,4 @@ for source, settings in [
             print("before a fork" in str(error) and epochs(loader, 2) == rest, flush=True)
         os._exit(0)
     os.wait()
-    print([*map(rows, batches), *epochs(loader)] == rest, flush=True)
+    print(list(map(rows, batches)) + epochs(loader) == rest, flush=True)
