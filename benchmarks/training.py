@@ -12,7 +12,7 @@ from typing import Any, Iterator
 
 import torch
 
-from benchmarks.harness import WORKERS, Build, in_fresh_process, spread, start_run
+from benchmarks.harness import WORKERS, spread, start_run
 from benchmarks.pillow_peers import pillow_bucket_loader
 from benchmarks.stock import StockDataset, in_torch_loader
 from examples.dalle import options as dalle_options
@@ -96,7 +96,7 @@ def main() -> int:
         runs = defaultdict(list)
         with tempfile.TemporaryDirectory() as cache:
             for _, kind in itertools.product(range(args.rounds), kinds[example]):
-                runs[kind].append(in_fresh_process(Build(f"benchmarks.training:run_{example}", folder, kind, cache)))
+                runs[kind].append({"dalle": run_dalle, "diffusion": run_diffusion}[example](folder, kind, cache))
         print(f"\n{example} on {name}, {STEPS} steps")
         for kind, figures in runs.items():
             waiting, rates = zip(*figures)
