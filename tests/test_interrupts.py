@@ -38,8 +38,10 @@ def interrupt(arguments, is_ready, **variables):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the process's memory maps")
-def test_while_torch_is_imported():
-    arguments = [ROOT / "run.py", "--generated-data", "--epochs=1000"]
+@pytest.mark.parametrize(
+    "arguments", [[ROOT / "run.py", "--generated-data", "--epochs=1000"], ["-m", "examples.dalle"]]
+)
+def test_while_torch_is_imported(arguments):
     interrupt(arguments, lambda process: any("libtorch" in each.path for each in process.memory_maps()))
 
 
