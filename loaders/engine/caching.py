@@ -9,9 +9,7 @@ from typing import Any
 from loaders.cache.folder import Folder
 from loaders.cache.settings import Cache
 from loaders.engine.batch import RESERVED_NAMES
-from loaders.engine.cache_size import (
-    SizeNotice,
-)
+from loaders.engine.cache_size import SizeNotice
 from loaders.engine.cached import CachedContent
 from loaders.engine.cached_latents import CachedLatents
 from loaders.engine.cached_pixels import CachedPixels

@@ -10,9 +10,7 @@ from PIL import Image
 
 from loaders.images.crop import Box, Size
 from loaders.images.decode import Region
-from loaders.images.draws import (
-    own_draws,
-)
+from loaders.images.draws import own_draws
 from loaders.images.orientation import UPRIGHT
 from loaders.images.pillow import rgb_pixels
 from loaders.images.resize import resize_region
