@@ -67,10 +67,11 @@ def test_diffusion_killed_and_resumed_ends_with_the_same_weights(diffusion_flags
 
 
 @pytest.mark.tooling
-def test_diffusion_resumes_on_two_ranks(diffusion_flags, tmp_path):
+def test_diffusion_resumes_on_two_ranks_with_no_gpu(diffusion_flags, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     for name, steps in (("unbroken", 6), ("broken", 3), ("broken", 6)):
         meeting = tmp_path / f"meeting-{name}-{steps}"
-        report = report_of(
-            torchrun(meeting, 2, "-m", "examples.diffusion", *diffusion_flags(name, steps)), tmp_path / name
-        )
+        flags = [flag for flag in diffusion_flags(name, steps) if flag != "--cpu"]
+        report = report_of(torchrun(meeting, 2, "-m", "examples.diffusion", *flags), tmp_path / name)
+        assert len(list((tmp_path / name).glob("step-*/random_states_*"))) == 2  # ranks that run apart are all rank 0
     assert report["resumed_at"] == 3 and weights(tmp_path / "broken") == weights(tmp_path / "unbroken")

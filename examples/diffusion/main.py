@@ -20,7 +20,8 @@ from examples.diffusion.training import denoising_loss
 
 
 def main(args: argparse.Namespace) -> None:
-    accelerator, models = Accelerator(cpu=args.cpu), Models()
+    # With no GPU, accelerate joins torchrun's ranks only if it is told to use the CPU.
+    accelerator, models = Accelerator(cpu=args.cpu or not torch.cuda.is_available()), Models()
     loader = make_loader(args, models, accelerator.device)
     loader.prepare()
     optimizer = torch.optim.AdamW(models.unet.parameters(), args.learning_rate)
