@@ -46,7 +46,7 @@ def diffusion_flags(tmp_path):
     """An epoch has four steps on one rank, and two on two."""
     pytest.importorskip("diffusers")
     data = write_shapes(tmp_path / "set", [(60, 90), (90, 60)] * 3, damaged={2})
-    usual = f"--cpu --input-folder {data} --batch-size 2 --checkpoint-every 3"
+    usual = f"--input-folder {data} --batch-size 2 --checkpoint-every 3"
     return lambda name, steps: f"{usual} --steps {steps} --output {tmp_path / name} --cache {tmp_path / name}c".split()
 
 
@@ -57,7 +57,7 @@ def weights(folder):
 @pytest.mark.tooling
 def test_diffusion_killed_and_resumed_ends_with_the_same_weights(diffusion_flags, tmp_path):
     def run(name, *program):
-        return run_python(*program, *diffusion_flags(name, 11), OMP_NUM_THREADS="1")
+        return run_python(*program, "--cpu", *diffusion_flags(name, 11), OMP_NUM_THREADS="1")
 
     unbroken = report_of(run("unbroken", "-m", "examples.diffusion"), tmp_path / "unbroken")
     assert run("broken", "-c", KILLED_AT_STEP_8).returncode == -signal.SIGKILL
@@ -71,7 +71,7 @@ def test_diffusion_resumes_on_two_ranks_with_no_gpu(diffusion_flags, tmp_path, m
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     for name, steps in (("unbroken", 6), ("broken", 3), ("broken", 6)):
         meeting = tmp_path / f"meeting-{name}-{steps}"
-        flags = [flag for flag in diffusion_flags(name, steps) if flag != "--cpu"]
+        flags = diffusion_flags(name, steps)
         report = report_of(torchrun(meeting, 2, "-m", "examples.diffusion", *flags), tmp_path / name)
         assert len(list((tmp_path / name).glob("step-*/random_states_*"))) == 2  # ranks that run apart are all rank 0
     assert report["resumed_at"] == 3 and weights(tmp_path / "broken") == weights(tmp_path / "unbroken")
