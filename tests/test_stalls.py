@@ -1,14 +1,17 @@
 """Reads that never return. Opening a named pipe blocks as a dead mount does."""
 
+import builtins
 import contextlib
 import os
 import threading
+import time
 
 import pytest
 
 from loaders import Loader, TextImageDataset
 from loaders.errors import SettingError, StorageError
 from loaders.parallel import stalls
+from loaders.storage.paths import files_among
 from tests.helpers import epochs, json_lines, write_files, write_pairs
 from tests.shards import write_parquet, write_tars
 
@@ -88,6 +91,62 @@ def test_while_a_cached_file_is_checked(tmp_path, settled):
     epochs(loader, 2)
     with stalled_call("stat", "000.jpg"), pytest.raises(StorageError, match="000.jpg.* has stalled"):
         list(loader)
+
+
+@pytest.mark.parametrize("workers", [{"workers": 2}, {"workers": 0}, {"processes": True}])
+def test_in_a_cache(tmp_path, settled, workers):
+    def make():
+        return Loader(tmp_path / "set", 2, image_size=8, cache=tmp_path / "cache", **workers)
+
+    write_pairs(tmp_path / "set", 4)
+    unbroken, loader = epochs(make()), make()
+    (data,) = (tmp_path / "cache").glob("*.data")
+    with stalled_call("stat", ".data"), pytest.raises(StorageError, match=f"{data.name} has stalled"):
+        list(loader)
+    assert epochs(make()) == unbroken
+
+
+def test_a_stalled_cache_does_not_hold_up_another(folder, tmp_path):
+    unbroken = epochs(Loader(folder, 4, image_size=8, cache=tmp_path / "dead"))
+    (index,) = (tmp_path / "dead").glob("*.index")
+    with stalled_call("open", str(index)):
+        with pytest.raises(StorageError, match=f"{index.name} has stalled"):
+            Loader(folder, 4, image_size=8, cache=tmp_path / "dead")
+        assert epochs(Loader(folder, 4, image_size=8, cache=tmp_path / "alive")) == unbroken
+
+
+@pytest.mark.parametrize("source", ["set", "set/all.jsonl", "tars", "tars/*.tar", "parquet/000.parquet"])
+def test_no_look_at_the_disk_escapes_the_timeout(tmp_path, monkeypatch, source):
+    write_pairs(tmp_path / "set", 2)
+    (tmp_path / "set" / "link.jpg").symlink_to("000.jpg")
+    write_files(tmp_path, {"set/all.jsonl": json_lines({"image": "link.jpg", "caption": "a"})})
+    write_tars(tmp_path / "tars", 2), write_parquet(tmp_path / "parquet", 1)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "home"))
+    calls = {True: [], False: []}
+
+    def recording(call):
+        def record(path, *rest, **more):
+            if str(path).startswith(str(tmp_path)):
+                calls[bool(getattr(threading.current_thread(), "reading", None))].append((call.__name__, path))
+            return call(path, *rest, **more)
+
+        return record
+
+    Loader(tmp_path / source, 2)  # writing an index is not covered
+    with monkeypatch.context() as patch:
+        for module, name in [(os, name) for name in ("stat", "lstat", "open", "scandir")] + [(builtins, "open")]:
+            patch.setattr(module, name, recording(getattr(module, name)))
+        epochs(Loader(tmp_path / source, 2, image_size=64, buckets=True, cache=tmp_path / "cache"), 2)
+    assert calls[True] and not calls[False]
+
+
+def test_a_long_search_is_no_stall(tmp_path):
+    def names():
+        for _ in range(1500):
+            time.sleep(0.001)
+            yield "000.jpg"
+
+    assert files_among(str(write_pairs(tmp_path, 1)), names()) == {"000.jpg"}
 
 
 def test_only_one_read_that_goes_on_counts():

@@ -10,6 +10,7 @@ import numpy as np
 from loaders.cache.folder import write_at
 from loaders.cache.keys import KEY_BYTES
 from loaders.parallel.forks import ForkSafeLock
+from loaders.parallel.stalls import watched
 from loaders.storage.locks import open_for_writing
 
 RECORD_BYTES = 64  # eight words: two of key, a Record, and a seal
@@ -18,7 +19,7 @@ _SEAL_FACTORS = (np.arange(1, 15, 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A
 _FEWEST_TO_SORT = 1024
 _NO_KEY = bytes(KEY_BYTES)
 
-_reading = ForkSafeLock()
+_updating = ForkSafeLock()
 
 
 class Record(NamedTuple):
@@ -53,24 +54,18 @@ class Records:
 
     def refresh(self) -> None:
         """Takes in what any process has added."""
-        with _reading.lock:
-            try:
-                descriptor = os.open(self.path, os.O_RDONLY)
-            except OSError:
-                self._start_over()
-                return
-            with open(descriptor, "rb", buffering=0) as file:
-                # The last record is read again, to notice a file that was replaced or cut.
-                file.seek(self._bytes_read - len(self._last))
-                data = file.readall()
-                if not data.startswith(self._last):
+        while True:
+            seen = self._bytes_read, self._last
+            data, is_new = watched(self.path, _read_after, self.path, *seen)  # with no lock, which a stall would keep
+            with _updating.lock:
+                if seen != (self._bytes_read, self._last):
+                    continue
+                if is_new:
                     self._start_over()
-                    file.seek(0)
-                    data = file.readall()
-            added = data[len(self._last) : len(data) - len(data) % RECORD_BYTES]
-            if added:
-                self._take_in(np.frombuffer(added, _WORD).reshape(-1, 8))
-                self._bytes_read, self._last = self._bytes_read + len(added), added[-RECORD_BYTES:]
+                if added := data[: len(data) - len(data) % RECORD_BYTES]:
+                    self._take_in(np.frombuffer(added, _WORD).reshape(-1, 8))
+                    self._bytes_read, self._last = self._bytes_read + len(added), added[-RECORD_BYTES:]
+                return
 
     def append(self, records: Sequence[tuple[bytes, Record]]) -> None:
         """The caller holds the folder's lock, and has refreshed since taking it."""
@@ -100,6 +95,21 @@ class Records:
         table = np.concatenate((table, *self._unsorted))
         table = table[np.argsort(table[:, 0], kind="stable")]
         self._unsorted, self._known = [], (np.ascontiguousarray(table[:, 0]), table, {})
+
+
+def _read_after(path: str, position: int, last: bytes) -> tuple[bytes, bool]:
+    """What follows the `last` record. If that has gone, the file was replaced or cut: then all of it, and True."""
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return b"", True
+    with open(descriptor, "rb", buffering=0) as file:
+        file.seek(position - len(last))
+        data = file.readall()
+        if data.startswith(last):
+            return data[len(last) :], False
+        file.seek(0)
+        return file.readall(), True
 
 
 def _seals(table: np.ndarray) -> np.ndarray:

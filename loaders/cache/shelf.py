@@ -18,6 +18,7 @@ import torch
 from loaders.cache.folder import Folder, format_bytes, write_at
 from loaders.cache.keys import text_key
 from loaders.cache.records import RECORD_BYTES, Record, Records
+from loaders.parallel.stalls import watched
 from loaders.parallel.turns import end_turn
 from loaders.storage.locks import open_for_writing
 
@@ -44,7 +45,7 @@ class Shelf:
         self.folder = folder
         self._description = json.dumps({"version": CACHE_VERSION, "kind": kind, **settings}, indent=1, sort_keys=True)
         self._stem = os.path.join(folder.path, f"{kind}-v{CACHE_VERSION}-{text_key(self._description).hex()[:16]}")
-        self.records = Records(f"{self._stem}.index")
+        self._data_path, self.records = f"{self._stem}.data", Records(f"{self._stem}.index")
         self._mapped: _Map | None = None
         self._room = (0.0, 0)  # until this time, nothing larger than this is tried
         self._warned: set[str] = set()
@@ -54,6 +55,9 @@ class Shelf:
 
     def gather(self, records: Sequence[Record], targets: Sequence[np.ndarray]) -> list[bool]:
         """Copies each entry's parts into a row of the (rows, bytes) targets, and says which entries were whole."""
+        return watched(self._data_path, self._gather, records, targets)
+
+    def _gather(self, records: Sequence[Record], targets: Sequence[np.ndarray]) -> list[bool]:
         widths = tuple([target.shape[1] for target in targets])
         length, offsets = sum(map(_in_words, widths)), [record.offset for record in records]
         data = self._data(max(offsets) + length)
@@ -83,6 +87,9 @@ class Shelf:
             links = links if room >= RECORD_BYTES else ()
         if not items and not links:
             return 0
+        return watched(self._data_path, self._put, items, links)
+
+    def _put(self, items: Sequence[Item], links: Sequence[tuple[bytes, Record]]) -> int:
         entries = [_joined(item.parts) for item in items]
         checksums = [_checksums(entry[None]).item() for entry in entries]
         try:
@@ -106,7 +113,7 @@ class Shelf:
             Path(f"{self._stem}.json").write_text(self._description + "\n")
         room, end, kept = self.folder.budget - self.folder.used(), self.records.end, 0
         added: list[tuple[bytes, Record]] = []
-        with open_for_writing(f"{self._stem}.data") as descriptor:
+        with open_for_writing(self._data_path) as descriptor:
             file_end = os.fstat(descriptor).st_size
             earlier = self.records.find([item.keys[0] for item in items])
             for item, entry, checksum, old in zip(items, entries, checksums, earlier):
@@ -133,11 +140,11 @@ class Shelf:
     def _data(self, wanted: int) -> _Map | None:
         """Mapped anew if the file has outgrown the map. Reading past the end of a file that was cut would crash."""
         try:
-            status, data = os.stat(f"{self._stem}.data"), self._mapped
+            status, data = os.stat(self._data_path), self._mapped
             if not (
                 data and data.inode == status.st_ino and min(wanted, status.st_size) <= data.size <= status.st_size
             ):
-                data = self._mapped = _Map(f"{self._stem}.data")
+                data = self._mapped = _Map(self._data_path)
             return data
         except (OSError, ValueError):  # gone, or empty
             return None
@@ -145,7 +152,7 @@ class Shelf:
     def _checked(self, whole: list[bool]) -> list[bool]:
         if not all(whole) and "damage" not in self._warned:
             self._warned.add("damage")
-            log.warning("%s.data has damaged entries; each is made again when it is needed", self._stem)
+            log.warning("%s has damaged entries; each is made again when it is needed", self._data_path)
         return whole
 
     def _warn(self, topic: str, problem: str) -> None:

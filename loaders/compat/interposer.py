@@ -17,6 +17,7 @@ from loaders.sources.index import Index
 from loaders.sources.layouts.parallel import open_parallel
 from loaders.sources.listing import LATENT_EXTENSIONS
 from loaders.sources.reasons import warn_of_skipped
+from loaders.storage.paths import is_file
 
 __all__ = ["LatentDataset", "Shard"]
 
@@ -33,7 +34,7 @@ class Shard:
         self._store = LatentStore()
 
     def exists(self) -> bool:
-        return all(os.path.isfile(path) for path, _ in self._files)
+        return all(is_file(path) for path, _ in self._files)
 
     def get_data(self) -> tuple[torch.Tensor, ...]:
         return tuple(self._copy(*file) for file in self._files)
@@ -79,7 +80,7 @@ class LatentDataset(torch.utils.data.Dataset):
     def get_eval(self) -> tuple[torch.Tensor, ...]:
         """float32 (1, C, H, W) for each spec."""
         paths = {spec: self._index.locate(f"test_{spec}_{self.res}px.npy") for spec in self.specs}
-        missing = [path for path in paths.values() if not os.path.isfile(path)]
+        missing = [path for path in paths.values() if not is_file(path)]
         if missing:
             log.warning("%s does not exist, so evaluation uses the first TRAINING sample", missing[0])
         latents = self[0] if missing else self._load(paths)

@@ -15,13 +15,15 @@ from loaders.engine.files import FileProducer
 from loaders.engine.pictures import Pictures
 from loaders.errors import DatasetError, SettingError
 from loaders.images.crop import Crop, Size
+from loaders.parallel.stalls import watched
 from loaders.plan.arrangement import Arrangement
 from loaders.sources.captions import Captions
 from loaders.sources.catalog import Catalog
-from loaders.sources.layouts.records import existence_test, index_records, path_column
+from loaders.sources.layouts.records import index_records, path_column
 from loaders.sources.reasons import warn_of_skipped
 from loaders.sources.tables.read import read_json_lines
 from loaders.sources.tables.table import Table
+from loaders.storage.paths import files_among
 from loaders.tokenizers.encoder import text_encoders
 
 __all__ = ["collate_fn", "make_train_dataset"]
@@ -93,10 +95,10 @@ def _columns(args: Any, table: Table) -> list[str]:
 def _root(table: Table, column: str) -> str:
     """The original's revisions start relative paths from different folders, so take the one that holds the files."""
     beside, working = os.path.dirname(table.path), os.getcwd()
-    if os.path.samefile(beside, working):
+    if watched(beside, os.path.samefile, beside, working):
         return beside
     paths = [path for path in path_column(table, column) if path and not os.path.isabs(path)]
-    found_beside, found_working = (sum(map(existence_test(root), paths)) for root in (beside, working))
+    found_beside, found_working = (len(files_among(root, paths)) for root in (beside, working))
     root = working if found_working > found_beside else beside
     if found_beside and found_working:
         log.warning("%s names files under both %s and %s; using %s", table.path, beside, working, root)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import shutil
 from typing import Iterator
 
 import numpy as np
@@ -28,7 +27,7 @@ class SizeNotice:
     def give(self, producer: FileProducer, shelves: list[Shelf]) -> None:
         needed, held = _picture_bytes(producer) + _embedding_bytes(producer), sum(each.records.end for each in shelves)
         budget, used = self.folder.budget, self.folder.used()
-        room = held + max(0, min(budget - used, shutil.disk_usage(self.folder.path).free))
+        room = held + max(0, min(budget - used, self.folder.free()))
         message = (
             f"the cache in {self.folder.path} needs about {format_bytes(needed)} for this dataset, and holds "
             f"{format_bytes(held)} under these settings; the folder's budget is {format_bytes(budget)}"

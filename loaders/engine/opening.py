@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-import os
-
 from loaders.errors import SettingError
 from loaders.images.header import measure_picture
-from loaders.parallel.stalls import watched
 from loaders.sources.captions import Captions
 from loaders.sources.detect import open_layout
 from loaders.sources.index import Index
@@ -21,7 +18,6 @@ from loaders.storage.urls import absolute, without_secrets
 def open_source(source: Source, captions: Captions = Captions(), sidecar_first: bool = False) -> Index:
     """With `sidecar_first`, other layouts are considered only if no image has a caption file."""
     path = absolute(source.path)
-    watched(source.name, os.path.exists, path)  # a dead mount would hang the checks that follow
     places = {name: place for places in source.places_by_kind.values() for name, place in places.items()}
     root = None if source.root is None else existing_folder(source.root)
     extensions = IMAGE_EXTENSIONS if source.latents is None else LATENT_EXTENSIONS

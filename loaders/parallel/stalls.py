@@ -14,7 +14,7 @@ import threading
 import weakref
 from collections import Counter
 from concurrent.futures import Future, wait
-from typing import Any, Callable, Optional, Sequence, TypeVar
+from typing import Any, Callable, Iterable, Iterator, Optional, Sequence, TypeVar
 
 from loaders.errors import SettingError, StorageError
 
@@ -44,22 +44,24 @@ def read_timeout() -> float:
 
 
 def watched(path: str, read: Callable[..., T], *arguments: Any) -> T:
-    """`read(*arguments)`, which may block on `path`."""
+    """`read(*arguments)`, which may block on `path`. Each such call within it starts its timeout again."""
     thread = threading.current_thread()
     if not isinstance(thread, WatchedThread):
         return on_watched_thread(lambda: watched(path, read, *arguments))
-    thread.reading = path, object()
+    outer, thread.reading = thread.reading, (path, object())
     try:
         return read(*arguments)
     finally:
-        thread.reading = None
+        thread.reading = outer and (outer[0], object())
 
 
-def note_progress() -> None:
-    """Within `watched`: starts the timeout again."""
+def with_progress(items: Iterable[T], every: int = 256) -> Iterator[T]:
+    """For a long loop within `watched`, whose timeout starts again after `every` items."""
     thread = threading.current_thread()
-    if isinstance(thread, WatchedThread) and thread.reading:
-        thread.reading = thread.reading[0], object()
+    for count, item in enumerate(items):
+        if not count % every and isinstance(thread, WatchedThread) and thread.reading:
+            thread.reading = thread.reading[0], object()
+        yield item
 
 
 def on_watched_thread(work: Callable[[], T]) -> T:

@@ -27,6 +27,8 @@ from loaders.sources.shards.parquet import holds_images
 from loaders.sources.shards.settings import Shards
 from loaders.sources.tables.json_text import read_json_or_lines
 from loaders.sources.tables.read import TABLE_ENDINGS, table_of_json
+from loaders.storage.files import status
+from loaders.storage.paths import exists, is_file, is_folder
 from loaders.storage.shard_file import ShardFile
 from loaders.storage.urls import is_url
 
@@ -56,16 +58,16 @@ def open_layout(
         return open_shards(path, request, shards)
     if is_url(path):
         raise SettingError("only shards can be read from a URL, so leave the layout out")
-    if not os.path.exists(path):
+    if not exists(path):
         raise DatasetError(f"{path} does not exist")
     if callable(layout):
         return dataclasses.replace(open_custom(layout, path, request), layout="custom")
-    if not os.path.isdir(path):
+    if not is_folder(path):
         return _open_file(path, layout, request)
     if request.root is not None:
         raise SettingError(f"{path} is a folder; with root=, give the manifest's own path")
     places = [*request.places.values(), request.text or ""]
-    are_subfolders = all(os.path.isdir(os.path.join(path, place)) for place in places)
+    are_subfolders = all(is_folder(os.path.join(path, place)) for place in places)
     if layout == "parallel" or (layout is None and request.names_places and are_subfolders):
         return _open_parallel(path, request, extensions)
     listing, doubt = Listing(path, extensions), None
@@ -92,9 +94,9 @@ def open_layout(
 def _names_shards(path: str) -> bool:
     if is_url(path) or is_pattern(path):
         return True
-    if not (os.path.isfile(path) and path.lower().endswith(SHARD_ENDINGS)):
+    if not (is_file(path) and path.lower().endswith(SHARD_ENDINGS)):
         return False
-    return not path.lower().endswith(".parquet") or holds_images(ShardFile(path, path, os.path.getsize(path), ""))
+    return not path.lower().endswith(".parquet") or holds_images(ShardFile(path, path, status(path).st_size, ""))
 
 
 def _holds_shards(listing: Listing) -> bool:

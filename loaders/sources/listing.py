@@ -6,10 +6,12 @@ import os
 from typing import Collection, Iterable
 
 from loaders.errors import DatasetError
+from loaders.parallel.stalls import watched, with_progress
 from loaders.sources.index import Skipped
 from loaders.sources.pairing import CAPTION_EXTENSIONS
 from loaders.sources.reasons import ARCHIVE, BROKEN_LINK, LINK_LOOP, OTHER_KIND, SYSTEM, TRAINER_FILE
 from loaders.storage.files import list_folder
+from loaders.storage.paths import exists, is_folder, real_path
 
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "heic", "heif", "jxl"}
@@ -25,8 +27,8 @@ _TRAINER_SUFFIXES = ("-masklabel", "-condlabel")
 
 def existing_folder(folder: str | os.PathLike[str]) -> str:
     root = os.path.abspath(os.path.expanduser(folder))
-    if not os.path.isdir(root):
-        raise DatasetError(f"{os.fspath(folder)} {'is not a folder' if os.path.exists(root) else 'does not exist'}")
+    if not is_folder(root):
+        raise DatasetError(f"{os.fspath(folder)} {'is not a folder' if exists(root) else 'does not exist'}")
     return root
 
 
@@ -47,18 +49,22 @@ class Listing:
         self.ignored: list[Skipped] = []  # a folder's path ends with a slash
         self.samples_per_folder: dict[str, int] = {}
         self._kinds = {**dict.fromkeys(CAPTION_EXTENSIONS, self.captions), **dict.fromkeys(extensions, self.samples)}
+        watched(root, self._walk, recursive, elsewhere)
+
+    def _walk(self, recursive: bool, elsewhere: Collection[str]) -> None:
+        root = self.root
         waiting: list[tuple[str, frozenset[str]]] = [("", frozenset())]
         while waiting:
             prefix, ancestors = waiting.pop()
-            real_path = os.path.realpath(f"{root}/{prefix}")
-            if real_path in ancestors:
+            target = real_path(f"{root}/{prefix}")
+            if target in ancestors:
                 self.ignored.append(Skipped(prefix, LINK_LOOP))
                 continue
             for name in self._add_files(prefix):
                 if not recursive:
                     self.ignored.append(Skipped(f"{prefix}{name}/", OTHER_KIND))
                 elif f"{root}/{prefix}{name}" not in elsewhere:
-                    waiting.append((f"{prefix}{name}/", ancestors | {real_path}))
+                    waiting.append((f"{prefix}{name}/", ancestors | {target}))
 
     def leftovers(self, metadata: Iterable[str] = ()) -> list[Skipped]:
         """What is neither a sample nor a caption, apart from the `metadata` that a layout has read."""
@@ -71,13 +77,13 @@ class Listing:
     def _add_files(self, prefix: str) -> list[str]:
         """Returns the folder's subfolders."""
         path, subfolders, samples_before = f"{self.root}/{prefix}", [], len(self.samples)
-        for entry in list_folder(path):
+        for entry in with_progress(list_folder(path)):
             name = entry.name
             stem, _, extension = name.rpartition(".")
             if name[0] == "." or name in _IGNORED_NAMES:
                 slash = "/" * entry.is_dir(follow_symlinks=False)
                 self.ignored.append(Skipped(prefix + name + slash, _IGNORED_NAMES.get(name, SYSTEM)))
-            elif entry.is_symlink() and not os.path.exists(entry.path):
+            elif entry.is_symlink() and not exists(entry.path):
                 self.ignored.append(Skipped(prefix + name, BROKEN_LINK))
             elif not entry.is_file():
                 if entry.is_dir():

@@ -7,13 +7,12 @@ import time
 from typing import Any, Callable, TypeVar
 
 from loaders.errors import DamagedContent, StorageError
-from loaders.parallel.stalls import note_progress, watched
+from loaders.parallel.stalls import watched, with_progress
 
 T = TypeVar("T")
 
 MAX_IMAGE_BYTES = 1 << 30
 RETRY_DELAYS = (0.05, 0.2, 0.8)
-_ENTRIES_AT_ONCE = 256
 
 
 def read_file(path: str, limit: int) -> bytes:
@@ -57,13 +56,8 @@ def with_retries(path: str, read: Callable[..., T], *arguments: Any) -> T:
 
 
 def _list(path: str) -> list[os.DirEntry[str]]:
-    entries = []
     with os.scandir(path) as found:
-        for entry in found:
-            entries.append(entry)
-            if not len(entries) % _ENTRIES_AT_ONCE:
-                note_progress()
-    return entries
+        return list(with_progress(found))
 
 
 def _read_part(path: str, count: int, from_end: bool) -> bytes:

@@ -11,7 +11,9 @@ from typing import Any, Callable, List, Sequence, Union
 
 from loaders.errors import DamagedContent
 from loaders.parallel.in_threads import map_in_threads
+from loaders.parallel.stalls import watched
 from loaders.storage.files import status
+from loaders.storage.paths import real_path
 from loaders.storage.user_cache import cache_folder
 from loaders.storage.writing import write_whole
 
@@ -27,9 +29,9 @@ def read_headers(
     root: str, paths: Sequence[str], kind: str, read: Callable[[str], Sequence[int]], workers: int
 ) -> list[Header]:
     """`read` of each path under `root`. Damage is not remembered, since a new decoder may cure it."""
-    name = hashlib.sha256(os.fsencode(f"{kind}\0{os.path.realpath(root)}")).hexdigest()[:32]
+    name = hashlib.sha256(os.fsencode(f"{kind}\0{real_path(root)}")).hexdigest()[:32]
     store = cache_folder() / "headers" / f"{name}.json"
-    known = load_headers(store)
+    known = watched(str(store), load_headers, store)
     fresh: dict[str, Any] = {}
 
     def header(path: str) -> Header:
@@ -48,7 +50,7 @@ def read_headers(
         return list(map_in_threads(header, paths, workers and max(workers, _FEWEST_THREADS), "reading headers"))
     finally:
         if fresh:
-            _save(store, {**known, **fresh})
+            watched(str(store), _save, store, {**known, **fresh})
 
 
 def load_headers(store: Path) -> dict[str, Any]:

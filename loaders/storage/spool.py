@@ -8,6 +8,8 @@ import tempfile
 import threading
 import weakref
 
+from loaders.parallel.stalls import watched
+
 log = logging.getLogger("loaders")
 
 
@@ -17,6 +19,7 @@ class Spool:
     def __init__(self, folder: str | None, capacity: int) -> None:
         self.capacity, self.head = capacity, 0
         self._folder, self._lock = folder, threading.Lock()
+        self._where = folder or "the temporary folder"
         self._descriptor: int | None = None
         self.broken = False
 
@@ -37,8 +40,7 @@ class Spool:
         except OSError as error:
             if not self.broken:
                 self.broken = True
-                where = self._folder or tempfile.gettempdir()
-                log.warning("cannot write to %s (%s), so shards are read sample by sample", where, error)
+                log.warning("cannot write to %s (%s), so shards are read sample by sample", self._where, error)
             return None
 
     def holds(self, position: int, margin: int = 0) -> bool:
@@ -46,7 +48,9 @@ class Spool:
         return position >= self.head + margin - self.capacity
 
     def read(self, position: int, length: int) -> bytes:
-        return b"" if self._descriptor is None else os.pread(self._descriptor, length, position % self.capacity)
+        if self._descriptor is None:
+            return b""
+        return watched(self._where, os.pread, self._descriptor, length, position % self.capacity)
 
     def _create(self) -> int:
         if self._folder is not None:

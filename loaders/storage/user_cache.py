@@ -8,12 +8,18 @@ import stat
 import tempfile
 from pathlib import Path
 
+from loaders.parallel.stalls import watched
+
 _NAME = "text-image-loaders"
 
 
 def cache_folder() -> Path:
     """In the user's cache, or in the temporary folder where that cannot be written. Failing both, the first."""
     usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), _NAME)
+    return watched(str(usual), _writable, usual)
+
+
+def _writable(usual: Path) -> Path:
     with contextlib.suppress(OSError):
         if usual.is_absolute() or "XDG_CACHE_HOME" in os.environ:  # with no home at all, "~" stays as it is
             usual.mkdir(parents=True, exist_ok=True)

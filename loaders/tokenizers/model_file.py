@@ -7,14 +7,17 @@ import os
 import zlib
 from pathlib import Path
 
-from loaders.errors import TokenizerError
+from loaders.errors import StorageError, TokenizerError
+from loaders.parallel.stalls import watched
 
 
 def read_model_text(path: str | os.PathLike[str]) -> str:
     """The file's UTF-8 text; it may be gzipped."""
     try:
-        data = Path(path).expanduser().read_bytes()
+        data = watched(os.fspath(path), Path(path).expanduser().read_bytes)
         return (gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data).decode("utf-8-sig")
+    except StorageError:
+        raise
     except UnicodeDecodeError as error:
         raise TokenizerError(f"{path} is not a tokenizer model: it is not UTF-8 text") from error
     except (OSError, EOFError, zlib.error) as error:

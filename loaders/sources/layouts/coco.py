@@ -11,13 +11,14 @@ from typing import Any
 
 from loaders.errors import DatasetError
 from loaders.sources.index import Index
-from loaders.sources.layouts.records import existence_test, index_records, path_column, with_rest_of_folder
+from loaders.sources.layouts.records import index_records, path_column, with_rest_of_folder
 from loaders.sources.layouts.request import Request
 from loaders.sources.listing import Listing
 from loaders.sources.reasons import OTHER_SPLIT
 from loaders.sources.tables.json_text import read_json
 from loaders.sources.tables.table import Table
 from loaders.storage.files import read_start
+from loaders.storage.paths import files_among
 
 _FILE_NAME = re.compile(r"(?:annotations/)?captions(?:_([^/]+))?\.json")
 _OPENING = re.compile(rb'\s*\{\s*"(?:info|licenses|images|annotations|type)"\s*:')
@@ -70,10 +71,10 @@ def open_coco_file(path: str, content: Any, request: Request) -> Index:
 
     beside = os.path.dirname(path)
     root = request.root or (os.path.dirname(beside) if os.path.basename(beside) == "annotations" else beside)
-    names, split, exists = path_column(table.checked(), "file_name"), _split(path), existence_test(root)
+    names, split = path_column(table.checked(), "file_name"), _split(path)
     tried = names[:: max(1, len(names) // _IMAGES_TRIED)]
     folders = (split, posixpath.join("images", split), "images", "")
-    folder = max(folders, key=lambda folder: sum(exists(posixpath.join(folder, name)) for name in tried))
+    folder = max(folders, key=lambda folder: len(files_among(root, [posixpath.join(folder, name) for name in tried])))
     table.columns["file_name"] = [name and posixpath.join(folder, name) for name in names]
     index = index_records(table, {"image": "file_name"}, "captions", root, request.keep_uncaptioned)
     notes = [f"images come from {posixpath.join(root, folder)}"]

@@ -16,13 +16,14 @@ from loaders.sources.layouts.records import index_records, path_column, with_res
 from loaders.sources.layouts.request import Request
 from loaders.sources.listing import Listing
 from loaders.sources.tables.table import Table
+from loaders.storage.paths import is_folder
 
 ReadRecords = Callable[[Path], Iterable[Mapping[str, Any]]]
 
 
 def open_custom(read: ReadRecords, path: str, request: Request) -> Index:
-    is_folder = os.path.isdir(path)
-    root = request.root or (path if is_folder else os.path.dirname(path))
+    holds_files = is_folder(path)
+    root = request.root or (path if holds_files else os.path.dirname(path))
     table = Table(f"{getattr(read, '__name__', 'layout')}({path})", "record")
     for count, record in enumerate(read(Path(path)), 1):
         table.add(record, count)
@@ -36,7 +37,7 @@ def open_custom(read: ReadRecords, path: str, request: Request) -> Index:
     index = index_records(table, columns, text, root, request.keep_uncaptioned)
     if "repeats" in table.columns:
         index = dataclasses.replace(index, repeats=np.array([_repeats(table, record) for record in range(len(table))]))
-    return with_rest_of_folder(index, Listing(root)) if is_folder and root == path else index
+    return with_rest_of_folder(index, Listing(root)) if holds_files and root == path else index
 
 
 def _repeats(table: Table, record: int) -> float:

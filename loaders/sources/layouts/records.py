@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
+import itertools
 import json
 import os
 from typing import Any, Callable, Mapping, Sequence
@@ -24,7 +24,7 @@ from loaders.sources.reasons import (
     summarize,
 )
 from loaders.sources.tables.table import Table
-from loaders.storage.files import list_folder
+from loaders.storage.paths import files_among
 from loaders.storage.urls import is_url
 
 USUAL_FILE_COLUMNS = (
@@ -72,11 +72,11 @@ def index_records(
     """`columns` maps batch entries to columns of paths. With `keep_blank`, "" is a caption, though [] is none."""
     files = {name: path_column(table, column) for name, column in columns.items()}
     cells = table.column(text) if text else [None] * len(table)
-    exists = existence_test(root)
+    present = files_among(root, itertools.chain(*files.values()))
     texts, unusable = [], {}
     for record, (cell, *paths) in enumerate(zip(cells, *files.values())):
         variants = _variants(cell, table, record)
-        missing = next((path for path in paths if not path or not exists(path)), None)
+        missing = next((path for path in paths if not path or path not in present), None)
         if missing:
             unusable[record] = Skipped(missing, MISSING_FILE)
         elif missing is not None:
@@ -120,22 +120,6 @@ def path_column(table: Table, column: str) -> list[str]:
             )
         paths.append(path[2:] if path.startswith("./") else path)
     return paths
-
-
-def existence_test(root: str) -> Callable[[str], bool]:
-    """Lists each folder once, which on network storage is far quicker than asking for every file."""
-
-    @functools.lru_cache(maxsize=None)
-    def files_in(folder: str) -> frozenset[str]:
-        entries = list_folder(folder) if os.path.isdir(folder) else ()
-        return frozenset(entry.name for entry in entries if not entry.is_symlink() and entry.is_file())
-
-    def exists(path: str) -> bool:
-        full_path = path if path.startswith("/") else f"{root}/{path}"
-        folder, _, name = full_path.rpartition("/")
-        return name in files_in(folder or "/") or os.path.isfile(full_path)
-
-    return exists
 
 
 def _can_be_a_path(text: str) -> bool:

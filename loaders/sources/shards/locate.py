@@ -12,12 +12,14 @@ from braceexpand import braceexpand
 
 from loaders.errors import DatasetError
 from loaders.parallel.pool import map_in_order
+from loaders.parallel.stalls import watched
 from loaders.sources.index import Skipped
 from loaders.sources.listing import Listing
 from loaders.sources.reasons import ARCHIVE, MISSING_SHARD, OTHER_KIND, OTHER_SPLIT, SYSTEM
 from loaders.sources.shards.settings import Shards
 from loaders.sources.splits import is_held_out, is_training
 from loaders.storage.files import status
+from loaders.storage.paths import exists, files_matching, is_folder
 from loaders.storage.remote import NoSuchObject, Remote
 from loaders.storage.shard_file import ShardFile
 from loaders.storage.urls import is_url, without_secrets
@@ -39,18 +41,18 @@ class Located(NamedTuple):
 
 
 def is_pattern(path: str) -> bool:
-    return bool(_PATTERN.search(path)) and not os.path.exists(path)
+    return bool(_PATTERN.search(path)) and not exists(path)
 
 
 def locate_shards(path: str, settings: Shards) -> Located:
     remote = Remote(path, settings.storage) if is_url(path) else None
     shown = without_secrets(path).rstrip("/") if remote else path
     patterned = is_pattern(shown)
-    is_folder = not patterned and (not shown.lower().endswith(SHARD_ENDINGS) if remote else os.path.isdir(path))
-    root = shown if is_folder else posixpath.dirname(_PATTERN.split(shown)[0] if patterned else shown)
-    found, skipped = _find(path, remote, patterned, is_folder)
+    is_whole_folder = not patterned and (not shown.lower().endswith(SHARD_ENDINGS) if remote else is_folder(path))
+    root = shown if is_whole_folder else posixpath.dirname(_PATTERN.split(shown)[0] if patterned else shown)
+    found, skipped = _find(path, remote, patterned, is_whole_folder)
     names = {location: _relative(location, root, remote) for location in found}
-    reasons, notes = _reasons(sorted(names.values()), is_folder)
+    reasons, notes = _reasons(sorted(names.values()), is_whole_folder)
     wanted = sorted((name, location) for location, name in names.items() if name not in reasons)
 
     def describe(item: tuple[str, str]) -> ShardFile | Skipped:
@@ -73,11 +75,11 @@ def locate_shards(path: str, settings: Shards) -> Located:
 
 
 def _find(
-    path: str, remote: Remote | None, patterned: bool, is_folder: bool
+    path: str, remote: Remote | None, patterned: bool, is_whole_folder: bool
 ) -> tuple[dict[str, _Details], list[Skipped]]:
-    if is_folder and remote:
+    if is_whole_folder and remote:
         return remote.listing(path, False), []
-    if is_folder:
+    if is_whole_folder:
         listing = Listing(path)
         files = (*listing.samples, *listing.captions, *listing.others)
         return {f"{path}/{name}": None for name in files}, listing.ignored
@@ -92,7 +94,7 @@ def _find(
         elif remote:
             found.update(remote.listing(each, True))
         else:
-            found.update(dict.fromkeys(name for name in glob.glob(each, recursive=True) if not os.path.isdir(name)))
+            found.update(dict.fromkeys(files_matching(each)))
     return found, []
 
 
@@ -104,19 +106,19 @@ def _relative(location: str, root: str, remote: Remote | None) -> str:
 def _details(location: str, remote: Remote | None) -> tuple[int, str]:
     if remote:
         return remote.describe(location)
-    if not os.path.lexists(location):
+    if not watched(location, os.path.lexists, location):
         raise NoSuchObject(location)
     found = status(location)
     return found.st_size, str(found.st_mtime_ns // 1000)  # some file systems keep no more
 
 
-def _reasons(names: list[str], is_folder: bool) -> tuple[dict[str, str], list[str]]:
+def _reasons(names: list[str], is_whole_folder: bool) -> tuple[dict[str, str], list[str]]:
     """Why each name that is no shard is left out."""
     visible = [name for name in names if not any(part.startswith(".") for part in name.split("/"))]
     # Beside tars, Parquet files hold img2dataset's copy of the metadata.
     ending = ".tar" if any(name.lower().endswith((".tar", *COMPRESSED)) for name in visible) else ".parquet"
     shards = [name for name in visible if name.lower().endswith(ending)]
-    held_out = list(filter(is_held_out, shards)) if is_folder and any(map(is_training, shards)) else []
+    held_out = list(filter(is_held_out, shards)) if is_whole_folder and any(map(is_training, shards)) else []
     reasons = dict.fromkeys(names, SYSTEM)
     reasons.update({name: ARCHIVE if name.lower().endswith(COMPRESSED) else OTHER_KIND for name in visible})
     reasons.update(dict.fromkeys(held_out, OTHER_SPLIT))

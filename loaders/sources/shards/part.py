@@ -12,6 +12,7 @@ import numpy as np
 import xxhash
 
 from loaders.errors import DamagedContent
+from loaders.parallel.stalls import watched
 from loaders.sources.index import Skipped
 from loaders.sources.layouts.img2dataset import record_facts
 from loaders.sources.layouts.request import Request
@@ -93,6 +94,10 @@ class Part:
 
 def load_part(path: str) -> Part | None:
     """None if it is missing or damaged."""
+    return watched(path, _load, path)
+
+
+def _load(path: str) -> Part | None:
     try:
         with open(path, "rb") as file, np.load(file) as stored:
             words = json.loads(stored["words"].tobytes())

@@ -16,6 +16,7 @@ from loaders.sources.shards.parquet import scan_parquet
 from loaders.sources.shards.part import Part, load_part
 from loaders.sources.shards.tars import scan_tar
 from loaders.storage.locks import locked
+from loaders.storage.paths import exists
 from loaders.storage.shard_file import ShardFile
 from loaders.storage.writing import write_whole
 
@@ -39,14 +40,14 @@ class Scan(NamedTuple):
 
 
 def scan_missing(scans: Sequence[Scan], workers: int, ray: str | None) -> None:
-    missing = [scan for scan in scans if not os.path.exists(scan.path)]
+    missing = [scan for scan in scans if not exists(scan.path)]
     if not missing:
         return
     sizes = {"total": len(scans), "initial": len(scans) - len(missing)}
     with tqdm(desc="indexing", unit=" shards", leave=False, disable=None, **sizes) as progress:  # type: ignore[call-overload]
         if ray is not None:
             with locked(os.path.join(os.path.dirname(missing[0].path), "ray.lock")):
-                missing = [scan for scan in missing if not os.path.exists(scan.path)]
+                missing = [scan for scan in missing if not exists(scan.path)]
                 for scan, data in zip(missing, spread_on_ray(_scan, None, missing, ray)):
                     write_whole(scan.path, data)
                     progress.update()
@@ -68,7 +69,7 @@ def scan_missing(scans: Sequence[Scan], workers: int, ray: str | None) -> None:
 
 def _scan_or_wait(scan: Scan, wait: bool = True) -> bool:
     with locked(f"{scan.path}.lock", wait) as held:
-        if held and not os.path.exists(scan.path):
+        if held and not exists(scan.path):
             write_whole(scan.path, _scan(None, scan))
         return held
 

@@ -8,12 +8,14 @@ import mmap
 import os
 import shutil
 from collections import Counter
+from pathlib import Path
 from typing import Any, Iterable, Sequence
 
 import numpy as np
 import xxhash
 
 from loaders.errors import DatasetError
+from loaders.parallel.stalls import watched, with_progress
 from loaders.sources.index import Skipped
 from loaders.sources.layouts.img2dataset import RESHAPED_NOTE, TURNED_NOTE
 from loaders.sources.path_column import PathColumn
@@ -23,6 +25,7 @@ from loaders.sources.shards.selection import Selection
 _TYPES: dict[str, Any] = {"places": PLACE, "shard": "<i4", "run": "<i4", "size": "<i4", "turn": "u1"}
 _RUN_BYTES, _RUN_SAMPLES = 4 << 20, 64  # in a tar; a run of Parquet is a row group
 _DESCRIPTION = "index.json"
+_CHECKED_AT_ONCE = 8 << 20  # bytes
 
 
 class Stored:
@@ -30,16 +33,17 @@ class Stored:
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        with open(os.path.join(folder, _DESCRIPTION), "rb") as file:
-            self.facts = json.load(file)
-        self._maps = {name: _map(os.path.join(folder, name)) for name in self.facts["checksums"]}
+        description = Path(folder, _DESCRIPTION)
+        self.facts = json.loads(watched(str(description), description.read_bytes))
+        paths = {name: os.path.join(folder, name) for name in self.facts["checksums"]}
+        self._maps = {name: watched(path, _map, path) for name, path in paths.items()}
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return Stored, (self.folder,)
 
     def is_whole(self) -> bool:
         facts = {name: value for name, value in self.facts.items() if name != "seal"}
-        checksums = {name: xxhash.xxh3_128_hexdigest(data) for name, data in self._maps.items()}
+        checksums = {name: watched(self.folder, _checksum, data) for name, data in self._maps.items()}
         return bool(self.facts["seal"] == _seal(facts) and checksums == facts["checksums"])
 
     def array(self, name: str) -> np.ndarray:
@@ -52,6 +56,10 @@ class Stored:
 
 def open_stored(folder: str) -> Stored | None:
     """None if it is missing or damaged."""
+    return watched(folder, _open_if_whole, folder)
+
+
+def _open_if_whole(folder: str) -> Stored | None:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         stored = Stored(folder)
         return stored if stored.is_whole() else None
@@ -156,6 +164,13 @@ def _runs(places: np.ndarray, is_parquet: bool) -> np.ndarray:
 
 def _seal(facts: dict[str, Any]) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
+
+
+def _checksum(data: Any) -> str:
+    digest, view = xxhash.xxh3_128(), memoryview(data)
+    for start in with_progress(range(0, len(view), _CHECKED_AT_ONCE), every=1):
+        digest.update(view[start : start + _CHECKED_AT_ONCE])  # without the GIL, so a stalled page can be timed out
+    return digest.hexdigest()
 
 
 def _map(path: str) -> Any:

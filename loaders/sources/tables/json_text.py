@@ -12,6 +12,7 @@ import numpy as np
 from loaders.errors import DamagedContent, DatasetError
 from loaders.sources.text import NOT_UNICODE, decode_text
 from loaders.storage.files import read_file
+from loaders.storage.paths import exists, is_file
 
 log = logging.getLogger("loaders")
 
@@ -47,8 +48,8 @@ def read_json_or_lines(path: str) -> Any:
 
 def existing_file(path: str | os.PathLike[str]) -> str:
     full_path = os.path.abspath(os.path.expanduser(path))
-    if not os.path.isfile(full_path):
-        raise DatasetError(f"{os.fspath(path)} {'is not a file' if os.path.exists(full_path) else 'does not exist'}")
+    if not is_file(full_path):
+        raise DatasetError(f"{os.fspath(path)} {'is not a file' if exists(full_path) else 'does not exist'}")
     return full_path
 
 
