@@ -146,7 +146,7 @@ def test_a_long_search_is_no_stall(tmp_path):
             time.sleep(0.001)
             yield "000.jpg"
 
-    assert files_among(str(write_pairs(tmp_path, 1)), names()) == {"000.jpg"}
+    assert files_among(str(write_pairs(tmp_path, 1)), names()) == ["000.jpg"] * 1500
 
 
 def test_only_one_read_that_goes_on_counts():

@@ -27,8 +27,8 @@ def real_path(path: str) -> str:
     return watched(path, os.path.realpath, path)
 
 
-def files_among(root: str, paths: Iterable[str]) -> set[str]:
-    """Lists each folder once, which on network storage is far quicker than asking for every file."""
+def files_among(root: str, paths: Iterable[str]) -> list[str]:
+    """Keeps repeats. Lists each folder once, which on network storage is far quicker than asking for every file."""
 
     @functools.lru_cache(maxsize=None)
     def plain_files(folder: str) -> frozenset[str]:
@@ -40,7 +40,7 @@ def files_among(root: str, paths: Iterable[str]) -> set[str]:
         folder, _, name = full_path.rpartition("/")
         return name in plain_files(folder or "/") or is_file(full_path)
 
-    return watched(root, lambda: set(filter(is_there, with_progress(paths))))
+    return watched(root, lambda: list(filter(is_there, with_progress(paths))))
 
 
 def files_matching(pattern: str) -> list[str]:

@@ -19,7 +19,6 @@ class Spool:
     def __init__(self, folder: str | None, capacity: int) -> None:
         self.capacity, self.head = capacity, 0
         self._folder, self._lock = folder, threading.Lock()
-        self._where = folder or "the temporary folder"
         self._descriptor: int | None = None
         self.broken = False
 
@@ -40,7 +39,8 @@ class Spool:
         except OSError as error:
             if not self.broken:
                 self.broken = True
-                log.warning("cannot write to %s (%s), so shards are read sample by sample", self._where, error)
+                where = self._folder or tempfile.gettempdir()
+                log.warning("cannot write to %s (%s), so shards are read sample by sample", where, error)
             return None
 
     def holds(self, position: int, margin: int = 0) -> bool:
@@ -50,7 +50,8 @@ class Spool:
     def read(self, position: int, length: int) -> bytes:
         if self._descriptor is None:
             return b""
-        return watched(self._where, os.pread, self._descriptor, length, position % self.capacity)
+        where = self._folder or "the temporary folder"
+        return watched(where, os.pread, self._descriptor, length, position % self.capacity)
 
     def _create(self) -> int:
         if self._folder is not None:

@@ -72,7 +72,7 @@ def index_records(
     """`columns` maps batch entries to columns of paths. With `keep_blank`, "" is a caption, though [] is none."""
     files = {name: path_column(table, column) for name, column in columns.items()}
     cells = table.column(text) if text else [None] * len(table)
-    present = files_among(root, itertools.chain(*files.values()))
+    present = set(files_among(root, itertools.chain(*files.values())))
     texts, unusable = [], {}
     for record, (cell, *paths) in enumerate(zip(cells, *files.values())):
         variants = _variants(cell, table, record)

@@ -43,7 +43,7 @@ class Stored:
 
     def is_whole(self) -> bool:
         facts = {name: value for name, value in self.facts.items() if name != "seal"}
-        checksums = {name: watched(self.folder, _checksum, data) for name, data in self._maps.items()}
+        checksums = {name: _checksum(data) for name, data in self._maps.items()}
         return bool(self.facts["seal"] == _seal(facts) and checksums == facts["checksums"])
 
     def array(self, name: str) -> np.ndarray:
