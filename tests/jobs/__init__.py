@@ -1,11 +1,14 @@
 """Training scripts that the tests launch with torchrun, and what they share."""
 
+import gc
 import json
 import os
 import sys
+import weakref
 from pathlib import Path
 
 import torch.distributed
+import torch.distributed.nn  # imported later, its default arguments would keep the process group for ever
 
 EPOCHS = 2
 
@@ -30,3 +33,10 @@ class Job:
         if self.rank == 0:
             (self.out / "draft").write_text(json.dumps(value))
             (self.out / "draft").replace(self.out / name)
+
+    def finish(self):
+        """Gloo's threads end only when the group is freed. One that outlives Python may abort the process."""
+        group = weakref.ref(torch.distributed.group.WORLD)
+        gc.collect()  # wrapped models hold the group
+        torch.distributed.destroy_process_group()
+        assert group() is None, "something still holds the process group"

@@ -33,4 +33,4 @@ def train(resume_from=None):
 runs = [train()]
 runs += [train(step) for step in range(1, len(runs[0]))]
 job.write("runs.json", runs)
-torch.distributed.destroy_process_group()
+job.finish()

@@ -4,8 +4,6 @@ import json
 import os
 import signal
 
-import torch.distributed
-
 from tests.everything import digests, everything
 from tests.jobs import EPOCHS, Job
 
@@ -24,4 +22,4 @@ while loader.epoch < EPOCHS:
         if len(trained) % 2 == 0:
             job.write("checkpoint.json", {"loader": loader.state_dict(), "trained": trained})
 job.write("trained.json", trained)
-torch.distributed.destroy_process_group()
+job.finish()

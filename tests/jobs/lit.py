@@ -47,3 +47,4 @@ def train(checkpoint=None):
 runs = {"start-0": train()}
 runs.update((path.stem, train(path)) for path in sorted(job.out.glob("*.ckpt")))
 job.write("runs.json", runs)
+job.finish()

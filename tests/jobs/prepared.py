@@ -1,7 +1,5 @@
 """All ranks fill one latent and embedding cache, and then train from it."""
 
-import torch.distributed
-
 from tests.encoders import Model, cache_of, make
 from tests.jobs import Job
 
@@ -11,4 +9,4 @@ made = loader.prepare().made
 calls = len(model.pictures + model.captions)
 list(loader)
 job.write("prepared.json", job.gather([[made, len(model.pictures + model.captions) - calls]]))
-torch.distributed.destroy_process_group()
+job.finish()
