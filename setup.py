@@ -1,9 +1,19 @@
+from glob import glob
 from pathlib import Path
 
-from setuptools import find_packages, setup
+from setuptools import Extension, find_packages, setup
 
 # Data folders at the top of the checkout, installed inside the package so that they shadow nothing.
 BUNDLED = {"loaders.bundled.configs": "configs", "loaders.bundled.tokenizers": "tokenizers"}
+
+KERNEL = Extension(
+    "loaders.images._kernel",
+    sources=sorted(glob("kernel/*.c")),
+    depends=sorted(glob("kernel/*.h")),
+    # Fused multiply-adds would round the filters' weights differently on some processors.
+    extra_compile_args=["-O3", "-ffp-contract=off", "-fvisibility=hidden"],
+    optional=True,  # without a compiler, libraries do its work
+)
 
 EXTRAS = {
     "avif": ["pillow-avif-plugin"],
@@ -44,7 +54,9 @@ setup(
     python_requires=">=3.8",
     packages=[*find_packages(include=["loaders", "loaders.*"]), *BUNDLED],
     package_dir={"loaders": "loaders", **BUNDLED},
+    ext_modules=[KERNEL],
     package_data={
+        "loaders.images": ["*.pyi"],
         "loaders": ["py.typed", "*.pyi"],
         "loaders.tokenizers": ["data/*"],
         "loaders.bundled.configs": ["*.yml"],
@@ -54,6 +66,7 @@ setup(
     install_requires=[
         "braceexpand",
         "ftfy>=6.1",
+        "isal>=1.5",
         "lazy_loader>=0.4",
         "numpy>=1.19.5",
         "pillow>=9.1",

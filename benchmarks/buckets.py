@@ -19,7 +19,6 @@ from time import perf_counter
 from PIL import Image, ImageOps
 
 from benchmarks.harness import BATCH_SIZE, TEXT_LEN, WORKERS, compare, start_run, verdict
-from benchmarks.limits import DecodeOnly
 from benchmarks.pillow_peers import JITTER, PillowPairs, pillow_bucket_loader
 from benchmarks.stock import in_torch_loader
 from loaders import Crop, Loader, Source
@@ -36,7 +35,6 @@ SETTINGS["crop"] = Crop(jitter=JITTER, flip=0.5)
 def compare_buckets(name: str, folder: Path, rounds: int) -> bool:
     builders = {
         "Pillow": partial(pillow_bucket_loader, folder, SIZE, BATCH_SIZE, WORKERS),
-        "decode only": partial(DecodeOnly, folder, SIZE),
         "Loader": partial(Loader, folder, BATCH_SIZE, buckets=True, **SETTINGS),
     }
     return verdict("Loader", compare(f"{name}, bucketed at {SIZE} px", builders, rounds)["Loader"], TARGET)

@@ -27,9 +27,20 @@ import psutil
 WORKERS = 2
 BATCH_SIZE = 20  # divides both folders into an even number of batches, so neither stock worker idles at the end
 TEXT_LEN = 80
-_LIBRARIES = ("torch", "pillow", "simplejpeg", "spdl", "nvidia-dali-cuda130", "nvidia-dali-cuda120")
+TURN_SECONDS = 1.5  # shared machines change speed within seconds, and all loaders should meet the same changes
+_LIBRARIES = (
+    "torch",
+    "torchvision",
+    "pillow",
+    "isal",
+    "simplejpeg",
+    "spdl",
+    "nvidia-dali-cuda130",
+    "nvidia-dali-cuda120",
+)
 
 _loader: Any = None
+_batches: Iterator[Any] = iter(())  # what is left of its epoch
 
 
 class Build:
@@ -51,11 +62,13 @@ class Epoch(NamedTuple):
     per_cpu_second: float
 
 
-def start_run(description: str, parts: tuple[str, ...], **options: dict[str, Any]) -> argparse.Namespace:
+def start_run(
+    description: str, parts: tuple[str, ...], rounds: int = 5, **options: dict[str, Any]
+) -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--coco", type=Path, required=True, help="pairs of .jpg and .txt, about 640x480")
     parser.add_argument("--photos", type=Path, required=True, help="pairs of .jpg and .txt, about 3000x2000")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=rounds)
     parser.add_argument("--only", choices=parts, nargs="+", default=parts)
     for name, details in options.items():
         parser.add_argument(f"--{name}", **details)
@@ -64,7 +77,7 @@ def start_run(description: str, parts: tuple[str, ...], **options: dict[str, Any
     for name in _LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions.append(f"{name} {metadata.version(name)}")
-    print(f"{os.cpu_count()} CPUs, {WORKERS} workers, batches of {BATCH_SIZE}, median of {args.rounds} epochs")
+    print(f"{os.cpu_count()} CPUs, {WORKERS} workers, batches of {BATCH_SIZE}, median of {args.rounds} rounds")
     print(", ".join(versions))
     return args
 
@@ -91,8 +104,13 @@ def compare(title: str, builders: dict[str, Any], rounds: int) -> dict[str, floa
     return ratios
 
 
-def interleaved(builders: dict[str, Any], rounds: int) -> dict[str, list[Epoch]]:
-    """An untimed epoch first warms the page cache and starts the workers.
+def ratios(turns: list[Epoch], others: list[Epoch]) -> list[float]:
+    """Round by round."""
+    return [turn.rate / other.rate for turn, other in zip(turns, others)]
+
+
+def interleaved(builders: dict[str, Any], rounds: int, seconds: float | None = None) -> dict[str, list[Epoch]]:
+    """A turn lasts `seconds`, or else one epoch. An untimed epoch first warms the page cache and starts the workers.
 
     A loader is frozen between its turns, so one that works ahead gains nothing from the pause and disturbs no other.
     """
@@ -104,9 +122,11 @@ def interleaved(builders: dict[str, Any], rounds: int) -> dict[str, list[Epoch]]
             hosts[name] = stack.enter_context(_host())
             hosts[name].run(_build, builders[name])
             hosts[name].turn()
+            if seconds:  # so that it is as far ahead at the start of its first turn as at the end
+                hosts[name].turn(seconds / 3)
         for turn in range(rounds):
             for name in itertools.islice(itertools.cycle(names), turn, turn + len(names)):
-                epochs[name].append(hosts[name].turn())
+                epochs[name].append(hosts[name].turn(seconds))
     return epochs
 
 
@@ -148,9 +168,9 @@ class _Host:
     def family(self) -> list[psutil.Process]:
         return [self._process, *self._process.children(recursive=True)]
 
-    def turn(self) -> Epoch:
+    def turn(self, seconds: float | None = None) -> Epoch:
         _each(self.family(), psutil.Process.resume)
-        epoch = self.run(_epoch)
+        epoch = self.run(_for_seconds, seconds) if seconds else self.run(_epoch)
         _each(self.family(), psutil.Process.suspend)
         return epoch
 
@@ -181,7 +201,8 @@ def _build(builder: Any) -> None:
 
 
 def _drop() -> None:
-    global _loader
+    global _loader, _batches
+    _batches = iter(())
     getattr(_loader, "terminate", lambda: None)()
     _loader = None
 
@@ -202,10 +223,31 @@ def _cpu_seconds() -> float:
     return time.process_time() + sum(_each(children, lambda child: sum(child.cpu_times()[:2])))
 
 
+def _samples_in(batch: Any) -> int:
+    return len(batch["image"] if isinstance(batch, dict) else batch[1])
+
+
 def _epoch() -> Epoch:
-    cpu, start, samples = _cpu_seconds(), perf_counter(), 0
-    for batch in _loader:
-        samples += len(batch["image"] if isinstance(batch, dict) else batch[1])
+    cpu, start = _cpu_seconds(), perf_counter()
+    samples = sum(map(_samples_in, _loader))
     epoch = Epoch(samples / (perf_counter() - start), samples / (_cpu_seconds() - cpu))
     getattr(_loader, "after_epoch", lambda: None)()
     return epoch
+
+
+def _for_seconds(seconds: float) -> Epoch:
+    """Goes on where the last turn stopped. Starting an epoch is timed, and `after_epoch` is not."""
+    global _batches
+    cpu, start, samples, batches = _cpu_seconds(), perf_counter(), 0, 0
+    # Workers finish their batches at about the same time, so a turn takes the same number from each.
+    while perf_counter() - start < seconds or batches % WORKERS:
+        batch = next(_batches, None)
+        if batch is not None:
+            samples, batches = samples + _samples_in(batch), batches + 1
+            continue
+        if hasattr(_loader, "after_epoch"):
+            paused_cpu, paused = _cpu_seconds(), perf_counter()
+            _loader.after_epoch()
+            cpu, start = cpu + _cpu_seconds() - paused_cpu, start + perf_counter() - paused
+        _batches = iter(_loader)
+    return Epoch(samples / (perf_counter() - start), samples / (_cpu_seconds() - cpu))

@@ -1,4 +1,4 @@
-"""The most that any loader could reach here: without a cache, and with one."""
+"""The most that a loader can get from a cache."""
 
 from __future__ import annotations
 
@@ -9,31 +9,8 @@ from pathlib import Path
 from typing import Iterator
 
 import numpy as np
-import simplejpeg
 
 from benchmarks.harness import BATCH_SIZE, WORKERS
-
-
-class DecodeOnly:
-    """Reads, and decodes at the smallest size that covers the output."""
-
-    def __init__(self, folder: Path, size: int) -> None:
-        self.photos = sorted(folder.glob("*.jpg"))
-        self.size = size
-
-    def __iter__(self) -> Iterator[tuple[None, list[Path]]]:
-        with ThreadPoolExecutor(WORKERS) as pool:
-            list(pool.map(self._decode, [iter(self.photos)] * WORKERS))
-        yield None, self.photos
-
-    def _decode(self, photos: Iterator[Path]) -> None:
-        pixels = np.empty(1 << 27, np.uint8)  # reused, so that no time goes to page faults
-        for photo in photos:
-            data = photo.read_bytes()
-            height, width, _, _ = simplejpeg.decode_jpeg_header(data)
-            reduction = next((factor for factor in (8, 4, 2) if min(height, width) >= factor * self.size), 1)
-            height, width = -(-height // reduction), -(-width // reduction)
-            simplejpeg.decode_jpeg(data, "RGBX", min_height=height, min_width=width, buffer=pixels)
 
 
 class GatherOnly:

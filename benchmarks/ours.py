@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
+import os
 import shutil
 from pathlib import Path
 from typing import Any, Iterator
@@ -18,6 +18,11 @@ logging.getLogger("loaders").setLevel(logging.ERROR)  # every new cache would st
 def loader(folder: Path, size: int, batch_size: int = BATCH_SIZE, **changes: Any) -> Loader:
     settings = {"image_size": size, "dtype": "uint8", "tokenizer": "simple", "text_len": TEXT_LEN, "workers": WORKERS}
     return Loader(folder, batch_size, **{**settings, **changes})
+
+
+def with_kernel(routines: str, folder: Path, size: int) -> Loader:
+    os.environ["LOADERS_KERNEL"] = routines
+    return loader(folder, size)
 
 
 def fill_cache(folder: Path, size: int, cache: Path) -> None:
@@ -43,13 +48,3 @@ class FirstEpochs:
     def after_epoch(self) -> None:
         shutil.rmtree(self.cache, ignore_errors=True)
         self.loader = loader(*self.arguments, cache=self.cache)
-
-
-class SeveralEpochs:
-    """For a loader whose epoch is too short to time."""
-
-    def __init__(self, build: Any, count: int = 10) -> None:
-        self.loader, self.count = build(), count
-
-    def __iter__(self) -> Iterator[Any]:
-        return itertools.chain.from_iterable(itertools.repeat(self.loader, self.count))

@@ -1,4 +1,4 @@
-"""Our loader beside the stock one, DALI, SPDL and both limits, in one run. Exits with 1 if a target is missed.
+"""Our loader beside the stock one, torchvision.io, DALI and SPDL, in one run. Exits with 1 if a target is missed.
 
 python -m benchmarks.peers --coco DIR --photos DIR [--plot FILE]
 
@@ -14,18 +14,20 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.harness import (
+    TURN_SECONDS,
     Build,
     first_batch_seconds,
     in_fresh_process,
     interleaved,
     peak_memory,
+    ratios,
     spread,
     start_run,
     verdict,
 )
 
 WORK = {"coco": 256, "photos": 512}
-PEERS = ("stock", "SPDL", "DALI, CPU")
+PEERS = ("stock", "torchvision.io", "SPDL", "DALI, CPU")
 LARGE_BATCH = 100
 _FLAT_MEMORY = 1.02
 
@@ -34,24 +36,23 @@ def contenders(folder: Path, size: int, scratch: Path) -> dict[str, Build]:
     def ours(**changes: object) -> Build:
         return Build("benchmarks.ours:loader", folder, size, **changes)
 
-    def several(build: Build) -> Build:
-        return Build("benchmarks.ours:SeveralEpochs", build)
-
     cache = scratch / "cache"
     in_fresh_process(Build("benchmarks.ours:fill_cache", folder, size, cache))
     builders = {
         "stock": Build("benchmarks.stock:stock_loader", folder, size),
+        "torchvision.io": Build("benchmarks.with_torchvision:torchvision_loader", folder, size),
         "SPDL": Build("benchmarks.with_spdl:SpdlLoader", folder, size),
         "DALI, CPU": Build("benchmarks.with_dali:DaliLoader", folder, size),
         "Loader": ours(),
         "Loader, float32": ours(dtype="float32"),
         "Loader, processes": ours(processes=True),
         "Loader, filling a cache": Build("benchmarks.ours:FirstEpochs", folder, size, scratch / "filling"),
-        "limit: decode only": Build("benchmarks.limits:DecodeOnly", folder, size),
-        "cached": several(ours(cache=cache)),
-        f"cached, batches of {LARGE_BATCH}": several(ours(cache=cache, batch_size=LARGE_BATCH)),
-        "cached, as a large set": several(Build("benchmarks.ours:as_a_large_set", folder, size, cache)),
-        "limit: gather only": several(Build("benchmarks.limits:GatherOnly", folder, size)),
+        "Loader, portable C": Build("benchmarks.ours:with_kernel", "portable", folder, size),
+        "Loader, no kernel": Build("benchmarks.ours:with_kernel", "off", folder, size),
+        "cached": ours(cache=cache),
+        f"cached, batches of {LARGE_BATCH}": ours(cache=cache, batch_size=LARGE_BATCH),
+        "cached, as a large set": Build("benchmarks.ours:as_a_large_set", folder, size, cache),
+        "limit: gather only": Build("benchmarks.limits:GatherOnly", folder, size),
     }
     if in_fresh_process(Build("torch.cuda:is_available")):
         builders["DALI, GPU"] = Build("benchmarks.with_dali:DaliLoader", folder, size, gpu=True)
@@ -60,7 +61,7 @@ def contenders(folder: Path, size: int, scratch: Path) -> dict[str, Build]:
 
 
 def compare(name: str, builders: dict[str, Build], rounds: int) -> tuple[dict[str, list[float]], bool]:
-    epochs = interleaved(builders, rounds)
+    epochs = interleaved(builders, rounds, TURN_SECONDS)
     rates = {loader: [epoch.rate for epoch in runs] for loader, runs in epochs.items()}
     rate = {loader: statistics.median(runs) for loader, runs in rates.items()}
     memory = {}
@@ -76,15 +77,20 @@ def compare(name: str, builders: dict[str, Build], rounds: int) -> tuple[dict[st
         print(f"| {' | '.join([*cells, '', ''][:6])} |", flush=True)
     fastest = max(PEERS, key=rate.__getitem__)
     print()
+
+    def over(loader: str, other: str, target: float) -> bool:
+        gains = ratios(epochs[loader], epochs[other])
+        return verdict(f"{loader} over {other}, {spread(gains, 2)}", statistics.median(gains), target)
+
     met = [
-        verdict(f"over the fastest peer ({fastest})", rate["Loader"] / rate[fastest], 1.3),
-        verdict("share of decode only", rate["Loader"] / rate["limit: decode only"], 0.85),
-        verdict("float32 over uint8", rate["Loader, float32"] / rate["Loader"], 0.9),
-        verdict("filling over uncached", rate["Loader, filling a cache"] / rate["Loader"], 0.8),
+        over("Loader", fastest, 2.5),
+        over("Loader, no kernel", "torchvision.io", 1),
+        over("Loader, float32", "Loader", 0.9),
+        over("Loader, filling a cache", "Loader", 0.8),
         verdict("memory over stock", memory["Loader"] / memory["stock"], 1, at_most=True),
     ]
     if name == "coco":
-        met.append(verdict("cached over stock", rate["cached"] / rate["stock"], 100))
+        met.append(over("cached", "stock", 100))
     return rates, all(met)
 
 
@@ -95,7 +101,7 @@ def check_memory_is_flat(folder: Path) -> bool:
 
 
 def main() -> int:
-    args = start_run(__doc__, (*WORK, "memory", "quality"), plot={"type": Path, "help": "a .png or .svg to write"})
+    args = start_run(__doc__, (*WORK, "memory", "quality"), 7, plot={"type": Path, "help": "a .png or .svg to write"})
     rates, results = {}, []
     with tempfile.TemporaryDirectory() as scratch:
         for name in filter(args.only.__contains__, WORK):

@@ -13,8 +13,11 @@ def item_bytes(dtype: torch.dtype) -> int:
     return torch.empty(0, dtype=dtype, device="cpu").element_size()
 
 
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """A view of a host tensor. NumPy has no bfloat16, so those items are seen as integers."""
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
 def byte_rows(tensor: torch.Tensor) -> np.ndarray:
     """A view of a contiguous tensor as (rows, bytes)."""
-    plain = tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor  # NumPy has no such type
-    rows: np.ndarray = plain.numpy().reshape(len(tensor), -1).view(np.uint8)
-    return rows
+    return as_array(tensor).reshape(len(tensor), -1).view(np.uint8)

@@ -78,6 +78,6 @@ def settled(monkeypatch):
 @pytest.fixture
 def decodes(monkeypatch):
     """Grows by one for each picture that this process decodes."""
-    started, start = [], pictures.start_decoding
-    monkeypatch.setattr(pictures, "start_decoding", lambda *arguments: (started.append(1), start(*arguments))[1])
+    started, start = [], pictures.open_picture
+    monkeypatch.setattr(pictures, "open_picture", lambda *arguments: (started.append(1), start(*arguments))[1])
     return started

@@ -20,7 +20,6 @@ from loaders.engine.budget import ErrorBudget
 from loaders.engine.caching import with_cache
 from loaders.engine.files import FileProducer
 from loaders.engine.generated import RandomProducer, RandomText
-from loaders.engine.memory import allocate_fresh
 from loaders.engine.opening import open_source
 from loaders.engine.pictures import Pictures
 from loaders.engine.producer import Producer
@@ -29,7 +28,7 @@ from loaders.errors import DamagedContent, DatasetError, SettingError
 from loaders.images.crop import Crop, Size
 from loaders.images.format import PixelFormat
 from loaders.images.pillow import rgb_pixels
-from loaders.images.transform import fit_transformed
+from loaders.images.render import Target, render_pixels
 from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.plan.split import Split
 from loaders.sources.caption_reader import every_caption
@@ -164,10 +163,8 @@ class TextImageDataset(torch.utils.data.Dataset):
     def _crop_and_resize(self, image: Image.Image) -> torch.Tensor:
         draws = torch.rand(self._crop.draws_needed, device="cpu").tolist()
         box = self._crop.box(Size(image.height, image.width), self._size, draws)
-        result = allocate_fresh((1, 3, *self._size), torch.float32)
-        pixels = fit_transformed(rgb_pixels(image), box, self._size, "bilinear")
-        PixelFormat(torch.float32).write([(pixels, 0, False)], result)
-        return result[0]
+        target = Target(np.empty((3, *self._size), np.float32), PixelFormat(torch.float32))
+        return torch.from_numpy(render_pixels(rgb_pixels(image), box, target, "bilinear"))
 
     image_transform = _crop_and_resize  # until one is assigned
 

@@ -21,7 +21,7 @@ from loaders.engine.pictures import Pictures
 from loaders.errors import DatasetError
 from loaders.images.crop import Crop, Size, whole_picture
 from loaders.images.pillow import rgb_pixels
-from loaders.images.transform import fit_transformed
+from loaders.images.render import Target, render_pixels
 from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.sources.captions import Captions
 from loaders.sources.catalog import Catalog
@@ -92,8 +92,8 @@ def bucket_collate_fn(batch: Sequence[dict[str, Any] | None]) -> dict[str, Any]:
 
 def resize_arr(pil_image: Image.Image, height: int, width: int) -> Image.Image:
     whole = whole_picture(Size(pil_image.height, pil_image.width))
-    resized = fit_transformed(rgb_pixels(pil_image), whole, Size(height, width), "bicubic")
-    return Image.fromarray(np.ascontiguousarray(resized))
+    planes = render_pixels(rgb_pixels(pil_image), whole, Target.fresh(Size(height, width)), "bicubic")
+    return Image.fromarray(np.dstack(tuple(planes)))
 
 
 class T2ILoader:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from loaders.engine.stats import Stats
-from loaders.tensors import item_bytes
+from loaders.tensors import as_array, item_bytes
 
 EntryName = Union[str, Tuple[str, str]]  # a pair is an entry within an entry, such as one tokenizer's tokens
 
@@ -55,7 +55,7 @@ class Batch:
     def array(self, name: EntryName) -> np.ndarray:
         """A host tensor, as NumPy sees it."""
         if name not in self._arrays:
-            self._arrays[name] = self.tensors[name].numpy()
+            self._arrays[name] = as_array(self.tensors[name])
         return self._arrays[name]
 
     @property

@@ -18,8 +18,8 @@ from loaders.engine.content import Content, Failures, Pick, WriteRows
 from loaders.engine.pictures import Pictures, write_conditioning
 from loaders.engine.stats import Stats
 from loaders.images.crop import Size
-from loaders.images.format import to_planes
 from loaders.images.framing import Framing, fixed_conditioning
+from loaders.images.render import Target
 from loaders.parallel.turns import end_turn
 from loaders.plan.steps import Slots
 from loaders.sources.catalog import Catalog
@@ -94,8 +94,12 @@ class CachedRows(abc.ABC):
         """Fills rows from their entries, and says which entries were whole."""
 
     @abc.abstractmethod
+    def target(self, name: str, framing: Framing) -> Target:
+        """Where one picture of a new entry is to be written."""
+
+    @abc.abstractmethod
     def make(self, row: int, framing: Framing, pictures: list[np.ndarray], keys: Sequence[bytes | None]) -> Item | None:
-        """Fills a row from its decoded pictures, and returns its entry if that is ready."""
+        """Fills a row from the planes of its targets, and returns its entry if that is ready."""
 
     def variant(self, pick: Pick) -> str:
         """What else tells this entry from others of the same files."""
@@ -112,12 +116,6 @@ class CachedRows(abc.ABC):
 
     def framing_to_keep(self, row: int) -> Framing:
         return self.framing(row)
-
-    def planes(self, pictures: list[np.ndarray], flip: bool = False) -> list[np.ndarray]:
-        return [
-            to_planes(pixels, np.empty((output.channels, *self.size), np.uint8), flip)
-            for pixels, output in zip(pictures, self.pictures.formats.values())
-        ]
 
     def flipped(self, row: int) -> bool:
         return self.pictures.crop.flips(self.draws[row])
@@ -160,9 +158,18 @@ class CachedRows(abc.ABC):
         stats.cached += len(served)
         stats.cache += perf_counter() - start
         work = [(pick, files, self.framing_to_keep(pick.row)) for pick, files in read if pick.row not in served]
-        made = list(self.pictures.render(work, failures, stats))
+        made: dict[int, list[np.ndarray]] = {pick.row: [] for pick, _, _ in work}
+
+        def target_for(row: int, name: str, framing: Framing) -> Target:
+            target = self.target(name, framing)
+            made[row].append(target.planes)
+            return target
+
+        self.pictures.render(work, target_for, failures, stats)
         start = perf_counter()
-        items = [self.make(row, framing, pictures, (keys[row], shortcuts[row])) for row, framing, pictures in made]
+        # An error that ends the run leaves the later rows undone.
+        done = [(pick.row, framing) for pick, _, framing in work if made[pick.row] and pick.row not in failures]
+        items = [self.make(row, framing, made[row], (keys[row], shortcuts[row])) for row, framing in done]
         stats.kept += self.shelf.put([item for item in items if item], links)
         stats.cache += perf_counter() - start
         return failures

@@ -20,6 +20,7 @@ from loaders.engine.encoding import Unencoded, encode_rows
 from loaders.engine.pictures import Pictures, write_conditioning
 from loaders.images.crop import Size
 from loaders.images.framing import Framing
+from loaders.images.render import Target
 from loaders.tensors import byte_rows
 
 _KIND = "latent"
@@ -34,11 +35,13 @@ class _LatentRows(CachedRows):
         self.write_fixed_conditioning(rows, records)
         return self.shelf.gather(records, targets)
 
+    def target(self, name: str, framing: Framing) -> Target:
+        return Target.fresh(self.size, self.pictures.formats[name], framing.flipped)
+
     def make(self, row: int, framing: Framing, pictures: list[np.ndarray], keys: Sequence[bytes | None]) -> None:
         conditioning = framing.conditioning()
         write_conditioning(self.batch, self.size, {row: conditioning})
-        planes = self.planes(pictures, framing.flipped)
-        self.batch.unencoded[_KIND, row] = Unencoded(self.batch.keys[row], keys, conditioning[:2], planes)
+        self.batch.unencoded[_KIND, row] = Unencoded(self.batch.keys[row], keys, conditioning[:2], pictures)
 
 
 class CachedLatents(CachedContent):

@@ -13,11 +13,9 @@ from loaders.cache.shelf import Item, Shelf, disk_bytes, split_entry
 from loaders.engine.cached import CachedContent, CachedRows
 from loaders.engine.pictures import Pictures, write_conditioning
 from loaders.images.crop import Size
-from loaders.images.decode import Region
 from loaders.images.framing import Framing
 from loaders.images.larger_copy import CopyFraming, box_in_copy, copy_size
-from loaders.images.orientation import UPRIGHT
-from loaders.images.resize import resize_padded
+from loaders.images.render import Target, render_pixels
 
 
 class _FinishedRows(CachedRows):
@@ -38,17 +36,19 @@ class _FinishedRows(CachedRows):
             for place in flipped:
                 gathered[place] = torch.from_numpy(gathered[place]).flip(2).numpy()
             if pixels.dtype != torch.uint8:
-                pixels.write_planes(gathered, self.batch.tensors[name], part)
+                pixels.write(gathered, self.batch.array(name)[part])
         return whole
 
+    def target(self, name: str, framing: Framing) -> Target:
+        return Target.fresh(self.size, self.pictures.formats[name])
+
     def make(self, row: int, framing: Framing, pictures: list[np.ndarray], keys: Sequence[bytes | None]) -> Item:
-        parts = self.planes(pictures)
-        for (name, pixels), planes in zip(self.pictures.formats.items(), parts):
+        for (name, pixels), planes in zip(self.pictures.formats.items(), pictures):
             turned = torch.from_numpy(planes).flip(2).numpy() if framing.flipped else planes
-            pixels.write_planes(turned, self.batch.tensors[name], row)
+            pixels.write(turned, self.batch.array(name)[row])
         conditioning = framing.conditioning()
         write_conditioning(self.batch, self.size, {row: conditioning})
-        return Item(keys, parts, conditioning[:2])
+        return Item(keys, pictures, conditioning[:2])
 
 
 class _CopyRows(CachedRows):
@@ -68,9 +68,11 @@ class _CopyRows(CachedRows):
     def framing_to_keep(self, row: int) -> Framing:
         return CopyFraming(self.pictures.crop, self.size, self.pictures.enlarge)
 
+    def target(self, name: str, framing: Framing) -> Target:
+        return Target.fresh(framing.output)
+
     def make(self, row: int, framing: Framing, pictures: list[np.ndarray], keys: Sequence[bytes | None]) -> Item:
-        # Plane by plane, which is several times faster than dropping the fourth channel in one step.
-        copies = [np.ascontiguousarray(np.dstack([pixels[..., n] for n in range(3)])) for pixels in pictures]
+        copies = [np.dstack(tuple(planes)) for planes in pictures]
         picture = Size(*framing.conditioning()[:2])
         self._crop(row, picture, copies)
         return Item(keys, copies, picture)
@@ -79,11 +81,8 @@ class _CopyRows(CachedRows):
         framing = self.framing(row)
         box = box_in_copy(framing.box(picture), picture, Size(*copies[0].shape[:2]), self.size)
         for (name, output), copy in zip(self.pictures.formats.items(), copies):
-            if box[2:] == self.size:
-                pixels = copy[int(box.top) :, int(box.left) :][: self.size.height, : self.size.width]
-            else:
-                pixels = resize_padded(Region(copy, box, UPRIGHT), self.size, self.pictures.crop.interpolation)
-            output.write([(pixels, row, framing.flipped)], self.batch.tensors[name])
+            target = Target(self.batch.array(name)[row], output, framing.flipped)
+            render_pixels(copy, box, target, self.pictures.crop.interpolation)
         write_conditioning(self.batch, self.size, {row: framing.conditioning()})
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import logging
 from time import perf_counter
-from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -16,14 +16,14 @@ from loaders.engine.content import Content, Failures, Pick, WriteRows, note_fail
 from loaders.engine.stats import Stats
 from loaders.engine.survey import lost_orientation
 from loaders.errors import DamagedContent
-from loaders.images.crop import Crop, Size, whole_picture
-from loaders.images.decode import Decode, start_decoding
+from loaders.images.colour import Conversion
+from loaders.images.crop import Crop, Size
+from loaders.images.decode import open_picture, upright_pixels
 from loaders.images.decoding import Decoding
 from loaders.images.format import PixelFormat
 from loaders.images.framing import Framing
-from loaders.images.jpeg_run import run_jpegs
-from loaders.images.resize import resize_padded
-from loaders.images.transform import Transform, apply_transform, fit_transformed
+from loaders.images.render import Job, Target, render, render_pixels
+from loaders.images.transform import Transform, apply_transform
 from loaders.plan.buckets import misfit
 from loaders.plan.randomness import Purpose, mix, uniform
 from loaders.plan.steps import Slots
@@ -35,6 +35,15 @@ class File(NamedTuple):
     name: str  # of its entry in the batch
     path: str
     data: bytes
+
+
+class _Waiting(NamedTuple):
+    row: int
+    file: File
+    job: Job
+
+
+TargetFor = Callable[[int, str, Framing], Target]  # takes a row, an entry's name, and a framing that has its box
 
 
 @dataclasses.dataclass(frozen=True)
@@ -76,18 +85,18 @@ class Pictures(Content):
         size, draws = Size(*shape), self.draws(slots)
         seeds = mix(slots.seeds, Purpose.TRANSFORM).tolist() if self.transform else None
 
+        def target_for(row: int, name: str, framing: Framing) -> Target:
+            return Target(batch.array(name)[row], self.formats[name], framing.flipped)
+
         def write(picks: Sequence[Pick], stats: Stats) -> Failures:
             failures: Failures = {}
             work = [
                 (pick, files, Framing(self.crop, size, draws[pick.row], self.enlarge))
                 for pick, files in self.read(picks, failures, stats)
             ]
-            rendered, start = list(self.render(work, failures, stats, seeds)), perf_counter()
-            write_conditioning(batch, size, {row: framing.conditioning() for row, framing, _ in rendered})
-            for number, (name, output) in enumerate(self.formats.items()):
-                rows = [(pictures[number], row, framing.flipped) for row, framing, pictures in rendered]
-                output.write(rows, batch.tensors[name])
-            stats.write += perf_counter() - start
+            self.render(work, target_for, failures, stats, seeds)
+            framed = {pick.row: framing.conditioning() for pick, _, framing in work if framing.first}
+            write_conditioning(batch, size, framed)
             return failures
 
         return write
@@ -119,65 +128,70 @@ class Pictures(Content):
     def render(
         self,
         work: Sequence[tuple[Pick, list[File], Framing]],
+        target_for: TargetFor,
         failures: Failures,
         stats: Stats,
         transform_seeds: Sequence[int] | None = None,
-    ) -> Iterator[tuple[int, Framing, list[np.ndarray]]]:
-        """Each row's unflipped (H, W, 3 or 4) pictures. A row that fails is added to `failures` instead."""
-        firsts = [self._start(pick, files[0], framing) for pick, files, framing in work]
-        ready: Sequence[np.ndarray | None] = [None] * len(work)
-        if self.transform is None:
-            sized = [(decode, framing.output) for decode, (_, _, framing) in zip(firsts, work)]
-            ready, decoding, resizing = run_jpegs(sized, self.crop.interpolation)
-            stats.decode, stats.resize = stats.decode + decoding, stats.resize + resizing
-        for (pick, files, framing), first, pixels in zip(work, firsts, ready):
-            seed = transform_seeds[pick.row] if transform_seeds else 0
+    ) -> None:
+        """Writes each row's pictures into their targets. A row that fails is added to `failures` instead."""
+        waiting: list[_Waiting] = []
+        for pick, files, framing in work:
             try:
-                pictures = [self._picture(files[0], first, framing, seed, stats) if pixels is None else pixels]
-                for file in files[1:]:
-                    pictures.append(self._picture(file, self._start(pick, file, framing), framing, seed, stats))
+                for file in files:
+                    if transform_seeds:
+                        self._transform(pick, file, framing, target_for, transform_seeds[pick.row], stats)
+                    else:
+                        waiting.append(_Waiting(pick.row, file, self._job(pick, file, framing, target_for, stats)))
             except Exception as error:
-                if note_failure(failures, pick.row, error):
-                    return
-            else:
-                yield pick.row, framing, pictures
+                if note_failure(failures, pick.row, _naming(file, error)):
+                    break
+            # JPEGs are small, so they wait to share one call. Other pictures are held at full size by now.
+            if not all(each.job.picture.is_jpeg for each in waiting[-len(files) :]):
+                self._finish(waiting, failures, stats)
+        self._finish(waiting, failures, stats)
 
-    def _start(self, pick: Pick, file: File, framing: Framing) -> Decode:
-        """Reads the header. What goes wrong is raised by the call that decodes."""
-        decoding = self.decoding.for_masks() if self.formats[file.name].channels == 1 else self.decoding
-        try:
-            turn = lost_orientation(pick.of, pick.place)
-            if self.transform:
-                return start_decoding(file.data, whole_picture, None, decoding, turn)
-            return start_decoding(file.data, framing.box, framing.output_for, decoding, turn)
-        except Exception as error:
-            return _raising(error)
+    def _decoding_of(self, file: File) -> Decoding:
+        return self.decoding.for_masks() if self.formats[file.name].channels == 1 else self.decoding
 
-    def _picture(self, file: File, decode: Decode, framing: Framing, seed: int, stats: Stats) -> np.ndarray:
+    def _job(self, pick: Pick, file: File, framing: Framing, target_for: TargetFor, stats: Stats) -> Job:
         start = perf_counter()
-        try:
-            region = decode()
-        except DamagedContent as damage:
-            raise DamagedContent(f"{file.path}: {damage}") from damage
+        picture = open_picture(file.data, self._decoding_of(file), lost_orientation(pick.of, pick.place))
+        stats.decode += perf_counter() - start
+        box = framing.box(picture.upright_size)
+        target = target_for(pick.row, file.name, framing)
+        return Job(picture.reduced_for(box, framing.output), box, target, self.crop.interpolation)
+
+    def _finish(self, waiting: list[_Waiting], failures: Failures, stats: Stats) -> None:
+        errors = render([each.job for each in waiting], stats) if waiting else {}
+        while waiting:  # backwards, so that a sample's failure is that of its first bad file
+            row, file, job = waiting.pop()
+            if len(waiting) in errors:
+                note_failure(failures, row, _naming(file, errors.pop(len(waiting))))
+            else:
+                self._warn_of(job.picture.colour, file)
+
+    def _transform(
+        self, pick: Pick, file: File, framing: Framing, target_for: TargetFor, seed: int, stats: Stats
+    ) -> None:
+        assert self.transform is not None
+        start = perf_counter()
+        pixels, colour = upright_pixels(file.data, self._decoding_of(file), lost_orientation(pick.of, pick.place))
+        self._warn_of(colour, file)
         decoded = perf_counter()
+        pixels = apply_transform(self.transform, pixels, seed)
+        transformed = perf_counter()
+        if pixels.dtype != np.uint8 and self.formats[file.name].dtype == torch.uint8:
+            raise TypeError("transform returned floats but dtype is uint8; return a PIL image, or use a float dtype")
+        box = framing.box(Size(*pixels.shape[:2]))
+        render_pixels(pixels, box, target_for(pick.row, file.name, framing), self.crop.interpolation)
         stats.decode += decoded - start
-        if self.transform is None:
-            pixels = resize_padded(region, framing.output, self.crop.interpolation)
-        else:
-            pixels = apply_transform(self.transform, region.finish(region.pixels), seed)
-            start, decoded = decoded, perf_counter()
-            stats.transform += decoded - start
-            if pixels.dtype != np.uint8 and self.formats[file.name].dtype == torch.uint8:
-                raise TypeError(
-                    "transform returned floats but dtype is uint8; return a PIL image, or use a float dtype"
-                )
-            box = framing.box(Size(*pixels.shape[:2]))
-            pixels = fit_transformed(pixels, box, framing.output, self.crop.interpolation)
-        if region.colour.fault and file.path not in self._warned:
+        stats.transform += transformed - decoded
+        stats.resize += perf_counter() - transformed
+
+    def _warn_of(self, colour: Conversion, file: File) -> None:
+        if colour.fault and file.path not in self._warned:
             self._warned.add(file.path)
-            log.warning("%s: ignoring its colour profile: %s", file.path, region.colour.fault)
-        stats.resize += perf_counter() - decoded
-        return pixels
+            log.warning("%s: ignoring its colour profile: %s", file.path, colour.fault)
 
 
 def write_conditioning(batch: Batch, size: Size, rows: Mapping[int, Sequence[int]]) -> None:
@@ -188,10 +202,5 @@ def write_conditioning(batch: Batch, size: Size, rows: Mapping[int, Sequence[int
             batch.array(name)[places] = pairs
 
 
-def _raising(error: Exception) -> Decode:
-    waiting = [error]  # taken out when raised, or it and its traceback would keep the batch in a cycle
-
-    def fail() -> Any:
-        raise waiting.pop()
-
-    return fail
+def _naming(file: File, error: Exception) -> Exception:
+    return DamagedContent(f"{file.path}: {error}") if isinstance(error, DamagedContent) else error

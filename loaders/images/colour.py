@@ -21,7 +21,11 @@ class Conversion(NamedTuple):
     transform: Any = None
     mode: str = "RGB"
     fault: str | None = None
-    tables: MatrixTables | None = None  # a faster way to the same result
+    tables: MatrixTables | None = None  # a faster way to the same result, which the kernel can take
+
+    @property
+    def needs_littlecms(self) -> bool:
+        return self.transform is not None and self.tables is None
 
     def apply(self, image: Image.Image) -> Image.Image:
         if self.transform is None:
@@ -31,6 +35,8 @@ class Conversion(NamedTuple):
 
     def apply_to_pixels(self, pixels: np.ndarray) -> np.ndarray:
         """(H, W, 3 or 4) -> the same. A fourth channel is padding."""
+        if self.transform is None:
+            return pixels
         if self.tables is not None:
             return self.tables.apply(pixels)
         height, width, channels = pixels.shape

@@ -1,15 +1,15 @@
-"""Chooses a decoder by content, and decodes no more pixels than the crop needs."""
+"""Opens a picture by its content, and decodes with a library whatever the kernel does not take."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
-from typing import Callable, NamedTuple, Protocol
+import dataclasses
+from typing import NamedTuple
 
 import numpy as np
 
 from loaders.errors import DamagedContent
-from loaders.images import jpeg, pillow
+from loaders.images import jpeg, kernel, pillow, png
 from loaders.images.colour import UNCHANGED, Conversion, conversion_for
 from loaders.images.crop import Box, Size
 from loaders.images.decoding import Decoding
@@ -21,104 +21,103 @@ _RESIZE_MARGIN = 1.75
 _SMALLEST_REDUCIBLE_SIDE = 64
 
 
-class Region(NamedTuple):
-    """Stored (H, W, 3 or 4) pixels, the part that is wanted, and what is left to do once it is small."""
+class Opened(NamedTuple):
+    """A picture whose size is known. Until its content is pixels, it may still prove to be damaged."""
 
-    pixels: np.ndarray
-    box: Box
-    orientation: Orientation
-    colour: Conversion = UNCHANGED
-    memory: np.ndarray | None = None  # flat, starting at `pixels`, and with a row to spare
+    content: bytes | png.PngRows | np.ndarray  # a JPEG file, a PNG's rows, or contiguous (H, W, 3 or 4) pixels
+    size: Size  # as stored, and before any reduction
+    orientation: Orientation = UPRIGHT
+    colour: Conversion = UNCHANGED  # what is still to be done
+    file: bytes = b""  # kept until it is decoded, in case the kernel declines it
+    decoding: Decoding = Decoding()
+    reduction: int = 1  # a JPEG may be decoded at 1/2, 1/4 or 1/8 of its size
+
+    @classmethod
+    def of_pixels(cls, pixels: np.ndarray) -> Opened:
+        return cls(np.ascontiguousarray(pixels), Size(*pixels.shape[:2]))
+
+    @property
+    def upright_size(self) -> Size:
+        return self.orientation.turn(self.size)
+
+    @property
+    def is_jpeg(self) -> bool:
+        """Whether it is one that has yet to be decoded."""
+        return isinstance(self.content, bytes)
+
+    @property
+    def pixels(self) -> np.ndarray:
+        assert isinstance(self.content, np.ndarray), "it has yet to be decoded"
+        return self.content
+
+    def reduced_for(self, box: Box, output: Size) -> Opened:
+        """To be decoded no larger than this crop needs."""
+        spare = min(box.height / output.height, box.width / output.width) / _RESIZE_MARGIN
+        if spare < 2 or not self.is_jpeg or min(self.size) < _SMALLEST_REDUCIBLE_SIDE:
+            return self
+        return self._replace(reduction=8 if spare >= 8 else 4 if spare >= 4 else 2)
+
+    def without_profile(self) -> Opened:
+        return self._replace(colour=UNCHANGED, decoding=dataclasses.replace(self.decoding, srgb=False))
+
+    def stored_box(self, upright: Box) -> Box:
+        """Where a part of the upright picture lies in the decoded pixels."""
+        box = self.orientation.stored_box(upright, self.size)
+        return box if self.reduction == 1 else Box(*[edge / self.reduction for edge in box])
 
     def finish(self, pixels: np.ndarray) -> np.ndarray:
-        """Any part of the stored pixels -> upright sRGB (H, W, 3)."""
-        return self.finish_padded(pixels)[..., :3]
-
-    def finish_padded(self, pixels: np.ndarray) -> np.ndarray:
-        """The same, but a fourth channel may stay."""
-        if self.colour.transform is not None:
-            pixels = self.colour.apply_to_pixels(pixels)
-        return pixels if self.orientation is UPRIGHT else self.orientation.upright(pixels)
+        """Any part of its pixels -> upright sRGB (H, W, 3)."""
+        return self.orientation.upright(self.colour.apply_to_pixels(pixels))[..., :3]
 
 
-class Decode(Protocol):
-    def __call__(self) -> Region: ...
-
-
-ChooseBox = Callable[[Size], Box]
-
-
-class JpegDecode(NamedTuple):
-    """A Decode of which everything but the pixels is known."""
-
-    data: bytes
-    shape: jpeg.Shape
-    least: tuple[int, int]
-    box: Box
-    orientation: Orientation
-    colour: Conversion
-    through_pillow: Decode
-
-    def region(self, memory: np.ndarray) -> Region:
-        return Region(np.ndarray(self.shape, np.uint8, memory), self.box, self.orientation, self.colour, memory)
-
-    def __call__(self) -> Region:
-        memory = np.empty(jpeg.memory_bytes(self.shape), np.uint8)
-        try:
-            if jpeg.decode(self.data, self.least, memory).shape == self.shape:
-                return self.region(memory)
-        except jpeg.UnusualJpeg:
-            pass
-        return self.through_pillow()
-
-
-def start_decoding(
-    data: bytes,
-    choose_box: ChooseBox,
-    choose_output: Callable[[Size], Size] | None,
-    decoding: Decoding,
-    turn: Orientation | None = None,
-) -> Decode:
-    """Does what a JPEG's header allows, and returns the call that decodes.
-
-    Both choices get the upright size. With no output size, decoding is at full size. `turn` stands in for an
-    orientation that the file has lost.
-    """
+def open_picture(data: bytes, decoding: Decoding, turn: Orientation | None = None, for_kernel: bool = True) -> Opened:
+    """Leaves as much as it can to the kernel. `turn` stands in for an orientation that the file has lost."""
     if not data:
         raise DamagedContent("the file is empty")
+    with contextlib.suppress(jpeg.UnusualJpeg, png.UnusualPng):
+        if not data.startswith(png.SIGNATURE):
+            return _open_jpeg(data, decoding, turn)
+        if for_kernel and kernel.routines() != kernel.OFF:
+            return _open_png(data, decoding, turn)
+    return _through_pillow(data, decoding, turn)
 
-    def through_pillow() -> Region:
-        pixels, orientation, profile_fault = pillow.decode(data, decoding)
-        size, orientation = Size(*pixels.shape[:2]), turn or orientation
-        box = orientation.stored_box(choose_box(orientation.turn(size)), size)
-        return Region(pixels, box, orientation, Conversion(fault=profile_fault))
 
-    try:
-        size, orientation, stored_mode, profile = jpeg.read_header(data)
-    except jpeg.UnusualJpeg:
-        return through_pillow
+def decode_with_library(picture: Opened) -> Opened:
+    """The picture with pixels for its content. libjpeg-turbo and Pillow alone decide what is damaged."""
+    if not picture.file:
+        return picture
+    if picture.is_jpeg:
+        with contextlib.suppress(jpeg.UnusualJpeg):
+            return picture._replace(content=jpeg.decode(picture.file, picture.size, picture.reduction), file=b"")
+    decoded = _through_pillow(picture.file, picture.decoding, picture.orientation)
+    if decoded.size != picture.size:
+        raise DamagedContent("its headers disagree about its size")
+    return decoded
+
+
+def upright_pixels(data: bytes, decoding: Decoding, turn: Orientation | None = None) -> tuple[np.ndarray, Conversion]:
+    """The whole picture in sRGB as (H, W, 3), just as the libraries decode it, and the conversion that it had."""
+    decoded = decode_with_library(open_picture(data, decoding, turn, for_kernel=False))
+    return decoded.finish(decoded.pixels), decoded.colour
+
+
+def _open_jpeg(data: bytes, decoding: Decoding, turn: Orientation | None) -> Opened:
+    size, orientation, stored_mode, profile = jpeg.read_header(data)
     decoding.check_size(size)
     if stored_mode == "CMYK":
-        with contextlib.suppress(jpeg.UnusualJpeg):  # libjpeg notices lost pixels that Pillow would paint over
-            shape = jpeg.reduced_shape(size, 8)
-            jpeg.decode(data, shape[:2], np.empty(jpeg.memory_bytes(shape), np.uint8))
-        return through_pillow
-    colour = conversion_for(profile, stored_mode) if profile and decoding.srgb else UNCHANGED
-    orientation = turn or orientation
-    upright = orientation.turn(size)
-    reduced = _reduce(size, orientation, choose_box(upright), choose_output and choose_output(upright))
-    return JpegDecode(data, *reduced, orientation, colour, through_pillow)
+        jpeg.decode(data, size, 8)  # libjpeg notices lost pixels that Pillow would paint over
+        raise jpeg.UnusualJpeg
+    colour = conversion_for(profile, stored_mode) if decoding.srgb else UNCHANGED
+    return Opened(data, size, turn or orientation, colour, data, decoding)
 
 
-@functools.lru_cache(maxsize=1024)
-def _reduce(
-    size: Size, orientation: Orientation, upright: Box, output: Size | None
-) -> tuple[jpeg.Shape, tuple[int, int], Box]:
-    """The shape to decode to, the least size that gives it, and the box in those pixels."""
-    reduction = 1
-    if output is not None and min(size) >= _SMALLEST_REDUCIBLE_SIDE:
-        spare = min(upright.height / output.height, upright.width / output.width) / _RESIZE_MARGIN
-        reduction = 8 if spare >= 8 else 4 if spare >= 4 else 2 if spare >= 2 else 1
-    shape = jpeg.reduced_shape(size, reduction)
-    box = Box(*[edge / reduction for edge in orientation.stored_box(upright, size)])
-    return shape, shape[:2] if reduction > 1 else (0, 0), box
+def _open_png(data: bytes, decoding: Decoding, turn: Orientation | None) -> Opened:
+    size, orientation, colour = pillow.inspect_png(data, decoding)
+    if colour.needs_littlecms:  # Pillow applies it before it blends transparent pixels
+        raise png.UnusualPng
+    return Opened(png.read_rows(data, size, decoding.background), size, turn or orientation, colour, data, decoding)
+
+
+def _through_pillow(data: bytes, decoding: Decoding, turn: Orientation | None) -> Opened:
+    pixels, orientation, profile_fault = pillow.decode(data, decoding)
+    return Opened(pixels, Size(*pixels.shape[:2]), turn or orientation, Conversion(fault=profile_fault))

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
-from typing import Any, Sequence
+from typing import Any
 
 import numpy as np
 import torch
 
 from loaders.checks import interval, one_of
 from loaders.errors import SettingError
+from loaders.tensors import as_array
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "uint8": torch.uint8}
 UNIT_RANGE = (0.0, 1.0)
-_WORD = np.dtype("<u4")
 _FULL_LEVEL = np.float32(255)
 
 
@@ -51,47 +52,23 @@ class PixelFormat:
             pixels.mul_(high - low).add_(low)
         return pixels.to(self.dtype)
 
-    def write(self, rows: Sequence[tuple[np.ndarray, int, bool]], images: torch.Tensor) -> None:
-        """Takes (pixels, row, flip). Pixels are (H, W, 3 or 4), uint8 or float32 in 0..1; `images` is on the host."""
-        if self.dtype == torch.uint8:
-            batch = images.numpy()
-            # All are set up first: Python that follows a copy finds the CPU's cache emptied.
-            for target, source in [each for pixels, row, flip in rows for each in _copies(pixels, batch[row], flip)]:
-                target[...] = source
-            return
-        for pixels, row, flip in rows:
-            planes = np.empty((self.channels, *pixels.shape[:2]), pixels.dtype)
-            self.write_planes(to_planes(pixels, planes, flip), images, row)
+    @functools.cached_property
+    def values(self) -> np.ndarray:
+        """What each of the 256 levels becomes."""
+        return as_array(self.from_bytes(torch.arange(256, dtype=torch.uint8, device="cpu")))
 
-    def write_planes(self, planes: np.ndarray, images: torch.Tensor, rows: int | slice) -> None:
+    def write(self, planes: np.ndarray, target: np.ndarray) -> None:
+        """Converts uint8 planes, or float32 ones in 0..1, into part of an `as_array` view."""
         if self.dtype == torch.uint8:
-            images.numpy()[rows] = planes
+            target[...] = planes
             return
         direct = self.dtype == torch.float32
-        unit = images.numpy()[rows] if direct else np.empty(planes.shape, np.float32)
+        unit = target if direct else np.empty(planes.shape, np.float32)
         np.divide(planes, _FULL_LEVEL if planes.dtype == np.uint8 else np.float32(1), out=unit, dtype=np.float32)
         if not direct:
-            images[rows] = self.from_unit(torch.from_numpy(unit))
+            target[...] = as_array(self.from_unit(torch.from_numpy(unit)))
         elif self.value_range != UNIT_RANGE:
             self.from_unit(torch.from_numpy(unit))
 
 
-def to_planes(pixels: np.ndarray, planes: np.ndarray, flip: bool = False) -> np.ndarray:
-    """Fills contiguous (3, H, W) `planes`. A single plane is a mask."""
-    for target, source in _copies(pixels, planes, flip):
-        target[...] = source
-    return planes
-
-
-def _copies(pixels: np.ndarray, planes: np.ndarray, flip: bool) -> Sequence[tuple[np.ndarray, np.ndarray]]:
-    if flip:
-        pixels = pixels[:, ::-1]
-    if len(planes) == 1:  # the brightest channel, so that a mask painted in red counts in full
-        return [(planes[0], np.maximum(np.maximum(pixels[..., 0], pixels[..., 1]), pixels[..., 2]))]
-    if pixels.shape[2] == 3 or not pixels.flags.c_contiguous:
-        return [(planes, pixels[..., :3].transpose(2, 0, 1))]
-    # Narrowing a word to its low byte is vectorised, and picking every fourth byte is not. The last pixel's words
-    # would end outside the array.
-    flat = planes.reshape(3, -1)
-    flat[:, -1] = pixels[-1, -1, :3]
-    return [(flat[:, :-1], np.ndarray((3, flat.shape[1] - 1), _WORD, pixels, 0, (1, 4)))]
+BYTES = PixelFormat(torch.uint8)

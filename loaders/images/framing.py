@@ -44,9 +44,6 @@ class Framing:
             )
         return Box(*[edge * new / old for edge, new, old in zip(box, picture * 2, first * 2)])
 
-    def output_for(self, picture: Size) -> Size:
-        return self.output
-
     def conditioning(self) -> tuple[int, int, int, int]:
         """The original height and width, then the crop's offset as SDXL defines it: in the resized, flipped picture."""
         assert self.first is not None

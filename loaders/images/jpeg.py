@@ -1,10 +1,9 @@
-"""The fast path: JPEG through libjpeg-turbo."""
+"""A JPEG's header, and its pixels through libjpeg-turbo."""
 
 from __future__ import annotations
 
-import functools
 import struct
-from typing import Callable, NamedTuple, Tuple
+from typing import NamedTuple
 
 import numpy as np
 import simplejpeg
@@ -12,8 +11,6 @@ import simplejpeg
 from loaders.errors import DamagedContent
 from loaders.images.crop import Size
 from loaders.images.orientation import EXIF_PREFIX, UPRIGHT, Orientation, exif_orientation
-
-Shape = Tuple[int, int, int]
 
 SIGNATURE = b"\xff\xd8\xff"
 _APP1, _APP2, _START_OF_SCAN = 0xE1, 0xE2, 0xDA
@@ -61,25 +58,17 @@ def read_header(data: bytes) -> Header:
     raise UnusualJpeg
 
 
-def reduced_shape(size: Size, reduction: int) -> Shape:
-    """Of RGBX pixels: four channels resize faster than three."""
-    return -(-size.height // reduction), -(-size.width // reduction), 4
-
-
-def memory_bytes(shape: Shape) -> int:
-    """With a row to spare, so that a crop can be resized without a copy."""
-    return (shape[0] + 1) * shape[1] * shape[2]
-
-
-def decoder(data: bytes, least: tuple[int, int], memory: np.ndarray) -> Callable[[], np.ndarray]:
-    """A call that decodes at the smallest scale that covers `least`, or in full for (0, 0). Faults are ValueErrors."""
-    return functools.partial(simplejpeg.decode_jpeg, data, "RGBX", False, False, *least, 1, memory)
-
-
-def decode(data: bytes, least: tuple[int, int], memory: np.ndarray) -> np.ndarray:
+def decode(data: bytes, size: Size, reduction: int) -> np.ndarray:
+    """(H, W, 4) pixels, whose fourth channel is padding: libraries resize four faster than three."""
+    height, width = -(-size.height // reduction), -(-size.width // reduction)
+    least = (height, width) if reduction > 1 else (0, 0)
+    memory = np.empty(4 * height * width, np.uint8)  # with its own, libjpeg could pass the limit on pixels
     try:
-        return decoder(data, least, memory)()
+        pixels: np.ndarray = simplejpeg.decode_jpeg(data, "RGBX", False, False, *least, 1, memory)
     except ValueError as error:
         if any(warning in str(error).lower() for warning in _LOST_PIXELS):
             raise DamagedContent(str(error)) from error
         raise UnusualJpeg from error
+    if pixels.shape != (height, width, 4):
+        raise UnusualJpeg
+    return pixels

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import struct
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -18,19 +18,22 @@ _PARAMETER_COUNTS = (1, 3, 4, 5, 7)
 _UNSTATED = (1, 1, 0, 0, 0, 0, 0)
 
 
-class MatrixTables:
-    def __init__(self, curves: list[np.ndarray], to_srgb: np.ndarray) -> None:
-        self._shares = []
-        for channel, curve in enumerate(curves):
-            lanes = np.rint(np.outer(curve, to_srgb[:, channel]) * _ONE).astype(np.int64) + _ZERO * (channel == 0)
-            self._shares.append((lanes << (0, 16, 32)).sum(axis=1).astype("<i8"))
+class MatrixTables(NamedTuple):
+    shares: np.ndarray  # (3, 256) words: each channel's level -> its share of the three lanes
+    levels: np.ndarray  # a lane's sum -> an sRGB level
+
+    @classmethod
+    def of(cls, curves: list[np.ndarray], to_srgb: np.ndarray) -> MatrixTables:
+        lanes = np.rint(np.array(curves)[..., None] * to_srgb.T[:, None] * _ONE).astype(np.int64)
+        lanes[0] += _ZERO
+        return cls((lanes << (0, 16, 32)).sum(axis=2).astype("<i8"), _srgb_levels())
 
     def apply(self, pixels: np.ndarray) -> np.ndarray:
         """(H, W, 3 or 4) -> (H, W, 4), where the fourth channel is padding."""
-        light = self._shares[0].take(pixels[..., 0], mode="clip")
-        light += self._shares[1].take(pixels[..., 1], mode="clip")
-        light += self._shares[2].take(pixels[..., 2], mode="clip")
-        return _srgb_levels().take(light.view("<u2"), mode="clip").reshape(*pixels.shape[:2], 4)
+        light = self.shares[0].take(pixels[..., 0], mode="clip")
+        light += self.shares[1].take(pixels[..., 1], mode="clip")
+        light += self.shares[2].take(pixels[..., 2], mode="clip")
+        return self.levels.take(light.view("<u2"), mode="clip").reshape(*pixels.shape[:2], 4)
 
 
 def matrix_tables(profile: bytes, source: Any, srgb: Any) -> MatrixTables | None:
@@ -45,7 +48,7 @@ def matrix_tables(profile: bytes, source: Any, srgb: Any) -> MatrixTables | None
     except (struct.error, LookupError, TypeError, ValueError, ArithmeticError):
         return None
     fits_the_lanes = to_srgb.clip(0).sum(axis=1).max() < 2.4 and to_srgb.clip(None, 0).sum(axis=1).min() > -1.4
-    return MatrixTables(curves, to_srgb) if fits_the_lanes else None
+    return MatrixTables.of(curves, to_srgb) if fits_the_lanes else None
 
 
 def _colorants(profile: Any) -> np.ndarray:

@@ -36,6 +36,11 @@ class Orientation(NamedTuple):
             left = stored.width - left - width
         return Box(top, left, height, width)
 
+    def flipped(self) -> Orientation:
+        """What also mirrors the upright picture, left to right."""
+        rows, columns, transpose = self
+        return Orientation(rows != transpose, columns == transpose, transpose)
+
     def upright(self, pixels: np.ndarray) -> np.ndarray:
         view = pixels[:: -1 if self.reverse_rows else 1, :: -1 if self.reverse_columns else 1]
         return view.swapaxes(0, 1) if self.transpose else view

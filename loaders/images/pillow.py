@@ -1,4 +1,4 @@
-"""Every format but plain JPEG, through Pillow."""
+"""Pictures through Pillow: every format and oddity that nothing faster takes."""
 
 from __future__ import annotations
 
@@ -40,11 +40,17 @@ def decode(data: bytes, decoding: Decoding) -> tuple[np.ndarray, Orientation, st
         _load_whole(image, stream)
         if image.format == "PNG":
             _scale_colour_key(image, data)
-            if orientation == UPRIGHT:
-                orientation = png_end_orientation(data[-PNG_END_BYTES:])
-        stored_mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode.partition(";")[0] in _GREY else "RGB"
-        conversion = conversion_for(image.info.get("icc_profile"), stored_mode) if decoding.srgb else UNCHANGED
+            orientation = _png_orientation(orientation, data)
+        conversion = _conversion(image, decoding)
         return rgb_pixels(image, decoding.background, conversion), orientation, conversion.fault
+
+
+def inspect_png(data: bytes, decoding: Decoding) -> tuple[Size, Orientation, Conversion]:
+    """What `decode` learns from the chunks before the pixels. It fails on them just as `decode` does."""
+    with _opened(io.BytesIO(data)) as image:
+        size = Size(image.height, image.width)
+        decoding.check_size(size)
+        return size, _png_orientation(_orientation(image), data), _conversion(image, decoding)
 
 
 def read_header(data: bytes) -> tuple[Size, Orientation]:
@@ -102,6 +108,15 @@ def _load_whole(image: Any, stream: _Stream) -> None:
             raise DamagedContent("image file is truncated")
         if image.format == "PNG":
             open_image(io.BytesIO(stream.getvalue())).verify()
+
+
+def _conversion(image: Image.Image, decoding: Decoding) -> Conversion:
+    stored_mode = "CMYK" if image.mode == "CMYK" else "L" if image.mode.partition(";")[0] in _GREY else "RGB"
+    return conversion_for(image.info.get("icc_profile"), stored_mode) if decoding.srgb else UNCHANGED
+
+
+def _png_orientation(from_header: Orientation, data: bytes) -> Orientation:
+    return png_end_orientation(data[-PNG_END_BYTES:]) if from_header == UPRIGHT else from_header
 
 
 def _orientation(image: Image.Image) -> Orientation:

@@ -1,0 +1,131 @@
+"""This checkout beside release 3695c95, which has no native kernel. Exits with 1 if a target is missed.
+
+python -m benchmarks.release --coco DIR --photos DIR --web DIR --png DIR
+
+The release's code is taken from this checkout's git history.
+"""
+
+from __future__ import annotations
+
+import functools
+import json
+import statistics
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+from typing import Any, Callable, NamedTuple
+
+from PIL import Image
+
+from benchmarks.harness import TURN_SECONDS, Build, interleaved, peak_memory, ratios, spread, start_run, verdict
+
+RELEASE = "3695c95"
+CHECKOUT = Path(__file__).resolve().parent.parent
+_DISTINCT_PHOTOS = 80
+_CONVERTED_FILES = 800
+
+
+def as_it_is(folder: Path, scratch: Path) -> Path:
+    return folder
+
+
+def as_tars(folder: Path, scratch: Path, per_shard: int = 500) -> Path:
+    photos = sorted(folder.glob("*.jpg"))
+    for start in range(0, len(photos), per_shard):
+        with tarfile.open(scratch / f"{start // per_shard:05d}.tar", "w") as archive:
+            for photo in photos[start : start + per_shard]:
+                for path in (photo, photo.with_suffix(".txt")):
+                    archive.add(path, path.name)
+    return scratch
+
+
+def as_pairs(folder: Path, scratch: Path) -> Path:
+    """Each photo with the next one of its size."""
+    by_size: dict[tuple[int, int], list[Path]] = {}
+    for photo in sorted(folder.resolve().glob("*.jpg")):
+        with Image.open(photo) as image:
+            by_size.setdefault(image.size, []).append(photo)
+    records = [
+        {"target": str(target), "source": str(source), "caption": target.with_suffix(".txt").read_text().splitlines()}
+        for photos in by_size.values()
+        for target, source in zip(photos[::2], photos[1::2])
+    ]
+    (scratch / "pairs.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
+    return scratch / "pairs.jsonl"
+
+
+def saved_as(suffix: str, folder: Path, scratch: Path, **options: Any) -> Path:
+    for number, photo in enumerate(sorted(folder.glob("*.jpg"))[:_CONVERTED_FILES]):
+        copy = scratch / f"{number}{suffix}"
+        if number < _DISTINCT_PHOTOS:
+            with Image.open(photo) as image:
+                image.save(copy, quality=90, **options)
+        else:
+            copy.write_bytes((scratch / f"{number % _DISTINCT_PHOTOS}{suffix}").read_bytes())
+        copy.with_suffix(".txt").write_bytes(photo.with_suffix(".txt").read_bytes())
+    return scratch
+
+
+class Work(NamedTuple):
+    folder: str
+    size: int
+    target: float
+    kind: str = "plain"  # see benchmarks.workloads
+    prepare: Callable[[Path, Path], Path] = as_it_is
+
+
+WORK = {
+    "coco": Work("coco", 256, 2),
+    "web": Work("web", 256, 2),
+    "photos": Work("photos", 512, 2),
+    "png": Work("png", 512, 3),
+    "random-crops": Work("coco", 256, 2, "random crops"),
+    "buckets": Work("photos", 512, 2, "buckets"),
+    "pairs": Work("coco", 256, 2, "pairs", as_pairs),
+    "tars": Work("coco", 256, 2, prepare=as_tars),
+    "float32": Work("coco", 256, 2, "float32"),
+    "processes": Work("coco", 256, 2, "processes"),
+    "get_data": Work("coco", 256, 2, "get_data"),
+    "progressive": Work("coco", 256, 1, prepare=functools.partial(saved_as, ".jpg", progressive=True)),
+    "webp": Work("coco", 256, 1, prepare=functools.partial(saved_as, ".webp")),
+}
+
+
+def unpack_release(folder: Path) -> Path:
+    archive = subprocess.run(["git", "archive", RELEASE, "loaders"], cwd=CHECKOUT, check=True, stdout=subprocess.PIPE)
+    subprocess.run(["tar", "x"], cwd=folder, check=True, input=archive.stdout)
+    return folder
+
+
+def compare(name: str, work: Work, source: Path, release: Path, rounds: int) -> bool:
+    builders = {
+        label: Build("benchmarks.workloads:loader", code, work.kind, source, work.size)
+        for label, code in (("release", release), ("now", CHECKOUT))
+    }
+    turns = interleaved(builders, rounds, TURN_SECONDS)
+    gains = ratios(turns["now"], turns["release"])
+    before, now = (statistics.median(turn.rate for turn in turns[label]) for label in builders)
+    memory_before, memory_now = (peak_memory(builder)[0] for builder in builders.values())
+    print(f"\n{name}: {before:,.0f} -> {now:,.0f} samples/s, {memory_before:,.0f} -> {memory_now:,.0f} MB")
+    fast = verdict(f"over the release, {spread(gains, 2)}", statistics.median(gains), work.target)
+    return verdict("memory over the release", memory_now / memory_before, 1, at_most=True) and fast
+
+
+def main() -> int:
+    web = {"type": Path, "required": True, "help": "pairs of .jpg and .txt, 256 px on the short side"}
+    png = {"type": Path, "required": True, "help": "pairs of .png and .txt, about 1000x1000"}
+    args, results = start_run(__doc__, tuple(WORK), rounds=9, web=web, png=png), []
+    with tempfile.TemporaryDirectory() as code:
+        release = unpack_release(Path(code))
+        for name in args.only:
+            with tempfile.TemporaryDirectory() as scratch:
+                work = WORK[name]
+                source = work.prepare(getattr(args, work.folder), Path(scratch))
+                results.append(compare(name, work, source, release, args.rounds))
+    return 0 if all(results) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

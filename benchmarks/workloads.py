@@ -1,0 +1,30 @@
+"""The loaders of benchmarks.release. They use public names only, so that any version of the code can build them."""
+
+from __future__ import annotations
+
+import importlib
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.harness import BATCH_SIZE, TEXT_LEN, WORKERS
+
+
+def loader(code: Path, kind: str, source: Any, size: int) -> Any:
+    """`code` is the folder to import the package from."""
+    sys.path.insert(0, str(code))
+    loaders = importlib.import_module("loaders")
+    if code not in Path(loaders.__file__).parents:
+        raise SystemExit(f"loaders came from {loaders.__file__}, not from {code}")
+    if kind == "get_data":
+        return importlib.import_module("benchmarks.dalle").dalle_loader(size, input_folder=source, byteio=True)
+    if kind == "pairs":
+        source = loaders.Source(source, images={"image": "target", "source": "source"})
+    changes = {
+        "random crops": {"crop": loaders.Crop(scale=(0.08, 1), ratio=(3 / 4, 4 / 3), flip=0.5)},
+        "buckets": {"buckets": True, "crop": loaders.Crop(jitter=20, flip=0.5)},
+        "float32": {"dtype": "float32", "value_range": (-1, 1)},
+        "processes": {"processes": True},
+    }
+    settings = {"image_size": size, "dtype": "uint8", "tokenizer": "simple", "text_len": TEXT_LEN, "workers": WORKERS}
+    return loaders.Loader(source, BATCH_SIZE, **{**settings, **changes.get(kind, {})})

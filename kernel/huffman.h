@@ -1,0 +1,185 @@
+// Decodes a JPEG's scan into blocks of coefficients. This is most of the time that a JPEG takes.
+//
+// Each look-up has to wait for the one before, so the aim is few of them, and little else in between. One look-up
+// gives up to two coefficients, and one branch covers the end of a block and every special case.
+
+#ifndef HUFFMAN_H
+#define HUFFMAN_H
+
+#include <string.h>
+
+#include "jpeg.h"
+
+#define AC_BITS 11  // Larger tables fall out of the L1 cache, and take long to build.
+#define DC_BITS 8
+
+// Added to a step's `last`, these send it out of the loop over a block.
+enum { LONG_CODE = 64, ENDS_BLOCK = 128 };
+
+// What the next few bits mean: one or two symbols, with their values.
+typedef struct {
+    unsigned bits;         // They may exceed the index, since the last value needs only its sign there.
+    unsigned first, last;  // The values lie this many places on in the zigzag order. A lone value is both.
+    int first_value;
+    unsigned last_offset;  // The last value is this plus all of the step's bits, read as a 16-bit number.
+} Step;
+
+// Each field has its own array, so that the two which the next look-up waits for stay in the cache.
+typedef struct {
+    uint8_t bits[1 << AC_BITS], last[1 << AC_BITS], first[1 << AC_BITS];
+    int8_t first_value[1 << AC_BITS];
+    uint16_t last_offset[1 << AC_BITS];
+    uint8_t first_bits[1 << AC_BITS];
+} Steps;
+
+// For the codes that are too long for a table.
+typedef struct {
+    uint16_t limits[16];  // Sixteen bits that are below limits[n] start with a code of n + 1 bits or fewer.
+    int offsets[16];      // A code of n + 1 bits plus offsets[n] is its symbol's index.
+    uint8_t counts[16], symbols[256];  // These are copied from the file, so that the next file can be compared.
+} Code;
+
+typedef struct {
+    Steps ac_steps, dc_steps;
+    Code dc, ac;
+} Tables;
+
+typedef struct {
+    // The stream is the scan without its stuffed zeros. Each marker in it is a run of ones, and more follow its end. No
+    // code is all ones, so decoding always stops there, and needs no other check of its position.
+    const uint8_t *stream;
+    uint64_t position, end;  // These count bits.
+    int restart_interval, mcus_to_restart;
+    int mcu_blocks;
+    struct {
+        const Tables *tables;
+        int *prediction;
+    } blocks[MAX_MCU_BLOCKS];
+    int predictions[3];  // A DC coefficient is coded as its difference from the component's last one.
+    Tables tables[3];
+} Scan;
+
+// Where each coefficient of the zigzag order lies in a block. Blocks are held transposed, which saves the inverse DCT
+// one transpose. Places beyond the block's end lead to the DC coefficient, which is stored last.
+extern const uint8_t ZIGZAG[256];
+
+// NULL unless the markers in the scan are as the frame says.
+Scan *open_scan(Workspace *workspace, const Frame *frame);
+// False unless the scan's next marker follows at once.
+bool pass_marker(Scan *scan);
+// A step of one symbol for a code that its table lacks. It has no bits if the code is invalid.
+Step long_step(const Code *code, bool is_dc, uint64_t word);
+
+typedef struct {
+    uint64_t word;   // The next bits are at its top, and there are always enough of them for a look-up.
+    uint64_t count;  // So many of them lie before `next`.
+    const uint8_t *next;
+} Bits;
+
+// Raises the count to 56 or more. Compilers make one load of the eight bytes.
+ALWAYS_INLINE void refill(Bits *bits) {
+    const uint8_t *at = bits->next;
+    uint64_t word = (uint64_t)at[0] << 56 | (uint64_t)at[1] << 48 | (uint64_t)at[2] << 40 | (uint64_t)at[3] << 32 |
+                    (uint64_t)at[4] << 24 | (uint64_t)at[5] << 16 | (uint64_t)at[6] << 8 | at[7];
+    bits->word |= word >> (bits->count & 63);
+    bits->next += (bits->count ^ 63) >> 3;
+    bits->count |= 56;
+}
+
+ALWAYS_INLINE void drop(Bits *bits, uint64_t count) {
+    bits->word <<= count & 63;
+    bits->count -= count;
+}
+
+ALWAYS_INLINE Bits bits_at(const Scan *scan, uint64_t position) {
+    Bits bits = {0, 0, scan->stream + (position >> 3)};
+    refill(&bits);
+    drop(&bits, position & 7);
+    return bits;
+}
+
+ALWAYS_INLINE uint64_t position_of(const Scan *scan, Bits bits) {
+    return 8 * (uint64_t)(bits.next - scan->stream) - bits.count;
+}
+
+ALWAYS_INLINE Step step_at(const Steps *steps, size_t index) {
+    return (Step){steps->bits[index], steps->first[index], steps->last[index], steps->first_value[index],
+                  steps->last_offset[index]};
+}
+
+// Consumes the step's bits, and returns its last value.
+ALWAYS_INLINE int16_t consume(Bits *bits, Step step) {
+    int16_t value = (int16_t)((bits->word >> ((0 - step.bits) & 63)) + step.last_offset);
+    drop(bits, step.bits);
+    return value;
+}
+
+ALWAYS_INLINE size_t take_step(Bits *bits, Step step, size_t place, bool keep, int16_t *block) {
+    int16_t last_value = consume(bits, step);
+    if (keep) block[ZIGZAG[place + step.first]] = (int16_t)step.first_value;
+    if (keep) block[ZIGZAG[place + step.last]] = last_value;
+    return place + step.last;
+}
+
+ALWAYS_INLINE bool read_ac(const Scan *scan, Bits *bits, const Tables *tables, bool keep, int16_t *block) {
+    const Steps *steps = &tables->ac_steps;
+    for (size_t place = 0;;) {  // This is the place of the last coefficient that was read.
+        size_t index;
+        do {
+            index = bits->word >> (64 - AC_BITS);
+            if ((place = take_step(bits, step_at(steps, index), place, keep, block)) >= BLOCK - 1) break;
+            // A step from a table has 20 bits at most, so one refill serves two. The look-up does not wait for it.
+            index = bits->word >> (64 - AC_BITS);
+            refill(bits);
+        } while ((place = take_step(bits, step_at(steps, index), place, keep, block)) < BLOCK - 1);
+        if (!RARELY(place & BLOCK)) return true;
+
+        Step step = step_at(steps, index);
+        place -= step.last;
+        if (step.bits) {
+            // The first symbol may have filled the block, and then the second was not one. Any other overrun is a fault.
+            *bits = bits_at(scan, position_of(scan, *bits) - step.bits + steps->first_bits[index]);
+            return place + step.first == BLOCK - 1;
+        }
+        refill(bits);
+        place = take_step(bits, long_step(&tables->ac, false, bits->word), place, keep, block);
+        if (place >= BLOCK - 1) return !(place & BLOCK);
+        refill(bits);
+    }
+}
+
+ALWAYS_INLINE bool read_block(const Scan *scan, Bits *bits, const Tables *tables, int *prediction, bool keep,
+                              int16_t *block) {
+    Step step = step_at(&tables->dc_steps, bits->word >> (64 - DC_BITS));
+    refill(bits);
+    int level = *prediction + consume(bits, step);
+    if (RARELY(!step.bits)) {
+        step = long_step(&tables->dc, true, bits->word);
+        if (!step.bits) return false;
+        level = *prediction + consume(bits, step);
+        refill(bits);
+    }
+    *prediction = level;
+    if (RARELY(level < -2048 || level > 2047 || !read_ac(scan, bits, tables, keep, block))) return false;
+    if (keep) block[0] = (int16_t)level;
+    return true;
+}
+
+ALWAYS_INLINE bool read_or_skip_mcus(Scan *scan, int count, bool keep, int16_t *blocks) {
+    Bits bits = bits_at(scan, scan->position);
+    for (; count > 0; count--) {
+        if (RARELY(scan->restart_interval && scan->mcus_to_restart-- == 0)) {
+            scan->position = position_of(scan, bits);
+            if (!pass_marker(scan)) return false;
+            bits = bits_at(scan, scan->position);
+        }
+        for (int n = 0; n < scan->mcu_blocks; n++) {
+            if (!read_block(scan, &bits, scan->blocks[n].tables, scan->blocks[n].prediction, keep, blocks)) return false;
+            if (keep) blocks += BLOCK;
+        }
+    }
+    scan->position = position_of(scan, bits);
+    return true;
+}
+
+#endif

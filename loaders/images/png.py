@@ -1,0 +1,94 @@
+"""Unpacks a plain 8-bit PNG for the kernel. Anything irregular is left to Pillow, which judges it."""
+
+from __future__ import annotations
+
+import struct
+from typing import Iterator, NamedTuple
+
+from isal import igzip_lib, isal_zlib
+
+from loaders.images.crop import Size
+
+SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_PALETTE = 3
+_PIXEL_BYTES = {0: 1, 2: 3, _PALETTE: 1, 4: 2, 6: 4}  # by colour type
+_ANIMATION = (b"acTL", b"fcTL", b"fdAT")
+_TEXT = (b"tEXt", b"zTXt", b"iTXt")
+# Pillow keeps texts among its own notes on a file, so one with such a name changes how it decodes.
+_PILLOWS_NOTES = (b"transparency", b"icc_profile", b"interlace", b"bbox", b"default_image")
+_AFTER_PIXELS = (b"tEXt", b"tIME", b"eXIf", b"IEND")  # no content of these makes Pillow fail
+_MOST_TEXT_BYTES = 1 << 20
+
+
+class UnusualPng(Exception):
+    """Not for the kernel, but Pillow may read it."""
+
+
+class PngRows(NamedTuple):
+    rows: bytes  # inflated, but each still has its filter
+    size: Size
+    colour_type: int
+    palette: bytes  # red, green, blue and alpha
+    background: tuple[int, int, int]
+
+
+def read_rows(data: bytes, size: Size, background: tuple[int, int, int]) -> PngRows:
+    """Pillow must have accepted the chunks before the pixels, and found this `size` in them."""
+    compressed: list[memoryview] = []
+    others: dict[bytes, memoryview] = {}
+    text_bytes, previous = 0, b""
+    for name, body in _chunks(data):
+        if name == b"IDAT" and (not compressed or previous == name):
+            compressed.append(body)
+        elif name in _TEXT and (name == b"tEXt" or not compressed):
+            text_bytes += len(body)
+            _require(bytes(body[:16]).partition(b"\0")[0] not in _PILLOWS_NOTES and text_bytes < _MOST_TEXT_BYTES)
+        else:
+            _require(name in _AFTER_PIXELS if compressed else name not in _ANIMATION and name not in others)
+            others[name] = body
+        _require(previous != b"" or name == b"IHDR")
+        previous = name
+    header = bytes(others[b"IHDR"])
+    _require(len(header) == 13 and header[8] == 8 and header[9] in _PIXEL_BYTES and header[10:] == b"\0\0\0")
+    colour_type, alphas = header[9], bytes(others.get(b"tRNS", b""))
+    _require(colour_type == _PALETTE or b"tRNS" not in others)
+    palette = _with_alpha(bytes(others.get(b"PLTE", b"")), alphas) if colour_type == _PALETTE else b""
+    rows = _inflate(b"".join(compressed), size.height * (1 + size.width * _PIXEL_BYTES[colour_type]))
+    return PngRows(rows, size, colour_type, palette, background)
+
+
+def _require(condition: bool) -> None:
+    if not condition:
+        raise UnusualPng
+
+
+def _chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
+    """Each one's name and body, up to the last."""
+    view, at, name = memoryview(data), len(SIGNATURE), b""
+    while name != b"IEND":
+        _require(at + 12 <= len(data))
+        length, name = struct.unpack_from(">I4s", data, at)
+        end = at + 8 + length
+        _require(isal_zlib.crc32(view[at + 4 : end]).to_bytes(4, "big") == data[end : end + 4])
+        yield name, view[at + 8 : end]
+        at = end + 4
+
+
+def _with_alpha(colours: bytes, alphas: bytes) -> bytes:
+    count, rest = divmod(len(colours), 3)
+    _require(not rest and len(alphas) <= count <= 256)
+    palette = bytearray(4 * count)
+    for channel, levels in enumerate((colours[0::3], colours[1::3], colours[2::3], alphas.ljust(count, b"\xff"))):
+        palette[channel::4] = levels
+    return bytes(palette)
+
+
+def _inflate(compressed: bytes, length: int) -> bytes:
+    # This decompressor allocates once, and the limit keeps a small file from filling the memory.
+    inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
+    try:
+        rows = inflater.decompress(compressed, length + 1)
+    except igzip_lib.IsalError as error:
+        raise UnusualPng from error
+    _require(len(rows) == length and inflater.eof and not inflater.unused_data)
+    return rows
