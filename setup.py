@@ -66,7 +66,6 @@ setup(
     install_requires=[
         "braceexpand",
         "ftfy>=6.1",
-        "isal>=1.5",
         "lazy_loader>=0.4",
         "numpy>=1.19.5",
         "pillow>=9.1",
@@ -78,6 +77,7 @@ setup(
         "torch>=2.0.1",
         "tqdm>=4.60",
         "xxhash>=3",
+        "zlib-ng>=0.4",
     ],
     extras_require=EXTRAS,
     entry_points={"console_scripts": ["loaders = loaders.cli.entry:run"]},

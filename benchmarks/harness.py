@@ -32,7 +32,7 @@ _LIBRARIES = (
     "torch",
     "torchvision",
     "pillow",
-    "isal",
+    "zlib-ng",
     "simplejpeg",
     "spdl",
     "nvidia-dali-cuda130",

@@ -101,7 +101,7 @@ def check_memory_is_flat(folder: Path) -> bool:
 
 
 def main() -> int:
-    args = start_run(__doc__, (*WORK, "memory", "quality"), 7, plot={"type": Path, "help": "a .png or .svg to write"})
+    args = start_run(__doc__, (*WORK, "memory"), 7, plot={"type": Path, "help": "a .png or .svg to write"})
     rates, results = {}, []
     with tempfile.TemporaryDirectory() as scratch:
         for name in filter(args.only.__contains__, WORK):
@@ -111,8 +111,6 @@ def main() -> int:
             shutil.rmtree(Path(scratch, name))
     if "memory" in args.only:
         results.append(check_memory_is_flat(args.coco))
-    if "quality" in args.only:
-        results.append(Build("benchmarks.quality:check_quality", args.coco, args.photos)())
     if args.plot and rates:
         Build("benchmarks.plot:plot_rates", rates, args.plot)()
     return 0 if all(results) else 1

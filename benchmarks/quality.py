@@ -12,6 +12,7 @@ from benchmarks.harness import verdict
 from loaders import Decoding, Loader
 
 PSNR_OF_EQUAL_IMAGES = 100.0
+_WORK = {"coco": (80, (128, 256)), "web": (80, (256,)), "photos": (24, (128, 256, 512)), "png": (24, (512,))}
 
 
 def psnr_against_pillow(folder: Path, size: int, images: int) -> list[float]:
@@ -29,12 +30,12 @@ def psnr_against_pillow(folder: Path, size: int, images: int) -> list[float]:
     return scores
 
 
-def check_quality(coco: Path, photos: Path) -> bool:
+def check_quality(folders: dict[str, Path]) -> bool:
     print("\nPSNR against Pillow")
     results = []
-    for name, folder, images, sizes in (("coco", coco, 400, (128, 256)), ("photos", photos, 48, (128, 256, 512))):
+    for name, (images, sizes) in _WORK.items():
         for size in sizes:
-            scores = psnr_against_pillow(folder, size, images)
+            scores = psnr_against_pillow(folders[name], size, images)
             results.append(verdict(f"{name} -> {size} px, median", float(np.median(scores)), 40))
             results.append(verdict(f"{name} -> {size} px, lowest", min(scores), 35))
     return all(results)

@@ -116,14 +116,16 @@ def compare(name: str, work: Work, source: Path, release: Path, rounds: int) -> 
 def main() -> int:
     web = {"type": Path, "required": True, "help": "pairs of .jpg and .txt, 256 px on the short side"}
     png = {"type": Path, "required": True, "help": "pairs of .png and .txt, about 1000x1000"}
-    args, results = start_run(__doc__, tuple(WORK), rounds=9, web=web, png=png), []
+    args, results = start_run(__doc__, (*WORK, "quality"), rounds=7, web=web, png=png), []
     with tempfile.TemporaryDirectory() as code:
         release = unpack_release(Path(code))
-        for name in args.only:
+        for name in filter(args.only.__contains__, WORK):
             with tempfile.TemporaryDirectory() as scratch:
                 work = WORK[name]
                 source = work.prepare(getattr(args, work.folder), Path(scratch))
                 results.append(compare(name, work, source, release, args.rounds))
+    if "quality" in args.only:
+        results.append(Build("benchmarks.quality:check_quality", vars(args))())
     return 0 if all(results) else 1
 
 

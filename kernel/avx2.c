@@ -164,6 +164,10 @@ AVX2 static void transpose(const uint8_t *from, size_t from_stride, int rows, in
     }
 }
 
+AVX2 static void enlarge(const uint8_t *nearest, const uint8_t *next, int count, bool widen, uint16_t *sums, uint8_t *to) {
+    enlarge_row(nearest, next, count, widen, sums, to);
+}
+
 AVX2 static void unfilter(uint8_t *columns, int count, int pixel_size, const uint8_t *filters) {
     unfilter_columns(columns, count, pixel_size, filters);
 }
@@ -178,12 +182,7 @@ HELPER void convert_words(Vector luma, Vector cb, Vector cr, Vector *rgb) {
 }
 
 AVX2 static void ycc_to_rgb(const uint8_t *const *ycc, uint8_t *const *rgb, int count) {
-    if (count < STRIP) {
-        PLAIN_ROUTINES.ycc_to_rgb(ycc, rgb, count);
-        return;
-    }
-    for (int next = 0; next < count; next += STRIP) {
-        int x = smaller(next, count - STRIP);
+    for (int x = 0; x < count; x += STRIP) {
         Vector zero = _mm256_setzero_si256(), y = load(ycc[0] + x), u = load(ycc[1] + x), v = load(ycc[2] + x);
         Vector low[3], high[3];
         convert_words(_mm256_unpacklo_epi8(zero, y), _mm256_unpacklo_epi8(zero, u), _mm256_unpacklo_epi8(zero, v), low);
@@ -192,7 +191,7 @@ AVX2 static void ycc_to_rgb(const uint8_t *const *ycc, uint8_t *const *rgb, int 
     }
 }
 
-static const Routines AVX2_ROUTINES = {"avx2", read_mcus, skip_mcus, inverse_dct, blend_rows, transpose, unfilter, ycc_to_rgb};
+static const Routines AVX2_ROUTINES = {"avx2", read_mcus, skip_mcus, inverse_dct, blend_rows, transpose, unfilter, enlarge, ycc_to_rgb};
 
 const Routines *fastest_routines(void) {
     // Every processor that has both of these has BMI1 and MOVBE too.

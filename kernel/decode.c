@@ -1,4 +1,4 @@
-// The first stage: any source -> planes that cover its box.
+// The first stage: any source -> pixels that cover its box.
 
 #include <math.h>
 
@@ -19,7 +19,7 @@ bool box_fits(Box box, int height, int width) {
 Extent pixels_under(double start, double length, int size) {
     int first = larger(0, smaller((int)floor(start + ROUNDING_ERROR), size - 1));
     int end = smaller((int)ceil(start + length - ROUNDING_ERROR), size);
-    return (Extent){first, larger(1, end - first), false};
+    return (Extent){first, larger(1, end - first)};
 }
 
 static bool view_pixels(const Job *job, Decoded *decoded) {
@@ -29,12 +29,12 @@ static bool view_pixels(const Job *job, Decoded *decoded) {
     Extent columns = pixels_under(job->box.left, job->box.width, pixels->width);
     size_t stride = (size_t)pixels->width * pixels->step;
     const uint8_t *corner = pixels->data + rows.first * stride + columns.first * pixels->step;
-    decoded->planes[0] = (Plane){corner, stride, 3, pixels->step, rows, columns};
+    *decoded = (Decoded){{{corner}, 3, pixels->step, stride}, rows, columns, job->profile};
     return true;
 }
 
 bool decode_picture(Workspace *workspace, const Job *job, Decoded *decoded) {
-    *decoded = (Decoded){.plane_count = 1, .profile = job->profile};
+    *decoded = (Decoded){.profile = job->profile};
     switch (job->kind) {
     case JPEG:
         return decode_jpeg(workspace, job, decoded);

@@ -66,34 +66,24 @@ typedef struct {
     Target target;
 } Job;
 
-// How a plane's samples lie along one axis of the picture.
+// Whole pixels, or MCUs, along one axis.
 typedef struct {
-    int first, count;  // These are the samples that the plane holds. They cover the box and what a filter reads.
-    bool halved;       // One sample spans two pixels, as a JPEG's colour often does.
+    int first, count;
 } Extent;
 
-// One channel, or three that are interleaved.
-typedef struct {
-    const uint8_t *data;
-    size_t stride;
-    int channels, step;
-    Extent rows, columns;
-} Plane;
-
-// A decoded crop, which `decode_picture` hands to `resize_picture`.
-typedef struct {
-    Plane planes[3];
-    int plane_count;
-    bool is_ycc;
-    Profile profile;  // This is what is still to be applied.
-} Decoded;
-
-// Upright planes of the target's size, which `resize_picture` hands to `write_picture`.
+// Grey, or red, green and blue. With a `step` of 1 each has its own plane, and otherwise all lie in the first.
 typedef struct {
     const uint8_t *planes[3];
-    size_t strides[3];
-    int channels;
-} Resized;
+    int channels, step;
+    size_t stride;
+} Pixels;
+
+// A part of the stored picture that covers the job's box.
+typedef struct {
+    Pixels pixels;
+    Extent rows, columns;
+    Profile profile;  // This is what is still to be applied.
+} Decoded;
 
 typedef struct {
     void *allocation;
@@ -115,8 +105,9 @@ void release_workspace(Workspace *workspace);
 
 // Each is false if it declines the job, as it also does when there is no memory for it.
 bool decode_picture(Workspace *workspace, const Job *job, Decoded *decoded);
-bool resize_picture(Workspace *workspace, const Job *job, const Decoded *decoded, Resized *resized);
-bool write_picture(Workspace *workspace, const Job *job, const Decoded *decoded, const Resized *resized);
+// The result is upright, has the target's size, and has a plane for each channel.
+bool resize_picture(Workspace *workspace, const Job *job, const Decoded *decoded, Pixels *resized);
+bool write_picture(Workspace *workspace, const Job *job, Profile profile, const Pixels *resized);
 
 bool decode_jpeg(Workspace *workspace, const Job *job, Decoded *decoded);
 bool decode_png(Workspace *workspace, const Job *job, Decoded *decoded);

@@ -105,12 +105,12 @@ static void run_tasks(const Routines *routines, Task *tasks, Py_ssize_t count, d
     lap(&clock);
     for (Task *task = tasks; task < tasks + count; task++) {
         Decoded decoded;
-        Resized resized;
+        Pixels resized;
         task->taken = decode_picture(&workspace, &task->job, &decoded);
         seconds[DECODING] += lap(&clock);
         if (task->taken) task->taken = resize_picture(&workspace, &task->job, &decoded, &resized);
         seconds[RESIZING] += lap(&clock);
-        if (task->taken) task->taken = write_picture(&workspace, &task->job, &decoded, &resized);
+        if (task->taken) task->taken = write_picture(&workspace, &task->job, decoded.profile, &resized);
         seconds[WRITING] += lap(&clock);
     }
     release_workspace(&workspace);

@@ -118,6 +118,10 @@ static void transpose(const uint8_t *from, size_t from_stride, int rows, int col
     }
 }
 
+static void enlarge(const uint8_t *nearest, const uint8_t *next, int count, bool widen, uint16_t *sums, uint8_t *to) {
+    enlarge_row(nearest, next, count, widen, sums, to);
+}
+
 static void unfilter(uint8_t *columns, int count, int pixel_size, const uint8_t *filters) {
     unfilter_columns(columns, count, pixel_size, filters);
 }
@@ -137,4 +141,4 @@ static void ycc_to_rgb(const uint8_t *const *ycc, uint8_t *const *rgb, int count
     convert(ycc[0], ycc[1], ycc[2], rgb[0], rgb[1], rgb[2], count);
 }
 
-const Routines PLAIN_ROUTINES = {"portable", read_mcus, skip_mcus, inverse_dct, blend_rows, transpose, unfilter, ycc_to_rgb};
+const Routines PLAIN_ROUTINES = {"portable", read_mcus, skip_mcus, inverse_dct, blend_rows, transpose, unfilter, enlarge, ycc_to_rgb};

@@ -105,7 +105,7 @@ bool decode_png(Workspace *workspace, const Job *job, Decoded *decoded) {
             if (!finish_row(job, from, columns.count, step, pixels + (y - rows.first) * stride)) return false;
         }
     }
-    decoded->planes[0] = (Plane){pixels, stride, step == 1 ? 1 : 3, step, rows, columns};
+    *decoded = (Decoded){{{pixels}, step == 1 ? 1 : 3, step, stride}, rows, columns, job->profile};
     if (step > 1) decoded->profile = (Profile){NULL, NULL};
     return true;
 }

@@ -48,6 +48,9 @@ typedef struct Routines {
     void (*transpose)(const uint8_t *from, size_t from_stride, int rows, int columns, uint8_t *to, size_t to_stride);
     // See `unfilter_columns` below.
     void (*unfilter)(uint8_t *columns, int count, int pixel_size, const uint8_t *filters);
+    // See `enlarge_row` below.
+    void (*enlarge)(const uint8_t *nearest, const uint8_t *next, int count, bool widen, uint16_t *sums, uint8_t *to);
+    // The count is a multiple of STRIP.
     void (*ycc_to_rgb)(const uint8_t *const *ycc, uint8_t *const *rgb, int count);
 } Routines;
 
@@ -57,7 +60,22 @@ const Routines *fastest_routines(void);
 
 ALWAYS_INLINE uint8_t clamp_level(int16_t level) { return (uint8_t)(level < 0 ? 0 : level > 255 ? 255 : level); }
 
-// Compilers vectorise the unfiltering well, so both sets of routines are made from the source below.
+// Compilers vectorise the loops below well, so both sets of routines are made from the same source.
+
+// Interpolates halved colour as libjpeg does: 3/4 of the nearest sample and 1/4 of the next, down and then across. It
+// works in whole vectors, and `sums` has room for two more.
+ALWAYS_INLINE void enlarge_row(const uint8_t *restrict nearest, const uint8_t *restrict next, int count, bool widen,
+                               uint16_t *restrict sums, uint8_t *restrict to) {
+    size_t padded = round_up((size_t)count, STRIP / 2);
+    for (size_t x = 0; x < padded; x++) sums[1 + x] = (uint16_t)(3 * nearest[x] + next[x]);
+    sums[0] = sums[1];
+    sums[1 + count] = sums[count];
+    for (size_t x = 0; !widen && x < padded; x++) to[x] = (uint8_t)((uint16_t)(sums[1 + x] + 2) >> 2);
+    for (size_t x = 0; widen && x < padded; x++) {
+        to[2 * x] = (uint8_t)((uint16_t)(3 * sums[1 + x] + sums[x] + 8) >> 4);
+        to[2 * x + 1] = (uint8_t)((uint16_t)(3 * sums[1 + x] + sums[2 + x] + 7) >> 4);
+    }
+}
 
 enum { FILTER_NONE, FILTER_LEFT, FILTER_ABOVE, FILTER_MEAN, FILTER_PAETH };
 

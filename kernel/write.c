@@ -1,4 +1,4 @@
-// The last stage: resized planes -> sRGB in the target's number type. Colour is converted here, where pixels are few.
+// The last stage: resized planes -> sRGB in the target's number type.
 
 #include "routines.h"
 
@@ -23,29 +23,23 @@ ALWAYS_INLINE void look_up(const uint8_t *levels, int count, const uint8_t *valu
 static void write_row(const Target *target, const uint8_t *levels, uint8_t *to) {
     if (target->item_size == 4) look_up(levels, target->width, target->values, 4, to);
     else if (target->item_size == 2) look_up(levels, target->width, target->values, 2, to);
-    else if (levels != to) memcpy(to, levels, (size_t)target->width);
+    else memcpy(to, levels, (size_t)target->width);
 }
 
-bool write_picture(Workspace *workspace, const Job *job, const Decoded *decoded, const Resized *resized) {
+bool write_picture(Workspace *workspace, const Job *job, Profile profile, const Pixels *resized) {
     const Target *target = &job->target;
     size_t width = (size_t)target->width, row_size = width * target->item_size, plane_size = row_size * target->height;
     uint8_t *spare = reserve(workspace, ROWS, 3 * width), *row = target->data;
     if (!spare) return false;
-    bool is_direct = target->item_size == 1 && target->channels == 3;
     for (int y = 0; y < target->height; y++, row += row_size) {
-        const uint8_t *from[3];
-        uint8_t *rgb[3];
-        for (int channel = 0; channel < 3; channel++) {
-            int plane = channel < resized->channels ? channel : 0;
-            from[channel] = resized->planes[plane] + y * resized->strides[plane];
-            rgb[channel] = is_direct ? row + channel * plane_size : spare + channel * width;
-            if (!decoded->is_ycc) memcpy(rgb[channel], from[channel], width);
+        const uint8_t *levels[3];
+        for (int n = 0; n < 3; n++) levels[n] = resized->planes[n < resized->channels ? n : 0] + y * resized->stride;
+        if (profile.shares || target->channels == 1) {
+            for (int n = 0; n < 3; n++) levels[n] = memcpy(spare + n * width, levels[n], width);
+            if (profile.shares) apply_profile(profile, spare, spare + width, spare + 2 * width, 1, target->width);
+            if (target->channels == 1) keep_brightest(spare, spare + width, spare + 2 * width, target->width);
         }
-        if (decoded->is_ycc) workspace->routines->ycc_to_rgb(from, rgb, target->width);
-        if (decoded->profile.shares) apply_profile(decoded->profile, rgb[0], rgb[1], rgb[2], 1, target->width);
-        if (target->channels == 1) keep_brightest(rgb[0], rgb[1], rgb[2], target->width);
-        for (int channel = 0; channel < target->channels; channel++)
-            write_row(target, rgb[channel], row + channel * plane_size);
+        for (int n = 0; n < target->channels; n++) write_row(target, levels[n], row + n * plane_size);
     }
     return true;
 }

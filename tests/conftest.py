@@ -4,13 +4,17 @@ from pathlib import Path
 
 import pytest
 import torch
-from hypothesis import settings
+from hypothesis import HealthCheck, settings
 
 from loaders.cache import keys
 from loaders.engine import pictures
-from tests.helpers import DOUBLE, write_pairs
+from tests.helpers import DOUBLE, using_routines, write_pairs
 
-settings.register_profile("quick", derandomize=True, deadline=None, max_examples=60, database=None)
+# `routines` only sets a variable, so one setting of it serves all of a test's examples.
+SHARED_FIXTURES = [HealthCheck.function_scoped_fixture]
+settings.register_profile(
+    "quick", derandomize=True, deadline=None, max_examples=60, database=None, suppress_health_check=SHARED_FIXTURES
+)
 settings.load_profile("quick")
 
 
@@ -67,6 +71,12 @@ def own_environment(monkeypatch, cache_home):
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache_home))
     for name in ("RANK", "WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(params=["auto", "off"], ids=["kernel", "no kernel"])
+def routines(request):
+    with using_routines(request.param):
+        yield request.param
 
 
 @pytest.fixture

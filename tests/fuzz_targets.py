@@ -19,12 +19,11 @@ from loaders.images.crop import Size
 from loaders.images.decoding import Decoding
 from loaders.images.header import read_size
 from loaders.images.latent import read_latent, read_latent_header
-from loaders.images.resize import resize_region
 from loaders.sources.caption_reader import every_caption
 from loaders.sources.pack_list import read_pack_list
 from loaders.tokenizers import YttmTokenizer
 from tests import profiles
-from tests.helpers import decode_region, encoded, exif, json_lines, npy, open_folder, picture, write_files
+from tests.helpers import encoded, exif, json_lines, npy, open_folder, picture, rendered, using_routines, write_files
 
 SMALL = Decoding(max_pixels=1 << 20)
 
@@ -38,15 +37,27 @@ def image(folder, data):
         assert found == [size], "the header disagrees with the decoder"
         return Crop().box(size, Size(6, 8), [])
 
-    assert resize_region(decode_region(data, choose_box, Size(6, 8), SMALL), Size(6, 8)).shape == (6, 8, 3)
+    def verdict():
+        try:
+            return rendered(data, choose_box, Size(6, 8), SMALL).shape
+        except DamagedContent as damage:
+            return str(damage)
+
+    with using_routines("off"):
+        expected = verdict()
+    assert verdict() == expected, "the kernel disagrees with the libraries"
 
 
-def png(folder, data):
-    """With its checksums mended, or no mutation would get past them."""
+def with_checksums(data):
+    """A PNG with its checksums mended, or no mutation would get past them."""
     mended, at = bytearray(data), 8
     while (end := at + 8 + int.from_bytes(data[at : at + 4], "big")) + 4 <= len(data):
         mended[end : end + 4], at = zlib.crc32(data[at + 4 : end]).to_bytes(4, "big"), end + 4
-    image(folder, bytes(mended))
+    return bytes(mended)
+
+
+def png(folder, data):
+    image(folder, with_checksums(data))
 
 
 def dataset(name, opened=None, others=()):
@@ -87,6 +98,7 @@ TARGETS = {
     "gif": (image, encoded(PICTURE.resize((3, 2)), "GIF", transparency=0)),
     "webp": (image, encoded(PICTURE, "WEBP", exif=exif(6))),
     "png": (png, encoded(PICTURE.convert("P"), "PNG", transparency=0, exif=exif(8))),
+    "rgba": (png, encoded(PICTURE.convert("RGBA"), "PNG", dpi=(72, 72))),
     "csv": (dataset("set.csv"), b'title\nimage;text\na.jpg;"a\n""b"""\n'),
     "jsonl": (dataset("set.jsonl"), json_lines({"image": "a.jpg", "text": ["a\\", "é"]}, {"image": None}).encode()),
     "coco": (dataset("captions.json"), json.dumps(COCO).encode()),

@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import psutil
@@ -17,7 +18,8 @@ from PIL import Image
 from loaders import Decoding, Loader, Source
 from loaders.engine.opening import open_source
 from loaders.images.crop import whole_picture
-from loaders.images.decode import start_decoding
+from loaders.images.decode import open_picture
+from loaders.images.render import Job, Target, render
 from loaders.tokenizers import SimpleTokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -98,13 +100,21 @@ def valid_rows(steps):
     return [row for step in steps for row in step if row["valid"]]
 
 
-def decode_region(data, choose_box, output, decoding=Decoding()):
-    return start_decoding(data, choose_box, output and (lambda _: output), decoding)()
+def using_routines(name):
+    return mock.patch.dict(os.environ, LOADERS_KERNEL=name)
+
+
+def rendered(data, choose_box, size=None, decoding=Decoding(), interpolation="bilinear"):
+    """(H, W, 3) pixels, made as a loader makes them. The size is the picture's own unless one is given."""
+    opened = open_picture(data, decoding)
+    box, target = choose_box(opened.upright_size), Target.fresh(size or opened.upright_size)
+    for error in render([Job(opened.reduced_for(box, target.size), box, target, interpolation)]).values():
+        raise error
+    return target.planes.transpose(1, 2, 0)
 
 
 def decode_upright(data, decoding=Decoding()):
-    region = decode_region(data, whole_picture, None, decoding)
-    return region.finish(region.pixels)
+    return rendered(data, whole_picture, None, decoding)
 
 
 def exif(orientation):

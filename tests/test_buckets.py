@@ -10,9 +10,7 @@ from PIL import Image
 from loaders import Buckets, Crop, GeneratedData, Loader, Packs
 from loaders.errors import DatasetError, SettingError
 from loaders.images.crop import Box, Size
-from loaders.images.decode import Region
-from loaders.images.orientation import UPRIGHT
-from loaders.images.resize import resize_region
+from loaders.images.render import Target, render_pixels
 from tests.helpers import (
     channels_last,
     encoded,
@@ -107,16 +105,12 @@ def test_pixels_match_pillows_centre_crop(tmp_path):
         assert psnr(channels_last(batch["image"][0]), expected) > 48
 
 
-def test_ordinary_crops_take_the_fast_resize(shapes, monkeypatch):
-    monkeypatch.delattr("loaders.images.resize._resize_with_pillow")
-    assert len(valid_rows(epochs(make(shapes, crop=Crop(jitter=3))))) == 16
-
-
 @pytest.mark.parametrize("top, left", [(0.5, 0), (1.5, 2.5), (0, 0.25)])
-def test_fractional_crops_near_an_edge_are_fast_and_in_place(monkeypatch, top, left):
-    monkeypatch.delattr("loaders.images.resize._resize_with_pillow")
+def test_fractional_crops_near_an_edge_do_not_shift(routines, top, left):
     source = picture(160, 80, grain=3)
-    resized = resize_region(Region(np.array(source), Box(top, left, 75, 150), UPRIGHT), Size(32, 64))
+    resized = np.dstack(
+        render_pixels(np.array(source), Box(top, left, 75, 150), Target.fresh(Size(32, 64)), "bilinear")
+    )
     assert psnr(resized, source.resize((64, 32), Image.Resampling.BILINEAR, (left, top, left + 150, top + 75))) > 43
 
 

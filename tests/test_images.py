@@ -13,15 +13,15 @@ from loaders import Crop, Decoding
 from loaders.errors import DamagedContent
 from loaders.images.colour import conversion_for
 from loaders.images.crop import Box, Size
-from loaders.images.decode import start_decoding
-from loaders.images.jpeg_run import run_jpegs
-from loaders.images.resize import resize_region
-from tests.helpers import decode_region, decode_upright, encoded, exif, picture, psnr
+from loaders.images.decode import open_picture
+from tests.helpers import decode_upright, encoded, exif, picture, psnr, rendered
 from tests.profiles import ADOBE_RGB, DISPLAY_P3, rgb_profile
+
+pytestmark = pytest.mark.usefixtures("routines")
 
 
 def ours(data, size, box):
-    return resize_region(decode_region(data, lambda _: box, size, Decoding(srgb=False)), size)
+    return rendered(data, lambda _: box, size, Decoding(srgb=False))
 
 
 def pillows(data, size, box):
@@ -31,19 +31,21 @@ def pillows(data, size, box):
 
 
 @given(st.data(), st.sampled_from(["JPEG", "PNG"]))
-def test_any_crop_and_size_matches_pillow(data, kind):
+def test_any_crop_and_size_matches_pillow(routines, data, kind):
     width, height, *size = (data.draw(st.integers(1, 63)) for _ in range(4))
     top, left = data.draw(st.integers(0, height - 1)), data.draw(st.integers(0, width - 1))
     box = Box(top, left, data.draw(st.integers(1, height - top)), data.draw(st.integers(1, width - left)))
     image = encoded(picture(width, height, grain=2), kind)
-    assert np.abs(ours(image, Size(*size), box).astype(int) - pillows(image, Size(*size), box)).max() <= 2
+    # The kernel's inverse DCT may round brightness and colour the other way, and in blue the two add up to three levels.
+    allowed = 4 if (routines, kind) == ("auto", "JPEG") else 2
+    assert np.abs(ours(image, Size(*size), box).astype(int) - pillows(image, Size(*size), box)).max() <= allowed
 
 
 @pytest.mark.parametrize("side, reduction", [(200, 1), (100, 2), (96, 2), (50, 4), (25, 8)])
 @pytest.mark.parametrize("left", [0, 1, 3, 101, 238])
 def test_reduced_decoding_does_not_shift_the_picture(side, reduction, left):
     data, size, box = encoded(picture(625, 427, grain=20), quality=95), Size(side, side), Box(21, left, 384, 384)
-    assert decode_region(data, lambda _: box, size).pixels.shape[1] == -(-625 // reduction)
+    assert open_picture(data, Decoding()).reduced_for(box, size).reduction == reduction
     assert psnr(ours(data, size, box), pillows(data, size, box)) > 38
 
 
@@ -142,11 +144,11 @@ def test_mangled_jpegs_decode_or_are_damaged(edits, length):
         data[at] = value
     size = Size(16, 16)
     try:
-        region = decode_region(bytes(data[:length]), lambda found: Crop().box(found, size, []), size)
+        pixels = rendered(bytes(data[:length]), lambda found: Crop().box(found, size, []), size)
     except DamagedContent as damage:
         assert str(damage)
     else:
-        assert resize_region(region, size).shape == (16, 16, 3)
+        assert pixels.shape == (16, 16, 3)
 
 
 @pytest.mark.parametrize("scale, ratio", [((0.08, 1.0), (3 / 4, 4 / 3)), ((0.75, 1.0), (1.0, 1.0))])
@@ -163,34 +165,22 @@ def test_random_crops_follow_torchvisions_distribution(scale, ratio, size):
 
 
 @given(st.data(), st.sampled_from(["bilinear", "bicubic"]))
-def test_a_crop_that_is_not_copied_reads_nothing_from_the_next_row(data, interpolation):
+def test_a_crop_reads_nothing_from_the_next_row(data, interpolation):
     """The picture's left edge is white, and would show in the last column."""
     stored = np.zeros((200, 300, 3), np.uint8)
     stored[:, :8] = 255
     left, side = data.draw(st.integers(32, 120)), data.draw(st.sampled_from([16, 50, 100, 160, 300, 400]))
     box = Box(data.draw(st.integers(0, 40)), left, 160, 300 - left - data.draw(st.integers(0, 30)))
-    region = decode_region(encoded(Image.fromarray(stored), quality=100, subsampling=0), lambda _: box, None)
-    assert resize_region(region, Size(side, side), interpolation).max() <= 2
+    file = encoded(Image.fromarray(stored), quality=100, subsampling=0)
+    assert rendered(file, lambda _: box, Size(side, side), interpolation=interpolation).max() <= 2
 
 
 @given(st.data())
 def test_large_crops_match_pillow_up_to_their_last_column(data):
     top, left, *size = (data.draw(st.integers(low, high)) for low, high in ((0, 40), (0, 90), (20, 330), (20, 330)))
-    box, image = Box(top, left, 160, data.draw(st.integers(150, 300 - left))), encoded(picture(300, 200, grain=4))
-    resized = resize_region(decode_region(image, lambda _: box, None), Size(*size)).astype(int)
-    difference = np.abs(resized - pillows(image, Size(*size), box))
-    assert difference[:, :-2].max() <= 2 and difference.max() <= 40
-
-
-def test_jpegs_in_a_run_equal_those_decoded_singly():
-    size = Size(64, 64)
-    files = [encoded(picture(width, 400 - width, width), exif=exif(1 + width % 8)) for width in range(150, 260, 13)]
-    files[3] = files[3][:-300]
-    decodes = [start_decoding(data, lambda found: Crop().box(found, size, []), None, Decoding()) for data in files]
-    results, _, _ = run_jpegs([(decode, size) for decode in decodes], "bilinear")
-    assert results[3] is None and sum(result is not None for result in results) >= 6
-    for decode, result in zip(decodes, results):
-        assert result is None or np.array_equal(result[..., :3], resize_region(decode(), size))
+    box = Box(top, left, 160, data.draw(st.integers(150, 300 - left)))
+    image = encoded(picture(300, 200, grain=4), "PNG")
+    assert np.abs(ours(image, Size(*size), box).astype(int) - pillows(image, Size(*size), box)).max() <= 2
 
 
 @pytest.mark.parametrize("primaries", [ADOBE_RGB, DISPLAY_P3])

@@ -19,6 +19,7 @@ from loaders.images.header import read_size
 from tests import profiles
 from tests.helpers import channels_last, decode_upright, encoded, epochs, exif, json_lines, picture, psnr, write_files
 
+pytestmark = pytest.mark.usefixtures("routines")
 COLOUR = (70, 160, 90)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import weakref
 from collections import deque
@@ -17,6 +18,16 @@ _NUMPY_TYPES = {torch.uint8: np.uint8, torch.float32: np.float32, torch.int64: n
 _SPARE_BUFFERS = 4
 _CACHE_LINE = 64
 _RECYCLED_BYTES = range(1 << 16, 1 << 30)
+_LARGE_BLOCK = 30 << 20  # glibc learns from blocks of up to 32 MiB
+
+
+@functools.lru_cache(maxsize=None)
+def keep_freed_memory() -> None:
+    """Stops glibc from handing a picture's memory back to the system, only to fault it in again for the next one.
+
+    It keeps up to twice the largest block that it has seen freed. This block is never touched, so it costs nothing.
+    """
+    np.empty(_LARGE_BLOCK, np.uint8)
 
 
 def allocate_fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:

@@ -13,6 +13,7 @@ import torch
 from loaders.checks import non_defaults
 from loaders.engine.batch import CONDITIONING, Batch, Entry, EntryName
 from loaders.engine.content import Content, Failures, Pick, WriteRows, note_failure
+from loaders.engine.memory import keep_freed_memory
 from loaders.engine.stats import Stats
 from loaders.engine.survey import lost_orientation
 from loaders.errors import DamagedContent
@@ -134,6 +135,7 @@ class Pictures(Content):
         transform_seeds: Sequence[int] | None = None,
     ) -> None:
         """Writes each row's pictures into their targets. A row that fails is added to `failures` instead."""
+        keep_freed_memory()
         waiting: list[_Waiting] = []
         for pick, files, framing in work:
             try:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from typing import Iterator, NamedTuple
 
-from isal import igzip_lib, isal_zlib
+from zlib_ng import zlib_ng
 
 from loaders.images.crop import Size
 
@@ -69,7 +69,7 @@ def _chunks(data: bytes) -> Iterator[tuple[bytes, memoryview]]:
         _require(at + 12 <= len(data))
         length, name = struct.unpack_from(">I4s", data, at)
         end = at + 8 + length
-        _require(isal_zlib.crc32(view[at + 4 : end]).to_bytes(4, "big") == data[end : end + 4])
+        _require(zlib_ng.crc32(view[at + 4 : end]).to_bytes(4, "big") == data[end : end + 4])
         yield name, view[at + 8 : end]
         at = end + 4
 
@@ -84,11 +84,11 @@ def _with_alpha(colours: bytes, alphas: bytes) -> bytes:
 
 
 def _inflate(compressed: bytes, length: int) -> bytes:
-    # This decompressor allocates once, and the limit keeps a small file from filling the memory.
-    inflater = igzip_lib.IgzipDecompressor(igzip_lib.DECOMP_ZLIB)
+    """Faster libraries take some streams that Pillow's zlib refuses, so damage would depend on the kernel."""
+    inflater = zlib_ng.decompressobj()
     try:
-        rows = inflater.decompress(compressed, length + 1)
-    except igzip_lib.IsalError as error:
+        rows = inflater.decompress(compressed, length + 1)  # the limit keeps a small file from filling the memory
+    except zlib_ng.error as error:
         raise UnusualPng from error
     _require(len(rows) == length and inflater.eof and not inflater.unused_data)
     return rows

@@ -1,0 +1,1 @@
+"""The kernel's tests in C, and the files that they and the Python tests start from."""

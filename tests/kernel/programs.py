@@ -1,0 +1,62 @@
+"""Builds the kernel's C tests, and generates their seeds.
+
+python -m tests.kernel.programs jpeg|png CORPUS [libFuzzer's flags]  fuzzes one parser; CORPUS keeps its progress.
+"""
+
+import itertools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from tests.helpers import ROOT, encoded, exif, picture, write_files
+from tests.kernel import writers
+
+HERE = Path(__file__).parent
+SOURCES = [path for path in sorted((ROOT / "kernel").glob("*.c")) if path.name != "module.c"]
+STRICT = ["-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Werror", "-ffp-contract=off"]
+SANITIZED = ["-O2", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DKERNEL_CHECKS_BOUNDS"]
+
+
+def build(compiler, main, folder, *flags):
+    program = Path(folder, f"{main}-{compiler}")
+    sources = [HERE / f"{main}.c", *SOURCES]
+    subprocess.run([compiler, *STRICT, f"-I{ROOT / 'kernel'}", *sources, *flags, "-lm", "-o", program], check=True)
+    return program
+
+
+def build_fuzzer(kind, folder):
+    return build("clang", f"fuzz_{kind}", folder, *SANITIZED, "-fsanitize=fuzzer", *["-ljpeg"] * (kind == "jpeg"))
+
+
+def jpeg_seeds():
+    random = np.random.RandomState(0)
+    settings = itertools.product(writers.SAMPLINGS.values(), [(1, 0, "short"), (9, 1, "long"), (40, 3, 7)])
+    for number, (sampling, options) in enumerate(settings):
+        yield writers.jpeg(picture(*random.randint(5, 40, 2), number, grain=1 + number % 5), sampling, *options)
+    for subsampling, quality in itertools.product(range(3), (5, 75, 100)):
+        image = picture(*random.randint(5, 150, 2), grain=12)
+        yield encoded(image, subsampling=subsampling, quality=quality, optimize=quality == 75, exif=exif(6))
+    yield encoded(Image.new("RGB", (300, 9)), comment="plain")
+
+
+def png_seeds():
+    """In the form that `try_png` reads."""
+    random = np.random.RandomState(0)
+    for (colour_type, channels), side in itertools.product(writers.PNG_CHANNELS.items(), (1, 7, 33, 70)):
+        pixels = random.randint(0, 256, (side, 71 - side, channels), np.uint8)
+        yield bytes([colour_type, 71 - side, 255]) + writers.filtered(pixels, random.randint(0, 5, 9).tolist())
+
+
+def write_seeds(kind, folder):
+    seeds = {"jpeg": jpeg_seeds, "png": png_seeds}[kind]()
+    return write_files(folder, {f"{kind}-{number:02d}": seed for number, seed in enumerate(seeds)})
+
+
+if __name__ == "__main__":
+    kind, corpus = sys.argv[1], Path(sys.argv[2])
+    fuzzer = build_fuzzer(kind, write_seeds(kind, corpus / kind).parent)
+    os.execv(fuzzer, [fuzzer, corpus / kind, f"-artifact_prefix={corpus}/", "-timeout=10", *sys.argv[3:]])
