@@ -3,8 +3,10 @@ ARGS ?=
 BENCH ?= peers
 VENV ?= .venv
 BIN := $(VENV)/bin
+BUILD := setup.py $(wildcard kernel/*)
+FUZZ_SECONDS ?= 600
 
-.PHONY: run test lint bench wheel
+.PHONY: run test lint bench fuzz wheel
 
 run: $(VENV)/.run
 	@$(BIN)/python run.py $(ARGS)
@@ -21,20 +23,24 @@ lint: $(VENV)/.dev
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.$(BENCH) $(ARGS)
 
+fuzz: $(VENV)/.dev
+	$(BIN)/python -m tests.kernel.programs jpeg build/fuzz -max_total_time=$(FUZZ_SECONDS)
+	$(BIN)/python -m tests.kernel.programs png build/fuzz -max_total_time=$(FUZZ_SECONDS)
+
 wheel: $(VENV)/.dev
 	$(BIN)/python -m build --wheel
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-$(VENV)/.run: setup.py | $(BIN)/python
+$(VENV)/.run: $(BUILD) | $(BIN)/python
 	$(BIN)/python -m pip install -e .
 	touch $@
 
-$(VENV)/.bench: setup.py | $(BIN)/python
+$(VENV)/.bench: $(BUILD) | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[bench]'
 	touch $@ $(VENV)/.run
 
-$(VENV)/.dev: setup.py | $(BIN)/python
+$(VENV)/.dev: $(BUILD) | $(BIN)/python
 	$(BIN)/python -m pip install -e '.[test,dev]'
 	touch $@ $(VENV)/.run

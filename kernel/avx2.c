@@ -21,7 +21,9 @@ HELPER Vector add(Vector a, Vector b) { return _mm256_add_epi16(a, b); }
 HELPER Vector sub(Vector a, Vector b) { return _mm256_sub_epi16(a, b); }
 HELPER Vector times(Vector a, int16_t fraction) { return _mm256_mulhrs_epi16(a, _mm256_set1_epi16(fraction)); }
 
-AVX2 static bool read_mcus(Scan *scan, int count, int16_t *blocks) { return read_or_skip_mcus(scan, count, true, blocks); }
+AVX2 static bool read_mcus(Scan *scan, int count, int16_t *blocks) {
+    return read_or_skip_mcus(scan, count, true, blocks);
+}
 AVX2 static bool skip_mcus(Scan *scan, int count) { return read_or_skip_mcus(scan, count, false, NULL); }
 
 // A vector holds one row of two blocks.
@@ -164,7 +166,8 @@ AVX2 static void transpose(const uint8_t *from, size_t from_stride, int rows, in
     }
 }
 
-AVX2 static void enlarge(const uint8_t *nearest, const uint8_t *next, int count, bool widen, uint16_t *sums, uint8_t *to) {
+AVX2 static void enlarge(const uint8_t *nearest, const uint8_t *next, int count, bool widen, uint16_t *sums,
+                         uint8_t *to) {
     enlarge_row(nearest, next, count, widen, sums, to);
 }
 
@@ -186,12 +189,14 @@ AVX2 static void ycc_to_rgb(const uint8_t *const *ycc, uint8_t *const *rgb, int 
         Vector zero = _mm256_setzero_si256(), y = load(ycc[0] + x), u = load(ycc[1] + x), v = load(ycc[2] + x);
         Vector low[3], high[3];
         convert_words(_mm256_unpacklo_epi8(zero, y), _mm256_unpacklo_epi8(zero, u), _mm256_unpacklo_epi8(zero, v), low);
-        convert_words(_mm256_unpackhi_epi8(zero, y), _mm256_unpackhi_epi8(zero, u), _mm256_unpackhi_epi8(zero, v), high);
+        convert_words(_mm256_unpackhi_epi8(zero, y), _mm256_unpackhi_epi8(zero, u), _mm256_unpackhi_epi8(zero, v),
+                      high);
         for (int n = 0; n < 3; n++) store(rgb[n] + x, _mm256_packus_epi16(low[n], high[n]));
     }
 }
 
-static const Routines AVX2_ROUTINES = {"avx2", read_mcus, skip_mcus, inverse_dct, blend_rows, transpose, unfilter, enlarge, ycc_to_rgb};
+static const Routines AVX2_ROUTINES = {"avx2",    read_mcus, skip_mcus, inverse_dct, blend_rows,
+                                       transpose, unfilter,  enlarge,   ycc_to_rgb};
 
 const Routines *fastest_routines(void) {
     // Every processor that has both of these has BMI1 and MOVBE too.

@@ -13,7 +13,8 @@
 #define AC_BITS 11  // Larger tables fall out of the L1 cache, and take long to build.
 #define DC_BITS 8
 
-// Added to a step's `last`, these send it out of the loop over a block.
+// Added to a step's `last`, these send it out of the loop over a block. Bit 6 of the new place then tells a regular
+// end (63, or 128 to 191) from all that needs a second look.
 enum { LONG_CODE = 64, ENDS_BLOCK = 128 };
 
 // What the next few bits mean: one or two symbols, with their values.
@@ -121,6 +122,7 @@ ALWAYS_INLINE size_t take_step(Bits *bits, Step step, size_t place, bool keep, i
     return place + step.last;
 }
 
+// Reads the 63 coefficients after the first. Without `keep` they are only checked.
 ALWAYS_INLINE bool read_ac(const Scan *scan, Bits *bits, const Tables *tables, bool keep, int16_t *block) {
     const Steps *steps = &tables->ac_steps;
     for (size_t place = 0;;) {  // This is the place of the last coefficient that was read.
@@ -134,10 +136,11 @@ ALWAYS_INLINE bool read_ac(const Scan *scan, Bits *bits, const Tables *tables, b
         } while ((place = take_step(bits, step_at(steps, index), place, keep, block)) < BLOCK - 1);
         if (!RARELY(place & BLOCK)) return true;
 
+        // The step ran past the block, or its code is not in the table.
         Step step = step_at(steps, index);
         place -= step.last;
         if (step.bits) {
-            // The first symbol may have filled the block, and then the second was not one. Any other overrun is a fault.
+            // If the first symbol filled the block, the rest belongs to the next one. Any other overrun is a fault.
             *bits = bits_at(scan, position_of(scan, *bits) - step.bits + steps->first_bits[index]);
             return place + step.first == BLOCK - 1;
         }
@@ -174,7 +177,8 @@ ALWAYS_INLINE bool read_or_skip_mcus(Scan *scan, int count, bool keep, int16_t *
             bits = bits_at(scan, scan->position);
         }
         for (int n = 0; n < scan->mcu_blocks; n++) {
-            if (!read_block(scan, &bits, scan->blocks[n].tables, scan->blocks[n].prediction, keep, blocks)) return false;
+            if (!read_block(scan, &bits, scan->blocks[n].tables, scan->blocks[n].prediction, keep, blocks))
+                return false;
             if (keep) blocks += BLOCK;
         }
     }

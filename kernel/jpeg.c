@@ -25,10 +25,10 @@ typedef struct {
 typedef struct {
     const Routines *routines;
     Frame frame;
-    int height, width;              // This is the picture's size once it is reduced.
-    bool half_rows, half_columns;   // They say where the colour has one sample to two pixels.
-    Extent mcu_rows, mcu_columns;   // These are the MCUs that the crop needs.
-    Extent rows, columns;           // These are the pixels that `planes` hold.
+    int height, width;             // This is the picture's size once it is reduced.
+    bool half_rows, half_columns;  // They say where the colour has one sample to two pixels.
+    Extent mcu_rows, mcu_columns;  // These are the MCUs that the crop needs.
+    Extent rows, columns;          // These are the pixels that `planes` hold.
     Canvas canvases[3];
     uint16_t *sums;
     uint8_t *enlarged[2], *planes[3];

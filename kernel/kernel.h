@@ -10,7 +10,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define MAX_SIDE 65500  // This is libjpeg's limit, and it keeps every product of two sides far from overflow.
+#define MAX_SIDE 65500  // This is libjpeg's limit. It keeps the bytes of a row, and a count of blocks, within an int.
 
 // A part of a picture, in pixels. It may be fractional.
 typedef struct {
@@ -99,7 +99,7 @@ typedef struct {
     bool has_tables[3];  // The SCAN buffer keeps each component's Huffman tables for the next JPEG.
 } Workspace;
 
-// The named buffer, on a cache line's edge or NULL if there is no memory. It loses its content when it grows.
+// The named buffer, on a cache line's edge, or NULL if there is no memory. It loses its content when it grows.
 void *reserve(Workspace *workspace, BufferName name, uint64_t size);
 void release_workspace(Workspace *workspace);
 

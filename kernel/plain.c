@@ -141,4 +141,5 @@ static void ycc_to_rgb(const uint8_t *const *ycc, uint8_t *const *rgb, int count
     convert(ycc[0], ycc[1], ycc[2], rgb[0], rgb[1], rgb[2], count);
 }
 
-const Routines PLAIN_ROUTINES = {"portable", read_mcus, skip_mcus, inverse_dct, blend_rows, transpose, unfilter, enlarge, ycc_to_rgb};
+const Routines PLAIN_ROUTINES = {"portable", read_mcus, skip_mcus, inverse_dct, blend_rows,
+                                 transpose,  unfilter,  enlarge,   ycc_to_rgb};

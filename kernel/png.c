@@ -52,7 +52,8 @@ static void blend_row(uint8_t *restrict pixels, int count, const uint8_t *restri
     for (int x = 0; x < count; x++) least_alpha &= pixels[4 * x + 3];
     if (least_alpha == 255) return;
     for (uint8_t *pixel = pixels; pixel < pixels + 4 * count; pixel += 4)
-        for (int channel = 0; channel < 3; channel++) pixel[channel] = mix(pixel[channel], background[channel], pixel[3]);
+        for (int channel = 0; channel < 3; channel++)
+            pixel[channel] = mix(pixel[channel], background[channel], pixel[3]);
 }
 
 // The background is sRGB, so a profile has to be applied before the blend.

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 
 import pytest
@@ -39,6 +40,15 @@ def test_run_py_with_no_input_loads_the_demo_set(tmp_path):
     for words in ("the demo set: 512", "samples/s (64 in", "first batch", "step latency", "peak memory", "decode"):
         assert words in done.stdout
     assert len(list(tmp_path.rglob("*.jpg"))) == 512
+
+
+def test_the_report_says_which_kernel_runs_and_how_to_get_a_faster_one(report, folder, capsys, monkeypatch):
+    flags = ["--input-folder", str(folder), "--batch-size=2", "--steps=1"]
+    figures = report(*flags)
+    assert figures["kernel"] in ("avx2", "portable") and figures["kernel_advice"] is None
+    assert report("--generated-data", "--steps=1")["kernel"] is None
+    monkeypatch.setenv("LOADERS_KERNEL", "off")
+    assert main(flags) == 0 and re.search("NO NATIVE KERNEL.*\nfaster +unset LOADERS_KERNEL", capsys.readouterr().out)
 
 
 def test_a_folder_name_that_the_terminal_cannot_show(tmp_path):

@@ -77,7 +77,7 @@ def run_line(line):
         for extra in re.findall(r"\w+", words[-1]):
             assert f'"{extra}"' in (ROOT / "setup.py").read_text(), line
     else:
-        assert words == ["make", "test"], f"nothing here can run {line!r}"
+        assert words in (["make", "test"], ["make", "fuzz"]), f"nothing here can run {line!r}"
 
 
 @pytest.mark.tooling

@@ -36,7 +36,7 @@ def test_any_crop_and_size_matches_pillow(routines, data, kind):
     top, left = data.draw(st.integers(0, height - 1)), data.draw(st.integers(0, width - 1))
     box = Box(top, left, data.draw(st.integers(1, height - top)), data.draw(st.integers(1, width - left)))
     image = encoded(picture(width, height, grain=2), kind)
-    # The kernel's inverse DCT may round brightness and colour the other way, and in blue the two add up to three levels.
+    # The kernel's inverse DCT may round brightness and colour the other way, and in blue the two add up.
     allowed = 4 if (routines, kind) == ("auto", "JPEG") else 2
     assert np.abs(ours(image, Size(*size), box).astype(int) - pillows(image, Size(*size), box)).max() <= allowed
 

@@ -39,7 +39,6 @@ from tests.kernel import writers
 from tests.kernel.writers import PNG_CHANNELS, SAMPLINGS, chunk, segment
 from tests.shards import write_parquet, write_tars
 
-
 SMALL = Size(9, 7)
 
 

@@ -20,6 +20,7 @@ from loaders.devices.cuda import cuda_is_available
 from loaders.devices.ipu.device import combined_batch, import_poptorch, ipu_hardware_is_available
 from loaders.devices.select import select_device
 from loaders.errors import BatchTooLarge, DeviceError, SettingError
+from loaders.images import kernel
 from loaders.sources.demo import demo_folder
 from loaders.storage.urls import without_secrets
 
@@ -55,7 +56,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _run(settings: dict[str, Any]) -> dict[str, Any]:
-    backend = _backend(settings)
+    routines, backend = kernel.routines(), _backend(settings)
     data, folder = _data(settings)
     started = time.perf_counter()
     try:
@@ -91,6 +92,8 @@ def _run(settings: dict[str, Any]) -> dict[str, Any]:
         "workers": settings["dataloader_workers"],
         "worker_processes": settings["worker_processes"],
         "cache": folder and settings["cache"],
+        "kernel": folder and routines,
+        "kernel_advice": folder and kernel.advice(),
         "setup_seconds": setup_seconds,
         **figures,
     }

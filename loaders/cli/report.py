@@ -10,6 +10,11 @@ _DATA = {
     "generated": "GENERATED: random samples made on the host; no files were read",
     "synthetic": "SYNTHETIC: one batch repeated; no host work and no transfers",
 }
+_KERNEL = {
+    "avx2": "the native kernel, with AVX2",
+    "portable": "the native kernel, in portable C",
+    "off": "NO NATIVE KERNEL: libjpeg-turbo, Pillow and torch do its work",
+}
 
 
 def format_report(report: dict[str, Any]) -> str:
@@ -22,6 +27,8 @@ def format_report(report: dict[str, Any]) -> str:
         "batch": "{batch_size:,} x {image_shape} {dtype}, {text_len} tokens each, {workers} {}".format(
             "worker processes" if report["worker_processes"] else "workers", **report
         ),
+        "pictures": _KERNEL.get(report["kernel"]),
+        "faster": report["kernel_advice"],
         "throughput": "{samples_per_second:,.0f} samples/s ({samples:,} in {seconds:.2f} s{})".format(label, **report),
         "first batch": "{first_batch_seconds:.2f} s, after {setup_seconds:.2f} s of set-up".format(**report),
         "step latency": "median {median:,.2f} ms, p95 {p95:,.2f} ms, max {max:,.2f} ms".format(

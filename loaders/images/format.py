@@ -52,10 +52,10 @@ class PixelFormat:
             pixels.mul_(high - low).add_(low)
         return pixels.to(self.dtype)
 
-    @functools.cached_property
+    @property
     def values(self) -> np.ndarray:
         """What each of the 256 levels becomes."""
-        return as_array(self.from_bytes(torch.arange(256, dtype=torch.uint8, device="cpu")))
+        return _values(self)
 
     def write(self, planes: np.ndarray, target: np.ndarray) -> None:
         """Converts uint8 planes, or float32 ones in 0..1, into part of an `as_array` view."""
@@ -69,6 +69,11 @@ class PixelFormat:
             target[...] = as_array(self.from_unit(torch.from_numpy(unit)))
         elif self.value_range != UNIT_RANGE:
             self.from_unit(torch.from_numpy(unit))
+
+
+@functools.lru_cache(maxsize=64)
+def _values(pixels: PixelFormat) -> np.ndarray:
+    return as_array(pixels.from_bytes(torch.arange(256, dtype=torch.uint8, device="cpu")))
 
 
 BYTES = PixelFormat(torch.uint8)

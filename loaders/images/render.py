@@ -18,7 +18,7 @@ from loaders.images.resize import resize_pixels
 
 
 class Target(NamedTuple):
-    planes: np.ndarray  # contiguous (channels, height, width), such as a row of `PixelFormat.array`
+    planes: np.ndarray  # contiguous (channels, height, width), such as a row of `Batch.array`
     format: PixelFormat
     flip: bool = False
 

@@ -1,7 +1,8 @@
 """python tests/installs/check.py VENV
 
-Installs the wheel into VENV, which must be new, and tries it outside the checkout. Then the same from a git URL, and
-for each extra, each in an environment that sees nothing but VENV's packages. VENV keeps the plain dependencies.
+Installs the wheel into VENV, which must be new, and tries it outside the checkout. Then the same from a git URL, with
+and without a compiler, and for each extra, each in an environment that sees nothing but VENV's packages. VENV keeps the
+plain dependencies.
 """
 
 import os
@@ -17,12 +18,15 @@ from pathlib import Path
 HERE = Path(__file__).resolve().parent
 NAME = "text-image-loaders"
 TRIED_BY_THE_SUITE = {"dev", "test"}
-IGNORED = shutil.ignore_patterns(".*", "*.egg-info", "__pycache__", "build", "dist", "runs")
+VARIABLES = {"no-compiler": {"CC": "no-such-compiler"}}
+IGNORED = shutil.ignore_patterns(".*", "*.egg-info", "*.so", "__pycache__", "build", "dist", "runs")
 
 
-def run(*command, cwd=None):
+def run(*command, cwd=None, **variables):
     environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
-    done = subprocess.run(list(map(str, command)), cwd=cwd, env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        list(map(str, command)), cwd=cwd, env={**environment, **variables}, capture_output=True, text=True
+    )
     if done.returncode:
         sys.exit(f"failed: {' '.join(done.args)}\n{done.stdout[-3000:]}\n{done.stderr[-6000:]}")
     return done.stdout.strip()
@@ -41,7 +45,7 @@ def in_own_environment(base, scratch, label, requirement, *probes):
     venv.create(scratch / label, symlinks=True)
     python = scratch / label / "bin" / "python"
     (site_packages(python) / "base.pth").write_text(f"{site_packages(base)}\n")
-    run(python, "-m", "pip", "install", "--no-compile", requirement, cwd=scratch)
+    run(python, "-m", "pip", "install", "--no-compile", requirement, cwd=scratch, **VARIABLES.get(label, {}))
     probe(python, scratch, *probes)
     shutil.rmtree(scratch / label)
     print(f"{label}: works", flush=True)
@@ -63,11 +67,12 @@ def main(base, scratch):
     (wheel,) = scratch.glob("*.whl")
 
     run(base, "-m", "pip", "install", "--only-binary", ":all:", wheel, cwd=scratch)  # no compiler is needed
-    probe(base, scratch, "plain", "no_extras")
+    probe(base, scratch, "plain", "kernel", "no_extras")
     print("wheel: works", flush=True)
     run(base, "-m", "pip", "uninstall", "--yes", NAME, cwd=scratch)
 
-    jobs = [("git", f"{NAME}[hf] @ git+file://localhost{source}", "plain", "hf")]
+    jobs = [("git", f"{NAME}[hf] @ git+file://localhost{source}", "plain", "kernel", "hf")]
+    jobs.append(("no-compiler", f"{NAME} @ git+file://localhost{source}", "plain", "no_kernel"))
     for extra in sorted(set(extras_of(wheel)) - TRIED_BY_THE_SUITE):
         jobs.append((extra, f"{wheel}[{extra}]", extra, *["plain"] * (extra == "hf")))
     with ThreadPoolExecutor(2) as pool:

@@ -90,6 +90,17 @@ def plain():
     assert batch["tokens"].tolist() == [[320, 1125, 0]]
 
 
+def kernel():
+    assert report("--steps=1")["kernel"] in ("avx2", "portable")
+
+
+def no_kernel():
+    figures = report("--steps=1")
+    assert figures["kernel"] == "off" and "install a C compiler" in figures["kernel_advice"]
+    for name, kind in {"a.jpg": "JPEG", "a.png": "PNG"}.items():
+        assert_loads(folder_with(name, picture(kind)))
+
+
 def no_extras():
     Path("a.parquet").touch()
     assert not any(map(importlib.util.find_spec, ("pyarrow", "s3fs"))), "this is no new environment"
