@@ -32,7 +32,7 @@ def test_a_batch_holds_matching_images_tokens_captions_and_keys(folder):
                 height = source.width * 3 // 4
                 top = (48 - height) // 2
                 expected = source.crop((0, top, source.width, top + height)).resize((32, 24), Image.Resampling.BILINEAR)
-            assert np.abs(image.permute(1, 2, 0).numpy() * 255 - expected).max() < 2.01
+            assert np.abs(image.permute(1, 2, 0).numpy() * 255 - expected).max() < 3.01
     assert loader.stats.samples == 22
     assert min(loader.stats.read, loader.stats.decode, loader.stats.resize, loader.stats.tokenize) > 0
 

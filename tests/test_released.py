@@ -135,4 +135,4 @@ def test_its_caches_serve_every_sample(root, results, name, decodes):
     # A crop from a cached copy is resized anew.
     assert_alike(scenarios.run_loader(loader), results[name], exact=name != "copies")
     assert not decodes and loader.stats.cached == loader.stats.samples > 0
-    assert len(scenarios.encoded_rows) <= 2, "each encoder may run once, on its made-up input"
+    assert not loader.stats.kept and sum(scenarios.encoded_rows) <= 4, "an encoder may only try its made-up row, twice"
