@@ -88,7 +88,7 @@ def _inflate(compressed: bytes, length: int) -> bytes:
     inflater = zlib_ng.decompressobj()
     try:
         rows = inflater.decompress(compressed, length + 1)  # the limit keeps a small file from filling the memory
-    except zlib_ng.error as error:
+    except zlib_ng.error as error:  # type: ignore[misc,unused-ignore]  # its stub calls the class an instance
         raise UnusualPng from error
     _require(len(rows) == length and inflater.eof and not inflater.unused_data)
     return rows
