@@ -4,7 +4,8 @@
 
 #include "jpeg.h"
 
-enum { SOF0 = 0xC0, SOF1, DHT = 0xC4, SOS = 0xDA, DQT, DRI = 0xDD, APP0 = 0xE0, APP14 = 0xEE, APP15, COM = 0xFE };
+enum { SOF0 = 0xC0, SOF1, DHT = 0xC4, SOS = 0xDA, DQT, DRI = 0xDD };
+enum { APP0 = 0xE0, APP2 = 0xE2, APP14 = 0xEE, APP15, COM = 0xFE };
 
 // What the segments have defined so far. A scan refers to tables by their numbers.
 typedef struct {
@@ -12,6 +13,12 @@ typedef struct {
     CodeList codes[2][4];
     const uint8_t *components;  // Each has three bytes: its id, its sampling and its quantisers' number.
 } Definitions;
+
+// What libjpeg looks at in the segments that do not describe the pixels.
+typedef struct {
+    bool say_rgb;
+    int profile_parts, stated_parts;
+} Notes;
 
 static int read_16(const uint8_t *bytes) { return bytes[0] << 8 | bytes[1]; }
 
@@ -84,15 +91,19 @@ static bool read_scan_header(const uint8_t *body, int size, const Definitions *d
     return lay_out_mcus(frame);
 }
 
-static bool is_plain_note(int marker, const uint8_t *body, int size, bool *says_rgb) {
+static bool read_note(int marker, const uint8_t *body, int size, Notes *notes) {
     if (marker == APP0 && size >= 6 && memcmp(body, "JFIF", 5) == 0) return body[5] == 1;
-    if (marker == APP14 && size >= 12 && memcmp(body, "Adobe", 5) == 0) *says_rgb |= body[11] != 1;
+    if (marker == APP14 && size >= 12 && memcmp(body, "Adobe", 5) == 0) notes->say_rgb |= body[11] != 1;
+    if (marker == APP2 && size >= 14 && memcmp(body, "ICC_PROFILE", 12) == 0) {
+        if (!notes->profile_parts) notes->stated_parts = body[13];
+        return size > 14 && body[12] == ++notes->profile_parts && body[13] == notes->stated_parts;
+    }
     return marker == COM || (marker >= APP0 && marker <= APP15);
 }
 
 bool read_frame(const uint8_t *data, size_t size, Frame *frame) {
     Definitions defined = {0};
-    bool says_rgb = false;
+    Notes notes = {0};
     *frame = (Frame){.file_end = data + size};
     if (size < 2 || data[0] != 0xFF || data[1] != 0xD8) return false;
     for (size_t at = 2; size - at >= 4 && data[at] == 0xFF;) {
@@ -121,9 +132,11 @@ bool read_frame(const uint8_t *data, size_t size, Frame *frame) {
             break;
         case SOS:
             frame->scan = data + at;
-            return !(says_rgb && frame->component_count == 3) && read_scan_header(body, body_size, &defined, frame);
+            if (notes.profile_parts != notes.stated_parts || (notes.say_rgb && frame->component_count == 3))
+                return false;
+            return read_scan_header(body, body_size, &defined, frame);
         default:
-            if (!is_plain_note(marker, body, body_size, &says_rgb)) return false;
+            if (!read_note(marker, body, body_size, &notes)) return false;
         }
     }
     return false;

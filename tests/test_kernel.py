@@ -199,9 +199,14 @@ def after_start(*parts):
     return JPEG[:2] + b"".join(parts) + JPEG[2:]
 
 
+def profile_part(number, count):
+    return segment(0xE2, b"ICC_PROFILE\0" + bytes([number, count, 0]))
+
+
 TAKEN = {
     "bytes after the end": JPEG + b"\xff\xd8 a video",
     "fill bytes between segments": after_start(b"\xff\xff", segment(0xFE, b"a comment")),
+    "a profile in parts": after_start(profile_part(1, 2), profile_part(2, 2)),
     "extended sequential": JPEG.replace(b"\xff\xc0", b"\xff\xc1", 1),
     "Adobe's YCbCr": after_start(segment(0xEE, b"Adobe\0d\0\0\0\0\1")),
     "bytes after a PNG": PNG + b"more",
@@ -217,6 +222,9 @@ DECLINED = {
     "CMYK": encoded(picture(40, 40).convert("CMYK")),
     "Adobe's RGB": after_start(segment(0xEE, b"Adobe\0d\0\0\0\0\0")),
     "a later JFIF": after_start(segment(0xE0, b"JFIF\0\2\0\0\0\1\0\1\0\0")),
+    "a missing part of a profile": after_start(profile_part(1, 2)),
+    "a repeated part of a profile": after_start(profile_part(1, 2), profile_part(1, 2)),
+    "a bad profile and a note that Pillow fails on": after_start(profile_part(2, 1), segment(0xEE, b"Adobe\0")),
     "bytes before the end": JPEG[:-2] + bytes(20) + JPEG[-2:],
     "no end": JPEG[:-2],
     "a lost restart marker": JPEG.replace(b"\xff\xd2", b""),

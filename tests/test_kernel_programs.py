@@ -7,7 +7,7 @@ import sysconfig
 
 import pytest
 
-from tests.helpers import DATA, ROOT
+from tests.helpers import ROOT
 from tests.kernel import programs
 
 pytestmark = pytest.mark.tooling
@@ -75,7 +75,5 @@ def test_the_binding_compiles_without_warnings():
 @pytest.mark.parametrize("kind", ["jpeg", "png"])
 def test_a_seeded_round_of_fuzzing(tmp_path, kind):
     corpus = programs.write_seeds(kind, tmp_path / kind)
-    for find in (DATA / "kernel-finds").glob(f"{kind}-*"):
-        shutil.copy(find, corpus)
     flags = ["-seed=1", "-runs=10000", "-timeout=60", f"-artifact_prefix={tmp_path}/"]
     assert "Done 10000 runs" in output_of(programs.build_fuzzer(kind, tmp_path), corpus, *flags).stderr

@@ -40,7 +40,7 @@ def jpeg_seeds():
     for subsampling, quality in itertools.product(range(3), (5, 75, 100)):
         image = picture(*random.randint(5, 150, 2), grain=12)
         yield encoded(image, subsampling=subsampling, quality=quality, optimize=quality == 75, exif=exif(6))
-    yield encoded(Image.new("RGB", (300, 9)), comment="plain")
+    yield encoded(Image.new("RGB", (300, 9)), comment="plain", icc_profile=b"a profile")
 
 
 def png_seeds():
