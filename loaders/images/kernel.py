@@ -29,7 +29,7 @@ def advice() -> str | None:
     if _import_error:
         return (
             "the native kernel is about three times as fast: install a C compiler and Python's headers, then run "
-            f"`pip install --force-reinstall --no-deps --no-cache-dir .` in the checkout ({_import_error})"
+            f"`pip install -e .` in this package's checkout ({_import_error})"
         )
     return None if routines() == _kernel.ROUTINES else f"unset {_VARIABLE} to get the {_kernel.ROUTINES} kernel"
 
