@@ -6,14 +6,15 @@ from setuptools import Extension, find_packages, setup
 # Data folders at the top of the checkout, installed inside the package so that they shadow nothing.
 BUNDLED = {"loaders.bundled.configs": "configs", "loaders.bundled.tokenizers": "tokenizers"}
 
-KERNEL = Extension(
-    "loaders.images._kernel",
-    sources=sorted(glob("kernel/*.c")),
-    depends=sorted(glob("kernel/*.h")),
-    # Fused multiply-adds would round the filters' weights differently on some processors.
-    extra_compile_args=["-O3", "-ffp-contract=off", "-fvisibility=hidden"],
-    optional=True,  # without a compiler, libraries do its work
-)
+# Fused multiply-adds would round the filters' weights differently on some processors.
+FLAGS = ["-O3", "-ffp-contract=off", "-fvisibility=hidden"]
+# They are optional: without a compiler, libraries and Python do their work.
+EXTENSIONS = [
+    Extension(
+        name, sorted(glob(f"{folder}/*.c")), depends=glob(f"{folder}/*.h"), extra_compile_args=FLAGS, optional=True
+    )
+    for name, folder in {"loaders.images._kernel": "kernel", "loaders.storage._files": "kernel/storage"}.items()
+]
 
 EXTRAS = {
     "avif": ["pillow-avif-plugin"],
@@ -54,9 +55,11 @@ setup(
     python_requires=">=3.8",
     packages=[*find_packages(include=["loaders", "loaders.*"]), *BUNDLED],
     package_dir={"loaders": "loaders", **BUNDLED},
-    ext_modules=[KERNEL],
+    ext_modules=EXTENSIONS,
     package_data={
+        "loaders.cli.check": ["templates/*"],
         "loaders.images": ["*.pyi"],
+        "loaders.storage": ["*.pyi"],
         "loaders": ["py.typed", "*.pyi"],
         "loaders.tokenizers": ["data/*"],
         "loaders.bundled.configs": ["*.yml"],
@@ -66,6 +69,7 @@ setup(
     install_requires=[
         "braceexpand",
         "ftfy>=6.1",
+        "jinja2>=3",
         "lazy_loader>=0.4",
         "numpy>=1.19.5",
         "pillow>=9.1",

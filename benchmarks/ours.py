@@ -10,7 +10,6 @@ from typing import Any, Iterator
 
 from benchmarks.harness import BATCH_SIZE, TEXT_LEN, WORKERS
 from loaders import Loader
-from loaders.engine import caching
 
 logging.getLogger("loaders").setLevel(logging.ERROR)  # every new cache would state its size
 
@@ -27,12 +26,6 @@ def with_kernel(routines: str, folder: Path, size: int) -> Loader:
 
 def fill_cache(folder: Path, size: int, cache: Path) -> None:
     loader(folder, size, cache=cache).prepare()
-
-
-def as_a_large_set(folder: Path, size: int, cache: Path) -> Loader:
-    """As with too many samples to remember: each time, captions are read and tokenized and entries looked up."""
-    caching.MOST_SAMPLES = 0
-    return loader(folder, size, cache=cache)
 
 
 class FirstEpochs:

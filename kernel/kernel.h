@@ -17,7 +17,7 @@ typedef struct {
     double top, left, height, width;
 } Box;
 
-// A colour profile of three curves and a matrix, as loaders/images/matrix_profile.py builds it.
+// A colour profile of three curves and a matrix, as loaders/images/colour.py builds it.
 typedef struct {
     const uint64_t *shares;  // [3][256]: a channel's level -> its share of linear red, green and blue, 16 bits each.
     const uint8_t *levels;   // [65536]: linear light -> an sRGB level.

@@ -6,7 +6,6 @@ from .compat.everydream import EveryDreamBatch
 from .compat.interposer import LatentDataset
 from .compat.photodoodle import collate_fn, make_train_dataset
 from .compat.tim import T2IDatasetMS, T2ILoader, bucket_collate_fn, get_packed_batch_sampler
-from .engine.budget import ErrorBudget
 from .errors import LoaderError
 from .images.crop import Crop
 from .images.decoding import Decoding
@@ -14,6 +13,7 @@ from .loader import Loader
 from .plan.buckets import Buckets
 from .plan.packs import Packs
 from .plan.split import Split
+from .running.budget import ErrorBudget
 from .sources.captions import Captions
 from .sources.demo import demo_folder
 from .sources.shards.settings import Shards

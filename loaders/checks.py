@@ -11,6 +11,11 @@ from typing import Any, Iterable
 
 from loaders.errors import SettingError
 
+_WORDS = {
+    **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True),
+    **dict.fromkeys(("false", "f", "no", "n", "off", "0", ""), False),
+}
+
 
 def whole_number(name: str, value: Any, minimum: int = 1, maximum: int | None = None) -> int:
     is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
@@ -39,6 +44,13 @@ def switch(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise SettingError(f"{name} must be True or False, not {value!r}")
     return value
+
+
+def truth(name: str, value: Any) -> bool:
+    """For a switch that takes any value. A word counts as what it says, so "false" is not true."""
+    if isinstance(value, str) and value.strip().lower() not in _WORDS:
+        raise SettingError(f"{name} must be true or false, not {value!r}")
+    return _WORDS[value.strip().lower()] if isinstance(value, str) else bool(value)
 
 
 def image_size(name: str, value: Any) -> tuple[int, int]:

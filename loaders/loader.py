@@ -10,15 +10,10 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence, Union
 import torch
 
 from loaders import checks
+from loaders.building.build import Recipe, build
+from loaders.cache.prepare import Preparable
 from loaders.cache.settings import Cache
 from loaders.devices.select import select_device
-from loaders.engine.assemble import Recipe, assemble
-from loaders.engine.budget import ErrorBudget
-from loaders.engine.cursor import Cursor
-from loaders.engine.feed import Feed
-from loaders.engine.files import FileProducer
-from loaders.engine.ranks import given_ranks
-from loaders.engine.resumable import Resumable
 from loaders.errors import SettingError
 from loaders.images.crop import Crop, Size
 from loaders.images.decoding import Decoding
@@ -29,6 +24,9 @@ from loaders.parallel.cpus import checked_workers
 from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.plan.split import Split
+from loaders.running.budget import ErrorBudget
+from loaders.running.cursor import Cursor
+from loaders.running.feed import given_ranks
 from loaders.sources.captions import Captions
 from loaders.sources.index import Skipped
 from loaders.sources.reasons import summarize
@@ -47,7 +45,7 @@ class SourceSummary(NamedTuple):
     notes: tuple[str, ...]
 
 
-class Loader(Resumable):
+class Loader(Preparable):
     """Iterates one epoch of batches: dicts of "image", "caption", "key", "valid", "tokens" and more.
 
     It is not a torch DataLoader, because accelerate would shard one a second time. See docs/loader.md.
@@ -89,36 +87,32 @@ class Loader(Resumable):
                 checks.instance(name, value, kind)
         if transform is not None and not callable(transform):
             raise SettingError(f"transform must be callable, not {transform!r}")
-        batch_size = checks.whole_number("batch_size", batch_size)
-        workers = checked_workers("workers", workers, checks.switch("processes", processes))
-        ranks = given_ranks(rank, world_size)
-        size, pixels = Size(*checks.image_size("image_size", image_size)), PixelFormat.parse(dtype, value_range)
-        bucketing = Buckets.parse(buckets)
-        self._device = select_device(device)
-        self._device.check_shapes(bucketing, packs)
-        self._unchecked_transform = transform is not None and not (processes and workers)
-
-        encoders = text_encoders(tokenizer, text_len)
         recipe = Recipe(
-            size,
-            pixels,
-            bucketing,
-            packs,
-            split,
-            crop,
-            transform,
-            decoding,
-            errors,
-            captions,
-            encoders,
-            text_len,
-            workers,
-            Cache.parse(cache),
-            self._device.name,
+            batch_size=checks.whole_number("batch_size", batch_size),
+            workers=checked_workers("workers", workers, checks.switch("processes", processes)),
+            processes=processes,
+            ranks=given_ranks(rank, world_size),
+            shuffle=checks.truth("shuffle", shuffle),
+            drop_last=checks.truth("drop_last", drop_last),
+            size=Size(*checks.image_size("image_size", image_size)),
+            pixels=PixelFormat.parse(dtype, value_range),
+            buckets=Buckets.parse(buckets),
+            packs=packs,
+            split=split,
+            crop=crop,
+            transform=transform,
+            decoding=decoding,
+            errors=errors,
+            captions=captions,
+            device=select_device(device),
+            encoders=text_encoders(tokenizer, text_len),
+            text_len=text_len,
+            cache=Cache.parse(cache),
         )
-        producer, self._skipped = assemble(source, recipe)
-        feed = Feed(producer, batch_size, bool(shuffle), bool(drop_last), workers, ranks, processes=processes)
-        self._cursor = Cursor(self._device.adapt(feed), seed)
+        self._device, self._has_files = recipe.device, not isinstance(source, RandomData)
+        self._device.check_shapes(recipe.buckets, packs)
+        self._unchecked_transform = transform is not None and not (processes and recipe.workers)
+        self._cursor = Cursor(build(source, recipe), seed)
         self._warned_batch: int | None = None
         self._warn_of_starved_buckets()
 
@@ -131,22 +125,21 @@ class Loader(Resumable):
         return (batch.as_dict() for batch in batches)
 
     @property
-    def sampler(self) -> Resumable:
+    def sampler(self) -> Preparable:
         """For trainers that call `loader.sampler.set_epoch`."""
         return self
 
     @property
     def sources(self) -> list[SourceSummary]:
         """For each source: its layout, its usable samples, and what was inferred about it."""
-        producer = self._cursor.feed.producer
-        indexes = producer.catalog.indexes if isinstance(producer, FileProducer) else ()
+        indexes = self._cursor.feed.builder.catalog.indexes if self._has_files else ()
         return [SourceSummary(index.layout, len(index) - len(index.unusable), index.notes) for index in indexes]
 
     @property
     def buckets(self) -> dict[tuple[int, ...], int]:
         """(height, width), or a latent's shape -> the samples that it holds, each counted once."""
         counts: Counter[tuple[int, ...]] = Counter()
-        for bucket in self._cursor.feed.producer.arrangement.buckets:
+        for bucket in self._cursor.feed.builder.arrangement.buckets:
             counts[tuple(bucket.shape) if isinstance(bucket.shape, Size) else bucket.shape[0][1:]] += len(
                 bucket.samples
             )
@@ -155,21 +148,17 @@ class Loader(Resumable):
     @property
     def skipped(self) -> tuple[Skipped, ...]:
         """(path, reason) for each file that was found but is in no epoch."""
-        return (*self._skipped, *self._starved())
+        return (*self._cursor.feed.builder.skipped, *self._starved())
 
     @property
     def damaged(self) -> dict[str, str]:
         """Key -> the file and the cause, for each damaged sample that this rank has met so far."""
-        producer = self._cursor.feed.producer
-        return dict(producer.damaged) if isinstance(producer, FileProducer) else {}
+        return dict(self._cursor.feed.builder.damaged)
 
     def _starved(self) -> list[Skipped]:
-        producer = self._cursor.feed.producer
-        if not isinstance(producer, FileProducer):
-            return []
-        found = map(producer.catalog.find, self._cursor.feed.plan.starved().tolist())
+        catalog, starved = self._cursor.feed.builder.catalog, self._cursor.feed.plan.starved()
         reason = "its bucket does not fill one step, and drop_last is set"
-        return [Skipped(producer.catalog.label(source, index.keys[row]), reason) for source, index, row in found]
+        return [Skipped(catalog.label(n, index.keys[row]), reason) for n, index, row in catalog.find_all(starved)]
 
     def _warn_of_starved_buckets(self) -> None:
         global_batch = self._cursor.feed.plan.global_batch

@@ -6,8 +6,9 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from loaders.cache import keys
-from loaders.engine import pictures
+from loaders import native
+from loaders.fields import picture
+from loaders.storage import files
 from tests.helpers import DOUBLE, using_routines, write_pairs
 
 # `routines` only sets a variable, so one setting of it serves all of a test's examples.
@@ -71,6 +72,7 @@ def own_environment(monkeypatch, cache_home):
     monkeypatch.setenv("XDG_CACHE_HOME", str(cache_home))
     for name in ("RANK", "WORLD_SIZE", "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"):
         monkeypatch.delenv(name, raising=False)
+    native.load()
 
 
 @pytest.fixture(params=["auto", "off"], ids=["kernel", "no kernel"])
@@ -80,14 +82,29 @@ def routines(request):
 
 
 @pytest.fixture
+def no_kernel():
+    """Files are then read in Python, where a test can get in between."""
+    with using_routines("off"):
+        yield
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The paths of the picture files that this process reads."""
+    paths, read = [], picture.try_reading
+    monkeypatch.setattr(picture, "try_reading", lambda some, limit: (paths.extend(some), read(some, limit))[1])
+    return paths
+
+
+@pytest.fixture
 def settled(monkeypatch):
     """Files count as old at once, so a cache relies on their status, as it does for a real dataset."""
-    monkeypatch.setattr(keys, "_SETTLED_NANOSECONDS", 0)
+    monkeypatch.setattr(files, "_SETTLED_NANOSECONDS", 0)
 
 
 @pytest.fixture
 def decodes(monkeypatch):
     """Grows by one for each picture that this process decodes."""
-    started, start = [], pictures.open_picture
-    monkeypatch.setattr(pictures, "open_picture", lambda *arguments: (started.append(1), start(*arguments))[1])
+    started, start = [], picture.open_picture
+    monkeypatch.setattr(picture, "open_picture", lambda *arguments: (started.append(1), start(*arguments))[1])
     return started

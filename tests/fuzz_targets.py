@@ -19,7 +19,7 @@ from loaders.images.crop import Size
 from loaders.images.decoding import Decoding
 from loaders.images.header import read_size
 from loaders.images.latent import read_latent, read_latent_header
-from loaders.sources.caption_reader import every_caption
+from loaders.sources.captions import every_caption
 from loaders.sources.pack_list import read_pack_list
 from loaders.tokenizers import YttmTokenizer
 from tests import profiles

@@ -1,3 +1,4 @@
+import contextlib
 import functools
 import gzip
 import io
@@ -15,8 +16,8 @@ import psutil
 import torch
 from PIL import Image
 
-from loaders import Decoding, Loader, Source
-from loaders.engine.opening import open_source
+from loaders import Decoding, Loader, Source, native
+from loaders.building.opening import open_source
 from loaders.images.crop import whole_picture
 from loaders.images.decode import open_picture
 from loaders.images.render import Job, Target, render
@@ -100,8 +101,14 @@ def valid_rows(steps):
     return [row for step in steps for row in step if row["valid"]]
 
 
+@contextlib.contextmanager
 def using_routines(name):
-    return mock.patch.dict(os.environ, LOADERS_KERNEL=name)
+    try:
+        with mock.patch.dict(os.environ, LOADERS_KERNEL=name):
+            native.load()
+            yield
+    finally:
+        native.load()
 
 
 def rendered(data, choose_box, size=None, decoding=Decoding(), interpolation="bilinear"):

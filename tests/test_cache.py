@@ -11,7 +11,6 @@ import torch
 
 from loaders import Cache, Captions, Crop, Decoding, GeneratedData, Loader, Source, get_data
 from loaders.checks import byte_count
-from loaders.engine import caching
 from loaders.errors import SampleError, SettingError, StateError
 from tests.helpers import (
     DATA,
@@ -70,15 +69,13 @@ def test_a_fixed_crop_gives_the_same_bytes_as_no_cache(shapes, tmp_path, request
     assert epochs(again) == epochs(make(shapes, **changes)) and again.stats.kept == 0
 
 
-@pytest.mark.parametrize("remembered", [0, 100])
-def test_nothing_is_decoded_twice_or_even_read(folder, tmp_path, settled, decodes, monkeypatch, remembered):
-    monkeypatch.setattr(caching, "MOST_SAMPLES", remembered)
+def test_nothing_is_decoded_twice_or_even_read(folder, tmp_path, settled, decodes, reads, routines):
     epochs(make(folder, cache=tmp_path))
     assert len(decodes) == 22
-    monkeypatch.setattr("loaders.sources.index.read_file", None)
+    reads.clear()
     other = make(folder, cache=tmp_path, dtype="float16", seed=5, crop=Crop(flip=0.5), batch_size=3)
     epochs(other, 2)
-    assert len(decodes) == 22 and other.stats.cached == 44
+    assert len(decodes) == 22 and other.stats.cached == 44 and not reads
 
 
 def test_pairs_and_masks(tmp_path, settled):
@@ -119,7 +116,7 @@ def test_edits_are_never_served_stale_and_only_they_are_rebuilt(tmp_path, settle
     assert found == epochs(plain, 2) and "new 5" in [row["caption"] for step in found for row in step]
 
 
-def test_a_file_that_has_only_just_changed_is_judged_by_its_content(tmp_path, monkeypatch):
+def test_a_file_that_has_only_just_changed_is_judged_by_its_content(tmp_path, monkeypatch, no_kernel):
     data = write_pairs(tmp_path / "set", 1)
     frozen, stat = os.stat(data / "000.jpg"), os.stat  # as on a file system whose clock has not ticked
     monkeypatch.setattr(os, "stat", lambda path, **more: frozen if str(path)[-4:] == ".jpg" else stat(path, **more))

@@ -46,7 +46,7 @@ def expected(folder):
 
 
 def test_it_keeps_to_its_budget_and_decodes_the_rest(folder, expected, tmp_path, decodes, caplog):
-    loader = make(folder, cache=Cache(tmp_path, 10.5 * ENTRY))
+    loader = make(folder, cache=Cache(tmp_path, 10.5 * ENTRY), workers=0)  # which begins no fifth epoch
     assert epochs(loader, 4) == expected
     assert loader.stats.kept == 10 and len(decodes) == 22 + 3 * 12 and used(tmp_path) <= 10.5 * ENTRY
     assert caplog.text.count("reached its budget") == 1
@@ -167,7 +167,7 @@ list(loader)
         print(file=rank.stdin, flush=True)
     assert [rank.communicate(timeout=120) and rank.returncode for rank in ranks] == [0] * 3
     assert only(cache, "data").stat().st_size == (69 if budget else 120) * ENTRY
-    found = epochs(make(data, cache=Cache(cache, budget)))
+    found = epochs(make(data, cache=Cache(cache, budget), workers=0))
     assert len(decodes) == (51 if budget else 0) and found == epochs(make(data))
 
 

@@ -9,7 +9,7 @@ from loaders.cli import advice, measure
 from loaders.cli.config import preset_names, read_config
 from loaders.cli.main import main
 from loaders.cli.settings import SETTINGS
-from loaders.engine.stats import STAGES, Stats
+from loaders.fields.field import STAGES, Stats
 from loaders.tokenizers import YttmTokenizer
 from tests.helpers import DATA, run_python, write_files, write_pairs
 

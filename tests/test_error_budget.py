@@ -4,7 +4,6 @@ import pytest
 
 from loaders import ErrorBudget, Loader, get_data
 from loaders.errors import DatasetError, SettingError, StorageError
-from loaders.sources import index
 from loaders.storage import files as storage
 from tests.helpers import dalle_configs, epochs, json_lines, worker_threads, write_files, write_pairs
 
@@ -49,10 +48,8 @@ def test_get_data_has_the_budget_too(tmp_path):
     assert len(list(get_data(dalle_configs(tmp_path, error_budget=1), None, 4))) == 35
 
 
-def test_a_large_set_that_is_all_bad_stops_after_few_reads(tmp_path, monkeypatch):
+def test_a_large_set_that_is_all_bad_stops_after_few_reads(tmp_path, reads):
     write_files(tmp_path, {f"{n}.{extension}": "junk" for n in range(3000) for extension in ("jpg", "txt")})
-    reads, read = [], index.read_file
-    monkeypatch.setattr(index, "read_file", lambda *arguments: (reads.append(1), read(*arguments))[1])
     with pytest.raises(DatasetError, match="201 samples in a row are damaged"):
         next(iter(Loader(tmp_path, 64, image_size=4, workers=0, errors=ErrorBudget(share=1))))
     assert len(reads) == 32 + 200  # one task, and its first row's substitutes

@@ -4,7 +4,7 @@ import pytest
 
 from loaders import Captions, Loader
 from loaders.errors import DamagedContent, DatasetError
-from loaders.sources.caption_reader import MAX_CAPTION_BYTES, CaptionReader
+from loaders.sources.captions import MAX_CAPTION_BYTES, CaptionReader
 from tests.helpers import encoded, open_folder, picture, write_files
 
 BESIDE = {

@@ -5,8 +5,7 @@ import zlib
 import pytest
 
 from loaders import Loader
-from loaders.engine import survey
-from loaders.images import header
+from loaders.images import header, survey
 from loaders.storage.headers import load_headers
 from tests.helpers import DATA, decode_upright, encoded, exif, picture, write_files, write_shapes
 

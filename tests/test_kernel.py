@@ -14,9 +14,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image, ImageFile
 
-from loaders import Crop, Decoding, Loader, Source, get_data
+from loaders import Crop, Decoding, Loader, Source, get_data, native
 from loaders.errors import DamagedContent, LoaderError
-from loaders.images import jpeg, kernel, pillow, render
+from loaders.images import jpeg, pillow, render
 from loaders.images.crop import Box, Size, whole_picture
 from loaders.images.decode import open_picture
 from loaders.images.format import BYTES, PixelFormat
@@ -43,7 +43,7 @@ SMALL = Size(9, 7)
 
 
 def test_the_kernel_is_built():
-    assert kernel.routines() != "off" and kernel.advice() is None, kernel.advice()
+    assert native.routines != "off" and native.advice is None, native.advice
 
 
 def is_taken(data, choose_box=whole_picture, size=SMALL):
@@ -333,13 +333,14 @@ def test_the_portable_routines_give_the_same_batches(folder):
         return epochs(Loader(folder, 4, image_size=40, crop=Crop((0.2, 1), flip=0.5)))
 
     with using_routines("portable"):
-        assert kernel.routines() == "portable"
+        assert native.routines == "portable"
         portable = batches()
     assert portable == batches()
 
 
-def test_a_bad_setting_is_named(folder):
-    with using_routines("fast"), pytest.raises(LoaderError, match="LOADERS_KERNEL must be one of"):
+def test_a_bad_setting_is_named(folder, monkeypatch):
+    monkeypatch.setenv("LOADERS_KERNEL", "fast")
+    with pytest.raises(LoaderError, match="LOADERS_KERNEL must be one of"):
         list(Loader(folder, 4))
 
 
@@ -347,7 +348,7 @@ def test_other_threads_run_while_it_works():
     """With so long a switch interval, this thread gets the GIL back only if the kernel gives it up."""
     opened, target = open_picture(encoded(picture(1500, 1500)), Decoding()), render.Target.fresh(Size(900, 900))
     fields, finished = render._kernel_fields(render.Job(opened, Box(0, 0, 1500, 1500), target)), []
-    worker = threading.Thread(target=lambda call=kernel._kernel.render: finished.append(call((fields,) * 100, False)))
+    worker = threading.Thread(target=lambda call=native.pictures.render: finished.append(call((fields,) * 100, False)))
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)
     try:
@@ -360,6 +361,12 @@ def test_other_threads_run_while_it_works():
 
 
 SOURCE = np.zeros((4, 4, 3), np.uint8)
+
+
+def run_jobs(jobs):
+    return native.pictures.render(jobs, False)
+
+
 FIELDS = {"source": SOURCE, "box": (0, 0, 4, 4), "turn": (0, 0, 0), "bicubic": False, "tables": None}
 FIELDS.update(target=np.zeros((3, 2, 2), np.uint8), values=BYTES.values)
 
@@ -380,19 +387,19 @@ FIELDS.update(target=np.zeros((3, 2, 2), np.uint8), values=BYTES.values)
 )
 def test_the_binding_refuses_buffers_of_the_wrong_form(change):
     with pytest.raises((ValueError, TypeError, BufferError)):
-        kernel.run((tuple(FIELDS.values()), tuple({**FIELDS, **change}.values())))
+        run_jobs((tuple(FIELDS.values()), tuple({**FIELDS, **change}.values())))
 
 
 @pytest.mark.parametrize("box", [(0, 0, 5, 4), (-1, 0, 4, 4), (0, 0, 0, 4), (0, np.nan, 4, 4), (0, 0, 4, np.inf)])
 def test_a_box_outside_the_picture_is_declined(box):
-    assert kernel.run((tuple(FIELDS.values()), tuple({**FIELDS, "box": box}.values())))[0] == [True, False]
+    assert run_jobs((tuple(FIELDS.values()), tuple({**FIELDS, "box": box}.values())))[0] == [True, False]
 
 
 def test_the_binding_lets_go_of_its_buffers():
     data = bytearray(JPEG)
     for target in (FIELDS["target"], None):
         try:
-            kernel.run((tuple({**FIELDS, "source": (data, 1)}.values()), tuple({**FIELDS, "target": target}.values())))
+            run_jobs((tuple({**FIELDS, "source": (data, 1)}.values()), tuple({**FIELDS, "target": target}.values())))
         except TypeError:
             assert target is None
         data.append(0)  # this fails while any view on it is held

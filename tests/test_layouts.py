@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from loaders import Captions, Loader, Source, TextImageDataset, get_data
-from loaders.engine.opening import open_source
+from loaders.building.opening import open_source
 from loaders.errors import DatasetError, SettingError
 from tests.helpers import (
     channels_last,

@@ -9,11 +9,11 @@ import torch
 from PIL import Image
 
 from loaders import Captions, Crop, Loader
-from loaders.engine import files
 from loaders.errors import DatasetError, SampleError, SettingError, StorageError
 from loaders.parallel import cpus
+from loaders.running.builder import Builder
 from loaders.storage import files as storage
-from tests.helpers import clip, epochs, run_python, take, worker_threads, write_files, write_pairs
+from tests.helpers import clip, epochs, eventually, run_python, take, worker_threads, write_files, write_pairs
 
 RANDOM = {"image_size": 16, "crop": Crop(scale=(0.3, 1), ratio=(0.75, 1.33), flip=0.5)}
 
@@ -103,7 +103,7 @@ def test_one_good_sample_is_enough_and_none_is_an_error(tmp_path):
         next(iter(Loader(write_pairs(tmp_path, 12, damaged=range(12)), 12)))
 
 
-def test_a_passing_storage_failure_is_retried(folder, monkeypatch):
+def test_a_passing_storage_failure_is_retried(folder, monkeypatch, no_kernel):
     expected, read, failed = epochs(Loader(folder, 4, **RANDOM)), storage._read, set()
 
     def flaky(path, limit):
@@ -152,8 +152,8 @@ def test_batches_and_views_of_them_are_never_overwritten(folder):
 
 
 def test_prefetch_is_bounded(tmp_path, monkeypatch):
-    prepared, filler = [], files.FileProducer.filler
-    monkeypatch.setattr(files.FileProducer, "filler", lambda *a: (prepared.append(1), filler(*a))[1])
+    prepared, empty = [], Builder.empty
+    monkeypatch.setattr(Builder, "empty", lambda *a: (prepared.append(1), empty(*a))[1])
     for taken, _ in enumerate(itertools.islice(Loader(write_pairs(tmp_path, 80), 8, image_size=8, workers=2), 5), 1):
         assert len(prepared) == taken + 2
 
@@ -168,6 +168,9 @@ def test_threads_end_with_their_iterator(folder):
     del batches
     assert not worker_threads()
     list(loader)
+    assert eventually(lambda: not worker_threads(), 20)  # once they have begun the next epoch
+    list(loader)
+    del loader
     assert not worker_threads()
 
 

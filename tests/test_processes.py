@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from loaders import Crop, GeneratedData, Loader, get_data
-from loaders.engine.worker import Worker
 from loaders.errors import SampleError
+from loaders.running.worker import Worker
 from tests.everything import everything, write_everything
 from tests.helpers import (
     ROOT,
@@ -107,7 +107,7 @@ def test_every_thread_learns_how_a_worker_ended(folder, monkeypatch):
         time.sleep(0.2)  # the status is taken from the system, and not yet stored
         return reaped
 
-    worker = Worker(make(folder)._cursor.feed.producer)
+    worker = Worker(make(folder)._cursor.feed.builder)
     worker._process.kill()
     monkeypatch.setattr(os, "waitpid", reap_and_stall)
     with ThreadPoolExecutor(2) as pool:

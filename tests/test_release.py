@@ -35,16 +35,16 @@ BUILDERS = {
 @pytest.mark.parametrize("kind", BUILDERS)
 def test_nothing_outlives_its_loader(tmp_path, kind):
     loader = BUILDERS[kind](tmp_path)
-    producer = loader._cursor.feed.producer
-    fetcher = getattr(producer.catalog.indexes[0], "fetcher", None)
-    held = [weakref.ref(each) for each in (producer, producer.content, fetcher) if each is not None]
+    builder = loader._cursor.feed.builder
+    fetcher = getattr(builder.catalog.indexes[0], "fetcher", None)
+    held = [weakref.ref(each) for each in (builder, builder.fields[0], fetcher) if each is not None]
     gc.collect()
     gc.disable()
     try:
         with contextlib.suppress(LoaderError):
             list(loader)
             next(iter(loader))
-        del loader, producer, fetcher
+        del loader, builder, fetcher
         assert eventually(lambda: not any(each() for each in held) and not worker_threads(), 20)
     finally:
         gc.enable()

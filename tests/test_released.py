@@ -91,7 +91,7 @@ def assert_alike(now, then, exact=False, where=""):
     """Pixels may differ by rounding: 40 dB of their range. All else is exact."""
     assert type(now) is type(then), where
     if isinstance(then, dict):
-        assert list(now) == list(then), where
+        assert now.keys() == then.keys(), where
         for name in then:
             assert_alike(now[name], then[name], exact, f"{where}/{name}")
     elif isinstance(then, list):

@@ -5,7 +5,6 @@ import pytest
 
 from loaders import Crop, Loader
 from loaders.errors import StateError
-from loaders.sources import index
 from tests.helpers import DATA, assert_resumes_at_every_step, clip, epochs, rows, take, write_pairs
 
 CROP = Crop(scale=(0.3, 1), flip=0.5)
@@ -41,12 +40,11 @@ def test_restoring_on_other_world_sizes(folder):
         assert state == ranks[0].state_dict()
 
 
-def test_skipped_steps_are_not_read(folder, monkeypatch):
-    state, paths, read = after(make(folder), 3), [], index.read_file
-    monkeypatch.setattr(index, "read_file", lambda path, limit: (paths.append(path), read(path, limit))[1])
-    loader = make(folder)
+def test_skipped_steps_are_not_read(folder, reads):
+    state, loader = after(make(folder, workers=0), 3), make(folder, workers=0)
+    reads.clear()
     loader.load_state_dict(state)
-    assert len(epochs(loader)) == 1 and len(paths) == 4 and len(loader) == 4
+    assert len(epochs(loader)) == 1 and len(reads) == 4 and len(loader) == 4
 
 
 def test_a_new_iterator_restarts_the_epoch_and_ends_the_old_one(folder):

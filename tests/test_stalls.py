@@ -10,7 +10,7 @@ import pytest
 
 from loaders import Loader, TextImageDataset
 from loaders.errors import SettingError, StorageError
-from loaders.parallel import stalls
+from loaders.parallel import threads
 from loaders.storage.paths import files_among
 from tests.helpers import epochs, json_lines, write_files, write_pairs
 from tests.shards import write_parquet, write_tars
@@ -86,7 +86,7 @@ def test_while_the_loader_is_built(tmp_path, source, call, ending):
         Loader(tmp_path / "set" / source, 2, buckets=True)
 
 
-def test_while_a_cached_file_is_checked(tmp_path, settled):
+def test_while_a_cached_file_is_checked(tmp_path, settled, no_kernel):
     loader = Loader(write_pairs(tmp_path / "set", 1), 1, image_size=8, cache=tmp_path / "cache")
     epochs(loader, 2)
     with stalled_call("stat", "000.jpg"), pytest.raises(StorageError, match="000.jpg.* has stalled"):
@@ -101,7 +101,7 @@ def test_in_a_cache(tmp_path, settled, workers):
     write_pairs(tmp_path / "set", 4)
     unbroken, loader = epochs(make()), make()
     (data,) = (tmp_path / "cache").glob("*.data")
-    with stalled_call("stat", ".data"), pytest.raises(StorageError, match=f"{data.name} has stalled"):
+    with stalled(data), pytest.raises(StorageError, match=f"{data.name} has stalled"):
         list(loader)
     assert epochs(make()) == unbroken
 
@@ -116,7 +116,7 @@ def test_a_stalled_cache_does_not_hold_up_another(folder, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["set", "set/all.jsonl", "tars", "tars/*.tar", "parquet/000.parquet"])
-def test_no_look_at_the_disk_escapes_the_timeout(tmp_path, monkeypatch, source):
+def test_no_look_at_the_disk_escapes_the_timeout(tmp_path, monkeypatch, no_kernel, source):
     write_pairs(tmp_path / "set", 2)
     (tmp_path / "set" / "link.jpg").symlink_to("000.jpg")
     write_files(tmp_path, {"set/all.jsonl": json_lines({"image": "link.jpg", "caption": "a"})})
@@ -150,17 +150,17 @@ def test_a_long_search_is_no_stall(tmp_path):
 
 
 def test_only_one_read_that_goes_on_counts():
-    thread, looks = stalls.WatchedThread(), iter(range(100))
+    read, released = threads.Read([f"file {n}" for n in range(5)]), threading.Event()
 
-    def is_done(_):
-        look = next(looks)
-        thread.reading = "slow but moving", look // 10
-        return look == 99
+    def slowly(then):
+        for read.place[0] in range(5):
+            time.sleep(0.3)
+        then()
 
-    stalls.wait_for(is_done, [thread])
-    assert not thread.is_stalled
-    with pytest.raises(StorageError, match="slow but moving"):
-        stalls.wait_for(lambda _: False, [thread])
+    read.run(slowly, int)
+    with pytest.raises(StorageError, match="file 4 has stalled"):
+        read.run(slowly, released.wait)
+    released.set()
 
 
 @pytest.mark.parametrize("value", ["0", "-1", "soon", "nan", "inf"])

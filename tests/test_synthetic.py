@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from loaders import GeneratedData, Loader, SyntheticData, TextImageDataset, get_data
-from loaders.engine.generated import RandomProducer
+from loaders.fields.generated import Generated
 from tests.helpers import DATA, assert_resumes_at_every_step, dalle_configs, epochs, worker_threads
 
 
@@ -28,8 +28,8 @@ def test_generated_samples_differ_and_keep_the_promises():
 
 
 def test_synthetic_data_is_made_once(monkeypatch):
-    made, filler = [], RandomProducer.filler
-    monkeypatch.setattr(RandomProducer, "filler", lambda *a: (made.append(1), filler(*a))[1])
+    made, fill = [], Generated.fill
+    monkeypatch.setattr(Generated, "fill", lambda *a: (made.append(1), fill(*a))[1])
     loader = Loader(SyntheticData(40), 4, image_size=8)
     assert len({(id(batch["image"]), len(worker_threads())) for _ in range(2) for batch in loader}) == 1
     assert len(made) == 1 and loader.stats.samples == 80 and loader.epoch == 2

@@ -8,7 +8,7 @@ import pytest
 
 from loaders import Loader, Source
 from loaders.errors import DatasetError
-from loaders.sources.caption_reader import MAX_CAPTION_BYTES
+from loaders.sources.captions import MAX_CAPTION_BYTES
 from loaders.sources.tables.lines import MAX_LINE_CHARACTERS
 from tests.helpers import encoded, json_lines, picture, samples_of, write_files
 

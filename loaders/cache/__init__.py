@@ -1,1 +1,1 @@
-"""Prepared pixels, latents and embeddings on disk. docs/caches.md gives the format."""
+"""Fields that wrap another and keep its results on disk. docs/caches.md gives the format."""

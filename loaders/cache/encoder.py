@@ -44,11 +44,21 @@ def describe_identity(encoder: Encoder) -> list[str]:
     return [part if isinstance(part, str) else _hash_weights(part) for part in encoder._parts]
 
 
-def weights_stamp(encoder: Encoder) -> list[tuple[int, int]]:
-    """Quick, and different after an optimizer's step, a load or a cast."""
+def weights_stamp(encoder: Encoder, thoroughly: bool) -> Any:
+    """It is far quicker than the identity, and differs after an optimizer's step, a load, a cast or a move.
+
+    torch does not count writes through `.data`, which is how EMA and LoRA merging work. So it also sums each weight's
+    rows and columns where they lie, or unless `thoroughly`, takes just its first row.
+    """
     modules = (part for part in encoder._parts if not isinstance(part, str))
-    weights = (weight for module in modules for _, weight in _weights(module))
-    return [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
+    weights = [weight.detach() for module in modules for _, weight in _weights(module)]
+    sums: dict[torch.device, list[torch.Tensor]] = {}
+    for weight in weights:
+        if weight.numel() and not weight.is_meta:
+            rows = weight.reshape(len(weight) if weight.ndim > 1 else 1, -1)[: None if thoroughly else 1]
+            sums.setdefault(weight.device, []).extend(rows.sum(axis, dtype=torch.float32) for axis in (0, 1))
+    digests = [xxhash.xxh3_128_digest(torch.cat(parts).cpu().numpy().data) for parts in sums.values()]
+    return digests, [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
 
 
 def _weights(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

@@ -9,7 +9,7 @@ from typing import ContextManager
 from tqdm import tqdm
 
 from loaders.errors import SettingError
-from loaders.parallel.stalls import watched
+from loaders.parallel.threads import watched
 from loaders.storage.locks import locked
 
 _COUNTED = (".data", ".index")

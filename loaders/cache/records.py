@@ -10,7 +10,7 @@ import numpy as np
 from loaders.cache.folder import write_at
 from loaders.cache.keys import KEY_BYTES
 from loaders.parallel.forks import ForkSafeLock
-from loaders.parallel.stalls import watched
+from loaders.parallel.threads import watched
 from loaders.storage.locks import open_for_writing
 
 RECORD_BYTES = 64  # eight words: two of key, a Record, and a seal

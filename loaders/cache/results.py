@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import json
 import logging
-from typing import Any, Callable, Dict, Mapping, Sequence, Tuple
+from time import perf_counter
+from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -12,16 +13,27 @@ import torch
 from loaders.cache.encoder import Encoder, describe_identity, weights_stamp
 from loaders.cache.folder import Folder
 from loaders.cache.keys import text_key
-from loaders.cache.shelf import Item, Shelf
+from loaders.cache.records import Record
+from loaders.cache.shelf import Item, Shelf, disk_bytes
 from loaders.errors import CacheError, SampleError
-from loaders.tensors import byte_rows
+from loaders.fields.field import Arrays, Entry, Name, Stats
+from loaders.memory import as_array
 
 log = logging.getLogger("loaders")
 
-Form = Dict[str, Tuple[Tuple[int, ...], torch.dtype]]  # the shape and type of one row of each result
+Form = Dict[str, Entry]  # of each of an encoder's results
 Inputs = Dict[str, Any]
 
 _SAME_ENCODER = 0.05  # of the results' size; other hardware or half precision moves them less
+
+
+class Unencoded(NamedTuple):
+    """A row that has no entry yet."""
+
+    name: str  # for errors
+    keys: Sequence[Any]  # The first identifies the entry.
+    size: tuple[int, int] = (0, 0)
+    planes: Sequence[Any] = ()
 
 
 class Results:
@@ -31,29 +43,59 @@ class Results:
 
     def __init__(self, folder: Folder, kind: str, encoder: Encoder, settings: Mapping[str, Any], device: str) -> None:
         self.kind = kind
+        self.waiting = ("waiting", kind)  # This entry holds the `Unencoded` rows, and is never delivered.
         self.forms: dict[str, Form] = {}  # by the label of the inputs' shape
         self._folder, self.encoder, self._settings, self.device = folder, encoder, settings, device
         self._identity: list[str] | None = None
-        self._stamp: Any = None
+        self._stamps: dict[bool, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "encoder": None}
 
     def open(self, probes: Mapping[str, Callable[[], Inputs]]) -> None:
         """Learns the results' form from made-up inputs of each shape, and checks the first against the cache's."""
-        self._check_weights()
+        self._check_weights(thoroughly=False)
         if not self.forms:
             self.shelf = Shelf(self._folder, f"{self.kind}s", {**self._settings, "encoder": self._identity})
             self.shelf.records.refresh()
             if self.encoder.encode is not None:
                 self._check_behaviour(probes)
             self.forms = {label: self._form(label, probe) for label, probe in probes.items()}
+        self.shelf.records.refresh()
 
-    def encode(self, label: str, inputs: Inputs, names: Sequence[str], key: bytes) -> dict[str, torch.Tensor]:
+    def entries(self, label: str) -> dict[Name, Entry]:
+        return dict([*self.forms[label].items(), (self.waiting, Entry())])
+
+    def disk_bytes(self, label: str) -> int:
+        return disk_bytes([entry.nbytes for entry in self.forms[label].values()])
+
+    def gather(self, label: str, records: Sequence[Record | None], arrays: Arrays) -> list[int]:
+        return self.shelf.gather(records, [arrays[name] for name in self.forms[label]])
+
+    def complete(self, label: str, arrays: Arrays, inputs: Callable[[list[int]], Inputs], stats: Stats) -> int:
+        """Encodes the waiting rows, once for each distinct entry. Returns how many entries could not be kept."""
+        waiting = {row: each for row, each in enumerate(arrays.pop(self.waiting).tolist()) if each}
+        if not waiting:
+            return 0
+        start, distinct = perf_counter(), {each.keys[0]: row for row, each in waiting.items()}
+        names, keys, sizes, _ = zip(*[waiting[row] for row in distinct.values()])
+        encoded = self._encode(label, inputs(list(distinct.values())), names, keys[0][0])
+        columns = [as_array(result) for result in encoded.values()]
+        kept = self.shelf.put(
+            [Item(keys[n], [each[n : n + 1] for each in columns], sizes[n]) for n in range(len(keys))]
+        )
+        places = {key: place for place, key in enumerate(distinct)}
+        for name, column in zip(encoded, columns):
+            arrays[name][list(waiting)] = column[[places[each.keys[0]] for each in waiting.values()]]
+        stats.kept += kept
+        stats.encode += perf_counter() - start
+        return len(distinct) - kept
+
+    def _encode(self, label: str, inputs: Inputs, names: Sequence[str], key: bytes) -> dict[str, torch.Tensor]:
         """Host tensors with a row for each of `names`, which errors quote. `key` seeds a random encoder."""
         if self.encoder.encode is None:
             raise self._missing(names[0])
-        self._check_weights()
+        self._check_weights(thoroughly=True)
         results, form = self._run(inputs, names, int.from_bytes(key[:7], "little")), self.forms[label]
         found, expected = ({name: shape for name, (shape, _) in each.items()} for each in (_form_of(results), form))
         if found != expected:
@@ -70,12 +112,6 @@ class Results:
                     "kept; some encoders overflow in float16"
                 )
         return results
-
-    def keep(
-        self, results: Mapping[str, torch.Tensor], keys: Sequence[Sequence[bytes | None]], sizes: Sequence[Any]
-    ) -> int:
-        columns = [byte_rows(result) for result in results.values()]
-        return self.shelf.put([Item(each, parts, size) for each, size, *parts in zip(keys, sizes, *columns)])
 
     def _run(self, inputs: Inputs, names: Sequence[str], seed: int) -> dict[str, torch.Tensor]:
         assert self.encoder.encode is not None
@@ -99,16 +135,16 @@ class Results:
             plain = torch.contiguous_format
             return {name: results[name].detach().to("cpu", copy=True, memory_format=plain) for name in sorted(results)}
 
-    def _check_weights(self) -> None:
-        stamp = weights_stamp(self.encoder)
-        if stamp != self._stamp:
+    def _check_weights(self, thoroughly: bool) -> None:
+        stamp = weights_stamp(self.encoder, thoroughly)
+        if stamp != self._stamps.get(thoroughly):
             identity = describe_identity(self.encoder)
             if self._identity not in (None, identity):
                 raise CacheError(
                     f"the {self.kind} encoder's weights have changed since this loader first used it, so the cached "
                     "results are out of date. An encoder that is being trained cannot be cached"
                 )
-            self._identity, self._stamp = identity, stamp
+            self._identity, self._stamps[thoroughly] = identity, stamp
 
     def _check_behaviour(self, probes: Mapping[str, Callable[[], Inputs]]) -> None:
         """A name, or even the weights, can stay the same while the function around them changes."""
@@ -149,12 +185,12 @@ class Results:
                 raise self._missing(label)
             text = _dump_form(_form_of(self._probe(probe)))
             self._store(f"form {label}", text)
-        return {name: (tuple(shape), getattr(torch, dtype)) for name, shape, dtype in json.loads(text)}
+        return {name: Entry(tuple(shape), getattr(torch, dtype)) for name, shape, dtype in json.loads(text)}
 
     def _load(self, name: str) -> bytes | None:
         (record,) = self.shelf.records.find([text_key(name)])
-        entry = record and self.shelf.read(record)
-        return None if record is None or entry is None else entry[: record.width].tobytes()
+        entry = np.empty(record.width if record else 0, np.uint8)
+        return entry.tobytes() if record and self.shelf.gather([record], [entry]) else None
 
     def _store(self, name: str, data: bytes) -> None:
         self.shelf.put([Item([text_key(name)], [np.frombuffer(bytearray(data), np.uint8)], (1, len(data)))])
@@ -167,7 +203,7 @@ class Results:
 
 
 def _form_of(results: Mapping[str, torch.Tensor]) -> Form:
-    return {name: (tuple(result.shape[1:]), result.dtype) for name, result in results.items()}
+    return {name: Entry(tuple(result.shape[1:]), result.dtype) for name, result in results.items()}
 
 
 def _dump_form(form: Form) -> bytes:

@@ -1,25 +1,22 @@
-"""The entries that were made under one set of settings: a data file, read through a memory map, and its index."""
+"""The entries that were made under one set of settings: a data file and its index."""
 
 from __future__ import annotations
 
-import itertools
+import contextlib
 import json
 import logging
-import mmap
 import os
 import time
 from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
-import torch
 
+from loaders import native
 from loaders.cache.folder import Folder, format_bytes, write_at
 from loaders.cache.keys import text_key
 from loaders.cache.records import RECORD_BYTES, Record, Records
-from loaders.parallel.stalls import watched
-from loaders.parallel.turns import end_turn
+from loaders.parallel.threads import watched
 from loaders.storage.locks import open_for_writing
 
 log = logging.getLogger("loaders")
@@ -27,14 +24,13 @@ log = logging.getLogger("loaders")
 CACHE_VERSION = 1
 _PAGE = 4096  # entries share no page, so hosts on one network file system do not overwrite each other's
 _RETRY_SECONDS = 5.0
-_MOST_WINDOWS = 256
 
 
 class Item(NamedTuple):
     """An entry to keep. Its first key is the one that identifies it."""
 
     keys: Sequence[bytes | None]
-    parts: Sequence[np.ndarray]  # contiguous uint8
+    parts: Sequence[np.ndarray]  # contiguous
     size: tuple[int, int] = (0, 0)
 
 
@@ -46,37 +42,20 @@ class Shelf:
         self._description = json.dumps({"version": CACHE_VERSION, "kind": kind, **settings}, indent=1, sort_keys=True)
         self._stem = os.path.join(folder.path, f"{kind}-v{CACHE_VERSION}-{text_key(self._description).hex()[:16]}")
         self._data_path, self.records = f"{self._stem}.data", Records(f"{self._stem}.index")
-        self._mapped: _Map | None = None
         self._room = (0.0, 0)  # until this time, nothing larger than this is tried
         self._warned: set[str] = set()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_mapped": None}
-
-    def gather(self, records: Sequence[Record], targets: Sequence[np.ndarray]) -> list[bool]:
-        """Copies each entry's parts into a row of the (rows, bytes) targets, and says which entries were whole."""
-        return watched(self._data_path, self._gather, records, targets)
-
-    def _gather(self, records: Sequence[Record], targets: Sequence[np.ndarray]) -> list[bool]:
-        widths = tuple([target.shape[1] for target in targets])
-        length, offsets = sum(map(_in_words, widths)), [record.offset for record in records]
-        data = self._data(max(offsets) + length)
-        if data is None or data.size < length:
-            return self._checked([False] * len(records))
-        pages = torch.from_numpy(np.minimum(offsets, data.size - length) // _PAGE)
-        sums = np.zeros(len(records), np.int64)
-        parts = list(zip(targets, data.windows(widths)))
-        end_turn()
-        for target, windows in parts:
-            # One call for all rows: a row is copied in less time than the GIL takes to change hands.
-            torch.index_select(windows, 0, pages, out=torch.from_numpy(target))
-            sums += _checksums(target)
-        return self._checked([each[1:3] == (length, found) for each, found in zip(records, sums.tolist())])
-
-    def read(self, record: Record) -> np.ndarray | None:
-        """All of one entry, with each part padded to whole words."""
-        entry = np.empty((1, record.length), np.uint8)
-        return entry[0] if self.gather([record], [entry])[0] else None
+    def gather(self, records: Sequence[Record | None], targets: Sequence[np.ndarray]) -> list[int]:
+        """Copies each entry's parts into its row of the contiguous targets. Returns the rows that were whole."""
+        length = sum([_in_words(target.nbytes // len(records)) for target in targets])
+        offsets = tuple([record.offset if record and record.length == length else -1 for record in records])
+        gather = native.files.gather if native.files else _gather
+        sums = watched(self._data_path, gather, self._data_path, offsets, tuple(targets))
+        whole = [row for row, record in enumerate(records) if record and record.checksum == sums[row]]
+        if len(whole) + records.count(None) < len(records) and "damage" not in self._warned:
+            self._warned.add("damage")
+            log.warning("%s has damaged entries; each is made again when it is needed", self._data_path)
+        return whole
 
     def put(self, items: Sequence[Item], links: Sequence[tuple[bytes, Record]] = ()) -> int:
         """Returns how many items were kept. `links` gives existing entries another key."""
@@ -91,7 +70,7 @@ class Shelf:
 
     def _put(self, items: Sequence[Item], links: Sequence[tuple[bytes, Record]]) -> int:
         entries = [_joined(item.parts) for item in items]
-        checksums = [_checksums(entry[None]).item() for entry in entries]
+        checksums = list(map(_checksum, entries))
         try:
             with self.folder.locked():
                 return self._write(items, entries, checksums, links)
@@ -137,51 +116,23 @@ class Shelf:
             self.records.append(added)
         return kept
 
-    def _data(self, wanted: int) -> _Map | None:
-        """Mapped anew if the file has outgrown the map. Reading past the end of a file that was cut would crash."""
-        try:
-            status, data = os.stat(self._data_path), self._mapped
-            if not (
-                data and data.inode == status.st_ino and min(wanted, status.st_size) <= data.size <= status.st_size
-            ):
-                data = self._mapped = _Map(self._data_path)
-            return data
-        except (OSError, ValueError):  # gone, or empty
-            return None
-
-    def _checked(self, whole: list[bool]) -> list[bool]:
-        if not all(whole) and "damage" not in self._warned:
-            self._warned.add("damage")
-            log.warning("%s has damaged entries; each is made again when it is needed", self._data_path)
-        return whole
-
     def _warn(self, topic: str, problem: str) -> None:
         if topic not in self._warned:
             self._warned.add(topic)
             log.warning("%s; what it lacks is prepared each time, as without a cache", problem)
 
 
-class _Map:
-    def __init__(self, path: str) -> None:
-        with open(path, "rb") as file:
-            self.inode = os.fstat(file.fileno()).st_ino
-            memory = np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), np.uint8)
-        self.size = len(memory)
-        # torch takes only writable memory, so this says that it is. Nothing writes to it.
-        writable = {**memory.__array_interface__, "data": (memory.ctypes.data, False)}
-        self._bytes = torch.from_numpy(np.asarray(SimpleNamespace(__array_interface__=writable, owner=memory)))
-        self._windows: dict[tuple[int, ...], list[torch.Tensor]] = {}
-
-    def windows(self, widths: tuple[int, ...]) -> list[torch.Tensor]:
-        """For each part of an entry, a view whose row n is that part of the entry that starts at page n."""
-        windows = self._windows.get(widths)
-        if windows is None:
-            *starts, length = itertools.accumulate(map(_in_words, widths), initial=0)
-            pages = (self.size - length) // _PAGE + 1
-            windows = [self._bytes.as_strided((pages, width), (_PAGE, 1), at) for width, at in zip(widths, starts)]
-            if len(self._windows) < _MOST_WINDOWS:
-                self._windows[widths] = windows
-        return windows
+def _gather(path: str, offsets: Sequence[int], targets: Sequence[np.ndarray]) -> list[int | None]:
+    """What the native routine does. A memory map would be a little faster, but crashes if the file is cut."""
+    sums: list[int | None] = [None] * len(offsets)
+    columns = [target.reshape(len(offsets), -1).view(np.uint8) for target in targets]
+    with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
+        for row, offset in enumerate(offsets):
+            parts = [column[row] for column in columns]
+            buffers: Any = [each for part in parts for each in (part, np.empty(-part.size % 8, np.uint8))]
+            if offset >= 0 and os.preadv(file.fileno(), buffers, offset) == sum(each.size for each in buffers):
+                sums[row] = _checksum(_joined(parts))
+    return sums
 
 
 def disk_bytes(part_bytes: Sequence[int]) -> int:
@@ -190,13 +141,8 @@ def disk_bytes(part_bytes: Sequence[int]) -> int:
     return length + -length % _PAGE + 2 * RECORD_BYTES
 
 
-def split_entry(entry: np.ndarray, part_bytes: Sequence[int]) -> list[np.ndarray]:
-    starts = np.cumsum([0, *map(_in_words, part_bytes)])
-    return [entry[start : start + length] for start, length in zip(starts, part_bytes)]
-
-
 def _cost(item: Item) -> int:
-    return sum(part.size for part in item.parts)
+    return sum(part.nbytes for part in item.parts)
 
 
 def _in_words(length: int) -> int:
@@ -204,14 +150,12 @@ def _in_words(length: int) -> int:
 
 
 def _joined(parts: Sequence[np.ndarray]) -> np.ndarray:
-    if len(parts) == 1 and not parts[0].size % 8:
-        return parts[0].reshape(-1)
-    return np.concatenate([np.pad(part.reshape(-1), (0, -part.size % 8)) for part in parts])
+    """An entry's bytes, with each part padded to whole words."""
+    flat = [part.reshape(-1).view(np.uint8) for part in parts]
+    if len(flat) == 1 and not flat[0].size % 8:
+        return flat[0]
+    return np.concatenate([np.pad(part, (0, -part.size % 8)) for part in flat])
 
 
-def _checksums(rows: np.ndarray) -> np.ndarray:
-    """The sum of each row's 64-bit words. A real hash would need a call, and the GIL, for every row."""
-    if rows.shape[1] % 8:
-        rows = np.pad(rows, ((0, 0), (0, -rows.shape[1] % 8)))
-    sums: np.ndarray = np.add.reduce(rows.view("<i8"), 1)
-    return sums
+def _checksum(entry: np.ndarray) -> int:
+    return int(np.add.reduce(entry.view("<i8")))

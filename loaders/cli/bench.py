@@ -10,6 +10,7 @@ import threading
 import time
 from typing import Any, NamedTuple, Sequence
 
+from loaders import native
 from loaders.cli import flags
 from loaders.cli.advice import advise
 from loaders.cli.config import add_config_flags, chosen_settings
@@ -20,7 +21,6 @@ from loaders.devices.cuda import cuda_is_available
 from loaders.devices.ipu.device import combined_batch, import_poptorch, ipu_hardware_is_available
 from loaders.devices.select import select_device
 from loaders.errors import BatchTooLarge, DeviceError, SettingError
-from loaders.images import kernel
 from loaders.sources.demo import demo_folder
 from loaders.storage.urls import without_secrets
 
@@ -56,7 +56,7 @@ def main(arguments: Sequence[str]) -> None:
 
 
 def _run(settings: dict[str, Any]) -> dict[str, Any]:
-    routines, backend = kernel.routines(), _backend(settings)
+    backend = _backend(settings)
     data, folder = _data(settings)
     started = time.perf_counter()
     try:
@@ -92,8 +92,8 @@ def _run(settings: dict[str, Any]) -> dict[str, Any]:
         "workers": settings["dataloader_workers"],
         "worker_processes": settings["worker_processes"],
         "cache": folder and settings["cache"],
-        "kernel": folder and routines,
-        "kernel_advice": folder and kernel.advice(),
+        "kernel": folder and native.routines,
+        "kernel_advice": folder and native.advice,
         "setup_seconds": setup_seconds,
         **figures,
     }

@@ -5,13 +5,8 @@ from __future__ import annotations
 import argparse
 from typing import Any, Callable, NoReturn, Sequence
 
-from loaders.checks import number, suggestion, whole_number
+from loaders.checks import number, suggestion, truth, whole_number
 from loaders.errors import SettingError
-
-_BOOLEANS = {
-    **dict.fromkeys(("true", "t", "yes", "y", "on", "1"), True),
-    **dict.fromkeys(("false", "f", "no", "n", "off", "0"), False),
-}
 
 RAY_HELP = "work on this Ray cluster, or `auto` for the one that is running"
 
@@ -19,9 +14,9 @@ Parse = Callable[[str, str], Any]  # (name, text) -> value
 
 
 def boolean(name: str, text: str) -> bool:
-    if text.lower() not in _BOOLEANS:
+    if not text:
         raise SettingError(f"{name} must be true or false, not {text!r}")
-    return _BOOLEANS[text.lower()]
+    return truth(name, text)
 
 
 def path(name: str, text: str) -> str:

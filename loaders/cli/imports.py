@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import os
 import sys
@@ -15,10 +16,12 @@ def import_function(flag: str, name: str) -> Any:
     module, colon, function = name.partition(":")
     if not colon:
         raise SettingError(f"{flag} must be MODULE:FUNCTION, not {name!r}")
-    sys.path.append(os.getcwd())
+    folder = os.getcwd()  # The module may change it.
+    sys.path.append(folder)
     try:
         return getattr(importlib.import_module(module), function)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise SettingError(f"{flag} {name} cannot be imported: {error}") from error
     finally:
-        sys.path.remove(os.getcwd())
+        with contextlib.suppress(ValueError):  # It may also have replaced sys.path.
+            sys.path.remove(folder)

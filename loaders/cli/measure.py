@@ -15,7 +15,7 @@ import psutil
 from tqdm import tqdm
 
 from loaders.devices.cuda import wait_for_gpu
-from loaders.engine.stats import STAGES
+from loaders.fields.field import STAGES
 
 
 def measure(loader: Any, steps: int, step_time: float | None = None, python_share: float = 0.0) -> dict[str, Any]:

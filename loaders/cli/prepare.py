@@ -8,14 +8,14 @@ from time import perf_counter
 from typing import Any, Sequence
 
 from loaders import Cache, Loader, Shards, Source, get_data
+from loaders.cache.prepare import Preparable
+from loaders.cache.wrap import log as cache_log
 from loaders.cli import flags
 from loaders.cli.config import add_config_flags, chosen_settings
 from loaders.cli.imports import import_function
 from loaders.cli.output import only_the_report_on_stdout
 from loaders.cli.settings import given_settings
 from loaders.cli.terminal import printable
-from loaders.engine import cache_size
-from loaders.engine.resumable import Resumable
 from loaders.errors import SettingError
 from loaders.sources.demo import demo_folder
 
@@ -38,25 +38,25 @@ def main(arguments: Sequence[str]) -> int:
     add_config_flags(parser)
     parsed = parser.parse_all(arguments)
     start = perf_counter()
-    level = cache_size.log.level
-    cache_size.log.setLevel(logging.INFO)  # so that the size is stated even if little is missing
+    level = cache_log.level
+    cache_log.setLevel(logging.INFO)  # so that the size is stated even if little is missing
     try:
         with only_the_report_on_stdout():
             loader = _own_loader(parsed) if parsed.loader else _loader(parsed)
             done = loader.prepare(parsed.ray)
     finally:
-        cache_size.log.setLevel(level)
+        cache_log.setLevel(level)
     rank, world_size = loader._cursor.feed.ranks
     report = {"rank": rank, "world_size": world_size, **done._asdict(), "seconds": perf_counter() - start}
     print(json.dumps(report) if parsed.json else _format(report))
     return int(done.left_out > 0)
 
 
-def _own_loader(parsed: Any) -> Resumable:
+def _own_loader(parsed: Any) -> Preparable:
     if parsed.dataset or parsed.config or parsed.buckets != "false" or given_settings(parsed):
         raise SettingError("--loader brings all of its own settings, so it takes no other flag but --json and --ray")
     loader = import_function("--loader", parsed.loader)()
-    if not isinstance(loader, Resumable):
+    if not isinstance(loader, Preparable):
         raise SettingError(f"--loader {parsed.loader} must return a Loader, not {type(loader).__name__}")
     return loader
 

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from loaders.checks import byte_count, one_of
 from loaders.cli.flags import Parse, at_least, boolean, flag, path, share
-from loaders.engine.budget import ErrorBudget
 from loaders.errors import SettingError
+from loaders.running.budget import ErrorBudget
 from loaders.sources.detect import LAYOUTS
 
 
@@ -35,7 +35,9 @@ SETTINGS = {
     "device": Setting(_device, "auto", "ipu, cuda, cpu, or auto: the first of these that is present"),
     "input_folder": Setting(path, None, "a dataset: a folder, a manifest, or shards (default: a demo set)"),
     "layout": Setting(partial(one_of, choices=LAYOUTS), None, f"{', '.join(LAYOUTS)} (default: detected)"),
-    "error_budget": Setting(share, ErrorBudget.share, "stop once more than this share of the samples is damaged"),
+    "error_budget": Setting(share, ErrorBudget.share, "stop once more than this share is damaged; see --error-count"),
+    "error_count": Setting(at_least(0), None, f"and only once more than this many are (default: {ErrorBudget.count})"),
+    "round_repeats": Setting(boolean, None, "round fractional repeats up (default: true, with a warning)"),
     "generated_data": Setting(boolean, False, "random samples, made on the host and delivered at every step"),
     "synthetic_data": Setting(boolean, False, "one batch handed out again and again: no host work per step"),
     "batch_size": Setting(at_least(1), 32, "samples a step; on an IPU, the micro-batch"),

@@ -8,12 +8,12 @@ from typing import Iterator, Sequence
 
 from tqdm import tqdm
 
+from loaders.building.opening import open_source
 from loaders.cli import flags
 from loaders.cli.output import write_result
 from loaders.cli.settings import SETTINGS
-from loaders.engine.opening import open_source
 from loaders.errors import DamagedContent, SettingError
-from loaders.sources.caption_reader import every_caption
+from loaders.sources.captions import every_caption
 from loaders.sources.demo import demo_folder
 from loaders.sources.index import Index
 from loaders.sources.source import Source

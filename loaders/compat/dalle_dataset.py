@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 from collections import Counter
 from functools import cached_property
@@ -14,29 +13,19 @@ import torch
 from PIL import Image
 
 from loaders import checks
-from loaders.cache.settings import Cache
-from loaders.compat.items import checked_index, draw_below, load_item, seed_of
-from loaders.engine.budget import ErrorBudget
-from loaders.engine.caching import with_cache
-from loaders.engine.files import FileProducer
-from loaders.engine.generated import RandomProducer, RandomText
-from loaders.engine.opening import open_source
-from loaders.engine.pictures import Pictures
-from loaders.engine.producer import Producer
-from loaders.engine.read_ahead import locality_of
-from loaders.errors import DamagedContent, DatasetError, SettingError
+from loaders.building.build import Recipe, build
+from loaders.building.opening import open_source
+from loaders.compat.items import checked_index, draw_below, seed_of
+from loaders.errors import DamagedContent, SettingError
 from loaders.images.crop import Crop, Size
 from loaders.images.format import PixelFormat
 from loaders.images.pillow import rgb_pixels
 from loaders.images.render import Target, render_pixels
-from loaders.plan.arrangement import Arrangement, sort_into_buckets
-from loaders.plan.split import Split
-from loaders.sources.caption_reader import every_caption
-from loaders.sources.captions import Captions
-from loaders.sources.catalog import Catalog
+from loaders.running.builder import Builder
+from loaders.sources.captions import Captions, every_caption
 from loaders.sources.index import Index
 from loaders.sources.source import Source
-from loaders.sources.synthetic import GeneratedData, RandomData, SyntheticData
+from loaders.sources.synthetic import GeneratedData, RandomData
 from loaders.tokenizers.encoder import TextEncoder
 
 # Assigning to one of these takes effect at the next item.
@@ -47,6 +36,7 @@ class TextImageDataset(torch.utils.data.Dataset):
     """Items are (int64 tokens, image). Each access draws its caption and crop from torch's global generator."""
 
     _feeds_a_loader = False
+    _repeated: Index | None = None  # the index as it was found, if it has repeats
 
     def __init__(
         self,
@@ -69,29 +59,31 @@ class TextImageDataset(torch.utils.data.Dataset):
         self.image_dtype = image_dtype
         self._size = Size(*checks.image_size("image_size", image_size))
         self._source: Index | RandomData
-        if not_real_data:
+        if checks.truth("not_real_data", not_real_data):
             self._source = GeneratedData()
         elif folder is None:
             raise SettingError("no input folder was given, and neither generated nor synthetic data was asked for")
         else:
             source = folder if isinstance(folder, Source) else Source(folder)
-            self._source = open_source(source, sidecar_first=True).flattened()
-        producer = self._producer
-        if isinstance(producer, FileProducer) and not truncate_captions:
-            _check_caption_lengths(producer.catalog.indexes[0], producer.encoders[""])
+            index = open_source(source, sidecar_first=True)
+            self._source, self._repeated = index.flattened(), None if index.repeats is None else index
+        (encoder,) = self._recipe.encoders.values()
+        if isinstance(self._source, Index) and not checks.truth("truncate_captions", truncate_captions):
+            _check_caption_lengths(self._source, encoder)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTINGS:
             if self._feeds_a_loader:
                 raise SettingError(f"{name} cannot change once get_data has built its loader; use loaders.Loader")
-            vars(self).pop("_producer", None)
+            vars(self).pop("_recipe", None)
+            vars(self).pop("_builder", None)
         super().__setattr__(name, value)
 
     def __len__(self) -> int:
         return len(self._source)
 
     def __getitem__(self, ind: int) -> tuple[torch.Tensor, torch.Tensor]:
-        tokens, image = load_item(self._producer, checked_index(ind, len(self)), seed_of(ind)).as_pair()
+        tokens, image = self._builder.one(checked_index(ind, len(self)), seed_of(ind)).as_pair()
         return tokens[0], image[0]
 
     def random_sample(self) -> tuple[torch.Tensor, torch.Tensor]:
@@ -101,7 +93,7 @@ class TextImageDataset(torch.utils.data.Dataset):
         return self[(ind + 1) % len(self)]
 
     def skip_sample(self, ind: int) -> tuple[torch.Tensor, torch.Tensor]:
-        return self.random_sample() if self.shuffle else self.sequential_sample(ind)
+        return self.random_sample() if self._recipe.substitute == "hashed" else self.sequential_sample(ind)
 
     @property
     def layout(self) -> str | None:
@@ -123,18 +115,6 @@ class TextImageDataset(torch.utils.data.Dataset):
     def text_files(self) -> dict[str, Path]:
         return self._files(Index.caption_path)
 
-    def _hand_over(self, synthetic: bool, budget: ErrorBudget, cache: Cache | None, split: Split | None) -> Producer:
-        """For get_data, whose engine then works without this object and would miss later assignments."""
-        producer = self._producer
-        if synthetic and isinstance(producer, RandomProducer):
-            self._producer = dataclasses.replace(producer, source=SyntheticData())
-        elif isinstance(producer, FileProducer):
-            arrangement = _one_part(producer, split) if split else producer.arrangement
-            producer = dataclasses.replace(producer, arrangement=arrangement, budget=budget)
-            self._producer = with_cache(producer, cache, "cpu") if cache else producer
-        self._feeds_a_loader = True
-        return self._producer
-
     def _files(self, path_of: Any) -> dict[str, Path]:
         return {key: Path(path_of(self._source, sample)) for sample, key in enumerate(self.keys)}
 
@@ -143,22 +123,22 @@ class TextImageDataset(torch.utils.data.Dataset):
         return Crop() if self.resize_ratio == 1 else Crop(scale=(self.resize_ratio, 1.0))
 
     @cached_property
-    def _producer(self) -> Producer:
-        pixels = PixelFormat.parse(str(self.image_dtype or torch.float32))
-        text = TextEncoder(Path(self.bpe_path) if self.bpe_path else "simple", self.text_len)
-        if isinstance(self._source, RandomData):
-            return RandomProducer(self._source, self._size, pixels, {"": RandomText(text.length, text.vocab_size or 0)})
+    def _recipe(self) -> Recipe:
         replaced = self.image_transform != self._crop_and_resize
-        crop, transform = (Crop(), self.image_transform) if replaced else (self._crop, None)
-        catalog = Catalog([self._source])
-        return FileProducer(
-            catalog,
-            Arrangement.plain(len(self), self._size, locality_of(catalog)),
-            Pictures({"image": pixels}, crop, transform),
-            [Captions(truncate=self.truncate_captions).for_index(self._source)],
-            {"": text},
-            substitute_next=not self.shuffle,
+        return Recipe(
+            self._size,
+            PixelFormat.parse(str(self.image_dtype or torch.float32)),
+            crop=Crop() if replaced else self._crop,
+            transform=self.image_transform if replaced else None,
+            captions=Captions(truncate=self.truncate_captions),
+            encoders={"": TextEncoder(Path(self.bpe_path) if self.bpe_path else "simple", self.text_len)},
+            details=False,
+            substitute="hashed" if checks.truth("shuffle", self.shuffle) else "next",
         )
+
+    @cached_property
+    def _builder(self) -> Builder:
+        return build(self._source, self._recipe).builder
 
     def _crop_and_resize(self, image: Image.Image) -> torch.Tensor:
         draws = torch.rand(self._crop.draws_needed, device="cpu").tolist()
@@ -169,18 +149,9 @@ class TextImageDataset(torch.utils.data.Dataset):
     image_transform = _crop_and_resize  # until one is assigned
 
 
-def _one_part(producer: FileProducer, split: Split) -> Arrangement:
-    (index,), whole = producer.catalog.indexes, producer.arrangement
-    rows = np.flatnonzero(split.holds(index.keys))
-    if not len(rows):
-        raise DatasetError(f"none of the {len(index)} samples in {index.root} falls in {split}")
-    buckets = sort_into_buckets(rows, np.zeros_like(rows), [whole.buckets[0].shape])
-    return dataclasses.replace(whole, buckets=buckets, settings={**whole.settings, "split": str(split)})
-
-
 def _check_caption_lengths(index: Index, text: TextEncoder) -> None:
     """Raises now what would otherwise stop training mid-epoch."""
     for path, lines in every_caption(index):
         if not isinstance(lines, DamagedContent):
             for line in lines:
-                text.encode(line, path, truncate=False)
+                text.refuse_if_long(line, path)

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import logging
 from typing import Any
 
 import torch
 
+from loaders.building.build import build
 from loaders.cache.settings import Cache
-from loaders.checks import number, whole_number
+from loaders.checks import number, truth, whole_number
 from loaders.compat.configs import read_setting
 from loaders.compat.dalle_dataset import TextImageDataset
 from loaders.compat.torch_loader import TorchDataLoader
 from loaders.devices.cuda import cuda_is_available
 from loaders.devices.ipu.device import IpuDevice, is_options, make_options
 from loaders.devices.select import select_device
-from loaders.engine.budget import ErrorBudget
-from loaders.engine.cursor import Cursor
-from loaders.engine.feed import Feed
 from loaders.errors import SettingError
 from loaders.parallel.cpus import checked_workers
 from loaders.plan.split import Split
+from loaders.running.budget import ErrorBudget
+from loaders.running.cursor import Cursor
+from loaders.sources.index import Index
 from loaders.sources.source import Source
+from loaders.sources.synthetic import SyntheticData
+
+log = logging.getLogger("loaders")
 
 
 def get_data(
@@ -33,13 +38,18 @@ def get_data(
     `configs` is a namespace or a mapping; docs/moving.md lists what is read from it.
     """
     setting = functools.partial(read_setting, configs)
+
+    def is_set(name: str, default: bool = False) -> bool:
+        return truth(name, setting(name, default))
+
+    train = truth("train", train)
     if model_opts is not None and not is_options(model_opts):
         raise SettingError(f"model_opts must be a poptorch.Options or None, not {type(model_opts).__name__}")
-    if setting("generated_data") and setting("synthetic_data"):
+    if is_set("generated_data") and is_set("synthetic_data"):
         raise SettingError("generated_data and synthetic_data are both set; choose one")
     batch_size = whole_number("batch_size", setting("batch_size"))
     text_len = whole_number("text_seq_len", setting("text_seq_len"))
-    processes = bool(setting("worker_processes"))
+    processes = is_set("worker_processes")
     workers = checked_workers("dataloader_workers", setting("dataloader_workers"), processes)
     cache = _cache(setting("cache") or None, setting("cache_budget"))
     held_out = number("validation_share", setting("validation_share", 0), 0, 1)
@@ -58,19 +68,26 @@ def get_data(
         Source(folder, layout=setting("layout")) if folder and setting("layout") else folder,
         text_len,
         image_size,
-        truncate_captions=bool(setting("truncate_captions")),
+        truncate_captions=is_set("truncate_captions"),
         resize_ratio=1.0,
         bpe_path=setting("bpe_path"),
         shuffle=True,
-        not_real_data=bool(setting("generated_data") or setting("synthetic_data")),
-        image_dtype=torch.uint8 if setting("byteio") else torch.float16 if setting("fp16") else torch.float32,
+        not_real_data=is_set("generated_data") or is_set("synthetic_data"),
+        image_dtype=torch.uint8 if is_set("byteio") else torch.float16 if is_set("fp16") else torch.float32,
     )
-    producer = dataset._hand_over(
-        bool(setting("synthetic_data")), ErrorBudget(share=setting("error_budget", ErrorBudget.share)), cache, split
+    errors = ErrorBudget(setting("error_count", ErrorBudget.count), setting("error_budget", ErrorBudget.share))
+    recipe = dataclasses.replace(
+        dataset._recipe, batch_size=batch_size, shuffle=train, drop_last=True, workers=workers, processes=processes
     )
-    feed = device.adapt(
-        Feed(producer, batch_size, shuffle=bool(train), drop_last=True, workers=workers, processes=processes)
-    )
+    _settle_repeats(dataset, setting("round_repeats"))
+    source: Any = SyntheticData() if is_set("synthetic_data") else dataset._source
+    if isinstance(source, Index):
+        source = _leniently(source, errors) if setting("error_count") is None else source
+        recipe = dataclasses.replace(recipe, errors=errors, cache=cache, split=split)
+    feed = build(source, dataclasses.replace(recipe, device=device))
+    if recipe.split:
+        feed.builder.arrangement.settings["split"] = str(split)  # Saved state spells it this way.
+    dataset._builder, dataset._feeds_a_loader = feed.builder, True
     seed = setting("random_seed", 0)
     if not isinstance(device, IpuDevice):
         return TorchDataLoader(device, dataset, Cursor(feed, seed))
@@ -80,7 +97,33 @@ def get_data(
     options = device.options
     cursor = Cursor(feed, options.random_seed if options.exists("random_seed") else seed)
     chunk_rows = max(setting("gradient_accumulation", options.Training.gradient_accumulation) // 4, batch_size)
-    return IpuDataLoader(device, dataset, cursor, batch_size, chunk_rows, bool(async_dataloader))
+    return IpuDataLoader(device, dataset, cursor, batch_size, chunk_rows, truth("async_dataloader", async_dataloader))
+
+
+def _settle_repeats(dataset: TextImageDataset, rounded: Any) -> None:
+    """The dataset lists a sample once for each repeat, rounded up. The plan can take the fractions instead."""
+    index = dataset._repeated
+    if index is None or index.repeats is None:
+        return
+    if rounded is None and (index.repeats % 1).any():
+        log.warning(
+            "%s has fractional repeats, which get_data rounds up: an epoch holds %d samples where a Loader's holds "
+            "about %d. Set round_repeats=False to take them as they are, or True to keep this",
+            index.root, len(dataset), round(index.repeats[index.usable()].sum()),
+        )  # fmt: skip
+    if rounded is not None and not truth("round_repeats", rounded):
+        dataset._source = index.flattened(round_repeats=False)
+
+
+def _leniently(index: Index, errors: ErrorBudget) -> Index:
+    """Without `error_count`, the default count applies, and files that are absent at the start cost nothing."""
+    if errors.share < ErrorBudget.share:
+        log.warning(
+            "error_budget=%g stops a run only once more than %d samples are damaged as well. Set error_count=0 to "
+            "stop by the share alone, or error_count=%d to keep this",
+            errors.share, errors.count, errors.count,
+        )  # fmt: skip
+    return dataclasses.replace(index, skipped=())
 
 
 def _cache(given: Any, budget: Any) -> Cache | None:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import logging
 import os
 import secrets
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, Sequence
 
@@ -13,25 +12,19 @@ import numpy as np
 import torch
 from PIL import Image
 
+from loaders.building.build import Recipe, build
 from loaders.checks import number, whole_number
-from loaders.compat.everydream_geometry import EveryDreamCrop, get_aspect_buckets
-from loaders.compat.items import SIGNED_FLOATS, checked_index, load_item, seed_of
-from loaders.engine.batch import Batch
-from loaders.engine.files import FileProducer
-from loaders.engine.opening import open_source
-from loaders.engine.pictures import Pictures
-from loaders.engine.survey import survey_images
-from loaders.errors import DatasetError, SettingError
+from loaders.compat.everydream_geometry import EveryDreamBuckets, EveryDreamCrop, get_aspect_buckets
+from loaders.compat.items import SIGNED_FLOATS, checked_index, seed_of
+from loaders.errors import SettingError
+from loaders.fields.text import Text
 from loaders.images.crop import Size
 from loaders.parallel.cpus import default_workers
-from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.plan.randomness import MAX_SEED
 from loaders.plan.steps import Plan, Position
+from loaders.running.builder import Batch
 from loaders.sources.captions import Captions
-from loaders.sources.catalog import Catalog
-from loaders.sources.index import Index
-from loaders.sources.path_column import PathColumn
-from loaders.sources.reasons import warn_of_skipped
+from loaders.sources.index import Index, PathColumn
 from loaders.sources.source import Source
 
 __all__ = ["DataLoaderMultiAspect", "EveryDreamBatch", "ImageTrainItem", "get_aspect_buckets"]
@@ -72,8 +65,12 @@ class EveryDreamBatch(torch.utils.data.Dataset):
             raise SettingError("repeats must be above 0")
         crop = EveryDreamCrop(flip=number("flip_p", flip_p, 0, 1), jitter=whole_number("crop_jitter", crop_jitter, 0))
         captions = _WholeFile(missing="empty", dropout=number("conditional_dropout", conditional_dropout, 0, 1))
-        index, arrangement = _bucketed(data_root, resolution, Fraction(str(float(repeats))))
-        self._producer = _producer(index, arrangement, crop, captions)
+        side, buckets = get_aspect_buckets(resolution)[0][0], EveryDreamBuckets(resolutions=[resolution])
+        recipe = Recipe(
+            Size(side, side), SIGNED_FLOATS, buckets, crop=crop, captions=captions, workers=default_workers()
+        )
+        self._builder = build(Source(data_root, layout="everydream", repeats=repeats), recipe).builder
+        arrangement = self._builder.arrangement
         self._plan = Plan(arrangement, self.batch_size, shuffle=True, drop_last=False, fill_last=True)
         # For each batch, the epoch in which it is next due. DataLoader's workers share it.
         self._due = torch.zeros(len(self._plan), dtype=torch.int32, device="cpu").share_memory_()
@@ -93,8 +90,8 @@ class EveryDreamBatch(torch.utils.data.Dataset):
         (buckets, samples), items = self._table(epoch), []
         for index in indices:
             step, row = divmod(checked_index(index, len(self)), self.batch_size)
-            batch = load_item(self._producer, samples.item(step, row), seed_of(index), buckets.item(step))
-            caption = " " if batch.tensors["caption_dropped"].item() else batch.captions[0]
+            batch = self._builder.one(samples.item(step, row), seed_of(index), buckets.item(step))
+            caption = " " if batch.tensors["caption_dropped"].item() else batch.lists["caption"][0]
             items.append({"image": _channels_last(batch, save=self.debug_level > 2), "caption": caption})
             if row == self.batch_size - 1:
                 self._due.numpy()[step] = epoch + 1
@@ -125,11 +122,12 @@ class ImageTrainItem:
         """Loads `image`, with a fresh crop and flip at each call."""
         folder, name = os.path.split(os.path.abspath(self.pathname))
         index = Index(folder, {"image": PathColumn([name])}, PathColumn([""]))
-        arrangement = Arrangement.plain(1, Size(self.target_wh[1], self.target_wh[0]))
-        producer = _producer(
-            index, arrangement, EveryDreamCrop(flip=self.flip_p, jitter=crop_jitter), _WholeFile(missing="empty")
+        size, own_crop = (
+            Size(self.target_wh[1], self.target_wh[0]),
+            EveryDreamCrop(flip=self.flip_p, jitter=crop_jitter),
         )
-        self.image = _channels_last(load_item(producer, 0, seed_of(None)), save)
+        recipe = Recipe(size, SIGNED_FLOATS, crop=own_crop, captions=_WholeFile(missing="empty"))
+        self.image = _channels_last(build(index, recipe).builder.one(0, seed_of(None)), save)
         return self
 
 
@@ -148,41 +146,20 @@ class DataLoaderMultiAspect:
 
     def get_all_images(self) -> list[ImageTrainItem]:
         """Not yet loaded, and in an order that can be batched consecutively."""
-        producer, items = self._dataset._producer, []
-        (index,) = producer.catalog.indexes
+        builder, items = self._dataset._builder, []
+        (index,), text = builder.catalog.indexes, builder.field(Text)
         for bucket, samples in zip(*self._dataset._table(0)):
-            height, width = producer.arrangement.buckets[bucket].shape
+            height, width = builder.arrangement.buckets[bucket].shape
             for sample in samples.tolist():
-                caption = "".join(producer.texts.variants(0, sample))
+                caption = "".join(text.variants((0, index, sample)))
                 items.append(ImageTrainItem(None, caption, [width, height], index.key_path(sample), self._flip_p))
         return items
-
-
-def _bucketed(folder: str | os.PathLike[str], resolution: int, repeats: Fraction) -> tuple[Index, Arrangement]:
-    shapes = [Size(height, width) for width, height in get_aspect_buckets(resolution)]
-    index = open_source(Source(folder, layout="everydream"))
-    assert index.repeats is not None
-    rows, sizes, skipped, _ = survey_images(index, index.usable(), default_workers())
-    if not len(rows):
-        raise DatasetError(f"no image in {index.root} can be used. {skipped[0].path}: {skipped[0].reason}")
-    warn_of_skipped(index.root, len(rows), skipped)
-    aspects, bucket_aspects = (np.array([width / height for height, width in each]) for each in (sizes, shapes))
-    nearest = np.abs(aspects[:, None] - bucket_aspects).argmin(axis=1)
-    factors, groups = np.unique(index.repeats[rows], return_inverse=True)
-    group_repeats = [repeats * Fraction(str(factor)) for factor in factors.tolist()]
-    return index, Arrangement(sort_into_buckets(rows, nearest, shapes, groups, group_repeats))
-
-
-def _producer(index: Index, arrangement: Arrangement, crop: EveryDreamCrop, captions: Captions) -> FileProducer:
-    return FileProducer(
-        Catalog([index]), arrangement, Pictures({"image": SIGNED_FLOATS}, crop), [captions], details=True
-    )
 
 
 def _channels_last(batch: Batch, save: bool) -> np.ndarray:
     pixels = np.ascontiguousarray(batch.tensors["image"].numpy()[0].transpose(1, 2, 0))
     if save:
         _DEBUG_FOLDER.mkdir(parents=True, exist_ok=True)
-        name = batch.keys[0].replace("/", "_")
+        name = batch.lists["key"][0].replace("/", "_")
         Image.fromarray(np.rint((pixels + 1) * 127.5).astype(np.uint8)).save(_DEBUG_FOLDER / f"{name}.png")
     return pixels

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Sequence
+from functools import cached_property
+from typing import Any, Sequence
+
+import numpy as np
 
 from loaders.checks import whole_number
 from loaders.images.crop import Box, Crop, Size, near_centre
@@ -32,6 +35,24 @@ def get_aspect_buckets(resolution: int) -> list[list[int]]:
         landscapes = [[width, height] for height, width in Buckets(step=_STEP).generate(side * side) if width > height]
         landscapes.sort(key=lambda size: size[0] / size[1])
     return [[side, side], *(size for landscape in landscapes for size in (landscape, landscape[::-1]))]
+
+
+@dataclass(frozen=True)
+class EveryDreamBuckets(Buckets):
+    """Its table for the one resolution, in the table's order. An image takes the nearest width / height."""
+
+    @cached_property
+    def _table(self) -> list[tuple[int, int]]:
+        (resolution,) = self.resolutions or ()
+        return [(height, width) for width, height in get_aspect_buckets(resolution)]
+
+    def assign(self, images: np.ndarray, area: int) -> tuple[np.ndarray, np.ndarray]:
+        table = np.array(self._table)
+        distances = np.abs(images[:, 1:] / images[:, :1] - table[:, 1] / table[:, 0])
+        return np.arange(len(images)), table[distances.argmin(axis=1)]
+
+    def sort_key(self, shape: Any) -> Any:
+        return self._table.index(shape)
 
 
 @dataclass(frozen=True)

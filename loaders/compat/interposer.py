@@ -9,9 +9,9 @@ from typing import Mapping, Sequence
 import torch
 
 from loaders.compat.items import checked_index
-from loaders.engine.latent_store import LatentStore
-from loaders.engine.survey import survey_latents
 from loaders.errors import DamagedContent, DatasetError, SettingError
+from loaders.fields.array import ArrayFiles
+from loaders.images.survey import survey_latents
 from loaders.parallel.cpus import default_workers
 from loaders.sources.index import Index
 from loaders.sources.layouts.parallel import open_parallel
@@ -31,7 +31,7 @@ class Shard:
         self.paths = paths
         named = paths.items() if isinstance(paths, Mapping) else (("latent", path) for path in paths)
         self._files = [(os.fspath(path), name) for name, path in named]
-        self._store = LatentStore()
+        self._store = ArrayFiles()
 
     def exists(self) -> bool:
         return all(is_file(path) for path, _ in self._files)
@@ -64,7 +64,7 @@ class LatentDataset(torch.utils.data.Dataset):
         folders = {spec: f"{spec}_{res}px" for spec in specs}
         self._index = open_parallel(root, folders, LATENT_EXTENSIONS, keep_uncaptioned=True, recursive=False)
         warn_of_skipped(self._index.root, len(self._index), self._index.skipped)
-        self._store = LatentStore()
+        self._store = ArrayFiles()
         _check_headers(self._index)
         if preload:
             files = ((self._index.locate(path), spec) for spec, paths in self._index.files.items() for path in paths)

@@ -1,4 +1,4 @@
-"""Single items from the engine, for the map-style datasets."""
+"""What the map-style datasets share: their indices, and the seeds of their items."""
 
 from __future__ import annotations
 
@@ -7,12 +7,7 @@ from typing import Any
 
 import torch
 
-from loaders.engine.batch import Batch
-from loaders.engine.memory import allocate_fresh
-from loaders.engine.producer import Producer
-from loaders.engine.threads import fill_batches
 from loaders.images.format import PixelFormat
-from loaders.plan.steps import Slots
 
 SIGNED_FLOATS = PixelFormat(torch.float32, (-1.0, 1.0))
 
@@ -41,9 +36,3 @@ def seed_of(index: object) -> int:
 
 def draw_below(limit: int) -> int:
     return int(torch.randint(limit, (), device="cpu"))
-
-
-def load_item(producer: Producer, sample: int, seed: int, bucket: int = 0) -> Batch:
-    """A batch of one."""
-    (batch,) = fill_batches(producer, [Slots.of([sample], bucket, seed)], workers=0, allocate=allocate_fresh)
-    return batch

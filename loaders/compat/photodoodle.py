@@ -8,17 +8,16 @@ from typing import Any, Mapping, Sequence
 
 import torch
 
+from loaders.building.build import Recipe, build
 from loaders.checks import whole_number
 from loaders.compat.configs import read_setting, required_setting
-from loaders.compat.items import SIGNED_FLOATS, checked_index, load_item, seed_of
-from loaders.engine.files import FileProducer
-from loaders.engine.pictures import Pictures
+from loaders.compat.items import SIGNED_FLOATS, checked_index, seed_of
 from loaders.errors import DatasetError, SettingError
 from loaders.images.crop import Crop, Size
-from loaders.parallel.stalls import watched
+from loaders.parallel.threads import watched
 from loaders.plan.arrangement import Arrangement
+from loaders.running.builder import Builder
 from loaders.sources.captions import Captions
-from loaders.sources.catalog import Catalog
 from loaders.sources.layouts.records import index_records, path_column
 from loaders.sources.reasons import warn_of_skipped
 from loaders.sources.tables.read import read_json_lines
@@ -51,9 +50,15 @@ def make_train_dataset(args: Any, tokenizer: Sequence[Any], accelerator: Any = N
     images = {"pixel_values": target, "cond_pixel_values": source}
     index = index_records(table, images, caption, _root(table, target), keep_blank=True)
     warn_of_skipped(table.path, len(index.usable()), index.skipped)
-    pictures = Pictures(dict.fromkeys(images, SIGNED_FLOATS), Crop(stretch=True))
-    arrangement = Arrangement.plain(len(index), size)
-    return _Pairs(FileProducer(Catalog([index]), arrangement, pictures, [Captions(missing="empty")], encoders))
+    recipe = Recipe(
+        size,
+        SIGNED_FLOATS,
+        crop=Crop(stretch=True),
+        captions=Captions(missing="empty"),
+        encoders=encoders,
+        arrangement=Arrangement.plain(len(index), size),  # Items are numbered as the file's records are.
+    )
+    return _Pairs(build(index, recipe).builder)
 
 
 def collate_fn(examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
@@ -64,14 +69,14 @@ def collate_fn(examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]
 
 
 class _Pairs(torch.utils.data.Dataset):
-    def __init__(self, producer: FileProducer) -> None:
-        self._producer = producer
+    def __init__(self, builder: Builder) -> None:
+        self._builder = builder
 
     def __len__(self) -> int:
-        return self._producer.arrangement.size
+        return self._builder.arrangement.size
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        batch = load_item(self._producer, checked_index(index, len(self)), seed_of(index)).as_dict()
+        batch = self._builder.one(checked_index(index, len(self)), seed_of(index)).as_dict()
         entries = {**batch, **batch["tokens"]}
         return {key: entries[key][0] for key in _BATCH_KEYS}
 

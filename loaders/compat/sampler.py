@@ -7,7 +7,7 @@ from typing import Any, Iterator
 from torch.utils.data import DistributedSampler
 
 from loaders.compat.items import SeededIndex
-from loaders.engine.cursor import Cursor
+from loaders.running.cursor import Cursor
 
 
 class PlanSampler(DistributedSampler):

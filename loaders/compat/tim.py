@@ -12,19 +12,17 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
+from loaders.building.build import Recipe, build
 from loaders.checks import one_of, whole_number
 from loaders.compat.configs import read_setting, required_setting
-from loaders.compat.items import SIGNED_FLOATS, checked_index, load_item, seed_of
+from loaders.compat.items import SIGNED_FLOATS, checked_index, seed_of
 from loaders.compat.tim_order import get_packed_batch_sampler, get_train_sampler
-from loaders.engine.files import FileProducer
-from loaders.engine.pictures import Pictures
 from loaders.errors import DatasetError
 from loaders.images.crop import Crop, Size, whole_picture
 from loaders.images.pillow import rgb_pixels
 from loaders.images.render import Target, render_pixels
 from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.sources.captions import Captions
-from loaders.sources.catalog import Catalog
 from loaders.sources.layouts.records import index_records
 from loaders.sources.listing import existing_folder
 from loaders.sources.pack_list import read_pack_list
@@ -69,16 +67,17 @@ class T2IDatasetMS(torch.utils.data.Dataset):
         numbers = {size: number for number, size in enumerate(sorted(set(sizes)))}
         self._buckets = np.array([numbers[size] for size in sizes])
         arrangement = Arrangement(sort_into_buckets(np.arange(len(index)), self._buckets, list(numbers)))
-        pictures = Pictures({"image": SIGNED_FLOATS}, Crop(stretch=True, interpolation="bicubic"))
-        self._producer = FileProducer(Catalog([index]), arrangement, pictures, [Captions(missing="empty")])
+        crop, captions = Crop(stretch=True, interpolation="bicubic"), Captions(missing="empty")
+        recipe = Recipe(sizes[0], SIGNED_FLOATS, crop=crop, captions=captions, arrangement=arrangement)
+        self._builder = build(index, recipe).builder
 
     def __len__(self) -> int:
         return len(self._buckets)
 
     def __getitem__(self, idx: int) -> dict[str, Any]:
         record = checked_index(idx, len(self))
-        batch = load_item(self._producer, record, seed_of(idx), self._buckets.item(record))
-        return {"image": batch.tensors["image"][0], "caption": batch.captions[0]}
+        batch = self._builder.one(record, seed_of(idx), self._buckets.item(record))
+        return {"image": batch.tensors["image"][0], "caption": batch.lists["caption"][0]}
 
 
 def bucket_collate_fn(batch: Sequence[dict[str, Any] | None]) -> dict[str, Any]:

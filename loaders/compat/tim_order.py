@@ -10,9 +10,9 @@ import torch
 
 from loaders.checks import whole_number
 from loaders.compat.items import SeededIndex
-from loaders.engine.ranks import Ranks, checked_ranks
 from loaders.errors import SettingError
 from loaders.plan.randomness import Purpose, epoch_key, mix
+from loaders.running.feed import Ranks, checked_ranks
 
 _MAX_SEED = 2**63 - 1  # torch's limit is twice this, and the epoch is added to it
 

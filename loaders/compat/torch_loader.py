@@ -1,4 +1,4 @@
-"""A torch DataLoader over the engine, for CPUs and GPUs."""
+"""A torch DataLoader over a feed, for CPUs and GPUs."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from loaders.cache.prepare import Preparable
 from loaders.compat.sampler import PlanSampler
 from loaders.devices.cpu import HostDevice
-from loaders.engine.cursor import Cursor
-from loaders.engine.resumable import Resumable
+from loaders.running.cursor import Cursor
 
 
-class TorchDataLoader(Resumable, DataLoader):
+class TorchDataLoader(Preparable, DataLoader):
     """Yields [tokens, images]. Its dataset, sampler and worker count serve frameworks that rebuild it."""
 
     def __init__(self, device: HostDevice, dataset: Any, cursor: Cursor) -> None:

@@ -7,19 +7,16 @@ import dataclasses
 import itertools
 from typing import Generator
 
-from loaders.engine.batch import Batch
-from loaders.engine.feed import Feed
-from loaders.engine.stats import Stats
+from loaders.fields.field import Stats
 from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.plan.steps import Position
+from loaders.running.builder import Batch
+from loaders.running.feed import Feed
 
 
 class HostDevice:
     name = "cpu"  # as torch calls the place where batches end up
-
-    def __init__(self) -> None:
-        self._constant: Batch | None = None
 
     def check_shapes(self, buckets: Buckets | None, packs: Packs | None) -> None:
         """Refuses settings whose batches this device cannot take."""
@@ -29,14 +26,18 @@ class HostDevice:
         return feed
 
     def epoch(self, feed: Feed, start: Position) -> Generator[Batch, None, None]:
-        return self._repeat(feed, start) if feed.producer.repeats_one_batch else self._stream(feed, start)
+        return self._repeat(feed, start) if feed.repeats_one_batch else self._stream(feed, start)
 
     def _stream(self, feed: Feed, start: Position) -> Generator[Batch, None, None]:
-        return feed.fill(feed.slots(start))
+        """Batches from `start` on. They may stop at the end of its epoch, as with `feed.slots`."""
+        return feed.fill(feed.slots_onward(start))
 
     def _repeat(self, feed: Feed, start: Position) -> Generator[Batch, None, None]:
-        if self._constant is None:
+        made = vars(feed)  # The feed keeps it, since one device may serve many loaders.
+        if "repeated" not in made:
             one_step = dataclasses.replace(feed, workers=0, shuffle=False, fixed_shape=True)
             with contextlib.closing(self._stream(one_step, Position(0, 0, 0))) as batches:
-                self._constant = dataclasses.replace(next(batches), stats=Stats(samples=feed.batch_size))
-        yield from itertools.repeat(self._constant, len(feed.plan) - start.step)
+                made["repeated"] = dataclasses.replace(
+                    next(batches), stats=Stats(samples=feed.batch_size), leads_on=False
+                )
+        yield from itertools.repeat(made["repeated"], len(feed.plan) - start.step)

@@ -8,11 +8,11 @@ from typing import Generator, Mapping, Sequence
 import torch
 
 from loaders.devices.cpu import HostDevice
-from loaders.engine.batch import Batch
-from loaders.engine.feed import Feed
 from loaders.errors import DeviceError
 from loaders.images.format import PixelFormat
 from loaders.plan.steps import Position
+from loaders.running.builder import Batch
+from loaders.running.feed import Feed
 
 
 def cuda_is_available() -> bool:
@@ -25,7 +25,6 @@ def wait_for_gpu() -> None:
 
 class CudaDevice(HostDevice):
     def __init__(self, index: int | None) -> None:
-        super().__init__()
         if not cuda_is_available():
             raise DeviceError(f"device cuda was asked for, but torch {torch.__version__} finds no CUDA GPU")
         if index is not None and index >= torch.cuda.device_count():
@@ -36,11 +35,15 @@ class CudaDevice(HostDevice):
     def _stream(self, feed: Feed, start: Position) -> Generator[Batch, None, None]:
         # Looked up now: the script may call torch.cuda.set_device() after building the loader.
         index = torch.cuda.current_device() if self._index is None else self._index
-        copier = _Copier(index, feed.producer.pixel_formats)
-        with contextlib.closing(feed.for_transfer.fill(feed.slots(start), copier.allocate_pinned)) as staged:
+        copier = _Copier(index, feed.builder.pixel_formats)
+        with contextlib.closing(feed.for_transfer.fill(feed.slots_onward(start), copier.allocate_pinned)) as staged:
             copies = map(copier.start, staged)
             current = next(copies, None)
             while current is not None:
+                if current[0].leads_on:  # The next epoch's batches are checked for changes once it has begun.
+                    yield copier.hand_over(*current)
+                    current = next(copies, None)
+                    continue
                 try:
                     upcoming = next(copies, None)
                 except Exception:

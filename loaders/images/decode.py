@@ -8,8 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from loaders import native
 from loaders.errors import DamagedContent
-from loaders.images import jpeg, kernel, pillow, png
+from loaders.images import jpeg, pillow, png
 from loaders.images.colour import UNCHANGED, Conversion, conversion_for
 from loaders.images.crop import Box, Size
 from loaders.images.decoding import Decoding
@@ -77,7 +78,7 @@ def open_picture(data: bytes, decoding: Decoding, turn: Orientation | None = Non
     with contextlib.suppress(jpeg.UnusualJpeg, png.UnusualPng):
         if not data.startswith(png.SIGNATURE):
             return _open_jpeg(data, decoding, turn)
-        if for_kernel and kernel.routines() != kernel.OFF:
+        if for_kernel and native.pictures:
             return _open_png(data, decoding, turn)
     return _through_pillow(data, decoding, turn)
 

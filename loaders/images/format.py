@@ -11,7 +11,7 @@ import torch
 
 from loaders.checks import interval, one_of
 from loaders.errors import SettingError
-from loaders.tensors import as_array
+from loaders.memory import as_array
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "uint8": torch.uint8}
 UNIT_RANGE = (0.0, 1.0)

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import math
 
-from loaders.images.crop import Box, Crop, Size
-from loaders.images.framing import Framing
+from loaders.images.crop import Box, Crop, Framing, Size
 
 
 def copy_size(crop: Crop, picture: Size, output: Size, enlarge: bool) -> Size:
@@ -30,12 +29,13 @@ def box_in_copy(box: Box, picture: Size, copy: Size, output: Size) -> Box:
 
 
 class CopyFraming(Framing):
-    """Frames all of a sample's pictures whole, at the first one's copy size."""
+    """Frames all of a sample's pictures whole, at the first one's copy size. `wanted` is then cut from the copies."""
 
-    __slots__ = ("_copy_of",)
+    __slots__ = ("_copy_of", "wanted")
 
-    def __init__(self, crop: Crop, output: Size, enlarge: bool) -> None:
+    def __init__(self, crop: Crop, output: Size, enlarge: bool, wanted: Framing) -> None:
         super().__init__(Crop(), output, (0.0,), enlarge)
+        self.wanted = wanted
         self._copy_of = lambda picture: copy_size(crop, picture, output, enlarge)
 
     def box(self, picture: Size) -> Box:

@@ -10,7 +10,7 @@ from typing import Any, Iterator, NamedTuple, Sequence
 
 import numpy as np
 
-from loaders.images import kernel
+from loaders import native
 from loaders.images.crop import Box, Size
 from loaders.images.decode import Opened, decode_with_library
 from loaders.images.format import BYTES, PixelFormat
@@ -77,10 +77,11 @@ def render_pixels(pixels: np.ndarray, box: Box, target: Target, interpolation: s
 
 def _run_kernel(jobs: Sequence[Job], seconds: Seconds) -> list[bool]:
     """Says which it took."""
-    if kernel.routines() == kernel.OFF:
+    if native.pictures is None:
         return [False] * len(jobs)
     offered = [not job.picture.colour.needs_littlecms for job in jobs]
-    taken, (decoding, resizing, writing) = kernel.run(tuple(map(_kernel_fields, itertools.compress(jobs, offered))))
+    fields = tuple(map(_kernel_fields, itertools.compress(jobs, offered)))
+    taken, (decoding, resizing, writing) = native.pictures.render(fields, native.routines == "portable")
     seconds.decode += decoding
     seconds.resize += resizing
     seconds.write += writing

@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 import logging
 from typing import Any, Callable, Generator, Sequence
 
 from loaders.errors import LoaderError, SettingError
 from loaders.extras import import_extra
-from loaders.parallel.pool import Item, Result
+from loaders.parallel.threads import Item, Result, in_order
 
 _RETRIES = 5  # of a task whose worker dies
 
@@ -19,15 +18,21 @@ def spread_on_ray(
     """`work(shared, item)` for each item, in order. It may run twice, if its worker dies."""
     ray = _connected(address)
     remote, sent = ray.remote(num_gpus=gpus, max_retries=_RETRIES)(_run), ray.put(shared)
-    tasks = (remote.remote(work, sent, item) for item in items)
-    running = list(itertools.islice(tasks, 4 * int(ray.cluster_resources().get("CPU", 1)) or 1))
+    most_ahead, running = 4 * int(ray.cluster_resources().get("CPU", 1)), []
+
+    def start(item: Item) -> Any:
+        running.append(remote.remote(work, sent, item))
+        return running[-1]
+
+    def finish(task: Any) -> Any:
+        result, error = ray.get(task)
+        running.remove(task)
+        if error is not None:
+            raise error
+        return result
+
     try:
-        while running:
-            result, error = ray.get(running[0])
-            if error is not None:
-                raise error
-            running = [*running[1:], *itertools.islice(tasks, 1)]
-            yield result
+        yield from in_order(items, start, finish, lambda ahead, _: len(ahead) < most_ahead)
     except ray.exceptions.RayError as error:
         raise LoaderError(f"a task on Ray failed: {str(error).strip().splitlines()[-1]}") from error
     finally:

@@ -1,8 +1,9 @@
-"""Spreads a one-off job over this machine's workers."""
+"""Spreads a one-off job over this machine's threads or processes. Results come in order."""
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import signal
@@ -11,18 +12,45 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from typing import Any, Callable, Generator, Sequence
+from typing import Any, Callable, Generator, Iterable, Sequence
+
+from tqdm import tqdm
 
 from loaders.errors import LoaderError
-from loaders.parallel.pool import Item, Result, map_in_order
+from loaders.parallel.threads import Item, Pool, Result, in_order
+
+_TASKS_AHEAD = 8  # for each thread
+
+
+def on_threads(work: Callable[[Item], Result], items: Iterable[Item], count: int) -> Generator[Result, None, None]:
+    with contextlib.closing(Pool(max(1, count))) as pool:
+        start = functools.partial(pool.submit, work)
+        yield from in_order(items, start, pool.result, lambda ahead, _: len(ahead) < _TASKS_AHEAD * pool.count)
+
+
+def with_progress_bar(
+    work: Callable[[Item], Result],
+    items: Sequence[Item],
+    threads: int,
+    label: str,
+    per_task: int = 64,
+    delay: float = 1,
+) -> Generator[Result, None, None]:
+    """For many quick items, on threads. The bar appears after `delay` seconds, on a terminal."""
+    tasks = (items[start : start + per_task] for start in range(0, len(items), per_task))
+    progress = tqdm(desc=label, total=len(items), leave=False, disable=None, delay=delay)
+    with progress, contextlib.closing(on_threads(lambda task: list(map(work, task)), tasks, threads)) as parts:
+        for part in parts:
+            yield from part
+            progress.update(len(part))
 
 
 def spread_locally(
     work: Callable[[Item], Result], items: Sequence[Item], workers: int, processes: bool
 ) -> Generator[Result, None, None]:
-    """Results in order. Processes are used only where they can be forked, which asks nothing of the user's script."""
+    """Processes are used only where they can be forked, which asks nothing of the user's script."""
     if not (processes and workers > 1 and sys.platform == "linux" and not multiprocessing.current_process().daemon):
-        yield from map_in_order(work, items, workers)
+        yield from on_threads(work, items, workers)
         return
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _follow_parent, (os.getpid(),))
     results: Any = pool.map(work, items)

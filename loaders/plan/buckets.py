@@ -87,6 +87,10 @@ class Buckets:
             parts.append(_fitting(sizes))
         return np.concatenate([rows for rows, _ in parts]), np.concatenate([sizes for _, sizes in parts])
 
+    def sort_key(self, shape: Any) -> Any:
+        """The buckets are numbered in this order, on which an epoch's order depends."""
+        return shape
+
     def _step(self, area: int) -> int:
         eighth = max(1, math.isqrt(area) // 8)
         return self.step or min(_LARGEST_DEFAULT_STEP, 1 << eighth.bit_length() - 1)

@@ -31,7 +31,9 @@ class Slots:
     seeds: np.ndarray
     valid: np.ndarray
     bucket: int = 0
+    epoch: int = 0
     pack_starts: np.ndarray | None = None  # where listed packs begin and end; ranks take them whole
+    leads_on: bool = False  # They end an epoch, and the next one's follow.
 
     @classmethod
     def of(cls, samples: Sequence[int] | np.ndarray, bucket: int, seed: int = 0) -> Slots:
@@ -42,7 +44,7 @@ class Slots:
         return len(self.samples)
 
     def __getitem__(self, rows: slice | np.ndarray) -> Slots:
-        return Slots(self.samples[rows], self.seeds[rows], self.valid[rows], self.bucket)
+        return Slots(self.samples[rows], self.seeds[rows], self.valid[rows], self.bucket, self.epoch)
 
     def __add__(self, other: Slots) -> Slots:
         return Slots(
@@ -50,6 +52,7 @@ class Slots:
             np.concatenate((self.seeds, other.seeds)),
             np.concatenate((self.valid, other.valid)),
             self.bucket,
+            self.epoch,
         )
 
     def part(self, rank: int, world_size: int) -> Slots:
@@ -117,7 +120,7 @@ class Plan:
                 taken, valid = spread_over_lanes(count, len(places))
                 taken += first
                 places = np.where(valid, taken, places + count)
-            slots = Slots(order[taken], mix(slot_key, places + number * _PLACES_PER_BUCKET), valid, number)
+            slots = Slots(order[taken], mix(slot_key, places + number * _PLACES_PER_BUCKET), valid, number, start.epoch)
             yield _unpack(slots, self.arrangement.packs) if self.arrangement.packs else slots
 
     def table(self, at: Position) -> tuple[np.ndarray, np.ndarray]:
@@ -181,7 +184,7 @@ def _unpack(slots: Slots, packs: PackList) -> Slots:
     lengths = [len(pack) for pack in members]
     starts = np.cumsum([0, *lengths])
     seeds = mix(np.repeat(slots.seeds, lengths), np.arange(starts[-1]) - np.repeat(starts[:-1], lengths))
-    return Slots(np.concatenate(members), seeds, np.repeat(slots.valid, lengths), slots.bucket, starts)
+    return Slots(np.concatenate(members), seeds, np.repeat(slots.valid, lengths), slots.bucket, slots.epoch, starts)
 
 
 def regroup(groups: Iterable[Slots], rows: int) -> Iterator[Slots]:

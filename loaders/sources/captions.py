@@ -1,15 +1,23 @@
-"""A sample's text -> the one caption that a slot gets."""
+"""A sample's caption file or record -> its variants -> the one caption that a slot gets."""
 
 from __future__ import annotations
 
 import dataclasses
+import json
+import logging
 import re
 from dataclasses import dataclass
-from typing import Callable, Sequence
+from typing import Callable, Iterator, Sequence
 
-from loaders.checks import number, one_of, switch, whole_number
-from loaders.errors import SettingError
+from loaders.checks import number, one_of, switch, truth, whole_number
+from loaders.errors import DamagedContent, SettingError
+from loaders.parallel.spread import with_progress_bar
 from loaders.sources.index import Index
+from loaders.storage.files import NOT_UNICODE, decode_text, read_file
+
+log = logging.getLogger("loaders")
+
+MAX_CAPTION_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -36,6 +44,7 @@ class Captions:
     def __post_init__(self) -> None:
         one_of("Captions.lines", "random" if self.lines is None else self.lines, ("random", "first", "all"))
         one_of("Captions.missing", self.missing, ("skip", "empty"))
+        object.__setattr__(self, "truncate", truth("Captions.truncate", self.truncate))
         object.__setattr__(self, "dropout", number("Captions.dropout", self.dropout, 0, 1))
         object.__setattr__(self, "keep_tags", whole_number("Captions.keep_tags", self.keep_tags, 0))
         if not switch("Captions.shuffle_tags", self.shuffle_tags) and self.keep_tags:
@@ -49,7 +58,7 @@ class Captions:
         return dataclasses.replace(self, lines=None if lines == "random" else lines)
 
     def variants(self, text: str) -> list[str]:
-        return [line for line in map(str.strip, text.split("\n")) if line]
+        return list(filter(None, map(str.strip, text.split("\n"))))
 
     def compose(self, variants: list[str], draw: float, permute: Callable[[int], Sequence[int]]) -> str:
         """Everything but dropout. `permute(n)` gives this slot's order of n things."""
@@ -70,3 +79,40 @@ class Captions:
         """What `compose` can give, in the order of its draw, with the tags unshuffled."""
         choices = [[variant] for variant in variants] if variants and self.lines in (None, "random") else [variants]
         return [self.compose(choice, 0, range) for choice in choices]
+
+
+class CaptionReader:
+    """Reads captions, and warns once about each file that is not Unicode."""
+
+    def __init__(self) -> None:
+        self._warned: set[str] = set()
+
+    def variants(self, index: Index, sample: int, rules: Captions, data: bytes | None = None) -> list[str]:
+        """Stripped and not blank; none only if the rules allow it. `data` is the caption file, if it has been read."""
+        try:
+            if data is None and not index.captions[sample]:
+                variants = [] if index.texts is None else json.loads(index.texts[sample])
+            else:
+                text, legacy = decode_text(data or read_file(index.caption_path(sample), MAX_CAPTION_BYTES))
+                if legacy and index.caption_path(sample) not in self._warned:
+                    self._warned.add(index.caption_path(sample))
+                    log.warning(NOT_UNICODE, index.caption_path(sample))
+                variants = rules.variants(text)
+            if not variants and rules.missing == "skip":
+                raise DamagedContent("the caption is empty")
+        except DamagedContent as damage:
+            raise DamagedContent(f"{index.caption_path(sample)}: {damage}") from damage
+        return variants
+
+
+def every_caption(index: Index) -> Iterator[tuple[str, list[str] | DamagedContent]]:
+    """Each sample's caption file, with its lines or what is wrong with it."""
+    reader, rules = CaptionReader(), Captions()
+
+    def read(sample: int) -> tuple[str, list[str] | DamagedContent]:
+        try:
+            return index.caption_path(sample), reader.variants(index, sample, rules)
+        except DamagedContent as damage:
+            return index.caption_path(sample), damage
+
+    return with_progress_bar(read, range(len(index)), 1, "reading captions", per_task=256)

@@ -1,16 +1,56 @@
-"""The immutable list of a dataset's samples."""
+"""The immutable list of samples: columns of text, one dataset's `Index` of them, and a loader's `Catalog` of those."""
 
 from __future__ import annotations
 
+import bisect
 import dataclasses
+import hashlib
+import itertools
+import os
+import sys
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Mapping, NamedTuple
+from typing import Any, ClassVar, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
-from loaders.sources.path_column import PathColumn
 from loaders.storage.files import MAX_IMAGE_BYTES, read_file
+
+_FILE_NAMES = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
+
+
+class PathColumn:
+    """Many paths in one buffer: forked workers would slowly copy a Python object per sample."""
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self._bytes = os.fsencode("\0".join([*paths, ""]))
+        ends = np.flatnonzero(np.frombuffer(self._bytes, np.uint8) == 0)
+        self._starts = np.concatenate(([0], ends + 1))
+        self._digest: bytes | None = None
+
+    @classmethod
+    def of_buffer(cls, data: Any, starts: np.ndarray, digest: bytes) -> PathColumn:
+        """Over bytes that are packed already, such as a memory map's."""
+        column = cls(())
+        column._bytes, column._starts, column._digest = data, starts, digest
+        return column
+
+    @classmethod
+    def blank(cls, count: int) -> PathColumn:
+        return cls.of_buffer(b"", np.broadcast_to(np.int64(0), count + 1), b"")
+
+    def __len__(self) -> int:
+        return len(self._starts) - 1
+
+    def __getitem__(self, row: int) -> str:
+        start = self._starts.item
+        return self._bytes[start(row) : start(row + 1) - 1].decode(*_FILE_NAMES)  # os.fsdecode takes twice as long
+
+    def __iter__(self) -> Iterator[str]:
+        return (self[row] for row in range(len(self)))
+
+    def digest(self) -> bytes:
+        return hashlib.sha256(self._bytes).digest() if self._digest is None else self._digest
 
 
 class Skipped(NamedTuple):
@@ -36,6 +76,11 @@ class Index:
     lines: str = "random"  # what the layout's own tool does with a caption file of several lines
     notes: tuple[str, ...] = ()  # what was inferred
     metadata: tuple[str, ...] = ()  # files that were read, but belong to no one sample
+    records: Any = None  # the `Table` that the samples came from, row for row, with any further columns
+    fetcher: Any = None  # for shards: what reads their samples
+
+    is_loose: ClassVar[bool] = True  # Each picture is a file of its own, not part of a shard.
+    reads_ahead: ClassVar[Any] = False
 
     def __len__(self) -> int:
         return len(self.captions)
@@ -47,12 +92,18 @@ class Index:
     def locate(self, path: str) -> str:
         return path if path.startswith("/") else f"{self.root}/{path}"
 
-    def paths(self, sample: int) -> dict[str, str]:
-        return {name: self.locate(column[sample]) for name, column in self.files.items()}
+    def path(self, sample: int, name: str) -> str:
+        return self.locate(self.files[name][sample])
 
-    def read(self, sample: int, name: str, path: str) -> bytes:
-        """One of `paths(sample)`."""
-        return read_file(path, MAX_IMAGE_BYTES)
+    def paths(self, sample: int) -> dict[str, str]:
+        return {name: self.path(sample, name) for name in self.files}
+
+    def all_paths(self, sample: int) -> list[str]:
+        """With its caption file, if it has one."""
+        return [self.locate(path) for column in (*self.files.values(), self.captions) if (path := column[sample])]
+
+    def read(self, sample: int, name: str) -> bytes:
+        return read_file(self.path(sample, name), MAX_IMAGE_BYTES)
 
     def version(self, sample: int) -> str | None:
         """What tells its pictures' content apart, if that is known without looking at files."""
@@ -69,18 +120,57 @@ class Index:
         rows = np.arange(len(self))
         return np.delete(rows, list(self.unusable)) if self.unusable else rows
 
-    def flattened(self) -> Index:
-        """For map-style datasets: the first image of each usable sample, listed as often as it is repeated."""
+    def flattened(self, round_repeats: bool = True) -> Index:
+        """For map-style datasets: the first image of each usable sample.
+
+        With `round_repeats`, a sample is listed once for each of its repeats, rounded up.
+        """
         if not self.unusable and self.repeats is None and list(self.files) == ["image"]:
-            return self
+            return dataclasses.replace(self, records=None)
         rows = self.usable()
-        if self.repeats is not None:
-            rows = rows.repeat(np.ceil(self.repeats[rows]).astype(int))
+        repeats = None if self.repeats is None else self.repeats[rows]
+        if repeats is not None and round_repeats:
+            rows, repeats = rows.repeat(np.ceil(repeats).astype(int)), None
         keys, captions, texts = (
             column and PathColumn(map(column.__getitem__, rows.tolist()))
             for column in (self.keys, self.captions, self.texts)
         )
         assert keys and captions
         turned = {place: self.orientations[row] for place, row in enumerate(rows.tolist()) if row in self.orientations}
-        changes: dict[str, Any] = {"unusable": {}, "repeats": None, "orientations": turned}
+        changes: dict[str, Any] = {"unusable": {}, "repeats": repeats, "orientations": turned, "records": None}
         return dataclasses.replace(self, files={"image": keys}, captions=captions, texts=texts, **changes)
+
+
+Pick = Tuple[int, Index, int]  # a source's number, its index, and a sample's row there
+
+
+class Catalog:
+    """Several indexes, with their samples numbered through."""
+
+    def __init__(self, indexes: Sequence[Index]) -> None:
+        self.indexes = tuple(indexes)
+        self.starts = [0, *itertools.accumulate(map(len, indexes))]
+
+    def find(self, sample: int) -> Pick:
+        source = bisect.bisect_right(self.starts, sample) - 1
+        return source, self.indexes[source], sample - self.starts[source]
+
+    def find_all(self, samples: np.ndarray) -> list[Pick]:
+        if len(self.indexes) > 1:
+            return list(map(self.find, samples.tolist()))
+        return list(zip(itertools.repeat(0), itertools.repeat(self.indexes[0]), samples.tolist()))
+
+    def without_records(self) -> Catalog:
+        """Tables are large, and are needed only while the fields are made."""
+        return Catalog([dataclasses.replace(each, records=None) if each.records else each for each in self.indexes])
+
+    def label(self, source: int, path: str) -> str:
+        """How reports name a file: in full where relative paths could clash."""
+        return path if len(self.indexes) == 1 else self.indexes[source].locate(path)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Covers the names only, so that moving the folder or repairing a file keeps saved state valid."""
+        columns = (column for index in self.indexes for column in (*index.files.values(), index.captions))
+        digest = hashlib.sha256(b"".join(column.digest() for column in columns))
+        return f"{self.starts[-1]} samples, names {digest.hexdigest()[:16]}"

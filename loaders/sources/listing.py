@@ -6,7 +6,7 @@ import os
 from typing import Collection, Iterable
 
 from loaders.errors import DatasetError
-from loaders.parallel.stalls import watched, with_progress
+from loaders.parallel.threads import watched, with_progress
 from loaders.sources.index import Skipped
 from loaders.sources.pairing import CAPTION_EXTENSIONS
 from loaders.sources.reasons import ARCHIVE, BROKEN_LINK, LINK_LOOP, OTHER_KIND, SYSTEM, TRAINER_FILE

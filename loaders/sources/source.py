@@ -32,6 +32,7 @@ class Source:
     weight: this source's share of a mix, relative to the others' weights.
     preload: read and check all latents at construction, and keep them in memory.
     shards: filters and storage settings, for tar and Parquet shards.
+    columns: further entries from a table's columns: a list, or a dict of name -> column. Dots name nested ones.
     """
 
     path: str | os.PathLike[str]
@@ -46,6 +47,7 @@ class Source:
     weight: float | None = None
     preload: bool = False
     shards: Shards = Shards()
+    columns: Places = None
 
     def __post_init__(self) -> None:
         if not isinstance(self.path, (str, os.PathLike)) or not os.fspath(self.path):
@@ -67,6 +69,7 @@ class Source:
             raise SettingError("a Source holds either latents, or images and masks")
         if switch("Source.preload", self.preload) and self.latents is None:
             raise SettingError("Source.preload applies to latents only")
+        self.columns_by_name  # noqa: B018 (it refuses a bad value)
         if len(self.kinds) < sum(map(len, self.places_by_kind.values())):
             raise SettingError("Source.images and Source.masks use the same name twice")
 
@@ -82,6 +85,11 @@ class Source:
     def kinds(self) -> dict[str, str]:
         """Batch entry -> "image", "mask" or "latent"."""
         return {name: kind for kind, places in self.places_by_kind.items() for name in places}
+
+    @cached_property
+    def columns_by_name(self) -> dict[str, str]:
+        columns = [self.columns] if isinstance(self.columns, str) else self.columns
+        return _named("column", columns) if columns else {}
 
     @property
     def places_by_kind(self) -> dict[str, dict[str, str]]:

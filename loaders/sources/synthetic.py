@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from loaders.checks import whole_number
+from loaders.sources.index import Index, PathColumn
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class RandomData:
     length: int = 120_000
     vocab_size: int | None = None
     label: ClassVar[str]
+    repeats_one_batch: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         whole_number("length", self.length)
@@ -23,6 +25,25 @@ class RandomData:
 
     def __len__(self) -> int:
         return self.length
+
+    def index(self) -> Index:
+        return _FilelessIndex("", {"image": _Numbered(self)}, PathColumn.blank(self.length), layout=self.label)
+
+
+class _FilelessIndex(Index):
+    def all_paths(self, sample: int) -> list[str]:
+        return []
+
+
+class _Numbered(PathColumn):
+    """Keys that are made when they are asked for, since there may be billions."""
+
+    def __init__(self, data: RandomData) -> None:
+        super().__init__(())
+        self._label = data.label
+
+    def __getitem__(self, row: int) -> str:
+        return f"{self._label}/{row}"
 
 
 class GeneratedData(RandomData):
@@ -35,3 +56,4 @@ class SyntheticData(RandomData):
     """One random batch, made once and handed out at every step: no host work, no transfers."""
 
     label = "synthetic"
+    repeats_one_batch = True

@@ -1,23 +1,83 @@
-"""Reads local and mounted files, with retries and a timeout."""
+"""Reads local and mounted files as bytes or text, with retries and a timeout."""
 
 from __future__ import annotations
 
+import codecs
+import contextlib
 import os
 import time
-from typing import Any, Callable, TypeVar
+from typing import Any, Callable, Tuple, TypeVar
 
+from xxhash import xxh3_128_digest
+
+from loaders import native
 from loaders.errors import DamagedContent, StorageError
-from loaders.parallel.stalls import watched, with_progress
+from loaders.parallel.threads import Read, watched, with_progress
 
 T = TypeVar("T")
+# The change and modification times, the size and the inode. No tool can set the first one back.
+Status = Tuple[int, int, int, int]
 
 MAX_IMAGE_BYTES = 1 << 30
 RETRY_DELAYS = (0.05, 0.2, 0.8)
+# A file can change again within one tick of its clock, and some file systems tick every two seconds.
+_SETTLED_NANOSECONDS = 2_500_000_000
+NOT_UNICODE = "%s is not UTF-8; reading it as Windows-1252"
+UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
 def read_file(path: str, limit: int) -> bytes:
     """The whole file. One of more than `limit` bytes is refused unread."""
     return with_retries(path, _read, path, limit)
+
+
+def try_reading(paths: list[str | None], limit: int) -> list[bytes | None]:
+    """Many files in one quick try. Where it gives None, `read_file` will read the file or say what is wrong."""
+    if native.files is None or not any(paths):
+        return [None] * len(paths)
+    read = Read(paths)
+    return read.run(native.files.read, paths, limit, read.place)
+
+
+def statuses(paths: list[str]) -> list[Status | None]:
+    """None for a file that cannot be found just now."""
+    read = Read(paths)
+    found = read.run(native.files.stat, paths, read.place) if native.files and paths else [None] * len(paths)
+    if None in found:
+        return watched(paths[0], lambda: [each or watched(path, _status, path) for path, each in zip(paths, found)])
+    return found
+
+
+def settled_before() -> int:
+    """A file that last changed before this time cannot change again without its status showing it."""
+    return time.time_ns() - _SETTLED_NANOSECONDS
+
+
+def versions(paths: list[str], settled: int) -> list[Any]:
+    """Each file's status, or a digest of its content if it has changed since the time `settled`."""
+    found: list[Any] = statuses(paths)
+    for place, (path, status) in enumerate(zip(paths, found)):
+        if status and status[0] > settled:
+            with contextlib.suppress(OSError, DamagedContent):
+                found[place] = xxh3_128_digest(watched(path, _read, path, MAX_IMAGE_BYTES))
+    return found
+
+
+def decode_text(data: bytes) -> tuple[str, bool]:
+    """The text with "\\n" line ends, and whether it had to be read as Windows-1252."""
+    utf16 = data.startswith(UTF16_MARKS)
+    try:
+        text, legacy = data.decode("utf-16" if utf16 else "utf-8").lstrip("\ufeff"), False
+    except UnicodeDecodeError as error:
+        if utf16 or data.startswith(codecs.BOM_UTF8):
+            raise DamagedContent(f"broken text: {error}") from error
+        try:
+            text, legacy = data.decode("cp1252"), True
+        except UnicodeDecodeError as second_error:
+            raise DamagedContent("neither UTF-8 nor Windows-1252 text; save it as UTF-8") from second_error
+    if "\0" in text:
+        raise DamagedContent("holds NUL bytes, so it is not text; save it as UTF-8")
+    return text.replace("\r\n", "\n").replace("\r", "\n"), legacy
 
 
 def read_start(path: str, count: int) -> bytes:
@@ -53,6 +113,14 @@ def with_retries(path: str, read: Callable[..., T], *arguments: Any) -> T:
             if tries > len(RETRY_DELAYS):
                 raise StorageError(f"cannot read {path} after {tries} tries: {error.strerror or error}") from error
         time.sleep(RETRY_DELAYS[tries - 1])
+
+
+def _status(path: str) -> Status | None:
+    try:
+        found = os.stat(path)
+    except OSError:
+        return None
+    return found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_ino
 
 
 def _list(path: str) -> list[os.DirEntry[str]]:

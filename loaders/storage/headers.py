@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any, Callable, List, Sequence, Union
 
 from loaders.errors import DamagedContent
-from loaders.parallel.in_threads import map_in_threads
-from loaders.parallel.stalls import watched
+from loaders.parallel.spread import with_progress_bar
+from loaders.parallel.threads import watched
 from loaders.storage.files import status
 from loaders.storage.paths import real_path
 from loaders.storage.user_cache import cache_folder
@@ -47,7 +47,7 @@ def read_headers(
         return list(fresh[path][1])
 
     try:
-        return list(map_in_threads(header, paths, workers and max(workers, _FEWEST_THREADS), "reading headers"))
+        return list(with_progress_bar(header, paths, workers and max(workers, _FEWEST_THREADS), "reading headers"))
     finally:
         if fresh:
             watched(str(store), _save, store, {**known, **fresh})

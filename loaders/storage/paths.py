@@ -7,7 +7,7 @@ import glob
 import os
 from typing import Iterable
 
-from loaders.parallel.stalls import watched, with_progress
+from loaders.parallel.threads import watched, with_progress
 from loaders.storage.files import list_folder
 
 

@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator, Mapping, TypeVar
 
 from loaders.errors import SettingError, StorageError
 from loaders.extras import needs_extra
-from loaders.parallel.stalls import read_timeout
+from loaders.parallel.threads import read_timeout
 from loaders.storage.urls import without_secrets
 
 T = TypeVar("T")

@@ -8,7 +8,7 @@ import tempfile
 import threading
 import weakref
 
-from loaders.parallel.stalls import watched
+from loaders.parallel.threads import watched
 
 log = logging.getLogger("loaders")
 

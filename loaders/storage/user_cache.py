@@ -8,7 +8,7 @@ import stat
 import tempfile
 from pathlib import Path
 
-from loaders.parallel.stalls import watched
+from loaders.parallel.threads import watched
 
 _NAME = "text-image-loaders"
 

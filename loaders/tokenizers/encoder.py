@@ -34,47 +34,45 @@ class TextEncoder:
         self._end_id: int | None = getattr(tokenizer, "eos_token_id", None)
         self._pads_left = getattr(tokenizer, "padding_side", None) == "left"
         self._cuts_left = getattr(tokenizer, "truncation_side", None) == "left"
-        self._tokenizer = HuggingFaceTokenizer(tokenizer) if is_hugging_face(tokenizer) else tokenizer
+        self._is_ours = isinstance(tokenizer, BpeTokenizer)
+        self._tokenizer: Any = HuggingFaceTokenizer(tokenizer) if is_hugging_face(tokenizer) else tokenizer
         if isinstance(self._tokenizer, HuggingFaceTokenizer):
             special = self._tokenizer.leading + self._tokenizer.trailing
             whole_number(f"text_len, with {special} special tokens,", length, special + 1)
 
     def fingerprint(self) -> str:
-        if isinstance(self._tokenizer, BpeTokenizer):
+        if self._is_ours:
             return self._tokenizer._fingerprint
         if isinstance(self._tokenizer, HuggingFaceTokenizer):
             return self._tokenizer.fingerprint + " pads left" * self._pads_left + " cuts left" * self._cuts_left
         return f"{type(self._tokenizer).__name__}:{self.vocab_size}:{self._pad_id}"
 
-    def encode(self, caption: str, path: str, truncate: bool) -> tuple[list[int], bool]:
-        """At most `length` ids, and whether more were cut off. `path` is the caption's file."""
-        ids = self._all_ids(caption)
-        if len(ids) <= self.length:
-            return ids, False
-        if not truncate:
+    def refuse_if_long(self, caption: str, path: str) -> None:
+        """`path` is the caption's file."""
+        if (count := len(self.all_ids(caption))) > self.length:
             raise SampleError(
-                f"{path}: the caption {caption[:60]!r} is too long, with {len(ids)} tokens for a text length of "
+                f"{path}: the caption {caption[:60]!r} is too long, with {count} tokens for a text length of "
                 f"{self.length}; raise the length or turn truncation on"
             )
+
+    def cut(self, ids: list[int]) -> list[int]:
+        """At most `length` ids, with the special tokens at both ends kept."""
+        if len(ids) <= self.length:
+            return ids
         if isinstance(self._tokenizer, HuggingFaceTokenizer):
             leading, trailing = self._tokenizer.leading, self._tokenizer.trailing
         else:
             leading, trailing = 0, int(ids[-1] == self._end_id)  # text encoders pool at the end token
         head = leading if self._cuts_left else self.length - trailing
-        return ids[:head] + ids[len(ids) - (self.length - head) :], True
+        return ids[:head] + ids[len(ids) - (self.length - head) :]
 
-    def count(self, caption: str) -> int:
-        return len(self._all_ids(caption))
-
-    def _all_ids(self, caption: str) -> list[int]:
-        if isinstance(self._tokenizer, BpeTokenizer):
-            return self._tokenizer._encode_text(caption)
-        return list(self._tokenizer.encode(caption))
+    def all_ids(self, caption: str) -> list[int]:
+        return self._tokenizer._encode_text(caption) if self._is_ours else list(self._tokenizer.encode(caption))
 
     def pad(self, rows: Sequence[list[int]], tokens: np.ndarray, masks: np.ndarray | None) -> None:
         """Fills as many rows of tokens, and of attention masks."""
         places = self._places[::-1] if self._pads_left else self._places
-        used = places < np.array([[len(ids)] for ids in rows])
+        used = places < np.array(list(map(len, rows)))[:, None]
         tokens[:] = self._pad_id
         tokens[used] = list(itertools.chain.from_iterable(rows))
         if masks is not None:

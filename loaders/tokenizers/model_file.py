@@ -8,7 +8,7 @@ import zlib
 from pathlib import Path
 
 from loaders.errors import StorageError, TokenizerError
-from loaders.parallel.stalls import watched
+from loaders.parallel.threads import watched
 
 
 def read_model_text(path: str | os.PathLike[str]) -> str:

@@ -16,6 +16,7 @@ def stall(*_):
 
 read_range = files._read_range
 files._read = stall
+os.environ["LOADERS_KERNEL"] = "off"  # or it would read the files itself
 # A shard stalls once its start has been read for its stamp.
 files._read_range = lambda path, start, stop: (stall if stop > 1 << 14 else read_range)(path, start, stop)
 scanning._WORTH_PROCESSES = 0

@@ -8,7 +8,6 @@ from typing import Collection, Iterable, Iterator, NamedTuple
 from loaders.sources.index import Index, Skipped
 from loaders.sources.listing import IMAGE_EXTENSIONS, LATENT_EXTENSIONS, Listing
 from loaders.sources.reasons import OTHER_KIND, UNLISTED, UNUSED_CAPTION
-from loaders.sources.shards.index import ShardIndex
 
 _COMPANION = "belongs to a skipped sample"
 
@@ -21,7 +20,7 @@ class Accounts(NamedTuple):
 
 
 def account_for(source: str, index: Index, used_rows: Collection[int], reported: Iterable[Skipped]) -> Accounts:
-    if isinstance(index, ShardIndex):
+    if not index.is_loose:
         return _account_for_shards(index, used_rows, reported)
 
     def name(path: str) -> str:
@@ -60,7 +59,7 @@ def account_for(source: str, index: Index, used_rows: Collection[int], reported:
     return Accounts(len(found), counts, skipped, [Skipped(path, reasons[path]) for path in sorted(unseen)])
 
 
-def _account_for_shards(index: ShardIndex, used_rows: Collection[int], reported: Iterable[Skipped]) -> Accounts:
+def _account_for_shards(index: Index, used_rows: Collection[int], reported: Iterable[Skipped]) -> Accounts:
     """A shard counts as one file of metadata, and each picture in it as a file."""
     skipped = sorted(Skipped(path.replace(f"{index.root}/", "", 1), reason) for path, reason in reported)
     used = {"samples": len(used_rows) * len(index.files), "captions": 0, "metadata": len(index.metadata)}

@@ -9,17 +9,13 @@ import os
 import sys
 from pathlib import Path
 from typing import Iterator, Sequence
-from xml.etree.ElementTree import Element
 
-from loaders import Loader
 from loaders.cli.check import options
-from loaders.cli.check.contact_sheet import contact_sheet
-from loaders.cli.check.markup import tag
 from loaders.cli.check.page import format_page
 from loaders.cli.check.report import add_verdict, build_report
 from loaders.cli.check.text import format_text
 from loaders.cli.output import only_the_report_on_stdout, write_result
-from loaders.errors import LoaderError, SettingError
+from loaders.errors import SettingError
 from loaders.sources import reasons
 from loaders.storage.urls import without_secrets
 
@@ -28,6 +24,7 @@ def main(arguments: Sequence[str]) -> int:
     parsed = options.parse(arguments)
     if parsed.html is not None:
         _check_output(parsed.html)
+    page = parsed.html and Path(parsed.html).absolute()  # A layout's module may change the working folder.
     with _collected_warnings() as messages, only_the_report_on_stdout():
         loader = options.build_loader(parsed)
         report = build_report(
@@ -38,7 +35,7 @@ def main(arguments: Sequence[str]) -> int:
     print(json.dumps(report) if parsed.json else format_text(report))
     if parsed.html is not None:
         with _collected_warnings():  # the report has them already
-            write_result(Path(parsed.html), format_page(report, _sheet(loader)))
+            write_result(page, format_page(report, loader, list(loader._cursor.feed.builder.pixel_formats)))
         print(f"wrote {parsed.html}", file=sys.stderr)
     return 0 if report["ok"] else 1
 
@@ -48,16 +45,6 @@ def _check_output(path: str) -> None:
         raise SettingError(f"--html must name a file that ends in .html, not {path!r}")
     if not os.path.isdir(os.path.dirname(path) or "."):
         raise SettingError(f"cannot write {path}: its folder does not exist")
-
-
-def _sheet(loader: Loader) -> list[Element]:
-    entries = list(loader._cursor.feed.producer.pixel_formats)
-    if not entries:
-        return [tag("p", "Latents cannot be shown as pictures.")]
-    try:
-        return list(contact_sheet(loader, entries))
-    except LoaderError as error:
-        return [tag("p", f"No batch could be loaded: {error}")]
 
 
 @contextlib.contextmanager

@@ -73,6 +73,7 @@ def build_loader(parsed: argparse.Namespace) -> Loader:
             return {f"{kind} {name}": name for name in names}
         return names and names[0]
 
+    root = parsed.root and absolute(parsed.root)  # A layout's module may change the working folder.
     source = Source(
         parsed.dataset,
         places("image"),
@@ -80,7 +81,7 @@ def build_loader(parsed: argparse.Namespace) -> Loader:
         places("latent"),
         parsed.text,
         import_function("--layout", parsed.layout) if ":" in (parsed.layout or "") else parsed.layout,
-        parsed.root,
+        root,
         shards=Shards(ray=parsed.ray),
     )
     keeps_uncaptioned = parsed.keep_uncaptioned or (parsed.latents and not parsed.text)

@@ -9,9 +9,9 @@ import numpy as np
 
 from loaders.cli.check.accounting import account_for
 from loaders.cli.check.inspection import Inspector, Sample
-from loaders.engine.feed import Feed
-from loaders.engine.files import FileProducer
+from loaders.fields.text import Text
 from loaders.plan.buckets import misfit
+from loaders.running.feed import Feed
 from loaders.sources import reasons
 from loaders.sources.index import Skipped
 
@@ -25,10 +25,9 @@ _CAPTION_SHOWN = 200
 def build_report(
     source: str, feed: Feed, skipped: Iterable[Skipped], deep: bool, tiny_side: int, ray: str | None
 ) -> dict[str, Any]:
-    producer = feed.producer
-    assert isinstance(producer, FileProducer)
-    (index,), (encoder,) = producer.catalog.indexes, producer.encoders.values()
-    inspector = Inspector(producer, deep, feed.workers)
+    builder = feed.builder
+    (index,), (encoder,) = builder.catalog.indexes, builder.field(Text).encoders.values()
+    inspector = Inspector(builder, deep, feed.workers)
     samples, damaged = inspector.inspect(ray)
     accounts = account_for(source, index, {sample.row for sample in samples}, [*skipped, *damaged])
     by_reason = Counter(reasons.kind_of(reason) for _, reason in accounts.skipped)
@@ -70,7 +69,7 @@ def build_report(
         ],
         "caption_lengths": [{"tokens": tokens, "captions": lengths[tokens]} for tokens in sorted(lengths)],
         "global_batch": feed.plan.global_batch,
-        "samples_per_epoch": producer.arrangement.size,
+        "samples_per_epoch": builder.arrangement.size,
         "steps_per_epoch": len(feed.plan),
         "buckets": _buckets(feed, {sample.row: sample for sample in samples}),
     }
@@ -85,7 +84,7 @@ def add_verdict(report: dict[str, Any], strict: bool) -> None:
 
 def _buckets(feed: Feed, sound: dict[int, Sample]) -> list[dict[str, Any]]:
     rows = []
-    for bucket, steps in zip(feed.producer.arrangement.buckets, feed.plan.steps_per_bucket):
+    for bucket, steps in zip(feed.builder.arrangement.buckets, feed.plan.steps_per_bucket):
         members = [sound[row] for row in bucket.samples.tolist() if row in sound]
         is_latent = not isinstance(bucket.shape[0], int)
         row = {

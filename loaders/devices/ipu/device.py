@@ -9,11 +9,10 @@ import sys
 from typing import Any
 
 from loaders.devices.cpu import HostDevice
-from loaders.engine.feed import Feed
-from loaders.engine.ranks import Ranks
 from loaders.errors import BatchTooLarge, DeviceError, SettingError
 from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
+from loaders.running.feed import Feed, Ranks
 
 log = logging.getLogger("loaders")
 
@@ -62,7 +61,6 @@ class IpuDevice(HostDevice):
     """A compiled poptorch model takes host tensors and makes the transfer itself."""
 
     def __init__(self, options: Any) -> None:
-        super().__init__()
         self.options = options
 
     def check_shapes(self, buckets: Buckets | None, packs: Packs | None) -> None:
@@ -86,13 +84,13 @@ class IpuDevice(HostDevice):
             options.replication_factor // options.input_group_size,
             options.Training.gradient_accumulation,
         )
-        if feed.drop_last and rows * ranks.world_size > feed.producer.arrangement.size:
+        if feed.drop_last and rows * ranks.world_size > feed.builder.arrangement.size:
             hosts = f", x {ranks.world_size} hosts = {rows * ranks.world_size}" if ranks.world_size > 1 else ""
             raise BatchTooLarge(
                 f"the combined batch is larger than the dataset: {arithmetic}{hosts} samples a step, "
-                f"but there are {feed.producer.arrangement.size}; lower one of the factors or use more data"
+                f"but there are {feed.builder.arrangement.size}; lower one of the factors or use more data"
             )
-        if feed.producer.repeats_one_batch:
+        if feed.repeats_one_batch:
             try:
                 options.enableSyntheticData(True)
             except AttributeError:

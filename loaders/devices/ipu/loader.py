@@ -8,20 +8,20 @@ from typing import Any, Generator, Iterator
 
 import poptorch
 
+from loaders.cache.prepare import Preparable
 from loaders.devices.ipu.device import IpuDevice
 from loaders.devices.ipu.view import Offsets, PlanView, already_collated
-from loaders.engine.batch import Batch
-from loaders.engine.cursor import Cursor
-from loaders.engine.feed import Feed
-from loaders.engine.resumable import Resumable
 from loaders.errors import DeviceError
 from loaders.plan.steps import Position
+from loaders.running.builder import Batch
+from loaders.running.cursor import Cursor
+from loaders.running.feed import Feed
 
 _RING_SLOTS = 3  # poptorch's default
 _SHARED_MEMORY = "/dev/shm"
 
 
-class IpuDataLoader(Resumable, poptorch.DataLoader):
+class IpuDataLoader(Preparable, poptorch.DataLoader):
     """Yields [tokens, images] of one combined batch. Order and partitioning are the plan's, so poptorch's are off."""
 
     def __init__(
@@ -29,7 +29,7 @@ class IpuDataLoader(Resumable, poptorch.DataLoader):
     ) -> None:
         self._accessor = None  # poptorch's __del__ reads it, even if its constructor never ran
         feed = cursor.feed
-        asynchronous = asynchronous and not feed.producer.repeats_one_batch
+        asynchronous = asynchronous and not feed.repeats_one_batch
         chunk_rows = min(chunk_rows, feed.batch_size)
         view = None
         if asynchronous:
@@ -60,7 +60,7 @@ class IpuDataLoader(Resumable, poptorch.DataLoader):
         self._terminated = False
 
     def __len__(self) -> int:
-        return int(Resumable.__len__(self) if self._trains_here else poptorch.DataLoader.__len__(self))
+        return int(Preparable.__len__(self) if self._trains_here else poptorch.DataLoader.__len__(self))
 
     def __iter__(self) -> Iterator[Any]:
         if not self._trains_here:
@@ -110,7 +110,7 @@ def _check_ring_fits(feed: Feed) -> None:
         free = shutil.disk_usage(_SHARED_MEMORY).free
     except OSError:
         return
-    row_bytes = feed.producer.row_bytes
+    row_bytes = sum(entry.nbytes for name, entry in feed.builder.entries(0).items() if name != "valid")
     needed = _RING_SLOTS * feed.batch_size * row_bytes
     if needed > free:
         raise DeviceError(

@@ -15,13 +15,13 @@ from typing import Any, Generator, Iterator, Sequence
 import numpy as np
 import torch
 
-from loaders.engine.batch import Batch
-from loaders.engine.feed import Feed
-from loaders.engine.memory import RecyclingAllocator
-from loaders.engine.portable_errors import MOST_BYTES, pack_error, unpack_error
-from loaders.engine.stats import Stats
 from loaders.errors import DeviceError
+from loaders.fields.field import Stats
+from loaders.memory import allocate_fresh
 from loaders.plan.steps import Position, Slots, regroup
+from loaders.running.builder import Batch
+from loaders.running.failures import MOST_BYTES, pack_error, unpack_error
+from loaders.running.feed import Feed
 
 _TAG, _FAILED, _STATS = 0, 1, 2  # columns of the notes
 _STAT_TYPES = [type(value) for value in vars(Stats()).values()]
@@ -106,9 +106,7 @@ class PlanView(torch.utils.data.Dataset):
         return Batch({"tokens": tokens, "image": image}, stats=stats)
 
     def _stream(self, start: Position) -> Generator[list[torch.Tensor], None, None]:
-        later = (Position(start.seed, epoch, 0) for epoch in itertools.count(start.epoch + 1))
-        steps = itertools.chain.from_iterable(map(self._feed.slots, itertools.chain([start], later)))
-        to_fill, to_tag = itertools.tee(regroup(steps, self._chunk_rows))
+        to_fill, to_tag = itertools.tee(regroup(self._feed.slots_onward(start), self._chunk_rows))
         try:
             for batch, slots in zip(self._feed.fill(to_fill), to_tag):
                 yield _with_notes(batch, slots, failed=False)
@@ -117,7 +115,7 @@ class PlanView(torch.utils.data.Dataset):
             report = pack_error(error, "poptorch's fetcher")
             self._mailbox.error[: len(report)] = report
         slots = next(regroup(self._feed.slots(start._replace(step=0)), self._chunk_rows))
-        filler = _with_notes(self._feed.producer.empty_batch(slots, RecyclingAllocator()), slots, failed=True)
+        filler = _with_notes(Batch(self._feed.builder.empty(slots, allocate_fresh)[0]), slots, failed=True)
         yield from itertools.repeat(filler)
 
 

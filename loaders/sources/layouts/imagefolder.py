@@ -30,7 +30,7 @@ def is_imagefolder(listing: Listing, request: Request) -> bool:
 
 def open_imagefolder(listing: Listing, request: Request) -> Index:
     found = _metadata_files(listing)
-    table = _joined(listing, found) if found else _from_folder_names(listing)
+    table = _joined(listing, found, request) if found else _from_folder_names(listing)
     file_columns = _file_columns(table)
     if not file_columns and not request.places.get("image"):
         raise DatasetError(
@@ -65,14 +65,14 @@ def _metadata_files(listing: Listing) -> list[str]:
     return sorted(path for path in listing.others if f"/{path}".endswith(_METADATA_ENDINGS))
 
 
-def _joined(listing: Listing, paths: list[str]) -> Table:
+def _joined(listing: Listing, paths: list[str], request: Request) -> Table:
     folders = [posixpath.dirname(path) for path in paths]
     if len(set(folders)) < len(folders):
         twins = [path for path in paths if folders.count(posixpath.dirname(path)) > 1]
         raise DatasetError(
             f"{listing.root} has {' and '.join(twins[:2])} in one folder; give the path of the right one"
         )
-    return Table.joined([read_table(f"{listing.root}/{path}", ("file_name",)) for path in paths])
+    return Table.joined([read_table(f"{listing.root}/{path}", ("file_name",), request.columns) for path in paths])
 
 
 def _from_folder_names(listing: Listing) -> Table:

@@ -44,7 +44,7 @@ def _manifests(listing: Listing) -> list[str]:
 
 
 def read_manifest(path: str, request: Request) -> Table:
-    return read_table(path, [*filter(None, request.places.values())] or USUAL_FILE_COLUMNS)
+    return read_table(path, [*filter(None, request.places.values())] or USUAL_FILE_COLUMNS, request.columns)
 
 
 def open_manifest(table: Table, request: Request) -> Index:

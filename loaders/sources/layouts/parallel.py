@@ -7,10 +7,9 @@ from collections import defaultdict
 from typing import Collection, Iterator, Mapping
 
 from loaders.errors import DatasetError
-from loaders.sources.index import Index, Skipped
+from loaders.sources.index import Index, PathColumn, Skipped
 from loaders.sources.listing import Listing, existing_folder
 from loaders.sources.pairing import caption_beside, preferred_captions, without_extension
-from loaders.sources.path_column import PathColumn
 from loaders.sources.reasons import NO_CAPTION, NO_PARTNER, SEVERAL_PARTNERS, UNCAPTIONED_HINT, UNUSED_CAPTION
 
 

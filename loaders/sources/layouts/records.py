@@ -9,11 +9,10 @@ import os
 from typing import Any, Callable, Mapping, Sequence
 
 from loaders.errors import DamagedContent, DatasetError
-from loaders.sources.caption_reader import MAX_CAPTION_BYTES
-from loaders.sources.index import Index, Skipped
+from loaders.sources.captions import MAX_CAPTION_BYTES
+from loaders.sources.index import Index, PathColumn, Skipped
 from loaders.sources.layouts.request import Request
 from loaders.sources.listing import Listing
-from loaders.sources.path_column import PathColumn
 from loaders.sources.reasons import (
     BROKEN_RECORD,
     MISSING_FILE,
@@ -92,7 +91,8 @@ def index_records(
             f"{table.path} has no usable record: {summarize(skipped) or 'it has none at all'}. Paths start from {root}"
         )
     paths_by_entry = {name: PathColumn(paths) for name, paths in files.items()}
-    return Index(root, paths_by_entry, PathColumn([""] * len(table)), skipped, PathColumn(texts), unusable)
+    captions = PathColumn([""] * len(table))
+    return Index(root, paths_by_entry, captions, skipped, PathColumn(texts), unusable, records=table)
 
 
 def with_rest_of_folder(index: Index, listing: Listing, excuse: Callable[[str], str | None] = lambda _: None) -> Index:

@@ -16,6 +16,7 @@ class Request:
     root: str | None = None
     keep_uncaptioned: bool = False
     measure: Measure | None = None  # shards are measured while they are indexed, to read them only once
+    columns: tuple[str, ...] = ()  # further ones that batches are to hold
 
     @property
     def names_places(self) -> bool:

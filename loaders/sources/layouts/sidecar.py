@@ -9,11 +9,10 @@ from typing import Callable, Iterable, Mapping
 import numpy as np
 
 from loaders.errors import DatasetError
-from loaders.sources.index import Index, Skipped
+from loaders.sources.index import Index, PathColumn, Skipped
 from loaders.sources.layouts.request import Request
 from loaders.sources.listing import Listing
 from loaders.sources.pairing import caption_beside, pair_files, preferred_captions
-from loaders.sources.path_column import PathColumn
 from loaders.sources.reasons import ARCHIVE, NO_CAPTION, UNCAPTIONED_HINT, UNUSED_CAPTION, summarize
 
 

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-import queue
-import threading
-import weakref
-from concurrent.futures import CancelledError, Future, wait
+from concurrent.futures import CancelledError, Future
 from typing import Any, Iterable, Sequence
 
 import numpy as np
 
+from loaders.parallel.threads import Pool
 from loaders.sources.shards.locate import REQUESTS_AT_ONCE
 from loaders.sources.shards.reader import Reader
 from loaders.storage.spool import Spool
 
 _LOCAL_THREADS = 2
-_IDLE_SECONDS = 1.0
-_LAST_SECONDS = 5.0
 
 
 class Fetcher:
@@ -41,13 +38,10 @@ class Fetcher:
         wanted = [row for row in sorted(set(rows)) if row not in self._coming and not self._has(row, margin)]
         futures: list[Future[None]] = []
         for part in self.reader.requests(wanted) if wanted and not self._spool.broken else ():
-            future: Future[None] = Future()
+            future = self._pool.submit(_fetch, self.reader, part, self._spool, self._positions)
             self._coming.update(dict.fromkeys(part, future))
-            future.add_done_callback(lambda done, part=part: self._forget(done, part))  # type: ignore[misc]
-            self._tasks.put((future, part))
+            future.add_done_callback(functools.partial(_forget, self._coming, part))
             futures.append(future)
-            if self._threads.acquire(blocking=False):
-                threading.Thread(target=self._work, name="fetching", daemon=True).start()
         return futures
 
     def read(self, row: int, entry: int) -> bytes:
@@ -63,7 +57,7 @@ class Fetcher:
             future = self._coming.get(row)
             if future is not None:
                 with contextlib.suppress(CancelledError):
-                    future.result()
+                    self._pool.result(future)
             if self._has(row):
                 lengths = self.reader.places["length"][row].tolist()
                 data = self._spool.read(self._positions.item(row) - 1 + sum(lengths[:entry]), lengths[entry])
@@ -75,40 +69,21 @@ class Fetcher:
         self._spool = Spool(self._folder, self.capacity)
         self._positions = np.zeros(len(self.reader.shard_of), np.int64)  # in the spool, plus 1
         self._coming: dict[int, Future[None]] = {}
-        self._tasks: queue.SimpleQueue[tuple[Future[None], Sequence[int]]] = queue.SimpleQueue()
-        self._threads = threading.Semaphore(REQUESTS_AT_ONCE if self.reader.shards[0].remote else _LOCAL_THREADS)
+        self._pool = Pool(REQUESTS_AT_ONCE if self.reader.shards[0].remote else _LOCAL_THREADS, "fetching")
         self._owner = os.getpid()
-        weakref.finalize(self, _wind_down, self._coming, self._owner)
 
     def _has(self, row: int, margin: int = 0) -> bool:
         position = self._positions.item(row)
         return bool(position and self._spool.holds(position - 1, margin))
 
-    def _forget(self, future: Future[None], rows: Sequence[int]) -> None:
-        for row in rows:
-            if self._coming.get(row) is future:
-                self._coming.pop(row, None)
 
-    def _work(self) -> None:
-        while True:
-            try:
-                future, rows = self._tasks.get(timeout=_IDLE_SECONDS)
-            except queue.Empty:
-                self._threads.release()
-                if self._tasks.empty() or not self._threads.acquire(blocking=False):
-                    return
-                continue
-            if future.set_running_or_notify_cancel():
-                try:
-                    for row, data in zip(rows, self.reader.fetch(rows)):
-                        position = self._spool.write(data)
-                        self._positions[row] = 0 if position is None else position + 1
-                    future.set_result(None)
-                except BaseException as error:
-                    future.set_exception(error)
+def _fetch(reader: Reader, rows: Sequence[int], spool: Spool, positions: np.ndarray) -> None:
+    for row, data in zip(rows, reader.fetch(rows)):
+        position = spool.write(data)
+        positions[row] = 0 if position is None else position + 1
 
 
-def _wind_down(coming: dict[int, Future[None]], owner: int) -> None:
-    """At exit: a daemon thread that is cut off inside pyarrow aborts the process."""
-    if os.getpid() == owner:
-        wait([future for future in set(coming.copy().values()) if not future.cancel()], _LAST_SECONDS)
+def _forget(coming: dict[int, Future[None]], rows: Sequence[int], future: Future[None]) -> None:
+    for row in rows:
+        if coming.get(row) is future:
+            coming.pop(row, None)

@@ -8,8 +8,7 @@ from typing import Any, Iterator, Mapping
 import numpy as np
 
 from loaders.errors import SettingError
-from loaders.sources.index import Index, Skipped
-from loaders.sources.path_column import PathColumn
+from loaders.sources.index import Index, PathColumn, Skipped
 from loaders.sources.shards.fetcher import Fetcher
 from loaders.sources.shards.reader import Reader
 
@@ -18,8 +17,8 @@ from loaders.sources.shards.reader import Reader
 class ShardIndex(Index):
     """Its paths are a shard's name, a slash, and a member's name or a row's number."""
 
-    fetcher: Any = None
     window: int = 0
+    is_loose = False
 
     def __reduce__(self) -> tuple[Any, ...]:
         return shard_index, (self.fetcher, list(self.files), self.root, self.skipped, self.notes, self.window)
@@ -42,7 +41,7 @@ class ShardIndex(Index):
         """The distinct upright sizes, and each sample's number among them."""
         return list(map(tuple, self.reader.stored.facts["sizes"])), self.reader.stored.array("size")
 
-    def read(self, sample: int, name: str, path: str) -> bytes:
+    def read(self, sample: int, name: str) -> bytes:
         entry = list(self.files).index(name)
         data: bytes = (self.fetcher if self.reads_ahead else self.reader).read(sample, entry)
         return data
@@ -50,7 +49,7 @@ class ShardIndex(Index):
     def version(self, sample: int) -> str:
         return f"{self.keys[sample]} {self.reader.places['checksum'][sample].tolist()}"
 
-    def flattened(self) -> Index:
+    def flattened(self, round_repeats: bool = True) -> Index:
         if list(self.files) != ["image"]:
             raise SettingError("this interface takes one image from each sample; name one with images=")
         return self

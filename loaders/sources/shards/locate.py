@@ -11,8 +11,8 @@ from typing import NamedTuple, Optional, Tuple
 from braceexpand import braceexpand
 
 from loaders.errors import DatasetError
-from loaders.parallel.pool import map_in_order
-from loaders.parallel.stalls import watched
+from loaders.parallel.spread import on_threads
+from loaders.parallel.threads import watched
 from loaders.sources.index import Skipped
 from loaders.sources.listing import Listing
 from loaders.sources.reasons import ARCHIVE, MISSING_SHARD, OTHER_KIND, OTHER_SPLIT, SYSTEM
@@ -62,7 +62,7 @@ def locate_shards(path: str, settings: Shards) -> Located:
         except NoSuchObject:
             return Skipped(name, MISSING_SHARD)
 
-    described = list(map_in_order(describe, wanted, REQUESTS_AT_ONCE))
+    described = list(on_threads(describe, wanted, REQUESTS_AT_ONCE))
     skipped += [*map(Skipped._make, reasons.items()), *(each for each in described if isinstance(each, Skipped))]
     shards = [each for each in described if isinstance(each, ShardFile)]
     if not shards:

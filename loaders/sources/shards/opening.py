@@ -12,7 +12,7 @@ import xxhash
 
 from loaders.errors import DatasetError, SettingError, StorageError
 from loaders.parallel.cpus import default_workers
-from loaders.parallel.pool import map_in_order
+from loaders.parallel.spread import on_threads
 from loaders.sources.index import Skipped
 from loaders.sources.layouts.request import Request
 from loaders.sources.reasons import NO_CAPTION, UNCAPTIONED_HINT, summarize
@@ -59,7 +59,7 @@ def _stored_index(located: Located, request: Request, settings: Shards) -> Store
     folder = os.path.abspath(os.path.expanduser(settings.index or cache_folder() / "indexes"))
     # With replacement captions, the shards need none of their own.
     scanned = dataclasses.replace(request, keep_uncaptioned=request.keep_uncaptioned or settings.captions is not None)
-    stamps = list(map_in_order(ShardFile.stamp, located.shards, REQUESTS_AT_ONCE))
+    stamps = list(on_threads(ShardFile.stamp, located.shards, REQUESTS_AT_ONCE))
     wanted = [list(request.places.items()), request.text]
     names = [
         _name("shard", stamp, wanted, shard.is_parquet and scanned.keep_uncaptioned)

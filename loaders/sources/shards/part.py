@@ -12,7 +12,7 @@ import numpy as np
 import xxhash
 
 from loaders.errors import DamagedContent
-from loaders.parallel.stalls import watched
+from loaders.parallel.threads import watched
 from loaders.sources.index import Skipped
 from loaders.sources.layouts.img2dataset import record_facts
 from loaders.sources.layouts.request import Request

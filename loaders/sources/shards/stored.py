@@ -15,10 +15,9 @@ import numpy as np
 import xxhash
 
 from loaders.errors import DatasetError
-from loaders.parallel.stalls import watched, with_progress
-from loaders.sources.index import Skipped
+from loaders.parallel.threads import watched, with_progress
+from loaders.sources.index import PathColumn, Skipped
 from loaders.sources.layouts.img2dataset import RESHAPED_NOTE, TURNED_NOTE
-from loaders.sources.path_column import PathColumn
 from loaders.sources.shards.part import INDEX_VERSION, PLACE, Part
 from loaders.sources.shards.selection import Selection
 

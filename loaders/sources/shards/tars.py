@@ -8,15 +8,14 @@ from typing import Any, Iterator
 
 from loaders.errors import DamagedContent
 from loaders.sources import reasons
-from loaders.sources.caption_reader import MAX_CAPTION_BYTES
+from loaders.sources.captions import MAX_CAPTION_BYTES
 from loaders.sources.index import Skipped
 from loaders.sources.layouts.records import USUAL_TEXT_COLUMNS, caption_variants
 from loaders.sources.layouts.request import Request
 from loaders.sources.listing import IMAGE_EXTENSIONS
 from loaders.sources.shards.part import Part, Picture, inspect_picture
 from loaders.sources.shards.tar_members import Member, TarWalk
-from loaders.sources.text import decode_text
-from loaders.storage.files import MAX_IMAGE_BYTES
+from loaders.storage.files import MAX_IMAGE_BYTES, decode_text
 from loaders.storage.shard_file import ShardFile
 
 _CAPTION_ENDINGS = ("txt", "text", "caption")

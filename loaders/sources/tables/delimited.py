@@ -81,6 +81,7 @@ def _read_rows(path: str, header: _Header, quoting: int) -> Table:
         raise DatasetError(f"{path}, line {header.lines}: columns must have different names, but are {names!r:.300}")
     width = max(place for place, name in enumerate(header.names, 1) if name)
     table = Table(path)
+    table.holds_only_text = True
     if not header.lines:
         table.notes.append(f"there is no header line, so the columns are taken to be {names}")
     for number, cells in _rows(path, header, quoting):

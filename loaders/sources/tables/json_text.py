@@ -10,8 +10,7 @@ from typing import Any
 import numpy as np
 
 from loaders.errors import DamagedContent, DatasetError
-from loaders.sources.text import NOT_UNICODE, decode_text
-from loaders.storage.files import read_file
+from loaders.storage.files import NOT_UNICODE, decode_text, read_file
 from loaders.storage.paths import exists, is_file
 
 log = logging.getLogger("loaders")

@@ -8,7 +8,7 @@ import logging
 from typing import Iterator
 
 from loaders.errors import DamagedContent, DatasetError
-from loaders.sources.text import NOT_UNICODE, UTF16_MARKS, decode_text
+from loaders.storage.files import NOT_UNICODE, UTF16_MARKS, decode_text
 from loaders.storage.streams import open_file
 
 log = logging.getLogger("loaders")

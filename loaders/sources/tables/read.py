@@ -10,7 +10,7 @@ from loaders.sources.tables.delimited import read_delimited
 from loaders.sources.tables.json_text import existing_file, parse_json
 from loaders.sources.tables.lines import read_lines
 from loaders.sources.tables.parquet_file import open_parquet
-from loaders.sources.tables.table import Table
+from loaders.sources.tables.table import Table, plain_name
 from loaders.storage.files import read_end, read_start
 from loaders.storage.streams import local_stream
 
@@ -19,11 +19,14 @@ TABLE_ENDINGS = (*_JSON_LINES_ENDINGS, ".csv", ".tsv", ".parquet")
 _GLIMPSE_BYTES = 1 << 16
 
 
-def read_table(path: str | os.PathLike[str], expected: Sequence[str]) -> Table:
-    """`expected` are columns by which a CSV file's header can be told from a title."""
+def read_table(path: str | os.PathLike[str], expected: Sequence[str], wanted: Sequence[str] = ()) -> Table:
+    """`expected` are columns by which a CSV file's header can be told from a title.
+
+    Of a Parquet file, only the columns of text and those that are `wanted` are read.
+    """
     path = existing_file(path)
     if path.lower().endswith(".parquet"):
-        return _read_parquet(path).checked()
+        return _read_parquet(path, wanted).checked()
     if path.lower().endswith(_JSON_LINES_ENDINGS):
         return read_json_lines(path)
     return read_delimited(path, expected).checked()
@@ -58,7 +61,7 @@ def table_of_json(path: str, content: Any) -> Table:
     return table.checked()
 
 
-def _read_parquet(path: str) -> Table:
+def _read_parquet(path: str, wanted: Sequence[str]) -> Table:
     table = Table(path, "row")
     try:
         with open_parquet(local_stream(path), path) as file:
@@ -70,6 +73,8 @@ def _read_parquet(path: str) -> Table:
             ]
             if len(kept) < 2 and any("binary" in str(field.type) for field in file.schema_arrow):
                 raise DatasetError(f"{path} holds its images inside it, so it is a shard and not a manifest")
+            names = {plain_name(name) for column in wanted for name in (column, column.partition(".")[0])}
+            kept += [name for name in file.schema_arrow.names if plain_name(name) in names and name not in kept]
             for batch in file.iter_batches(columns=kept):
                 for record in batch.to_pylist():
                     table.add(record, len(table) + 1)

@@ -25,6 +25,7 @@ class Table:
         self.path = path
         self.columns: dict[str, list[Any]] = {}
         self.notes: list[str] = []
+        self.holds_only_text = False  # as a CSV file does, where a number is only spelled
         self._parts = [(path, unit)]
         self._part_numbers, self._places = array("i"), array("q")
 
@@ -61,7 +62,7 @@ class Table:
 
     def reordered(self, records: Sequence[int]) -> Table:
         table = Table(self.path)
-        table.notes, table._parts = self.notes, self._parts
+        table.notes, table._parts, table.holds_only_text = self.notes, self._parts, self.holds_only_text
         table.columns = {name: [cells[record] for record in records] for name, cells in self.columns.items()}
         table._part_numbers.extend(self._part_numbers[record] for record in records)
         table._places.extend(self._places[record] for record in records)

@@ -1,0 +1,237 @@
+// loaders.storage._files: reads or examines many files in one call, without the GIL.
+//
+// Python gives up the GIL for every system call, and then queues to get it back. Nothing here reports an error: a
+// file that fails gives None, and Python then tries it alone, with its retries and its messages.
+
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+#include <fcntl.h>
+#include <stdbool.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#ifdef __APPLE__
+#define st_ctim st_ctimespec
+#define st_mtim st_mtimespec
+#endif
+
+#define SMALL_FILE 4096  // A file of this size is read before Python's memory for it exists, and then copied.
+#define MOST_OPEN 8      // Every worker may hold this many descriptors.
+
+typedef struct {
+    PyObject *name;  // This is the encoded path, or NULL for a place that is to be left out.
+    struct stat status;
+    bool is_good;
+    int descriptor;  // It is -1 unless a large file waits to be read.
+    char *content;
+} File;
+
+// The files of one call. `place` is shared with Python, which names that file if the call stalls.
+typedef struct {
+    File *files;
+    Py_ssize_t count;
+    Py_buffer place;
+} Files;
+
+static bool list_files(PyObject *paths, Files *list) {
+    if (list->place.len != sizeof(int64_t)) {
+        PyErr_SetString(PyExc_ValueError, "place must hold one 64-bit number");
+        return false;
+    }
+    if (!(list->files = PyMem_Calloc((size_t)PyList_GET_SIZE(paths), sizeof(File)))) return PyErr_NoMemory();
+    while (list->count < PyList_GET_SIZE(paths)) {
+        PyObject *path = PyList_GET_ITEM(paths, list->count);
+        File *file = &list->files[list->count++];
+        file->descriptor = -1;
+        if (path != Py_None && !PyUnicode_FSConverter(path, &file->name)) return false;
+    }
+    return true;
+}
+
+static void release_files(Files *list) {
+    for (File *file = list->files; file < list->files + list->count; file++) {
+        Py_XDECREF(file->name);
+        if (file->descriptor >= 0) close(file->descriptor);
+    }
+    PyMem_Free(list->files);
+    PyBuffer_Release(&list->place);
+}
+
+static File *turn_to(Files *list, Py_ssize_t n) {
+    *(volatile int64_t *)list->place.buf = n;
+    return &list->files[n];
+}
+
+static PyObject *list_of_none(Py_ssize_t count) {
+    PyObject *list = PyList_New(count);
+    for (Py_ssize_t n = 0; list && n < count; n++) PyList_SET_ITEM(list, n, Py_BuildValue(""));
+    return list;
+}
+
+// Takes over `item`. If that is NULL, the list is dropped too.
+static void put(PyObject **list, Py_ssize_t n, PyObject *item) {
+    if (!item || PyList_SetItem(*list, n, item) < 0) Py_CLEAR(*list);
+}
+
+static bool read_exactly(int descriptor, char *to, size_t size, off_t offset) {
+    for (ssize_t count; size; to += count, offset += count, size -= (size_t)count)
+        if ((count = pread(descriptor, to, size, offset)) <= 0) return false;
+    return true;
+}
+
+static void read_and_close(File *file) {
+    file->is_good = file->is_good && read_exactly(file->descriptor, file->content, (size_t)file->status.st_size, 0);
+    close(file->descriptor);
+    file->descriptor = -1;
+}
+
+// Reads the small files from `first` on, and opens the large ones. Returns where it stopped.
+static Py_ssize_t open_some(Files *list, Py_ssize_t first, long long limit, char *small_files) {
+    Py_ssize_t n = first;
+    for (int waiting = 0; n < list->count && waiting < MOST_OPEN; n++) {
+        File *file = turn_to(list, n);
+        if (!file->name || (file->descriptor = open(PyBytes_AS_STRING(file->name), O_RDONLY | O_CLOEXEC)) < 0) continue;
+        struct stat *status = &file->status;
+        file->is_good = fstat(file->descriptor, status) == 0 && S_ISREG(status->st_mode) && status->st_size <= limit;
+        file->content = small_files + n * SMALL_FILE;
+        if (file->is_good && status->st_size > SMALL_FILE) waiting++;
+        else read_and_close(file);
+    }
+    return n;
+}
+
+static PyObject *read_listed(Files *list, long long limit, char *small_files) {
+    PyObject *contents = list_of_none(list->count);
+    for (Py_ssize_t first = 0, end; contents && first < list->count; first = end) {
+        bool some_wait = false;
+        PyThreadState *thread = PyEval_SaveThread();
+        end = open_some(list, first, limit, small_files);
+        PyEval_RestoreThread(thread);
+        for (Py_ssize_t n = first; contents && n < end; n++) {
+            File *file = &list->files[n];
+            if (!file->is_good) continue;
+            bool waits = file->descriptor >= 0;
+            put(&contents, n, PyBytes_FromStringAndSize(waits ? NULL : file->content, file->status.st_size));
+            if (contents && waits) file->content = PyBytes_AS_STRING(PyList_GET_ITEM(contents, n)), some_wait = true;
+        }
+        if (!contents || !some_wait) continue;
+        thread = PyEval_SaveThread();
+        for (Py_ssize_t n = first; n < end; n++)
+            if (list->files[n].descriptor >= 0) read_and_close(turn_to(list, n));
+        PyEval_RestoreThread(thread);
+        for (Py_ssize_t n = first; contents && n < end; n++)
+            if (!list->files[n].is_good) put(&contents, n, Py_BuildValue(""));
+    }
+    return contents;
+}
+
+static PyObject *read_files(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *paths, *contents = NULL;
+    Files list = {0};
+    long long limit;
+    if (!PyArg_ParseTuple(arguments, "O!Lw*", &PyList_Type, &paths, &limit, &list.place)) return NULL;
+    if (list_files(paths, &list)) {
+        char *small_files = PyMem_Malloc((size_t)list.count * SMALL_FILE);
+        contents = small_files ? read_listed(&list, limit, small_files) : PyErr_NoMemory();
+        PyMem_Free(small_files);
+    }
+    release_files(&list);
+    return contents;
+}
+
+// A time beyond the year 2262 does not fit, so such a file is left to Python.
+static bool fits_nanoseconds(struct timespec time) { return llabs((long long)time.tv_sec) < INT64_MAX / 1000000000; }
+static long long nanoseconds(struct timespec time) { return time.tv_sec * 1000000000LL + time.tv_nsec; }
+
+static PyObject *stat_files(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *paths, *statuses = NULL;
+    Files list = {0};
+    if (!PyArg_ParseTuple(arguments, "O!w*", &PyList_Type, &paths, &list.place)) return NULL;
+    if (list_files(paths, &list)) {
+        PyThreadState *thread = PyEval_SaveThread();
+        for (Py_ssize_t n = 0; n < list.count; n++) {
+            File *file = turn_to(&list, n);
+            file->is_good = file->name && stat(PyBytes_AS_STRING(file->name), &file->status) == 0;
+        }
+        PyEval_RestoreThread(thread);
+        statuses = list_of_none(list.count);
+    }
+    for (Py_ssize_t n = 0; statuses && n < list.count; n++) {
+        struct stat *status = &list.files[n].status;
+        if (list.files[n].is_good && fits_nanoseconds(status->st_ctim) && fits_nanoseconds(status->st_mtim))
+            put(&statuses, n,
+                Py_BuildValue("LLLK", nanoseconds(status->st_ctim), nanoseconds(status->st_mtim),
+                              (long long)status->st_size, (unsigned long long)status->st_ino));
+    }
+    release_files(&list);
+    return statuses;
+}
+
+// The last word is padded with zeros.
+static uint64_t sum_of_words(const char *data, size_t size) {
+    uint64_t sum = 0, word, last = 0;
+    for (size_t at = 0; at < size / 8; at++) {
+        memcpy(&word, data + 8 * at, 8);
+        sum += word;
+    }
+    memcpy(&last, data + size / 8 * 8, size % 8);
+    return sum + last;
+}
+
+typedef struct {
+    long long offset;  // It is negative for a row that is to be left out, or that could not be read.
+    uint64_t sum;
+} Row;
+
+static void gather_rows(const char *path, Row *rows, Py_ssize_t count, const Py_buffer *parts, Py_ssize_t part_count) {
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
+    for (Py_ssize_t n = 0; n < count; n++) {
+        off_t at = rows[n].offset;
+        for (const Py_buffer *part = parts; rows[n].offset >= 0 && part < parts + part_count; part++) {
+            size_t size = (size_t)(part->len / count);
+            char *to = (char *)part->buf + n * size;
+            if (read_exactly(descriptor, to, size, at)) rows[n].sum += sum_of_words(to, size);
+            else rows[n].offset = -1;
+            at += (off_t)(size + 7) / 8 * 8;
+        }
+    }
+    if (descriptor >= 0) close(descriptor);
+}
+
+static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    PyObject *path, *offsets, *targets, *sums = NULL;
+    if (!PyArg_ParseTuple(arguments, "O&O!O!", PyUnicode_FSConverter, &path, &PyTuple_Type, &offsets, &PyTuple_Type,
+                          &targets))
+        return NULL;
+    Py_ssize_t count = PyTuple_GET_SIZE(offsets), part_count = PyTuple_GET_SIZE(targets);
+    Row *rows = PyMem_Calloc((size_t)count, sizeof *rows);
+    Py_buffer *parts = PyMem_Calloc((size_t)part_count, sizeof *parts);
+    if (!rows || !parts) PyErr_NoMemory();
+    for (Py_ssize_t n = 0; !PyErr_Occurred() && n < count; n++)
+        rows[n].offset = PyLong_AsLongLong(PyTuple_GET_ITEM(offsets, n));
+    for (Py_ssize_t n = 0; !PyErr_Occurred() && n < part_count; n++)
+        PyObject_GetBuffer(PyTuple_GET_ITEM(targets, n), &parts[n], PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
+    if (!PyErr_Occurred()) {
+        PyThreadState *thread = PyEval_SaveThread();
+        gather_rows(PyBytes_AS_STRING(path), rows, count, parts, part_count);
+        PyEval_RestoreThread(thread);
+        sums = list_of_none(count);
+    }
+    for (Py_ssize_t n = 0; sums && n < count; n++)
+        if (rows[n].offset >= 0) put(&sums, n, PyLong_FromLongLong((long long)rows[n].sum));
+    for (Py_ssize_t n = 0; parts && n < part_count; n++) PyBuffer_Release(&parts[n]);
+    PyMem_Free(parts);
+    PyMem_Free(rows);
+    Py_DECREF(path);
+    return sums;
+}
+
+#define SEE_STUB "See loaders/storage/_files.pyi."
+static PyMethodDef METHODS[] = {{"read", read_files, METH_VARARGS, SEE_STUB},
+                                {"stat", stat_files, METH_VARARGS, SEE_STUB},
+                                {"gather", gather, METH_VARARGS, SEE_STUB},
+                                {0}};
+static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_files", .m_size = -1, .m_methods = METHODS};
+
+#pragma GCC visibility push(default)  // Python 3.8 does not mark this function as exported.
+PyMODINIT_FUNC PyInit__files(void) { return PyModule_Create(&MODULE); }

@@ -1,0 +1,242 @@
+"""Opened sources and the loader's settings -> the arrangement that plans are drawn from."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from fractions import Fraction
+from typing import Any, NamedTuple, Sequence
+
+import numpy as np
+
+from loaders.checks import non_defaults
+from loaders.errors import DatasetError, SettingError
+from loaders.images.crop import Size
+from loaders.images.decoding import Decoding
+from loaders.images.survey import Survey, survey_images, survey_latents
+from loaders.plan.arrangement import Arrangement, Bucket, PackList, sort_into_buckets
+from loaders.plan.buckets import Buckets, misfit
+from loaders.plan.locality import Locality
+from loaders.plan.packs import Packs
+from loaders.plan.split import Split
+from loaders.sources.index import Catalog, Index, Skipped
+from loaders.sources.pack_list import read_pack_list
+from loaders.sources.reasons import summarize, warn_of_skipped
+from loaders.sources.source import Source
+
+log = logging.getLogger("loaders")
+
+_TOO_SMALL = "too small for any bucket without enlarging"
+_NOTABLE_MISFIT = 1.5
+_MOST_REPEATED = 100_000_000  # shuffling them takes gigabytes
+
+
+class _Placed(NamedTuple):
+    """One source's samples or packs, each with the number of its shape. Several resolutions list one several times."""
+
+    units: np.ndarray
+    shape_numbers: np.ndarray
+
+
+@dataclasses.dataclass
+class Arranger:
+    sources: Sequence[Source]
+    catalog: Catalog
+    size: Size
+    buckets: Buckets | None
+    packs: Packs | None
+    split: Split | None
+    decoding: Decoding
+    workers: int
+
+    def __post_init__(self) -> None:
+        self.skipped: list[Skipped] = []
+        self._holds_latents = self.sources[0].latents is not None
+        self._shape_numbers: dict[Any, int] = {}
+        self._warned_of_mixed_pack = False
+
+    def arrange(self) -> Arrangement:
+        if self.packs and self.packs.batches is not None:
+            buckets, pack_list = self._listed(self.packs.batches)
+        else:
+            buckets, pack_list = self._mixed([self._place(number) for number in range(len(self.sources))]), None
+            if self.packs:
+                rows = [self.packs.rows(*self._sides(bucket.shape)) for bucket in buckets]
+                buckets = [dataclasses.replace(bucket, pack_rows=count) for bucket, count in zip(buckets, rows)]
+        if self._holds_latents and len(buckets) > 1 and not self.buckets:
+            examples = " and ".join(self._describe_latent(bucket) for bucket in buckets[:2])
+            raise DatasetError(f"the latents differ in shape, such as {examples}; buckets=True batches them by shape")
+        arrangement = Arrangement(
+            tuple(buckets), pack_list, self._settings(), None if pack_list else _locality_of(self.catalog)
+        )
+        if arrangement.size > max(_MOST_REPEATED, 100 * self.catalog.starts[-1]):
+            raise DatasetError(f"with these repeats an epoch would hold {arrangement.size:,} samples; lower them")
+        return arrangement
+
+    def _settings(self) -> dict[str, Any]:
+        shares = [source.weight or source.repeats for source in self.sources]
+        listed = self.packs and self.packs.batches is not None
+        size_unused = self._holds_latents or (self.buckets and (self.buckets.sizes or self.buckets.resolutions))
+        return {
+            "image_size": None if size_unused else self.size,
+            "buckets": self.buckets and (non_defaults(self.buckets) or True),
+            "packs": "listed" if listed else self.packs and non_defaults(self.packs),
+            "split": self.split and f"{self.split.part} {self.split.validation}",
+            "weights" if self.sources[0].weight else "repeats": shares if set(shares) != {1} else None,
+        }
+
+    def _place(self, source: int) -> _Placed:
+        index = self.catalog.indexes[source]
+        rows = index.usable()
+        if self.split:
+            count, rows = len(rows), rows[self.split.holds(map(index.keys.__getitem__, rows.tolist()))]
+            if not len(rows) and len(self.sources) == 1:
+                raise DatasetError(f"none of the {count} samples in {self._name(source)} falls in {self.split}")
+        survey = self._survey(index, rows)
+        places, shape_numbers = (
+            self._assign(survey.shapes, len(survey.rows))
+            if survey.numbers is None
+            else self._assign_distinct(survey.shapes, survey.numbers)
+        )
+        small = [Skipped(index.keys[row], _TOO_SMALL) for row in np.delete(survey.rows, places).tolist()]
+        if len(rows):
+            self._report(source, len(survey.rows) - len(small), survey.skipped + small)
+        return _Placed(survey.rows[places] + self.catalog.starts[source], shape_numbers)
+
+    def _survey(self, index: Index, rows: np.ndarray) -> Survey:
+        if self._holds_latents:
+            return survey_latents(index, rows, self.workers)
+        return survey_images(index, rows, self.workers, self.decoding) if self.buckets else Survey(rows, [], [])
+
+    def _assign(self, found: list[Any], count: int) -> _Placed:
+        """Units are places in `found`, the surveyed shapes."""
+        if self._holds_latents:
+            return _Placed(np.arange(count), self._numbered(found))
+        if not self.buckets:
+            return _Placed(np.arange(count), self._numbered([self.size]).repeat(count))
+        area = self.size.height * self.size.width
+        places, sizes = self.buckets.assign(np.array(found, np.int64).reshape(-1, 2), area)
+        return _Placed(places, self._numbered([Size(*size) for size in sizes.tolist()]))
+
+    def _assign_distinct(self, shapes: list[Any], numbers: np.ndarray) -> _Placed:
+        """The same, with the work done once for each distinct shape."""
+        chosen, assigned = self._assign(shapes, len(shapes))
+        passes, parts = np.flatnonzero(np.diff(chosen) <= 0) + 1, []  # one for each resolution
+        for own, theirs in zip(np.split(chosen, passes), np.split(assigned, passes)):
+            table = np.full(len(shapes), -1, np.int32)
+            table[own] = theirs
+            places = np.flatnonzero(table[numbers] >= 0)
+            parts.append((places, table[numbers[places]]))
+        return _Placed(*map(np.concatenate, zip(*parts)))
+
+    def _numbered(self, shapes: list[Any]) -> np.ndarray:
+        return np.array([self._shape_numbers.setdefault(shape, len(self._shape_numbers)) for shape in shapes], np.int64)
+
+    def _mixed(self, placed: list[_Placed], per_sample: bool = True) -> Sequence[Bucket]:
+        counts = [len(part.units) for part in placed]
+        if not any(counts):
+            raise DatasetError(f"no sample of any source falls in {self.split}")
+        groups, totals = [], []
+        own_repeats: list[list[Fraction]] = []
+        for source, (index, part) in enumerate(zip(self.catalog.indexes, placed)):
+            numbers: np.ndarray = np.zeros(len(part.units), np.int32)
+            values, sizes = np.ones(1), np.array([len(part.units)])
+            if per_sample and index.repeats is not None:
+                factors = index.repeats[part.units - self.catalog.starts[source]]
+                values, numbers, sizes = np.unique(factors, return_inverse=True, return_counts=True)
+            groups.append(numbers + sum(map(len, own_repeats)))
+            own_repeats.append([Fraction(str(value)) for value in values.tolist()])
+            totals.append(sum(factor * size for factor, size in zip(own_repeats[-1], sizes.tolist())))
+        scales = [Fraction(str(source.repeats)) for source in self.sources]
+        if self.sources[0].weight:
+            weights = [Fraction(str(source.weight)) * bool(count) for source, count in zip(self.sources, counts)]
+            scales = [sum(totals) * weight / sum(weights) / (total or 1) for weight, total in zip(weights, totals)]
+        repeats = [scale * factor for scale, own in zip(scales, own_repeats) for factor in own]
+        for source, count in enumerate(counts):
+            if not count:
+                log.warning("no sample of %s falls in %s", self._name(source), self.split)
+        units, shape_numbers = (np.concatenate(column) for column in zip(*placed))
+        shapes = sorted(
+            self._shape_numbers, key=self.buckets.sort_key if self.buckets else None
+        )  # not by which came first
+        ranks = np.argsort([self._shape_numbers[shape] for shape in shapes]).astype(np.int32)
+        return sort_into_buckets(units, ranks[shape_numbers], shapes, np.concatenate(groups), repeats)
+
+    def _listed(self, batches: Any) -> tuple[Sequence[Bucket], PackList]:
+        several_sizes = self.buckets and len(self.buckets.resolutions or ()) > 1
+        if len(self.sources) > 1 or self.split or several_sizes:
+            raise SettingError(
+                "Packs.batches fixes the samples of every batch, so it takes one source, one resolution and no split; "
+                "Packs(pixels=...) and Packs(tokens=...) work with all of these"
+            )
+        index = self.catalog.indexes[0]
+        listed = read_pack_list(batches, index)
+        wanted = np.intersect1d(index.usable(), [sample for pack in listed for sample in pack])
+        survey = self._survey(index, wanted)
+        shapes = dict(zip(survey.rows.tolist(), survey.each_shape() or [self.size] * len(survey.rows)))
+        packs = list(filter(None, ([sample for sample in pack if sample in shapes] for pack in listed)))
+        placed = self._assign([self._pack_shape(index, pack, shapes) for pack in packs], len(packs))
+        used = [sample for pack in placed.units.tolist() for sample in packs[pack]]
+        reasons = {
+            "in no listed pack": np.setdiff1d(index.usable(), wanted),
+            _TOO_SMALL: np.setdiff1d(survey.rows, used),
+        }
+        left_out = [Skipped(index.keys[row], reason) for reason, rows in reasons.items() for row in rows.tolist()]
+        self._report(0, len(set(used)), survey.skipped + left_out)
+        pack_list = PackList.of(packs)
+        # Substitutes are samples, not packs.
+        return [
+            dataclasses.replace(bucket, samples=np.unique(np.concatenate([pack_list[n] for n in bucket.samples])))
+            for bucket in self._mixed([placed], per_sample=False)
+        ], pack_list
+
+    def _pack_shape(self, index: Index, pack: list[int], shapes: dict[int, Any]) -> Any:
+        """What the pack as a whole is bucketed as: for images, the one of median aspect."""
+        if self._holds_latents:
+            for sample in pack:
+                if shapes[sample] != shapes[pack[0]]:
+                    keys = f"{index.keys[pack[0]]} and {index.keys[sample]}"
+                    raise DatasetError(f"Packs.batches puts {keys} in one batch, but they differ in shape")
+            return shapes[pack[0]]
+        if not self.buckets:
+            return self.size
+        sizes = np.array([shapes[sample] for sample in pack])
+        median = sizes[np.argsort(sizes[:, 1] / sizes[:, 0], kind="stable")[len(pack) // 2]]
+        worst = int(misfit(sizes, median).argmax())
+        if misfit(sizes[worst], median) > _NOTABLE_MISFIT and not self._warned_of_mixed_pack:
+            self._warned_of_mixed_pack = True
+            log.warning(
+                "Packs.batches mixes shapes, so images such as %s lose much to the crop", index.keys[pack[worst]]
+            )
+        return median if self.buckets.enlarge else np.minimum(median, sizes.min(axis=0))
+
+    def _report(self, source: int, used: int, skipped: list[Skipped]) -> None:
+        if not used:
+            detail = f". {skipped[0].path}: {skipped[0].reason}" if skipped else ""
+            raise DatasetError(f"no sample of {self._name(source)} can be used: {summarize(skipped)}{detail}")
+        warn_of_skipped(self._name(source), used, skipped)
+        self.skipped += [Skipped(self.catalog.label(source, path), reason) for path, reason in skipped]
+
+    def _sides(self, shape: Any) -> tuple[int, int]:
+        height, width = (1, *shape[0][1:])[-2:] if self._holds_latents else shape
+        return height, width
+
+    def _describe_latent(self, bucket: Bucket) -> str:
+        _, index, row = self.catalog.find(int(bucket.samples[0]))
+        shapes = (f"{header[1:]}{'' if header[0] else ' of integers'}" for header in bucket.shape)
+        return f"{index.key_path(row)}, {' with '.join(shapes)},"
+
+    def _name(self, source: int) -> str:
+        return self.sources[source].name
+
+
+def _locality_of(catalog: Catalog) -> Locality | None:
+    """None without shards. A loose file is a run of its own."""
+    indexes: Any = catalog.indexes
+    windows = [index.window for index in indexes if not index.is_loose]
+    if not windows:
+        return None
+    parts = [np.arange(len(index)) if index.is_loose else index.runs for index in indexes]
+    if len(parts) > 1:
+        parts = [np.concatenate([part + np.int64(start) for part, start in zip(parts, catalog.starts)])]
+    return Locality(parts[0], max(windows))

@@ -1,0 +1,109 @@
+"""Puts a `Cache` around a loader's fields, and says how large it will be."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import logging
+from typing import Any, Sequence
+
+from loaders.cache.cached_field import CachedField
+from loaders.cache.embeddings import CachedEmbeddings
+from loaders.cache.folder import Folder, format_bytes
+from loaders.cache.latents import CachedLatents
+from loaders.cache.pixels import FinishedPixels, LargerCopies
+from loaders.cache.settings import Cache
+from loaders.cache.tokens import RememberingEncoder
+from loaders.errors import CacheError, SettingError
+from loaders.fields.field import Entry, Field, Name, Rows
+from loaders.images.crop import Crop
+from loaders.running.builder import RESERVED_NAMES, Builder
+
+log = logging.getLogger("loaders.cache")
+
+
+def check_cache(cache: Cache, holds_latents: bool, crop: Crop, has_transform: bool) -> None:
+    """Refuses what cannot be cached."""
+    if holds_latents:
+        if cache.latents or not cache.embeddings:
+            raise SettingError("this source holds latents already, so a cache can keep only its captions' embeddings")
+    elif has_transform and (cache.pixels or cache.latents):
+        raise SettingError(
+            "a transform sees the full picture anew each time, so its results cannot be cached; use Crop for crops "
+            "and flips, or Cache(pixels=False) to keep embeddings alone"
+        )
+    elif cache.latents and crop.varies:
+        raise SettingError(
+            "a latent belongs to one crop, so Crop.scale and Crop.jitter cannot go with Cache.latents; Crop.flip can"
+        )
+
+
+def with_cache(builder: Builder, cache: Cache, device: str) -> Builder:
+    """Its first two fields are the pictures or latents, and the text. `device` is where encoders get their inputs."""
+    fields: list[Any] = list(builder.fields)
+    pictures, text = fields[:2]
+    shuffles_tags = any(rules.shuffle_tags for rules in text.rules)
+    if cache.embeddings and shuffles_tags:
+        raise SettingError("Captions.shuffle_tags makes a new caption every time, so its embeddings cannot be cached")
+    folder, arrangement = Folder(cache.folder, None if cache.budget is None else int(cache.budget)), builder.arrangement
+    sizes = json.dumps([arrangement.settings.get(name) or None for name in ("image_size", "buckets")])
+    if cache.latents:
+        shapes = [bucket.shape for bucket in arrangement.buckets]
+        fields[0] = CachedLatents(pictures, folder, sizes, shapes, cache.latents, device)
+    elif cache.pixels and pictures.pixel_formats:
+        fields[0] = (LargerCopies if pictures.crop.varies else FinishedPixels)(pictures, folder, sizes)
+    if not shuffles_tags:
+        encoders = {name: RememberingEncoder(encoder) for name, encoder in text.encoders.items()}
+        fields[1] = dataclasses.replace(text, encoders=encoders)
+    if cache.embeddings:
+        fields[1] = CachedEmbeddings(fields[1], folder, cache.embeddings, device)
+    cached = dataclasses.replace(builder, fields=[*fields, _Overview(dataclasses.replace(builder, fields=fields))])
+    if not (cache.latents or cache.embeddings):  # Encoders wait until they are needed, since models often move first.
+        cached.begin()
+    return cached
+
+
+def caches_of(fields: Sequence[Field]) -> list[CachedField]:
+    return [field for field in fields if isinstance(field, CachedField)]
+
+
+class _Overview(Field):
+    """It adds no entry. It comes last, to look once at all the caches when they have opened and before they write."""
+
+    def __init__(self, builder: Builder) -> None:
+        self._builder, self._is_done = builder, False
+
+    def entries(self, shape: Any) -> dict[Name, Entry]:
+        return {}
+
+    def fill(self, rows: Rows) -> None:
+        return
+
+    def begin(self) -> None:
+        if not self._is_done:
+            self._check_names()
+            self._state_size(caches_of(self._builder.fields))
+            self._is_done = True
+
+    def _check_names(self) -> None:
+        taken = {*RESERVED_NAMES, *self._builder.pixel_formats}
+        shape, fields = self._builder.arrangement.buckets[0].shape, self._builder.fields
+        taken.update(str(name) for field in fields if field not in caches_of(fields) for name in field.entries(shape))
+        for results in filter(None, (cache.results for cache in caches_of(fields))):
+            for name in next(iter(results.forms.values())):
+                if name in taken:
+                    raise CacheError(f"an encoder returns {name!r}, but batches already have an entry of that name")
+                taken.add(name)
+
+    def _state_size(self, caches: list[CachedField]) -> None:
+        needed = sum(cache.disk_bytes(self._builder) for cache in caches)
+        folder, held = caches[0].folder, sum(cache.shelf.records.end for cache in caches)
+        room = held + max(0, min(folder.budget - folder.used(), folder.free()))
+        message = (
+            f"the cache in {folder.path} needs about {format_bytes(needed)} for this dataset, and holds "
+            f"{format_bytes(held)} under these settings; the folder's budget is {format_bytes(folder.budget)}"
+        )
+        if room < needed:
+            message += f". There is room for about {100 * room // needed}%; the rest is prepared each time"
+        # It is shown by default only when much is about to be written.
+        log.log(logging.WARNING if room < needed or 2 * held < needed else logging.INFO, "%s", message)

@@ -1,1 +1,0 @@
-"""Runs one rank's part of the plan."""

@@ -1,0 +1,1 @@
+"""One class for each kind of batch entry. `field.py` has the interface."""

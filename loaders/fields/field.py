@@ -1,0 +1,170 @@
+"""The interface of everything that adds entries to a batch, and the rows that it is given to fill."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import math
+from typing import Any, Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple, Union
+
+import numpy as np
+import torch
+
+from loaders.errors import DamagedContent
+from loaders.images.format import PixelFormat
+from loaders.memory import Allocate, allocate_fresh, as_array, item_bytes
+from loaders.plan.steps import Slots
+from loaders.sources.index import Pick
+
+Name = Union[str, Tuple[str, str]]  # A pair is an entry within an entry, such as one tokenizer's tokens.
+Arrays = Dict[Name, np.ndarray]
+
+STAGES = ("read", "decode", "transform", "resize", "write", "tokenize", "generate", "cache")
+
+
+class Entry(NamedTuple):
+    """One row of one of a batch's tensors. With no dtype, the entry is a list of Python objects instead."""
+
+    shape: tuple[int, ...] = ()
+    dtype: torch.dtype | None = None
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * item_bytes(self.dtype) if self.dtype else 0
+
+
+class Field(abc.ABC):
+    """Adds one kind of entry to every batch. A new kind needs `entries` and `fill`, and a line in `build()`.
+
+    It must be picklable and safe on many threads, and a row's content may depend only on its sample and its seed.
+    """
+
+    pixel_formats: Mapping[str, PixelFormat] = {}  # of its entries that hold pixels
+
+    @abc.abstractmethod
+    def entries(self, shape: Any) -> dict[Name, Entry]:
+        """What it adds to a batch from a bucket of this shape."""
+
+    @abc.abstractmethod
+    def fill(self, rows: Rows) -> None:
+        """On a worker: writes `rows.arrays[name][row]` for each of `rows.sound()`, or calls `rows.fail`."""
+
+    def fingerprint(self) -> dict[str, Any]:
+        """The settings that saved state must match, as plain JSON values. A default must be None."""
+        return {}
+
+    def begin(self) -> None:
+        """On the caller's thread, before each epoch."""
+        return
+
+    def finish(self, arrays: Arrays, shape: Any, stats: Stats) -> None:
+        """On the caller's thread, for a whole batch: whatever workers must not do, such as running a model."""
+        return
+
+    def outside_state(self) -> Any:
+        """What a user may change between epochs, apart from files. Rows that were made early are then made again."""
+        return None
+
+    def as_bytes(self) -> Field:
+        """The same with uint8 pixels, for a device that converts them to `pixel_formats` itself."""
+        return self
+
+    def stand_ins(self, shape: Any, shapes: Sequence[Any]) -> Iterable[int]:
+        """The buckets whose samples it can fit to `shape`, the best first."""
+        return ()
+
+    def will_read(self, rows: Rows) -> Iterable[int]:
+        """The rows whose pictures it will read, so that slow storage can be asked for them early."""
+        return ()
+
+
+@dataclasses.dataclass
+class Stats:
+    """Totals over delivered batches. Stage times are in seconds, summed over the workers."""
+
+    samples: int = 0
+    replaced: int = 0
+    truncated: int = 0
+    uncaptioned: int = 0
+    cached: int = 0  # samples whose pixels or latents came from the cache
+    kept: int = 0  # entries added to the cache
+    read: float = 0.0
+    decode: float = 0.0
+    transform: float = 0.0
+    resize: float = 0.0
+    write: float = 0.0
+    tokenize: float = 0.0
+    generate: float = 0.0
+    cache: float = 0.0
+    encode: float = 0.0  # in a cache's encoders, on the caller's thread
+    waiting: float = 0.0  # spent by the caller, inside next()
+
+    @property
+    def working(self) -> float:
+        """The workers' seconds in all stages."""
+        return float(sum(map(vars(self).__getitem__, STAGES)))
+
+    def add(self, other: Stats) -> None:
+        totals = vars(self)
+        for name, value in vars(other).items():
+            if value:
+                totals[name] += value
+
+
+class Rows:
+    """Some rows of a batch, numbered from 0, which each field fills in its turn.
+
+    slots: each row's sample and seed. picks: where each sample lies. shape: their bucket's.
+    arrays: every entry's rows, as NumPy views. A list is an array of objects.
+    """
+
+    def __init__(self, slots: Slots, picks: Sequence[Pick], shape: Any, arrays: Arrays) -> None:
+        self.slots, self.picks, self.shape, self.arrays = slots, picks, shape, arrays
+        self.stats = Stats()
+        self.failures: dict[int, Exception] = {}
+        self.counted: dict[str, set[int]] = {}
+        self._end = len(picks)
+
+    def __len__(self) -> int:
+        return len(self.picks)
+
+    def sound(self, among: Iterable[int] | None = None) -> Iterator[int]:
+        """The rows that are still worth filling."""
+        for row in range(self._end) if among is None else among:
+            if row < self._end and row not in self.failures:
+                yield row
+
+    def fail(self, row: int, error: Exception) -> None:
+        """DamagedContent, which must name its file, gets the row a substitute. Any other error ends the run.
+
+        The rows after such an error are left alone, since each might wait for retries of its own.
+        """
+        if isinstance(error, DamagedContent):
+            error = DamagedContent(str(error))  # Its traceback would keep the whole batch.
+        else:
+            self._end = min(self._end, row)
+        self.failures.setdefault(row, error)
+
+    def count(self, name: str, rows: Iterable[int]) -> None:
+        """Adds to one of the counts in `Stats`, for those of the rows that no later field fails."""
+        self.counted.setdefault(name, set()).update(rows)
+
+
+def empty_entries(
+    entries: Mapping[Name, Entry], count: int, allocate: Allocate = allocate_fresh
+) -> tuple[dict[Name, torch.Tensor], Arrays]:
+    """The tensors of `count` rows, and the arrays through which all entries are written."""
+    with torch.inference_mode(False):  # A batch that is made ahead may be used outside the caller's present mode.
+        tensors = {name: allocate((count, *shape), dtype) for name, (shape, dtype) in entries.items() if dtype}
+    return tensors, {name: as_array(tensors[name]) if name in tensors else np.empty(count, object) for name in entries}
+
+
+def nested(entries: Mapping[Name, Any]) -> dict[str, Any]:
+    """As users see them, with a dict for the entries within an entry."""
+    found: dict[str, Any] = {}
+    for name, value in entries.items():
+        if isinstance(name, str):
+            found[name] = value
+        else:
+            found.setdefault(name[0], {})[name[1]] = value
+    return found

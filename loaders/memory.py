@@ -1,0 +1,74 @@
+"""The host memory that batches are written into: how it is handed out, and how NumPy sees it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import weakref
+from collections import deque
+from typing import Callable, Sequence
+
+import numpy as np
+import torch
+
+Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
+_NUMPY_TYPES = {torch.uint8: np.uint8, torch.float32: np.float32, torch.int64: np.int64, torch.bool: np.bool_}
+_SPARE_BUFFERS = 4
+_CACHE_LINE = 64
+_RECYCLED_BYTES = range(1 << 16, 1 << 30)
+_LARGE_BLOCK = 30 << 20  # glibc learns from blocks of up to 32 MiB
+
+
+@functools.lru_cache(maxsize=None)
+def item_bytes(dtype: torch.dtype) -> int:
+    return torch.empty(0, dtype=dtype, device="cpu").element_size()
+
+
+def as_array(tensor: torch.Tensor) -> np.ndarray:
+    """A view of a host tensor. NumPy has no bfloat16, so those items are seen as integers."""
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+
+
+@functools.lru_cache(maxsize=None)
+def keep_freed_memory() -> None:
+    """Stops glibc from handing a picture's memory back to the system, only to fault it in again for the next one.
+
+    It keeps up to twice the largest block that it has seen freed. This block is never touched, so it costs nothing.
+    """
+    np.empty(_LARGE_BLOCK, np.uint8)
+
+
+def allocate_fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    if dtype in _NUMPY_TYPES:  # every torch call gives up the GIL, and then waits to get it back
+        return torch.from_numpy(np.empty(shape, _NUMPY_TYPES[dtype]))
+    return torch.empty(tuple(shape), dtype=dtype, device="cpu")
+
+
+class RecyclingAllocator:
+    """Hands out host memory again once every tensor and view on it is gone.
+
+    Fresh memory costs a page fault per page, which is several times the cost of filling it.
+    """
+
+    def __init__(self) -> None:
+        self._spare: dict[int, deque[np.ndarray]] = {}
+
+    def __call__(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+        nbytes = math.prod(shape) * item_bytes(dtype)
+        if nbytes < _RECYCLED_BYTES.start:
+            return allocate_fresh(shape, dtype)
+        # Buckets of about one size share their buffers. Pages that are never touched cost nothing.
+        capacity = 1 << (nbytes - 1).bit_length() if nbytes in _RECYCLED_BYTES else nbytes
+        spare = self._spare.setdefault(capacity, deque(maxlen=_SPARE_BUFFERS))
+        memory = spare.pop() if spare else _aligned(capacity)
+        lease = np.frombuffer(memory.data, np.uint8, nbytes)  # torch holds this for as long as the storage lives
+        weakref.finalize(lease, spare.append, memory).atexit = False
+        if dtype in _NUMPY_TYPES:
+            return torch.from_numpy(lease.view(_NUMPY_TYPES[dtype]).reshape(shape))
+        return torch.from_numpy(lease).view(dtype).view(tuple(shape))
+
+
+def _aligned(nbytes: int) -> np.ndarray:
+    """At malloc's offset of 16 bytes, copying from a page is six times slower on some AMD processors."""
+    memory = np.empty(nbytes + _CACHE_LINE, np.uint8)
+    return memory[-memory.ctypes.data % _CACHE_LINE :][:nbytes]

@@ -1,0 +1,103 @@
+"""One worker process, as the loader sees it."""
+
+from __future__ import annotations
+
+import multiprocessing
+import os
+import pickle
+import signal
+import socket
+import struct
+import threading
+import weakref
+from typing import Sequence
+
+from loaders.fields.field import Arrays, Stats
+from loaders.plan.steps import Slots
+from loaders.running.builder import Builder
+from loaders.running.failures import unpack_error
+from loaders.running.read_ahead import fetched_bytes
+from loaders.running.wire import framed, receive, tensor_buffers
+from loaders.running.worker_main import serve_loader
+
+LANES = 2  # so that a worker has its next task while the loader's threads wait for the GIL
+_DYING_SECONDS = 10.0  # its sockets close first, and freeing its memory can take long
+_ONE_SECOND = struct.pack("ll", 1, 0)
+
+_loader_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+
+
+class WorkerGone(Exception):
+    """Its process ended during a task."""
+
+
+class Worker:
+    """Started as torch's DataLoader starts its own: by multiprocessing's current method."""
+
+    def __init__(self, builder: Builder) -> None:
+        ours, theirs = zip(*[socket.socketpair() for _ in range(LANES)])
+        for lane in (*ours, *theirs):
+            lane.setblocking(True)
+        for lane in ours:
+            lane.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _ONE_SECOND)
+        _loader_ends.update(ours)
+        self.free_lanes: list[socket.socket] = list(ours)
+        self._builder, self._broken = builder, False
+        self._reaping = threading.Lock()  # of two threads that ask for its status at once, one is told None
+        self._process = multiprocessing.Process(
+            target=serve_loader, args=(builder, theirs), name="loaders", daemon=True
+        )
+        try:
+            self._process.start()
+        finally:
+            for lane in theirs:
+                lane.close()
+        weakref.finalize(self, _stop, self._process, ours, os.getpid())
+
+    def fill(self, lane: socket.socket, slots: Slots, arrays: Arrays) -> Stats:
+        request = pickle.dumps((slots, fetched_bytes(self._builder.catalog, slots)))
+        try:
+            lane.sendall(framed(request), getattr(socket, "MSG_NOSIGNAL", 0))
+            reply = receive(lane, tensor_buffers(arrays), self._is_alive)
+        except (OSError, EOFError) as error:
+            self._broken = True
+            raise WorkerGone(self._fate(), slots.samples.item(0)) from error
+        stats: Stats
+        stats, lists, failure = pickle.loads(reply)
+        if failure is not None:
+            raise unpack_error(failure)
+        for name, values in lists.items():
+            arrays[name][:] = values
+        return stats
+
+    def is_usable(self) -> bool:
+        return not self._broken and self._is_alive()
+
+    def _is_alive(self) -> bool:
+        with self._reaping:
+            return self._process.is_alive()
+
+    def _fate(self) -> str:
+        with self._reaping:
+            self._process.join(_DYING_SECONDS)
+            code = self._process.exitcode
+        if code is not None and code < 0:
+            return f"was killed by signal {-code} ({signal.strsignal(-code)})"
+        return f"exited with status {code}"
+
+
+def _stop(process: multiprocessing.Process, lanes: Sequence[socket.socket], owner: int) -> None:
+    if os.getpid() == owner:
+        process.kill()
+        process.join()
+        for lane in lanes:
+            lane.close()
+
+
+def _close_loader_ends() -> None:
+    """A worker learns that its loader was killed when the sockets close, so no child may hold them."""
+    for lane in list(_loader_ends):
+        lane.close()
+
+
+os.register_at_fork(after_in_child=_close_loader_ends)
