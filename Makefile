@@ -3,7 +3,7 @@ ARGS ?=
 BENCH ?= peers
 VENV ?= .venv
 BIN := $(VENV)/bin
-BUILD := setup.py $(wildcard kernel/*.[ch] kernel/*/*.c)
+BUILD := setup.py $(wildcard kernel/*.[ch] kernel/*/*.[ch])
 FUZZ_SECONDS ?= 600
 
 .PHONY: run test lint bench fuzz wheel

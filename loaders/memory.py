@@ -68,6 +68,15 @@ class RecyclingAllocator:
         return torch.from_numpy(lease).view(dtype).view(tuple(shape))
 
 
+def rows_of(tensor: torch.Tensor, rows: np.ndarray, cut: slice, allocate: Allocate) -> torch.Tensor:
+    """Part of a tensor that several batches share. `rows` is the same part of its array."""
+    if not isinstance(allocate, RecyclingAllocator):
+        return tensor[cut]  # torch must know whose pinned memory a copy reads.
+    # A view would be saved with all of its neighbours, and count their changes as its own.
+    own = torch.from_numpy(rows)
+    return own if own.dtype == tensor.dtype else own.view(tensor.dtype)
+
+
 def _aligned(nbytes: int) -> np.ndarray:
     """At malloc's offset of 16 bytes, copying from a page is six times slower on some AMD processors."""
     memory = np.empty(nbytes + _CACHE_LINE, np.uint8)

@@ -10,6 +10,8 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#include "gather.h"
+
 #ifdef __APPLE__
 #define st_ctim st_ctimespec
 #define st_mtim st_mtimespec
@@ -19,7 +21,7 @@
 #define MOST_OPEN 8      // Every worker may hold this many descriptors.
 
 typedef struct {
-    PyObject *name;  // This is the encoded path, or NULL for a place that is to be left out.
+    PyObject *name;  // This is the encoded path, or NULL for an empty one.
     struct stat status;
     bool is_good;
     int descriptor;  // It is -1 unless a large file waits to be read.
@@ -43,7 +45,7 @@ static bool list_files(PyObject *paths, Files *list) {
         PyObject *path = PyList_GET_ITEM(paths, list->count);
         File *file = &list->files[list->count++];
         file->descriptor = -1;
-        if (path != Py_None && !PyUnicode_FSConverter(path, &file->name)) return false;
+        if (PyObject_IsTrue(path) && !PyUnicode_FSConverter(path, &file->name)) return false;
     }
     return true;
 }
@@ -167,63 +169,40 @@ static PyObject *stat_files(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return statuses;
 }
 
-// The last word is padded with zeros.
-static uint64_t sum_of_words(const char *data, size_t size) {
-    uint64_t sum = 0, word, last = 0;
-    for (size_t at = 0; at < size / 8; at++) {
-        memcpy(&word, data + 8 * at, 8);
-        sum += word;
+static PyObject *gather_rows(const Py_buffer *map, const Py_buffer *records, const Bytes *parts, size_t part_count) {
+    size_t count = (size_t)records->len / sizeof(Record);
+    PyObject *whole = PyBytes_FromStringAndSize(NULL, (Py_ssize_t)count);
+    if (!whole) return NULL;
+    char *is_whole = PyBytes_AS_STRING(whole);
+    guard_maps();
+    PyThreadState *thread = PyEval_SaveThread();
+    for (size_t row = 0; row < count; row++) {
+        Record record;
+        memcpy(&record, (char *)records->buf + row * sizeof record, sizeof record);
+        is_whole[row] = record.length && gather_entry((Bytes){map->buf, (size_t)map->len}, record, parts, part_count, row);
     }
-    memcpy(&last, data + size / 8 * 8, size % 8);
-    return sum + last;
-}
-
-typedef struct {
-    long long offset;  // It is negative for a row that is to be left out, or that could not be read.
-    uint64_t sum;
-} Row;
-
-static void gather_rows(const char *path, Row *rows, Py_ssize_t count, const Py_buffer *parts, Py_ssize_t part_count) {
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    for (Py_ssize_t n = 0; n < count; n++) {
-        off_t at = rows[n].offset;
-        for (const Py_buffer *part = parts; rows[n].offset >= 0 && part < parts + part_count; part++) {
-            size_t size = (size_t)(part->len / count);
-            char *to = (char *)part->buf + n * size;
-            if (read_exactly(descriptor, to, size, at)) rows[n].sum += sum_of_words(to, size);
-            else rows[n].offset = -1;
-            at += (off_t)(size + 7) / 8 * 8;
-        }
-    }
-    if (descriptor >= 0) close(descriptor);
+    PyEval_RestoreThread(thread);
+    return whole;
 }
 
 static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *path, *offsets, *targets, *sums = NULL;
-    if (!PyArg_ParseTuple(arguments, "O&O!O!", PyUnicode_FSConverter, &path, &PyTuple_Type, &offsets, &PyTuple_Type,
-                          &targets))
-        return NULL;
-    Py_ssize_t count = PyTuple_GET_SIZE(offsets), part_count = PyTuple_GET_SIZE(targets);
-    Row *rows = PyMem_Calloc((size_t)count, sizeof *rows);
-    Py_buffer *parts = PyMem_Calloc((size_t)part_count, sizeof *parts);
-    if (!rows || !parts) PyErr_NoMemory();
-    for (Py_ssize_t n = 0; !PyErr_Occurred() && n < count; n++)
-        rows[n].offset = PyLong_AsLongLong(PyTuple_GET_ITEM(offsets, n));
-    for (Py_ssize_t n = 0; !PyErr_Occurred() && n < part_count; n++)
-        PyObject_GetBuffer(PyTuple_GET_ITEM(targets, n), &parts[n], PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE);
-    if (!PyErr_Occurred()) {
-        PyThreadState *thread = PyEval_SaveThread();
-        gather_rows(PyBytes_AS_STRING(path), rows, count, parts, part_count);
-        PyEval_RestoreThread(thread);
-        sums = list_of_none(count);
-    }
-    for (Py_ssize_t n = 0; sums && n < count; n++)
-        if (rows[n].offset >= 0) put(&sums, n, PyLong_FromLongLong((long long)rows[n].sum));
-    for (Py_ssize_t n = 0; parts && n < part_count; n++) PyBuffer_Release(&parts[n]);
+    PyObject *targets, *whole = NULL;
+    Py_buffer map, records;
+    if (!PyArg_ParseTuple(arguments, "y*y*O!", &map, &records, &PyTuple_Type, &targets)) return NULL;
+    size_t count = (size_t)records.len / sizeof(Record), part_count = (size_t)PyTuple_GET_SIZE(targets);
+    Py_buffer *views = PyMem_Calloc(part_count, sizeof *views);
+    Bytes *parts = PyMem_Calloc(part_count, sizeof *parts);
+    if (!views || !parts) PyErr_NoMemory();
+    for (size_t n = 0; count && !PyErr_Occurred() && n < part_count; n++)
+        if (PyObject_GetBuffer(PyTuple_GET_ITEM(targets, n), &views[n], PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE) == 0)
+            parts[n] = (Bytes){views[n].buf, (size_t)views[n].len / count};
+    if (!PyErr_Occurred()) whole = gather_rows(&map, &records, parts, part_count);
+    for (size_t n = 0; views && n < part_count; n++) PyBuffer_Release(&views[n]);
+    PyMem_Free(views);
     PyMem_Free(parts);
-    PyMem_Free(rows);
-    Py_DECREF(path);
-    return sums;
+    PyBuffer_Release(&map);
+    PyBuffer_Release(&records);
+    return whole;
 }
 
 #define SEE_STUB "See loaders/storage/_files.pyi."

@@ -15,7 +15,7 @@ from loaders.cache.folder import Folder
 from loaders.cache.keys import content_key
 from loaders.cache.results import Inputs, Results, Unencoded
 from loaders.fields.field import Arrays, Entry, Name, Rows, Stats, empty_entries, nested
-from loaders.fields.text import Text, text_name
+from loaders.fields.text import Text, text_name, write_tokens
 from loaders.parallel.spread import with_progress_bar
 from loaders.running.builder import Builder
 from loaders.running.feed import Feed
@@ -86,10 +86,12 @@ class CachedEmbeddings(CachedField):
         tokens = [arrays[name].astype("<i8", copy=False) for name in self._input_names]
         keys = {row: content_key(captions[row], "", [each[row].tobytes() for each in tokens]) for row in rows}
         for is_second_try in (False, True):
-            if keys and is_second_try:  # Another process may have made them.
+            if not keys:
+                break
+            if is_second_try:  # Another process may have made them.
                 self.shelf.records.refresh()
-            records = self.shelf.records.find(list(map(keys.get, range(len(captions))))) if keys else []
-            for row in self.results.gather(_LABEL, records, arrays) if any(records) else ():
+            records = self.shelf.records.find(list(map(keys.get, range(len(captions)))))
+            for row in self.results.gather(_LABEL, records, arrays):
                 waiting[row] = None
                 del keys[row]
         for row, key in keys.items():
@@ -101,7 +103,7 @@ class CachedEmbeddings(CachedField):
         arrays["caption"][:] = captions
         for name, tokenizer in self.field.encoders.items():
             ids = [tokenizer.cut(tokenizer.all_ids(caption)) for caption in captions]
-            tokenizer.pad(ids, arrays[text_name("tokens", name)], arrays[text_name("attention_mask", name)])
+            write_tokens(arrays, name, tokenizer, list(itertools.chain.from_iterable(ids)), list(map(len, ids)))
         return arrays
 
     def _inputs(self, arrays: Arrays, rows: list[int]) -> Inputs:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Iterable, Sequence
+from typing import Iterable
 
 from xxhash import xxh3_128_digest
 
-from loaders.storage.files import settled_before, statuses
+from loaders.storage.files import Status
 
 KEY_BYTES = 16
 
@@ -20,17 +20,11 @@ def content_key(name: str, variant: str, contents: Iterable[bytes]) -> bytes:
     return text_key("\0".join(["content", name, variant, *(xxh3_128_digest(each).hex() for each in contents)]))
 
 
-def status_keys(paths: Sequence[Sequence[str]], variants: Sequence[str]) -> list[bytes | None]:
-    """For each sample's files, a shortcut to the same entry, from their status alone.
+def status_key(variant: str, paths: Iterable[str], statuses: Iterable[Status | None]) -> bytes:
+    """A shortcut to the same entry, from the status alone of files that have settled."""
+    return text_key("\0".join(["status", variant, *[f"{path}\0{status}" for path, status in zip(paths, statuses)]]))
 
-    There is none if a file has only just changed, or has gone: reading it will retry, and report that.
-    """
-    settled = settled_before()
-    found, keys = iter(statuses([path for own in paths for path in own])), []
-    for own, variant in zip(paths, variants):
-        text, is_reliable = f"status\0{variant}", bool(own)
-        for path, status in zip(own, found):
-            text += f"\0{path}\0{status}"
-            is_reliable = is_reliable and status is not None and status[0] <= settled
-        keys.append(text_key(text) if is_reliable else None)
-    return keys
+
+def indexed_key(variant: str, version: str) -> bytes:
+    """The shortcut where an index knows the pictures' content, as that of shards does."""
+    return text_key(f"indexed\0{variant}\0{version}")

@@ -12,7 +12,7 @@ import torch
 from loaders.cache.cached_field import Tally
 from loaders.cache.encoder import Encoder
 from loaders.cache.folder import Folder
-from loaders.cache.pictures import CachedPictures, Keys, Records
+from loaders.cache.pictures import CachedPictures, Keys
 from loaders.cache.results import Inputs, Results, Unencoded
 from loaders.fields.field import Arrays, Entry, Field, Name, Rows, Stats
 from loaders.fields.picture import Picture
@@ -70,9 +70,9 @@ class CachedLatents(CachedPictures):
         rows.arrays[self.results.waiting][:] = None  # A substitute must not inherit what its slot was waiting for.
         super().fill(rows)
 
-    def serve(self, rows: Rows, records: Records) -> list[int]:
+    def serve(self, rows: Rows, records: np.ndarray) -> list[int]:
         served = self.results.gather(_label(rows.shape), records, rows.arrays)
-        self.write_fixed_conditioning(rows, {row: records[row] for row in served}, self.flips(rows))
+        self.write_fixed_conditioning(rows, records, served)
         return served
 
     def target(self, rows: Rows, row: int, name: str, framing: Framing) -> Target:

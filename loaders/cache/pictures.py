@@ -7,14 +7,14 @@ import contextlib
 import copy
 import dataclasses
 from time import perf_counter
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
 
 from loaders.cache.cached_field import CachedField, Tally, share_of
 from loaders.cache.folder import Folder
-from loaders.cache.keys import content_key, status_keys, text_key
-from loaders.cache.records import Record
+from loaders.cache.keys import content_key, indexed_key, status_key
+from loaders.cache.records import LENGTH, SIZE, Record
 from loaders.cache.shelf import Item
 from loaders.fields.field import Field, Rows
 from loaders.fields.picture import Picture, write_conditioning
@@ -23,9 +23,9 @@ from loaders.images.render import Target
 from loaders.plan.steps import Slots
 from loaders.running.budget import DamageLedger, ErrorBudget
 from loaders.running.feed import Feed
+from loaders.storage.files import settled_before, statuses
 
 Keys = Sequence["bytes | None"]  # An entry's first key comes from its content, and its second is a shortcut.
-Records = Sequence["Record | None"]  # one for each row
 
 
 class CachedPictures(CachedField):
@@ -44,9 +44,13 @@ class CachedPictures(CachedField):
             "crop": {**crop, "jitter": bool(crop["jitter"]), "enlarge": field.enlarge},
             "decoding": dataclasses.asdict(field.decoding),
         }
+        self._known = np.empty((0, 0), np.int64)  # by sample: a hash of its files' status, and then its record
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_known": self._known[:0]}
 
     @abc.abstractmethod
-    def serve(self, rows: Rows, records: Records) -> list[int]:
+    def serve(self, rows: Rows, records: np.ndarray) -> list[int]:
         """Fills the rows that have a record, and returns those whose entries were whole."""
 
     @abc.abstractmethod
@@ -69,7 +73,7 @@ class CachedPictures(CachedField):
         ]
 
     def begin(self) -> None:
-        self.shelf.records.refresh()
+        self.shelf.refresh()
 
     def wrapping(self, field: Picture) -> CachedPictures:
         """The same cache, around a field with other flips or another dtype."""
@@ -82,37 +86,57 @@ class CachedPictures(CachedField):
 
     def will_read(self, rows: Rows) -> Iterable[int]:
         """As far as that can be told without looking at files."""
-        records = self.shelf.records.find(_indexed_keys(rows, self.variants(rows)))
-        return [row for row, record in enumerate(records) if record is None]
+        versions = [index.version(place) for _, index, place in rows.picks]
+        keys = [indexed_key(variant, each) if each else None for variant, each in zip(self.variants(rows), versions)]
+        return list(np.flatnonzero(self.shelf.records.find(keys)[:, LENGTH] == 0))
 
     def fill(self, rows: Rows) -> None:
-        start, variants = perf_counter(), self.variants(rows)
-        paths = [list(index.paths(place).values()) if index.is_loose else [] for _, index, place in rows.picks]
-        shortcuts = status_keys(paths, variants)
-        if not all(paths):
-            shortcuts = [own or other for own, other in zip(shortcuts, _indexed_keys(rows, variants))]
-        served = set(self._serve(rows, shortcuts))
+        start, samples, variants, settled = perf_counter(), rows.slots.samples, self.variants(rows), settled_before()
+        paths = [rows.catalog.loose_files(samples, name) for name in self.field.pixel_formats]
+        found = list(map(statuses, paths))
+
+        def shortcut(row: int) -> bytes | None:
+            _, index, place = rows.picks[row]
+            if version := index.version(place):
+                return indexed_key(variants[row], version)
+            own = [column[row] for column in found]
+            is_reliable = all(status and status[0] <= settled for status in own)
+            return status_key(variants[row], [column[row] for column in paths], own) if is_reliable else None
+
+        served = self._serve(rows, self._recall(rows, list(map(hash, zip(variants, *found))), shortcut))
         rows.stats.cache += perf_counter() - start
         if len(served) < len(rows):
-            self._make(rows, [row for row in rows.sound() if row not in served], variants, shortcuts)
+            wanted = sorted(set(rows.sound()).difference(served))
+            self._known[samples[wanted]] = 0
+            self._make(rows, variants, {row: shortcut(row) for row in wanted})
 
-    def _serve(self, rows: Rows, keys: Keys) -> list[int]:
-        records = self.shelf.records.find(keys)
-        served = self.serve(rows, records) if any(records) else []
+    def _recall(self, rows: Rows, stamps: list[int], shortcut: Callable[[int], bytes | None]) -> np.ndarray:
+        """Each row's record. One is looked up only if its stamp is new, since that takes longer than copying it."""
+        if not len(self._known):
+            self._known = np.zeros((rows.catalog.starts[-1], 1 + len(Record._fields)), np.int64)
+        known = self._known[rows.slots.samples]
+        if known[:, 0].tolist() != stamps:
+            new = np.flatnonzero(known[:, 0] != stamps)
+            known[:, 0], known[new, 1:] = stamps, self.shelf.records.find(list(map(shortcut, new.tolist())))
+            self._known[rows.slots.samples[new]] = known[new]
+        return known[:, 1:]
+
+    def _serve(self, rows: Rows, records: np.ndarray) -> list[int]:
+        served = self.serve(rows, records)
         rows.count("cached", served)
         return served
 
-    def _make(self, rows: Rows, wanted: list[int], variants: list[str], shortcuts: Keys) -> None:
+    def _make(self, rows: Rows, variants: list[str], shortcuts: dict[int, bytes | None]) -> None:
         """A file that has been moved or touched is still known by its content, and only gets a new shortcut."""
-        files, start = self.field.read(rows, wanted), perf_counter()
+        files, start = self.field.read(rows, list(shortcuts)), perf_counter()
+        names = rows.arrays["key"]
         keys = [
-            content_key(index.keys[place], variants[row], files[row]) if row in files else None
-            for row, (_, index, place) in enumerate(rows.picks)
+            content_key(names[row], variants[row], files[row]) if row in files else None for row in range(len(rows))
         ]
         self.shelf.records.refresh()
-        served = self._serve(rows, keys)
-        found = zip([shortcuts[row] for row in served], self.shelf.records.find([keys[row] for row in served]))
-        links = [(shortcut, record) for shortcut, record in found if shortcut and record]
+        records = self.shelf.records.find(keys)
+        served = self._serve(rows, records) if records.any() else []
+        links = [(key, Record._make(records[row].tolist())) for row in served if (key := shortcuts[row])]
         for row in served:
             del files[row]
         rows.stats.cache += perf_counter() - start
@@ -136,10 +160,10 @@ class CachedPictures(CachedField):
     def flips(self, rows: Rows) -> list[bool]:
         return list(map(self.field.crop.flips, self.field.draws(rows))) if self.field.crop.flip else [False] * len(rows)
 
-    def write_fixed_conditioning(self, rows: Rows, records: Mapping[int, Any], flips: Sequence[bool]) -> None:
+    def write_fixed_conditioning(self, rows: Rows, records: np.ndarray, served: list[int]) -> None:
+        sizes, flips = records[:, SIZE].tolist(), self.flips(rows)
         rest = rows.shape, self.field.crop.stretch, self.field.enlarge
-        found = {row: fixed_conditioning(each.height, each.width, *rest, flips[row]) for row, each in records.items()}
-        write_conditioning(rows, found)
+        write_conditioning(rows, {row: fixed_conditioning(*sizes[row], *rest, flips[row]) for row in served})
 
     def prepare_in_batches(self, feed: Feed, tally: Tally, batch_rows: Sequence[int]) -> None:
         """Loads each sample once, with no caption and no substitute. `batch_rows` are by bucket."""
@@ -165,9 +189,3 @@ class CachedPictures(CachedField):
                 if done < stats.samples and not stats.kept + stats.cached:
                     break  # There is no room, so the rest would be decoded for nothing.
         tally.left_out += left
-
-
-def _indexed_keys(rows: Rows, variants: Sequence[str]) -> list[bytes | None]:
-    """Shortcuts for the rows whose index knows their pictures' content, as that of shards does."""
-    versions = [index.version(place) for _, index, place in rows.picks]
-    return [text_key(f"indexed\0{variant}\0{each}") if each else None for variant, each in zip(variants, versions)]

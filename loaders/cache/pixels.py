@@ -9,7 +9,8 @@ import torch
 
 from loaders.cache.cached_field import Tally, spread_over
 from loaders.cache.folder import Folder
-from loaders.cache.pictures import CachedPictures, Keys, Records
+from loaders.cache.pictures import CachedPictures, Keys
+from loaders.cache.records import Record
 from loaders.cache.shelf import Item, Shelf, disk_bytes
 from loaders.fields.field import Rows
 from loaders.fields.picture import Picture, write_conditioning
@@ -46,7 +47,7 @@ class FinishedPixels(_CachedPixels):
     def _as_stored(self, shape: Size, count: int) -> list[np.ndarray]:
         return [np.empty((count, pixels.channels, *shape), np.uint8) for pixels in self.pixel_formats.values()]
 
-    def serve(self, rows: Rows, records: Records) -> list[int]:
+    def serve(self, rows: Rows, records: np.ndarray) -> list[int]:
         targets = [rows.arrays[name] for name in self.pixel_formats]
         stored = targets if targets[0].dtype == np.uint8 else self._as_stored(rows.shape, len(rows))
         served, flips = self.shelf.gather(records, stored), self.flips(rows)
@@ -56,7 +57,7 @@ class FinishedPixels(_CachedPixels):
             if planes is not target:
                 for part in [slice(None)] if len(served) == len(rows) else served:
                     pixels.write(planes[part], target[part])
-        self.write_fixed_conditioning(rows, {row: records[row] for row in served}, flips)
+        self.write_fixed_conditioning(rows, records, served)
         return served
 
     def target(self, rows: Rows, row: int, name: str, framing: Framing) -> Target:
@@ -94,13 +95,13 @@ class LargerCopies(_CachedPixels):
         size = copy_size(self.field.crop, picture, shape, self.field.enlarge)
         return [np.empty((*size, 3), np.uint8) for _ in self.pixel_formats]
 
-    def serve(self, rows: Rows, records: Records) -> list[int]:
+    def serve(self, rows: Rows, records: np.ndarray) -> list[int]:
         served, framings = [], self.field.framings(rows)
-        for row, record in enumerate(records):
-            if record:
+        for row, record in enumerate(map(Record._make, records.tolist())):
+            if record.length:
                 picture = Size(record.height, record.width)
                 copies = self._as_stored(picture, rows.shape)
-                if self.shelf.gather([record], copies):
+                if self.shelf.gather(records[row : row + 1], copies):
                     self._crop(rows, row, framings[row], picture, copies)
                     served.append(row)
         return served

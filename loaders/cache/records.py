@@ -30,6 +30,9 @@ class Record(NamedTuple):
     width: int
 
 
+LENGTH, SIZE = 1, slice(3, 5)  # columns of what `Records.find` gives
+
+
 class Records:
     """The last record of a key counts. One that fails its seal is passed over."""
 
@@ -43,14 +46,21 @@ class Records:
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return Records, (self.path,)
 
-    def find(self, keys: Sequence[bytes | None]) -> list[Record | None]:
+    def find(self, keys: Sequence[bytes | None]) -> np.ndarray:
+        """A row of `Record`'s five numbers for each key, with zeros where there is no entry."""
         first_words, table, recent = self._known
-        found: list[Record | None] = [None] * len(keys)
+        found = np.zeros((len(keys), len(Record._fields)), np.int64)
         if len(table):
             words = np.frombuffer(b"".join([key or _NO_KEY for key in keys]), _WORD).reshape(-1, 2)
-            rows = table[first_words.searchsorted(words[:, 0], "right") - 1].tolist()
-            found = [Record._make(row[2:7]) if row[:2] == key else None for row, key in zip(rows, words.tolist())]
-        return [recent.get(key or _NO_KEY, record) for key, record in zip(keys, found)] if recent else found
+            nearest = table[first_words.searchsorted(words[:, 0], "right") - 1]
+            np.copyto(found, nearest[:, 2:7], where=(nearest[:, :2] == words).all(axis=1, keepdims=True))
+        for row, key in enumerate(keys) if recent else ():
+            if key in recent:
+                found[row] = recent[key]
+        return found
+
+    def each(self, keys: Sequence[bytes | None]) -> list[Record | None]:
+        return [Record._make(row) if row[LENGTH] else None for row in self.find(keys).tolist()]
 
     def refresh(self) -> None:
         """Takes in what any process has added."""

@@ -61,7 +61,7 @@ class Results:
             if self.encoder.encode is not None:
                 self._check_behaviour(probes)
             self.forms = {label: self._form(label, probe) for label, probe in probes.items()}
-        self.shelf.records.refresh()
+        self.shelf.refresh()
 
     def entries(self, label: str) -> dict[Name, Entry]:
         return dict([*self.forms[label].items(), (self.waiting, Entry())])
@@ -69,7 +69,7 @@ class Results:
     def disk_bytes(self, label: str) -> int:
         return disk_bytes([entry.nbytes for entry in self.forms[label].values()])
 
-    def gather(self, label: str, records: Sequence[Record | None], arrays: Arrays) -> list[int]:
+    def gather(self, label: str, records: np.ndarray, arrays: Arrays) -> list[int]:
         return self.shelf.gather(records, [arrays[name] for name in self.forms[label]])
 
     def complete(self, label: str, arrays: Arrays, inputs: Callable[[list[int]], Inputs], stats: Stats) -> int:
@@ -188,9 +188,9 @@ class Results:
         return {name: Entry(tuple(shape), getattr(torch, dtype)) for name, shape, dtype in json.loads(text)}
 
     def _load(self, name: str) -> bytes | None:
-        (record,) = self.shelf.records.find([text_key(name)])
-        entry = np.empty(record.width if record else 0, np.uint8)
-        return entry.tobytes() if record and self.shelf.gather([record], [entry]) else None
+        records = self.shelf.records.find([text_key(name)])
+        entry = np.empty(Record._make(records[0]).width, np.uint8)
+        return entry.tobytes() if entry.size and self.shelf.gather(records, [entry]) else None
 
     def _store(self, name: str, data: bytes) -> None:
         self.shelf.put([Item([text_key(name)], [np.frombuffer(bytearray(data), np.uint8)], (1, len(data)))])

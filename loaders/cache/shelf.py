@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import json
 import logging
+import mmap
 import os
 import time
 from pathlib import Path
@@ -15,7 +17,7 @@ import numpy as np
 from loaders import native
 from loaders.cache.folder import Folder, format_bytes, write_at
 from loaders.cache.keys import text_key
-from loaders.cache.records import RECORD_BYTES, Record, Records
+from loaders.cache.records import LENGTH, RECORD_BYTES, Record, Records
 from loaders.parallel.threads import watched
 from loaders.storage.locks import open_for_writing
 
@@ -42,26 +44,53 @@ class Shelf:
         self._description = json.dumps({"version": CACHE_VERSION, "kind": kind, **settings}, indent=1, sort_keys=True)
         self._stem = os.path.join(folder.path, f"{kind}-v{CACHE_VERSION}-{text_key(self._description).hex()[:16]}")
         self._data_path, self.records = f"{self._stem}.data", Records(f"{self._stem}.index")
+        self._map: tuple[Any, int] = b"", 0  # of the data file, with its inode
         self._room = (0.0, 0)  # until this time, nothing larger than this is tried
         self._warned: set[str] = set()
 
-    def gather(self, records: Sequence[Record | None], targets: Sequence[np.ndarray]) -> list[int]:
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_map": (b"", 0)}
+
+    def refresh(self) -> None:
+        """Takes in what any process has added, and lets go of a file that has been deleted."""
+        self.records.refresh()
+        if self._map[1]:
+            watched(self._data_path, self._remap)
+
+    def gather(self, records: np.ndarray, targets: Sequence[np.ndarray]) -> list[int]:
         """Copies each entry's parts into its row of the contiguous targets. Returns the rows that were whole."""
-        length = sum([_in_words(target.nbytes // len(records)) for target in targets])
-        offsets = tuple([record.offset if record and record.length == length else -1 for record in records])
-        gather = native.files.gather if native.files else _gather
-        sums = watched(self._data_path, gather, self._data_path, offsets, tuple(targets))
-        whole = [row for row, record in enumerate(records) if record and record.checksum == sums[row]]
-        if len(whole) + records.count(None) < len(records) and "damage" not in self._warned:
+        whole = watched(self._data_path, self._gather, np.ascontiguousarray(records), tuple(targets))
+        rows = list(itertools.compress(range(len(records)), whole))
+        if len(rows) < np.count_nonzero(records[:, LENGTH]) and "damage" not in self._warned:
             self._warned.add("damage")
             log.warning("%s has damaged entries; each is made again when it is needed", self._data_path)
+        return rows
+
+    def _gather(self, records: np.ndarray, targets: tuple[np.ndarray, ...]) -> Sequence[int]:
+        if native.files is None:
+            return _read_entries(self._data_path, records, targets)
+        tried = self._map
+        whole: bytes = native.files.gather(tried[0], records, targets)
+        if sum(whole) < np.count_nonzero(records[:, LENGTH]) and self._remap() is not tried:
+            whole = native.files.gather(self._map[0], records, targets)
         return whole
+
+    def _remap(self) -> tuple[Any, int]:
+        """Maps the file anew if it has grown, shrunk or been replaced."""
+        try:
+            with open(self._data_path, "rb", buffering=0) as file:
+                status = os.fstat(file.fileno())
+                if (status.st_size, status.st_ino) != (len(self._map[0]), self._map[1]):
+                    self._map = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), status.st_ino
+        except (OSError, ValueError):  # It is gone, or empty.
+            self._map = b"", 0
+        return self._map
 
     def put(self, items: Sequence[Item], links: Sequence[tuple[bytes, Record]] = ()) -> int:
         """Returns how many items were kept. `links` gives existing entries another key."""
         until, room = self._room
         if time.monotonic() < until:
-            known = self.records.find([item.keys[0] for item in items])
+            known = self.records.each([item.keys[0] for item in items])
             items = [item for item, record in zip(items, known) if record or _cost(item) <= room]
             links = links if room >= RECORD_BYTES else ()
         if not items and not links:
@@ -94,7 +123,7 @@ class Shelf:
         added: list[tuple[bytes, Record]] = []
         with open_for_writing(self._data_path) as descriptor:
             file_end = os.fstat(descriptor).st_size
-            earlier = self.records.find([item.keys[0] for item in items])
+            earlier = self.records.each([item.keys[0] for item in items])
             for item, entry, checksum, old in zip(items, entries, checksums, earlier):
                 # An entry that is made again was damaged, so it takes its old place.
                 offset = old.offset if old and old.length == len(entry) else end + -end % _PAGE
@@ -122,17 +151,16 @@ class Shelf:
             log.warning("%s; what it lacks is prepared each time, as without a cache", problem)
 
 
-def _gather(path: str, offsets: Sequence[int], targets: Sequence[np.ndarray]) -> list[int | None]:
-    """What the native routine does. A memory map would be a little faster, but crashes if the file is cut."""
-    sums: list[int | None] = [None] * len(offsets)
-    columns = [target.reshape(len(offsets), -1).view(np.uint8) for target in targets]
+def _read_entries(path: str, records: np.ndarray, targets: Sequence[np.ndarray]) -> list[bool]:
+    """For an install with no kernel. Python cannot read a memory map safely, since it crashes if the file is cut."""
+    whole, columns = [False] * len(records), [target.reshape(len(records), -1).view(np.uint8) for target in targets]
     with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
-        for row, offset in enumerate(offsets):
+        for row, record in enumerate(map(Record._make, records.tolist())):
             parts = [column[row] for column in columns]
             buffers: Any = [each for part in parts for each in (part, np.empty(-part.size % 8, np.uint8))]
-            if offset >= 0 and os.preadv(file.fileno(), buffers, offset) == sum(each.size for each in buffers):
-                sums[row] = _checksum(_joined(parts))
-    return sums
+            if sum(map(len, buffers)) == record.length == os.preadv(file.fileno(), buffers, record.offset):
+                whole[row] = _checksum(_joined(parts)) == record.checksum
+    return whole
 
 
 def disk_bytes(part_bytes: Sequence[int]) -> int:

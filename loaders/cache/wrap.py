@@ -13,7 +13,7 @@ from loaders.cache.folder import Folder, format_bytes
 from loaders.cache.latents import CachedLatents
 from loaders.cache.pixels import FinishedPixels, LargerCopies
 from loaders.cache.settings import Cache
-from loaders.cache.tokens import RememberingEncoder
+from loaders.cache.text import RememberedText
 from loaders.errors import CacheError, SettingError
 from loaders.fields.field import Entry, Field, Name, Rows
 from loaders.images.crop import Crop
@@ -53,8 +53,7 @@ def with_cache(builder: Builder, cache: Cache, device: str) -> Builder:
     elif cache.pixels and pictures.pixel_formats:
         fields[0] = (LargerCopies if pictures.crop.varies else FinishedPixels)(pictures, folder, sizes)
     if not shuffles_tags:
-        encoders = {name: RememberingEncoder(encoder) for name, encoder in text.encoders.items()}
-        fields[1] = dataclasses.replace(text, encoders=encoders)
+        fields[1] = RememberedText(**vars(text))
     if cache.embeddings:
         fields[1] = CachedEmbeddings(fields[1], folder, cache.embeddings, device)
     cached = dataclasses.replace(builder, fields=[*fields, _Overview(dataclasses.replace(builder, fields=fields))])

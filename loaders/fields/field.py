@@ -14,12 +14,14 @@ from loaders.errors import DamagedContent
 from loaders.images.format import PixelFormat
 from loaders.memory import Allocate, allocate_fresh, as_array, item_bytes
 from loaders.plan.steps import Slots
-from loaders.sources.index import Pick
+from loaders.sources.index import Catalog
 
 Name = Union[str, Tuple[str, str]]  # A pair is an entry within an entry, such as one tokenizer's tokens.
 Arrays = Dict[Name, np.ndarray]
 
 STAGES = ("read", "decode", "transform", "resize", "write", "tokenize", "generate", "cache")
+COUNTS = ("replaced", "truncated", "uncaptioned", "cached")
+MARKS = ("builder", "marks")  # This entry says which of the counts each row adds to. It is never delivered.
 
 
 class Entry(NamedTuple):
@@ -114,16 +116,16 @@ class Stats:
 class Rows:
     """Some rows of a batch, numbered from 0, which each field fills in its turn.
 
-    slots: each row's sample and seed. picks: where each sample lies. shape: their bucket's.
+    slots: each row's sample and seed. picks: where each sample lies in the catalog. shape: their bucket's.
     arrays: every entry's rows, as NumPy views. A list is an array of objects.
     """
 
-    def __init__(self, slots: Slots, picks: Sequence[Pick], shape: Any, arrays: Arrays) -> None:
-        self.slots, self.picks, self.shape, self.arrays = slots, picks, shape, arrays
+    def __init__(self, slots: Slots, catalog: Catalog, shape: Any, arrays: Arrays) -> None:
+        self.slots, self.catalog, self.shape, self.arrays = slots, catalog, shape, arrays
+        self.picks = catalog.find_all(slots.samples)
         self.stats = Stats()
         self.failures: dict[int, Exception] = {}
-        self.counted: dict[str, set[int]] = {}
-        self._end = len(picks)
+        self._end = len(self.picks)
 
     def __len__(self) -> int:
         return len(self.picks)
@@ -145,9 +147,10 @@ class Rows:
             self._end = min(self._end, row)
         self.failures.setdefault(row, error)
 
-    def count(self, name: str, rows: Iterable[int]) -> None:
-        """Adds to one of the counts in `Stats`, for those of the rows that no later field fails."""
-        self.counted.setdefault(name, set()).update(rows)
+    def count(self, name: str, rows: list[int]) -> None:
+        """Marks rows for one of the counts in `Stats`. A substitute starts afresh."""
+        if rows:
+            self.arrays[MARKS][rows if len(rows) < len(self.picks) else slice(None), COUNTS.index(name)] = True
 
 
 def empty_entries(

@@ -104,11 +104,10 @@ class Picture(Field):
 
     def read(self, rows: Rows, wanted: Sequence[int]) -> dict[int, list[bytes]]:
         """Row -> each of its files, for the rows that could be read."""
-        start, picks = perf_counter(), [rows.picks[row] for row in wanted]
+        start, samples = perf_counter(), rows.slots.samples[list(wanted)]
         files: dict[int, list[bytes]] = {row: [] for row in wanted}
         for name in self.pixel_formats:
-            paths = [index.path(place, name) if index.is_loose else None for _, index, place in picks]
-            found = dict(zip(wanted, try_reading(paths, MAX_IMAGE_BYTES)))
+            found = dict(zip(wanted, try_reading(rows.catalog.loose_files(samples, name), MAX_IMAGE_BYTES)))
             for row in rows.sound(wanted):
                 try:
                     files[row].append(found[row] or rows.picks[row][1].read(rows.picks[row][2], name))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 from time import perf_counter
 from typing import Any, Mapping, Sequence
 
@@ -12,7 +13,7 @@ import torch
 
 from loaders.checks import non_defaults
 from loaders.errors import DamagedContent
-from loaders.fields.field import Entry, Field, Name, Rows
+from loaders.fields.field import Arrays, Entry, Field, Name, Rows
 from loaders.plan.randomness import Purpose, mix, permutation, uniform
 from loaders.sources.captions import MAX_CAPTION_BYTES, CaptionReader, Captions
 from loaders.sources.index import Pick
@@ -61,8 +62,8 @@ class Text(Field):
 
     def _choose(self, rows: Rows) -> None:
         seeds, captions = rows.slots.seeds, rows.arrays["caption"]
-        paths = [(path := index.captions[place]) and index.locate(path) or None for _, index, place in rows.picks]
-        files, draws = try_reading(paths, MAX_CAPTION_BYTES), uniform(seeds, Purpose.CAPTION)[:, 0].tolist()
+        files = try_reading(rows.catalog.loose_files(rows.slots.samples, None), MAX_CAPTION_BYTES)
+        draws = self.draws(rows)
         for row in rows.sound():
             source, index, place = rows.picks[row]
             try:
@@ -73,14 +74,22 @@ class Text(Field):
             captions[row] = self.rules[source].compose(variants, draws[row], functools.partial(_order, seeds, row))
             if not variants:
                 rows.count("uncaptioned", [row])
-        dropped: Any = False
+        captions[self.drop(rows)] = ""
+
+    def draws(self, rows: Rows) -> list[float]:
+        """For each row's choice among its sample's captions."""
+        draws: list[float] = uniform(rows.slots.seeds, Purpose.CAPTION)[:, 0].tolist()
+        return draws
+
+    def drop(self, rows: Rows) -> list[int]:
+        """Notes and returns the rows that dropout leaves without a caption."""
+        dropped = []
         if any(rules.dropout for rules in self.rules):
-            dropped = uniform(seeds, Purpose.DROPOUT)[:, 0] < [
-                self.rules[source].dropout for source, _, _ in rows.picks
-            ]
-            captions[dropped] = ""
+            draws = uniform(rows.slots.seeds, Purpose.DROPOUT)[:, 0].tolist()
+            dropped = [row for row, (source, _, _) in enumerate(rows.picks) if draws[row] < self.rules[source].dropout]
         if self.details:
-            rows.arrays["caption_dropped"][:] = dropped
+            rows.arrays["caption_dropped"][:] = [row in dropped for row in range(len(rows))] if dropped else False
+        return dropped
 
     def _tokenize(self, rows: Rows, name: str, encoder: TextEncoder) -> None:
         captions = rows.arrays["caption"].tolist()
@@ -97,7 +106,12 @@ class Text(Field):
             except Exception as error:
                 ids[row] = []
                 rows.fail(row, error)
-        encoder.pad(ids, rows.arrays[text_name("tokens", name)], rows.arrays.get(text_name("attention_mask", name)))
+        write_tokens(rows.arrays, name, encoder, list(itertools.chain.from_iterable(ids)), list(map(len, ids)))
+
+
+def write_tokens(arrays: Arrays, name: str, encoder: TextEncoder, ids: Any, lengths: list[int]) -> None:
+    """`ids` are those of all the rows, one after another."""
+    encoder.pad(ids, lengths, arrays[text_name("tokens", name)], arrays.get(text_name("attention_mask", name)))
 
 
 def text_name(kind: str, tokenizer_name: str) -> Name:

@@ -46,14 +46,13 @@ class Slots:
     def __getitem__(self, rows: slice | np.ndarray) -> Slots:
         return Slots(self.samples[rows], self.seeds[rows], self.valid[rows], self.bucket, self.epoch)
 
-    def __add__(self, other: Slots) -> Slots:
-        return Slots(
-            np.concatenate((self.samples, other.samples)),
-            np.concatenate((self.seeds, other.seeds)),
-            np.concatenate((self.valid, other.valid)),
-            self.bucket,
-            self.epoch,
-        )
+    @classmethod
+    def joined(cls, parts: Sequence[Slots]) -> Slots:
+        """They must share a bucket."""
+        if len(parts) == 1:
+            return parts[0]
+        samples, seeds, valid = map(np.concatenate, zip(*[(part.samples, part.seeds, part.valid) for part in parts]))
+        return cls(samples, seeds, valid, parts[0].bucket, parts[0].epoch)
 
     def part(self, rank: int, world_size: int) -> Slots:
         edges = range(len(self) + 1) if self.pack_starts is None else self.pack_starts.tolist()
@@ -191,7 +190,7 @@ def regroup(groups: Iterable[Slots], rows: int) -> Iterator[Slots]:
     """The same slots in the same order, `rows` at a time. They must share a bucket."""
     rest = None
     for group in groups:
-        rest = rest + group if rest else group
+        rest = Slots.joined([rest, group]) if rest else group
         while len(rest) >= rows:
             yield rest[:rows]
             rest = rest[rows:]

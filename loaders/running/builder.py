@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from loaders.errors import DamagedContent, DatasetError
-from loaders.fields.field import Arrays, Entry, Field, Name, Rows, Stats, empty_entries, nested
+from loaders.fields.field import COUNTS, MARKS, Arrays, Entry, Field, Name, Rows, Stats, empty_entries, nested
 from loaders.fields.picture import CONDITIONING
 from loaders.images.format import PixelFormat
 from loaders.memory import Allocate, allocate_fresh
@@ -107,25 +107,27 @@ class Builder:
             entries = {name: entry for field in self.fields for name, entry in field.entries(shape).items()}
             if self.details:
                 entries["source_index"] = Entry((), torch.int64)
-            self._entries[bucket] = {**entries, "key": Entry(), "valid": Entry((), torch.bool), _DAMAGE: Entry()}
+            entries.update({"key": Entry(), "valid": Entry((), torch.bool)})
+            self._entries[bucket] = {**entries, _DAMAGE: Entry(), MARKS: Entry((len(COUNTS),), torch.bool)}
         return self._entries[bucket]
 
     def empty(self, slots: Slots, allocate: Allocate) -> tuple[dict[Name, torch.Tensor], Arrays]:
         return empty_entries(self.entries(slots.bucket), len(slots), allocate)
 
     def rows(self, slots: Slots, arrays: Arrays) -> Rows:
-        return Rows(slots, self.catalog.find_all(slots.samples), self.arrangement.buckets[slots.bucket].shape, arrays)
+        return Rows(slots, self.catalog, self.arrangement.buckets[slots.bucket].shape, arrays)
 
     def fill(self, slots: Slots, arrays: Arrays) -> Stats:
         """A worker's task: any run of a batch's rows."""
         rows = self._attempt(slots, arrays)
         for row in sorted(rows.failures):
             self._replace(rows, row)
-        rows.stats.samples = len(rows)
         return rows.stats
 
     def finish(self, slots: Slots, tensors: dict[Name, torch.Tensor], arrays: Arrays, stats: Stats) -> Batch:
         """On the caller's thread, once all rows are filled."""
+        del tensors[MARKS]
+        vars(stats).update(zip(COUNTS, arrays.pop(MARKS).sum(axis=0).tolist()), samples=len(slots))
         damage = {label: problem for met in filter(None, arrays.pop(_DAMAGE).tolist()) for label, problem in met}
         for label, problem in damage.items():
             if self.substitute and label not in self.damaged:
@@ -144,14 +146,14 @@ class Builder:
 
     def outside_state(self, slots: Slots, settled: int) -> Any:
         """It differs once these rows would come out differently, as far as that can be told."""
-        picks = self.catalog.find_all(slots.samples)
-        paths = [path for _, index, place in picks if index.is_loose for path in index.all_paths(place)]
+        names = (*self.catalog.indexes[0].files, None)
+        paths = [path for name in names for path in self.catalog.loose_files(slots.samples, name)]
         return versions(paths, settled), [field.outside_state() for field in self.fields]
 
     def _attempt(self, slots: Slots, arrays: Arrays) -> Rows:
         rows = self.rows(slots, arrays)
-        arrays["key"][:] = [index.keys[place] for _, index, place in rows.picks]
-        arrays["valid"][:] = slots.valid
+        arrays["key"][:] = self.catalog.keys(slots.samples)
+        arrays["valid"][:], arrays[MARKS][:] = slots.valid, False
         if self.details:
             arrays["source_index"][:] = [source for source, _, _ in rows.picks]
         for row, (_, index, place) in enumerate(rows.picks):
@@ -160,7 +162,6 @@ class Builder:
                 rows.fail(row, DamagedContent(f"{index.locate(path)}: {reason}"))
         for field in self.fields:
             field.fill(rows)
-        vars(rows.stats).update((name, len(counted - rows.failures.keys())) for name, counted in rows.counted.items())
         return rows
 
     def _replace(self, rows: Rows, row: int) -> None:
@@ -183,7 +184,7 @@ class Builder:
             tried = self._attempt(dataclasses.replace(slot, samples=np.array([sample])), arrays)
             rows.stats.add(tried.stats)
             failure, pick = tried.failures.get(0), tried.picks[0]
-        rows.stats.replaced += 1
+        rows.count("replaced", [row])
 
     def _substitutes(self, slot: Slots) -> Iterator[int]:
         """In the order that they are tried. Hashed choices come from the slot's own bucket, and then from others."""

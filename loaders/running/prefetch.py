@@ -2,34 +2,40 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import deque
 from concurrent.futures import Future
-from typing import Any, Callable, Generator, Iterable, NamedTuple
+from time import perf_counter
+from typing import Any, Callable, Generator, Iterable, Iterator, NamedTuple
 
 import numpy as np
 import torch
 
 from loaders.fields.field import Arrays, Name, Stats
-from loaders.memory import Allocate
+from loaders.memory import Allocate, rows_of
 from loaders.parallel.threads import Pool, in_order
 from loaders.plan.steps import Slots
 from loaders.running.builder import Batch, Builder
 from loaders.running.failures import without_our_variables
 from loaders.storage.files import settled_before
 
-_BATCHES_AHEAD = 2
+_JOBS_AHEAD = 2
 _ROWS_AHEAD_PER_WORKER = 4
 _LARGE_BATCH_BYTES = 512 << 20  # Only one such batch is prepared ahead.
 _TASK_SECONDS = 0.07  # The GIL is held about as long for a task of one row as for a task of five.
 _LARGEST_TASK = 32  # rows; a task holds all of its files in memory
+# Python's cost for a task outweighs that of a small batch from a cache. If that keeps the caller waiting for a
+# number of steps in a row, several steps share a task.
+_QUICK_ROW_SECONDS, _HURRIED_STEPS, _SHARED_ROWS, _SHARED_BYTES = 200e-6, 32, 128, 32 << 20
 
 Fill = Callable[[Slots, Arrays], Stats]
 
 
 class _Job(NamedTuple):
-    """One batch that is being filled."""
+    """One step that is being filled, or a few that share a task."""
 
-    slots: Slots
+    steps: list[Slots]
+    slots: Slots  # of all the steps
     tensors: dict[Name, torch.Tensor]
     arrays: Arrays
     tasks: list[Future[Stats]]
@@ -47,63 +53,107 @@ class Prefetch:
         self._builder, self._allocate, self._fill = builder, allocate, fill
         self._pool, self._task_rows = Pool(workers), task_rows
         self._fewest_rows = 1 if workers else _LARGEST_TASK
-        self._rows_ahead = 0
+        self._rows_ahead = self._hurried_steps = self._shared_rows = 0
+        self._caller_seconds = 0.0  # that its last step took
         self._epoch: int | None = None  # of the batch that the caller last asked for
         self._unfinished: deque[Slots] = deque()
 
     def batches(self, steps: Iterable[Slots]) -> Generator[Batch, None, None]:
         try:
-            yield from in_order(steps, self._start, self._finish, self._has_room)
+            for batch in itertools.chain.from_iterable(
+                in_order(self._grouped(steps), self._start, self._finish, self._has_room)
+            ):
+                left = perf_counter()
+                yield batch
+                self._caller_seconds = perf_counter() - left
         except Exception as error:
             without_our_variables(error)
             raise
         finally:
             self._pool.close()
 
-    def _has_room(self, ahead: deque[_Job], upcoming: Slots) -> bool:
-        enough_batches = len(ahead) >= _BATCHES_AHEAD or any(job.nbytes > _LARGE_BATCH_BYTES for job in ahead)
-        if not self._pool.count or (enough_batches and sum([len(job.slots) for job in ahead]) >= self._rows_ahead):
+    def _grouped(self, steps: Iterable[Slots]) -> Iterator[list[Slots]]:
+        group: list[Slots] = []
+        for slots in steps:
+            if group and slots.bucket != group[0].bucket:
+                yield group
+                group = []
+            group.append(slots)
+            if slots.leads_on or (len(group) + 1) * len(slots) > self._shared_rows:
+                yield group
+                group = []
+        if group:
+            yield group
+
+    def _has_room(self, ahead: deque[_Job], upcoming: list[Slots]) -> bool:
+        enough_jobs = len(ahead) >= _JOBS_AHEAD or any(job.nbytes > _LARGE_BATCH_BYTES for job in ahead)
+        if not self._pool.count or (enough_jobs and sum(len(job.slots) for job in ahead) >= self._rows_ahead):
             return False
-        # A sample waits for its turn in the epoch before, which may yet put it in a cache or find it damaged.
-        earlier = [slots.samples for slots in self._unfinished if slots.epoch != upcoming.epoch]
-        return not earlier or set(upcoming.samples.tolist()).isdisjoint(np.concatenate(earlier).tolist())
+        # A sample waits for its turn in the epoch before, which may yet put it in a cache.
+        earlier = [slots.samples for slots in self._unfinished if slots.epoch != upcoming[0].epoch]
+        return not (earlier and np.isin(Slots.joined(upcoming).samples, np.concatenate(earlier)).any())
 
-    def _start(self, slots: Slots) -> _Job:
+    def _start(self, steps: list[Slots]) -> _Job:
+        slots, settled = Slots.joined(steps), settled_before()
         self._unfinished.append(slots)
-        if self._epoch is None:
+        if self._epoch in (None, slots.epoch):
             self._epoch = slots.epoch
-        if slots.epoch == self._epoch:
-            return self._submit(slots, None)
-        settled = settled_before()
-        return self._submit(slots, (settled, self._builder.outside_state(slots, settled)))
+            return self._submit(steps, slots)
+        return self._submit(steps, slots, (settled, self._builder.outside_state(slots, settled)))
 
-    def _submit(self, slots: Slots, began_early: tuple[int, Any] | None) -> _Job:
+    def _submit(self, steps: list[Slots], slots: Slots, began_early: tuple[int, Any] | None = None) -> _Job:
         (tensors, arrays), count, workers = self._builder.empty(slots, self._allocate), len(slots), self._pool.count
-        rows = max(self._fewest_rows, min(self._task_rows, count // max(1, workers)))
+        rows = count if len(steps) > 1 else max(self._fewest_rows, min(self._task_rows, count // max(1, workers)))
         rows = -(-count // -(-count // rows))  # There are as many tasks, but of even size.
         self._rows_ahead = max(rows, _ROWS_AHEAD_PER_WORKER) * (workers + workers // 4)
-        parts = [(slots, arrays)]
-        if rows < count:
-            cuts = [slice(start, start + rows) for start in range(0, count, rows)]
-            parts = [(slots[cut], {name: array[cut] for name, array in arrays.items()}) for cut in cuts]
-        tasks = [self._pool.submit(_task, self._fill, *part) for part in parts]
-        return _Job(slots, tensors, arrays, tasks, sum([array.nbytes for array in arrays.values()]), began_early)
+        tasks = [
+            self._pool.submit(_task, self._fill, slots[cut], {name: array[cut] for name, array in arrays.items()})
+            for cut in (slice(start, start + rows) for start in range(0, count, rows))
+        ]
+        return _Job(steps, slots, tensors, arrays, tasks, sum(array.nbytes for array in arrays.values()), began_early)
 
-    def _finish(self, job: _Job) -> Batch:
+    def _finish(self, job: _Job) -> Iterable[Batch]:
         if job.slots.epoch != self._epoch:
             self._epoch = job.slots.epoch
             self._builder.begin()
         if job.began_early and job.began_early[1] != self._builder.outside_state(job.slots, job.began_early[0]):
             for task in job.tasks:
                 task.cancel()
-            job = self._submit(job.slots, None)
-        stats, *others = map(self._pool.result, job.tasks)
-        for other in others:
-            stats.add(other)
-        if self._pool.count:  # Quick rows are handed out in larger tasks.
-            self._fewest_rows = max(1, min(int(_TASK_SECONDS * stats.samples / (stats.working + 1e-9)), _LARGEST_TASK))
+            job = self._submit(job.steps, job.slots)
         self._unfinished.popleft()
-        return self._builder.finish(job.slots, job.tensors, job.arrays, stats)
+        try:
+            return self._batches_of(job)
+        except Exception:
+            if len(job.steps) == 1:
+                raise
+        # Filled one by one, the steps before the one that fails are still delivered.
+        return (self._batches_of(self._submit([slots], slots))[0] for slots in job.steps)
+
+    def _batches_of(self, job: _Job) -> list[Batch]:
+        stats = Stats()
+        for task in job.tasks:
+            stats.add(self._pool.result(task))
+        self._adapt(job, stats.working / len(job.slots))
+        if len(job.steps) == 1:
+            return [self._builder.finish(job.steps[0], job.tensors, job.arrays, stats)]
+        batches: list[Batch] = []
+        edges = list(itertools.accumulate(map(len, job.steps), initial=0))
+        for slots, cut in zip(job.steps, map(slice, edges, edges[1:])):
+            arrays = {name: array[cut] for name, array in job.arrays.items()}
+            tensors = {name: rows_of(each, arrays[name], cut, self._allocate) for name, each in job.tensors.items()}
+            batches.append(self._builder.finish(slots, tensors, arrays, Stats() if batches else stats))
+        return batches
+
+    def _adapt(self, job: _Job, row_seconds: float) -> None:
+        """Quick rows are handed out in larger tasks."""
+        if self._pool.count:
+            self._fewest_rows = max(1, min(int(_TASK_SECONDS / (row_seconds + 1e-9)), _LARGEST_TASK))
+            is_hurried = row_seconds < _QUICK_ROW_SECONDS and self._caller_seconds < row_seconds * len(job.steps[0])
+            self._hurried_steps = (
+                min(_HURRIED_STEPS * 2, self._hurried_steps + 1) if is_hurried else self._hurried_steps // 2
+            )
+            most_rows = min(_SHARED_ROWS, _SHARED_BYTES * len(job.slots) // job.nbytes)
+            self._shared_rows = most_rows if self._hurried_steps >= _HURRIED_STEPS else 0
 
 
 def _task(fill: Fill, slots: Slots, arrays: Arrays) -> Stats:

@@ -10,7 +10,7 @@ import os
 import sys
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, ClassVar, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
+from typing import Any, Callable, ClassVar, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
@@ -45,6 +45,13 @@ class PathColumn:
     def __getitem__(self, row: int) -> str:
         start = self._starts.item
         return self._bytes[start(row) : start(row + 1) - 1].decode(*_FILE_NAMES)  # os.fsdecode takes twice as long
+
+    def take(self, rows: np.ndarray) -> list[str]:
+        """Many rows, several times as fast as one by one."""
+        if not len(self._bytes):
+            return [self[row] for row in rows.tolist()]
+        ends = zip(self._starts[rows].tolist(), self._starts[rows + 1].tolist())
+        return b"".join([self._bytes[start:stop] for start, stop in ends]).decode(*_FILE_NAMES).split("\0")[:-1]
 
     def __iter__(self) -> Iterator[str]:
         return (self[row] for row in range(len(self)))
@@ -98,9 +105,11 @@ class Index:
     def paths(self, sample: int) -> dict[str, str]:
         return {name: self.path(sample, name) for name in self.files}
 
-    def all_paths(self, sample: int) -> list[str]:
-        """With its caption file, if it has one."""
-        return [self.locate(path) for column in (*self.files.values(), self.captions) if (path := column[sample])]
+    def loose_files(self, rows: np.ndarray, name: str | None) -> list[str]:
+        if not self.is_loose:
+            return [""] * len(rows)
+        paths = (self.captions if name is None else self.files[name]).take(rows)
+        return [path if path[:1] in "/" else f"{self.root}/{path}" for path in paths]
 
     def read(self, sample: int, name: str) -> bytes:
         return read_file(self.path(sample, name), MAX_IMAGE_BYTES)
@@ -159,6 +168,21 @@ class Catalog:
         if len(self.indexes) > 1:
             return list(map(self.find, samples.tolist()))
         return list(zip(itertools.repeat(0), itertools.repeat(self.indexes[0]), samples.tolist()))
+
+    def keys(self, samples: np.ndarray) -> list[str]:
+        return self._by_source(samples, lambda index, rows: index.keys.take(rows))
+
+    def loose_files(self, samples: np.ndarray, name: str | None) -> list[str]:
+        """Each sample's file for an entry, or with None its caption file. It is "" where there is no such file."""
+        return self._by_source(samples, lambda index, rows: index.loose_files(rows, name))
+
+    def _by_source(self, samples: np.ndarray, take: Callable[[Index, np.ndarray], list[str]]) -> list[str]:
+        if len(self.indexes) == 1:
+            return take(self.indexes[0], samples)
+        found, sources = np.empty(len(samples), object), np.searchsorted(self.starts, samples, "right") - 1
+        for source in set(sources.tolist()):
+            found[sources == source] = take(self.indexes[source], samples[sources == source] - self.starts[source])
+        return list(found)
 
     def without_records(self) -> Catalog:
         """Tables are large, and are needed only while the fields are made."""

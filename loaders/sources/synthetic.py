@@ -31,8 +31,7 @@ class RandomData:
 
 
 class _FilelessIndex(Index):
-    def all_paths(self, sample: int) -> list[str]:
-        return []
+    is_loose = False
 
 
 class _Numbered(PathColumn):

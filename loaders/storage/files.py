@@ -31,8 +31,11 @@ def read_file(path: str, limit: int) -> bytes:
     return with_retries(path, _read, path, limit)
 
 
-def try_reading(paths: list[str | None], limit: int) -> list[bytes | None]:
-    """Many files in one quick try. Where it gives None, `read_file` will read the file or say what is wrong."""
+def try_reading(paths: list[str], limit: int) -> list[bytes | None]:
+    """Many files in one quick try. Where it gives None, `read_file` will read the file or say what is wrong.
+
+    An empty path is passed over.
+    """
     if native.files is None or not any(paths):
         return [None] * len(paths)
     read = Read(paths)
@@ -40,11 +43,14 @@ def try_reading(paths: list[str | None], limit: int) -> list[bytes | None]:
 
 
 def statuses(paths: list[str]) -> list[Status | None]:
-    """None for a file that cannot be found just now."""
-    read = Read(paths)
-    found = read.run(native.files.stat, paths, read.place) if native.files and paths else [None] * len(paths)
-    if None in found:
-        return watched(paths[0], lambda: [each or watched(path, _status, path) for path, each in zip(paths, found)])
+    """None for an empty path, and for a file that cannot be found just now."""
+    found: list[Status | None] = [None] * len(paths)
+    if native.files and any(paths):
+        read = Read(paths)
+        found = read.run(native.files.stat, paths, read.place)
+    if found.count(None) > paths.count(""):
+        rest = (status or path and watched(path, _status, path) or None for path, status in zip(paths, found))
+        return watched(max(paths), list, rest)
     return found
 
 

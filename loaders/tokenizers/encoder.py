@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import os
-from typing import Any, Mapping, Sequence
+from typing import Any, Mapping
 
 import numpy as np
 
@@ -69,12 +68,12 @@ class TextEncoder:
     def all_ids(self, caption: str) -> list[int]:
         return self._tokenizer._encode_text(caption) if self._is_ours else list(self._tokenizer.encode(caption))
 
-    def pad(self, rows: Sequence[list[int]], tokens: np.ndarray, masks: np.ndarray | None) -> None:
-        """Fills as many rows of tokens, and of attention masks."""
+    def pad(self, ids: Any, lengths: list[int], tokens: np.ndarray, masks: np.ndarray | None) -> None:
+        """Fills rows of tokens, and of attention masks, from all of their ids one after another."""
         places = self._places[::-1] if self._pads_left else self._places
-        used = places < np.array(list(map(len, rows)))[:, None]
+        used = places < np.array(lengths)[:, None]
         tokens[:] = self._pad_id
-        tokens[used] = list(itertools.chain.from_iterable(rows))
+        tokens[used] = ids
         if masks is not None:
             masks[:] = used
 

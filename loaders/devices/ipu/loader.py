@@ -110,7 +110,7 @@ def _check_ring_fits(feed: Feed) -> None:
         free = shutil.disk_usage(_SHARED_MEMORY).free
     except OSError:
         return
-    row_bytes = sum(entry.nbytes for name, entry in feed.builder.entries(0).items() if name != "valid")
+    row_bytes = sum(feed.builder.entries(0)[name].nbytes for name in ("tokens", "image"))
     needed = _RING_SLOTS * feed.batch_size * row_bytes
     if needed > free:
         raise DeviceError(

@@ -1,0 +1,23 @@
+#ifndef GATHER_H
+#define GATHER_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+typedef struct {
+    char *data;
+    size_t size;
+} Bytes;
+
+// As loaders/cache/records.py has it. A length of 0 means that there is no entry.
+typedef struct {
+    int64_t offset, length, checksum, height, width;
+} Record;
+
+// Call it before gathering, with the GIL. It must be called again if another handler of SIGBUS has been set.
+void guard_maps(void);
+
+// Copies one entry into a row of each part, whose `size` is that of one row. Returns whether the entry was whole.
+int gather_entry(Bytes map, Record record, const Bytes *parts, size_t part_count, size_t row);
+
+#endif
