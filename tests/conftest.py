@@ -31,6 +31,25 @@ def pytest_report_header():
     return f"poptorch: {'the real module' if _real_poptorch_imports() else 'the double in tests/double'}"
 
 
+def pytest_addoption(parser):
+    parser.addoption("--strict-skips", action="store_true", help="fail any skipped test but those that need a GPU")
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_runtest_makereport(item):
+    _fail_if_skipped((yield).get_result(), item, is_expected=bool(item.get_closest_marker("cuda")))
+
+
+@pytest.hookimpl(hookwrapper=True)
+def pytest_make_collect_report(collector):
+    _fail_if_skipped((yield).get_result(), collector, is_expected=False)
+
+
+def _fail_if_skipped(report, node, is_expected):
+    if report.skipped and node.config.getoption("--strict-skips") and not is_expected:
+        report.outcome, report.longrepr = "failed", f"an unexpected skip: {report.longrepr}"
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a CUDA GPU")

@@ -1,6 +1,7 @@
 import json
 import re
 import shutil
+import sys
 
 import pytest
 import torch
@@ -244,3 +245,21 @@ def test_the_advice_follows_the_bottleneck(monkeypatch, waiting, stages, changes
     assert advice.advise({**figures, "steps": 1, "samples": 8, "cached": 0}, {**settings, **changes})[0].startswith(
         first
     )
+
+
+def test_a_module_that_changes_the_working_folder(folder, tmp_path, monkeypatch, capsys):
+    module = f"""
+import os
+from loaders import Loader
+os.chdir({str(folder)!r})
+def loader():
+    return Loader(".", 4, image_size=8, cache={str(tmp_path / "cache")!r})
+def layout(path):
+    return [{{"image": "000.jpg", "caption": "a"}}]
+"""
+    write_files(tmp_path, {"moves.py": module, "moves_too.py": module})
+    monkeypatch.chdir(tmp_path)
+    assert main(["prepare", "--loader", "moves:loader"]) == 0 and "22 entries made" in capsys.readouterr().out
+    monkeypatch.chdir(tmp_path)
+    assert main(["check", str(folder), "--layout", "moves_too:layout", "--html", "page.html"]) == 0
+    assert (tmp_path / "page.html").exists() and str(tmp_path) not in sys.path

@@ -8,8 +8,8 @@ import torch
 from PIL import Image
 from torchvision import transforms
 
-from loaders import Loader, LoaderError, Split, TextImageDataset, get_data
-from loaders.errors import SettingError
+from loaders import Loader, LoaderError, Source, Split, TextImageDataset, get_data
+from loaders.errors import DatasetError, SettingError
 from loaders.tokenizers import YttmTokenizer
 from tests.helpers import (
     DATA,
@@ -21,6 +21,7 @@ from tests.helpers import (
     run_python,
     sample_numbers,
     samples_of,
+    write_files,
     write_pairs,
 )
 
@@ -180,3 +181,37 @@ def test_a_validation_share_is_held_out_as_loader_holds_it_out(tmp_path):
         held_out.load_state_dict(train.state_dict())
     with pytest.raises(LoaderError, match="none of the 30 samples"):
         get_data({**configs, "validation_share": 1}, None, 8)
+
+
+def test_words_in_the_configs_mean_what_they_say(folder):
+    words = dalle_configs(folder, byteio="false", fp16="no", synthetic_data="False", worker_processes="0")
+    assert epochs(get_data(words, None, 8, train="false")) == epochs(
+        get_data(dalle_configs(folder, byteio=False), None, 8, False)
+    )
+
+
+def test_a_low_error_budget_warns_of_its_count_and_can_do_without(tmp_path, caplog):
+    write_pairs(tmp_path, 20, damaged={3, 8, 15})
+    assert len(epochs(get_data(dalle_configs(tmp_path, error_budget=0), None, 8))) == 10
+    assert caplog.text.count("Set error_count=0") == 1
+    assert len(epochs(get_data(dalle_configs(tmp_path, error_budget=0, error_count=50), None, 8))) == 10
+    with pytest.raises(DatasetError, match="1 samples are bad"):
+        epochs(get_data(dalle_configs(tmp_path, error_budget=0, error_count=0), None, 8))
+    assert caplog.text.count("Set error_count=0") == 1
+
+
+def test_fractional_repeats_are_rounded_up_with_a_warning_or_taken_as_loader_takes_them(tmp_path, caplog):
+    def loader(**changes):
+        return get_data(dalle_configs(tmp_path, layout="everydream", batch_size=1, **changes), None, 8)
+
+    write_files(write_pairs(tmp_path, 20), {"multiply.txt": "0.25"})
+    assert len(loader()) == len(loader(round_repeats=True)) == 20 and caplog.text.count("round_repeats=False") == 1
+    exact, ours = (
+        loader(round_repeats=False),
+        Loader(Source(tmp_path, layout="everydream"), 1, image_size=8, dtype="uint8"),
+    )
+    assert len(exact) == 5 and [images for ((_, images),) in epochs(exact, 4)] == [
+        row["image"] for (row,) in epochs(ours, 4)
+    ]
+    rebuilt = torch.utils.data.DataLoader(exact.dataset, 1, sampler=loader(round_repeats=False).sampler)
+    assert epochs(rebuilt) == epochs(loader(round_repeats=False))

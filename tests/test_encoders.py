@@ -19,6 +19,7 @@ from tests.helpers import (
     picture,
     rows,
     write_files,
+    write_pairs,
     write_shapes,
 )
 
@@ -211,3 +212,37 @@ def test_encoders_and_batches_are_on_the_gpu(data, tmp_path):
     loader = make(data, Cache(tmp_path, latents=Encoder(model.latents, model)), device="cuda")
     for ours, plain in zip(loader, make(data, device="cuda")):
         assert ours["latent"].is_cuda and torch.equal(ours["latent"], model.latents(plain))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weight: weight.mul_(2),
+        lambda weight: weight[-1, -1].add_(0.01),
+        lambda weight: weight.copy_(weight.T.clone()),
+    ],
+    ids=["all", "one", "moved"],
+)
+def test_weights_that_change_through_data_store_nothing_under_the_old_identity(tmp_path, change):
+    def loader_of(model):
+        def encode(batch):
+            return batch["image"][:, :, :3, :3] @ model.weight
+
+        cache = Cache(tmp_path / "cache", latents=Encoder(encode, model))
+        return Loader(tmp_path / "set", 2, image_size=8, cache=cache, shuffle=False), encode
+
+    write_pairs(tmp_path / "set", 8)
+    model = torch.nn.Linear(3, 3)
+    old = model.weight.detach().clone()
+    batches = iter(loader_of(model)[0])
+    next(batches)
+    change(model.weight.data)
+    with pytest.raises(CacheError, match="weights have changed"):
+        next(batches)
+    model.weight.data.copy_(old)
+    later, encode = loader_of(model)
+    for cached, plain in zip(later, Loader(tmp_path / "set", 2, image_size=8, shuffle=False)):
+        assert torch.equal(cached["latent"], encode(plain))
+    model.weight.data.mul_(2)
+    with pytest.raises(CacheError, match="weights have changed"):
+        next(iter(later))  # nothing is left to encode, but the results are no longer this model's

@@ -92,6 +92,9 @@ def test_an_unwritable_cache_costs_only_time(start, tmp_path, caplog, monkeypatc
     assert start() == start() and "cannot remember file headers" in caplog.text
 
 
-def test_the_stored_version_1_sample_opens():
-    headers = {path: size for path, (_, size) in load_headers(DATA / "headers-v1.json").items()}
-    assert headers == {"000.jpg": [48, 64], "001.jpg": [80, 32]}
+@pytest.mark.parametrize("version", [1, 2])
+def test_the_stored_samples_open(version):
+    assert load_headers(DATA / f"headers-v{version}.json") == {
+        "1677 1798208573812603470 1798208573812603470 000.jpg": (48, 64),
+        "1540 1798208573813438315 1798208573813438315 001.jpg": (80, 32),
+    }

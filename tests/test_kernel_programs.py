@@ -66,9 +66,10 @@ def test_the_plain_routines_are_vectorised_for_arm():
 
 
 @needs("gcc")
-def test_the_binding_compiles_without_warnings():
+@pytest.mark.parametrize("source", ["module.c", "storage/files.c", "storage/gather.c"])
+def test_the_bindings_compile_without_warnings(source):
     headers = ["-isystem", sysconfig.get_path("include")]
-    assert not output_of("gcc", *programs.STRICT, *headers, "-fsyntax-only", ROOT / "kernel" / "module.c").stderr
+    assert not output_of("gcc", *programs.STRICT, *headers, "-fsyntax-only", ROOT / "kernel" / source).stderr
 
 
 @needs("clang")

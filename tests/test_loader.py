@@ -239,3 +239,14 @@ def test_bad_settings_are_refused_early(folder, settings, words):
 def test_bad_crops_are_refused(settings):
     with pytest.raises(SettingError, match=next(iter(settings))):
         Crop(**settings)
+
+
+@pytest.mark.parametrize("no, yes", [("false", "true"), (" No", "ON"), ("0", "1"), (0, 1), (None, np.True_)])
+def test_a_switch_means_what_it_says(folder, no, yes):
+    for given, value in ((no, False), (yes, True)):
+        loader = Loader(folder, 4, image_size=4, shuffle=given, drop_last=given, captions=Captions(truncate=given))
+        expected = Loader(folder, 4, image_size=4, shuffle=value, drop_last=value)
+        assert loader.state_dict() == expected.state_dict() and epochs(loader) == epochs(expected)
+        assert Captions(truncate=given).truncate is value
+    with pytest.raises(SettingError, match="shuffle must be true or false, not 'sometimes'"):
+        Loader(folder, 4, shuffle="sometimes")

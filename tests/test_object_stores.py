@@ -11,6 +11,7 @@ import pytest
 
 from loaders import Shards, Source
 from loaders.cli.main import main
+from loaders.devices.cpu import HostDevice
 from loaders.errors import DatasetError, SettingError, StorageError
 from loaders.storage import remote
 from tests.helpers import assert_resumes_at_every_step, epochs, rows, valid_rows, write_files
@@ -90,9 +91,19 @@ def test_resume_is_elastic_and_moves_between_the_store_and_a_disk(data, proxy):
     assert valid_rows([sum(step, []) for step in zip(*parts)]) == valid_rows(epochs(local))
 
 
+class OneEpoch(HostDevice):
+    """It does not prefetch the next epoch, whose first requests would be half of so small a set."""
+
+    def _stream(self, feed, start):
+        return feed.fill(feed.slots(start))
+
+
 @pytest.mark.parametrize("changes", [{}, {"processes": True}])
 def test_reads_are_merged_and_ranks_fetch_little_twice(data, proxy, changes):
-    ranks = [through(proxy, data[1], rank=rank, world_size=4, batch_size=2, **changes) for rank in range(4)]
+    ranks = [
+        through(proxy, data[1], rank=rank, world_size=4, batch_size=2, device=OneEpoch(), **changes)
+        for rank in range(4)
+    ]
     proxy.sent.clear()
     assert sorted(sum(map(numbers_in, ranks), [])) == list(range(240))
     dataset = sum(path.stat().st_size for path in data[0].iterdir())

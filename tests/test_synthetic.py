@@ -2,6 +2,7 @@ import pytest
 import torch
 
 from loaders import GeneratedData, Loader, SyntheticData, TextImageDataset, get_data
+from loaders.devices.cpu import HostDevice
 from loaders.fields.generated import Generated
 from tests.helpers import DATA, assert_resumes_at_every_step, dalle_configs, epochs, worker_threads
 
@@ -46,3 +47,9 @@ def test_get_data_needs_no_files(mode, bpe_path, vocab_size):
 def test_the_dataset_follows_its_size_with_the_default_dtype():
     dataset = TextImageDataset(None, image_size=12, not_real_data=True)
     assert len(dataset) == 120_000 and (dataset[0][1].shape, dataset[0][1].dtype) == ((3, 12, 12), torch.float32)
+
+
+def test_one_device_serves_several_loaders():
+    device = HostDevice()
+    loaders = [Loader(SyntheticData(40), rows, image_size=side, device=device) for rows, side in ((4, 8), (2, 16))]
+    assert [next(iter(loader))["image"].shape for loader in loaders] == [(4, 3, 8, 8), (2, 3, 16, 16)]

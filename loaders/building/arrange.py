@@ -93,11 +93,7 @@ class Arranger:
             if not len(rows) and len(self.sources) == 1:
                 raise DatasetError(f"none of the {count} samples in {self._name(source)} falls in {self.split}")
         survey = self._survey(index, rows)
-        places, shape_numbers = (
-            self._assign(survey.shapes, len(survey.rows))
-            if survey.numbers is None
-            else self._assign_distinct(survey.shapes, survey.numbers)
-        )
+        places, shape_numbers = self._assign_distinct(survey.shapes, survey.numbers)
         small = [Skipped(index.keys[row], _TOO_SMALL) for row in np.delete(survey.rows, places).tolist()]
         if len(rows):
             self._report(source, len(survey.rows) - len(small), survey.skipped + small)
@@ -106,21 +102,21 @@ class Arranger:
     def _survey(self, index: Index, rows: np.ndarray) -> Survey:
         if self._holds_latents:
             return survey_latents(index, rows, self.workers)
-        return survey_images(index, rows, self.workers, self.decoding) if self.buckets else Survey(rows, [], [])
+        if self.buckets:
+            return survey_images(index, rows, self.workers, self.decoding)
+        return Survey(rows, [self.size], np.zeros(len(rows), np.int8), [])
 
-    def _assign(self, found: list[Any], count: int) -> _Placed:
+    def _assign(self, found: list[Any]) -> _Placed:
         """Units are places in `found`, the surveyed shapes."""
-        if self._holds_latents:
-            return _Placed(np.arange(count), self._numbered(found))
-        if not self.buckets:
-            return _Placed(np.arange(count), self._numbered([self.size]).repeat(count))
+        if self._holds_latents or not self.buckets:
+            return _Placed(np.arange(len(found)), self._numbered(found))
         area = self.size.height * self.size.width
         places, sizes = self.buckets.assign(np.array(found, np.int64).reshape(-1, 2), area)
         return _Placed(places, self._numbered([Size(*size) for size in sizes.tolist()]))
 
     def _assign_distinct(self, shapes: list[Any], numbers: np.ndarray) -> _Placed:
         """The same, with the work done once for each distinct shape."""
-        chosen, assigned = self._assign(shapes, len(shapes))
+        chosen, assigned = self._assign(shapes)
         passes, parts = np.flatnonzero(np.diff(chosen) <= 0) + 1, []  # one for each resolution
         for own, theirs in zip(np.split(chosen, passes), np.split(assigned, passes)):
             table = np.full(len(shapes), -1, np.int32)
@@ -173,9 +169,9 @@ class Arranger:
         listed = read_pack_list(batches, index)
         wanted = np.intersect1d(index.usable(), [sample for pack in listed for sample in pack])
         survey = self._survey(index, wanted)
-        shapes = dict(zip(survey.rows.tolist(), survey.each_shape() or [self.size] * len(survey.rows)))
+        shapes = dict(zip(survey.rows.tolist(), survey.each_shape()))
         packs = list(filter(None, ([sample for sample in pack if sample in shapes] for pack in listed)))
-        placed = self._assign([self._pack_shape(index, pack, shapes) for pack in packs], len(packs))
+        placed = self._assign([self._pack_shape(index, pack, shapes) for pack in packs])
         used = [sample for pack in placed.units.tolist() for sample in packs[pack]]
         reasons = {
             "in no listed pack": np.setdiff1d(index.usable(), wanted),

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from loaders.fields.field import Rows
+from loaders.fields.field import COUNTS, MARKS, Rows
 from loaders.fields.text import Text, write_tokens
 from loaders.sources.index import Pick
 from loaders.storage.files import Status, settled_before, statuses
@@ -34,8 +34,11 @@ class RememberedText(Text):
 
     def fill(self, rows: Rows) -> None:
         start = perf_counter()
-        # Each of many worker processes would hold a copy.
-        known = None if multiprocessing.current_process().daemon else self._recall(rows)
+        # It is no help beside decoding, and each of many worker processes would hold a copy.
+        is_worth_it = (
+            rows.arrays[MARKS][:, COUNTS.index("cached")].all() and not multiprocessing.current_process().daemon
+        )
+        known = self._recall(rows) if is_worth_it else None
         if known is None:
             return super().fill(rows)
         chosen = [each[2 + int(draw * (len(each) - 2))] for each, draw in zip(known, self.draws(rows))]

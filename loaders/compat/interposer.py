@@ -94,9 +94,9 @@ class LatentDataset(torch.utils.data.Dataset):
 
 
 def _check_headers(index: Index) -> None:
-    _, headers, skipped, _ = survey_latents(index, index.usable(), default_workers())
-    _refuse([f"{index.locate(path)}: {reason}" for path, reason in skipped])
-    for paths, column in zip(index.files.values(), zip(*headers)):
+    survey = survey_latents(index, index.usable(), default_workers())
+    _refuse([f"{index.locate(path)}: {reason}" for path, reason in survey.skipped])
+    for paths, column in zip(index.files.values(), zip(*survey.each_shape())):
         for row, (_, *shape) in enumerate(column):
             if len(shape) != 3 or tuple(shape) != column[0][1:]:
                 wanted = "(C, H, W) or (1, C, H, W)" if len(shape) != 3 else f"{column[0][1:]}, like {paths[0]}"

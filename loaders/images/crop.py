@@ -21,6 +21,13 @@ class Size(NamedTuple):
     height: int
     width: int
 
+    def check(self, max_pixels: int) -> None:
+        """For what a file's header claims."""
+        if min(self) < 1 or self.height * self.width > max_pixels:
+            raise DamagedContent(
+                f"claims {self.width} x {self.height} pixels; the limit is {max_pixels:,} (Decoding.max_pixels)"
+            )
+
 
 class Box(NamedTuple):
     """Fractional where a picture was decoded at reduced size."""
@@ -110,6 +117,9 @@ class Crop:
         return Box(top, near_centre(picture.width - width, reach, draws[2]), height, width)
 
 
+_CENTRE = Crop()
+
+
 def near_centre(room: int, reach: int, draw: float) -> int:
     """An offset in 0..room, uniform over those within `reach` of the middle."""
     first, last = max(0, room // 2 - reach), min(room, room // 2 + reach)
@@ -160,7 +170,7 @@ class Framing:
 
 @functools.lru_cache(maxsize=4096)
 def _fixed_box(picture: Size, output: Size, stretch: bool, enlarge: bool) -> Box:
-    return whole_picture(picture) if stretch else Crop().box(picture, output, (), enlarge)
+    return whole_picture(picture) if stretch else _CENTRE.box(picture, output, (), enlarge)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -168,6 +178,6 @@ def fixed_conditioning(
     height: int, width: int, output: Size, stretch: bool, enlarge: bool, flipped: bool
 ) -> tuple[int, int, int, int]:
     """`Framing.conditioning()` for a crop that draws nothing but its flip."""
-    framing, picture = Framing(Crop(), output, (0.0,), enlarge), Size(height, width)
+    framing, picture = Framing(_CENTRE, output, (0.0,), enlarge), Size(height, width)
     framing.flipped, framing.first = flipped, (picture, _fixed_box(picture, output, stretch, enlarge))
     return framing.conditioning()

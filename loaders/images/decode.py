@@ -104,7 +104,7 @@ def upright_pixels(data: bytes, decoding: Decoding, turn: Orientation | None = N
 
 def _open_jpeg(data: bytes, decoding: Decoding, turn: Orientation | None) -> Opened:
     size, orientation, stored_mode, profile = jpeg.read_header(data)
-    decoding.check_size(size)
+    size.check(decoding.max_pixels)
     if stored_mode == "CMYK":
         jpeg.decode(data, size, 8)  # libjpeg notices lost pixels that Pillow would paint over
         raise jpeg.UnusualJpeg

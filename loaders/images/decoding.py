@@ -5,8 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from loaders.checks import switch, whole_number
-from loaders.errors import DamagedContent, SettingError
-from loaders.images.crop import Size
+from loaders.errors import SettingError
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,3 @@ class Decoding:
 
     def for_masks(self) -> Decoding:
         return Decoding((0, 0, 0), False, self.max_pixels)
-
-    def check_size(self, size: Size) -> None:
-        if min(size) < 1 or size.height * size.width > self.max_pixels:
-            raise DamagedContent(
-                f"claims {size.width} x {size.height} pixels; the limit is {self.max_pixels:,} (Decoding.max_pixels)"
-            )

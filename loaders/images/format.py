@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -23,6 +22,11 @@ class PixelFormat:
     dtype: torch.dtype
     value_range: tuple[float, float] = UNIT_RANGE
     channels: int = 3
+    values: np.ndarray = field(init=False, compare=False, repr=False)  # what each of the 256 levels becomes
+
+    def __post_init__(self) -> None:
+        levels = torch.arange(256, dtype=torch.uint8, device="cpu")
+        object.__setattr__(self, "values", as_array(self.from_bytes(levels)))
 
     @classmethod
     def parse(cls, dtype: str | torch.dtype, value_range: Any = UNIT_RANGE) -> PixelFormat:
@@ -52,11 +56,6 @@ class PixelFormat:
             pixels.mul_(high - low).add_(low)
         return pixels.to(self.dtype)
 
-    @property
-    def values(self) -> np.ndarray:
-        """What each of the 256 levels becomes."""
-        return _values(self)
-
     def write(self, planes: np.ndarray, target: np.ndarray) -> None:
         """Converts uint8 planes, or float32 ones in 0..1, into part of an `as_array` view."""
         if self.dtype == torch.uint8:
@@ -69,11 +68,6 @@ class PixelFormat:
             target[...] = as_array(self.from_unit(torch.from_numpy(unit)))
         elif self.value_range != UNIT_RANGE:
             self.from_unit(torch.from_numpy(unit))
-
-
-@functools.lru_cache(maxsize=64)
-def _values(pixels: PixelFormat) -> np.ndarray:
-    return as_array(pixels.from_bytes(torch.arange(256, dtype=torch.uint8, device="cpu")))
 
 
 BYTES = PixelFormat(torch.uint8)

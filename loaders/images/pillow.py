@@ -35,7 +35,7 @@ def decode(data: bytes, decoding: Decoding) -> tuple[np.ndarray, Orientation, st
     """The first frame's sRGB pixels as stored, how to turn them, and what is wrong with the colour profile."""
     stream = _Stream(data)
     with _opened(stream) as image:
-        decoding.check_size(Size(image.height, image.width))
+        Size(image.height, image.width).check(decoding.max_pixels)
         orientation = _orientation(image)  # before loading, so that it is what the header gave
         _load_whole(image, stream)
         if image.format == "PNG":
@@ -49,7 +49,7 @@ def inspect_png(data: bytes, decoding: Decoding) -> tuple[Size, Orientation, Con
     """What `decode` learns from the chunks before the pixels. It fails on them just as `decode` does."""
     with _opened(io.BytesIO(data)) as image:
         size = Size(image.height, image.width)
-        decoding.check_size(size)
+        size.check(decoding.max_pixels)
         return size, _png_orientation(_orientation(image), data), _conversion(image, decoding)
 
 

@@ -25,7 +25,7 @@ class Target(NamedTuple):
     @classmethod
     def fresh(cls, size: Size, pixels: PixelFormat = BYTES, flip: bool = False) -> Target:
         """New uint8 planes, as many as `pixels` has."""
-        return cls(np.empty((pixels.channels, *size), np.uint8), pixels.as_bytes(), flip)
+        return cls(np.empty((pixels.channels, *size), np.uint8), BYTES, flip)
 
     @property
     def size(self) -> Size:

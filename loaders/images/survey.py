@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from typing import Any, Callable, NamedTuple, Sequence
 
 import numpy as np
@@ -20,47 +21,37 @@ from loaders.storage.headers import read_headers
 
 class Survey(NamedTuple):
     rows: np.ndarray  # those whose headers could be read
-    shapes: list[Any]
+    shapes: list[Any]  # the distinct ones
+    numbers: np.ndarray  # which of them each row has
     skipped: list[Skipped]
-    numbers: np.ndarray | None = None  # if given, `shapes` are the distinct ones, and these say which each row has
 
     def each_shape(self) -> list[Any]:
-        return self.shapes if self.numbers is None else list(map(self.shapes.__getitem__, self.numbers.tolist()))
+        return list(map(self.shapes.__getitem__, self.numbers.tolist()))
 
 
-def survey_images(index: Index, rows: np.ndarray, workers: int, decoding: Decoding = Decoding()) -> Survey:
+def survey_images(index: Any, rows: np.ndarray, workers: int, decoding: Decoding = Decoding()) -> Survey:
     """Shapes are the first image's upright (height, width)."""
-    if not index.is_loose:
-        return _survey_shards(index, rows, decoding)
-    found = _survey(index, rows, {next(iter(index.files)): ("image", read_size)}, workers)
-    kept, sizes, skipped = [], [], found.skipped
-    for row, (size,) in zip(found.rows.tolist(), found.shapes):
-        try:
-            decoding.check_size(Size(*size))
-        except DamagedContent as damage:
-            skipped.append(Skipped(index.keys[row], f"{UNREADABLE_HEADER}: {damage}"))
-        else:
-            turn = lost_orientation(index, row)
-            kept.append(row)
-            sizes.append(turn.turn(Size(*size)) if turn else size)
-    return Survey(np.array(kept, np.int64), sizes, skipped)
-
-
-def _survey_shards(index: Any, rows: np.ndarray, decoding: Decoding) -> Survey:
-    sizes, numbers = index.sizes()
-    numbers, faults = numbers[rows], {}
+    if index.is_loose:
+        found = _survey(index, rows, {next(iter(index.files)): ("image", read_size)}, workers)
+        rows, sizes, numbers, skipped = found.rows, [size for (size,) in found.shapes], found.numbers, found.skipped
+        for place in np.flatnonzero(np.isin(rows, list(index.orientations))).tolist():
+            if (turn := lost_orientation(index, rows.item(place))) and turn.transpose:
+                sizes.append(sizes[numbers[place]][::-1])
+                numbers[place] = len(sizes) - 1
+    else:
+        sizes, numbers = index.sizes()
+        numbers, skipped = numbers[rows], []
+    faults = {}
     for number, size in enumerate(sizes):
         try:
-            decoding.check_size(Size(*size))
+            Size(*size).check(decoding.max_pixels)
         except DamagedContent as damage:
             faults[number], sizes[number] = f"{UNREADABLE_HEADER}: {damage}", (1, 1)
     if not faults:
-        return Survey(rows, sizes, [], numbers)
+        return Survey(rows, sizes, numbers, skipped)
     bad = np.isin(numbers, list(faults))
-    skipped = [
-        Skipped(index.keys[row], faults[number]) for row, number in zip(rows[bad].tolist(), numbers[bad].tolist())
-    ]
-    return Survey(rows[~bad], sizes, skipped, numbers[~bad])
+    skipped += [Skipped(index.keys[row], faults[each]) for row, each in zip(rows[bad].tolist(), numbers[bad].tolist())]
+    return Survey(rows[~bad], sizes, numbers[~bad], skipped)
 
 
 def lost_orientation(index: Index, row: int) -> Orientation | None:
@@ -79,14 +70,15 @@ def survey_latents(index: Index, rows: np.ndarray, workers: int) -> Survey:
 def _survey(
     index: Index, rows: np.ndarray, readers: dict[str, tuple[str, Callable[[str], Sequence[int]]]], workers: int
 ) -> Survey:
-    columns, skipped = [], []
-    readable = np.ones(len(rows), bool)
+    columns: list[Any] = []
+    skipped, readable = [], np.ones(len(rows), bool)
     for name, (kind, read) in readers.items():
-        paths = [index.files[name][row] for row in rows.tolist()]
-        columns.append(read_headers(index.root, paths, kind, read, workers))
-        for place, (path, header) in enumerate(zip(paths, columns[-1])):
-            if isinstance(header, DamagedContent):
-                readable[place] = False
-                skipped.append(Skipped(path, f"{UNREADABLE_HEADER}: {header}"))
-    shapes = [tuple(map(tuple, headers)) for headers, usable in zip(zip(*columns), readable) if usable]
-    return Survey(rows[readable], shapes, skipped)
+        paths = index.files[name].take(rows)
+        headers = read_headers(index.root, paths, kind, read, workers)
+        for place in [place for place, header in enumerate(headers) if isinstance(header, DamagedContent)]:
+            skipped.append(Skipped(paths[place], f"{UNREADABLE_HEADER}: {headers[place]}"))
+            readable[place] = False
+        columns.append(headers)
+    distinct: dict[Any, int] = {}
+    numbers = [distinct.setdefault(shape, len(distinct)) for shape in itertools.compress(zip(*columns), readable)]
+    return Survey(rows[readable], list(distinct), np.array(numbers, np.int64), skipped)

@@ -57,12 +57,10 @@ class Arrangement:
     locality: Locality | None = None
 
     @classmethod
-    def plain(cls, size: int, shape: Any, locality: Locality | None = None) -> Arrangement:
+    def plain(cls, size: int, shape: Any) -> Arrangement:
         """Samples 0 to `size` - 1, once each, in one shape."""
         samples = np.arange(size)
-        return cls(
-            (Bucket(shape, samples, (Share(samples, Fraction(1)),)),), settings={"image_size": shape}, locality=locality
-        )
+        return cls((Bucket(shape, samples, (Share(samples, Fraction(1)),)),), settings={"image_size": shape})
 
     @property
     def size(self) -> int:

@@ -160,6 +160,8 @@ class Plan:
 
     def _samples(self, number: int, at: Position) -> np.ndarray:
         bucket = self.arrangement.buckets[number]
+        if len(bucket.shares) == 1 and bucket.shares[0].repeats == 1:
+            return bucket.shares[0].samples
         return epoch_samples(bucket.shares, bucket.extras, mix(epoch_key(at.seed, 0, Purpose.EXTRAS), number), at.epoch)
 
     def _in_lanes(self, number: int, at: Position) -> tuple[np.ndarray, np.ndarray]:

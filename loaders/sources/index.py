@@ -10,7 +10,7 @@ import os
 import sys
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Callable, ClassVar, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
+from typing import Any, ClassVar, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
 
 import numpy as np
 
@@ -105,11 +105,11 @@ class Index:
     def paths(self, sample: int) -> dict[str, str]:
         return {name: self.path(sample, name) for name in self.files}
 
-    def loose_files(self, rows: np.ndarray, name: str | None) -> list[str]:
-        if not self.is_loose:
-            return [""] * len(rows)
-        paths = (self.captions if name is None else self.files[name]).take(rows)
-        return [path if path[:1] in "/" else f"{self.root}/{path}" for path in paths]
+    def column(self, name: str | None) -> PathColumn:
+        return self.captions if name is None else self.files[name]
+
+    def loose_files(self, paths: list[str]) -> list[str]:
+        return [self.locate(path) if path and self.is_loose else "" for path in paths]
 
     def read(self, sample: int, name: str) -> bytes:
         return read_file(self.path(sample, name), MAX_IMAGE_BYTES)
@@ -170,19 +170,15 @@ class Catalog:
         return list(zip(itertools.repeat(0), itertools.repeat(self.indexes[0]), samples.tolist()))
 
     def keys(self, samples: np.ndarray) -> list[str]:
-        return self._by_source(samples, lambda index, rows: index.keys.take(rows))
+        if len(self.indexes) == 1:
+            return self.indexes[0].keys.take(samples)
+        return [index.keys[place] for _, index, place in self.find_all(samples)]
 
     def loose_files(self, samples: np.ndarray, name: str | None) -> list[str]:
         """Each sample's file for an entry, or with None its caption file. It is "" where there is no such file."""
-        return self._by_source(samples, lambda index, rows: index.loose_files(rows, name))
-
-    def _by_source(self, samples: np.ndarray, take: Callable[[Index, np.ndarray], list[str]]) -> list[str]:
         if len(self.indexes) == 1:
-            return take(self.indexes[0], samples)
-        found, sources = np.empty(len(samples), object), np.searchsorted(self.starts, samples, "right") - 1
-        for source in set(sources.tolist()):
-            found[sources == source] = take(self.indexes[source], samples[sources == source] - self.starts[source])
-        return list(found)
+            return self.indexes[0].loose_files(self.indexes[0].column(name).take(samples))
+        return [index.loose_files([index.column(name)[place]])[0] for _, index, place in self.find_all(samples)]
 
     def without_records(self) -> Catalog:
         """Tables are large, and are needed only while the fields are made."""

@@ -51,8 +51,14 @@ def local_stream(path: str) -> RangeStream:
     return RangeStream(functools.partial(read_range, path), status(path).st_size)
 
 
+class _Buffered(io.BufferedReader):
+    def read1(self, size: int = -1) -> bytes:
+        """A text wrapper's small reads would otherwise pass by the buffer, each as a read of its own."""
+        return self.read(size)
+
+
 def open_file(path: str) -> io.BufferedReader:
-    return io.BufferedReader(local_stream(path), _BLOCK_BYTES)
+    return _Buffered(local_stream(path), _BLOCK_BYTES)
 
 
 def file_digest(path: str) -> str:

@@ -61,13 +61,14 @@ def open_coco_file(path: str, content: Any, request: Request) -> Index:
     for number, annotation in enumerate(content["annotations"], 1):
         image_id, caption = _fields(annotation, "image_id", "caption", f"{path}, annotation {number}")
         captions[image_id].append(" ".join(caption.split()))
-    table, seen = Table(path, "image"), set()
+    records, seen = [], set()
     for number, image in enumerate(content["images"], 1):
         image_id, file_name = _fields(image, "id", "file_name", f"{path}, image {number}")
         if image_id in seen:
             raise DatasetError(f"{path}, image {number}: the id {image_id} is used twice, so captions would be crossed")
         seen.add(image_id)
-        table.add({"file_name": file_name, "captions": captions.pop(image_id, [])}, number)
+        records.append(({"file_name": file_name, "captions": captions.pop(image_id, [])}, number))
+    table = Table(path, "image").filled(records)
 
     beside = os.path.dirname(path)
     root = request.root or (os.path.dirname(beside) if os.path.basename(beside) == "annotations" else beside)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import os
 from pathlib import Path
 from typing import Any, Callable, Iterable, Mapping
@@ -25,8 +26,9 @@ def open_custom(read: ReadRecords, path: str, request: Request) -> Index:
     holds_files = is_folder(path)
     root = request.root or (path if holds_files else os.path.dirname(path))
     table = Table(f"{getattr(read, '__name__', 'layout')}({path})", "record")
-    for count, record in enumerate(read(Path(path)), 1):
-        table.add(record, count)
+    # The function may hand out one dict again and again, so each is copied as it comes.
+    records = (dict(each) if isinstance(each, Mapping) else each for each in read(Path(path)))
+    table.filled(zip(records, itertools.count(1)))
     columns = {name: table.checked().name(place or name) for name, place in request.places.items()}
     for column in columns.values():
         paths = path_column(table, column)

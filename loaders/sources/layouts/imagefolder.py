@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import posixpath
 import re
 from typing import Any
@@ -76,9 +77,10 @@ def _joined(listing: Listing, paths: list[str], request: Request) -> Table:
 
 
 def _from_folder_names(listing: Listing) -> Table:
-    table = Table(f"{listing.root}/.", "image")
-    for number, path in enumerate(sorted(listing.samples), 1):
-        table.add({"file_name": path, "text": posixpath.basename(posixpath.dirname(path))}, number)
+    records = (
+        {"file_name": path, "text": posixpath.basename(posixpath.dirname(path))} for path in sorted(listing.samples)
+    )
+    table = Table(f"{listing.root}/.", "image").filled(zip(records, itertools.count(1)))
     table.notes.append("there is no metadata file, so each image's caption is its folder's name")
     return table.checked()
 

@@ -71,9 +71,13 @@ def index_records(
     """`columns` maps batch entries to columns of paths. With `keep_blank`, "" is a caption, though [] is none."""
     files = {name: path_column(table, column) for name, column in columns.items()}
     cells = table.column(text) if text else [None] * len(table)
-    present = set(files_among(root, itertools.chain(*files.values())))
+    present = set(files_among(root, dict.fromkeys(itertools.chain(*files.values()))))
     texts, unusable = [], {}
-    for record, (cell, *paths) in enumerate(zip(cells, *files.values())):
+    for record, (cell, paths) in enumerate(zip(cells, zip(*files.values()))):
+        caption = cell.strip() if type(cell) is str and cell.isascii() else ""
+        if 0 < len(caption) <= MAX_CAPTION_BYTES and present.issuperset(paths):  # The usual record needs no more.
+            texts.append(f"[{json.encoder.encode_basestring_ascii(caption)}]")
+            continue
         variants = _variants(cell, table, record)
         missing = next((path for path in paths if not path or path not in present), None)
         if missing:
@@ -108,8 +112,12 @@ def with_rest_of_folder(index: Index, listing: Listing, excuse: Callable[[str], 
 
 def path_column(table: Table, column: str) -> list[str]:
     """With forward slashes; "" where a record has none."""
-    paths = []
-    for record, cell in enumerate(table.column(column)):
+    paths, cells = [], table.column(column)
+    if set(map(type, cells)) == {str}:  # Most columns need no change, which shows in all their cells at once.
+        joined = "\n".join(cells)
+        if _can_be_a_path(joined) and not any(part in f"\n{joined}" for part in ("\\", "://", "\n./")):
+            return list(cells)
+    for record, cell in enumerate(cells):
         cell = os.fspath(cell) if isinstance(cell, os.PathLike) else cell
         if cell is not None and not (isinstance(cell, str) and _can_be_a_path(cell)):
             raise DatasetError(f"{table.where(record)}: {column!r} must be one file's path, not {cell!r:.80}")

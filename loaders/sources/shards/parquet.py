@@ -59,7 +59,7 @@ def read_row_group(shard: ShardFile, columns: Sequence[str], group: int) -> list
 
 def _scan(file: Any, label: str, request: Request, part: Part) -> None:
     schema, table = file.schema_arrow, Table(label, "row")
-    table.add(dict.fromkeys(schema.names), 1)
+    table.filled([(dict.fromkeys(schema.names), 1)])
     images = _choose_images(table, _image_columns(schema), request)
     plain = [field.name for field in schema if _is_plain(field.type)]
     table.columns = {name: table.columns[name] for name in plain}

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import csv
 import itertools
-from typing import Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 from loaders.errors import DatasetError
 from loaders.sources.listing import IMAGE_EXTENSIONS
@@ -79,11 +79,15 @@ def _read_rows(path: str, header: _Header, quoting: int) -> Table:
     names = [name for name in header.names if name]
     if len(set(names)) < len(names) or len(header.names) > MAX_COLUMNS:
         raise DatasetError(f"{path}, line {header.lines}: columns must have different names, but are {names!r:.300}")
-    width = max(place for place, name in enumerate(header.names, 1) if name)
     table = Table(path)
     table.holds_only_text = True
     if not header.lines:
         table.notes.append(f"there is no header line, so the columns are taken to be {names}")
+    return table.filled(_records(path, header, quoting, names))
+
+
+def _records(path: str, header: _Header, quoting: int, names: list[str]) -> Iterator[tuple[dict[str, Any], int]]:
+    width = max(place for place, name in enumerate(header.names, 1) if name)
     for number, cells in _rows(path, header, quoting):
         if any(cells[width:]):
             raise DatasetError(
@@ -91,8 +95,7 @@ def _read_rows(path: str, header: _Header, quoting: int) -> Table:
                 f"a cell that holds {header.delimiter!r} needs double quotes around it"
             )
         if any(cells) and cells != header.names:  # joined files repeat their header
-            table.add({name: cell for name, cell in itertools.zip_longest(header.names, cells) if name}, number)
-    return table
+            yield {name: cell for name, cell in itertools.zip_longest(header.names, cells) if name}, number
 
 
 def _rows(path: str, header: _Header, quoting: int) -> Iterable[tuple[int, list[str]]]:

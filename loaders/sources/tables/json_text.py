@@ -17,6 +17,7 @@ log = logging.getLogger("loaders")
 
 MAX_JSON_BYTES = 1 << 31
 MAX_NESTING = 100
+_DECODER = json.JSONDecoder()
 _CHUNK = 1 << 20
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int32)
@@ -57,6 +58,10 @@ def parse_json(text: str, path: str, first_line: int) -> Any:
     if len(text) > MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING and _nests_too_deep(text):
         raise DatasetError(f"{path}, line {first_line}: nested deeper than the limit of {MAX_NESTING} levels")
     try:
+        if text.startswith("{") and text.endswith("}\n"):  # For a short line, json.loads takes twice as long.
+            value, end = _DECODER.raw_decode(text)
+            if end == len(text) - 1:
+                return value
         return json.loads(text)
     except json.JSONDecodeError as error:
         line = first_line + text.count("\n", 0, min(error.pos, len(text.rstrip())))

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import os
-from typing import Any, Sequence
+from typing import Any, Iterator, Sequence
 
 from loaders.errors import DamagedContent, DatasetError
 from loaders.sources.tables.delimited import read_delimited
@@ -35,14 +36,17 @@ def read_table(path: str | os.PathLike[str], expected: Sequence[str], wanted: Se
 def read_json_lines(path: str | os.PathLike[str]) -> Table:
     """Blank lines are not records."""
     path = existing_file(path)
+    return Table(path).filled(_json_lines(path)).checked()
 
-    table = Table(path)
+
+def _json_lines(path: str) -> Iterator[tuple[Any, int]]:
     for number, line in enumerate(read_lines(path), 1):
-        if line.lstrip().startswith("["):
-            raise DatasetError(f"{path}, line {number}: a list; in JSON Lines, each line must be one {{...}} object")
-        if line.strip():
-            table.add(parse_json(line, path, number), number)
-    return table.checked()
+        if text := line.lstrip():
+            if text[0] == "[":
+                raise DatasetError(
+                    f"{path}, line {number}: a list; in JSON Lines, each line must be one {{...}} object"
+                )
+            yield parse_json(line, path, number), number
 
 
 def glimpse(path: str) -> bytes:
@@ -55,10 +59,8 @@ def table_of_json(path: str, content: Any) -> Table:
     """`content` is what `read_json_or_lines` gave."""
     if content is None:
         return read_json_lines(path)
-    table = Table(path, "record")
-    for number, record in enumerate(content if isinstance(content, list) else [content], 1):
-        table.add(record, number)
-    return table.checked()
+    records = content if isinstance(content, list) else [content]
+    return Table(path, "record").filled(zip(records, itertools.count(1))).checked()
 
 
 def _read_parquet(path: str, wanted: Sequence[str]) -> Table:
@@ -76,8 +78,7 @@ def _read_parquet(path: str, wanted: Sequence[str]) -> Table:
             names = {plain_name(name) for column in wanted for name in (column, column.partition(".")[0])}
             kept += [name for name in file.schema_arrow.names if plain_name(name) in names and name not in kept]
             for batch in file.iter_batches(columns=kept):
-                for record in batch.to_pylist():
-                    table.add(record, len(table) + 1)
+                table.filled(zip(batch.to_pylist(), itertools.count(len(table) + 1)))
     except DamagedContent as damage:
         raise DatasetError(f"{path}: {damage}") from damage
     return table

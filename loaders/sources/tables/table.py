@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 from array import array
-from typing import Any, Collection, Iterator, Mapping, Sequence
+from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
 
 from loaders.checks import suggestion
 from loaders.errors import DatasetError
 
 MAX_COLUMNS = 1000
+_BLOCK_RECORDS = 256
 
 
 def plain_name(column: str) -> str:
@@ -32,18 +34,27 @@ class Table:
     def __len__(self) -> int:
         return len(self._places)
 
-    def add(self, record: Any, place: int) -> None:
-        self._part_numbers.append(len(self._parts) - 1)
-        self._places.append(place)
-        if not isinstance(record, (dict, Mapping)):
-            raise DatasetError(f"{self.where(-1)}: each record must be one {{...}} object, not {record!r:.80}")
-        for name in record:
-            if name not in self.columns:
-                if len(self.columns) == MAX_COLUMNS or not isinstance(name, str):
-                    raise DatasetError(f"{self.where(-1)}: columns must be named by strings, at most {MAX_COLUMNS}")
-                self.columns[name] = [None] * (len(self) - 1)
+    def filled(self, records: Iterable[tuple[Any, int]]) -> Table:
+        """Adds records, each with its place in the file. It goes by columns, which is several times as fast."""
+        rest = iter(records)
+        while block := list(itertools.islice(rest, _BLOCK_RECORDS)):
+            self._add(*zip(*block))
+        return self
+
+    def _add(self, records: Sequence[Any], places: Sequence[int]) -> None:
+        first = len(self)
+        self._part_numbers.extend([len(self._parts) - 1] * len(records))
+        self._places.extend(places)
+        for number, record in enumerate(records, first):
+            if not isinstance(record, (dict, Mapping)):
+                raise DatasetError(f"{self.where(number)}: each record must be one {{...}} object, not {record!r:.80}")
+            for name in () if record.keys() <= self.columns.keys() else record:
+                if name not in self.columns:
+                    self.columns[name] = [None] * first
+                if len(self.columns) > MAX_COLUMNS or not isinstance(name, str):
+                    raise DatasetError(f"{self.where(number)}: columns must be named by strings, at most {MAX_COLUMNS}")
         for name, values in self.columns.items():
-            values.append(record.get(name))
+            values += [record.get(name) for record in records]
 
     def checked(self) -> Table:
         if not self.columns:
@@ -56,8 +67,8 @@ class Table:
         for table in tables[1:]:
             whole._parts += table._parts
             whole.notes += table.notes
-            for place, *cells in zip(table._places, *table.columns.values()):
-                whole.add(dict(zip(table.columns, cells)), place)
+            records = (dict(zip(table.columns, cells)) for cells in zip(*table.columns.values()))
+            whole.filled(zip(records, table._places))
         return whole
 
     def reordered(self, records: Sequence[int]) -> Table:

@@ -1,0 +1,70 @@
+"""The C routines that read, examine and gather many files in a call, beside what Python gives."""
+
+import mmap
+import os
+import signal
+
+import numpy as np
+import psutil
+import pytest
+
+from loaders import native
+from loaders.storage import files
+from tests.helpers import run_python, write_files
+
+
+@pytest.fixture
+def paths(tmp_path):
+    """More large files than are opened at once, among small ones and things that cannot be read."""
+    sizes = [0, 1, 4096, 4097, 70_000] * 7
+    contents = {os.fsdecode(b"caf\xe9 %d" % n): os.urandom(size) for n, size in enumerate(sizes)}
+    found = [str(write_files(tmp_path, contents) / name) for name in contents]
+    return [*found[:9], "", str(tmp_path), str(tmp_path / "absent"), *found[9:]]
+
+
+@pytest.mark.parametrize("limit", [4096, 1 << 20])
+def test_files_are_read_whole_or_left_to_python(paths, limit):
+    descriptors = psutil.Process().num_fds()
+    wanted = [os.path.isfile(path) and os.path.getsize(path) <= limit for path in paths]
+    assert files.try_reading(paths, limit) == [
+        files.read_file(path, limit) if ok else None for path, ok in zip(paths, wanted)
+    ]
+    assert psutil.Process().num_fds() <= descriptors
+
+
+def test_statuses_are_pythons(paths, routines):
+    os.utime(paths[0], ns=(0, -(10**18)))
+    assert files.statuses(paths) == [files._status(path) for path in paths]
+
+
+@pytest.mark.parametrize("widths", [(64,), (1, 8), (203, 4096, 7)])
+def test_entries_are_gathered_only_if_whole_and_in_bounds(widths):
+    parts = [np.random.RandomState(width).randint(0, 256, width, np.uint8) for width in widths]
+    entry = np.concatenate([np.pad(part, (0, -part.size % 8)) for part in parts])
+    memory, length, checksum = bytes(24) + entry.tobytes(), entry.size, int(entry.view("<i8").sum())
+    good = [24, length, checksum, 0, 0]
+    bad = [[24, length, checksum ^ 1], [24, length + 8, checksum], [0, 0, 0]]
+    bad += [[offset, length, checksum] for offset in (32, -8, 2**63 - 1)]
+    records = np.array([good, *[[*each, 0, 0] for each in bad], good])
+    targets = tuple(np.zeros((len(records), width), np.uint8) for width in widths)
+    assert list(native.files.gather(memory, records, targets)) == [1, *[0] * len(bad), 1]
+    assert all(np.array_equal(target[[0, -1]], [part, part]) for target, part in zip(targets, parts))
+
+
+def test_a_map_of_a_file_that_is_cut_is_only_damage(tmp_path):
+    with (write_files(tmp_path, {"data": bytes(1 << 16)}) / "data").open("r+b") as file:
+        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        file.truncate(8192)
+    records = np.array([[offset, 8192, 0, 0, 0] for offset in (32768, 4096, 0)])
+    assert list(native.files.gather(memory, records, (np.empty((3, 8192), np.uint8),))) == [0, 0, 1]
+
+
+def test_any_other_bus_error_still_ends_the_process():
+    script = """
+import os, signal, numpy
+from loaders import native
+for _ in range(2):
+    native.files.gather(b"", numpy.zeros((1, 5), "i8"), ())
+os.kill(os.getpid(), signal.SIGBUS)
+"""
+    assert run_python("-c", script).returncode == -signal.SIGBUS

@@ -1,0 +1,199 @@
+"""Prefetch across an epoch's end, and steps that share a task. Neither may change what is delivered."""
+
+import copy
+import os
+import pickle
+import sys
+import threading
+import types
+
+import pytest
+import torch
+
+import loaders
+from loaders import Captions, Crop, Loader, Source
+from loaders.errors import StorageError
+from loaders.running import prefetch
+from tests import encoders, profiles
+from tests.helpers import encoded, epochs, eventually, exif, npy, picture, rows, write_files, write_pairs
+from tests.shards import write_parquet, write_tars
+
+
+def make(source, **changes):
+    return Loader(source, 4, **{"image_size": 16, "tokenizer": "simple", "text_len": 3, "workers": 2, **changes})
+
+
+def plain_epoch(source, epoch, **changes):
+    loader = make(source, workers=0, **changes)
+    loader.set_epoch(epoch)
+    return epochs(loader)
+
+
+@pytest.mark.parametrize("count", [3, 22])
+def test_the_next_epoch_has_begun_before_it_is_asked_for(tmp_path, reads, count):
+    loader = make(write_pairs(tmp_path, count))
+    first = epochs(loader)
+    ahead = min(count, 8)
+    assert eventually(lambda: len(reads) == count + ahead, 20)
+    assert (loader.epoch, loader.state_dict()["step"], loader.stats.samples) == (1, 0, count)
+    second = epochs(loader)
+    assert eventually(lambda: len(reads) == 2 * count + ahead, 20), "what was made early is used, not made again"
+    assert [first, second] == [plain_epoch(tmp_path, epoch) for epoch in (0, 1)]
+
+
+def test_also_when_the_last_step_is_taken_without_asking_for_more(folder, reads):
+    loader = make(folder)
+    for _ in range(2):
+        batches = iter(loader)
+        for _ in range(len(loader)):
+            next(batches)
+        del batches
+    assert eventually(lambda: len(reads) == 44 + 8, 20)
+
+
+@pytest.mark.parametrize("write", [write_tars, write_parquet])
+@pytest.mark.parametrize("changes", [{}, {"processes": True, "rank": 1, "world_size": 2}])
+def test_shards_cross_too(tmp_path, write, changes):
+    loader = make(write(tmp_path), **changes)
+    assert [epochs(loader) for _ in range(3)] == [plain_epoch(tmp_path, epoch, **changes) for epoch in range(3)]
+    assert loader._cursor._running_on
+
+
+@pytest.mark.parametrize("are_old", [False, True])
+@pytest.mark.parametrize("name, content", [("000.txt", "edited"), ("001.jpg", encoded(picture(50, 50, 99)))], ids="tj")
+def test_a_file_that_is_edited_between_epochs_is_not_delivered_stale(tmp_path, reads, request, are_old, name, content):
+    if are_old:
+        request.getfixturevalue("settled")
+    loader = make(write_pairs(tmp_path, 22), shuffle=False)
+    epochs(loader)
+    assert eventually(lambda: len(reads) == 30, 20) and eventually(lambda: loader._cursor._running_on)
+    before = plain_epoch(tmp_path, 1, shuffle=False)
+    write_files(tmp_path, {name: content})
+    assert epochs(loader) == plain_epoch(tmp_path, 1, shuffle=False) != before
+
+
+def test_nor_is_a_latent(tmp_path):
+    write_files(tmp_path, {f"z/{n:02d}.npy": npy(torch.zeros(1, 2, 2).numpy()) for n in range(20)})
+    loader = Loader(Source(tmp_path, latents="z"), 4, shuffle=False, workers=2)
+    epochs(loader, 2)
+    write_files(tmp_path, {"z/00.npy": npy(torch.ones(1, 2, 2).numpy())})
+    assert next(iter(loader))["latent"].sum() == 4
+
+
+class Turning:
+    def __init__(self):
+        self.schedule = {"angle": 0}
+
+    def __call__(self, image):
+        return image.rotate(self.schedule["angle"])
+
+
+@pytest.mark.parametrize("kind", ["object", "closure", "inside another"])
+def test_a_transform_that_is_changed_between_epochs_applies_from_the_first_step(folder, reads, kind):
+    turning, settings = Turning(), types.SimpleNamespace(angle=0)
+    steps = [turning]
+    transform = {
+        "object": turning,
+        "closure": lambda image: image.rotate(settings.angle),
+        "inside another": lambda image: steps[0](image),
+    }[kind]
+    loader = make(folder, transform=transform)
+    epochs(loader)
+    assert eventually(lambda: len(reads) == 30, 20)
+    turning.schedule["angle"] = settings.angle = 90
+    assert epochs(loader) == plain_epoch(folder, 1, transform=lambda image: image.rotate(90))
+
+
+def test_what_was_made_early_gives_way_to_another_position_or_rank(folder, monkeypatch):
+    loader = make(folder)
+    epochs(loader)
+    loader.set_epoch(5)
+    assert epochs(loader) == plain_epoch(folder, 5)
+    for copied in (pickle.loads(pickle.dumps(loader)), copy.deepcopy(loader)):
+        assert epochs(copied) == plain_epoch(folder, 6)
+    monkeypatch.setenv("RANK", "1")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    assert epochs(loader) == plain_epoch(folder, 6)
+
+
+def test_a_failure_in_the_next_epoch_waits_for_it(tmp_path):
+    loader = make(write_pairs(tmp_path, 22), shuffle=False)
+    batches = iter(loader)
+    next(batches)
+    (tmp_path / "000.jpg").unlink()
+    assert len(list(batches)) == 5
+    with pytest.raises(StorageError, match="000.jpg"):
+        next(iter(loader))
+
+
+def test_nothing_is_encoded_twice_for_being_early(tmp_path):
+    model = encoders.Model()
+    loader = encoders.make(write_pairs(tmp_path / "set", 7), encoders.cache_of(tmp_path / "cache", model), crop=Crop())
+    loader._cursor.feed.builder.begin()
+    model.pictures.clear()
+    epochs(loader, 4)
+    assert sum(model.pictures) == 7
+
+
+@pytest.fixture
+def shared_steps(monkeypatch):
+    """Makes every run share its tasks, and lists how many steps each job had."""
+    sizes, submit = [], prefetch.Prefetch._submit
+    monkeypatch.setattr(prefetch, "_HURRIED_STEPS", 0)
+    monkeypatch.setattr(prefetch, "_SHARED_ROWS", 13)
+    monkeypatch.setattr(prefetch.Prefetch, "_submit", lambda *a: (sizes.append(len(a[1])), submit(*a))[1])
+    return sizes
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"dtype": "bfloat16", "crop": Crop(flip=0.5), "captions": Captions(dropout=0.3)},
+        {"buckets": [(8, 8), (8, 12)], "rank": 0, "world_size": 2},
+        {"processes": True},
+    ],
+)
+def test_steps_that_share_a_task_are_the_same_and_are_counted_one_by_one(tmp_path, settled, shared_steps, changes):
+    def run(workers):
+        loader = make(tmp_path / "set", workers=workers, cache=tmp_path / "cache", **changes)
+        loader.prepare()
+        counts = ("samples", "cached", "replaced", "truncated")
+        return [(rows(each), [getattr(loader.stats, name) for name in counts]) for _ in range(3) for each in loader]
+
+    write_pairs(tmp_path / "set", 45, damaged={7, 30})
+    assert run(2) == run(0) and max(shared_steps) > 1
+
+
+def test_each_of_them_owns_its_tensors(tmp_path, shared_steps):
+    batches = list(make(write_pairs(tmp_path, 60)))
+    versions = [batch["image"]._version for batch in batches]
+    batches[8]["image"].zero_()
+    assert [
+        n for n, batch in enumerate(batches) if batch["image"]._version != versions[n] or not batch["image"].any()
+    ] == [8]
+    assert {batch["image"].untyped_storage().nbytes() for batch in batches} == {4 * 3 * 16 * 16 * 4}
+    assert max(shared_steps) == 3
+
+
+@pytest.mark.parametrize("step", [8, 9, 10])
+def test_an_error_among_them_comes_at_its_own_step(tmp_path, shared_steps, monkeypatch, step):
+    monkeypatch.setattr("loaders.storage.files.RETRY_DELAYS", ())
+    loader = make(write_pairs(tmp_path, 60), shuffle=False)
+    (tmp_path / f"{4 * step + 1:03d}.jpg").unlink()
+    with pytest.raises(StorageError, match="No such file"):
+        list(loader)
+    assert loader.state_dict()["step"] == step and max(shared_steps) == 3
+
+
+def test_a_plain_epoch_runs_code_in_few_files(tmp_path):
+    wide = encoded(picture(60, 40), icc_profile=profiles.rgb_profile(profiles.DISPLAY_P3), exif=exif(6))
+    loader, files = make(write_files(write_pairs(tmp_path, 12), {"003.jpg": wide}), text_len=77), set()
+    threading.setprofile(note := lambda frame, *_: files.add(frame.f_code.co_filename))
+    sys.setprofile(note)
+    try:
+        list(loader)
+    finally:
+        sys.setprofile(None)
+        threading.setprofile(None)
+    ours = {path for path in files.copy() if path.startswith(os.path.dirname(loaders.__file__))}
+    assert 15 < len(ours) <= 25, sorted(ours)
