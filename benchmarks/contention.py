@@ -16,16 +16,18 @@ from time import thread_time
 from typing import Any, Iterator
 
 from benchmarks.harness import BATCH_SIZE, Build, compare, spread, start_run, verdict
+from benchmarks.release import CHECKOUT, unpack_release
 
-GIL_TARGET_MICROSECONDS = 100
+GIL_TARGET_MICROSECONDS = 50
 STEP_SECONDS = 0.02
 _LOOKS_PER_SECOND = 500
 _MEASURED = """
 import sys
-from benchmarks.ours import loader
+from pathlib import Path
+from benchmarks.workloads import loader
 def counted_epoch(batches):
     return sum(len(batch["key"]) for batch in batches)
-batches = loader(sys.argv[1], 256, int(sys.argv[2]))
+batches = loader(Path(sys.argv[3]), "plain", sys.argv[1], 256, int(sys.argv[2]))
 print("samples", counted_epoch(batches))
 """
 
@@ -44,13 +46,13 @@ class BusyLoop:
                 sum(range(1000))
 
 
-def gil_microseconds(folder: Path, batch_size: int) -> float:
+def gil_microseconds(code: Path, folder: Path, batch_size: int) -> float:
     """py-spy looks at fixed intervals, and counts the looks that find a worker or the iterator holding the GIL."""
-    with tempfile.NamedTemporaryFile("r") as stacks:
+    with tempfile.NamedTemporaryFile("r", errors="replace") as stacks:
         spy = [str(Path(sys.executable).with_name("py-spy")), "record", "--gil", "--nonblocking", "--format", "raw"]
         spy += ["--rate", str(_LOOKS_PER_SECOND), "--output", stacks.name, "--"]
         done = subprocess.run(
-            [*spy, sys.executable, "-c", _MEASURED, folder, str(batch_size)], capture_output=True, text=True
+            [*spy, sys.executable, "-c", _MEASURED, folder, str(batch_size), code], capture_output=True, text=True
         )
         if "samples " not in done.stdout:
             raise SystemExit(f"py-spy failed: {done.stderr}")
@@ -66,8 +68,11 @@ def main() -> int:
     if "gil" in args.only:
         print("\nmicroseconds with the GIL for each sample of coco -> 256 px")
         for batch_size in (BATCH_SIZE, 64):
-            held = [gil_microseconds(args.coco, batch_size) for _ in range(args.rounds)]
-            what = f"batches of {batch_size}, {spread(held, 0)}"
+            with tempfile.TemporaryDirectory() as scratch:
+                codes = unpack_release(Path(scratch)), CHECKOUT
+                turns = [[gil_microseconds(code, args.coco, batch_size) for code in codes] for _ in range(args.rounds)]
+            before, held = map(list, zip(*turns))
+            what = f"batches of {batch_size}: the release {spread(before, 0)}, now {spread(held, 0)}"
             results.append(verdict(what, statistics.median(held), GIL_TARGET_MICROSECONDS, at_most=True))
     if "busy" in args.only:
         loaders = {

@@ -28,7 +28,6 @@ from benchmarks.harness import (
 
 WORK = {"coco": 256, "photos": 512}
 PEERS = ("stock", "torchvision.io", "SPDL", "DALI, CPU")
-LARGE_BATCH = 100
 _FLAT_MEMORY = 1.02
 
 
@@ -50,8 +49,9 @@ def contenders(folder: Path, size: int, scratch: Path) -> dict[str, Build]:
         "Loader, portable C": Build("benchmarks.ours:with_kernel", "portable", folder, size),
         "Loader, no kernel": Build("benchmarks.ours:with_kernel", "off", folder, size),
         "cached": ours(cache=cache),
-        f"cached, batches of {LARGE_BATCH}": ours(cache=cache, batch_size=LARGE_BATCH),
-        "cached, as a large set": Build("benchmarks.ours:as_a_large_set", folder, size, cache),
+        "cached, batches of 16": ours(cache=cache, batch_size=16),
+        "cached, 200,000 samples": Build("benchmarks.ours:large_set", folder, size, cache),
+        "cached, a run's first epoch": Build("benchmarks.ours:FirstEpochs", folder, size, cache, kept=True),
         "limit: gather only": Build("benchmarks.limits:GatherOnly", folder, size),
     }
     if in_fresh_process(Build("torch.cuda:is_available")):
@@ -90,7 +90,7 @@ def compare(name: str, builders: dict[str, Build], rounds: int) -> tuple[dict[st
         verdict("memory over stock", memory["Loader"] / memory["stock"], 1, at_most=True),
     ]
     if name == "coco":
-        met.append(over("cached", "stock", 100))
+        met += [over(f"cached{kind}", "stock", 100) for kind in ("", ", batches of 16", ", 200,000 samples")]
     return rates, all(met)
 
 

@@ -19,7 +19,7 @@ from typing import Any, Iterator
 from benchmarks import ours, shard_data
 from benchmarks.harness import Build, compare, in_fresh_process, spread, start_run, verdict
 from loaders import Shards, Source
-from tests.servers import Proxy, SeaweedFs, storage_options
+from tests.servers import OneEpoch, Proxy, SeaweedFs, storage_options
 
 DELAY = 0.03
 RANKS = 4
@@ -68,7 +68,8 @@ def count_bytes(server: SeaweedFs, url: str, folder: Path) -> list[bool]:
     met = []
     for buckets, target in ((False, 1.2), (True, 1.5)):
         with Proxy(server.port) as proxy:
-            ranks = [from_store(url, proxy.port, buckets=buckets, rank=n, world_size=RANKS) for n in range(RANKS)]
+            settings = {"buckets": buckets, "world_size": RANKS, "device": OneEpoch()}
+            ranks = [from_store(url, proxy.port, rank=n, **settings) for n in range(RANKS)]
             proxy.sent.clear()
             samples = sum(len(batch["key"]) for rank in ranks for batch in rank)
             share = sum(proxy.sent) / sum(path.stat().st_size for path in folder.iterdir())

@@ -1,8 +1,9 @@
-"""The loaders of benchmarks.release. They use public names only, so that any version of the code can build them."""
+"""The loaders that are compared with the release. They use public names only, so that any version can build them."""
 
 from __future__ import annotations
 
 import importlib
+import logging
 import sys
 from pathlib import Path
 from typing import Any
@@ -10,12 +11,18 @@ from typing import Any
 from benchmarks.harness import BATCH_SIZE, TEXT_LEN, WORKERS
 
 
-def loader(code: Path, kind: str, source: Any, size: int) -> Any:
+def package(code: Path) -> Any:
     """`code` is the folder to import the package from."""
     sys.path.insert(0, str(code))
     loaders = importlib.import_module("loaders")
     if code not in Path(loaders.__file__).parents:
         raise SystemExit(f"loaders came from {loaders.__file__}, not from {code}")
+    logging.getLogger("loaders").setLevel(logging.ERROR)  # Every manifest would name its columns.
+    return loaders
+
+
+def loader(code: Path, kind: str, source: Any, size: int, batch_size: int = BATCH_SIZE) -> Any:
+    loaders = package(code)
     if kind == "get_data":
         return importlib.import_module("benchmarks.dalle").dalle_loader(size, input_folder=source, byteio=True)
     if kind == "pairs":
@@ -27,4 +34,4 @@ def loader(code: Path, kind: str, source: Any, size: int) -> Any:
         "processes": {"processes": True},
     }
     settings = {"image_size": size, "dtype": "uint8", "tokenizer": "simple", "text_len": TEXT_LEN, "workers": WORKERS}
-    return loaders.Loader(source, BATCH_SIZE, **{**settings, **changes.get(kind, {})})
+    return loaders.Loader(source, batch_size, **{**settings, **changes.get(kind, {})})

@@ -9,6 +9,8 @@ import subprocess
 import threading
 import time
 
+from loaders.devices.cpu import HostDevice
+
 KEY, SECRET = "dummy-access-key", "dummy-secret-key"
 
 
@@ -134,3 +136,10 @@ class _Relay(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+class OneEpoch(HostDevice):
+    """It does not prefetch the next epoch, so that requests can be counted for one epoch alone."""
+
+    def _stream(self, feed, start):
+        return feed.fill(feed.slots(start))

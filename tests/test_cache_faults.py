@@ -95,7 +95,7 @@ def test_it_can_be_deleted_while_in_use(folder, expected, tmp_path):
     loader, found = make(folder, cache=tmp_path / "cache"), []
     for _ in range(4):
         found += epochs(loader)
-        shutil.rmtree(tmp_path / "cache")
+        shutil.rmtree(tmp_path / "cache", ignore_errors=True)  # The workers may be writing again already.
     assert found == expected
 
 

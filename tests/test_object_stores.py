@@ -11,11 +11,10 @@ import pytest
 
 from loaders import Shards, Source
 from loaders.cli.main import main
-from loaders.devices.cpu import HostDevice
 from loaders.errors import DatasetError, SettingError, StorageError
 from loaders.storage import remote
 from tests.helpers import assert_resumes_at_every_step, epochs, rows, valid_rows, write_files
-from tests.servers import KEY, SECRET, Proxy, SeaweedFs, storage_options
+from tests.servers import KEY, SECRET, OneEpoch, Proxy, SeaweedFs, storage_options
 from tests.shards import BUCKETS, make, numbers_in, sample_members, tar_bytes, write_parquet, write_tars
 
 pytestmark = pytest.mark.skipif(not shutil.which("weed"), reason="needs SeaweedFS's weed on the PATH")
@@ -89,13 +88,6 @@ def test_resume_is_elastic_and_moves_between_the_store_and_a_disk(data, proxy):
         parts.append(epochs(loader))
     local.load_state_dict(state)
     assert valid_rows([sum(step, []) for step in zip(*parts)]) == valid_rows(epochs(local))
-
-
-class OneEpoch(HostDevice):
-    """It does not prefetch the next epoch, whose first requests would be half of so small a set."""
-
-    def _stream(self, feed, start):
-        return feed.fill(feed.slots(start))
 
 
 @pytest.mark.parametrize("changes", [{}, {"processes": True}])

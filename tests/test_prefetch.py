@@ -161,6 +161,7 @@ def test_steps_that_share_a_task_are_the_same_and_are_counted_one_by_one(tmp_pat
         return [(rows(each), [getattr(loader.stats, name) for name in counts]) for _ in range(3) for each in loader]
 
     write_pairs(tmp_path / "set", 45, damaged={7, 30})
+    run(0)  # `prepare` leaves out substitutes from other buckets.
     assert run(2) == run(0) and max(shared_steps) > 1
 
 

@@ -129,10 +129,10 @@ def test_a_run_that_it_saved_goes_on(root, results, name):
 
 
 @pytest.mark.parametrize("name", scenarios.CACHED)
-def test_its_caches_serve_every_sample(root, results, name, decodes):
+def test_its_caches_serve_every_sample(root, results, name):
     scenarios.encoded_rows.clear()
     loader = scenarios.CACHED[name](root)
     # A crop from a cached copy is resized anew.
     assert_alike(scenarios.run_loader(loader), results[name], exact=name != "copies")
-    assert not decodes and loader.stats.cached == loader.stats.samples > 0
+    assert not loader.stats.decode and loader.stats.cached == loader.stats.samples > 0
     assert not loader.stats.kept and sum(scenarios.encoded_rows) <= 4, "an encoder may only try its made-up row, twice"

@@ -78,6 +78,10 @@ def report(*arguments):
 def plain():
     package = Path(loaders.__file__).parent
     assert Path(sys.prefix) in package.parents and (package / "py.typed").exists()
+    assert (
+        report("check", folder_with("a.jpg", picture()), "--html", "page.html")
+        and "<svg" in Path("page.html").read_text()
+    )
     shipped = {file.name for file in importlib.metadata.files("text-image-loaders")}
     assert {"LICENSE", "NOTICE", "__init__.pyi"} <= shipped
 
