@@ -53,12 +53,27 @@ def test_each_kind_of_value_gets_its_type(tmp_path, kind):
     assert batch["note"] == ["n0", "n1", "n2"] and batch["tags"] == [[], ["a"], ["a", "a"]]
 
 
+def test_a_list_is_the_callers_to_change(tmp_path):
+    loader = make(manifest(tmp_path, [record(0), record(1)]), ["tags"], workers=0)
+    next(iter(loader))["tags"][1].clear()
+    assert next(iter(loader))["tags"] == [[], ["a"]]
+
+
 def test_a_csv_files_cells_are_read_as_they_are_spelled(tmp_path):
     table = "image;caption;Class ID;score;safe;code\n000.jpg;a;1;1e-1;TRUE;007\n001.jpg;b; -2 ;3;false;12\n"
     write_files(write_pairs(tmp_path, 2), {"all.csv": table})
     (batch,) = make(tmp_path / "all.csv", {"label": "class_id", "score": "score", "safe": "safe", "code": "code"})
     assert batch["label"].tolist() == [1, -2] and batch["score"].tolist() == pytest.approx([0.1, 3])
     assert batch["safe"].tolist() == [True, False] and batch["code"] == ["007", "12"]
+
+
+@pytest.mark.parametrize(
+    "cells", [("1", "2", odd) for odd in ("n/a", "NaN", "#DIV/0!", "1,000", "1.000", "1 000", "2,5")]
+)
+def test_a_csv_cell_that_is_no_plain_number_is_named(tmp_path, cells):
+    table = "image;caption;score\n" + "".join(f"00{n}.jpg;a;{cell}\n" for n, cell in enumerate(cells))
+    with pytest.raises(DatasetError, match=f"line 4: the column 'score' holds '{cells[2]}', which is no plain number"):
+        make(write_files(write_pairs(tmp_path, 3), {"all.csv": table}) / "all.csv", ["score"])
 
 
 @pytest.mark.parametrize("changes", [{}, {"processes": True}, {"buckets": True, "image_size": 32}, {"cache": True}])

@@ -39,6 +39,9 @@ def write_datasets(folder):
     files = {
         "laion/0.tar": tar_bytes({"a.jpg": large, "a.txt": "a photo", "a.json": '{"similarity": 0.4}'}),
         "set.jsonl": json_lines(*[{"image": f"photos/{name}", "caption": "a photo"} for name in photos[:5]]),
+        "labelled.jsonl": json_lines(
+            {"image": "photos/000.jpg", "caption": "a", "label": 3, "scores": {"aesthetic": 5}}
+        ),
         "set.csv": "image,alt\nlarge/000.jpg,a photo\n",
         "batches.json": "[[0, 3], [1, 2, 4]]",
         "edits.jsonl": json_lines(edit),

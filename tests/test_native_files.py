@@ -61,10 +61,12 @@ def test_a_map_of_a_file_that_is_cut_is_only_damage(tmp_path):
 
 def test_any_other_bus_error_still_ends_the_process():
     script = """
-import os, signal, numpy
+import faulthandler, os, signal, numpy
 from loaders import native
 for _ in range(2):
     native.files.gather(b"", numpy.zeros((1, 5), "i8"), ())
+    faulthandler.enable()
 os.kill(os.getpid(), signal.SIGBUS)
 """
-    assert run_python("-c", script).returncode == -signal.SIGBUS
+    done = run_python("-c", script)
+    assert done.returncode == -signal.SIGBUS and done.stderr.count("Bus error") == 1

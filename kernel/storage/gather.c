@@ -13,12 +13,13 @@
 
 // Reading a map whose file has been cut, or whose storage has failed, raises SIGBUS. While a thread is copying, that
 // only ends its copy. At any other time the signal goes on to whoever had it before.
-static _Thread_local sigjmp_buf *volatile escape __attribute__((tls_model("initial-exec")));
+static _Thread_local sigjmp_buf *volatile escape;
 static struct sigaction earlier;
 
 static void on_bus_error(int number) {
     if (escape) siglongjmp(*escape, 1);
     sigaction(number, &earlier, NULL);
+    earlier = (struct sigaction){.sa_handler = SIG_DFL};  // That handler may well pass the signal back.
     raise(number);
 }
 

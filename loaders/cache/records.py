@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import os
+import threading
 from typing import NamedTuple, Sequence
 
 import numpy as np
 
 from loaders.cache.folder import write_at
 from loaders.cache.keys import KEY_BYTES
-from loaders.parallel.forks import ForkSafeLock
 from loaders.parallel.threads import watched
 from loaders.storage.locks import open_for_writing
 
@@ -19,7 +19,9 @@ _SEAL_FACTORS = (np.arange(1, 15, 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A
 _FEWEST_TO_SORT = 1024
 _NO_KEY = bytes(KEY_BYTES)
 
-_updating = ForkSafeLock()
+_updating = threading.Lock()
+# A forked child gets a new one, since the thread that held it is not copied.
+os.register_at_fork(after_in_child=lambda: globals().update(_updating=threading.Lock()))
 
 
 class Record(NamedTuple):
@@ -67,7 +69,7 @@ class Records:
         while True:
             seen = self._bytes_read, self._last
             data, is_new = watched(self.path, _read_after, self.path, *seen)  # with no lock, which a stall would keep
-            with _updating.lock:
+            with _updating:
                 if seen != (self._bytes_read, self._last):
                     continue
                 if is_new:

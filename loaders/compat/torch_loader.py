@@ -1,13 +1,13 @@
-"""A torch DataLoader over a feed, for CPUs and GPUs."""
+"""A torch DataLoader over a feed, for CPUs and GPUs, with the sampler that lets frameworks rebuild it."""
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Iterator
 
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from loaders.cache.prepare import Preparable
-from loaders.compat.sampler import PlanSampler
+from loaders.compat.items import SeededIndex
 from loaders.devices.cpu import HostDevice
 from loaders.running.cursor import Cursor
 
@@ -24,3 +24,37 @@ class TorchDataLoader(Preparable, DataLoader):
     def __iter__(self) -> Any:
         batches = self._cursor.deliver(self._device.epoch)
         return (batch.as_pair() for batch in batches)
+
+
+class PlanSampler(DistributedSampler):
+    """Whole global steps, not this rank's slice: accelerate deals out the batches, so sharding happens once.
+
+    Lightning leaves a loader alone only if its sampler is a DistributedSampler.
+    """
+
+    def __init__(self, dataset: Any, cursor: Cursor) -> None:
+        super().__init__(dataset, num_replicas=1, rank=0)
+        self._cursor = cursor
+        self._named_epoch: int | None = None
+        self._named_before: int | None = None
+        self._exhausted_epoch: int | None = None
+
+    def __len__(self) -> int:
+        plan = self._cursor.feed.plan
+        return len(plan) * plan.global_batch
+
+    def __iter__(self) -> Iterator[int]:
+        # Prefetching can exhaust a sampler during a mere peek. The framework then names the same epoch again.
+        named_again = self._named_epoch is not None and self._named_epoch == self._named_before
+        if self._exhausted_epoch is not None and not named_again:
+            self._cursor.skip_to_epoch(self._exhausted_epoch + 1)
+        self._named_before, self._exhausted_epoch = self._named_epoch, None
+        start = self._cursor.begin()
+        self._cursor.counts_deliveries = False
+        for step in self._cursor.feed.plan.steps(start):
+            yield from map(SeededIndex, step.samples.tolist(), step.seeds.tolist())
+        self._exhausted_epoch = start.epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        self._named_epoch = epoch
+        self._cursor.skip_to_epoch(epoch)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
+import copy
 import json
+import re
 from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
@@ -15,6 +16,8 @@ from loaders.sources.index import Catalog, Index
 from loaders.sources.tables.table import Table
 
 _DTYPES = {"b": np.bool_, "i": np.int64, "f": np.float32}  # by NumPy's letter for a kind of number
+_MEANT_AS_VALUE = re.compile(r"(?i)[-+]?[.,]?\d[\d.,\s]*(e[-+]?\d+)?|true|false|\[.*\]")
+_MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
 
 
 class Value(Field):
@@ -49,7 +52,8 @@ class Value(Field):
         return {f"column {self._name}": self._columns}
 
     def fill(self, rows: Rows) -> None:
-        rows.arrays[self._name][:] = self._values[rows.slots.samples]
+        # A list in a batch is the caller's to change.
+        rows.arrays[self._name][:] = copy.deepcopy(self._values[rows.slots.samples])
 
 
 def _cells(index: Index, column: str) -> list[Any]:
@@ -60,7 +64,7 @@ def _cells(index: Index, column: str) -> list[Any]:
     outer, *inner = [column] if column in table.columns else column.split(".")
     cells = table.column(outer)
     if table.holds_only_text:
-        cells = _parsed(cells)
+        cells = _parsed(cells, table, outer)
     for name in inner:
         cells = [cell.get(name) if isinstance(cell, Mapping) else None for cell in cells]
     if all(cell is None for cell in cells):
@@ -68,12 +72,26 @@ def _cells(index: Index, column: str) -> list[Any]:
     return cells
 
 
-def _parsed(cells: list[str | None]) -> list[Any]:
-    """A CSV file's column stays text unless all of it spells values. So an id such as 007 keeps its zeros."""
-    with contextlib.suppress(ValueError, RecursionError):
-        spelled = [(cell or "").strip() or "null" for cell in cells]
-        return [json.loads(cell.lower() if cell.isalpha() else cell) for cell in spelled]
-    return cells
+def _parsed(cells: list[Any], table: Table, column: str) -> list[Any]:
+    """A CSV file's column holds values if most of it spells them, unless an id such as 007 must keep its zeros."""
+    texts = list(filter(None, cells))
+    if 2 * sum(map(bool, map(_MEANT_AS_VALUE.fullmatch, texts))) <= len(texts) or any(
+        map(re.compile(r"0\d").match, texts)
+    ):
+        return cells
+    pointed = [text for text in texts if "." in text]
+    doubtful = set(pointed) if len(pointed) < len(texts) and all(map(_MAYBE_THOUSANDS.fullmatch, pointed)) else ()
+    values = []
+    for row, cell in enumerate(cells):
+        spelled = (cell or "null").lower() if not cell or cell.isalpha() else cell  # Spreadsheets write TRUE.
+        try:
+            values.append(json.loads("unclear" if cell in doubtful else spelled))
+        except (ValueError, RecursionError):
+            raise DatasetError(
+                f"{table.where(row)}: the column {column!r} holds {cell!r:.40}, which is no plain number. Write "
+                "numbers as 1000 or 1.5, with no mark between thousands"
+            ) from None
+    return values
 
 
 def _typed(cells: list[Any], where: Callable[[int], str]) -> np.ndarray:

@@ -26,7 +26,7 @@ _TASK_SECONDS = 0.07  # The GIL is held about as long for a task of one row as f
 _LARGEST_TASK = 32  # rows; a task holds all of its files in memory
 # Python's cost for a task outweighs that of a small batch from a cache. If that keeps the caller waiting for a
 # number of steps in a row, several steps share a task.
-_QUICK_ROW_SECONDS, _HURRIED_STEPS, _SHARED_ROWS, _SHARED_BYTES = 200e-6, 32, 128, 32 << 20
+_QUICK_ROW_SECONDS, _HURRIED_STEPS, _SHARED_ROWS, _SHARED_BYTES = 200e-6, 32, 256, 32 << 20
 
 Fill = Callable[[Slots, Arrays], Stats]
 
@@ -65,6 +65,7 @@ class Prefetch:
             ):
                 left = perf_counter()
                 yield batch
+                del batch
                 self._caller_seconds = perf_counter() - left
         except Exception as error:
             without_our_variables(error)

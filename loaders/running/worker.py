@@ -17,8 +17,7 @@ from loaders.plan.steps import Slots
 from loaders.running.builder import Builder
 from loaders.running.failures import unpack_error
 from loaders.running.read_ahead import fetched_bytes
-from loaders.running.wire import framed, receive, tensor_buffers
-from loaders.running.worker_main import serve_loader
+from loaders.running.worker_main import framed, receive, serve_loader, tensor_buffers
 
 LANES = 2  # so that a worker has its next task while the loader's threads wait for the GIL
 _DYING_SECONDS = 10.0  # its sockets close first, and freeing its memory can take long
