@@ -16,6 +16,7 @@ from PIL import Image, ImageFile
 
 from loaders import Crop, Decoding, Loader, Source, get_data, native
 from loaders.errors import DamagedContent, LoaderError
+from loaders.fields import picture as picture_field
 from loaders.images import jpeg, pillow, render
 from loaders.images.crop import Box, Size, whole_picture
 from loaders.images.decode import open_picture
@@ -284,6 +285,18 @@ def test_a_tiny_file_that_claims_a_vast_picture_is_damaged():
     at = JPEG.index(b"\xff\xc0") + 5
     with pytest.raises(DamagedContent, match="premature end|instead of RST"):
         rendered(JPEG[:at] + struct.pack(">HH", 15_000, 15_000) + JPEG[at + 4 :], whole_picture, Size(64, 64))
+
+
+def test_an_error_in_a_pair_that_is_damaged_anyway_leaves_no_later_row_unfilled(tmp_path, monkeypatch):
+    write_pairs(tmp_path / "after", 4, damaged={1})
+    write_files(write_pairs(tmp_path / "before", 4), {"001.jpg": b"odd"})
+    source = Source(tmp_path, images={"image": "after", "source": "before"}, text="after")
+    settings = {"image_size": 8, "shuffle": False, "workers": 0}
+    expected, opening = epochs(Loader(source, 4, **settings)), picture_field.open_picture
+    monkeypatch.setattr(
+        picture_field, "open_picture", lambda data, *rest: opening(data, *rest) if data != b"odd" else 1 / 0
+    )
+    assert epochs(Loader(source, 4, **settings)) == expected
 
 
 def test_a_pair_is_blamed_on_its_first_bad_file(tmp_path):

@@ -141,11 +141,13 @@ class Rows:
 
         The rows after such an error are left alone, since each might wait for retries of its own.
         """
+        if row in self.failures:  # Only its first failure counts.
+            return
         if isinstance(error, DamagedContent):
             error = DamagedContent(str(error))  # Its traceback would keep the whole batch.
         else:
             self._end = min(self._end, row)
-        self.failures.setdefault(row, error)
+        self.failures[row] = error
 
     def count(self, name: str, rows: list[int]) -> None:
         """Marks rows for one of the counts in `Stats`. A substitute starts afresh."""

@@ -130,6 +130,7 @@ class Picture(Field):
                     else:
                         self._transform(rows, row, name, data, framings[row], target_for)
             except Exception as error:
+                self._run(rows, waiting)  # A sample's failure is that of its first bad file.
                 _fail(rows, row, name, error)
             # JPEGs are small, so they wait to share one call. Other pictures are held at full size by now.
             if not all(each.job.picture.is_jpeg for each in waiting[-len(files[row]) :]):
