@@ -21,6 +21,7 @@ from PIL import Image, ImageOps
 from benchmarks.harness import BATCH_SIZE, TEXT_LEN, WORKERS, compare, start_run, verdict
 from benchmarks.pillow_peers import JITTER, PillowPairs, pillow_bucket_loader
 from benchmarks.stock import in_torch_loader
+from benchmarks.waits import repeating_manifest
 from loaders import Crop, Loader, Source
 
 SIZE = 512
@@ -93,11 +94,6 @@ def reshaped(photos: Path, folder: Path) -> Path:
     return folder
 
 
-def large_manifest(coco: Path, path: Path) -> Path:
-    records = [{"image": str(each), "caption": first_caption(each)} for each in sorted(coco.resolve().glob("*.jpg"))]
-    return write_manifest(path, list(itertools.islice(itertools.cycle(records), LARGE_SET)))
-
-
 def size_of(photo: Path) -> tuple[int, int]:
     with Image.open(photo) as image:
         return image.size
@@ -127,7 +123,7 @@ def main() -> int:
         if "pairs" in args.only:
             results.append(compare_pairs(args.photos, scratch, args.rounds))
         if "restore" in args.only:
-            large = large_manifest(args.coco, scratch / "large.jsonl")
+            large = repeating_manifest(args.coco, scratch / "large.jsonl", LARGE_SET)
             results.append(compare_restoring("photos", args.photos, args.rounds))
             results.append(compare_restoring(f"{LARGE_SET:,} coco records", large, args.rounds))
     return 0 if all(results) else 1

@@ -46,7 +46,7 @@ def opening_seconds(code: Path, manifest: Path, home: Path) -> float:
     return perf_counter() - start
 
 
-def write_manifest(coco: Path, path: Path, lines: int, distinct: bool = False) -> Path:
+def repeating_manifest(coco: Path, path: Path, lines: int, distinct: bool = False) -> Path:
     """It goes through the photos again and again. With `distinct`, each line has a link of its own."""
     photos = sorted(coco.resolve().glob("*.jpg"))
     captions = [photo.with_suffix(".txt").read_text().splitlines()[0] for photo in photos]
@@ -96,10 +96,12 @@ def main() -> int:
         codes = {"release": unpack_release(scratch), "now": CHECKOUT}
         if "epochs" in args.only:
             results.append(
-                compare_waits(codes, write_manifest(args.coco, scratch / "few.jsonl", EPOCH_SAMPLES), args.rounds)
+                compare_waits(codes, repeating_manifest(args.coco, scratch / "few.jsonl", EPOCH_SAMPLES), args.rounds)
             )
         for files in ("repeated files", "distinct files") if "manifest" in args.only else ():
-            manifest = write_manifest(args.coco, scratch / f"{files}.jsonl", MANIFEST_LINES, files == "distinct files")
+            manifest = repeating_manifest(
+                args.coco, scratch / f"{files}.jsonl", MANIFEST_LINES, files == "distinct files"
+            )
             results.append(compare_opening(codes, manifest, args.rounds))
     return 0 if all(results) else 1
 

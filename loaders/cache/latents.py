@@ -72,7 +72,7 @@ class CachedLatents(CachedPictures):
 
     def serve(self, rows: Rows, records: np.ndarray) -> list[int]:
         served = self.results.gather(_label(rows.shape), records, rows.arrays)
-        self.write_fixed_conditioning(rows, records, served)
+        self.write_fixed_conditioning(rows, records, served, self.flips(rows))
         return served
 
     def target(self, rows: Rows, row: int, name: str, framing: Framing) -> Target:

@@ -160,8 +160,8 @@ class CachedPictures(CachedField):
     def flips(self, rows: Rows) -> list[bool]:
         return list(map(self.field.crop.flips, self.field.draws(rows))) if self.field.crop.flip else [False] * len(rows)
 
-    def write_fixed_conditioning(self, rows: Rows, records: np.ndarray, served: list[int]) -> None:
-        sizes, flips = records[:, SIZE].tolist(), self.flips(rows)
+    def write_fixed_conditioning(self, rows: Rows, records: np.ndarray, served: list[int], flips: list[bool]) -> None:
+        sizes = records[:, SIZE].tolist()
         rest = rows.shape, self.field.crop.stretch, self.field.enlarge
         write_conditioning(rows, {row: fixed_conditioning(*sizes[row], *rest, flips[row]) for row in served})
 

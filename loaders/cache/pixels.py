@@ -57,7 +57,7 @@ class FinishedPixels(_CachedPixels):
             if planes is not target:
                 for part in [slice(None)] if len(served) == len(rows) else served:
                     pixels.write(planes[part], target[part])
-        self.write_fixed_conditioning(rows, records, served)
+        self.write_fixed_conditioning(rows, records, served, flips)
         return served
 
     def target(self, rows: Rows, row: int, name: str, framing: Framing) -> Target:

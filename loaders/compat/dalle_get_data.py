@@ -39,8 +39,8 @@ def get_data(
     """
     setting = functools.partial(read_setting, configs)
 
-    def is_set(name: str, default: bool = False) -> bool:
-        return truth(name, setting(name, default))
+    def is_set(name: str) -> bool:
+        return truth(name, setting(name))
 
     train = truth("train", train)
     if model_opts is not None and not is_options(model_opts):

@@ -93,16 +93,19 @@ class CaptionReader:
             if data is None and not index.captions[sample]:
                 variants = [] if index.texts is None else json.loads(index.texts[sample])
             else:
-                text, legacy = decode_text(data or read_file(index.caption_path(sample), MAX_CAPTION_BYTES))
-                if legacy and index.caption_path(sample) not in self._warned:
-                    self._warned.add(index.caption_path(sample))
-                    log.warning(NOT_UNICODE, index.caption_path(sample))
-                variants = rules.variants(text)
+                variants = rules.variants(self.text(index.caption_path(sample), data))
             if not variants and rules.missing == "skip":
                 raise DamagedContent("the caption is empty")
         except DamagedContent as damage:
             raise DamagedContent(f"{index.caption_path(sample)}: {damage}") from damage
         return variants
+
+    def text(self, path: str, data: bytes | None = None) -> str:
+        text, legacy = decode_text(data or read_file(path, MAX_CAPTION_BYTES))
+        if legacy and path not in self._warned:
+            self._warned.add(path)
+            log.warning(NOT_UNICODE, path)
+        return text
 
 
 def every_caption(index: Index) -> Iterator[tuple[str, list[str] | DamagedContent]]:

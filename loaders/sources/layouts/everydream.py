@@ -7,13 +7,12 @@ import posixpath
 import re
 
 from loaders.errors import DamagedContent
-from loaders.sources.captions import MAX_CAPTION_BYTES
+from loaders.sources.captions import CaptionReader
 from loaders.sources.index import Index, Skipped
 from loaders.sources.layouts.request import Request
 from loaders.sources.layouts.sidecar import index_with_fallback
 from loaders.sources.listing import Listing
 from loaders.sources.pairing import without_extension
-from loaders.storage.files import decode_text, read_file
 
 _MOST_REPEATS = 1_000_000
 _MULTIPLY = "multiply.txt"
@@ -76,7 +75,7 @@ def _name_caption(path: str) -> str:
 
 def _factor(path: str) -> float | None:
     try:
-        factor = float(decode_text(read_file(path, MAX_CAPTION_BYTES))[0])
+        factor = float(CaptionReader().text(path))
     except (ValueError, DamagedContent):
         return None
     return factor if 0 <= factor <= _MOST_REPEATS else None
