@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 BUILD := setup.py $(wildcard kernel/*.[ch] kernel/*/*.[ch])
 FUZZ_SECONDS ?= 600
 
-.PHONY: run test lint bench fuzz wheel
+.PHONY: run test lint bench gpu fuzz wheel
 
 run: $(VENV)/.run
 	@$(BIN)/python run.py $(ARGS)
@@ -22,6 +22,11 @@ lint: $(VENV)/.dev
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.$(BENCH) $(ARGS)
+
+gpu: $(VENV)/.bench $(VENV)/.dev
+	$(BIN)/python -c 'import loaders; loaders.Loader(loaders.GeneratedData(1), 1, device="cuda")'
+	$(BIN)/python -m pytest -m cuda
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
 
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.kernel.programs jpeg build/fuzz -max_total_time=$(FUZZ_SECONDS)

@@ -73,13 +73,17 @@ def start_run(
     for name, details in options.items():
         parser.add_argument(f"--{name}", **details)
     args = parser.parse_args()
+    print(f"{os.cpu_count()} CPUs, {WORKERS} workers, batches of {BATCH_SIZE}, median of {args.rounds} rounds")
+    print(library_versions())
+    return args
+
+
+def library_versions() -> str:
     versions = [f"Python {platform.python_version()}"]
     for name in _LIBRARIES:
         with contextlib.suppress(metadata.PackageNotFoundError):
             versions.append(f"{name} {metadata.version(name)}")
-    print(f"{os.cpu_count()} CPUs, {WORKERS} workers, batches of {BATCH_SIZE}, median of {args.rounds} rounds")
-    print(", ".join(versions))
-    return args
+    return ", ".join(versions)
 
 
 def spread(values: list[float], digits: int = 1) -> str:
@@ -109,19 +113,21 @@ def ratios(turns: list[Epoch], others: list[Epoch]) -> list[float]:
     return [turn.rate / other.rate for turn, other in zip(turns, others)]
 
 
-def interleaved(builders: dict[str, Any], rounds: int, seconds: float | None = None) -> dict[str, list[Epoch]]:
-    """A turn lasts `seconds`, or else one epoch. An untimed epoch first warms the page cache and starts the workers.
+def interleaved(
+    builders: dict[str, Any], rounds: int, seconds: float | None = None, warm_up: float | None = None
+) -> dict[str, list[Epoch]]:
+    """A turn lasts `seconds`, or else one epoch. An untimed epoch, or `warm_up` seconds, first start the workers.
 
     A loader is frozen between its turns, so one that works ahead gains nothing from the pause and disturbs no other.
     """
     names = list(builders)
     epochs: dict[str, list[Epoch]] = {name: [] for name in names}
     with contextlib.ExitStack() as stack:
-        hosts = {}
+        hosts = {name: stack.enter_context(_host()) for name in names}
+        for building in [hosts[name].pool.submit(_build, builders[name]) for name in names]:
+            building.result()
         for name in names:
-            hosts[name] = stack.enter_context(_host())
-            hosts[name].run(_build, builders[name])
-            hosts[name].turn()
+            hosts[name].turn(warm_up)
             if seconds:  # so that it is as far ahead at the start of its first turn as at the end
                 hosts[name].turn(seconds / 3)
         for turn in range(rounds):
@@ -240,7 +246,7 @@ def _for_seconds(seconds: float) -> Epoch:
     global _batches
     cpu, start, samples, batches = _cpu_seconds(), perf_counter(), 0, 0
     # Workers finish their batches at about the same time, so a turn takes the same number from each.
-    while perf_counter() - start < seconds or batches % WORKERS:
+    while perf_counter() - start < seconds or batches % getattr(_loader, "batches_at_once", WORKERS):
         batch = next(_batches, None)
         if batch is not None:
             samples, batches = samples + _samples_in(batch), batches + 1

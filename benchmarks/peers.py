@@ -37,7 +37,7 @@ def contenders(folder: Path, size: int, scratch: Path) -> dict[str, Build]:
 
     cache = scratch / "cache"
     in_fresh_process(Build("benchmarks.ours:fill_cache", folder, size, cache))
-    builders = {
+    return {
         "stock": Build("benchmarks.stock:stock_loader", folder, size),
         "torchvision.io": Build("benchmarks.with_torchvision:torchvision_loader", folder, size),
         "SPDL": Build("benchmarks.with_spdl:SpdlLoader", folder, size),
@@ -54,10 +54,6 @@ def contenders(folder: Path, size: int, scratch: Path) -> dict[str, Build]:
         "cached, a run's first epoch": Build("benchmarks.ours:FirstEpochs", folder, size, cache, kept=True),
         "limit: gather only": Build("benchmarks.limits:GatherOnly", folder, size),
     }
-    if in_fresh_process(Build("torch.cuda:is_available")):
-        builders["DALI, GPU"] = Build("benchmarks.with_dali:DaliLoader", folder, size, gpu=True)
-        builders["Loader, to the GPU"] = ours(device="cuda")
-    return builders
 
 
 def compare(name: str, builders: dict[str, Build], rounds: int) -> tuple[dict[str, list[float]], bool]:
@@ -71,7 +67,7 @@ def compare(name: str, builders: dict[str, Build], rounds: int) -> tuple[dict[st
         digits = int(rate[loader] < 100)
         cells = [loader, spread(rates[loader], digits), f"{rate[loader] / rate['stock']:.2f}"]
         cells.append(spread([epoch.per_cpu_second for epoch in runs], digits))
-        if loader in (*PEERS, "Loader", "Loader, processes", "cached", "DALI, GPU"):
+        if loader in (*PEERS, "Loader", "Loader, processes", "cached"):
             memory[loader] = peak_memory(builders[loader])[0]
             cells += [spread(first_batch_seconds(builders[loader], rounds), 2), f"{memory[loader]:,.0f}"]
         print(f"| {' | '.join([*cells, '', ''][:6])} |", flush=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 from pathlib import Path
+from typing import Any
 
 import torch
 from PIL import Image
@@ -54,8 +55,10 @@ class DrawnDataset(Dataset):
         return torch.randint(4096, (TEXT_LEN,)), pixels
 
 
-def in_torch_loader(dataset: Dataset, batch_size: int, workers: int) -> DataLoader:
-    return DataLoader(dataset, batch_size, shuffle=True, num_workers=workers, drop_last=True, persistent_workers=True)
+def in_torch_loader(dataset: Dataset, batch_size: int, workers: int, **more: Any) -> DataLoader:
+    return DataLoader(
+        dataset, batch_size, shuffle=True, num_workers=workers, drop_last=True, persistent_workers=True, **more
+    )
 
 
 def stock_loader(folder: Path, size: int) -> DataLoader:

@@ -14,27 +14,21 @@ from loaders.tokenizers import SimpleTokenizer
 
 
 @pipeline_def
-def _squares(files: list[str], size: int, decoder: str) -> Any:
+def _squares(files: list[str], size: int, **decoder: Any) -> Any:
     jpegs, numbers = fn.readers.file(files=files, shuffle_after_epoch=True)
     shape = fn.peek_image_shape(jpegs)
     side = fn.cast(math.min(shape[0], shape[1]), dtype=types.FLOAT)
-    images = fn.decoders.image_crop(jpegs, device=decoder, crop_h=side, crop_w=side)
+    images = fn.decoders.image_crop(jpegs, crop_h=side, crop_w=side, **decoder)
     images = fn.resize(images, size=(size, size), interp_type=types.INTERP_LINEAR, antialias=True)
     return fn.transpose(images, perm=(2, 0, 1)), numbers
 
 
 class DaliLoader:
-    def __init__(self, folder: Path, size: int, gpu: bool = False) -> None:
+    def __init__(self, folder: Path, size: int) -> None:
         self.photos = sorted(folder.glob("*.jpg"))
         self.tokenizer = SimpleTokenizer()
-        self.pipeline = _squares(
-            list(map(str, self.photos)),
-            size,
-            "mixed" if gpu else "cpu",
-            batch_size=BATCH_SIZE,
-            num_threads=WORKERS,
-            device_id=0 if gpu else None,
-        )
+        files = list(map(str, self.photos))
+        self.pipeline = _squares(files, size, batch_size=BATCH_SIZE, num_threads=WORKERS, device_id=None)
         self.pipeline.build()
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -42,3 +36,17 @@ class DaliLoader:
             images, numbers = self.pipeline.run()
             tokens = [caption_tokens(self.tokenizer, self.photos[n]) for n in numbers.as_array().ravel()]
             yield torch.stack(tokens), torch.from_dlpack(images.as_tensor())
+
+
+class DaliOnGpu:
+    """It is spared the captions. `engines` is the share of pictures for the GPU's JPEG engines, where it has them."""
+
+    def __init__(self, folder: Path, size: int, batch_size: int, workers: int, engines: float) -> None:
+        files = sorted(map(str, folder.glob("*.jpg")))
+        settings = {"batch_size": batch_size, "num_threads": workers, "device_id": 0}
+        self.pipeline = _squares(files, size, device="mixed", hw_decoder_load=engines, **settings)
+        self.pipeline.build()
+
+    def __iter__(self) -> Iterator[tuple[None, torch.Tensor]]:
+        while True:
+            yield None, torch.from_dlpack(self.pipeline.run()[0].as_tensor())

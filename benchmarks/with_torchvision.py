@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Iterator
 
 import torch
 from torch.utils.data import DataLoader
@@ -27,3 +28,28 @@ class TorchvisionDataset(StockDataset):
 
 def torchvision_loader(folder: Path, size: int) -> DataLoader:
     return in_torch_loader(TorchvisionDataset(folder, size), BATCH_SIZE, WORKERS)
+
+
+class _EncodedDataset(StockDataset):
+    def __getitem__(self, number: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return caption_tokens(self.tokenizer, self.photos[number]), io.read_file(str(self.photos[number]))
+
+
+def _in_one_tensor(samples: list[tuple[torch.Tensor, torch.Tensor]]) -> tuple[torch.Tensor, torch.Tensor, list[int]]:
+    """Each tensor that leaves a worker costs a file in shared memory."""
+    tokens, files = zip(*samples)
+    return torch.stack(tokens), torch.cat(files), list(map(len, files))
+
+
+class NvJpegLoader:
+    """Workers read and tokenize. The caller decodes each batch with nvJPEG, and crops and resizes on the GPU."""
+
+    def __init__(self, folder: Path, size: int, batch_size: int, workers: int) -> None:
+        self.size = [size, size]
+        self.files = in_torch_loader(_EncodedDataset(folder, size), batch_size, workers, collate_fn=_in_one_tensor)
+
+    def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+        for tokens, data, lengths in self.files:
+            pictures = io.decode_jpeg(list(data.split(lengths)), io.ImageReadMode.RGB, device="cuda")
+            squares = (functional.center_crop(pixels, [min(pixels.shape[1:])] * 2) for pixels in pictures)
+            yield tokens.cuda(), torch.stack([functional.resize(each, self.size, antialias=True) for each in squares])

@@ -148,7 +148,7 @@ def test_bad_config_files(failure, tmp_path, text, words):
     ],
 )
 def test_bad_flags(failure, monkeypatch, no_poptorch, arguments, words):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     assert words in failure(*arguments.split())
 
 

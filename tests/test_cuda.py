@@ -1,15 +1,17 @@
 import pytest
 import torch
 
-from loaders import Crop, GeneratedData, Loader, Source, SyntheticData, get_data
+from loaders import Cache, Crop, Encoder, GeneratedData, Loader, Source, SyntheticData, get_data
 from loaders.devices import cuda
 from loaders.errors import DeviceError, StorageError
 from tests.everything import everything, write_everything
-from tests.helpers import assert_resumes_at_every_step, dalle_configs, epochs, npy, write_files, write_pairs
+from tests.helpers import assert_resumes_at_every_step, dalle_configs, epochs, npy, run_python, write_files, write_pairs
+
+_BATCH_BYTES = 16 * 3 * 256 * 256 * 4
 
 
 def test_no_gpu_is_an_error(folder, monkeypatch):
-    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     with pytest.raises(DeviceError, match="no CUDA GPU"):
         Loader(folder, 2, device="cuda")
 
@@ -80,3 +82,66 @@ def test_an_error_comes_at_its_own_step(tmp_path):
 def test_synthetic_data_stays_on_the_gpu():
     first, second = (batch["image"] for batch in Loader(SyntheticData(8), 4, device="cuda"))
     assert first is second and first.is_cuda
+
+
+@pytest.mark.cuda
+def test_epochs_and_peeks_strand_no_memory():
+    loader, reserved = Loader(GeneratedData(96), 16, device="cuda"), []
+    for _ in range(20):
+        next(iter(loader))
+        assert sum(1 for _ in loader) == 6
+        torch.cuda.synchronize()
+        reserved.append(torch.cuda.memory_reserved())
+    assert reserved[-1] - reserved[2] <= 6 * _BATCH_BYTES
+
+
+@pytest.mark.cuda
+def test_a_loop_that_never_reads_a_result_holds_few_batches():
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    before = torch.cuda.memory_reserved()
+    for _ in Loader(GeneratedData(960), 16, device="cuda"):
+        torch.cuda._sleep(50_000_000)
+    assert torch.cuda.memory_reserved() - before <= 12 * _BATCH_BYTES
+
+
+@pytest.mark.cuda
+def test_worker_processes_start_after_the_gpu_is_in_use(folder):
+    assert torch.ones(1, device="cuda").item() == 1
+    settings = {"image_size": 32, "tokenizer": "simple", "workers": 2}
+    assert epochs(Loader(folder, 4, device="cuda", processes=True, **settings), 2) == epochs(
+        Loader(folder, 4, **settings), 2
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_a_random_encoder_is_seeded_by_its_entry_and_leaves_trainings_numbers_alone(folder, tmp_path, device):
+    def sampled(batch):
+        mean = batch["image"].cuda()[:, :, ::8, ::8]
+        return mean + 1e-4 * torch.randn_like(mean)
+
+    def run(cache, seed):
+        torch.cuda.manual_seed(seed)
+        cache = Cache(tmp_path / cache, latents=Encoder(sampled, "sampled"))
+        return epochs(Loader(folder, 4, image_size=16, device=device, cache=cache)), torch.rand(1, device="cuda").item()
+
+    cold, warm, other = run("a", 1), run("a", 1), run("b", 2)
+    assert cold == warm and other[0] == cold[0] and other[1] != cold[1]
+
+
+_FORKED_RANK = """
+import multiprocessing, sys
+from loaders import GeneratedData, Loader
+loader = Loader(GeneratedData(8), 4, device="cuda")
+rank = multiprocessing.get_context("fork").Process(target=lambda: print(next(iter(loader))["image"].device))
+rank.start()
+rank.join()
+sys.exit(rank.exitcode)
+"""
+
+
+@pytest.mark.cuda
+def test_ranks_may_be_forked_after_the_loader_is_built():
+    done = run_python("-c", _FORKED_RANK)
+    assert done.stdout == "cuda:0\n", done.stderr

@@ -12,9 +12,7 @@ import torch
 
 import loaders
 from loaders import Captions, Crop, Loader, Source
-from loaders.devices import cuda
 from loaders.errors import StorageError
-from loaders.memory import allocate_fresh
 from loaders.running import prefetch
 from tests import encoders, profiles
 from tests.helpers import encoded, epochs, eventually, exif, npy, picture, rows, write_files, write_pairs
@@ -72,25 +70,6 @@ def test_a_file_that_is_edited_between_epochs_is_not_delivered_stale(tmp_path, r
     before = plain_epoch(tmp_path, 1, shuffle=False)
     write_files(tmp_path, {name: content})
     assert epochs(loader) == plain_epoch(tmp_path, 1, shuffle=False) != before
-
-
-def test_nor_by_the_cuda_adapter_which_takes_a_batch_ahead(tmp_path, monkeypatch):
-    class NoCopy:
-        def __init__(self, *_):
-            self.allocate_pinned, self.start, self.hand_over = (
-                allocate_fresh,
-                lambda batch: (batch,),
-                lambda batch: batch,
-            )
-
-    monkeypatch.setattr(cuda, "_Copier", NoCopy)
-    monkeypatch.setattr(cuda, "cuda_is_available", lambda: True)
-    monkeypatch.setattr(torch.cuda, "current_device", int)
-    settings = {"shuffle": False, "dtype": "uint8"}
-    loader = make(write_pairs(tmp_path, 22), device="cuda", **settings)
-    assert epochs(loader, 2) == epochs(make(tmp_path, **settings), 2) and loader._cursor._running_on
-    write_files(tmp_path, {"000.txt": "edited"})
-    assert epochs(loader) == plain_epoch(tmp_path, 2, **settings)
 
 
 def test_nor_is_a_latent(tmp_path):

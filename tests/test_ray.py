@@ -1,9 +1,11 @@
 import json
 import sys
+import types
 
 import pytest
 
 from loaders.errors import SettingError
+from loaders.parallel.on_ray import spread_on_ray
 from tests.helpers import ROOT, run_python, write_files
 from tests.shards import jpeg, make, tar_bytes, write_tars
 
@@ -26,3 +28,10 @@ def test_without_ray_the_extra_is_named(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "ray", None)
     with pytest.raises(SettingError, match="the 'ray' extra"):
         make(write_tars(tmp_path, 1), shards={"ray": "auto", "index": tmp_path / ".index"})
+
+
+def test_encoders_on_a_gpu_are_refused_by_a_cluster_that_has_none(monkeypatch):
+    cluster = types.SimpleNamespace(is_initialized=lambda: True, cluster_resources=lambda: {"CPU": 8})
+    monkeypatch.setitem(sys.modules, "ray", cluster)
+    with pytest.raises(SettingError, match="has no GPU"):
+        next(spread_on_ray(max, None, [1], "auto", gpus=1))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator, Sequence
@@ -59,6 +60,20 @@ def weights_stamp(encoder: Encoder, thoroughly: bool) -> Any:
             sums.setdefault(weight.device, []).extend(rows.sum(axis, dtype=torch.float32) for axis in (0, 1))
     digests = [xxhash.xxh3_128_digest(torch.cat(parts).cpu().numpy().data) for parts in sums.values()]
     return digests, [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
+
+
+@contextlib.contextmanager
+def own_random_numbers(seed: int) -> Iterator[None]:
+    """Whether an entry was cached must not change the numbers that training draws, on the host or on any GPU."""
+    generators = [torch.default_generator, *torch.cuda.default_generators]  # noqa: TID251  None before CUDA is in use.
+    states = [generator.get_state() for generator in generators]
+    try:
+        for generator in generators:
+            generator.manual_seed(seed)
+        yield
+    finally:
+        for generator, state in zip(generators, states):
+            generator.set_state(state)
 
 
 def _weights(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

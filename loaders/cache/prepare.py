@@ -77,7 +77,8 @@ def _prepare_piece(shared: tuple[Feed, list[Encoder], str], share: Ranks) -> Pre
     if not os.path.exists(proof):
         raise SettingError(f"every Ray node must mount the cache folder, {os.path.dirname(proof)}")
     for results, encoder in zip(_results_of(feed), encoders):
-        results.encoder = encoder
+        # Ray shows a task one GPU, whatever its number is for the caller.
+        results.encoder, results.device = encoder, results.device.partition(":")[0]
     return _prepare(dataclasses.replace(feed, workers=0, fixed_ranks=share), Tally(tqdm(total=0, disable=True)))
 
 

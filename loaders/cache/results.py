@@ -10,7 +10,7 @@ from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
 import numpy as np
 import torch
 
-from loaders.cache.encoder import Encoder, describe_identity, weights_stamp
+from loaders.cache.encoder import Encoder, describe_identity, own_random_numbers, weights_stamp
 from loaders.cache.folder import Folder
 from loaders.cache.keys import text_key
 from loaders.cache.records import Record
@@ -115,11 +115,11 @@ class Results:
 
     def _run(self, inputs: Inputs, names: Sequence[str], seed: int) -> dict[str, torch.Tensor]:
         assert self.encoder.encode is not None
-        # Whether an entry was cached must not change the random numbers that training draws.
-        with torch.inference_mode(False), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(seed)
+        with torch.inference_mode(False), torch.no_grad():
             try:
-                returned = self.encoder.encode(_moved(inputs, self.device))
+                inputs = _moved(inputs, self.device)  # This comes first, since it may create the GPU's generator.
+                with own_random_numbers(seed):
+                    returned = self.encoder.encode(inputs)
             except Exception as error:
                 raise SampleError(
                     f"the {self.kind} encoder failed on a batch with {names[0]}: {type(error).__name__}: {error}"

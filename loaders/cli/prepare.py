@@ -16,6 +16,7 @@ from loaders.cli.imports import import_function
 from loaders.cli.output import only_the_report_on_stdout
 from loaders.cli.settings import given_settings
 from loaders.cli.terminal import printable
+from loaders.devices.cuda import use_local_gpu
 from loaders.errors import SettingError
 from loaders.sources.demo import demo_folder
 
@@ -55,6 +56,7 @@ def main(arguments: Sequence[str]) -> int:
 def _own_loader(parsed: Any) -> Preparable:
     if parsed.dataset or parsed.config or parsed.buckets != "false" or given_settings(parsed):
         raise SettingError("--loader brings all of its own settings, so it takes no other flag but --json and --ray")
+    use_local_gpu()
     loader = import_function("--loader", parsed.loader)()
     if not isinstance(loader, Preparable):
         raise SettingError(f"--loader {parsed.loader} must return a Loader, not {type(loader).__name__}")

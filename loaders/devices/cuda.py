@@ -3,6 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import logging
+import os
+from collections import deque
 from typing import Generator, Mapping, Sequence
 
 import torch
@@ -14,13 +18,29 @@ from loaders.plan.steps import Position
 from loaders.running.builder import Batch
 from loaders.running.feed import Feed
 
+log = logging.getLogger("loaders")
+
+_STEPS_AHEAD = 2  # The host may be this far ahead of the GPU. Each such step keeps a batch in the GPU's memory.
+
 
 def cuda_is_available() -> bool:
-    return torch.cuda.is_available()
+    """`torch.cuda.is_available()` would start the driver, and a process that forks later could not use it."""
+    return torch.cuda.device_count() > 0
 
 
 def wait_for_gpu() -> None:
     torch.cuda.synchronize()
+
+
+def use_local_gpu() -> None:
+    """Makes this rank's GPU the current one. A launcher only numbers the ranks, and selects no device."""
+    if (rank := _local_rank()) is not None and cuda_is_available():
+        torch.cuda.set_device(rank % torch.cuda.device_count())
+
+
+def _local_rank() -> int | None:
+    given = (os.environ.get(name, "") for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"))
+    return next((int(text) for text in given if text.isdecimal()), None)
 
 
 class CudaDevice(HostDevice):
@@ -29,43 +49,62 @@ class CudaDevice(HostDevice):
             raise DeviceError(f"device cuda was asked for, but torch {torch.__version__} finds no CUDA GPU")
         if index is not None and index >= torch.cuda.device_count():
             raise DeviceError(f"device cuda:{index} was asked for, but torch finds {torch.cuda.device_count()} GPUs")
-        self._index = index
+        self._index, self._warned = index, False
         self.name = "cuda" if index is None else f"cuda:{index}"
 
     def _stream(self, feed: Feed, start: Position) -> Generator[Batch, None, None]:
-        # Looked up now: the script may call torch.cuda.set_device() after building the loader.
-        index = torch.cuda.current_device() if self._index is None else self._index
-        copier = _Copier(index, feed.builder.pixel_formats)
+        copier = _Copier(self._chosen_index(), feed.builder.pixel_formats)
         with contextlib.closing(feed.for_transfer.fill(feed.slots_onward(start), copier.allocate_pinned)) as staged:
             copies = map(copier.start, staged)
             current = next(copies, None)
             while current is not None:
-                if current[0].leads_on:  # The next epoch's batches are checked for changes once it has begun.
-                    yield copier.hand_over(*current)
-                    current = next(copies, None)
-                    continue
                 try:
-                    upcoming = next(copies, None)
+                    upcoming = next(copies, None) if current[0].next_is_ready else None
                 except Exception:
-                    yield copier.hand_over(*current)  # the failure belongs to the step after this one
+                    yield copier.hand_over(*current)  # The failure belongs to the step after this one.
                     raise
                 yield copier.hand_over(*current)
-                current = upcoming
+                del current
+                copier.wait_for_earlier_steps()
+                current = upcoming or next(copies, None)
+
+    def _chosen_index(self) -> int:
+        """It is looked up late, since a script may call `torch.cuda.set_device()` after building the loader."""
+        if self._index is not None:
+            return self._index
+        index, own = torch.cuda.current_device(), (_local_rank() or 0) % torch.cuda.device_count()
+        if own and not index and not self._warned:
+            self._warned = True
+            log.warning(
+                'device "cuda" means GPU 0 here, but this is local rank %d. Call torch.cuda.set_device(%d) first, or '
+                'ask for "cuda:%d"',
+                _local_rank(), own, own,
+            )  # fmt: skip
+        return index
+
+
+@functools.lru_cache(maxsize=None)
+def _side_stream(index: int) -> torch.cuda.Stream:
+    """One for each GPU: torch keeps freed memory for the stream that allocated it, so each new stream strands some."""
+    return torch.cuda.Stream(torch.device("cuda", index))
 
 
 class _Copier:
+    """Everything runs under `torch.cuda.device`, or else every rank would open a context on GPU 0."""
+
     def __init__(self, index: int, formats: Mapping[str, PixelFormat]) -> None:
-        self._device = torch.device("cuda", index)
-        self._side_stream = torch.cuda.Stream(self._device)
-        self._formats = formats
+        self._device, self._formats = torch.device("cuda", index), formats
+        with torch.cuda.device(self._device):
+            self._side_stream = _side_stream(index)
+        self._steps: deque[torch.cuda.Event] = deque()  # Each marks the end of the work that a step has queued.
 
     def allocate_pinned(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         """torch caches pinned blocks, and reuses one only after the copies that read it have finished."""
-        with torch.cuda.device(self._device):  # or every rank would open a context on GPU 0
+        with torch.cuda.device(self._device):
             return torch.empty(tuple(shape), dtype=dtype, device="cpu", pin_memory=True)
 
     def start(self, staged: Batch) -> tuple[Batch, torch.cuda.Event]:
-        with torch.cuda.stream(self._side_stream):
+        with torch.cuda.device(self._device), torch.cuda.stream(self._side_stream):
             batch = staged.map_tensors(lambda tensor: tensor.to(self._device, non_blocking=True))
             for name, pixels in self._formats.items():
                 batch.tensors[name] = pixels.from_bytes(batch.tensors[name])
@@ -81,3 +120,10 @@ class _Copier:
             return tensor
 
         return batch.map_tensors(claim)
+
+    def wait_for_earlier_steps(self) -> None:
+        """A loop that never reads a result would otherwise run hundreds of batches ahead of the GPU."""
+        with torch.cuda.device(self._device):
+            self._steps.append(torch.cuda.current_stream(self._device).record_event())
+            if len(self._steps) > _STEPS_AHEAD:
+                self._steps.popleft().synchronize()

@@ -17,7 +17,10 @@ def spread_on_ray(
 ) -> Generator[Result, None, None]:
     """`work(shared, item)` for each item, in order. It may run twice, if its worker dies."""
     ray = _connected(address)
-    remote, sent = ray.remote(num_gpus=gpus, max_retries=_RETRIES)(_run), ray.put(shared)
+    if gpus and not ray.cluster_resources().get("GPU"):
+        raise SettingError(f'the Ray cluster at {address!r} has no GPU for the encoders; add one, or use device="cpu"')
+    # By default Ray starts a new process for each task on a GPU, which would load the models again.
+    remote, sent = ray.remote(num_gpus=gpus, max_retries=_RETRIES, max_calls=0)(_run), ray.put(shared)
     most_ahead, running = 4 * int(ray.cluster_resources().get("CPU", 1)), []
 
     def start(item: Item) -> Any:

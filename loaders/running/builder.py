@@ -50,6 +50,7 @@ class Batch:
     stats: Stats = dataclasses.field(default_factory=Stats)
     damage: dict[str, str] = dataclasses.field(default_factory=dict)  # sample -> its file and the cause
     leads_on: bool = False  # It ends an epoch, and its stream goes on with the next.
+    next_is_ready: bool = False  # The next batch of its epoch can be taken without waiting for workers.
 
     def map_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
         return dataclasses.replace(self, tensors={name: change(tensor) for name, tensor in self.tensors.items()})

@@ -56,7 +56,7 @@ class Prefetch:
         self._rows_ahead = self._hurried_steps = self._shared_rows = 0
         self._caller_seconds = 0.0  # that its last step took
         self._epoch: int | None = None  # of the batch that the caller last asked for
-        self._unfinished: deque[Slots] = deque()
+        self._unfinished: deque[_Job] = deque()
 
     def batches(self, steps: Iterable[Slots]) -> Generator[Batch, None, None]:
         try:
@@ -91,16 +91,16 @@ class Prefetch:
         if not self._pool.count or (enough_jobs and sum(len(job.slots) for job in ahead) >= self._rows_ahead):
             return False
         # A sample waits for its turn in the epoch before, which may yet put it in a cache.
-        earlier = [slots.samples for slots in self._unfinished if slots.epoch != upcoming[0].epoch]
+        earlier = [job.slots.samples for job in self._unfinished if job.slots.epoch != upcoming[0].epoch]
         return not (earlier and np.isin(Slots.joined(upcoming).samples, np.concatenate(earlier)).any())
 
     def _start(self, steps: list[Slots]) -> _Job:
         slots, settled = Slots.joined(steps), settled_before()
-        self._unfinished.append(slots)
-        if self._epoch in (None, slots.epoch):
+        if self._epoch is None:
             self._epoch = slots.epoch
-            return self._submit(steps, slots)
-        return self._submit(steps, slots, (settled, self._builder.outside_state(slots, settled)))
+        early = None if self._epoch == slots.epoch else (settled, self._builder.outside_state(slots, settled))
+        self._unfinished.append(self._submit(steps, slots, early))
+        return self._unfinished[-1]
 
     def _submit(self, steps: list[Slots], slots: Slots, began_early: tuple[int, Any] | None = None) -> _Job:
         (tensors, arrays), count, workers = self._builder.empty(slots, self._allocate), len(slots), self._pool.count
@@ -123,12 +123,20 @@ class Prefetch:
             job = self._submit(job.steps, job.slots)
         self._unfinished.popleft()
         try:
-            return self._batches_of(job)
+            batches = self._batches_of(job)
+            for batch in batches:
+                batch.next_is_ready = batch is not batches[-1] or self._next_job_is_done()
+            return batches
         except Exception:
             if len(job.steps) == 1:
                 raise
         # Filled one by one, the steps before the one that fails are still delivered.
         return (self._batches_of(self._submit([slots], slots))[0] for slots in job.steps)
+
+    def _next_job_is_done(self) -> bool:
+        """A job of the next epoch never is, since it is checked for changes once that epoch has begun."""
+        job = self._unfinished[0] if self._unfinished else None
+        return job is not None and job.slots.epoch == self._epoch and all(task.done() for task in job.tasks)
 
     def _batches_of(self, job: _Job) -> list[Batch]:
         stats = Stats()
