@@ -27,10 +27,11 @@ def gpus(monkeypatch):
 
 
 def train(gpus, device, workers=2):
-    """Never waits for the GPU, and changes its own stream between epochs."""
+    """Never waits for the GPU. Before each epoch it peeks, and after each it changes its own stream."""
     settings = {"source": GeneratedData(80), "batch_size": 4, "image_size": SIZE, "workers": workers}
     loader, seen = Loader(device=device, **settings), []
     for _ in range(12):
+        next(iter(loader))
         for batch in loader:
             seen.append(rows({name: gpus.read(each) for name, each in batch.items() if torch.is_tensor(each)}))
         earlier, gpus.streams[3] = gpus.streams[3].record_event(), Stream(gpus, 3)
