@@ -18,6 +18,7 @@ EXTENSIONS = [
 
 EXTRAS = {
     "avif": ["pillow-avif-plugin"],
+    "datasets": ["datasets"],
     "examples": ["accelerate", "diffusers", "transformers"],
     "gcs": ["gcsfs"],
     "heic": ["pillow-heif"],
@@ -36,11 +37,17 @@ def including(extras: str, *packages: str) -> list:
 
 
 EXTRAS["bench"] = including(
-    "examples parquet s3", "matplotlib>=3.6", "nvidia-dali-cuda130", "py-spy", "spdl", "torchvision", "webdataset"
+    "datasets examples parquet s3",
+    "matplotlib>=3.6",
+    "nvidia-dali-cuda130",
+    "py-spy",
+    "spdl",
+    "torchvision",
+    "webdataset",
 )
 EXTRAS["test"] = including("avif heic parquet s3 safetensors", "hypothesis", "pytest", "torchvision")
 EXTRAS["dev"] = [
-    *including("examples ray", "datasets", "lightning", "playwright", "transformers>=5", "webdataset"),
+    *including("datasets examples ray", "lightning", "playwright", "transformers>=5", "webdataset"),
     *("build", "import-linter>=2.6", "mypy", "ruff", "types-psutil", "types-PyYAML", "types-regex", "types-tqdm"),
 ]
 
@@ -68,7 +75,7 @@ setup(
     include_package_data=False,
     install_requires=[
         "braceexpand",
-        "ftfy>=6.1",
+        "ftfy>=6.0.3",
         "jinja2>=3",
         "lazy_loader>=0.4",
         "numpy>=1.19.5",
@@ -78,6 +85,7 @@ setup(
         "regex",
         "simplejpeg>=1.7",
         "threadpoolctl>=3.1",
+        "tomli; python_version < '3.11'",
         "torch>=2.0.1",
         "tqdm>=4.60",
         "xxhash>=3",

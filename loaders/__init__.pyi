@@ -16,6 +16,7 @@ from .plan.split import Split
 from .running.budget import ErrorBudget
 from .sources.captions import Captions
 from .sources.demo import demo_folder
+from .sources.picture import Picture
 from .sources.shards.settings import Shards
 from .sources.source import Source
 from .sources.synthetic import GeneratedData, SyntheticData
@@ -34,6 +35,7 @@ __all__ = [
     "Loader",
     "LoaderError",
     "Packs",
+    "Picture",
     "Shards",
     "Source",
     "Split",

@@ -29,6 +29,14 @@ class DatasetError(LoaderError, ValueError):
     """The dataset is missing or has no usable samples."""
 
 
+class MissingColumn(DatasetError):
+    """A column that was asked for is not there."""
+
+
+class NoCaptions(DatasetError):
+    """The dataset has pictures, but no captions at all."""
+
+
 class StorageError(LoaderError, OSError):
     """A file could not be read, even after retries."""
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import logging
 import os
 from collections import Counter
-from typing import Any, Iterator, Mapping, NamedTuple, Sequence, Union
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence, Sized, Union
 
 import torch
 
 from loaders import checks
-from loaders.building.build import Recipe, build
+from loaders.building.build import build
+from loaders.building.recipe import Recipe
 from loaders.cache.prepare import Preparable
 from loaders.cache.settings import Cache
 from loaders.devices.select import select_device
 from loaders.errors import SettingError
+from loaders.fields.value import Value
 from loaders.images.crop import Crop, Size
 from loaders.images.decoding import Decoding
 from loaders.images.draws import warn_of_global_draws
@@ -36,7 +38,7 @@ from loaders.tokenizers.encoder import text_encoders
 
 log = logging.getLogger("loaders")
 
-_OneSource = Union[str, "os.PathLike[str]", Source]
+_OneSource = Union[str, "os.PathLike[str]", Source, Sized]
 
 
 class SourceSummary(NamedTuple):
@@ -133,7 +135,7 @@ class Loader(Preparable):
     def sources(self) -> list[SourceSummary]:
         """For each source: its layout, its usable samples, and what was inferred about it."""
         indexes = self._cursor.feed.builder.catalog.indexes if self._has_files else ()
-        return [SourceSummary(index.layout, len(index) - len(index.unusable), index.notes) for index in indexes]
+        return [SourceSummary(index.layout, index.count, index.notes) for index in indexes]
 
     @property
     def buckets(self) -> dict[tuple[int, ...], int]:
@@ -144,6 +146,12 @@ class Loader(Preparable):
                 bucket.samples
             )
         return dict(counts)
+
+    @property
+    def classes(self) -> dict[str, list[str]]:
+        """Batch entry -> the names of its classes, in the order of their numbers."""
+        values = (field for field in self._cursor.feed.builder.fields if isinstance(field, Value))
+        return {value.name: list(value.classes) for value in values if value.classes}
 
     @property
     def skipped(self) -> tuple[Skipped, ...]:
@@ -158,7 +166,7 @@ class Loader(Preparable):
     def _starved(self) -> list[Skipped]:
         catalog, starved = self._cursor.feed.builder.catalog, self._cursor.feed.plan.starved()
         reason = "its bucket does not fill one step, and drop_last is set"
-        return [Skipped(catalog.label(n, index.keys[row]), reason) for n, index, row in catalog.find_all(starved)]
+        return [Skipped(catalog.label(n, index.names[row]), reason) for n, index, row in catalog.find_all(starved)]
 
     def _warn_of_starved_buckets(self) -> None:
         global_batch = self._cursor.feed.plan.global_batch

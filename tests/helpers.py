@@ -154,6 +154,8 @@ def rows(batch):
 
 
 def _comparable(cell):
+    if isinstance(cell, list):
+        return list(map(_comparable, cell))
     if not isinstance(cell, torch.Tensor):
         return cell
     return cell.tolist() if cell.numel() <= 2 else (tuple(cell.shape), cell.cpu().double().numpy().tobytes())

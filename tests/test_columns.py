@@ -8,7 +8,6 @@ import torch
 from loaders import Cache, Encoder, Loader, Source
 from loaders.errors import CacheError, DatasetError, SettingError, StateError
 from tests.helpers import assert_resumes_at_every_step, epochs, json_lines, valid_rows, write_files, write_pairs
-from tests.shards import write_tars
 
 
 def record(n):
@@ -116,11 +115,9 @@ def test_a_bad_column_or_value_is_named(tmp_path, change, columns, words):
         make(manifest(tmp_path, [record(0), record(1), {**record(2), **change}]), columns)
 
 
-def test_what_cannot_work_is_refused(tmp_path, folder):
+def test_what_cannot_work_is_refused(tmp_path):
     path = manifest(tmp_path / "set", [record(0)])
     refused = {
-        "sidecar layout, which has no table": lambda: make(folder, ["label"]),
-        "webdataset layout, which has no table": lambda: make(write_tars(tmp_path / "tars"), ["score"]),
         "already have an entry 'caption'": lambda: make(path, ["caption"]),
         "already have an entry 'image'": lambda: make(path, ["image"]),
         "must give the same entries": lambda: Loader([Source(path, columns=["label"]), path], 1),

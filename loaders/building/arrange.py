@@ -9,16 +9,16 @@ from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
+from loaders.building.portions import nearest_shape, with_parts
+from loaders.building.recipe import Recipe
 from loaders.checks import non_defaults
 from loaders.errors import DatasetError, SettingError
 from loaders.images.crop import Size
-from loaders.images.decoding import Decoding
 from loaders.images.survey import Survey, survey_images, survey_latents
 from loaders.plan.arrangement import Arrangement, Bucket, PackList, sort_into_buckets
-from loaders.plan.buckets import Buckets, misfit
+from loaders.plan.buckets import misfit
 from loaders.plan.locality import Locality
-from loaders.plan.packs import Packs
-from loaders.plan.split import Split
+from loaders.plan.portions import describe_rows
 from loaders.sources.index import Catalog, Index, Skipped
 from loaders.sources.pack_list import read_pack_list
 from loaders.sources.reasons import summarize, warn_of_skipped
@@ -42,33 +42,44 @@ class _Placed(NamedTuple):
 class Arranger:
     sources: Sequence[Source]
     catalog: Catalog
-    size: Size
-    buckets: Buckets | None
-    packs: Packs | None
-    split: Split | None
-    decoding: Decoding
-    workers: int
+    recipe: Recipe
+    rows: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
         self.skipped: list[Skipped] = []
-        self._holds_latents = self.sources[0].latents is not None
+        self.array_headers: dict[Any, list[Any]] | None = None
+        self.packs, self.split, self.workers = self.recipe.packs, self.recipe.split, self.recipe.workers
+        self._holds_latents = not self.sources[0].pictures
         self._shape_numbers: dict[Any, int] = {}
+        self._surveyed_arrays: dict[int, Survey] = {}  # by source, where they lie beside pictures
         self._warned_of_mixed_pack = False
+        self._turn_to(0)
+
+    def _turn_to(self, source: int) -> None:
+        self.size, self.buckets = (
+            self.recipe.size_of(self.sources[source]),
+            self.recipe.buckets_of(self.sources[source]),
+        )
 
     def arrange(self) -> Arrangement:
         if self.packs and self.packs.batches is not None:
             buckets, pack_list = self._listed(self.packs.batches)
         else:
-            buckets, pack_list = self._mixed([self._place(number) for number in range(len(self.sources))]), None
+            placed = [self._place(number) for number in range(len(self.sources))]
+            self._turn_to(0)
+            buckets, pack_list = self._mixed(self._in_first_shapes(placed) if self.rows else placed), None
             if self.packs:
                 rows = [self.packs.rows(*self._sides(bucket.shape)) for bucket in buckets]
                 buckets = [dataclasses.replace(bucket, pack_rows=count) for bucket, count in zip(buckets, rows)]
         if self._holds_latents and len(buckets) > 1 and not self.buckets:
             examples = " and ".join(self._describe_latent(bucket) for bucket in buckets[:2])
             raise DatasetError(f"the latents differ in shape, such as {examples}; buckets=True batches them by shape")
-        arrangement = Arrangement(
-            tuple(buckets), pack_list, self._settings(), None if pack_list else _locality_of(self.catalog)
-        )
+        if self.rows:
+            buckets = with_parts(buckets, self.catalog, can_crop=not self._holds_latents)
+        if self._surveyed_arrays:
+            self.array_headers = self._array_headers(buckets)
+        locality = None if pack_list else _locality_of(self.catalog)
+        arrangement = Arrangement(tuple(buckets), pack_list, self._settings(), locality, self.rows)
         if arrangement.size > max(_MOST_REPEATED, 100 * self.catalog.starts[-1]):
             raise DatasetError(f"with these repeats an epoch would hold {arrangement.size:,} samples; lower them")
         return arrangement
@@ -76,6 +87,7 @@ class Arranger:
     def _settings(self) -> dict[str, Any]:
         shares = [source.weight or source.repeats for source in self.sources]
         listed = self.packs and self.packs.batches is not None
+        sizes = [self.recipe.size_of(source) for source in self.sources]
         size_unused = self._holds_latents or (self.buckets and (self.buckets.sizes or self.buckets.resolutions))
         return {
             "image_size": None if size_unused else self.size,
@@ -83,28 +95,66 @@ class Arranger:
             "packs": "listed" if listed else self.packs and non_defaults(self.packs),
             "split": self.split and f"{self.split.part} {self.split.validation}",
             "weights" if self.sources[0].weight else "repeats": shares if set(shares) != {1} else None,
+            "rows": describe_rows(self.rows),
+            "sources' sizes": sizes if len(set(map(str, sizes))) > 1 else None,
         }
 
     def _place(self, source: int) -> _Placed:
         index = self.catalog.indexes[source]
         rows = index.usable()
+        self._turn_to(source)
+        if self.split and index.is_numbered and index.ids is None:
+            log.warning(
+                "%s has no keys but its records' numbers, so the split moves if records are added, removed or "
+                "reordered; name a column with Source(key=)",
+                self._name(source),
+            )
         if self.split:
-            count, rows = len(rows), rows[self.split.holds(map(index.keys.__getitem__, rows.tolist()))]
+            count, rows = len(rows), rows[self.split.holds(map(index.names.__getitem__, rows.tolist()))]
             if not len(rows) and len(self.sources) == 1:
                 raise DatasetError(f"none of the {count} samples in {self._name(source)} falls in {self.split}")
-        survey = self._survey(index, rows)
+        survey = self._survey(source, rows)
         places, shape_numbers = self._assign_distinct(survey.shapes, survey.numbers)
         small = [Skipped(index.keys[row], _TOO_SMALL) for row in np.delete(survey.rows, places).tolist()]
         if len(rows):
             self._report(source, len(survey.rows) - len(small), survey.skipped + small)
         return _Placed(survey.rows[places] + self.catalog.starts[source], shape_numbers)
 
-    def _survey(self, index: Index, rows: np.ndarray) -> Survey:
-        if self._holds_latents:
-            return survey_latents(index, rows, self.workers)
-        if self.buckets:
-            return survey_images(index, rows, self.workers, self.decoding)
-        return Survey(rows, [self.size], np.zeros(len(rows), np.int8), [])
+    def _survey(self, source: int, rows: np.ndarray) -> Survey:
+        index, skipped = self.catalog.indexes[source], []
+        if names := list(self.sources[source].places_by_kind["latent"]):
+            arrays = survey_latents(index, rows, self.workers, names)
+            if self._holds_latents:
+                return arrays
+            self._surveyed_arrays[source], rows, skipped = arrays, arrays.rows, arrays.skipped
+        if not self.buckets:
+            return Survey(rows, [self.size], np.zeros(len(rows), np.int8), skipped)
+        pictures = survey_images(index, rows, self.workers, self.recipe.decoding)
+        return pictures._replace(skipped=skipped + pictures.skipped)
+
+    def _array_headers(self, buckets: Sequence[Bucket]) -> dict[Any, list[Any]]:
+        """For latents beside pictures. An entry whose shapes differ within any bucket has None in all."""
+        numbers = np.zeros(self.catalog.starts[-1], np.int64)
+        shapes: list[Any] = []
+        for source, survey in self._surveyed_arrays.items():
+            numbers[survey.rows + self.catalog.starts[source]] = survey.numbers + len(shapes)
+            shapes += survey.shapes
+        met = {
+            bucket.shape: list(map(set, zip(*map(shapes.__getitem__, np.unique(numbers[bucket.samples]).tolist()))))
+            for bucket in buckets
+        }
+        are_even = [all(len(headers) == 1 for headers in entry) for entry in zip(*met.values())]
+        return {
+            shape: [each.pop() if even else None for each, even in zip(own, are_even)] for shape, own in met.items()
+        }
+
+    def _in_first_shapes(self, placed: list[_Placed]) -> list[_Placed]:
+        """A batch needs rows from the first source, so the others' pictures go to the nearest bucket that it has."""
+        shapes, own = list(self._shape_numbers), np.unique(placed[0].shape_numbers)
+        if self._holds_latents or not len(own):
+            return placed
+        nearest = own[[nearest_shape(shape, [shapes[number] for number in own.tolist()]) for shape in shapes]]
+        return [part._replace(shape_numbers=nearest[part.shape_numbers]) for part in placed]
 
     def _assign(self, found: list[Any]) -> _Placed:
         """Units are places in `found`, the surveyed shapes."""
@@ -168,7 +218,7 @@ class Arranger:
         index = self.catalog.indexes[0]
         listed = read_pack_list(batches, index)
         wanted = np.intersect1d(index.usable(), [sample for pack in listed for sample in pack])
-        survey = self._survey(index, wanted)
+        survey = self._survey(0, wanted)
         shapes = dict(zip(survey.rows.tolist(), survey.each_shape()))
         packs = list(filter(None, ([sample for sample in pack if sample in shapes] for pack in listed)))
         placed = self._assign([self._pack_shape(index, pack, shapes) for pack in packs])
@@ -229,10 +279,10 @@ class Arranger:
 def _locality_of(catalog: Catalog) -> Locality | None:
     """None without shards. A loose file is a run of its own."""
     indexes: Any = catalog.indexes
-    windows = [index.window for index in indexes if not index.is_loose]
+    windows = [index.window for index in indexes if index.window]
     if not windows:
         return None
-    parts = [np.arange(len(index)) if index.is_loose else index.runs for index in indexes]
+    parts = [index.runs if index.window else np.arange(len(index)) for index in indexes]
     if len(parts) > 1:
         parts = [np.concatenate([part + np.int64(start) for part, start in zip(parts, catalog.starts)])]
     return Locality(parts[0], max(windows))

@@ -3,81 +3,36 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from typing import Any, Mapping, Sequence
-
-import numpy as np
-import torch
 
 from loaders import native
 from loaders.building.arrange import Arranger
-from loaders.building.opening import open_source
-from loaders.cache.settings import Cache
+from loaders.building.entries import FieldMaker, check_content, check_entries, kinds_of
+from loaders.building.kohya_config import is_config, read_config
+from loaders.building.opening import open_labelled, open_source
+from loaders.building.portions import rows_of
+from loaders.building.recipe import Recipe
 from loaders.cache.wrap import check_cache, with_cache
 from loaders.checks import whole_number
-from loaders.devices.cpu import HostDevice
 from loaders.errors import SettingError
-from loaders.fields.array import Array, ArrayFiles
-from loaders.fields.field import Field
 from loaders.fields.generated import Generated, RandomText
-from loaders.fields.picture import Picture
-from loaders.fields.text import Text
-from loaders.fields.value import Value
-from loaders.images.crop import Crop, Size
-from loaders.images.decoding import Decoding
-from loaders.images.format import UNIT_RANGE, PixelFormat
-from loaders.images.transform import Transform
 from loaders.plan.arrangement import Arrangement
-from loaders.plan.buckets import Buckets
-from loaders.plan.packs import Packs
-from loaders.plan.split import Split
-from loaders.running.budget import DamageLedger, ErrorBudget
-from loaders.running.builder import RESERVED_NAMES, Builder
-from loaders.running.feed import Feed, Ranks
+from loaders.running.budget import DamageLedger
+from loaders.running.builder import Builder
+from loaders.running.feed import Feed
 from loaders.sources.captions import Captions
 from loaders.sources.index import Catalog, Index, Skipped
 from loaders.sources.reasons import FAULTS, kind_of
 from loaders.sources.source import Source
 from loaders.sources.synthetic import RandomData
-from loaders.tokenizers.encoder import TextEncoder
-
-log = logging.getLogger("loaders")
 
 
-@dataclasses.dataclass(frozen=True)
-class Recipe:
-    """`Loader`'s arguments, checked. The defaults suit a dataset that is read item by item."""
-
-    size: Size
-    pixels: PixelFormat
-    buckets: Buckets | None = None
-    packs: Packs | None = None
-    split: Split | None = None
-    crop: Crop = Crop()
-    transform: Transform | None = None
-    decoding: Decoding = Decoding()
-    errors: ErrorBudget = ErrorBudget(share=1)
-    captions: Captions | None = None
-    encoders: Mapping[str, TextEncoder] = dataclasses.field(default_factory=dict)
-    text_len: Any = None  # of random tokens, if there is no tokenizer
-    cache: Cache | None = None
-    batch_size: int = 1
-    shuffle: bool = True
-    drop_last: bool = False
-    workers: int = 0
-    processes: bool = False
-    ranks: Ranks | None = None
-    device: HostDevice = HostDevice()
-    # The rest is for the drop-ins.
-    details: bool = True  # attention masks, dropout flags, source numbers and size conditioning
-    substitute: str = "hashed"  # See `Builder`.
-    arrangement: Arrangement | None = None  # where the caller's files state each sample's number and shape
-
-
-def build(given: Any, recipe: Recipe) -> Feed:
-    """`given` is what `Loader` takes as its source, or an index that is open already."""
+def build(given: Any, recipe: Recipe, described: Source | None = None) -> Feed:
+    """`given` is what `Loader` takes as its source, or an index that is open already, as `described`."""
     native.load()
-    builder = _random_builder(given, recipe) if isinstance(given, RandomData) else _file_builder(given, recipe)
+    builder = (
+        _random_builder(given, recipe) if isinstance(given, RandomData) else _file_builder(given, recipe, described)
+    )
     feed = Feed(
         builder,
         DamageLedger(recipe.errors),
@@ -92,28 +47,23 @@ def build(given: Any, recipe: Recipe) -> Feed:
     return recipe.device.adapt(feed)
 
 
-def _file_builder(given: Any, recipe: Recipe) -> Builder:
-    is_open = isinstance(given, Index)
-    sources = [Source(given.root)] if is_open else _sources(given)
-    holds_latents = sources[0].latents is not None
-    _check_content(sources[0].kinds, holds_latents, recipe)
-    # Latents often come without text, unless the user has said where it is or what to do with it.
-    wants_text = [not holds_latents or bool(each.text or recipe.encoders) for each in sources]
-    rules = [
-        each.captions or recipe.captions or Captions(missing="skip" if wanted else "empty")
-        for each, wanted in zip(sources, wants_text)
-    ]
-    catalog = Catalog([given] if is_open else list(map(open_source, sources, rules)))
-    # A layout may have found more images in a sample than were named.
-    kinds = [
-        {name: each.kinds.get(name, "image") for name in index.files} for each, index in zip(sources, catalog.indexes)
-    ]
-    _check_entries(sources, kinds)
-    _check_content(kinds[0], holds_latents, recipe)
-
-    arranger = Arranger(
-        sources, catalog, recipe.size, recipe.buckets, recipe.packs, recipe.split, recipe.decoding, recipe.workers
+def _file_builder(given: Any, recipe: Recipe, described: Source | None) -> Builder:
+    listed = [(described or Source(given.root), given)] if isinstance(given, Index) else _listed(given, recipe)
+    sources = [source for source, _ in listed]
+    rows = rows_of(sources, recipe.batch_size, recipe.packs is not None)
+    check_entries(sources, [each.kinds for each in sources])
+    _check_settings(sources, sources[0].kinds, recipe)
+    opened = (
+        [(given, recipe.captions or Captions())]
+        if isinstance(given, Index)
+        else [_opened(*each, recipe) for each in listed]
     )
+    catalog, rules = Catalog([index for index, _ in opened]), [own for _, own in opened]
+    kinds = list(map(kinds_of, sources, catalog.indexes))
+    check_entries(sources, kinds)
+    _check_settings(sources, kinds[0], recipe)
+
+    arranger = Arranger(sources, catalog, recipe, rows)
     arrangement = recipe.arrangement or arranger.arrange()
     skipped = [
         Skipped(catalog.label(number, path), reason)
@@ -124,77 +74,46 @@ def _file_builder(given: Any, recipe: Recipe) -> Builder:
     faults = {path: f"{path}: {reason}" for path, reason in skipped if kind_of(reason) in FAULTS}
     recipe.errors.enforce(faults, len(faults), max(len(faults), catalog.starts[-1]))
 
-    fields = [
-        _arrays(sources, catalog, arrangement, recipe) if holds_latents else _pictures(kinds[0], recipe),
-        Text([each.for_index(index) for each, index in zip(rules, catalog.indexes)], recipe.encoders, recipe.details),
-        *(
-            Value(name, [each.columns_by_name[name] for each in sources], catalog)
-            for name in sources[0].columns_by_name
-        ),
-    ]
+    fields = FieldMaker(sources, rules, catalog, arrangement, arranger.array_headers, recipe).fields()
     builder = Builder(fields, catalog.without_records(), arrangement, recipe.substitute, recipe.details, skipped)
+    recipe.device.check_batches(builder)
     return with_cache(builder, recipe.cache, recipe.device.name) if recipe.cache else builder
 
 
-def _sources(given: Any) -> list[Source]:
-    listed = given if isinstance(given, (list, tuple)) else [given]
-    sources = [each if isinstance(each, Source) else Source(each) for each in listed]
+def _listed(given: Any, recipe: Recipe) -> list[tuple[Source, Index | None]]:
+    """Each source, with its index if that came with it."""
+    is_mix = isinstance(given, (list, tuple)) and not (given and isinstance(given[0], Mapping))
+    sources = [each if isinstance(each, Source) else Source(each) for each in (given if is_mix else [given])]
     if not sources:
         raise SettingError("the list of sources is empty")
     if len({each.weight is None for each in sources}) > 1:
         raise SettingError("give every source a weight, or none of them")
-    _check_entries(sources, [each.kinds for each in sources])
-    return sources
+    listed: list[tuple[Source, Index | None]] = []
+    for source in sources:
+        if is_config(source):
+            listed += read_config(source, recipe.captions or Captions(), recipe.crop, recipe.batch_size)
+        else:
+            listed.append((source, None))
+    return listed
 
 
-def _check_entries(sources: list[Source], kinds: list[dict[str, str]]) -> None:
-    entries = []
-    for source, own in zip(sources, kinds):
-        entries.append({**own, **dict.fromkeys(sorted(source.columns_by_name), "column")})
-        if list(entries[-1].items()) != list(entries[0].items()):
-            raise SettingError(
-                f"mixed sources must give the same entries, but {sources[0].name} gives {entries[0]} "
-                f"and {source.name} gives {entries[-1]}"
-            )
-    for name in entries[0]:
-        if name in RESERVED_NAMES or (name in kinds[0] and name in sources[0].columns_by_name):
-            raise SettingError(
-                f"batches already have an entry {name!r}; choose another name with a dict of name -> place"
-            )
+def _opened(source: Source, found: Index | None, recipe: Recipe) -> tuple[Index, Captions]:
+    # Latents often come without text, unless the user has said where it is or what to do with it.
+    wants_text = bool(source.pictures or source.text or source.caption or recipe.encoders)
+    rules = source.captions or recipe.captions or Captions(missing="skip" if wants_text else "empty")
+    if source.caption == "":
+        rules = dataclasses.replace(rules, missing="empty")
+    if found is not None:
+        return open_source(source, rules, found=found), rules
+    return open_labelled(source, rules, bool(recipe.encoders))
 
 
-def _check_content(kinds: Mapping[str, str], holds_latents: bool, recipe: Recipe) -> None:
-    for_pixels = {
-        "crop": recipe.crop != Crop(),
-        "decoding": recipe.decoding != Decoding(),
-        "transform": recipe.transform is not None,
-        "value_range": recipe.pixels.value_range != UNIT_RANGE,
-        'dtype="uint8"': recipe.pixels.dtype == torch.uint8,
-        "any buckets but buckets=True": recipe.buckets not in (None, Buckets()),
-    }
-    for name, is_given in for_pixels.items():
-        if is_given and holds_latents:
-            raise SettingError(f"latents are delivered as they were encoded, so {name} cannot apply to them")
-    if recipe.transform is not None and len(kinds) > 1:
-        raise SettingError("a transform takes one image, so a sample's others would not line up with it; use Crop")
+def _check_settings(sources: Sequence[Source], kinds: Mapping[str, str], recipe: Recipe) -> None:
+    check_content(sources, kinds, recipe)
     if recipe.cache:
-        check_cache(recipe.cache, holds_latents, recipe.crop, recipe.transform is not None)
-
-
-def _pictures(kinds: Mapping[str, str], recipe: Recipe) -> Field:
-    formats = {name: recipe.pixels.for_masks() if kind == "mask" else recipe.pixels for name, kind in kinds.items()}
-    enlarge = recipe.buckets is None or recipe.buckets.enlarge
-    return Picture(formats, recipe.crop, recipe.transform, enlarge, recipe.decoding, recipe.details)
-
-
-def _arrays(sources: Sequence[Source], catalog: Catalog, arrangement: Arrangement, recipe: Recipe) -> Field:
-    files = ArrayFiles()
-    if any(each.preload for each in sources):
-        used = catalog.find_all(np.concatenate([bucket.samples for bucket in arrangement.buckets]))
-        wanted = ((index.path(row, name), name) for n, index, row in used if sources[n].preload for name in index.files)
-        if damage := files.preload(wanted, recipe.workers):
-            log.warning("%d damaged latents will be replaced, such as %s", len(damage), damage[0])
-    return Array(list(catalog.indexes[0].files), recipe.pixels.dtype, files)
+        crops = [each.crop or recipe.crop for each in sources]
+        rules = [each.captions or recipe.captions or Captions() for each in sources]
+        check_cache(recipe.cache, not sources[0].pictures, crops, rules, recipe.transform is not None)
 
 
 def _random_builder(source: RandomData, recipe: Recipe) -> Builder:

@@ -16,6 +16,7 @@ from loaders.cache.keys import content_key
 from loaders.cache.results import Inputs, Results, Unencoded
 from loaders.fields.field import Arrays, Entry, Name, Rows, Stats, empty_entries, nested
 from loaders.fields.text import Text, text_name, write_tokens
+from loaders.fields.wording import Wording
 from loaders.parallel.spread import with_progress_bar
 from loaders.running.builder import Builder
 from loaders.running.feed import Feed
@@ -48,8 +49,8 @@ class CachedEmbeddings(CachedField):
     def disk_bytes(self, builder: Builder) -> int:
         """As if no two samples shared a caption."""
         samples = builder.arrangement.samples()
-        picks = builder.catalog.find_all(spread_over(samples, _SAMPLES_TO_ESTIMATE))
-        captions = np.mean([len(self.field.possible_captions(pick)) for pick in picks])
+        tried = spread_over(samples, _SAMPLES_TO_ESTIMATE).tolist()
+        captions = np.mean([len(self.field.possible_captions(builder.catalog, sample)) for sample in tried])
         return int(self.results.disk_bytes(_LABEL) * (1 + len(samples) * captions))
 
     def fill(self, rows: Rows) -> None:
@@ -65,11 +66,9 @@ class CachedEmbeddings(CachedField):
     def prepare(self, feed: Feed, tally: Tally) -> None:
         samples, catalog = feed.builder.arrangement.samples(), feed.builder.catalog
         own: Any = samples[share_of(len(samples), feed.ranks)]
-        every = with_progress_bar(
-            lambda n: self.field.possible_captions(catalog.find(int(n))), own, 1, "reading captions"
-        )
+        every = with_progress_bar(lambda n: self.field.possible_captions(catalog, int(n)), own, 1, "reading captions")
         captions, is_full = itertools.chain([""] * (feed.ranks.rank == 0), itertools.chain.from_iterable(every)), False
-        while part := list(dict.fromkeys(itertools.islice(captions, feed.batch_size))):
+        while part := list({repr(each): each for each in itertools.islice(captions, feed.batch_size)}.values()):
             stats, refused = Stats(), len(part)
             if not is_full:
                 arrays = self._tokenized(part, self.entries(None))
@@ -98,11 +97,11 @@ class CachedEmbeddings(CachedField):
             waiting[row] = Unencoded(f"the caption {captions[row][:60]!r}", [key])
         stats.cache += perf_counter() - start
 
-    def _tokenized(self, captions: Sequence[str], entries: dict[Name, Entry]) -> Arrays:
+    def _tokenized(self, captions: Sequence[Wording], entries: dict[Name, Entry]) -> Arrays:
         _, arrays = empty_entries(entries, len(captions))
-        arrays["caption"][:] = captions
+        arrays["caption"][:] = [each if isinstance(each, str) else next(iter(each.values())) for each in captions]
         for name, tokenizer in self.field.encoders.items():
-            ids = [tokenizer.cut(tokenizer.all_ids(caption)) for caption in captions]
+            ids = [tokenizer.cut(tokenizer.all_ids(each if isinstance(each, str) else each[name])) for each in captions]
             write_tokens(arrays, name, tokenizer, list(itertools.chain.from_iterable(ids)), list(map(len, ids)))
         return arrays
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Callable, Dict, Iterator, Mapping, Sequence
 
 import torch
 import xxhash
@@ -38,6 +38,34 @@ class Encoder:
     @property
     def _parts(self) -> list[Any]:
         return list(self.identity) if isinstance(self.identity, (list, tuple)) else [self.identity]
+
+
+class WatchedBatch(Dict[str, Any]):
+    """An encoder's input, which notes the entries that are looked at."""
+
+    def __init__(self, entries: Mapping[str, Any]) -> None:
+        super().__init__(entries)
+        self.read: set[str] = set()
+
+    def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
+        return super().__getitem__(name)
+
+    def __iter__(self) -> Iterator[str]:  # With this defined, dict() and ** go through __getitem__ too.
+        return super().__iter__()
+
+    def get(self, name: str, default: Any = None) -> Any:
+        return self[name] if name in self else default  # noqa: SIM401
+
+    def pop(self, name: str, *default: Any) -> Any:
+        self.read.add(name)
+        return super().pop(name, *default)
+
+    def items(self) -> Any:
+        return dict(self).items()
+
+    def values(self) -> Any:
+        return dict(self).values()
 
 
 def describe_identity(encoder: Encoder) -> list[str]:

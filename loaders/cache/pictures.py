@@ -16,10 +16,12 @@ from loaders.cache.folder import Folder
 from loaders.cache.keys import content_key, indexed_key, status_key
 from loaders.cache.records import LENGTH, SIZE, Record
 from loaders.cache.shelf import Item
+from loaders.errors import DamagedContent
 from loaders.fields.field import Field, Rows
-from loaders.fields.picture import Picture, write_conditioning
-from loaders.images.crop import Framing, fixed_conditioning
+from loaders.fields.picture import Pictures, fail_on_file, write_conditioning
+from loaders.images.crop import Framing
 from loaders.images.render import Target
+from loaders.images.unencoded import content_bytes
 from loaders.plan.steps import Slots
 from loaders.running.budget import DamageLedger, ErrorBudget
 from loaders.running.feed import Feed
@@ -31,19 +33,24 @@ Keys = Sequence["bytes | None"]  # An entry's first key comes from its content, 
 class CachedPictures(CachedField):
     """`sizes` are the settings that lead to the buckets' shapes."""
 
-    field: Picture
+    field: Pictures
+    counts_as_cached = True
 
-    def __init__(self, field: Picture, folder: Folder, sizes: str) -> None:
+    def __init__(self, field: Pictures, folder: Folder, sizes: str) -> None:
         super().__init__(field, folder)
-        crop = {name: value for name, value in dataclasses.asdict(field.crop).items() if name != "flip"}
+        crop = {name: value for name, value in dataclasses.asdict(field.cropping.usual.crop).items() if name != "flip"}
         # This is all that an entry depends on, apart from its sample and shape. It names users' caches, so a new
         # setting must be left out while it has its default.
-        self.settings = {
+        self.settings: dict[str, Any] = {
             "channels": [[name, pixels.channels] for name, pixels in field.pixel_formats.items()],
             "sizes": sizes,
-            "crop": {**crop, "jitter": bool(crop["jitter"]), "enlarge": field.enlarge},
+            "crop": {**crop, "jitter": bool(crop["jitter"]), "enlarge": field.cropping.usual.enlarge},
             "decoding": dataclasses.asdict(field.decoding),
         }
+        if looks := field.described_looks():
+            self.settings["pictures"] = [looks, field.side]
+        if field.guide:
+            self.settings["guide"] = field.guide
         self._known = np.empty((0, 0), np.int64)  # by sample: a hash of its files' status, and then its record
 
     def __getstate__(self) -> dict[str, Any]:
@@ -62,20 +69,26 @@ class CachedPictures(CachedField):
         """Fills a row from its targets' planes, and returns its entry if that is ready."""
 
     def framings_to_keep(self, rows: Rows) -> Sequence[Framing]:
-        return self.field.framings(rows)
+        return self.field.cropping.framings(rows)
 
     def variants(self, rows: Rows) -> list[str]:
         """What tells each row's entry from others of the same files."""
         shape = "{}x{}".format(*rows.shape)
-        return [
+        variants = [
             f"{shape} turned {index.orientations[place]}" if place in index.orientations else shape
             for _, index, place in rows.picks
         ]
+        cropping = self.field.cropping
+        return (
+            list(map(str.__add__, variants, cropping.labels(rows)))
+            if cropping.own or cropping.fixed_draws
+            else variants
+        )
 
     def begin(self) -> None:
         self.shelf.refresh()
 
-    def wrapping(self, field: Picture) -> CachedPictures:
+    def wrapping(self, field: Pictures) -> CachedPictures:
         """The same cache, around a field with other flips or another dtype."""
         twin = copy.copy(self)
         twin.field, twin.pixel_formats = field, self.pixel_formats and field.pixel_formats
@@ -92,7 +105,7 @@ class CachedPictures(CachedField):
 
     def fill(self, rows: Rows) -> None:
         start, samples, variants, settled = perf_counter(), rows.slots.samples, self.variants(rows), settled_before()
-        paths = [rows.catalog.loose_files(samples, name) for name in self.field.pixel_formats]
+        paths = [rows.catalog.loose_files(samples, name) for name in self.field.files]
         found = list(map(statuses, paths))
 
         def shortcut(row: int) -> bytes | None:
@@ -100,7 +113,9 @@ class CachedPictures(CachedField):
             if version := index.version(place):
                 return indexed_key(variants[row], version)
             own = [column[row] for column in found]
-            is_reliable = all(status and status[0] <= settled for status in own)
+            is_reliable = index.is_loose and all(
+                not column[row] or (status and status[0] <= settled) for column, status in zip(paths, own)
+            )
             return status_key(variants[row], [column[row] for column in paths], own) if is_reliable else None
 
         served = self._serve(rows, self._recall(rows, list(map(hash, zip(variants, *found))), shortcut))
@@ -109,6 +124,7 @@ class CachedPictures(CachedField):
             wanted = sorted(set(rows.sound()).difference(served))
             self._known[samples[wanted]] = 0
             self._make(rows, variants, {row: shortcut(row) for row in wanted})
+        self.field.mark_present(rows)
 
     def _recall(self, rows: Rows, stamps: list[int], shortcut: Callable[[int], bytes | None]) -> np.ndarray:
         """Each row's record. One is looked up only if its stamp is new, since that takes longer than copying it."""
@@ -123,16 +139,20 @@ class CachedPictures(CachedField):
 
     def _serve(self, rows: Rows, records: np.ndarray) -> list[int]:
         served = self.serve(rows, records)
-        rows.count("cached", served)
+        rows.count("cached", served * self.counts_as_cached)
         return served
 
     def _make(self, rows: Rows, variants: list[str], shortcuts: dict[int, bytes | None]) -> None:
         """A file that has been moved or touched is still known by its content, and only gets a new shortcut."""
         files, start = self.field.read(rows, list(shortcuts)), perf_counter()
-        names = rows.arrays["key"]
-        keys = [
-            content_key(names[row], variants[row], files[row]) if row in files else None for row in range(len(rows))
-        ]
+        keys: list[bytes | None] = [None] * len(rows)
+        for row in list(files):
+            _, index, place = rows.picks[row]
+            try:
+                contents = [b"" if each is None else content_bytes(each) for each in files[row]]
+                keys[row] = content_key(index.keys[place] * index.keys_last, variants[row], contents)
+            except DamagedContent as damage:
+                fail_on_file(rows, row, self.field.files[0], damage)
         self.shelf.records.refresh()
         records = self.shelf.records.find(keys)
         served = self._serve(rows, records) if records.any() else []
@@ -152,18 +172,22 @@ class CachedPictures(CachedField):
         self.field.render(rows, files, framings, target_for)
         start, made = perf_counter(), list(rows.sound(files))
         items = [self.keep(rows, row, framings[row], planes[row], (keys[row], shortcuts[row])) for row in made]
-        if not self.field.crop.varies:
-            write_conditioning(rows, {row: framings[row].conditioning() for row in made})
+        write_conditioning(rows, {row: framings[row].conditioning() for row in made})
         rows.stats.kept += self.shelf.put([item for item in items if item], links)
         rows.stats.cache += perf_counter() - start
 
-    def flips(self, rows: Rows) -> list[bool]:
-        return list(map(self.field.crop.flips, self.field.draws(rows))) if self.field.crop.flip else [False] * len(rows)
-
-    def write_fixed_conditioning(self, rows: Rows, records: np.ndarray, served: list[int], flips: list[bool]) -> None:
+    def write_stored_conditioning(self, rows: Rows, records: np.ndarray, served: list[int], flips: list[bool]) -> None:
         sizes = records[:, SIZE].tolist()
-        rest = rows.shape, self.field.crop.stretch, self.field.enlarge
-        write_conditioning(rows, {row: fixed_conditioning(*sizes[row], *rest, flips[row]) for row in served})
+        write_conditioning(rows, self.field.cropping.conditioning(rows, {row: sizes[row] for row in served}, flips))
+
+    def prepare_turns(self, feed: Feed, tally: Tally, batch_rows: Sequence[int], turns: int) -> None:
+        """Each of a sample's flips or fixed draws in turn."""
+        for turn in range(turns):
+            twin = self.wrapping(
+                dataclasses.replace(self.field, cropping=dataclasses.replace(self.field.cropping, turn=turn))
+            )
+            twin.counts_as_cached = True
+            twin.prepare_in_batches(feed, tally, batch_rows)
 
     def prepare_in_batches(self, feed: Feed, tally: Tally, batch_rows: Sequence[int]) -> None:
         """Loads each sample once, with no caption and no substitute. `batch_rows` are by bucket."""

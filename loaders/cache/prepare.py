@@ -14,7 +14,8 @@ from loaders.cache.cached_field import Tally
 from loaders.cache.encoder import Encoder
 from loaders.cache.results import Results
 from loaders.cache.wrap import caches_of
-from loaders.errors import SettingError
+from loaders.checks import switch
+from loaders.errors import CacheError, SettingError
 from loaders.parallel.on_ray import spread_on_ray
 from loaders.running.cursor import Resumable
 from loaders.running.feed import Feed, Ranks
@@ -34,10 +35,11 @@ class Prepared(NamedTuple):
 class Preparable(Resumable):
     """A loader that may have a cache."""
 
-    def prepare(self, ray: str | None = None) -> Prepared:
+    def prepare(self, ray: str | None = None, release: bool = False) -> Prepared:
         """Fills the cache now instead of during the first epoch. Call it on every rank: they share the work.
 
-        `ray` is the address of a Ray cluster to do it on, or "auto".
+        `ray` is the address of a Ray cluster to do it on, or "auto". With `release`, the loader then lets go of its
+        encoders, so that their models can be freed.
         """
         feed = self._cursor.feed
         if not caches_of(feed.builder.fields):
@@ -46,6 +48,14 @@ class Preparable(Resumable):
             done = _prepare(feed, Tally(bar)) if ray is None else _prepare_on_ray(feed, ray, bar)
         if feed.fixed_ranks is None and torch.distributed.is_available() and torch.distributed.is_initialized():
             torch.distributed.barrier()
+        if switch("release", release):
+            if done.left_out:
+                raise CacheError(
+                    f"{done.left_out:,} entries do not fit in the cache, so the encoders are still needed; "
+                    "raise Cache.budget, or leave release out"
+                )
+            for results in _results_of(feed):
+                results.release()
         return done
 
 

@@ -10,7 +10,7 @@ from typing import Any, Callable, Dict, Mapping, NamedTuple, Sequence
 import numpy as np
 import torch
 
-from loaders.cache.encoder import Encoder, describe_identity, own_random_numbers, weights_stamp
+from loaders.cache.encoder import Encoder, WatchedBatch, describe_identity, own_random_numbers, weights_stamp
 from loaders.cache.folder import Folder
 from loaders.cache.keys import text_key
 from loaders.cache.records import Record
@@ -48,6 +48,7 @@ class Results:
         self._folder, self.encoder, self._settings, self.device = folder, encoder, settings, device
         self._identity: list[str] | None = None
         self._stamps: dict[bool, Any] = {}
+        self._read: set[str] | None = None  # the inputs that the encoder has looked at
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "encoder": None}
@@ -62,6 +63,19 @@ class Results:
                 self._check_behaviour(probes)
             self.forms = {label: self._form(label, probe) for label, probe in probes.items()}
         self.shelf.refresh()
+
+    def reads(self, name: str) -> bool:
+        """Whether the encoder looks at an input. One that is not here to be tried has left word, or is taken to."""
+        if self._read is None:
+            return self._load(f"passes over {name}") is None
+        if name not in self._read and self._load(f"passes over {name}") is None:
+            self._store(f"passes over {name}", b"1")
+        return name in self._read
+
+    def release(self) -> None:
+        """From now on the cache is only read."""
+        assert self._identity
+        self.encoder, self._stamps = Encoder(None, self._identity), {}
 
     def entries(self, label: str) -> dict[Name, Entry]:
         return dict([*self.forms[label].items(), (self.waiting, Entry())])
@@ -117,13 +131,16 @@ class Results:
         assert self.encoder.encode is not None
         with torch.inference_mode(False), torch.no_grad():
             try:
-                inputs = _moved(inputs, self.device)  # This comes first, since it may create the GPU's generator.
+                inputs = WatchedBatch(
+                    _moved(inputs, self.device)
+                )  # This comes first, since it may create the GPU's generator.
                 with own_random_numbers(seed):
                     returned = self.encoder.encode(inputs)
             except Exception as error:
                 raise SampleError(
                     f"the {self.kind} encoder failed on a batch with {names[0]}: {type(error).__name__}: {error}"
                 ) from error
+            self._read = inputs.read.union(self._read or ())
             results = dict(returned) if isinstance(returned, Mapping) else {self.kind: returned}
             for name, result in results.items() or [("", returned)]:
                 is_tensor = isinstance(result, torch.Tensor)

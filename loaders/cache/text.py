@@ -72,7 +72,8 @@ class RememberedText(Text):
             return None
         try:
             variants = self.variants(pick)
-            packed = list(map(self._packed, self.rules[source].every_caption(variants)))
+            rules = self.rules[source].for_row(index, place)
+            packed = [self._packed(rules.compose(choice, 0)) for choice in rules.choices(variants)]
         except Exception:  # The usual way meets it too, and reports it.
             return None
         is_refused = not self.rules[source].truncate and any(marshal.loads(each)[1] for each in packed)

@@ -7,7 +7,7 @@ import json
 import logging
 from typing import Any, Sequence
 
-from loaders.cache.cached_field import CachedField
+from loaders.cache.cached_field import CachedField, spread_over
 from loaders.cache.embeddings import CachedEmbeddings
 from loaders.cache.folder import Folder, format_bytes
 from loaders.cache.latents import CachedLatents
@@ -18,12 +18,22 @@ from loaders.errors import CacheError, SettingError
 from loaders.fields.field import Entry, Field, Name, Rows
 from loaders.images.crop import Crop
 from loaders.running.builder import RESERVED_NAMES, Builder
+from loaders.sources.captions import Captions
 
 log = logging.getLogger("loaders.cache")
 
+_SAMPLES_TO_TRY = 16
 
-def check_cache(cache: Cache, holds_latents: bool, crop: Crop, has_transform: bool) -> None:
+
+def check_cache(
+    cache: Cache, holds_latents: bool, crops: Sequence[Crop], rules: Sequence[Captions], has_transform: bool
+) -> None:
     """Refuses what cannot be cached."""
+    if cache.embeddings and not cache.variants and any(each.varies for each in rules):
+        raise SettingError(
+            "Captions.shuffle_tags, tag_dropout and wildcards make a new caption every time, so its embeddings cannot "
+            "be cached; Cache(variants=n) keeps n draws of each"
+        )
     if holds_latents:
         if cache.latents or not cache.embeddings:
             raise SettingError("this source holds latents already, so a cache can keep only its captions' embeddings")
@@ -32,9 +42,10 @@ def check_cache(cache: Cache, holds_latents: bool, crop: Crop, has_transform: bo
             "a transform sees the full picture anew each time, so its results cannot be cached; use Crop for crops "
             "and flips, or Cache(pixels=False) to keep embeddings alone"
         )
-    elif cache.latents and crop.varies:
+    elif cache.latents and not cache.variants and any(crop.varies for crop in crops):
         raise SettingError(
-            "a latent belongs to one crop, so Crop.scale and Crop.jitter cannot go with Cache.latents; Crop.flip can"
+            "a latent belongs to one crop, so Crop.scale and Crop.jitter cannot go with Cache.latents; Crop.flip can. "
+            "Cache(variants=n) keeps n crops of each picture"
         )
 
 
@@ -42,20 +53,26 @@ def with_cache(builder: Builder, cache: Cache, device: str) -> Builder:
     """Its first two fields are the pictures or latents, and the text. `device` is where encoders get their inputs."""
     fields: list[Any] = list(builder.fields)
     pictures, text = fields[:2]
-    shuffles_tags = any(rules.shuffle_tags for rules in text.rules)
-    if cache.embeddings and shuffles_tags:
-        raise SettingError("Captions.shuffle_tags makes a new caption every time, so its embeddings cannot be cached")
     folder, arrangement = Folder(cache.folder, None if cache.budget is None else int(cache.budget)), builder.arrangement
     sizes = json.dumps([arrangement.settings.get(name) or None for name in ("image_size", "buckets")])
     if cache.latents:
         shapes = [bucket.shape for bucket in arrangement.buckets]
-        fields[0] = CachedLatents(pictures, folder, sizes, shapes, cache.latents, device)
+        fixed_draws = cache.variants if cache.variants and pictures.cropping.varies else 0
+        pictures = dataclasses.replace(
+            pictures, cropping=dataclasses.replace(pictures.cropping, fixed_draws=fixed_draws)
+        )
+        fields[0] = CachedLatents(pictures, folder, sizes, shapes, cache, device)
     elif cache.pixels and pictures.pixel_formats:
-        fields[0] = (LargerCopies if pictures.crop.varies else FinishedPixels)(pictures, folder, sizes)
-    if not shuffles_tags:
+        fields[0] = (LargerCopies if pictures.cropping.varies else FinishedPixels)(pictures, folder, sizes)
+    varies = any(rules.varies or rules.function for rules in text.rules)
+    if not (varies or any(index.chances for index in builder.catalog.indexes)):
         fields[1] = RememberedText(**vars(text))
     if cache.embeddings:
-        fields[1] = CachedEmbeddings(fields[1], folder, cache.embeddings, device)
+        text = dataclasses.replace(text, fixed_draws=cache.variants or 0) if varies else fields[1]
+        if text.fixed_draws == 0:  # A function that draws is refused now, and not at the first step.
+            for sample in spread_over(arrangement.samples(), _SAMPLES_TO_TRY).tolist():
+                text.possible_captions(builder.catalog, sample)
+        fields[1] = CachedEmbeddings(text, folder, cache.embeddings, device)
     cached = dataclasses.replace(builder, fields=[*fields, _Overview(dataclasses.replace(builder, fields=fields))])
     if not (cache.latents or cache.embeddings):  # Encoders wait until they are needed, since models often move first.
         cached.begin()

@@ -13,27 +13,37 @@ import torch
 from PIL import Image
 
 from loaders import checks
-from loaders.building.build import Recipe, build
+from loaders.building.build import build
 from loaders.building.opening import open_source
+from loaders.building.recipe import Recipe
 from loaders.compat.items import checked_index, draw_below, seed_of
 from loaders.errors import DamagedContent, SettingError
 from loaders.images.crop import Crop, Size
+from loaders.images.decoding import Decoding
 from loaders.images.format import PixelFormat
 from loaders.images.pillow import rgb_pixels
 from loaders.images.render import Target, render_pixels
 from loaders.running.builder import Builder
 from loaders.sources.captions import Captions, every_caption
 from loaders.sources.index import Index
+from loaders.sources.picture import Picture
 from loaders.sources.source import Source
 from loaders.sources.synthetic import GeneratedData, RandomData
+from loaders.tokenizers.bpe import BpeTokenizer
 from loaders.tokenizers.encoder import TextEncoder
+from loaders.tokenizers.hugging_face import is_hugging_face
 
 # Assigning to one of these takes effect at the next item.
 _SETTINGS = {"text_len", "truncate_captions", "resize_ratio", "bpe_path", "shuffle", "image_dtype", "image_transform"}
+_SETTINGS.add("tokenizer")
+_ALPHA = Picture(channel="alpha")
 
 
 class TextImageDataset(torch.utils.data.Dataset):
-    """Items are (int64 tokens, image). Each access draws its caption and crop from torch's global generator."""
+    """Items are (int64 tokens, image). Each access draws its caption and crop from torch's global generator.
+
+    `tokenizer` and `transparent` are those of lucidrains' DALLE-pytorch. A transparent image has four channels.
+    """
 
     _feeds_a_loader = False
     _repeated: Index | None = None  # the index as it was found, if it has repeats
@@ -49,7 +59,14 @@ class TextImageDataset(torch.utils.data.Dataset):
         shuffle: bool = False,
         not_real_data: bool = False,
         image_dtype: torch.dtype | bool | None = False,
+        *,
+        tokenizer: Any = None,
+        transparent: bool = False,
     ) -> None:
+        if tokenizer is not None and bpe_path:
+            raise SettingError("tokenizer and bpe_path both choose the tokenizer; give one")
+        self.tokenizer = tokenizer
+        self._is_transparent = checks.truth("transparent", transparent) and not not_real_data
         self.text_len = text_len
         self.truncate_captions = truncate_captions
         self.resize_ratio = resize_ratio
@@ -83,8 +100,9 @@ class TextImageDataset(torch.utils.data.Dataset):
         return len(self._source)
 
     def __getitem__(self, ind: int) -> tuple[torch.Tensor, torch.Tensor]:
-        tokens, image = self._builder.one(checked_index(ind, len(self)), seed_of(ind)).as_pair()
-        return tokens[0], image[0]
+        batch = self._builder.one(checked_index(ind, len(self)), seed_of(ind))
+        tokens, image = batch.as_pair()
+        return tokens[0], _with_alpha(image[0], batch.tensors["alpha"][0]) if self._is_transparent else image[0]
 
     def random_sample(self) -> tuple[torch.Tensor, torch.Tensor]:
         return self[draw_below(len(self))]
@@ -131,14 +149,31 @@ class TextImageDataset(torch.utils.data.Dataset):
             crop=Crop() if replaced else self._crop,
             transform=self.image_transform if replaced else None,
             captions=Captions(truncate=self.truncate_captions),
-            encoders={"": TextEncoder(Path(self.bpe_path) if self.bpe_path else "simple", self.text_len)},
+            encoders={"": TextEncoder(self._own_tokenizer or self._bundled_tokenizer, self.text_len)},
+            decoding=Decoding(background=(0, 0, 0)) if self._is_transparent else Decoding(),
             details=False,
             substitute="hashed" if checks.truth("shuffle", self.shuffle) else "next",
         )
 
     @cached_property
     def _builder(self) -> Builder:
+        if self._is_transparent and isinstance(self._source, Index):
+            source = Source(self._source.root, masks={"alpha": _ALPHA})
+            return build(self._source.with_alias("alpha", "image"), self._recipe, source).builder
         return build(self._source, self._recipe).builder
+
+    @property
+    def _bundled_tokenizer(self) -> Any:
+        return Path(self.bpe_path) if self.bpe_path else "simple"
+
+    @property
+    def _own_tokenizer(self) -> Any:
+        is_dalles = hasattr(self.tokenizer, "tokenize") and not is_hugging_face(self.tokenizer)
+        return (
+            _ByTokenize(self.tokenizer)
+            if is_dalles and not isinstance(self.tokenizer, BpeTokenizer)
+            else self.tokenizer
+        )
 
     def _crop_and_resize(self, image: Image.Image) -> torch.Tensor:
         draws = torch.rand(self._crop.draws_needed, device="cpu").tolist()
@@ -147,6 +182,25 @@ class TextImageDataset(torch.utils.data.Dataset):
         return torch.from_numpy(render_pixels(rgb_pixels(image), box, target, "bilinear"))
 
     image_transform = _crop_and_resize  # until one is assigned
+
+
+class _ByTokenize:
+    """DALLE-pytorch's tokenizers agree on `tokenize`, but not on what `encode` takes and gives."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self.vocab_size = tokenizer, getattr(tokenizer, "vocab_size", None)
+
+    def encode(self, text: str) -> list[int]:
+        room = 4 * len(text) + 8  # No tokenizer makes more than a token of each byte.
+        padded = np.asarray(self._tokenizer.tokenize(text, room, truncate_text=True)).ravel()
+        return list(np.trim_zeros(padded, "b").tolist())
+
+
+def _with_alpha(on_black: torch.Tensor, alpha: torch.Tensor) -> torch.Tensor:
+    """Colours are resized while they are blended with black, so that hidden ones do not bleed, and then restored."""
+    full = 255 if alpha.dtype == torch.uint8 else 1
+    colours = (on_black.float() * full / alpha.float()).nan_to_num(0, 0).clamp(0, full)
+    return torch.cat([(colours.round() if full > 1 else colours).to(alpha.dtype), alpha])
 
 
 def _check_caption_lengths(index: Index, text: TextEncoder) -> None:

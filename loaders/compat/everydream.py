@@ -12,7 +12,8 @@ import numpy as np
 import torch
 from PIL import Image
 
-from loaders.building.build import Recipe, build
+from loaders.building.build import build
+from loaders.building.recipe import Recipe
 from loaders.checks import number, whole_number
 from loaders.compat.everydream_geometry import EveryDreamBuckets, EveryDreamCrop, get_aspect_buckets
 from loaders.compat.items import SIGNED_FLOATS, checked_index, seed_of

@@ -15,8 +15,8 @@ from loaders.images.survey import survey_latents
 from loaders.parallel.cpus import default_workers
 from loaders.sources.index import Index
 from loaders.sources.layouts.parallel import open_parallel
-from loaders.sources.listing import LATENT_EXTENSIONS
 from loaders.sources.reasons import warn_of_skipped
+from loaders.sources.request import Request
 from loaders.storage.paths import is_file
 
 __all__ = ["LatentDataset", "Shard"]
@@ -62,7 +62,9 @@ class LatentDataset(torch.utils.data.Dataset):
             raise SettingError(f'specs must be a list of names, such as ["v1", "xl"], not {specs!r}')
         self.specs, self.res, self.root = specs, res, root
         folders = {spec: f"{spec}_{res}px" for spec in specs}
-        self._index = open_parallel(root, folders, LATENT_EXTENSIONS, keep_uncaptioned=True, recursive=False)
+        self._index = open_parallel(
+            root, Request(folders, keep_uncaptioned=True, arrays=list(folders)), recursive=False
+        )
         warn_of_skipped(self._index.root, len(self._index), self._index.skipped)
         self._store = ArrayFiles()
         _check_headers(self._index)

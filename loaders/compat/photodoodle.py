@@ -8,7 +8,8 @@ from typing import Any, Mapping, Sequence
 
 import torch
 
-from loaders.building.build import Recipe, build
+from loaders.building.build import build
+from loaders.building.recipe import Recipe
 from loaders.checks import whole_number
 from loaders.compat.configs import read_setting, required_setting
 from loaders.compat.items import SIGNED_FLOATS, checked_index, seed_of

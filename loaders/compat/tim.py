@@ -12,7 +12,8 @@ import torch
 from PIL import Image
 from torch.utils.data import DataLoader
 
-from loaders.building.build import Recipe, build
+from loaders.building.build import build
+from loaders.building.recipe import Recipe
 from loaders.checks import one_of, whole_number
 from loaders.compat.configs import read_setting, required_setting
 from loaders.compat.items import SIGNED_FLOATS, checked_index, seed_of

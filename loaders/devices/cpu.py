@@ -11,7 +11,7 @@ from loaders.fields.field import Stats
 from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.plan.steps import Position
-from loaders.running.builder import Batch
+from loaders.running.builder import Batch, Builder
 from loaders.running.feed import Feed
 
 
@@ -20,6 +20,9 @@ class HostDevice:
 
     def check_shapes(self, buckets: Buckets | None, packs: Packs | None) -> None:
         """Refuses settings whose batches this device cannot take."""
+
+    def check_batches(self, builder: Builder) -> None:
+        """The same, for what shows only once the sources are open."""
 
     def adapt(self, feed: Feed) -> Feed:
         """The feed with whatever this device requires of its batches."""

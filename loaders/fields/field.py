@@ -9,10 +9,12 @@ from typing import Any, Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence,
 
 import numpy as np
 import torch
+import xxhash
 
 from loaders.errors import DamagedContent
 from loaders.images.format import PixelFormat
 from loaders.memory import Allocate, allocate_fresh, as_array, item_bytes
+from loaders.plan.randomness import Purpose, mix, uniform
 from loaders.plan.steps import Slots
 from loaders.sources.index import Catalog
 
@@ -149,10 +151,23 @@ class Rows:
             self._end = min(self._end, row)
         self.failures[row] = error
 
+    def fixed_seeds(self, count: int, purpose: Purpose, turn: int | None = None) -> np.ndarray:
+        """For each row, one of its sample's `count` fixed seeds: the one that its slot draws, or else number `turn`."""
+        drawn = uniform(mix(self.slots.seeds, Purpose.VARIANT), purpose)[:, 0] * count
+        turns = drawn.astype(np.int64) if turn is None else np.full(len(self), turn % count)
+        return fixed_seeds(self.catalog.keys(self.slots.samples), turns)
+
     def count(self, name: str, rows: list[int]) -> None:
         """Marks rows for one of the counts in `Stats`. A substitute starts afresh."""
         if rows:
             self.arrays[MARKS][rows if len(rows) < len(self.picks) else slice(None), COUNTS.index(name)] = True
+
+
+def fixed_seeds(keys: Sequence[str], turns: np.ndarray) -> np.ndarray:
+    """They follow from the key alone, so a cache of their results serves any seed, order or mix."""
+    return mix(
+        np.array([xxhash.xxh3_64_intdigest(key.encode("utf-8", "surrogatepass")) for key in keys], np.uint64), turns
+    )
 
 
 def empty_entries(

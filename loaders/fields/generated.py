@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from loaders.fields.field import Entry, Field, Name, Rows
-from loaders.fields.picture import Picture
+from loaders.fields.picture import Pictures
 from loaders.fields.text import text_entries, text_name
 from loaders.images.crop import Size
 from loaders.images.format import PixelFormat
@@ -42,7 +42,7 @@ class Generated(Field):
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
         return {
-            **Picture(self.pixel_formats, conditioning=self.details).entries(shape),
+            **Pictures(self.pixel_formats, conditioning=self.details).entries(shape),
             **text_entries({name: text.length for name, text in self.texts.items()}, self.details),
         }
 

@@ -1,9 +1,11 @@
-"""The field of a sample's pictures and masks, which all get one crop and flip."""
+"""The field of a sample's aligned pictures and masks, which all get one crop and flip."""
 
 from __future__ import annotations
 
 import dataclasses
 import logging
+import math
+from functools import cached_property
 from time import perf_counter
 from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
 
@@ -12,10 +14,11 @@ import torch
 
 from loaders.checks import non_defaults
 from loaders.errors import DamagedContent
+from loaders.fields.cropping import Cropping
 from loaders.fields.field import Entry, Field, Name, Rows
 from loaders.images.colour import Conversion
-from loaders.images.crop import Crop, Framing, Size
-from loaders.images.decode import open_picture, upright_pixels
+from loaders.images.crop import Framing, Size
+from loaders.images.decode import Opened, open_alpha, open_faint_mask, open_picture, upright_pixels
 from loaders.images.decoding import Decoding
 from loaders.images.format import PixelFormat
 from loaders.images.render import Job, Target, render, render_pixels
@@ -23,12 +26,14 @@ from loaders.images.survey import lost_orientation
 from loaders.images.transform import Transform, apply_transform, settings_of
 from loaders.memory import keep_freed_memory
 from loaders.plan.buckets import misfit
-from loaders.plan.randomness import Purpose, mix, uniform
+from loaders.plan.randomness import Purpose, mix
+from loaders.sources.picture import Picture
 from loaders.storage.files import MAX_IMAGE_BYTES, try_reading
 
 log = logging.getLogger("loaders")
 
 CONDITIONING = ("original_size", "crop_offset", "target_size")
+_PLAIN = Picture()
 
 TargetFor = Callable[[int, str, Framing], Target]  # It takes a row, an entry's name, and a framing that has its box.
 
@@ -37,48 +42,84 @@ class _Waiting(NamedTuple):
     row: int
     name: str
     job: Job
+    content: Any
 
 
 @dataclasses.dataclass(frozen=True)
-class Picture(Field):
-    """The first of `pixel_formats` decides the crop. `conditioning` adds SDXL's three sizes."""
+class Pictures(Field):
+    """The first of `pixel_formats` decides the crop. `conditioning` adds SDXL's three sizes.
+
+    looks: the settings of those that have their own.
+    side: the side of a square with the buckets' area, if they have only one.
+    guide: a picture that is not delivered, and decides the crop instead.
+    """
 
     pixel_formats: Mapping[str, PixelFormat] = dataclasses.field()
-    crop: Crop = Crop()
+    cropping: Cropping = Cropping()
     transform: Transform | None = None
-    enlarge: bool = True
     decoding: Decoding = Decoding()
     conditioning: bool = True
+    looks: Mapping[str, Picture] = dataclasses.field(default_factory=dict)
+    side: float | None = None
+    guide: str | None = None
     _warned: set[str] = dataclasses.field(default_factory=set)
+
+    @cached_property
+    def files(self) -> list[str]:
+        return [*filter(None, [self.guide]), *self.pixel_formats]
+
+    def size_of(self, name: str, shape: Size) -> Size:
+        size = self.looks.get(name, _PLAIN).size
+        if size is None or isinstance(size, tuple):
+            return shape if size is None else Size(*size)
+        scale = size / (self.side or math.sqrt(shape.height * shape.width))
+        return Size(*(max(1, round(side * scale)) for side in shape))
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
         entries: dict[Name, Entry] = {
-            name: Entry((pixels.channels, *shape), pixels.dtype) for name, pixels in self.pixel_formats.items()
+            name: Entry((pixels.channels, *self.size_of(name, shape)), pixels.dtype)
+            for name, pixels in self.pixel_formats.items()
         }
+        entries.update({presence(name): Entry((), torch.bool) for name in self._optional})
         if self.conditioning and self.transform is None:  # Nobody knows what a transform did to the geometry.
             entries.update(dict.fromkeys(CONDITIONING, Entry((2,), torch.int64)))
         return entries
 
+    @cached_property
+    def _optional(self) -> list[str]:
+        return [name for name in self.pixel_formats if self.looks.get(name, _PLAIN).optional]
+
+    def described_looks(self) -> dict[str, str]:
+        """What changes their pixels."""
+        looks = {name: describe_look(look) for name, look in self.looks.items() if name in self.files}
+        return {name: text for name, text in looks.items() if text}
+
     def fingerprint(self) -> dict[str, Any]:
         colours = dataclasses.replace(self.decoding, max_pixels=Decoding.max_pixels)
         return {
-            "crop": non_defaults(self.crop),
+            **self.cropping.fingerprint(),
             "decoding": non_defaults(colours),
             "transform": self.transform is not None or None,
+            "pictures": self.described_looks() or None,
         }
 
     def outside_state(self) -> Any:
         return self.transform and settings_of(self.transform)
 
-    def as_bytes(self) -> Picture:
+    def as_bytes(self) -> Pictures:
         if self.transform:  # It may return floats.
             return self
         formats = {name: pixels.as_bytes() for name, pixels in self.pixel_formats.items()}
         return dataclasses.replace(self, pixel_formats=formats)
 
+    def only(self, names: Sequence[str]) -> Pictures:
+        """Some of the later pictures, cropped as before."""
+        formats = {name: self.pixel_formats[name] for name in names}
+        return dataclasses.replace(self, pixel_formats=formats, conditioning=False, guide=self.files[0])
+
     def stand_ins(self, shape: Any, shapes: Sequence[Any]) -> Iterable[int]:
         sizes, wanted = np.array(shapes), np.array(shape)
-        too_small = (sizes < wanted).any(axis=1) & (not self.enlarge)
+        too_small = (sizes < wanted).any(axis=1) & (not self.cropping.usual.enlarge)
         return list(map(int, np.lexsort((misfit(sizes, wanted), too_small))))
 
     def will_read(self, rows: Rows) -> Iterable[int]:
@@ -88,50 +129,53 @@ class Picture(Field):
         def target_for(row: int, name: str, framing: Framing) -> Target:
             return Target(rows.arrays[name][row], self.pixel_formats[name], framing.flipped)
 
-        framings = self.framings(rows)
+        framings = self.cropping.framings(rows)
         self.render(rows, self.read(rows, list(rows.sound())), framings, target_for)
         write_conditioning(rows, {row: framings[row].conditioning() for row in rows.sound()})
+        self.mark_present(rows)
 
-    def draws(self, rows: Rows) -> Sequence[Sequence[float]]:
-        """For each row's crop and flip."""
-        if not (self.crop.varies or self.crop.flip):
-            return [(0.0,)] * len(rows)
-        draws: list[list[float]] = uniform(rows.slots.seeds, Purpose.CROP, self.crop.draws_needed).tolist()
-        return draws
+    def mark_present(self, rows: Rows) -> None:
+        """An alpha channel counts as a mask only if it hides something."""
+        for name in self._optional:
+            for row in rows.sound() if presence(name) in rows.arrays else ():
+                _, index, place = rows.picks[row]
+                is_present = bool(index.files[name][place])
+                if is_present and self.looks[name].channel and name in rows.arrays:
+                    is_present = (rows.arrays[name][row] != self.pixel_formats[name].values[-1]).any()
+                rows.arrays[presence(name)][row] = is_present
 
-    def framings(self, rows: Rows) -> list[Framing]:
-        return [Framing(self.crop, rows.shape, draws, self.enlarge) for draws in self.draws(rows)]
-
-    def read(self, rows: Rows, wanted: Sequence[int]) -> dict[int, list[bytes]]:
-        """Row -> each of its files, for the rows that could be read."""
+    def read(self, rows: Rows, wanted: Sequence[int]) -> dict[int, list[Any]]:
+        """Row -> each of its files, for the rows that could be read. One that a sample lacks is None."""
         start, samples = perf_counter(), rows.slots.samples[list(wanted)]
-        files: dict[int, list[bytes]] = {row: [] for row in wanted}
-        for name in self.pixel_formats:
+        files: dict[int, list[Any]] = {row: [] for row in wanted}
+        for name in self.files:
             found = dict(zip(wanted, try_reading(rows.catalog.loose_files(samples, name), MAX_IMAGE_BYTES)))
             for row in rows.sound(wanted):
+                _, index, place = rows.picks[row]
                 try:
-                    files[row].append(found[row] or rows.picks[row][1].read(rows.picks[row][2], name))
+                    is_absent = name in self._optional and not index.files[name][place]
+                    files[row].append(found[row] or (None if is_absent else index.read(place, name)))
                 except Exception as error:
-                    _fail(rows, row, name, error)
+                    fail_on_file(rows, row, name, error)
         rows.stats.read += perf_counter() - start
         return {row: files[row] for row in rows.sound(wanted)}
 
     def render(
-        self, rows: Rows, files: Mapping[int, list[bytes]], framings: Sequence[Framing], target_for: TargetFor
+        self, rows: Rows, files: Mapping[int, list[Any]], framings: Sequence[Framing], target_for: TargetFor
     ) -> None:
         """Writes each row's pictures into their targets, or fails the row."""
         keep_freed_memory()
         waiting: list[_Waiting] = []
         for row in rows.sound(files):
             try:
-                for name, data in zip(self.pixel_formats, files[row]):
-                    if self.transform is None:
-                        waiting.append(_Waiting(row, name, self._job(rows, row, name, data, framings[row], target_for)))
-                    else:
-                        self._transform(rows, row, name, data, framings[row], target_for)
+                for name, content in zip(self.files, files[row]):
+                    if self.transform is not None:
+                        self._transform(rows, row, name, content, framings[row], target_for)
+                    elif job := self._job(rows, row, name, content, framings[row], target_for):
+                        waiting.append(_Waiting(row, name, job, content))
             except Exception as error:
                 self._run(rows, waiting)  # A sample's failure is that of its first bad file.
-                _fail(rows, row, name, error)
+                fail_on_file(rows, row, name, error)
             # JPEGs are small, so they wait to share one call. Other pictures are held at full size by now.
             if not all(each.job.picture.is_jpeg for each in waiting[-len(files[row]) :]):
                 self._run(rows, waiting)
@@ -139,22 +183,35 @@ class Picture(Field):
 
     def _opening(self, rows: Rows, row: int, name: str) -> tuple[Decoding, Any]:
         _, index, place = rows.picks[row]
-        decoding = self.decoding.for_masks() if self.pixel_formats[name].channels == 1 else self.decoding
-        return decoding, lost_orientation(index, place) if place in index.orientations else None
+        is_mask = name in self.pixel_formats and self.pixel_formats[name].channels == 1
+        turn = lost_orientation(index, place) if place in index.orientations else None
+        return self.decoding.for_masks() if is_mask else self.decoding, turn
 
-    def _job(self, rows: Rows, row: int, name: str, data: bytes, framing: Framing, target_for: TargetFor) -> Job:
-        start = perf_counter()
-        picture = open_picture(data, *self._opening(rows, row, name))
+    def _job(
+        self, rows: Rows, row: int, name: str, content: Any, framing: Framing, target_for: TargetFor
+    ) -> Job | None:
+        start, look = perf_counter(), self.looks.get(name, _PLAIN)
+        picture: Opened | None = None
+        if content is not None:
+            picture = (open_alpha if look.channel else open_picture)(content, *self._opening(rows, row, name))
         rows.stats.decode += perf_counter() - start
+        if picture is None:
+            planes, pixels, _ = target_for(row, name, framing)
+            planes[...] = pixels.values[-1 if self.pixel_formats[name].channels == 1 else 0]
+            return None
         box = framing.box(picture.upright_size)
+        if name == self.guide:
+            return None
         target = target_for(row, name, framing)
-        return Job(picture.reduced_for(box, framing.output), box, target, self.crop.interpolation)
+        return Job.of(picture, box, target, look.interpolation or framing.crop.interpolation)
 
-    def _transform(self, rows: Rows, row: int, name: str, data: bytes, framing: Framing, target_for: TargetFor) -> None:
+    def _transform(
+        self, rows: Rows, row: int, name: str, content: Any, framing: Framing, target_for: TargetFor
+    ) -> None:
         """It writes at once, since a transform may return floats, which the kernel does not take."""
         assert self.transform is not None
         start = perf_counter()
-        pixels, colour = upright_pixels(data, *self._opening(rows, row, name))
+        pixels, colour = upright_pixels(content, *self._opening(rows, row, name))
         self._warn_of(colour, rows, row, name)
         decoded = perf_counter()
         pixels = apply_transform(self.transform, pixels, mix(rows.slots.seeds[[row]], Purpose.TRANSFORM).item())
@@ -162,31 +219,50 @@ class Picture(Field):
         if pixels.dtype != np.uint8 and self.pixel_formats[name].dtype == torch.uint8:
             raise TypeError("transform returned floats but dtype is uint8; return a PIL image, or use a float dtype")
         box = framing.box(Size(*pixels.shape[:2]))
-        render_pixels(pixels, box, target_for(row, name, framing), self.crop.interpolation)
+        interpolation = self.looks.get(name, _PLAIN).interpolation or framing.crop.interpolation
+        render_pixels(pixels, box, target_for(row, name, framing), interpolation)
         rows.stats.decode += decoded - start
         rows.stats.transform += transformed - decoded
         rows.stats.resize += perf_counter() - transformed
 
     def _run(self, rows: Rows, waiting: list[_Waiting]) -> None:
         errors = render([each.job for each in waiting], rows.stats) if waiting else {}
-        for number, (row, name, job) in enumerate(waiting):
+        for number, (row, name, job, content) in enumerate(waiting):
             if number in errors:
-                _fail(rows, row, name, errors.pop(number))
+                fail_on_file(rows, row, name, errors.pop(number))
             elif job.picture.colour.fault:
                 self._warn_of(job.picture.colour, rows, row, name)
+            elif self._looks_blank(name, job) and (mask := open_faint_mask(content, *self._opening(rows, row, name))):
+                render([job._replace(picture=mask)], rows.stats)
         waiting.clear()
+
+    def _looks_blank(self, name: str, job: Job) -> bool:
+        is_painted_mask = self.pixel_formats[name].channels == 1 and not self.looks.get(name, _PLAIN).channel
+        return is_painted_mask and job.target.is_all_but_black()
 
     def _warn_of(self, colour: Conversion, rows: Rows, row: int, name: str) -> None:
         if colour.fault and (path := _path(rows, row, name)) not in self._warned:
             self._warned.add(path)
-            log.warning("%s: ignoring its colour profile: %s", path, colour.fault)
+            log.warning("%s: %s", path, colour.warning)
+
+
+def presence(name: str) -> str:
+    return f"{name}_present"
+
+
+def describe_look(look: Picture) -> str | None:
+    return non_defaults(dataclasses.replace(look, place="", value_range=None))
 
 
 def write_conditioning(rows: Rows, found: Mapping[int, Sequence[int]]) -> None:
-    """Takes each row's `Framing.conditioning()`."""
+    """Takes each row's `Framing.conditioning()`. A resized copy gets its original's size, where that is known."""
     if found and CONDITIONING[0] in rows.arrays:
         places = slice(None) if list(found) == list(range(len(rows))) else list(found)
         values = np.array(list(found.values()))
+        if any(index.originals is not None for index in rows.catalog.indexes):
+            for own, (_, index, place) in zip(values, map(rows.picks.__getitem__, found)):
+                if index.originals is not None and index.originals.item(place, 0):
+                    own[:2] = index.originals[place]
         for name, pairs in zip(CONDITIONING, (values[:, :2], values[:, 2:], rows.shape)):
             rows.arrays[name][places] = pairs
 
@@ -196,6 +272,6 @@ def _path(rows: Rows, row: int, name: str) -> str:
     return index.path(place, name)
 
 
-def _fail(rows: Rows, row: int, name: str, error: Exception) -> None:
+def fail_on_file(rows: Rows, row: int, name: str, error: Exception) -> None:
     is_damage = isinstance(error, DamagedContent)
     rows.fail(row, DamagedContent(f"{_path(rows, row, name)}: {error}") if is_damage else error)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 import itertools
 from time import perf_counter
 from typing import Any, Mapping, Sequence
@@ -13,68 +12,113 @@ import torch
 
 from loaders.checks import non_defaults
 from loaders.errors import DamagedContent
-from loaders.fields.field import Arrays, Entry, Field, Name, Rows
-from loaders.plan.randomness import Purpose, mix, permutation, uniform
+from loaders.fields.field import Arrays, Entry, Field, Name, Rows, fixed_seeds
+from loaders.fields.value import Value
+from loaders.fields.wording import SlotDraws, Wording, chosen_group, rewritten
+from loaders.images.transform import settings_of
+from loaders.plan.randomness import Purpose, uniform
 from loaders.sources.captions import MAX_CAPTION_BYTES, CaptionReader, Captions
-from loaders.sources.index import Pick
+from loaders.sources.index import Catalog, Pick
 from loaders.storage.files import try_reading
 from loaders.tokenizers.encoder import TextEncoder
 
 
 @dataclasses.dataclass(frozen=True)
 class Text(Field):
-    """`rules` are by source, and `encoders` by name. `details` adds attention masks and "caption_dropped"."""
+    """`rules` are by source, and `encoders` by name. `details` adds attention masks and "caption_dropped".
+
+    values: the columns that a function of the rules is given.
+    fixed_draws: a caption that varies takes one of only so many forms. With 0, drawing is an error.
+    """
 
     rules: Sequence[Captions]
     encoders: Mapping[str, TextEncoder]
     details: bool = True
+    values: Mapping[str, Value] = dataclasses.field(default_factory=dict)
+    fixed_draws: int | None = None
     _reader: CaptionReader = dataclasses.field(default_factory=CaptionReader)
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
         return text_entries({name: encoder.length for name, encoder in self.encoders.items()}, self.details)
 
     def fingerprint(self) -> dict[str, Any]:
-        rules = [non_defaults(dataclasses.replace(each, truncate=True)) for each in self.rules]
+        rules = [non_defaults(dataclasses.replace(each, truncate=True, function=None)) for each in self.rules]
+        functions = [getattr(each.function, "__name__", each.function is not None) for each in self.rules]
         return {
             "captions": rules[0] if len(set(rules)) == 1 else rules,
+            "caption function": functions if any(functions) else None,
+            "caption variants": self.fixed_draws or None,
             "tokenizer": " ".join(each.fingerprint() for _, each in sorted(self.encoders.items())) or None,
             "text_len": [each.length for _, each in sorted(self.encoders.items())] or None,
         }
 
+    def outside_state(self) -> Any:
+        return [settings_of(each.function) for each in self.rules if each.function]  # type: ignore[arg-type]
+
     def fill(self, rows: Rows) -> None:
         start = perf_counter()
-        self._choose(rows)
+        wordings = self._choose(rows)
         chosen = perf_counter()
         rows.stats.read += chosen - start
         for name, encoder in self.encoders.items():
-            self._tokenize(rows, name, encoder)
+            self._tokenize(rows, name, encoder, wordings)
         rows.stats.tokenize += perf_counter() - chosen if self.encoders else 0
 
     def variants(self, pick: Pick) -> list[str]:
         return self._reader.variants(pick[1], pick[2], self.rules[pick[0]])
 
-    def possible_captions(self, pick: Pick) -> list[str]:
-        """Without dropout or shuffled tags. There are none if the caption is damaged."""
+    def possible_captions(self, catalog: Catalog, sample: int) -> list[Wording]:
+        """Without dropout, and with tags unshuffled unless the draws are fixed. A damaged caption has none."""
+        source, index, place = catalog.find(sample)
+        rules, turns = self.rules[source].for_row(index, place), np.arange(self.fixed_draws or 0)
         try:
-            return self.rules[pick[0]].every_caption(self.variants(pick))
+            choices = [each for group in self._reader.groups(index, place, rules) for each in rules.choices(group)]
         except DamagedContent:
             return []
+        seeds = fixed_seeds([index.names[place]] * len(turns), turns)
+        draws: list[SlotDraws | None] = [SlotDraws(seeds, turn) for turn in turns.tolist()] or [None]
+        captions = [
+            (rules.compose(choice, 0, each), each) for choice in list(filter(None, choices)) or [[]] for each in draws
+        ]
+        return [self._rewritten(rules, caption, sample, each) for caption, each in captions]
 
-    def _choose(self, rows: Rows) -> None:
-        seeds, captions = rows.slots.seeds, rows.arrays["caption"]
+    def _rewritten(self, rules: Captions, caption: str, sample: int, draws: SlotDraws | None) -> Wording:
+        if rules.function is None:
+            return caption
+        record = {name: value.of(sample) for name, value in self.values.items()}
+        if draws is None and self.fixed_draws is None:
+            draws = SlotDraws(np.zeros(1, np.uint64), 0)
+        return rewritten(rules.function, caption, record, draws, list(self.encoders))
+
+    def _choose(self, rows: Rows) -> dict[int, Mapping[str, str]]:
+        """Returns the texts of the rows that have one for each tokenizer."""
+        captions, wordings = rows.arrays["caption"], {}
         files = try_reading(rows.catalog.loose_files(rows.slots.samples, None), MAX_CAPTION_BYTES)
-        draws = self.draws(rows)
+        draws, seeds = self.draws(rows), rows.slots.seeds
+        if self.fixed_draws:
+            seeds = rows.fixed_seeds(self.fixed_draws, Purpose.TAGS)
         for row in rows.sound():
             source, index, place = rows.picks[row]
+            rules = self.rules[source]
             try:
-                variants = self._reader.variants(index, place, self.rules[source], files[row])
+                groups = self._reader.groups(index, place, rules, files[row])
+                variants = chosen_group(groups, index.chances, rows.slots.seeds[[row]]) if groups[1:] else groups[0]
+                own = SlotDraws(seeds, row) if self.fixed_draws != 0 and (rules.varies or rules.function) else None
+                caption: Wording = rules.for_row(index, place).compose(variants, draws[row], own)
+                if rules.function:
+                    caption = self._rewritten(rules, str(caption), rows.slots.samples.item(row), own)
             except Exception as error:
                 rows.fail(row, error)
                 continue
-            captions[row] = self.rules[source].compose(variants, draws[row], functools.partial(_order, seeds, row))
+            if not isinstance(caption, str):
+                wordings[row], caption = caption, next(iter(caption.values()))
+            captions[row] = caption
             if not variants:
                 rows.count("uncaptioned", [row])
-        captions[self.drop(rows)] = ""
+        for row in self.drop(rows):
+            captions[row] = ""
+            wordings.pop(row, None)
+        return wordings
 
     def draws(self, rows: Rows) -> list[float]:
         """For each row's choice among its sample's captions."""
@@ -91,8 +135,10 @@ class Text(Field):
             rows.arrays["caption_dropped"][:] = [row in dropped for row in range(len(rows))] if dropped else False
         return dropped
 
-    def _tokenize(self, rows: Rows, name: str, encoder: TextEncoder) -> None:
+    def _tokenize(self, rows: Rows, name: str, encoder: TextEncoder, wordings: Mapping[int, Mapping[str, str]]) -> None:
         captions = rows.arrays["caption"].tolist()
+        for row, texts in wordings.items():
+            captions[row] = texts[name]
         ids: list[list[int]] = [[]] * len(rows)
         for row in rows.sound():
             try:
@@ -124,8 +170,3 @@ def text_entries(text_lengths: Mapping[str, int], details: bool) -> dict[Name, E
         for kind in ("tokens", "attention_mask") if details else ("tokens",):
             entries[text_name(kind, name)] = Entry((length,), torch.int64)
     return {**entries, "caption_dropped": Entry((), torch.bool)} if details else entries
-
-
-def _order(seeds: np.ndarray, row: int, tags: int) -> Sequence[int]:
-    order: list[int] = permutation(mix(seeds[[row]], Purpose.TAGS), tags).tolist()
-    return order

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import copy
-import json
-import re
 from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
 import torch
+import xxhash
 
-from loaders.errors import DatasetError, SettingError
+from loaders.errors import DatasetError
 from loaders.fields.field import Entry, Field, Name, Rows
-from loaders.sources.index import Catalog, Index
-from loaders.sources.tables.table import Table
+from loaders.sources.columns.lookup import Column
+from loaders.sources.index import Catalog
+from loaders.sources.records.readers import Content
 
-_DTYPES = {"b": np.bool_, "i": np.int64, "f": np.float32}  # by NumPy's letter for a kind of number
-_MEANT_AS_VALUE = re.compile(r"(?i)[-+]?[.,]?\d[\d.,\s]*(e[-+]?\d+)?|true|false|\[.*\]")
-_MAYBE_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")
+_DTYPES = {"b": np.bool_, "i": np.int64, "f": np.float64}  # by NumPy's letter for a kind of number
+_SCALAR_FORMS = {bool: ("b", ()), float: ("f", ()), str: None, type(None): None}
+_LARGEST_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 class Value(Field):
@@ -27,71 +27,68 @@ class Value(Field):
     """
 
     def __init__(self, name: str, columns: Sequence[str], catalog: Catalog) -> None:
-        self._name, self._columns = name, list(columns)
+        self.name, self._columns = name, list(columns)
+        found: list[Column] = [index.records[column] for index, column in zip(catalog.indexes, columns)]
+        self.classes = _shared_classes(found)
         cells: list[Any] = []
         samples: list[int] = []
-        for start, index, column in zip(catalog.starts, catalog.indexes, columns):
-            own, usable = _cells(index, column), index.usable()
+        for start, index, column in zip(catalog.starts, catalog.indexes, found):
+            own, usable = _renumbered(column, self.classes), index.usable()
             cells += map(own.__getitem__, usable.tolist())
             samples += (start + usable).tolist()
 
         def where(cell: int) -> str:
-            source, index, row = catalog.find(samples[cell])
-            return f"{index.records.where(row)}: the column {columns[source]!r}"
+            source, _, row = catalog.find(samples[cell])
+            return found[source].where(row)
 
         values = _typed(cells, where)
         self._values = np.zeros((catalog.starts[-1], *values.shape[1:]), values.dtype)
         self._values[samples] = values
+        self._digest = xxhash.xxh3_64_hexdigest(_spelled(cells) if values.dtype == object else values.tobytes())[:8]
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
         if self._values.dtype == object:
-            return {self._name: Entry()}
-        return {self._name: Entry(self._values.shape[1:], torch.from_numpy(self._values).dtype)}
+            return {self.name: Entry()}
+        dtype = torch.float32 if self._values.dtype.kind == "f" else torch.from_numpy(self._values).dtype
+        return {self.name: Entry(self._values.shape[1:], dtype)}
 
     def fingerprint(self) -> dict[str, Any]:
-        return {f"column {self._name}": self._columns}
+        return {f"column {self.name}": self._columns, f"values of {self.name}": self._digest}
 
     def fill(self, rows: Rows) -> None:
+        values = self._values[rows.slots.samples]
         # A list in a batch is the caller's to change.
-        rows.arrays[self._name][:] = copy.deepcopy(self._values[rows.slots.samples])
+        rows.arrays[self.name][:] = copy.deepcopy(values) if values.dtype == object else values
+
+    def of(self, sample: int) -> Any:
+        """As a plain Python value."""
+        value = self._values[sample]
+        return copy.deepcopy(value) if self._values.dtype == object else value.tolist()
 
 
-def _cells(index: Index, column: str) -> list[Any]:
-    """Dots step into nested records, unless a column has that very name."""
-    table: Table | None = index.records
-    if table is None:
-        raise SettingError(f"{index.root} is in the {index.layout} layout, which has no table to take {column!r} from")
-    outer, *inner = [column] if column in table.columns else column.split(".")
-    cells = table.column(outer)
-    if table.holds_only_text:
-        cells = _parsed(cells, table, outer)
-    for name in inner:
-        cells = [cell.get(name) if isinstance(cell, Mapping) else None for cell in cells]
-    if all(cell is None for cell in cells):
-        raise DatasetError(f"{table.where(0)}: no record has a value for {column!r}, here or below")
-    return cells
+def _shared_classes(columns: Sequence[Column]) -> list[str] | None:
+    """Sources that name their classes differently get one numbering, or two classes would share a number."""
+    if any(column.classes is None for column in columns):
+        return None
+    named = [list(column.classes or ()) for column in columns]
+    return named[0] if all(each == named[0] for each in named) else sorted(set().union(*named))
 
 
-def _parsed(cells: list[Any], table: Table, column: str) -> list[Any]:
-    """A CSV file's column holds values if most of it spells them, unless an id such as 007 must keep its zeros."""
-    texts = list(filter(None, cells))
-    if 2 * sum(map(bool, map(_MEANT_AS_VALUE.fullmatch, texts))) <= len(texts) or any(
-        map(re.compile(r"0\d").match, texts)
-    ):
-        return cells
-    pointed = [text for text in texts if "." in text]
-    doubtful = set(pointed) if len(pointed) < len(texts) and all(map(_MAYBE_THOUSANDS.fullmatch, pointed)) else ()
-    values = []
-    for row, cell in enumerate(cells):
-        spelled = (cell or "null").lower() if not cell or cell.isalpha() else cell  # Spreadsheets write TRUE.
-        try:
-            values.append(json.loads("unclear" if cell in doubtful else spelled))
-        except (ValueError, RecursionError):
-            raise DatasetError(
-                f"{table.where(row)}: the column {column!r} holds {cell!r:.40}, which is no plain number. Write "
-                "numbers as 1000 or 1.5, with no mark between thousands"
-            ) from None
-    return values
+def _renumbered(column: Column, classes: list[str] | None) -> Sequence[Any]:
+    if classes is None or list(column.classes or ()) == classes:
+        return column.values()
+    return list(map({name: number for number, name in enumerate(classes)}.get, column.texts()))
+
+
+def _spelled(cells: list[Any]) -> bytes:
+    """Other objects may show their address, which differs from run to run."""
+    plain = (str, int, float, list, dict)
+    return ascii(
+        [
+            each.tobytes() if isinstance(each, np.ndarray) else each if isinstance(each, plain) else None
+            for each in cells
+        ]
+    ).encode()
 
 
 def _typed(cells: list[Any], where: Callable[[int], str]) -> np.ndarray:
@@ -101,24 +98,33 @@ def _typed(cells: list[Any], where: Callable[[int], str]) -> np.ndarray:
     if shapes != {()} and (len(shapes) != 1 or None in forms):
         objects = np.empty(len(cells), object)
         for place, cell in enumerate(cells):
-            objects[place] = cell
+            if isinstance(cell, Content):
+                raise DatasetError(f"{where(place)} holds a picture or a large array; name it in images= or latents=")
+            objects[place] = cell.tolist() if isinstance(cell, np.ndarray) else cell
         return objects
-    first, (first_kind, _) = next((place, form) for place, form in enumerate(forms) if form)
+    first, (first_kind, first_shape) = next((place, form) for place, form in enumerate(forms) if form)
     for place, form in enumerate(forms):
         if form is None or (form[0] == "b") != (first_kind == "b"):
             found = "has no value" if cells[place] is None else f"holds {cells[place]!r:.40}"
             raise DatasetError(f"{where(place)} {found}, but elsewhere it holds such as {cells[first]!r:.40}")
     kinds = {kind for kind, _ in distinct}
+    # Single numbers keep their precision for `Captions.function`. Arrays may be many, and are only ever delivered.
+    dtype = (np.float32 if first_shape else np.float64) if "f" in kinds else _DTYPES[first_kind]
     with np.errstate(over="ignore"):
-        values: np.ndarray = np.array(cells, _DTYPES["f" if "f" in kinds else first_kind])
-    for place in np.flatnonzero(~np.isfinite(values.reshape(len(cells), -1)).all(axis=1)).tolist():
-        raise DatasetError(f"{where(place)} holds {cells[place]!r:.40}, which is no finite float32")
+        values: np.ndarray = np.array(cells, dtype)
+    if "f" in kinds:
+        for place in np.flatnonzero(~(np.abs(values.reshape(len(cells), -1)) <= _LARGEST_FLOAT32).all(axis=1)).tolist():
+            raise DatasetError(f"{where(place)} holds {cells[place]!r:.40}, which is no finite float32")
     return values
 
 
 def _form(cell: Any) -> tuple[str, tuple[int, ...]] | None:
     """The kind of number and the shape, of a cell that a tensor can hold. Numbers beyond int64 stay in a list."""
-    if cell is None or isinstance(cell, (str, Mapping)):
+    if type(cell) in _SCALAR_FORMS:
+        return _SCALAR_FORMS[type(cell)]
+    if type(cell) is int:
+        return ("i", ()) if -(2**63) <= cell < 2**63 else None
+    if isinstance(cell, Mapping):
         return None
     try:
         array = np.asarray(cell)

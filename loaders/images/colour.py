@@ -32,6 +32,10 @@ class Conversion(NamedTuple):
     tables: MatrixTables | None = None  # a faster way to the same result, which the kernel can take
 
     @property
+    def warning(self) -> str:
+        return f"ignoring its colour profile: {self.fault}"
+
+    @property
     def needs_littlecms(self) -> bool:
         return self.transform is not None and self.tables is None
 

@@ -12,6 +12,7 @@ import numpy as np
 from loaders.checks import interval, number, one_of, switch, whole_number
 from loaders.errors import DamagedContent, SettingError
 from loaders.plan.buckets import misfit
+from loaders.sources.picture import INTERPOLATIONS
 
 _ATTEMPTS = 10
 _LARGEST_MISFIT = 1.05  # between a sample's images; tools round a resized copy's sides
@@ -52,7 +53,7 @@ class Crop:
     flip: the probability of mirroring left and right.
     jitter: moves the centred crop by up to this many output pixels, where the picture has room.
     stretch: crops nothing, and distorts the whole picture to the output's shape.
-    interpolation: "bilinear" or "bicubic", both antialiased.
+    interpolation: "bilinear" or "bicubic", both antialiased; or the slower "lanczos" or "nearest".
     """
 
     scale: tuple[float, float] | None = None
@@ -74,7 +75,7 @@ class Crop:
             raise SettingError("Crop.ratio applies to random crops only: set Crop.scale too")
         object.__setattr__(self, "flip", number("Crop.flip", self.flip, 0, 1))
         object.__setattr__(self, "jitter", whole_number("Crop.jitter", self.jitter, 0))
-        one_of("Crop.interpolation", self.interpolation, ("bilinear", "bicubic"))
+        one_of("Crop.interpolation", self.interpolation, INTERPOLATIONS)
         if (self.scale is not None) + bool(self.jitter) + switch("Crop.stretch", self.stretch) > 1:
             raise SettingError("Crop.scale, Crop.jitter and Crop.stretch each decide what is kept; set only one")
 
@@ -129,24 +130,24 @@ def near_centre(room: int, reach: int, draw: float) -> int:
 class Framing:
     """One sample's crop. It is chosen on the first picture, and carried over in proportion to the others."""
 
-    __slots__ = ("_crop", "_draws", "_enlarge", "first", "flipped", "output")
+    __slots__ = ("_draws", "_enlarge", "crop", "first", "flipped", "output")
 
     def __init__(self, crop: Crop, output: Size, draws: Sequence[float], enlarge: bool) -> None:
         self.output = output
         self.flipped = crop.flips(draws)
         self.first: tuple[Size, Box] | None = None
-        self._crop, self._draws, self._enlarge = crop, draws, enlarge
+        self.crop, self._draws, self._enlarge = crop, draws, enlarge
 
     def box(self, picture: Size) -> Box:
         if self.first is None:
             if len(self._draws) == 1:
-                self.first = picture, _fixed_box(picture, self.output, self._crop.stretch, self._enlarge)
+                self.first = picture, _fixed_box(picture, self.output, self.crop.stretch, self._enlarge)
             else:
-                self.first = picture, self._crop.box(picture, self.output, self._draws, self._enlarge)
+                self.first = picture, self.crop.box(picture, self.output, self._draws, self._enlarge)
         first, box = self.first
         if picture == first:
             return box
-        if self._crop.stretch:
+        if self.crop.stretch:
             return whole_picture(picture)
         if misfit(np.array(picture), np.array(first)) > _LARGEST_MISFIT:
             raise DamagedContent(

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -71,8 +71,13 @@ class Opened(NamedTuple):
         return self.orientation.upright(self.colour.apply_to_pixels(pixels))[..., :3]
 
 
-def open_picture(data: bytes, decoding: Decoding, turn: Orientation | None = None, for_kernel: bool = True) -> Opened:
-    """Leaves as much as it can to the kernel. `turn` stands in for an orientation that the file has lost."""
+def open_picture(data: Any, decoding: Decoding, turn: Orientation | None = None, for_kernel: bool = True) -> Opened:
+    """Leaves as much as it can to the kernel. `turn` stands in for an orientation that the file has lost.
+
+    `data` is a file's bytes, a PIL image or an array.
+    """
+    if not isinstance(data, bytes):
+        return _through_pillow(data, decoding, turn)
     if not data:
         raise DamagedContent("the file is empty")
     with contextlib.suppress(jpeg.UnusualJpeg, png.UnusualPng):
@@ -96,7 +101,33 @@ def decode_with_library(picture: Opened) -> Opened:
     return decoded
 
 
-def upright_pixels(data: bytes, decoding: Decoding, turn: Orientation | None = None) -> tuple[np.ndarray, Conversion]:
+def open_alpha(data: Any, decoding: Decoding, turn: Orientation | None = None) -> Opened | None:
+    """Its transparency as a grey picture, or None if it has none."""
+    if isinstance(data, bytes) and data.startswith(jpeg.SIGNATURE):
+        return None
+    with pillow.loaded(data, decoding) as (image, orientation):
+        alpha = pillow.alpha_of(image)
+    return None if alpha is None else _grey(alpha, turn or orientation)
+
+
+def open_faint_mask(data: Any, decoding: Decoding, turn: Orientation | None = None) -> Opened | None:
+    """For a mask that looks black: at full strength, if it holds zeros and ones or is in the alpha channel."""
+    with pillow.loaded(data, decoding) as (image, orientation):
+        levels = pillow.rgb_pixels(image, decoding.background).max(axis=2)
+        # Deep pixels of 1 round to 0, and a palette may paint its index 1 black.
+        if not levels.any() and len(image.getbands()) == 1 and "transparency" not in image.info:
+            levels = np.asarray(image)
+        alpha = pillow.alpha_of(image)
+    if levels.max() == 1:
+        return _grey((levels > 0) * np.uint8(255), turn or orientation)
+    return _grey(alpha, turn or orientation) if alpha is not None and alpha.min() < 255 else None
+
+
+def _grey(levels: np.ndarray, orientation: Orientation) -> Opened:
+    return Opened(np.dstack([levels] * 3), Size(*levels.shape), orientation)
+
+
+def upright_pixels(data: Any, decoding: Decoding, turn: Orientation | None = None) -> tuple[np.ndarray, Conversion]:
     """The whole picture in sRGB as (H, W, 3), just as the libraries decode it, and the conversion that it had."""
     decoded = decode_with_library(open_picture(data, decoding, turn, for_kernel=False))
     return decoded.finish(decoded.pixels), decoded.colour
@@ -119,6 +150,6 @@ def _open_png(data: bytes, decoding: Decoding, turn: Orientation | None) -> Open
     return Opened(png.read_rows(data, size, decoding.background), size, turn or orientation, colour, data, decoding)
 
 
-def _through_pillow(data: bytes, decoding: Decoding, turn: Orientation | None) -> Opened:
+def _through_pillow(data: Any, decoding: Decoding, turn: Orientation | None) -> Opened:
     pixels, orientation, profile_fault = pillow.decode(data, decoding)
     return Opened(pixels, Size(*pixels.shape[:2]), turn or orientation, Conversion(fault=profile_fault))

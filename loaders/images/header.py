@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from typing import Callable
+import functools
+from typing import Any, Callable
 
 from loaders.errors import DamagedContent
 from loaders.images import jpeg, pillow
@@ -22,8 +23,22 @@ def read_size(path: str) -> Size:
     return orientation.turn(size)
 
 
+def record_size(start: Callable[[int], bytes | None], whole: Callable[[], Any]) -> Size:
+    """For a picture that is no file of its own."""
+    is_jpeg = (start(len(jpeg.SIGNATURE)) or b"").startswith(jpeg.SIGNATURE)
+    if is_jpeg and (header := _from_start(lambda count: start(count) or b"", bytes)):
+        return header[1].turn(header[0])
+    if isinstance(content := whole(), bytes):
+        return Size(*measure_picture(content)[:2])
+    size, orientation = pillow.read_header(content)
+    return orientation.turn(size)
+
+
 def read_header(path: str) -> tuple[Size, Orientation]:
-    return _from_start(path) or _through_pillow(read_file(path, MAX_IMAGE_BYTES), lambda: read_end(path, PNG_END_BYTES))
+    end = functools.partial(read_end, path, PNG_END_BYTES)
+    return _from_start(functools.partial(read_start, path), end) or _through_pillow(
+        read_file(path, MAX_IMAGE_BYTES), end
+    )
 
 
 def measure_picture(data: bytes) -> tuple[int, int, bool]:
@@ -50,9 +65,9 @@ def _through_pillow(start: bytes, end: Callable[[], bytes]) -> tuple[Size, Orien
     return size, orientation
 
 
-def _from_start(path: str) -> tuple[Size, Orientation] | None:
+def _from_start(read: Callable[[int], bytes], end: Callable[[], bytes]) -> tuple[Size, Orientation] | None:
     for count in _START_BYTES:
-        start = read_start(path, count)
+        start = read(count)
         if not start:
             raise DamagedContent("the file is empty")
         with contextlib.suppress(jpeg.UnusualJpeg, DamagedContent):  # the header may only be longer
@@ -60,5 +75,5 @@ def _from_start(path: str) -> tuple[Size, Orientation] | None:
                 return jpeg.read_header(start)[:2]
             if not start.startswith(_SIZE_AT_START):
                 break
-            return _through_pillow(start, lambda: read_end(path, PNG_END_BYTES))
+            return _through_pillow(start, end)
     return None

@@ -9,7 +9,7 @@ from loaders.images.crop import Box, Crop, Framing, Size
 
 def copy_size(crop: Crop, picture: Size, output: Size, enlarge: bool) -> Size:
     """The smallest at which no crop has fewer pixels than the output. It is never larger than the picture."""
-    height, width = Crop(scale=crop.scale, ratio=crop.ratio).box(picture, output, (), enlarge)[2:]
+    height, width = Crop(scale=crop.scale, ratio=crop.ratio, stretch=crop.stretch).box(picture, output, (), enlarge)[2:]
     if crop.scale is not None:
         area = picture.height * picture.width * crop.scale[0]
         low, high = (ratio * output.width / output.height for ratio in crop.ratio)
@@ -29,16 +29,19 @@ def box_in_copy(box: Box, picture: Size, copy: Size, output: Size) -> Box:
 
 
 class CopyFraming(Framing):
-    """Frames all of a sample's pictures whole, at the first one's copy size. `wanted` is then cut from the copies."""
+    """Frames all of a sample's pictures whole. `wanted` is then cut from the copies."""
 
-    __slots__ = ("_copy_of", "wanted")
+    __slots__ = ("wanted",)
 
-    def __init__(self, crop: Crop, output: Size, enlarge: bool, wanted: Framing) -> None:
-        super().__init__(Crop(), output, (0.0,), enlarge)
+    def __init__(self, wanted: Framing) -> None:
+        super().__init__(
+            Crop(stretch=wanted.crop.stretch, interpolation=wanted.crop.interpolation), wanted.output, (0.0,), True
+        )
         self.wanted = wanted
-        self._copy_of = lambda picture: copy_size(crop, picture, output, enlarge)
 
     def box(self, picture: Size) -> Box:
-        if self.first is None:
-            self.first, self.output = (picture, Box(0, 0, *picture)), self._copy_of(picture)
+        self.first = self.first or (picture, Box(0, 0, *picture))
         return super().box(picture)
+
+    def conditioning(self) -> tuple[int, int, int, int]:
+        return self.wanted.conditioning()

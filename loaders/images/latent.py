@@ -1,9 +1,11 @@
-"""Latent files, .npy or safetensors -> checked tensors. Nothing is ever unpickled."""
+"""Latent files, .npy, .npz or safetensors -> checked tensors. Nothing is ever unpickled."""
 
 from __future__ import annotations
 
 import io
 import math
+import zipfile
+import zlib
 from typing import Any, NamedTuple, Sequence
 
 import numpy as np
@@ -15,6 +17,7 @@ from loaders.storage.files import read_file, read_start, with_retries
 
 _MAX_LATENT_BYTES = 1 << 31
 _NPY_HEADER_BYTES = 1 << 12
+_NPY_MARK = b"\x93NUMPY"
 _USUAL_NAMES = ("latents", "latent", "latent_tensor")
 
 
@@ -27,6 +30,8 @@ class _NpyHeader(NamedTuple):
 
 def read_latent_header(path: str, name: str) -> list[int]:
     """1 if it holds floats, else 0; then the shape that `read_latent` gives."""
+    if path.lower().endswith(".npz"):
+        return measure_latent(read_file(path, _MAX_LATENT_BYTES), name)
     if not _is_safetensors(path):
         header = _npy_header(read_start(path, _NPY_HEADER_BYTES))
         return [int(header.dtype.kind == "f"), *_sample_shape(header.shape)]
@@ -45,8 +50,32 @@ def read_latent_header(path: str, name: str) -> list[int]:
 
 def read_latent(path: str, name: str) -> torch.Tensor:
     """In its stored dtype. `name` chooses among the tensors of a safetensors file."""
-    data = read_file(path, _MAX_LATENT_BYTES)
-    tensor = _from_safetensors(data, path, name) if _is_safetensors(path) else _from_npy(data)
+    return as_latent(read_file(path, _MAX_LATENT_BYTES), name, path)
+
+
+def measure_latent(content: Any, name: str) -> list[int]:
+    """`read_latent_header`, for what `as_latent` takes."""
+    if isinstance(content, bytes) and content.startswith(_NPY_MARK):
+        header = _npy_header(content[:_NPY_HEADER_BYTES])
+        return [int(header.dtype.kind == "f"), *_sample_shape(header.shape)]
+    tensor = _as_tensor(content, name, "")
+    return [int(tensor.is_floating_point()), *_sample_shape(tensor.shape)]
+
+
+def _as_tensor(content: Any, name: str, path: str) -> torch.Tensor:
+    if isinstance(content, torch.Tensor):
+        return content.detach().cpu()
+    if not isinstance(content, bytes):
+        return _from_array(np.asarray(content))
+    if content.startswith(b"PK\3\4"):
+        return _from_npy(_npz_member(content, name))
+    is_safetensors = _is_safetensors(path) or (not path and content[8:9] == b"{" and not content.startswith(_NPY_MARK))
+    return _from_safetensors(content, path or "safetensors", name) if is_safetensors else _from_npy(content)
+
+
+def as_latent(content: Any, name: str, path: str = "") -> torch.Tensor:
+    """`content` is a file's bytes, an array or a tensor."""
+    tensor = _as_tensor(content, name, path)
     check_finite(tensor)
     return tensor.reshape(_sample_shape(tensor.shape))
 
@@ -85,6 +114,29 @@ def _from_npy(data: bytes) -> torch.Tensor:
     if len(data) - offset < count * dtype.itemsize:
         raise DamagedContent(f"is cut off: {len(data) - offset:,} of {count * dtype.itemsize:,} bytes")
     values = np.frombuffer(data, dtype, count, offset).reshape(shape, order="F" if fortran_order else "C")
+    return _from_array(values)
+
+
+def _npz_member(data: bytes, name: str) -> bytes:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            held = [each[:-4] for each in archive.namelist() if each.endswith(".npy")]
+            if not held:
+                raise DamagedContent(
+                    "a zip file with no array in it. torch's own files are pickles, and are never read"
+                )
+            member = archive.getinfo(f"{_tensor_name(held, name)}.npy")
+            if member.file_size > _MAX_LATENT_BYTES:
+                raise DamagedContent(f"{member.file_size:,} bytes, over the limit of {_MAX_LATENT_BYTES:,}")
+            return archive.read(member)
+    except (zipfile.BadZipFile, zlib.error, EOFError, RuntimeError, ValueError) as error:
+        raise DamagedContent(f"not a whole .npz file: {error}") from error
+
+
+def _from_array(values: np.ndarray) -> torch.Tensor:
+    dtype = values.dtype
+    if dtype.kind not in "fiub" or dtype.itemsize > 8:
+        raise DamagedContent(f"holds {dtype} values, not plain numbers")
     wide_unsigned = dtype.kind == "u" and dtype.itemsize > 1  # torch 2.0 has no such types
     return torch.from_numpy(values.astype(np.int64 if wide_unsigned else dtype.newbyteorder("="), order="C"))
 

@@ -15,6 +15,7 @@ from loaders.images.crop import Size
 from loaders.images.decoding import Decoding
 from loaders.images.orientation import PNG_END_BYTES, UPRIGHT, Orientation, exif_orientation, png_end_orientation
 from loaders.images.plugins import open_image
+from loaders.images.unencoded import as_image
 
 _TIFF_WIDTH, _TIFF_HEIGHT, _TIFF_ORIENTATION = 256, 257, 274
 _PNG_BIT_DEPTH = 24  # its place in the file
@@ -31,8 +32,20 @@ class _Stream(io.BytesIO):
         return data
 
 
-def decode(data: bytes, decoding: Decoding) -> tuple[np.ndarray, Orientation, str | None]:
+def decode(data: Any, decoding: Decoding) -> tuple[np.ndarray, Orientation, str | None]:
     """The first frame's sRGB pixels as stored, how to turn them, and what is wrong with the colour profile."""
+    with loaded(data, decoding) as (image, orientation):
+        conversion = _conversion(image, decoding)
+        return rgb_pixels(image, decoding.background, conversion), orientation, conversion.fault
+
+
+@contextlib.contextmanager
+def loaded(data: Any, decoding: Decoding) -> Iterator[tuple[Image.Image, Orientation]]:
+    """`data` is a file's bytes, a PIL image or an array."""
+    if not isinstance(data, bytes):
+        image = as_image(data)
+        yield image, _orientation(image)
+        return
     stream = _Stream(data)
     with _opened(stream) as image:
         Size(image.height, image.width).check(decoding.max_pixels)
@@ -41,8 +54,13 @@ def decode(data: bytes, decoding: Decoding) -> tuple[np.ndarray, Orientation, st
         if image.format == "PNG":
             _scale_colour_key(image, data)
             orientation = _png_orientation(orientation, data)
-        conversion = _conversion(image, decoding)
-        return rgb_pixels(image, decoding.background, conversion), orientation, conversion.fault
+        yield image, orientation
+
+
+def alpha_of(image: Image.Image) -> np.ndarray | None:
+    if "transparency" not in image.info and image.mode not in _WITH_ALPHA:
+        return None
+    return np.array((_eight_bit_grey(image) if image.mode.startswith("I") else image).convert("RGBA").getchannel("A"))
 
 
 def inspect_png(data: bytes, decoding: Decoding) -> tuple[Size, Orientation, Conversion]:
@@ -53,8 +71,11 @@ def inspect_png(data: bytes, decoding: Decoding) -> tuple[Size, Orientation, Con
         return size, _png_orientation(_orientation(image), data), _conversion(image, decoding)
 
 
-def read_header(data: bytes) -> tuple[Size, Orientation]:
+def read_header(data: Any) -> tuple[Size, Orientation]:
     """The size and orientation that `decode` would give."""
+    if not isinstance(data, bytes):
+        image = as_image(data)
+        return Size(image.height, image.width), _orientation(image)
     with _opened(io.BytesIO(data)) as image:
         tags = getattr(image, "tag_v2", {})
         if tags.get(_TIFF_ORIENTATION) in (5, 6, 7, 8):  # Pillow's releases disagree on when they turn the size

@@ -16,6 +16,8 @@ from loaders.images.decode import Opened, decode_with_library
 from loaders.images.format import BYTES, PixelFormat
 from loaders.images.resize import resize_pixels
 
+_KERNEL_FILTERS = ("bilinear", "bicubic")
+
 
 class Target(NamedTuple):
     planes: np.ndarray  # contiguous (channels, height, width), such as a row of `Batch.array`
@@ -31,6 +33,11 @@ class Target(NamedTuple):
     def size(self) -> Size:
         return Size(*self.planes.shape[1:])
 
+    def is_all_but_black(self) -> bool:
+        black, darkest = self.format.values[:2]
+        parts = self.planes[:, ::16, ::16], self.planes  # The first answers for most pictures.
+        return all(((part == black) | (part == darkest)).all() for part in parts)
+
     def write(self, pixels: np.ndarray) -> None:
         """Takes (H, W, 3 or 4) pixels of its own size, uint8 or float32 in 0..1."""
         planes = (pixels[:, ::-1] if self.flip else pixels).transpose(2, 0, 1)[:3]
@@ -45,6 +52,13 @@ class Job(NamedTuple):
     box: Box  # in the upright picture
     target: Target
     interpolation: str = "bilinear"
+
+    @classmethod
+    def of(cls, picture: Opened, box: Box, target: Target, interpolation: str) -> Job:
+        """It is decoded no larger than it needs to be, unless that would blend the pixels that "nearest" picks."""
+        return cls(
+            picture if interpolation == "nearest" else picture.reduced_for(box, target.size), box, target, interpolation
+        )
 
 
 @dataclasses.dataclass
@@ -79,7 +93,7 @@ def _run_kernel(jobs: Sequence[Job], seconds: Seconds) -> list[bool]:
     """Says which it took."""
     if native.pictures is None:
         return [False] * len(jobs)
-    offered = [not job.picture.colour.needs_littlecms for job in jobs]
+    offered = [job.interpolation in _KERNEL_FILTERS and not job.picture.colour.needs_littlecms for job in jobs]
     fields = tuple(map(_kernel_fields, itertools.compress(jobs, offered)))
     taken, (decoding, resizing, writing) = native.pictures.render(fields, native.routines == "portable")
     seconds.decode += decoding

@@ -23,6 +23,9 @@ def resize_pixels(pixels: np.ndarray, box: Box, size: Size, interpolation: str) 
     if is_whole and (height, width) == size:
         return part
     part = np.ascontiguousarray(part)
+    if part.dtype != np.uint8 and interpolation not in ("bilinear", "bicubic"):
+        kind = Image.Resampling[interpolation.upper()]
+        return np.dstack([np.asarray(Image.fromarray(part[..., n]).resize(size[::-1], kind)) for n in range(channels)])
     if part.dtype != np.uint8 or (is_whole and interpolation in _TORCH_FILTERS):
         # Not part[None]: given a batch stride of 0, torch 2.0.1 scrambles four-channel pixels.
         planes = torch.from_numpy(part.reshape(1, *part.shape).transpose(0, 3, 1, 2))

@@ -11,9 +11,10 @@ import numpy as np
 from loaders.errors import DamagedContent
 from loaders.images.crop import Size
 from loaders.images.decoding import Decoding
-from loaders.images.header import read_header, read_size
-from loaders.images.latent import read_latent_header
+from loaders.images.header import read_header, read_size, record_size
+from loaders.images.latent import measure_latent, read_latent_header
 from loaders.images.orientation import BY_EXIF_VALUE, UPRIGHT, Orientation
+from loaders.parallel.spread import with_progress_bar
 from loaders.sources.index import Index, Skipped
 from loaders.sources.reasons import UNREADABLE_HEADER
 from loaders.storage.headers import read_headers
@@ -29,18 +30,29 @@ class Survey(NamedTuple):
         return list(map(self.shapes.__getitem__, self.numbers.tolist()))
 
 
-def survey_images(index: Any, rows: np.ndarray, workers: int, decoding: Decoding = Decoding()) -> Survey:
-    """Shapes are the first image's upright (height, width)."""
-    if index.is_loose:
-        found = _survey(index, rows, {next(iter(index.files)): ("image", read_size)}, workers)
+def survey_images(
+    index: Index, rows: np.ndarray, workers: int, decoding: Decoding = Decoding(), name: str | None = None
+) -> Survey:
+    """Shapes are the upright (height, width) of the named entry, or else of the first."""
+    name = name or next(iter(index.files))
+    if known := index.headers(name):
+        # The list of shapes is shared with the shards' other entries.
+        sizes, numbers, skipped = (
+            [size if len(size) == 2 and min(size) else (1, 1) for size in known[0]],
+            known[1][rows],
+            [],
+        )
+    else:
+
+        def of_record(row: int) -> Size:
+            return record_size(functools.partial(index.read_start, row, name), functools.partial(index.read, row, name))
+
+        found = _survey(index, rows, {name: _Reader("image", read_size, of_record)}, workers)
         rows, sizes, numbers, skipped = found.rows, [size for (size,) in found.shapes], found.numbers, found.skipped
         for place in np.flatnonzero(np.isin(rows, list(index.orientations))).tolist():
             if (turn := lost_orientation(index, rows.item(place))) and turn.transpose:
                 sizes.append(sizes[numbers[place]][::-1])
                 numbers[place] = len(sizes) - 1
-    else:
-        sizes, numbers = index.sizes()
-        numbers, skipped = numbers[rows], []
     faults = {}
     for number, size in enumerate(sizes):
         try:
@@ -61,20 +73,39 @@ def lost_orientation(index: Index, row: int) -> Orientation | None:
     return None
 
 
-def survey_latents(index: Index, rows: np.ndarray, workers: int) -> Survey:
-    """Shapes hold each entry's header."""
-    readers = {name: (f"latent {name}", functools.partial(read_latent_header, name=name)) for name in index.files}
-    return _survey(index, rows, dict(readers), workers)
+def survey_latents(index: Index, rows: np.ndarray, workers: int, names: Sequence[str] = ()) -> Survey:
+    """Shapes hold the header of each named entry, or else of all."""
+
+    def reader(name: str) -> _Reader:
+        of_file = functools.partial(read_latent_header, name=name)
+        return _Reader(f"latent {name}", of_file, lambda row: measure_latent(index.read(row, name), name))
+
+    return _survey(index, rows, {name: reader(name) for name in names or index.files}, workers)
 
 
-def _survey(
-    index: Index, rows: np.ndarray, readers: dict[str, tuple[str, Callable[[str], Sequence[int]]]], workers: int
-) -> Survey:
+class _Reader(NamedTuple):
+    kind: str  # under which files' headers are remembered
+    of_file: Callable[[str], Sequence[int]]
+    of_record: Callable[[int], Sequence[int]]
+
+    def tried(self, row: int) -> Any:
+        try:
+            return tuple(self.of_record(row))
+        except DamagedContent as damage:
+            return DamagedContent(str(damage))
+
+
+def _survey(index: Index, rows: np.ndarray, readers: dict[str, _Reader], workers: int) -> Survey:
     columns: list[Any] = []
     skipped, readable = [], np.ones(len(rows), bool)
-    for name, (kind, read) in readers.items():
+    for name, reader in readers.items():
         paths = index.files[name].take(rows)
-        headers = read_headers(index.root, paths, kind, read, workers)
+        if index.is_loose:
+            headers = read_headers(index.root, paths, reader.kind, reader.of_file, workers)
+        elif known := index.headers(name):
+            headers = list(map(known[0].__getitem__, known[1][rows].tolist()))
+        else:
+            headers = list(with_progress_bar(reader.tried, rows.tolist(), workers, "reading headers", per_task=256))
         for place in [place for place, header in enumerate(headers) if isinstance(header, DamagedContent)]:
             skipped.append(Skipped(paths[place], f"{UNREADABLE_HEADER}: {headers[place]}"))
             readable[place] = False

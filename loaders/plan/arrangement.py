@@ -23,6 +23,8 @@ class Bucket:
     shares: tuple[Share, ...]  # under a PackList these hold pack numbers
     extras: int = 0
     pack_rows: int = 1  # rows for each unit of the batch size
+    parts: tuple[Bucket, ...] = ()  # what it holds of each source, if each has its rows of a batch
+    is_borrowed: bool = False  # It is a part whose samples belong to another bucket.
 
     @cached_property
     def size(self) -> int:
@@ -55,6 +57,7 @@ class Arrangement:
     packs: PackList | None = None
     settings: dict[str, Any] = field(default_factory=dict)  # what led to it, for saved state to name
     locality: Locality | None = None
+    rows: tuple[int, ...] = ()  # each source's, in every batch
 
     @classmethod
     def plain(cls, size: int, shape: Any) -> Arrangement:

@@ -31,6 +31,13 @@ class Purpose(enum.IntEnum):
     EXTRAS = 9
     DROPOUT = 10
     TAGS = 11
+    CAPTION_COLUMN = 12
+    TAG_DROPOUT = 13
+    WILDCARDS = 14
+    CAPTION_FUNCTION = 15
+    VARIANT = 16
+    OWN_CROP = 17
+    CYCLE = 18
 
 
 def mix(keys: np.ndarray, values: np.ndarray | int) -> np.ndarray:

@@ -14,7 +14,7 @@ from loaders.plan.locality import order_in_lanes, spread_over_lanes
 from loaders.plan.randomness import Purpose, epoch_key, mix, permutation
 from loaders.plan.shares import epoch_samples
 
-_PLACES_PER_BUCKET = 1 << 40  # keeps the buckets' hashes apart
+PLACES_PER_BUCKET = 1 << 40  # keeps the buckets' hashes apart
 
 
 class Position(NamedTuple):
@@ -34,6 +34,7 @@ class Slots:
     epoch: int = 0
     pack_starts: np.ndarray | None = None  # where listed packs begin and end; ranks take them whole
     leads_on: bool = False  # They end an epoch, and the next one's follow.
+    sections: np.ndarray | None = None  # where each source's rows begin and end; a rank takes its share of each
 
     @classmethod
     def of(cls, samples: Sequence[int] | np.ndarray, bucket: int, seed: int = 0) -> Slots:
@@ -55,6 +56,9 @@ class Slots:
         return cls(samples, seeds, valid, parts[0].bucket, parts[0].epoch)
 
     def part(self, rank: int, world_size: int) -> Slots:
+        if self.sections is not None:
+            sections = np.split(np.arange(len(self)), self.sections[1:-1])
+            return self[np.concatenate([section.reshape(world_size, -1)[rank] for section in sections])]
         edges = range(len(self) + 1) if self.pack_starts is None else self.pack_starts.tolist()
         units = (len(edges) - 1) // world_size
         own = self[edges[rank * units] : edges[(rank + 1) * units]]
@@ -108,7 +112,7 @@ class Plan:
         orders: dict[int, np.ndarray] = {}
         for number in map(int, sequence[start.step :]):
             if number not in orders:
-                orders[number] = self._order(number, start)
+                orders[number] = self.order(number, start)
             order, step_size = orders[number], self._step_size(self.arrangement.buckets[number])
             first = done[number] * step_size
             done[number] += 1
@@ -119,7 +123,7 @@ class Plan:
                 taken, valid = spread_over_lanes(count, len(places))
                 taken += first
                 places = np.where(valid, taken, places + count)
-            slots = Slots(order[taken], mix(slot_key, places + number * _PLACES_PER_BUCKET), valid, number, start.epoch)
+            slots = Slots(order[taken], mix(slot_key, places + number * PLACES_PER_BUCKET), valid, number, start.epoch)
             yield _unpack(slots, self.arrangement.packs) if self.arrangement.packs else slots
 
     def table(self, at: Position) -> tuple[np.ndarray, np.ndarray]:
@@ -127,7 +131,7 @@ class Plan:
         sequence = self._bucket_sequence(at)
         samples = np.empty((len(self), self.global_batch), np.int64)
         for number, steps in enumerate(self.steps_per_bucket):
-            samples[sequence == number] = np.resize(self._order(number, at), (steps, self.global_batch))
+            samples[sequence == number] = np.resize(self.order(number, at), (steps, self.global_batch))
         return sequence, samples
 
     def _step_size(self, bucket: Bucket) -> int:
@@ -144,19 +148,19 @@ class Plan:
         if self.shuffle:
             return sequence[permutation(epoch_key(at.seed, at.epoch, Purpose.INTERLEAVE), len(sequence))]
         firsts = [
-            self._order(number, at)[:: self._step_size(bucket)][:steps]
+            self.order(number, at)[:: self._step_size(bucket)][:steps]
             for number, (bucket, steps) in enumerate(zip(self.arrangement.buckets, self.steps_per_bucket))
         ]
         return sequence[np.argsort(np.concatenate(firsts), kind="stable")]
 
-    def _order(self, number: int, at: Position) -> np.ndarray:
+    def order(self, number: int, at: Position) -> np.ndarray:
         if self.shuffle and self.arrangement.locality:
             return self._in_lanes(number, at)[0]
         samples = self._samples(number, at)
         if not self.shuffle:
             return samples
         key = epoch_key(at.seed, at.epoch, Purpose.ORDER)
-        return samples[permutation(key, len(samples), number * _PLACES_PER_BUCKET)]
+        return samples[permutation(key, len(samples), number * PLACES_PER_BUCKET)]
 
     def _samples(self, number: int, at: Position) -> np.ndarray:
         bucket = self.arrangement.buckets[number]
@@ -174,7 +178,7 @@ class Plan:
                 epoch_key(at.seed, at.epoch, Purpose.ORDER),
                 self._step_size(self.arrangement.buckets[number]),
                 self.arrangement.size / locality.stage_samples(self.global_batch),
-                (number + 1) * _PLACES_PER_BUCKET,
+                (number + 1) * PLACES_PER_BUCKET,
             )
         return self._laid[key]
 

@@ -53,7 +53,17 @@ class Batch:
     next_is_ready: bool = False  # The next batch of its epoch can be taken without waiting for workers.
 
     def map_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
-        return dataclasses.replace(self, tensors={name: change(tensor) for name, tensor in self.tensors.items()})
+        """Also those in lists, such as pictures of different shapes."""
+
+        def changed(cell: Any) -> Any:
+            if isinstance(cell, list):
+                return list(map(changed, cell))
+            return change(cell) if isinstance(cell, torch.Tensor) else cell
+
+        lists = {name: cells if name in ("caption", "key") else changed(cells) for name, cells in self.lists.items()}
+        return dataclasses.replace(
+            self, tensors={name: change(each) for name, each in self.tensors.items()}, lists=lists
+        )
 
     def as_dict(self) -> dict[str, Any]:
         return nested({**self.lists, **self.tensors})
@@ -96,7 +106,7 @@ class Builder:
 
     def fingerprint(self) -> dict[str, Any]:
         parts = (field.fingerprint().items() for field in self.fields)
-        return dict(itertools.chain([("dataset", self.catalog.fingerprint)], *parts))
+        return dict(itertools.chain([("dataset", self.catalog.fingerprint)], self.catalog.settings().items(), *parts))
 
     def begin(self) -> None:
         for field in self.fields:
@@ -147,7 +157,7 @@ class Builder:
 
     def outside_state(self, slots: Slots, settled: int) -> Any:
         """It differs once these rows would come out differently, as far as that can be told."""
-        names = (*self.catalog.indexes[0].files, None)
+        names = (*dict.fromkeys(name for index in self.catalog.indexes for name in index.files), None)
         paths = [path for name in names for path in self.catalog.loose_files(slots.samples, name)]
         return versions(paths, settled), [field.outside_state() for field in self.fields]
 
@@ -174,7 +184,7 @@ class Builder:
             source, index, place = pick
             if not isinstance(failure, DamagedContent):
                 raise naming_sample(index, place, failure)
-            met.append((self.catalog.label(source, index.keys[place]), str(failure)))
+            met.append((self.catalog.label(source, index.names[place]), str(failure)))
             if not self.substitute:
                 break
             sample = next(candidates, None)
@@ -190,6 +200,8 @@ class Builder:
     def _substitutes(self, slot: Slots) -> Iterator[int]:
         """In the order that they are tried. Hashed choices come from the slot's own bucket, and then from others."""
         sample, buckets = slot.samples.item(), self.arrangement.buckets
+        if self.arrangement.rows:  # A source's rows stay its own.
+            buckets = tuple(bucket.parts[self.catalog.find(sample)[0]] for bucket in buckets)
         own = buckets[slot.bucket]
 
         def candidates() -> Iterator[int]:
@@ -197,8 +209,10 @@ class Builder:
                 after = int(own.samples.searchsorted(sample, "right"))
                 yield from map(int, itertools.chain(own.samples[after:], own.samples[:after]))
                 return
-            shapes = [each.shape for each in buckets]
-            others = [n for field in self.fields for n in field.stand_ins(own.shape, shapes) if n != slot.bucket]
+            shapes = [each.shape for each in self.arrangement.buckets]
+            others = [
+                n for field in self.fields for n in field.stand_ins(shapes[slot.bucket], shapes) if n != slot.bucket
+            ]
             for bucket in (own, *map(buckets.__getitem__, others)):
                 yield from map(bucket.samples.item, substitutes(slot.seeds.item(), len(bucket.samples)))
 

@@ -14,6 +14,7 @@ import torch.distributed
 from loaders.checks import whole_number
 from loaders.errors import SettingError
 from loaders.memory import Allocate, RecyclingAllocator
+from loaders.plan.portions import PortionPlan
 from loaders.plan.steps import Plan, Position, Slots
 from loaders.running.budget import DamageLedger
 from loaders.running.builder import Batch, Builder
@@ -64,7 +65,8 @@ class Feed:
     def plan(self) -> Plan:
         world_size = self.ranks.world_size
         fill_last = self.fixed_shape or world_size > 1
-        return Plan(self.builder.arrangement, self.batch_size * world_size, self.shuffle, self.drop_last, fill_last)
+        kind = PortionPlan if self.builder.arrangement.rows else Plan
+        return kind(self.builder.arrangement, self.batch_size * world_size, self.shuffle, self.drop_last, fill_last)
 
     def fingerprint(self) -> dict[str, Any]:
         """Leaves out what does not change the samples: ranks, workers, device and dtype."""

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import json
 import logging
+import random
 import re
 from dataclasses import dataclass
-from typing import Callable, Iterator, Sequence
+from typing import Any, Callable, Iterator, Mapping, Protocol, Sequence
 
 from loaders.checks import number, one_of, switch, truth, whole_number
 from loaders.errors import DamagedContent, SettingError
@@ -18,6 +20,15 @@ from loaders.storage.files import NOT_UNICODE, decode_text, read_file
 log = logging.getLogger("loaders")
 
 MAX_CAPTION_BYTES = 1 << 20
+_WILDCARD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+
+
+class Draws(Protocol):
+    """One slot's random choices."""
+
+    def order(self, count: int) -> Sequence[int]: ...
+
+    def generator(self, purpose: str) -> random.Random: ...
 
 
 @dataclass(frozen=True)
@@ -31,6 +42,17 @@ class Captions:
     dropout: the probability of "" instead of the caption.
     shuffle_tags: shuffles the comma-separated parts, apart from the first `keep_tags`.
     trigger: put at the front of every caption that does not already contain it.
+    function: `function(caption, record, rng)` comes after all but dropout, and returns the text, or a dict with a text
+        for each tokenizer. `record` holds the source's `columns`, and `rng` is the slot's own `random.Random`.
+    tag_dropout: the probability of losing each tag, apart from those that are kept.
+    prefix, suffix: joined to the caption with a space, before its tags are told apart.
+    wildcards: "{red|blue}" becomes one of its choices. Doubled braces are literal.
+    separator: what lies between tags. Shuffled tags are joined by commas.
+    keep_separator: tags before it, and after a second one, stay in place. kohya's usual one is "|||".
+    group_separator: it becomes `separator` after shuffling, so the tags that it joins stay together.
+
+    Example:
+        Captions(shuffle_tags=True, keep_tags=1, dropout=0.1)
     """
 
     lines: str | None = None
@@ -40,6 +62,14 @@ class Captions:
     shuffle_tags: bool = False
     keep_tags: int = 0
     trigger: str | None = None
+    function: Callable[[str, dict[str, Any], random.Random], str | Mapping[str, str]] | None = None
+    tag_dropout: float = 0.0
+    prefix: str | None = None
+    suffix: str | None = None
+    wildcards: bool = False
+    separator: str = ","
+    keep_separator: str | None = None
+    group_separator: str | None = None
 
     def __post_init__(self) -> None:
         one_of("Captions.lines", "random" if self.lines is None else self.lines, ("random", "first", "all"))
@@ -47,38 +77,79 @@ class Captions:
         object.__setattr__(self, "truncate", truth("Captions.truncate", self.truncate))
         object.__setattr__(self, "dropout", number("Captions.dropout", self.dropout, 0, 1))
         object.__setattr__(self, "keep_tags", whole_number("Captions.keep_tags", self.keep_tags, 0))
-        if not switch("Captions.shuffle_tags", self.shuffle_tags) and self.keep_tags:
+        object.__setattr__(self, "tag_dropout", number("Captions.tag_dropout", self.tag_dropout, 0, 1))
+        switch("Captions.wildcards", self.wildcards)
+        for name in ("prefix", "suffix", "separator", "keep_separator", "group_separator"):
+            text = getattr(self, name)
+            if not (isinstance(text, str) and (text or name.endswith("fix"))) and (
+                text is not None or name == "separator"
+            ):
+                raise SettingError(f"Captions.{name} must be text, not {text!r}")
+        if self.function is not None and not callable(self.function):
+            raise SettingError(f"Captions.function must take (caption, record, rng), but is {self.function!r}")
+        if not (switch("Captions.shuffle_tags", self.shuffle_tags) or self.tag_dropout) and self.keep_tags:
             raise SettingError("Captions.keep_tags protects tags from shuffling: set shuffle_tags=True too")
         if self.trigger is not None and not (isinstance(self.trigger, str) and self.trigger.strip()):
             raise SettingError(f"Captions.trigger must be a word or phrase, not {self.trigger!r}")
+
+    @property
+    def varies(self) -> bool:
+        """Whether one line can become different captions, leaving `function` aside."""
+        return self.shuffle_tags or bool(self.tag_dropout) or self.wildcards
 
     def for_index(self, index: Index) -> Captions:
         """With `lines` settled, as None where it is random."""
         lines = self.lines or index.lines
         return dataclasses.replace(self, lines=None if lines == "random" else lines)
 
+    def for_row(self, index: Index, row: int) -> Captions:
+        """A regularisation picture shows what the trigger is not, so it never gets it."""
+        return dataclasses.replace(self, trigger=None) if self.trigger and row in index.regularising else self
+
     def variants(self, text: str) -> list[str]:
         return list(filter(None, map(str.strip, text.split("\n"))))
 
-    def compose(self, variants: list[str], draw: float, permute: Callable[[int], Sequence[int]]) -> str:
-        """Everything but dropout. `permute(n)` gives this slot's order of n things."""
+    def compose(self, variants: list[str], draw: float, draws: Draws | None = None) -> str:
+        """Everything but `function` and dropout. With no `draws`, tags stay in order and wildcards take the first."""
         if self.lines == "all" or not variants:
             caption = " ".join(variants)
         else:
             caption = variants[0 if self.lines == "first" else int(draw * len(variants))]
-        if self.shuffle_tags:
-            tags = [tag for tag in map(str.strip, caption.split(",")) if tag]
-            kept, free = tags[: self.keep_tags], tags[self.keep_tags :]
-            caption = ", ".join(kept + [free[place] for place in permute(len(free))])
+        if self.prefix or self.suffix:
+            caption = " ".join(filter(None, (self.prefix, caption, self.suffix)))
+        if self.wildcards:
+            caption = _without_wildcards(caption, draws.generator("wildcards").random if draws else float)
+        if self.shuffle_tags or self.tag_dropout or (self.keep_separator and self.keep_separator in caption):
+            caption = self._with_tags_drawn(caption, draws)
+        if self.group_separator:
+            caption = caption.replace(self.group_separator, self.separator)
         trigger = self.trigger and self.trigger.strip()
         if trigger and not re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption):
             caption = f"{trigger}, {caption}" if caption else trigger
         return caption
 
-    def every_caption(self, variants: list[str]) -> list[str]:
-        """What `compose` can give, in the order of its draw, with the tags unshuffled."""
-        choices = [[variant] for variant in variants] if variants and self.lines in (None, "random") else [variants]
-        return [self.compose(choice, 0, range) for choice in choices]
+    def _with_tags_drawn(self, caption: str, draws: Draws | None) -> str:
+        parts = caption.split(self.keep_separator, 2) if self.keep_separator else [caption]
+        first, *rest = ([tag for tag in map(str.strip, part.split(self.separator)) if tag] for part in parts)
+        kept, free, *last = (first, *rest) if rest else (first[: self.keep_tags], first[self.keep_tags :])
+        if draws and self.shuffle_tags:
+            free = [free[place] for place in draws.order(len(free))]
+        if draws and self.tag_dropout:
+            generator = draws.generator("tags")
+            free = [tag for tag in free if generator.random() >= self.tag_dropout]
+        return ", ".join(itertools.chain(kept, free, *last))
+
+    def choices(self, variants: list[str]) -> list[list[str]]:
+        """What `compose` chooses among, in the order of its draw."""
+        return [[variant] for variant in variants] if variants and self.lines in (None, "random") else [variants]
+
+
+def _without_wildcards(caption: str, draw: Callable[[], float]) -> str:
+    def chosen(found: re.Match[str]) -> str:
+        choices = found[1].split("|") if found[1] else [found[0][0]]
+        return choices[int(draw() * len(choices))]
+
+    return _WILDCARD.sub(chosen, caption)
 
 
 class CaptionReader:
@@ -89,19 +160,23 @@ class CaptionReader:
 
     def variants(self, index: Index, sample: int, rules: Captions, data: bytes | None = None) -> list[str]:
         """Stripped and not blank; none only if the rules allow it. `data` is the caption file, if it has been read."""
+        return list(itertools.chain.from_iterable(self.groups(index, sample, rules, data)))
+
+    def groups(self, index: Index, sample: int, rules: Captions, data: bytes | None = None) -> list[list[str]]:
+        """The same, in a list for each of the index's caption columns."""
         try:
             if data is None and not index.captions[sample]:
                 variants = [] if index.texts is None else json.loads(index.texts[sample])
             else:
-                variants = rules.variants(self.text(index.caption_path(sample), data))
+                variants = rules.variants(self.text(index.caption_path(sample), data, index.encoding))
             if not variants and rules.missing == "skip":
                 raise DamagedContent("the caption is empty")
         except DamagedContent as damage:
             raise DamagedContent(f"{index.caption_path(sample)}: {damage}") from damage
-        return variants
+        return variants if index.chances and variants else [variants]
 
-    def text(self, path: str, data: bytes | None = None) -> str:
-        text, legacy = decode_text(data or read_file(path, MAX_CAPTION_BYTES))
+    def text(self, path: str, data: bytes | None = None, encoding: str | None = None) -> str:
+        text, legacy = decode_text(data or read_file(path, MAX_CAPTION_BYTES), encoding)
         if legacy and path not in self._warned:
             self._warned.add(path)
             log.warning(NOT_UNICODE, path)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from typing import Collection
 
 from loaders.errors import DatasetError, SettingError
 from loaders.sources.index import Index
@@ -17,13 +16,14 @@ from loaders.sources.layouts.img2dataset import is_img2dataset, open_img2dataset
 from loaders.sources.layouts.kohya import doubt_about_kohya, open_kohya
 from loaders.sources.layouts.manifest import has_manifest, open_folder_manifest, open_manifest, read_manifest
 from loaders.sources.layouts.parallel import open_parallel
-from loaders.sources.layouts.request import Request
 from loaders.sources.layouts.sidecar import open_sidecar
 from loaders.sources.listing import Listing
 from loaders.sources.pairing import without_extension
+from loaders.sources.records.opening import is_saved_dataset, open_saved_dataset
+from loaders.sources.request import Request
 from loaders.sources.shards.locate import SHARD_ENDINGS, is_pattern
 from loaders.sources.shards.opening import open_shards
-from loaders.sources.shards.parquet import holds_images
+from loaders.sources.shards.parquet import holds_samples
 from loaders.sources.shards.settings import Shards
 from loaders.sources.tables.json_text import read_json_or_lines
 from loaders.sources.tables.read import TABLE_ENDINGS, table_of_json
@@ -50,11 +50,10 @@ def open_layout(
     path: str,
     layout: str | ReadRecords | None,
     request: Request,
-    extensions: Collection[str],
     sidecar_first: bool,
     shards: Shards,
 ) -> Index:
-    if layout == "shards" or (layout is None and _names_shards(path)):
+    if layout == "shards" or (layout is None and _names_shards(path, request)):
         return open_shards(path, request, shards)
     if is_url(path):
         raise SettingError("only shards can be read from a URL, so leave the layout out")
@@ -64,13 +63,15 @@ def open_layout(
         return dataclasses.replace(open_custom(layout, path, request), layout="custom")
     if not is_folder(path):
         return _open_file(path, layout, request)
+    if layout is None and is_saved_dataset(path):
+        return open_saved_dataset(path, request)
     if request.root is not None:
         raise SettingError(f"{path} is a folder; with root=, give the manifest's own path")
     places = [*request.places.values(), request.text or ""]
     are_subfolders = all(is_folder(os.path.join(path, place)) for place in places)
     if layout == "parallel" or (layout is None and request.names_places and are_subfolders):
-        return _open_parallel(path, request, extensions)
-    listing, doubt = Listing(path, extensions), None
+        return _open_parallel(path, request)
+    listing, doubt = Listing(path, request.extensions()), None
     if layout is None and _holds_shards(listing):
         return open_shards(path, request, shards)
     if layout is None and sidecar_first and not request.names_places:
@@ -79,7 +80,7 @@ def open_layout(
     if layout is None:
         layout, doubt = _detect(listing, request)
         if request.names_places and layout not in _WITH_COLUMNS:
-            return _open_parallel(path, request, extensions)  # it names the subfolder that is missing
+            return _open_parallel(path, request)  # it names the subfolder that is missing
     if request.names_places and layout not in _WITH_COLUMNS:
         raise SettingError(f"the {layout} layout has no subfolders or columns to choose; leave those settings out")
     try:
@@ -91,12 +92,14 @@ def open_layout(
     return dataclasses.replace(index, layout=layout, notes=(*index.notes, *filter(None, [doubt])))
 
 
-def _names_shards(path: str) -> bool:
+def _names_shards(path: str, request: Request) -> bool:
     if is_url(path) or is_pattern(path):
         return True
     if not (is_file(path) and path.lower().endswith(SHARD_ENDINGS)):
         return False
-    return not path.lower().endswith(".parquet") or holds_images(ShardFile(path, path, status(path).st_size, ""))
+    return not path.lower().endswith(".parquet") or holds_samples(
+        ShardFile(path, path, status(path).st_size, ""), request
+    )
 
 
 def _holds_shards(listing: Listing) -> bool:
@@ -120,16 +123,15 @@ def _detect(listing: Listing, request: Request) -> tuple[str, str | None]:
     return "everydream" if is_everydream(listing, request) else "sidecar", doubt
 
 
-def _open_parallel(path: str, request: Request, extensions: Collection[str]) -> Index:
-    subfolders = {name: os.path.normpath(place) for name, place in request.places.items()}
-    text = request.text and os.path.normpath(request.text)
-    index = open_parallel(path, subfolders, extensions, text, request.keep_uncaptioned)
-    return dataclasses.replace(index, layout="parallel")
+def _open_parallel(path: str, request: Request) -> Index:
+    return dataclasses.replace(open_parallel(path, request), layout="parallel")
 
 
 def _open_file(path: str, layout: str | None, request: Request) -> Index:
     if layout not in (None, "manifest", "coco"):
         raise SettingError(f"the {layout} layout is a folder, but {path} is a file")
+    if path.lower().endswith(".toml"):
+        raise SettingError(f"{path} describes a mix of folders, which only loaders.Loader takes")
     if layout is None and not path.lower().endswith(TABLE_ENDINGS):
         raise DatasetError(f"{path} is not a folder, a shard or a manifest ({', '.join(TABLE_ENDINGS)})")
     if layout == "coco" or path.lower().endswith(".json"):

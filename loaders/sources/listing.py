@@ -8,8 +8,9 @@ from typing import Collection, Iterable
 from loaders.errors import DatasetError
 from loaders.parallel.threads import watched, with_progress
 from loaders.sources.index import Skipped
+from loaders.sources.litter import is_trainers_picture, litter_name
 from loaders.sources.pairing import CAPTION_EXTENSIONS
-from loaders.sources.reasons import ARCHIVE, BROKEN_LINK, LINK_LOOP, OTHER_KIND, SYSTEM, TRAINER_FILE
+from loaders.sources.reasons import ARCHIVE, BROKEN_LINK, LINK_LOOP, OTHER_KIND, TRAINER_FILE
 from loaders.storage.files import list_folder
 from loaders.storage.paths import exists, is_folder, real_path
 
@@ -17,12 +18,8 @@ IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "heic", "heif", "jxl"}
 )
 LATENT_EXTENSIONS = frozenset({"npy", "safetensors"})
+ARRAY_EXTENSIONS = LATENT_EXTENSIONS | {"npz"}  # Other trainers keep their caches in .npz, so it must be asked for.
 _ARCHIVE_EXTENSIONS = frozenset({"zip", "tar", "tgz", "7z", "rar"})
-_IGNORED_NAMES = {
-    **dict.fromkeys(("__MACOSX", "Thumbs.db", "desktop.ini", "@eaDir", "$RECYCLE.BIN", "lost+found"), SYSTEM),
-    **dict.fromkeys(("_latent_cache", "_t_e_cache", "_clip_vision_cache", "_controls"), TRAINER_FILE),
-}
-_TRAINER_SUFFIXES = ("-masklabel", "-condlabel")
 
 
 def existing_folder(folder: str | os.PathLike[str]) -> str:
@@ -41,6 +38,7 @@ class Listing:
         extensions: Collection[str] = IMAGE_EXTENSIONS,
         recursive: bool = True,
         elsewhere: Collection[str] = (),
+        caption_extensions: Collection[str] = CAPTION_EXTENSIONS,
     ) -> None:
         self.root = root
         self.samples: list[str] = []
@@ -48,7 +46,7 @@ class Listing:
         self.others: list[str] = []
         self.ignored: list[Skipped] = []  # a folder's path ends with a slash
         self.samples_per_folder: dict[str, int] = {}
-        self._kinds = {**dict.fromkeys(CAPTION_EXTENSIONS, self.captions), **dict.fromkeys(extensions, self.samples)}
+        self._kinds = {**dict.fromkeys(caption_extensions, self.captions), **dict.fromkeys(extensions, self.samples)}
         watched(root, self._walk, recursive, elsewhere)
 
     def _walk(self, recursive: bool, elsewhere: Collection[str]) -> None:
@@ -80,9 +78,9 @@ class Listing:
         for entry in with_progress(list_folder(path)):
             name = entry.name
             stem, _, extension = name.rpartition(".")
-            if name[0] == "." or name in _IGNORED_NAMES:
+            if reason := litter_name(name):
                 slash = "/" * entry.is_dir(follow_symlinks=False)
-                self.ignored.append(Skipped(prefix + name + slash, _IGNORED_NAMES.get(name, SYSTEM)))
+                self.ignored.append(Skipped(prefix + name + slash, reason))
             elif entry.is_symlink() and not exists(entry.path):
                 self.ignored.append(Skipped(prefix + name, BROKEN_LINK))
             elif not entry.is_file():
@@ -90,7 +88,7 @@ class Listing:
                     subfolders.append(name)
                 else:
                     self.ignored.append(Skipped(prefix + name, OTHER_KIND))
-            elif stem.endswith(_TRAINER_SUFFIXES):
+            elif is_trainers_picture(name):
                 self.ignored.append(Skipped(prefix + name, TRAINER_FILE))
             else:
                 self._kinds.get(stem and extension.lower(), self.others).append(prefix + name)

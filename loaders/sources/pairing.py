@@ -79,7 +79,7 @@ def _patterns(path: str) -> Iterator[Hashable]:
 
 
 def _preference(caption: str) -> tuple[int, str]:
-    return CAPTION_EXTENSIONS.index(caption.rpartition(".")[2].lower()), caption
+    return caption.rpartition(".")[2].lower() != CAPTION_EXTENSIONS[0], caption
 
 
 def without_extension(path: str) -> str:

@@ -58,7 +58,7 @@ def summarize(skipped: Iterable[Skipped]) -> str:
 
 def announce(where: str, index: Index) -> Index:
     """Logs the layout, as a warning if anything was inferred, and then what is skipped."""
-    used = len(index) - len(index.unusable)
+    used = index.count
     notes = index.notes[:_MOST_LOGGED] + (f"and {len(index.notes) - _MOST_LOGGED} more",) * (
         len(index.notes) > _MOST_LOGGED
     )

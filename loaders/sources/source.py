@@ -3,43 +3,66 @@
 from __future__ import annotations
 
 import os
+import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Mapping, Sequence, Union
+from typing import Any, Callable, Mapping, Sequence, Union
 
-from loaders.checks import instance, number, one_of, switch
+from loaders.checks import instance, number, one_of, switch, whole_number
 from loaders.errors import SettingError
 from loaders.sources.captions import Captions
+from loaders.sources.conditions import check_conditions
 from loaders.sources.detect import LAYOUTS
 from loaders.sources.layouts.custom import ReadRecords
+from loaders.sources.picture import Picture, is_place_pattern
+from loaders.sources.records.opening import check_records, describe_records
+from loaders.sources.request import LATEST_RULES
 from loaders.sources.shards.settings import Shards
 from loaders.storage.urls import without_secrets
 
 Places = Union[str, Sequence[str], Mapping[str, str], None]
+Pictures = Union[str, Picture, Sequence[Union[str, Picture]], Mapping[str, Union[str, Picture]], None]
+
+_ARRAY_FILE = re.compile(r"(?i)(.*\.)?(npy|npz|safetensors)")
 
 
 @dataclass(frozen=True)
 class Source:
-    """`path` is a folder, a manifest, or shards' glob or URL. A place, below, is a subfolder, column or tar ending.
+    """One dataset, and what to take from it. A place, below, is a subfolder, a column or a tar member's ending.
 
+    path: a folder, a manifest, shards' glob or URL, or a kohya dataset TOML. Or else records: a `datasets.Dataset`,
+        a list of dicts, or anything else with `len` and indexing that gives mappings.
     images, masks, latents: one place, delivered as "image", "mask" or "latent"; a list of places, delivered under
-        their own names; or a dict of name -> place. The first image decides a sample's key, bucket and crop.
-    text: the captions' place.
+        their own names; or a dict of name -> place. The first image decides a sample's key, bucket and crop. A
+        `Picture` can stand for the place of an image or mask. Latents come alone unless images are named too.
+    text: the captions' place, or a dict of place -> probability, drawn among those that a sample has.
     layout: the name of one, instead of detecting it; or your own function from `path` to records.
-    root: where a manifest's relative paths start. The default is the file's folder.
+    root: where relative paths start. The default is a manifest's folder, or for records the working folder.
     captions: rules for this source, instead of the loader's.
     repeats: how often an epoch holds each sample. 2.5 is everything twice, and a fresh half.
     weight: this source's share of a mix, relative to the others' weights.
     preload: read and check all latents at construction, and keep them in memory.
     shards: filters and storage settings, for tar and Parquet shards.
-    columns: further entries from a table's columns: a list, or a dict of name -> column. Dots name nested ones.
+    columns: further entries: a list, or a dict of name -> column. Dots name nested ones, and "label" is the class.
+    key: the column that identifies a sample, in batches, splits and joins.
+    where: column -> (low, high), a list of allowed values or one value; or a function of the columns that gives a mask.
+    join: a table, or records, whose columns are added by key.
+    limit: keeps only the first so many samples, after `where`.
+    caption: one caption for all samples. It may hold `{column}`.
+    crop, image_size, buckets: for this source, instead of the loader's.
+    rows: so many rows of every rank's batch are this source's.
+    encoding: of captions and tables that are not UTF-8, such as "gbk".
+    rules: 1 finds the samples by the first release's rules, for a run that it saved.
+
+    Example:
+        Source("shards/", text={"long": 0.9, "txt": 0.1}, columns=["score"], where={"score": (5, None)})
     """
 
-    path: str | os.PathLike[str]
-    images: Places = None
-    masks: Places = None
+    path: Any
+    images: Pictures = None
+    masks: Pictures = None
     latents: Places = None
-    text: str | None = None
+    text: str | Mapping[str, float] | None = None
     layout: str | ReadRecords | None = None
     root: str | os.PathLike[str] | None = None
     captions: Captions | None = None
@@ -48,38 +71,101 @@ class Source:
     preload: bool = False
     shards: Shards = Shards()
     columns: Places = None
+    key: str | None = None
+    where: Mapping[str, Any] | Callable[[Mapping[str, Any]], Any] | None = None
+    join: Any = None
+    limit: int | None = None
+    caption: str | None = None
+    crop: Any = None
+    image_size: int | tuple[int, int] | None = None
+    buckets: Any = None
+    rows: int | None = None
+    encoding: str | None = None
+    rules: int = LATEST_RULES
 
     def __post_init__(self) -> None:
-        if not isinstance(self.path, (str, os.PathLike)) or not os.fspath(self.path):
+        if not self.holds_records and not os.fspath(self.path):
             raise SettingError(f"a source must be the path of a folder or a manifest, not {self.path!r}")
+        if self.holds_records:
+            check_records("a source", self.path)
+        self._check_share()
+        whole_number("Source.rules", self.rules, 1, LATEST_RULES)
+        if self.layout is not None and not callable(self.layout):
+            one_of("layout", self.layout, LAYOUTS)
+        instance("Source.shards", self.shards, Shards)
+        self._check_text()
+        self._check_selection()
+        self._check_entries()
+
+    def _check_share(self) -> None:
         for name in ("repeats", "weight") if self.weight is not None else ("repeats",):
             object.__setattr__(self, name, number(f"Source.{name}", getattr(self, name), 0))
             if not getattr(self, name):
                 raise SettingError(f"Source.{name} must be above 0; to leave {self.name} out, remove it")
         if self.weight is not None and self.repeats != 1:
             raise SettingError("Source.weight and Source.repeats both say how often samples come; set only one")
-        if self.layout is not None and not callable(self.layout):
-            one_of("layout", self.layout, LAYOUTS)
-        instance("Source.shards", self.shards, Shards)
+        if self.rows is not None:
+            object.__setattr__(self, "rows", whole_number("Source.rows", self.rows))
+            if self.weight is not None:
+                raise SettingError("Source.rows and Source.weight both set a source's share; set only one")
+
+    def _check_text(self) -> None:
         if self.captions is not None:
             instance("Source.captions", self.captions, Captions)
-        if self.text is not None and not isinstance(self.text, str):
-            raise SettingError(f"Source.text must name a subfolder or column, not {self.text!r}")
-        if self.latents is not None and (self.images, self.masks) != (None, None):
-            raise SettingError("a Source holds either latents, or images and masks")
+        if isinstance(self.text, Mapping) and self.text and all(name and isinstance(name, str) for name in self.text):
+            for name, chance in self.text.items():
+                if not number(f"Source.text[{name!r}]", chance, 0):
+                    raise SettingError(f"Source.text[{name!r}] must be above 0; to leave it out, remove it")
+        elif self.text is not None and not isinstance(self.text, str):
+            raise SettingError(
+                f"Source.text must name a subfolder or column, or be a dict of them -> probability, not {self.text!r}"
+            )
+        if self.encoding is not None:
+            try:
+                b"a".decode(self.encoding, "ignore")
+            except (LookupError, TypeError, ValueError):
+                raise SettingError(
+                    f'Source.encoding must be such as "gbk" or "cp1251", not {self.encoding!r}'
+                ) from None
+        instance("Source.caption", self.caption, (str, type(None)), "text")
+        if self.caption is not None and self.text is not None:
+            raise SettingError('Source.caption and Source.text both give the captions; caption="{column}" names one')
+
+    def _check_selection(self) -> None:
+        instance("Source.key", self.key, (str, type(None)), "a column's name")
+        if self.where is not None and not callable(self.where):
+            check_conditions("Source.where", self.where)
+        if self.join is not None and not isinstance(self.join, (str, os.PathLike)):
+            check_records("Source.join", self.join)
+        if self.limit is not None:
+            object.__setattr__(self, "limit", whole_number("Source.limit", self.limit))
+
+    def _check_entries(self) -> None:
         if switch("Source.preload", self.preload) and self.latents is None:
             raise SettingError("Source.preload applies to latents only")
-        self.columns_by_name  # noqa: B018 (it refuses a bad value)
         if len(self.kinds) < sum(map(len, self.places_by_kind.values())):
-            raise SettingError("Source.images and Source.masks use the same name twice")
+            raise SettingError("Source.images, Source.masks and Source.latents use the same name twice")
+        for position, (name, picture) in enumerate(self.pictures.items()):
+            if not position and (picture.optional or not picture.aligned or is_place_pattern(picture.place)):
+                raise SettingError(f"{name!r} is a sample's first image, so it is not optional, unaligned or a pattern")
+            if not position and picture.size is not None:
+                raise SettingError(f"{name!r} is a sample's first image, so its size is image_size")
+            if picture.channel and self.kinds[name] != "mask":
+                raise SettingError(f'channel="alpha" makes a mask, so name {name!r} in Source.masks')
+            if position and not picture.place and not picture.channel and self.kinds[name] == "mask":
+                raise SettingError(f'the mask {name!r} needs a place, or channel="alpha"')
 
     def __repr__(self) -> str:
         return f"Source({self.name!r}, ...)"
 
     @property
+    def holds_records(self) -> bool:
+        return not isinstance(self.path, (str, os.PathLike))
+
+    @property
     def name(self) -> str:
         """The path, fit to be shown."""
-        return without_secrets(os.fspath(self.path))
+        return describe_records(self.path) if self.holds_records else without_secrets(os.fspath(self.path))
 
     @cached_property
     def kinds(self) -> dict[str, str]:
@@ -87,31 +173,53 @@ class Source:
         return {name: kind for kind, places in self.places_by_kind.items() for name in places}
 
     @cached_property
+    def pictures(self) -> dict[str, Picture]:
+        """The images and masks, by batch entry."""
+        given = {**self._given("image"), **self._given("mask")}
+        return {name: place if isinstance(place, Picture) else Picture(place) for name, place in given.items()}
+
+    @cached_property
     def columns_by_name(self) -> dict[str, str]:
+        """Without those that name array files, which are read as latents are."""
+        return {name: column for name, column in self._columns.items() if not _ARRAY_FILE.fullmatch(column)}
+
+    @property
+    def _columns(self) -> dict[str, str]:
         columns = [self.columns] if isinstance(self.columns, str) else self.columns
         return _named("column", columns) if columns else {}
 
     @property
     def places_by_kind(self) -> dict[str, dict[str, str]]:
         """The place "" is to be inferred."""
-        if self.latents is not None:
-            return {"latent": _named("latent", self.latents)}
-        images = {"image": ""} if self.images is None else _named("image", self.images)
-        return {"image": images, "mask": {} if self.masks is None else _named("mask", self.masks)}
+        places = {
+            kind: {name: getattr(place, "place", place) for name, place in self._given(kind).items()}
+            for kind in ("image", "mask", "latent")
+        }
+        places["latent"].update(item for item in self._columns.items() if item[0] not in self.columns_by_name)
+        return places
+
+    def _given(self, kind: str) -> dict[str, Any]:
+        places = getattr(self, f"{kind}s")
+        if places is not None:
+            return _named(kind, places)
+        # A pattern is filled in from an image, so latents that are all patterns lie beside images.
+        are_alone = self.latents is not None and not is_place_pattern(
+            next(iter(_named("latent", self.latents).values()))
+        )
+        return {"image": ""} if kind == "image" and (self.masks is not None or not are_alone) else {}
 
 
-def _named(kind: str, places: Any) -> dict[str, str]:
+def _named(kind: str, places: Any) -> dict[str, Any]:
     pairs: Any = [(kind, places)]
     if isinstance(places, Mapping):
         pairs = list(places.items())
     elif isinstance(places, (list, tuple)):
-        pairs = [(place, place) for place in places]
-    texts = all(
-        name and isinstance(name, str) and place and isinstance(place, (str, os.PathLike)) for name, place in pairs
-    )
+        pairs = [(getattr(place, "place", place), place) for place in places]
+    allowed = (str, os.PathLike, Picture) if kind in ("image", "mask") else (str, os.PathLike)
+    texts = all(name and isinstance(name, str) and place and isinstance(place, allowed) for name, place in pairs)
     if not pairs or not texts or len(dict(pairs)) < len(pairs):
         raise SettingError(
             f"Source.{kind}s must be a subfolder or column, a list of different ones, or a dict of name -> one of "
             f"them, not {places!r}"
         )
-    return {name: os.fspath(place) for name, place in pairs}
+    return {name: place if isinstance(place, Picture) else os.fspath(place) for name, place in pairs}

@@ -14,3 +14,7 @@ def is_training(path: str) -> bool:
 
 def is_held_out(path: str) -> bool:
     return bool(_HELD_OUT.search(path)) and not is_training(path)
+
+
+def is_split_folder(name: str) -> bool:
+    return bool(_TRAIN.fullmatch(f"{name}/") or _HELD_OUT.fullmatch(f"{name}/"))

@@ -22,7 +22,9 @@ MAX_IMAGE_BYTES = 1 << 30
 RETRY_DELAYS = (0.05, 0.2, 0.8)
 # A file can change again within one tick of its clock, and some file systems tick every two seconds.
 _SETTLED_NANOSECONDS = 2_500_000_000
-NOT_UNICODE = "%s is not UTF-8; reading it as Windows-1252"
+NOT_UNICODE = (
+    "%s is not UTF-8; reading it as Windows-1252. If it is in another encoding, name that with Source(encoding=)"
+)
 UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -69,18 +71,21 @@ def versions(paths: list[str], settled: int) -> list[Any]:
     return found
 
 
-def decode_text(data: bytes) -> tuple[str, bool]:
-    """The text with "\\n" line ends, and whether it had to be read as Windows-1252."""
+def decode_text(data: bytes, encoding: str | None = None) -> tuple[str, bool]:
+    """The text with "\\n" line ends, and whether it had to be read as Windows-1252. A BOM beats `encoding`."""
+    encoding = None if data.startswith(codecs.BOM_UTF8) else encoding
     utf16 = data.startswith(UTF16_MARKS)
     try:
-        text, legacy = data.decode("utf-16" if utf16 else "utf-8").lstrip("\ufeff"), False
+        text, legacy = data.decode("utf-16" if utf16 else encoding or "utf-8").lstrip("\ufeff"), False
     except UnicodeDecodeError as error:
-        if utf16 or data.startswith(codecs.BOM_UTF8):
+        if utf16 or encoding or data.startswith(codecs.BOM_UTF8):
             raise DamagedContent(f"broken text: {error}") from error
         try:
             text, legacy = data.decode("cp1252"), True
         except UnicodeDecodeError as second_error:
-            raise DamagedContent("neither UTF-8 nor Windows-1252 text; save it as UTF-8") from second_error
+            raise DamagedContent(
+                "neither UTF-8 nor Windows-1252 text; name its encoding with Source(encoding=)"
+            ) from second_error
     if "\0" in text:
         raise DamagedContent("holds NUL bytes, so it is not text; save it as UTF-8")
     return text.replace("\r\n", "\n").replace("\r", "\n"), legacy

@@ -27,18 +27,22 @@ def real_path(path: str) -> str:
     return watched(path, os.path.realpath, path)
 
 
-def files_among(root: str, paths: Iterable[str]) -> list[str]:
-    """Keeps repeats. Lists each folder once, which on network storage is far quicker than asking for every file."""
+def files_among(root: str, paths: Iterable[str], exact_names: bool = False) -> list[str]:
+    """Keeps repeats. Lists each folder once, which on network storage is far quicker than asking for every file.
+
+    Without `exact_names`, a file that the listing lacks is asked for too, since a file system may ignore letter case.
+    """
 
     @functools.lru_cache(maxsize=None)
-    def plain_files(folder: str) -> frozenset[str]:
+    def listed(folder: str) -> dict[str, bool]:
         entries = list_folder(folder) if is_folder(folder) else ()
-        return frozenset(entry.name for entry in entries if not entry.is_symlink() and entry.is_file())
+        return {entry.name: not entry.is_symlink() and entry.is_file() for entry in entries}
 
     def is_there(path: str) -> bool:
         full_path = path if path.startswith("/") else f"{root}/{path}"
         folder, _, name = full_path.rpartition("/")
-        return name in plain_files(folder or "/") or is_file(full_path)
+        is_plain = listed(folder or "/").get(name)
+        return is_plain or (not (exact_names and is_plain is None) and is_file(full_path))
 
     return watched(root, lambda: list(filter(is_there, with_progress(paths))))
 

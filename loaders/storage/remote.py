@@ -40,6 +40,8 @@ class Remote:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.protocol, self._options = url.partition("://")[0].lower(), dict(options)
         self.is_web = self.protocol in ("http", "https")
+        addresses = (url, *_texts(self._options), os.environ.get("AWS_ENDPOINT_URL", "") * (self.protocol[:2] == "s3"))
+        self.is_encrypted = not any(address.lower().startswith("http://") for address in addresses)
         self._connection: tuple[int, Any] | None = None
         self._system()
 

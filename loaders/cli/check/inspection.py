@@ -11,7 +11,7 @@ import numpy as np
 from tqdm import tqdm
 
 from loaders.errors import DamagedContent, StorageError
-from loaders.fields.picture import Picture
+from loaders.fields.picture import Pictures
 from loaders.fields.text import Text
 from loaders.images.crop import Size
 from loaders.images.header import ends_as_it_should
@@ -53,7 +53,7 @@ class Inspector:
         """The sound samples, and the files that spoil the others."""
         rows, damaged = sorted(self._buckets), []
         if self._pictures.pixel_formats:
-            survey = survey_images(self._index, np.array(rows), self._workers, self._pictures.field(Picture).decoding)
+            survey = survey_images(self._index, np.array(rows), self._workers, self._pictures.field(Pictures).decoding)
             rows, damaged = survey.rows.tolist(), survey.skipped
             self._sizes = {row: Size(*size) for row, size in zip(rows, survey.each_shape())}
         label, per_task, delay = ("decoding", 4, 0) if self._deep else ("inspecting", 64, 1)
@@ -106,7 +106,7 @@ class Inspector:
             path = max([*paths, self._index.caption_path(row)], key=lambda path: len(path) * (path in message))
             return Skipped(path, f"{DAMAGED}: {message.replace(f'{path}: ', '', 1)}")
         if self._rules.lines:
-            variants = [self._rules.compose(variants, 0, range)]
+            variants = [self._rules.compose(variants, 0)]
         counts = (len(self._encoder.all_ids(text)) for text in variants)
         captions = [(count, text * (count > self._encoder.length)) for count, text in zip(counts, variants)]
         return Sample(row, self._sizes.get(row), file_bytes, captions)

@@ -10,8 +10,10 @@ from typing import Any
 
 from loaders.devices.cpu import HostDevice
 from loaders.errors import BatchTooLarge, DeviceError, SettingError
+from loaders.fields.unaligned import Unaligned
 from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
+from loaders.running.builder import Builder
 from loaders.running.feed import Feed, Ranks
 
 log = logging.getLogger("loaders")
@@ -74,6 +76,19 @@ class IpuDevice(HostDevice):
                 "image_size=(height, width). To see more of each picture, use Crop(jitter=...), Crop(scale=...) or "
                 "Crop(stretch=True); the batch's size conditioning stays true"
             )
+
+    def check_batches(self, builder: Builder) -> None:
+        if builder.arrangement.rows:
+            raise SettingError(
+                "an IPU cuts each batch into micro-batches, so Source.rows cannot hold; use Source.weight"
+            )
+        if builder.pixel_formats and len(builder.arrangement.buckets) > 1:
+            raise SettingError("an IPU compiles for one shape, so all sources need the same image_size, and no buckets")
+        for field in builder.fields:
+            if isinstance(field, Unaligned) and (field.is_list or field.size is None):
+                raise SettingError(
+                    f"an IPU compiles for one shape, so {field.name!r} must be one picture with size=(height, width)"
+                )
 
     def adapt(self, feed: Feed) -> Feed:
         options = self.options

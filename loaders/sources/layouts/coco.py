@@ -12,9 +12,9 @@ from typing import Any
 from loaders.errors import DatasetError
 from loaders.sources.index import Index
 from loaders.sources.layouts.records import index_records, path_column, with_rest_of_folder
-from loaders.sources.layouts.request import Request
 from loaders.sources.listing import Listing
 from loaders.sources.reasons import OTHER_SPLIT
+from loaders.sources.request import Request
 from loaders.sources.tables.json_text import read_json
 from loaders.sources.tables.table import Table
 from loaders.storage.files import read_start
@@ -67,7 +67,7 @@ def open_coco_file(path: str, content: Any, request: Request) -> Index:
         if image_id in seen:
             raise DatasetError(f"{path}, image {number}: the id {image_id} is used twice, so captions would be crossed")
         seen.add(image_id)
-        records.append(({"file_name": file_name, "captions": captions.pop(image_id, [])}, number))
+        records.append(({**image, "file_name": file_name, "captions": captions.pop(image_id, [])}, number))
     table = Table(path, "image").filled(records)
 
     beside = os.path.dirname(path)
@@ -77,7 +77,7 @@ def open_coco_file(path: str, content: Any, request: Request) -> Index:
     folders = (split, posixpath.join("images", split), "images", "")
     folder = max(folders, key=lambda folder: len(files_among(root, [posixpath.join(folder, name) for name in tried])))
     table.columns["file_name"] = [name and posixpath.join(folder, name) for name in names]
-    index = index_records(table, {"image": "file_name"}, "captions", root, request.keep_uncaptioned)
+    index = index_records(table, {"image": "file_name"}, "captions", root, request)
     notes = [f"images come from {posixpath.join(root, folder)}"]
     if captions:
         notes.append(f"{sum(map(len, captions.values())):,} captions belong to no image, such as id {min(captions)}")

@@ -13,9 +13,9 @@ import numpy as np
 from loaders.checks import number
 from loaders.errors import DatasetError, SettingError
 from loaders.sources.index import Index
-from loaders.sources.layouts.records import index_records, path_column, with_rest_of_folder
-from loaders.sources.layouts.request import Request
+from loaders.sources.layouts.records import index_records, path_column, spread_lists, with_rest_of_folder
 from loaders.sources.listing import Listing
+from loaders.sources.request import Request
 from loaders.sources.tables.table import Table
 from loaders.storage.paths import is_folder
 
@@ -30,13 +30,15 @@ def open_custom(read: ReadRecords, path: str, request: Request) -> Index:
     records = (dict(each) if isinstance(each, Mapping) else each for each in read(Path(path)))
     table.filled(zip(records, itertools.count(1)))
     columns = {name: table.checked().name(place or name) for name, place in request.places.items()}
+    columns = spread_lists(table, columns, request)
     for column in columns.values():
         paths = path_column(table, column)
         table.columns[column] = [each[len(root) + 1 :] if each.startswith(f"{root}/") else each for each in paths]
     # The function may well follow a directory listing, whose order differs between machines.
     table = table.reordered(sorted(range(len(table)), key=table.columns[next(iter(columns.values()))].__getitem__))
     text = request.text or ("caption" if "caption" in table.columns or not request.keep_uncaptioned else None)
-    index = index_records(table, columns, text, root, request.keep_uncaptioned)
+    text = text if request.reads_text else None
+    index = index_records(table, columns, text, root, request)
     if "repeats" in table.columns:
         index = dataclasses.replace(index, repeats=np.array([_repeats(table, record) for record in range(len(table))]))
     return with_rest_of_folder(index, Listing(root)) if holds_files and root == path else index

@@ -9,10 +9,10 @@ import re
 from loaders.errors import DamagedContent
 from loaders.sources.captions import CaptionReader
 from loaders.sources.index import Index, Skipped
-from loaders.sources.layouts.request import Request
 from loaders.sources.layouts.sidecar import index_with_fallback
 from loaders.sources.listing import Listing
 from loaders.sources.pairing import without_extension
+from loaders.sources.request import Request
 
 _MOST_REPEATS = 1_000_000
 _MULTIPLY = "multiply.txt"

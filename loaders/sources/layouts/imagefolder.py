@@ -9,11 +9,12 @@ import re
 from typing import Any
 
 from loaders.errors import DatasetError
+from loaders.sources.caption_choice import text_column
 from loaders.sources.index import Index
-from loaders.sources.layouts.records import column_notes, index_records, path_column, text_column, with_rest_of_folder
-from loaders.sources.layouts.request import Request
+from loaders.sources.layouts.records import column_notes, index_records, path_column, spread_lists, with_rest_of_folder
 from loaders.sources.listing import Listing
 from loaders.sources.reasons import OTHER_SPLIT
+from loaders.sources.request import Request
 from loaders.sources.splits import is_held_out, is_training
 from loaders.sources.tables.read import glimpse, read_table
 from loaders.sources.tables.table import Table, plain_name
@@ -38,11 +39,15 @@ def open_imagefolder(listing: Listing, request: Request) -> Index:
             f"{table.where(0)}: there is no column 'file_name', only {list(table.columns)}. Choose one with images=, "
             'or pass over this file with layout="sidecar"'
         )
-    columns = {name: file_columns.get(place) or table.name(place) for name, place in request.places.items() if place}
+    columns = {
+        name: file_columns.get(place) or table.find(f"{place}{_SUFFIX}s") or table.name(place)
+        for name, place in request.places.items()
+        if place
+    }
     inferred = {}
     if request.places.get("image") == "":
         inferred = {name: column for name, column in file_columns.items() if column not in columns.values()}
-    columns = {**inferred, **columns}
+    columns = spread_lists(table, {**inferred, **columns}, request)
     for column in set(columns.values()):
         folders = (posixpath.dirname(part) for part in table.parts_by_record(listing.root))
         paths = path_column(table, column)
@@ -56,7 +61,7 @@ def open_imagefolder(listing: Listing, request: Request) -> Index:
     if held_out:
         notes.append("only the training split is used; to load another, give its folder")
     table = table.without(held_out)
-    index = index_records(table, columns, text, listing.root, request.keep_uncaptioned)
+    index = index_records(table, columns, text, listing.root, request)
     used = [path for path in found if not (held_out and _is_held_out(path))]
     index = dataclasses.replace(index, notes=tuple(notes), metadata=tuple(used))
     return with_rest_of_folder(index, listing, lambda path: OTHER_SPLIT if held_out and _is_held_out(path) else None)

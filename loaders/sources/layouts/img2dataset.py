@@ -10,10 +10,10 @@ from typing import Any, Callable, Sequence
 
 from loaders.errors import DamagedContent, DatasetError
 from loaders.sources.index import Index
-from loaders.sources.layouts.request import Request
 from loaders.sources.layouts.sidecar import open_sidecar
 from loaders.sources.listing import Listing
 from loaders.sources.pairing import without_extension
+from loaders.sources.request import Request
 from loaders.sources.tables.json_text import read_json
 from loaders.storage.headers import read_headers
 
@@ -69,18 +69,23 @@ def open_img2dataset(listing: Listing, request: Request) -> Index:
 
 
 def _read_record(path: str) -> list[int]:
-    return record_facts(_read_object(path))
+    return record_facts(_read_object(path))[:2]
 
 
 def record_facts(record: Any) -> list[int]:
-    """The EXIF orientation, and 1 if the aspect ratio was changed."""
-    orientation, reshaped = 1, False
+    """The EXIF orientation, 1 if the aspect ratio was changed, and the original's height and width or else zeros."""
+    orientation, reshaped, original = 1, False, [0, 0]
+    if not isinstance(record, dict) or not ("exif" in record or "original_width" in record):
+        return [1, 0, 0, 0]
+    sides = [record.get("original_height"), record.get("original_width")]
+    if all(isinstance(side, (int, float)) and 1 <= side < 2**31 for side in sides):
+        original = list(map(int, sides))  # type: ignore[arg-type]
     with contextlib.suppress(TypeError, ValueError, KeyError, RecursionError):
         orientation = _ORIENTATIONS[json.loads(record["exif"])["Image Orientation"]]
     with contextlib.suppress(TypeError, KeyError, ArithmeticError):
         change = record["width"] / record["height"] * record["original_height"] / record["original_width"]
         reshaped = max(change, 1 / change) > _RESHAPED
-    return [orientation, int(reshaped)]
+    return [orientation, int(reshaped), *original]
 
 
 def _failures(path: str) -> int:

@@ -7,12 +7,16 @@ import os
 import posixpath
 import re
 from collections import Counter
+from typing import Any
 
 from loaders.sources.index import Index, Skipped
-from loaders.sources.layouts.request import Request
+from loaders.sources.layouts.manifest import open_manifest
 from loaders.sources.layouts.sidecar import index_with_fallback
-from loaders.sources.listing import Listing
-from loaders.sources.pairing import pair_files
+from loaders.sources.listing import Listing, existing_folder
+from loaders.sources.pairing import CAPTION_EXTENSIONS, pair_files
+from loaders.sources.request import Request
+from loaders.sources.tables.json_text import read_json_or_lines
+from loaders.sources.tables.read import table_of_json
 
 _NAME = re.compile(r"([0-9]{1,9})_(.*)", re.DOTALL)
 _LEAST_YEAR = 1000
@@ -63,3 +67,39 @@ def open_kohya(listing: Listing, request: Request) -> Index:
 
 def _match(folder: str) -> re.Match[str] | None:
     return _NAME.fullmatch(posixpath.basename(folder))
+
+
+def open_subset(folder: str, ending: str | None, class_tokens: str | None) -> Index:
+    """One `image_dir` of a dataset TOML. As in kohya, its subfolders are not read."""
+    endings = [ending.rpartition(".")[2].lower()] if ending else CAPTION_EXTENSIONS
+    listing = Listing(existing_folder(folder), recursive=False, caption_extensions=endings)
+    index, inferred = index_with_fallback(
+        listing,
+        dict.fromkeys(listing.samples, 1.0),
+        lambda _: class_tokens or "",
+        listing.captions,
+        listing.leftovers(),
+    )
+    instead = f"are captioned {class_tokens!r}" if class_tokens else "there are no class_tokens, so they get no caption"
+    notes = [f"{len(inferred):,} images have no {ending or 'caption'} file, and {instead}"] * bool(inferred)
+    if (
+        ending
+        and inferred
+        and (others := [path for path in listing.others if path.lower().endswith((".txt", ".caption"))])
+    ):
+        notes.append(f"caption_extension passes over {len(others):,} files, such as {min(others)!r}")
+    return dataclasses.replace(index, layout="kohya", notes=tuple(notes), repeats=None)
+
+
+def open_metadata_subset(path: str, folder: str | None, separator: str) -> Index:
+    """A `metadata_file` of a dataset TOML. A sample's tags follow its caption."""
+    table = table_of_json(path, read_json_or_lines(path))
+    cells = [table.columns.get(name) or [None] * len(table) for name in ("caption", "tags")]
+    texts = [separator.join(filter(None, map(_text, parts))).split("\n") for parts in zip(*cells)]
+    table.columns["caption"] = texts
+    request = Request(text="caption", root=folder and existing_folder(folder), keep_uncaptioned=True)
+    return dataclasses.replace(open_manifest(table, request), layout="kohya")
+
+
+def _text(cell: Any) -> str:
+    return cell if isinstance(cell, str) else ""

@@ -6,16 +6,17 @@ import dataclasses
 import os
 
 from loaders.errors import DatasetError
+from loaders.sources.caption_choice import text_column
 from loaders.sources.index import Index
 from loaders.sources.layouts.records import (
     USUAL_FILE_COLUMNS,
     column_notes,
     index_records,
-    text_column,
+    spread_lists,
     with_rest_of_folder,
 )
-from loaders.sources.layouts.request import Request
 from loaders.sources.listing import Listing
+from loaders.sources.request import Request
 from loaders.sources.tables.read import glimpse, read_table
 from loaders.sources.tables.table import Table
 
@@ -54,7 +55,8 @@ def open_manifest(table: Table, request: Request) -> Index:
         for name, place in request.places.items()
     }
     text = text_column(table, request)
-    index = index_records(table, columns, text, request.root or os.path.dirname(table.path), request.keep_uncaptioned)
+    root = request.root or os.path.dirname(table.path)
+    index = index_records(table, spread_lists(table, columns, request), text, root, request)
     inferred = {name: column for name, column in columns.items() if not request.places[name]}
     return dataclasses.replace(
         index, notes=(*table.notes, *column_notes(inferred, text, request)), metadata=(table.path,)

@@ -4,31 +4,34 @@ from __future__ import annotations
 
 import os
 from collections import defaultdict
-from typing import Collection, Iterator, Mapping
+from typing import Collection, Iterator
 
-from loaders.errors import DatasetError
+from loaders.errors import DatasetError, NoCaptions
 from loaders.sources.index import Index, PathColumn, Skipped
 from loaders.sources.listing import Listing, existing_folder
 from loaders.sources.pairing import caption_beside, preferred_captions, without_extension
 from loaders.sources.reasons import NO_CAPTION, NO_PARTNER, SEVERAL_PARTNERS, UNCAPTIONED_HINT, UNUSED_CAPTION
+from loaders.sources.request import Request
 
 
-def open_parallel(
-    folder: str | os.PathLike[str],
-    subfolders: Mapping[str, str],
-    extensions: Collection[str],
-    text: str | None = None,
-    keep_uncaptioned: bool = False,
-    recursive: bool = True,
-) -> Index:
-    """Captions lie in the subfolder `text`, or else beside a sample's files."""
-    root = existing_folder(folder)
+def open_parallel(folder: str | os.PathLike[str], request: Request, recursive: bool = True) -> Index:
+    """Captions lie in the request's subfolder of text, or else beside a sample's files."""
+    root, text = existing_folder(folder), request.text and os.path.normpath(request.text)
+    subfolders = {name: os.path.normpath(place) for name, place in request.places.items()}
     places = {sub: existing_folder(os.path.join(root, sub)) for sub in (*subfolders.values(), *filter(None, [text]))}
-    found = {
-        sub: _Subfolder(sub, Listing(place, extensions, recursive, set(places.values())))
+    kinds = {
+        sub: {ending for name in subfolders if subfolders[name] == sub for ending in request.extensions(name)}
+        for sub in places
+    }
+    listings = {
+        sub: Listing(place, kinds[sub] or request.extensions(), recursive, set(places.values()))
         for sub, place in places.items()
     }
-    members = [found[sub] for sub in subfolders.values()]
+    found = {sub: _Subfolder(sub, listings[sub], request.extensions()) for sub in places}
+    members = [
+        _Subfolder(sub, listings[sub], request.extensions(name), name in request.optional)
+        for name, sub in subfolders.items()
+    ]
     caption_holders = [found[text]] if text else members
     skipped = [file for each in found.values() for file in each.skipped]
 
@@ -39,15 +42,16 @@ def open_parallel(
         reason = next(_faults(stem, members), None)
         if reason is None:
             complete += 1
-            names = [member.files[stem][0] for member in members]
+            names = [member.files[stem][0] for member in members if stem in member.files]
             caption = next(filter(None, (each.caption(name) for each in caption_holders for name in names)), "")
-            if caption or keep_uncaptioned:
-                rows.append((*paths, caption))
+            if caption or request.keep_uncaptioned:
+                files = (member.prefix + member.files[stem][0] if stem in member.files else "" for member in members)
+                rows.append((*files, caption))
                 unused_captions.discard(caption)
                 continue
         skipped += [Skipped(path, reason or NO_CAPTION) for path in set(paths)]
     skipped += [Skipped(path, UNUSED_CAPTION) for path in unused_captions]
-    if text and found[text] not in members:
+    if text and text not in subfolders.values():
         spare = (path for paths in found[text].files.values() for path in paths)
         skipped += [Skipped(found[text].prefix + path, "in the folder of captions") for path in spare]
 
@@ -56,22 +60,23 @@ def open_parallel(
         cause = "no name is in every folder"
         if complete:
             cause = f"none has a caption file; Source(text=...) names the captions' folder{UNCAPTIONED_HINT}"
-        raise DatasetError(f"no samples in {root}: found {counts}, but {cause}")
+        raise (NoCaptions if complete else DatasetError)(f"no samples in {root}: found {counts}, but {cause}")
     skipped.sort()
-    *files, captions = map(PathColumn, zip(*rows))
-    return Index(root, dict(zip(subfolders, files)), captions, tuple(skipped))
+    *columns, captions = map(PathColumn, zip(*rows))
+    return Index(root, dict(zip(subfolders, columns)), captions, tuple(skipped))
 
 
 class _Subfolder:
-    def __init__(self, name: str, listing: Listing) -> None:
-        self.name = name
+    def __init__(self, name: str, listing: Listing, extensions: Collection[str], is_optional: bool = False) -> None:
+        self.name, self.is_optional = name, is_optional
         self.prefix = "" if name == "." else f"{name}/"
         self.skipped = [Skipped(self.prefix + path, reason) for path, reason in listing.leftovers()]
         self.caption_paths = [self.prefix + path for path in listing.captions]
         self._captions = preferred_captions(listing.captions)
         self.files: dict[str, list[str]] = defaultdict(list)
         for path in listing.samples:
-            self.files[without_extension(path)].append(path)
+            if path.rpartition(".")[2].lower() in extensions:
+                self.files[without_extension(path)].append(path)
 
     def caption(self, sample_path: str) -> str | None:
         caption = caption_beside(sample_path, self._captions)
@@ -81,5 +86,5 @@ class _Subfolder:
 def _faults(stem: str, members: list[_Subfolder]) -> Iterator[str]:
     for member in members:
         count = len(member.files.get(stem, ()))
-        if count != 1:
+        if count > 1 or not (count or member.is_optional):
             yield f"{SEVERAL_PARTNERS if count else NO_PARTNER} in {member.name}"

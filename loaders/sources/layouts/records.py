@@ -6,22 +6,22 @@ import dataclasses
 import itertools
 import json
 import os
-from typing import Any, Callable, Mapping, Sequence
+from typing import Any, Callable, Mapping
 
 from loaders.errors import DamagedContent, DatasetError
+from loaders.sources.caption_choice import caption_cells, stripped_variants
 from loaders.sources.captions import MAX_CAPTION_BYTES
-from loaders.sources.index import Index, PathColumn, Skipped
-from loaders.sources.layouts.request import Request
+from loaders.sources.index import MOST_SLOTS, SLOT_MARK, Index, PathColumn, Skipped
 from loaders.sources.listing import Listing
 from loaders.sources.reasons import (
     BROKEN_RECORD,
     MISSING_FILE,
     NO_CAPTION,
-    UNCAPTIONED_HINT,
     UNLISTED,
     UNUSED_CAPTION,
     summarize,
 )
+from loaders.sources.request import Request
 from loaders.sources.tables.table import Table
 from loaders.storage.paths import files_among
 from loaders.storage.urls import is_url
@@ -37,22 +37,6 @@ USUAL_FILE_COLUMNS = (
     "filepath",
     "file_path",
 )
-USUAL_TEXT_COLUMNS = ("caption", "captions", "text", "prompt", "instruction")
-_RARER_TEXT_COLUMNS = ("description", "title", "alt")
-
-
-def text_column(table: Table, request: Request, last_resort: Sequence[str] = ()) -> str | None:
-    if request.text:
-        return table.name(request.text)
-    text = table.usual_column(USUAL_TEXT_COLUMNS, "text=") or table.usual_column(_RARER_TEXT_COLUMNS, "text=")
-    if text is None and not request.keep_uncaptioned:
-        if len(last_resort) == 1:
-            return last_resort[0]
-        raise DatasetError(
-            f"{table.path}: none of the columns {list(table.columns)} has a usual name for captions; "
-            f"choose one with text={UNCAPTIONED_HINT}"
-        )
-    return text
 
 
 def column_notes(inferred: Mapping[str, str], text: str | None, request: Request) -> list[str]:
@@ -60,18 +44,39 @@ def column_notes(inferred: Mapping[str, str], text: str | None, request: Request
     return [f"columns: {', '.join(f'{entry} from {column!r}' for entry, column in chosen.items())}"] * bool(chosen)
 
 
+def spread_lists(table: Table, columns: Mapping[str, str], request: Request) -> dict[str, str]:
+    """Gives an entry that holds lists of files a column of its own for each place in those lists."""
+    slots = {}
+    for name, column in columns.items():
+        cells = table.columns[column] if name in request.unaligned else ()
+        if not any(isinstance(cell, (list, tuple)) for cell in cells):
+            slots[name] = column
+            continue
+        lists = [list(filter(None, cell if isinstance(cell, (list, tuple)) else [cell])) for cell in cells]
+        longest = max(range(len(lists)), key=lambda record: len(lists[record]))
+        if len(lists[longest]) > MOST_SLOTS:
+            raise DatasetError(f"{table.where(longest)}: {column!r} lists more than the limit of {MOST_SLOTS} pictures")
+        for number in range(max(1, len(lists[longest]))):
+            slot = slots[f"{name}{SLOT_MARK}{number}"] = f"{column}{SLOT_MARK}{number}"
+            table.columns[slot] = [paths[number] if number < len(paths) else None for paths in lists]
+    return slots
+
+
 def index_records(
     table: Table,
     columns: Mapping[str, str],
     text: str | None,
     root: str,
-    keep_uncaptioned: bool = False,
+    request: Request = Request(),
     keep_blank: bool = False,
+    are_files: bool = True,
 ) -> Index:
     """`columns` maps batch entries to columns of paths. With `keep_blank`, "" is a caption, though [] is none."""
     files = {name: path_column(table, column) for name, column in columns.items()}
-    cells = table.column(text) if text else [None] * len(table)
-    present = set(files_among(root, dict.fromkeys(itertools.chain(*files.values()))))
+    cells = caption_cells(table, text) if text else [None] * len(table)
+    listed = dict.fromkeys(filter(None, itertools.chain(*files.values())))
+    present = set(files_among(root, listed) if are_files else listed)
+    needed, keep_uncaptioned = [not request.may_lack(name) for name in files], request.keep_uncaptioned
     texts, unusable = [], {}
     for record, (cell, paths) in enumerate(zip(cells, zip(*files.values()))):
         caption = cell.strip() if type(cell) is str and cell.isascii() else ""
@@ -79,7 +84,7 @@ def index_records(
             texts.append(f"[{json.encoder.encode_basestring_ascii(caption)}]")
             continue
         variants = _variants(cell, table, record)
-        missing = next((path for path in paths if not path or path not in present), None)
+        missing = next((path for path, need in zip(paths, needed) if (path or need) and path not in present), None)
         if missing:
             unusable[record] = Skipped(missing, MISSING_FILE)
         elif missing is not None:
@@ -120,7 +125,8 @@ def path_column(table: Table, column: str) -> list[str]:
     for record, cell in enumerate(cells):
         cell = os.fspath(cell) if isinstance(cell, os.PathLike) else cell
         if cell is not None and not (isinstance(cell, str) and _can_be_a_path(cell)):
-            raise DatasetError(f"{table.where(record)}: {column!r} must be one file's path, not {cell!r:.80}")
+            several = "; Picture(aligned=False) takes a list" * isinstance(cell, (list, tuple))
+            raise DatasetError(f"{table.where(record)}: {column!r} must be one file's path, not {cell!r:.80}{several}")
         path = (cell or "").replace("\\", "/")
         if "://" in path and is_url(path):
             raise DatasetError(
@@ -139,25 +145,6 @@ def _can_be_a_path(text: str) -> bool:
 
 def _variants(cell: Any, table: Table, record: int) -> list[str]:
     try:
-        return _stripped(cell)
+        return stripped_variants(cell)
     except DamagedContent as damage:
         raise DatasetError(f"{table.where(record)}: {damage}") from None
-
-
-def caption_variants(cell: Any) -> list[str]:
-    """Those that are not blank."""
-    variants = list(filter(None, _stripped(cell)))
-    if sum(map(len, variants)) > MAX_CAPTION_BYTES:
-        raise DamagedContent(f"its caption is over {MAX_CAPTION_BYTES:,} bytes")
-    return variants
-
-
-def _stripped(cell: Any) -> list[str]:
-    variants = [] if cell is None else cell if isinstance(cell, (list, tuple)) else [cell]
-    if not all(isinstance(variant, str) for variant in variants):
-        raise DamagedContent(f"a caption must be a string or a list of strings, not {cell!r:.80}")
-    # JSON can spell half of a surrogate pair, which no tokenizer takes.
-    return [
-        (text if text.isascii() else text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")).strip()
-        for text in variants
-    ]

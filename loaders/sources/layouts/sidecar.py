@@ -8,12 +8,12 @@ from typing import Callable, Iterable, Mapping
 
 import numpy as np
 
-from loaders.errors import DatasetError
+from loaders.errors import DatasetError, NoCaptions
 from loaders.sources.index import Index, PathColumn, Skipped
-from loaders.sources.layouts.request import Request
 from loaders.sources.listing import Listing
 from loaders.sources.pairing import caption_beside, pair_files, preferred_captions
 from loaders.sources.reasons import ARCHIVE, NO_CAPTION, UNCAPTIONED_HINT, UNUSED_CAPTION, summarize
+from loaders.sources.request import Request
 
 
 def open_sidecar(listing: Listing, request: Request) -> Index:
@@ -25,7 +25,7 @@ def open_sidecar(listing: Listing, request: Request) -> Index:
     if not pairs:
         archives = [file for file in leftovers if file.reason == ARCHIVE]
         hint = f'{UNCAPTIONED_HINT}; to take captions from file names, layout="everydream"'
-        raise DatasetError(
+        raise (NoCaptions if listing.samples and not listing.captions else DatasetError)(
             f"no image-caption pairs in {listing.root}: found {len(listing.samples)} images, {len(listing.captions)} "
             f"captions and {len(leftovers)} other files{f', among them {summarize(archives)}' * bool(archives)}. "
             "An image such as cat.jpg needs a caption file named cat.txt; for a manifest, give that file's path"

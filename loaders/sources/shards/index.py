@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from typing import Any, Iterator, Mapping
 
 import numpy as np
 
-from loaders.errors import SettingError
-from loaders.sources.index import Index, PathColumn, Skipped
+from loaders.sources.index import Index, PathColumn
 from loaders.sources.shards.fetcher import Fetcher
 from loaders.sources.shards.reader import Reader
 
@@ -17,11 +17,23 @@ from loaders.sources.shards.reader import Reader
 class ShardIndex(Index):
     """Its paths are a shard's name, a slash, and a member's name or a row's number."""
 
-    window: int = 0
+    aliases: Mapping[str, str] = field(default_factory=dict)  # entry -> another whose file it reads
     is_loose = False
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return shard_index, (self.fetcher, list(self.files), self.root, self.skipped, self.notes, self.window)
+        """Another process maps the stored columns itself."""
+        stored = shard_index(self.fetcher, self._stored_slots, self.root)
+        is_stored = self.texts is not None and self.texts.digest() == stored.texts.digest()  # type: ignore[union-attr]
+        left_out = ("files", "captions", "orientations", "originals", "records", *["texts"] * is_stored)
+        own = {each.name: getattr(self, each.name) for each in fields(self) if each.name not in left_out}
+        return _restored, (self._stored_slots, own)
+
+    @cached_property
+    def _stored_slots(self) -> list[str]:
+        return [name for name in self.files if name not in self.aliases]
+
+    def with_alias(self, name: str, other: str) -> Index:
+        return replace(self, files={**self.files, name: self.files[other]}, aliases={**self.aliases, name: other})
 
     @property
     def reader(self) -> Reader:
@@ -37,22 +49,19 @@ class ShardIndex(Index):
         """A local tar is read where it lies."""
         return bool(self.reader.shards[0].remote or self.reader.shards[0].is_parquet)
 
-    def sizes(self) -> tuple[list[tuple[int, int]], np.ndarray]:
-        """The distinct upright sizes, and each sample's number among them."""
-        return list(map(tuple, self.reader.stored.facts["sizes"])), self.reader.stored.array("size")
+    def headers(self, name: str) -> tuple[list[Any], np.ndarray] | None:
+        stored, entry = self.reader.stored, self._stored_slots.index(self.aliases.get(name, name))
+        if f"header{entry}" not in stored.facts["checksums"]:
+            return None if entry else (list(map(tuple, stored.facts["sizes"])), stored.array("size"))
+        return list(map(tuple, stored.facts["headers"])), stored.array(f"header{entry}")
 
     def read(self, sample: int, name: str) -> bytes:
-        entry = list(self.files).index(name)
+        entry = self._stored_slots.index(self.aliases.get(name, name))
         data: bytes = (self.fetcher if self.reads_ahead else self.reader).read(sample, entry)
         return data
 
     def version(self, sample: int) -> str:
         return f"{self.keys[sample]} {self.reader.places['checksum'][sample].tolist()}"
-
-    def flattened(self, round_repeats: bool = True) -> Index:
-        if list(self.files) != ["image"]:
-            raise SettingError("this interface takes one image from each sample; name one with images=")
-        return self
 
 
 class _Turns(Mapping[int, int]):
@@ -76,20 +85,22 @@ class _Turns(Mapping[int, int]):
         return int(np.count_nonzero(self._column))
 
 
-def shard_index(
-    fetcher: Fetcher, entries: list[str], root: str, skipped: tuple[Skipped, ...], notes: tuple[str, ...], window: int
-) -> ShardIndex:
+def shard_index(fetcher: Fetcher, slots: list[str], root: str) -> ShardIndex:
     stored, shards = fetcher.reader.stored, fetcher.reader.shards
     return ShardIndex(
         root,
-        {name: stored.words(f"names{entry}") for entry, name in enumerate(entries)},
+        {name: stored.words(f"names{entry}") for entry, name in enumerate(slots)},
         PathColumn.blank(len(fetcher.reader.shard_of)),
-        skipped,
-        stored.words("texts"),
+        texts=stored.words("texts"),
         orientations=_Turns(stored.array("turn")),
+        originals=stored.array("original").reshape(-1, 2) if "original" in stored.facts["checksums"] else None,
         layout="parquet" if shards[0].is_parquet else "webdataset",
-        notes=notes,
         metadata=tuple(shard.name for shard in shards),
         fetcher=fetcher,
-        window=window,
     )
+
+
+def _restored(slots: list[str], own: dict[str, Any]) -> ShardIndex:
+    index = shard_index(own["fetcher"], slots, own["root"])
+    aliased = {name: index.files[other] for name, other in own["aliases"].items()}
+    return replace(index, files={**index.files, **aliased}, **own)

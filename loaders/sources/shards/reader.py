@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from loaders.errors import StorageError
-from loaders.sources.shards.parquet import read_row_group
+from loaders.sources.shards.parquet import RowGroup
 from loaders.sources.shards.stored import Stored
 from loaders.storage.shard_file import ShardFile
 
@@ -28,7 +28,8 @@ class Reader:
         return Reader, (self.stored, self.shards)
 
     def matches(self, row: int, entry: int, data: bytes) -> bool:
-        return bool(xxhash.xxh3_64_intdigest(data) == self.places.item(row, entry)[3])
+        _, length, _, checksum = self.places.item(row, entry)
+        return bool(xxhash.xxh3_64_intdigest(data) == checksum if length or checksum else not data)
 
     def read(self, row: int, entry: int) -> bytes:
         number = self.shard_of.item(row)
@@ -36,8 +37,8 @@ class Reader:
         for _ in range(_TRIES):  # a reply can be garbled on its way
             if shard.is_parquet:
                 if getattr(self._recent, "group", None) != (number, group):
-                    self._recent.columns, self._recent.group = self._row_group(number, group), (number, group)
-                data = _cell(self._recent.columns[entry], offset)
+                    self._recent.files, self._recent.group = self._row_group(number, group), (number, group)
+                data = self._recent.files.file(offset, entry)
             else:
                 data = shard.read(offset, offset + length)
             if self.matches(row, entry, data):
@@ -53,7 +54,7 @@ class Reader:
         if self.shards[self.shard_of.item(rows[0])].is_parquet:
             return [list(rows)]
         places = self.places[list(rows)]
-        starts, stops = places["offset"].min(axis=1), (places["offset"] + places["length"]).max(axis=1)
+        starts, stops = _spans(places)
         gaps = starts[1:] - stops[:-1]
         apart = (np.diff(rows) > 1) | (gaps < 0) | (gaps > np.maximum(_SMALL_GAP, (stops - starts)[1:] // 8))
         return [each.tolist() for each in np.split(np.array(rows), np.flatnonzero(apart) + 1)]
@@ -62,17 +63,19 @@ class Reader:
         """For one of `requests`: each row's pictures, joined and not yet checked."""
         number, places = self.shard_of.item(rows[0]), self.places[list(rows)]
         if self.shards[number].is_parquet:
-            columns = self._row_group(number, int(places["group"][0, 0]))
-            return (b"".join([_cell(column, row) for column in columns]) for row in places["offset"][:, 0].tolist())
-        start, stop = int(places["offset"].min()), int((places["offset"] + places["length"]).max())
+            files, slots = self._row_group(number, int(places["group"][0, 0])), range(places.shape[1])
+            return (b"".join([files.file(row, slot) for slot in slots]) for row in places["offset"][:, 0].tolist())
+        start, stop = int(_spans(places)[0].min()), int(_spans(places)[1].max())
         if stop - start > 2 * int(places["length"].sum()) + _SMALL_GAP * len(rows):  # a sample's pictures lie far apart
             return (b"".join([self.read(row, entry) for entry in range(places.shape[1])]) for row in rows)
         data = memoryview(self.shards[number].read(start, stop))
         return (b"".join([data[at - start : at - start + size] for _, size, at, _ in row]) for row in places.tolist())
 
-    def _row_group(self, number: int, group: int) -> list[Any]:
-        return read_row_group(self.shards[number], self.stored.facts["columns"][number], group)
+    def _row_group(self, number: int, group: int) -> RowGroup:
+        return RowGroup(self.shards[number], self.stored.facts["columns"][number], group)
 
 
-def _cell(column: Any, row: int) -> bytes:
-    return (column[row].as_py() if row < len(column) else None) or b""
+def _spans(places: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Where each sample's files begin and end. One that it lacks has no length."""
+    offsets = np.where(places["length"] > 0, places["offset"], places["offset"][:, :1])
+    return offsets.min(axis=1), (offsets + places["length"]).max(axis=1)

@@ -8,12 +8,13 @@ from typing import NamedTuple, Sequence
 
 from tqdm import tqdm
 
+from loaders.errors import StorageError
 from loaders.parallel.on_ray import spread_on_ray
 from loaders.parallel.spread import spread_locally
-from loaders.sources.layouts.request import Request
+from loaders.sources.request import Request
 from loaders.sources.shards.locate import REQUESTS_AT_ONCE
 from loaders.sources.shards.parquet import scan_parquet
-from loaders.sources.shards.part import Part, load_part
+from loaders.sources.shards.part import Part, load_part, part_digest
 from loaders.sources.shards.tars import scan_tar
 from loaders.storage.locks import locked
 from loaders.storage.paths import exists
@@ -21,16 +22,18 @@ from loaders.storage.shard_file import ShardFile
 from loaders.storage.writing import write_whole
 
 _WORTH_PROCESSES = 16 << 20  # bytes
+_MOST_PASSES = 4
 
 
 class Scan(NamedTuple):
     shard: ShardFile
     request: Request
     path: str  # of its part
+    earlier: str | None = None  # of a part of version 1, which will do as well
 
     def part(self) -> Part:
         """Scans again if the stored one is damaged."""
-        part = load_part(self.path)
+        part = (self.earlier and load_part(self.earlier)) or load_part(self.path)
         if part is None:
             with locked(f"{self.path}.lock"):
                 write_whole(self.path, _scan(None, self))
@@ -40,7 +43,7 @@ class Scan(NamedTuple):
 
 
 def scan_missing(scans: Sequence[Scan], workers: int, ray: str | None) -> None:
-    missing = [scan for scan in scans if not exists(scan.path)]
+    missing = [scan for scan in scans if not any(map(exists, filter(None, (scan.path, scan.earlier))))]
     if not missing:
         return
     sizes = {"total": len(scans), "initial": len(scans) - len(missing)}
@@ -79,4 +82,11 @@ def _scan_unless_taken(scan: Scan) -> bool:
 
 
 def _scan(_: None, scan: Scan) -> bytes:
-    return (scan_parquet if scan.shard.is_parquet else scan_tar)(scan.shard, scan.request).to_bytes()
+    """Without encryption, nothing shows that a reply was garbled, so two passes must then agree."""
+    read, remote, seen = scan_parquet if scan.shard.is_parquet else scan_tar, scan.shard.remote, set()
+    for _try in range(_MOST_PASSES):
+        data = read(scan.shard, scan.request)
+        if remote is None or remote.is_encrypted or (digest := part_digest(data)) in seen:
+            return data
+        seen.add(digest)
+    raise StorageError(f"{scan.shard.label} gave other bytes each of the {_MOST_PASSES} times that it was read")

@@ -11,8 +11,9 @@ import numpy as np
 from loaders.checks import suggestion
 from loaders.errors import DamagedContent, DatasetError
 from loaders.sources import reasons
+from loaders.sources.caption_choice import USUAL_TEXT_COLUMNS, caption_variants
+from loaders.sources.conditions import meets
 from loaders.sources.index import Skipped
-from loaders.sources.layouts.records import USUAL_TEXT_COLUMNS, caption_variants
 from loaders.sources.shards.part import Part
 from loaders.sources.shards.settings import Shards
 from loaders.sources.tables.json_text import existing_file
@@ -80,8 +81,7 @@ class Selection:
             passes &= sides[:, 1] <= settings.max_aspect * sides[:, 0]
         self._columns.update(part.metadata)
         for column, rule in settings.where.items():
-            cells = part.metadata.get(column, [])
-            passes &= np.array([_meets(cell, rule) for cell in cells + [None] * (len(passes) - len(cells))], bool)
+            passes &= np.array([meets(cell, rule) for cell in part.cells(column)], bool)
         return passes
 
     def _replace_captions(self, shard: str, part: Part) -> None:
@@ -95,13 +95,6 @@ class Selection:
                         "write the one that is meant in full"
                     )
                 part.texts[row] = self._captions[key]
-
-
-def _meets(value: Any, rule: Any) -> bool:
-    if isinstance(rule, tuple):
-        low, high = rule
-        return isinstance(value, (int, float)) and (low is None or value >= low) and (high is None or value <= high)
-    return bool(value in rule if isinstance(rule, (list, set, frozenset)) else value == rule)
 
 
 def _read_captions(path: str) -> dict[str, list[str]]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any, Mapping
 
 from loaders.checks import byte_count, instance, number, whole_number
-from loaders.errors import SettingError
+from loaders.sources.conditions import check_conditions
 
 
 @dataclass(frozen=True)
@@ -46,21 +46,9 @@ class Shards:
             object.__setattr__(self, name, value)
         for name in ("captions", "index", "spool", "ray"):
             instance(f"Shards.{name}", getattr(self, name), (str, os.PathLike, type(None)), "a path or a name")
-        for name in ("where", "storage"):
-            instance(f"Shards.{name}", getattr(self, name), Mapping, "a dict")
-        for column, rule in self.where.items():
-            if not (isinstance(column, str) and _is_rule(rule)):
-                raise SettingError(
-                    f"Shards.where[{column!r}] must be (low, high), a list of allowed values or one value, not {rule!r}"
-                )
+        instance("Shards.storage", self.storage, Mapping, "a dict")
+        check_conditions("Shards.where", self.where)
 
     @property
     def chooses_samples(self) -> bool:
         return bool(self.min_side or self.max_aspect or self.where or self.captions)
-
-
-def _is_rule(rule: Any) -> bool:
-    if isinstance(rule, tuple):
-        return len(rule) == 2 and all(end is None or isinstance(end, (int, float)) for end in rule)
-    values = rule if isinstance(rule, (list, set, frozenset)) else [rule]
-    return all(value is None or isinstance(value, (str, int, float)) for value in values)

@@ -7,6 +7,7 @@ import json
 import mmap
 import os
 import shutil
+import uuid
 from collections import Counter
 from pathlib import Path
 from typing import Any, Iterable, Sequence
@@ -15,16 +16,20 @@ import numpy as np
 import xxhash
 
 from loaders.errors import DatasetError
+from loaders.extras import is_installed_since
 from loaders.parallel.threads import watched, with_progress
 from loaders.sources.index import PathColumn, Skipped
 from loaders.sources.layouts.img2dataset import RESHAPED_NOTE, TURNED_NOTE
 from loaders.sources.shards.part import INDEX_VERSION, PLACE, Part
 from loaders.sources.shards.selection import Selection
+from loaders.storage.files import NOT_UNICODE
 
-_TYPES: dict[str, Any] = {"places": PLACE, "shard": "<i4", "run": "<i4", "size": "<i4", "turn": "u1"}
+_TYPES: dict[str, Any] = {"places": PLACE, "shard": "<i4", "run": "<i4", "row": "<i4", "size": "<i4", "turn": "u1"}
+_TYPES.update(header="<i4", original="<u4")
 _RUN_BYTES, _RUN_SAMPLES = 4 << 20, 64  # in a tar; a run of Parquet is a row group
 _DESCRIPTION = "index.json"
 _CHECKED_AT_ONCE = 8 << 20  # bytes
+_SMALLEST_MAPPED = 2 << 20  # Each map keeps a file descriptor, and a mix may have hundreds of sources.
 
 
 class Stored:
@@ -46,7 +51,7 @@ class Stored:
         return bool(self.facts["seal"] == _seal(facts) and checksums == facts["checksums"])
 
     def array(self, name: str) -> np.ndarray:
-        return np.frombuffer(self._maps[name], _TYPES.get(name, "<i8"))
+        return np.frombuffer(self._maps[name], _TYPES.get(name.rstrip("0123456789"), "<i8"))
 
     def words(self, name: str) -> PathColumn:
         digest = bytes.fromhex(self.facts["checksums"][name])
@@ -61,31 +66,39 @@ def open_stored(folder: str) -> Stored | None:
 def _open_if_whole(folder: str) -> Stored | None:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
         stored = Stored(folder)
-        return stored if stored.is_whole() else None
+        is_outdated = any(is_installed_since(reason) for _, reason in stored.facts["skipped"])
+        return stored if stored.is_whole() and not is_outdated else None
     return None
 
 
-def write_stored(folder: str, where: str, parts: Iterable[tuple[str, Part]], selection: Selection) -> None:
-    """One part is in memory at a time. The caller holds the folder's lock."""
-    draft = f"{folder}.draft"
-    shutil.rmtree(draft, ignore_errors=True)
+def write_stored(
+    folder: str, where: str, parts: Iterable[tuple[str, Part]], slots: Sequence[str], selection: Selection
+) -> None:
+    """One part is in memory at a time. The draft has a name of its own, so it is safe where locks do not work."""
+    draft = f"{folder}.{uuid.uuid4().hex}.draft"
     os.makedirs(draft)
     try:
-        with contextlib.closing(_Writer(draft)) as writer:
+        with contextlib.closing(_Writer(draft, slots)) as writer:
             for number, (name, part) in enumerate(parts):
                 writer.add(number, name, part, *selection.apply(name, part))
             facts = writer.facts(selection.finish(where))
         with open(os.path.join(draft, _DESCRIPTION), "w") as file:
             json.dump({**facts, "seal": _seal(facts)}, file)
-        shutil.rmtree(folder, ignore_errors=True)
-        os.replace(draft, folder)
+        if open_stored(folder) is None:
+            shutil.rmtree(folder, ignore_errors=True)
+            os.replace(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
 class _Writer:
-    def __init__(self, folder: str) -> None:
-        self._folder = folder
+    def __init__(self, folder: str, slots: Sequence[str]) -> None:
+        self._folder, self._slots = folder, list(slots)
+        self._headers: dict[tuple[int, ...], int] = {}
+        self._metadata: dict[str, None] = {}
+        self._classes: dict[str, list[str]] = {}
+        self._spelled: set[str] = set()
+        self._legacy: list[str] = []
         self._files: dict[str, tuple[Any, Any]] = {}
         self._sizes: dict[tuple[int, int], int] = {}
         self._skipped: list[Skipped] = []
@@ -96,22 +109,36 @@ class _Writer:
     def add(self, number: int, shard: str, part: Part, rows: list[int], skipped: list[Skipped]) -> None:
         self._skipped += skipped
         self._notes.update(dict.fromkeys(part.notes))
-        self._columns.append(part.columns)
-        places, facts = part.places[rows], part.facts[rows]
+        self._metadata.update(dict.fromkeys([*part.metadata, *part.unread]))
+        self._classes, self._spelled = {**part.classes, **self._classes}, self._spelled.union(part.spelled)
+        self._legacy += [f"{shard}/{name}" for name in part.legacy[:1]]
+        # A shard's lists may be shorter than another's.
+        own = {slot: part.entries.index(slot) for slot in self._slots if slot in part.entries}
+        self._columns.append([part.columns[own[slot]] if slot in own else "" for slot in self._slots if part.columns])
+        places, facts = np.zeros((len(rows), len(self._slots)), PLACE), part.facts[rows]
+        for entry, slot in enumerate(self._slots):
+            names = [part.names[row][own[slot]] if slot in own else "" for row in rows]
+            self._write_words(f"names{entry}", [name and f"{shard}/{name}" for name in names])
+            if slot in own:
+                places[:, entry] = part.places[rows, own[slot]]
+            if entry or slot in part.headers:
+                headers = (tuple(part.headers[slot][row]) if slot in part.headers else () for row in rows)
+                numbers = [self._headers.setdefault(header, len(self._headers)) for header in headers]
+                self._write(f"header{entry}", np.array(numbers, _TYPES["header"]).tobytes())
         runs = _runs(places[:, 0], bool(part.columns)) + self._counts["runs"]
         if len(rows) and runs[-1] >= 2**31:
             raise DatasetError("the dataset has more than 2 billion runs of samples")
         sizes = [self._sizes.setdefault(size, len(self._sizes)) for size in map(tuple, facts[:, :2].tolist())]
         columns = {"places": places, "shard": [number] * len(rows), "run": runs, "size": sizes, "turn": facts[:, 2]}
+        columns.update(row=rows, original=facts[:, 4:])
         for name, values in columns.items():
             self._write(name, np.asarray(values, _TYPES[name]).tobytes())
-        for entry in range(len(part.entries)):
-            self._write_words(f"names{entry}", [f"{shard}/{part.names[row][entry]}" for row in rows])
         self._write_words("texts", [json.dumps(part.texts[row]) for row in rows])
         self._counts.update(
             {
                 "runs": int(runs[-1] - runs[0] + 1) if len(rows) else 0,
                 "bytes": int(places["length"].sum()),
+                "legacy": len(part.legacy),
                 TURNED_NOTE: int((facts[:, 2] > 0).sum()),
                 RESHAPED_NOTE: int(facts[:, 3].sum()),
             }
@@ -119,8 +146,15 @@ class _Writer:
 
     def facts(self, notes: list[str]) -> dict[str, Any]:
         counted = [f"{self._counts[note]:,} {note}" for note in (TURNED_NOTE, RESHAPED_NOTE) if self._counts[note]]
+        if self._legacy:
+            counted.append(NOT_UNICODE % f"{self._legacy[0]}, one of {self._counts['legacy']:,} such captions,")
         return {
             "version": INDEX_VERSION,
+            "slots": self._slots,
+            "headers": list(self._headers),
+            "metadata": list(self._metadata),
+            "classes": self._classes,
+            "spelled": sorted(self._spelled),
             "columns": self._columns,
             "bytes": self._counts["bytes"],
             "sizes": list(self._sizes),
@@ -174,4 +208,5 @@ def _checksum(data: Any) -> str:
 
 def _map(path: str) -> Any:
     with open(path, "rb") as file:
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if os.fstat(file.fileno()).st_size else b""
+        is_large = os.fstat(file.fileno()).st_size >= _SMALLEST_MAPPED
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else file.read()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import posixpath
 import tarfile
 from typing import Any, Iterator, NamedTuple
 
@@ -12,6 +13,7 @@ from loaders.storage.shard_file import ShardFile
 
 _READ_BYTES = 8 << 20
 _COMPRESSION_MARKS = (b"\x1f\x8b", b"BZh9", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")
+_RECORD_BLOCKS = (20, 40, 80, 126, *(1 << power for power in range(13)))  # tar pads an archive to a multiple of one
 
 
 class Member(NamedTuple):
@@ -22,8 +24,10 @@ class Member(NamedTuple):
 
 
 class TarWalk:
-    def __init__(self, shard: ShardFile) -> None:
-        self._shard = shard
+    def __init__(self, shard: ShardFile, follow_links: bool = True) -> None:
+        self._shard, self._follow_links = shard, follow_links
+        self._members: dict[str, Member] = {}
+        self.blanks: list[tuple[int, int]] = []  # stretches of zeros that are no archive's padding
         self._file: Any = io.BufferedReader(shard.open(), _READ_BYTES if shard.remote else 1 << 18)
         self.broken_at: int | None = None  # where it stops making sense, if it has no proper end
         self.cut_member: str | None = None
@@ -39,7 +43,7 @@ class TarWalk:
             raise DatasetError(f"{self._shard.label} {UNPACK}")
         at: int | None = 0
         while at is not None:
-            self._file.seek(at)
+            start = self._file.seek(at)
             try:
                 with tarfile.TarFile(fileobj=self._file, encoding="utf-8") as archive:
                     for info in iter(archive.next, None):
@@ -52,13 +56,26 @@ class TarWalk:
                             raise tarfile.ReadError
                         at = archive.offset
                         if not info.isdir():
-                            yield Member(name.replace("\0", ""), info.offset_data, info.size, is_plain)
+                            yield self._resolved(
+                                Member(name.replace("\0", ""), info.offset_data, info.size, is_plain), info
+                            )
             except StorageError:
                 raise
             except (tarfile.TarError, ValueError, OverflowError, MemoryError, OSError, RecursionError):
                 self.broken_at = min(at, self._shard.size)
                 return
-            at = self._after_end_marker(at)
+            end, at = at, self._after_end_marker(at)
+            stop = self._shard.size if at is None else at
+            if self.broken_at is None and not _is_padding(stop - end, stop - start):
+                self.blanks.append((end, stop))
+
+    def _resolved(self, member: Member, info: tarfile.TarInfo) -> Member:
+        """tar stores a file's second name as a link to its first."""
+        if self._follow_links and (info.islnk() or info.issym()):
+            target = posixpath.normpath(posixpath.join(posixpath.dirname(member.name) * info.issym(), info.linkname))
+            member = self._members.get(target, member)._replace(name=member.name)
+        self._members[member.name] = member
+        return member
 
     def _after_end_marker(self, at: int) -> int | None:
         self._file.seek(at)
@@ -70,3 +87,8 @@ class TarWalk:
                 position: int = self._file.tell()
                 return position - len(block)
         return None
+
+
+def _is_padding(zeros: int, archive_bytes: int) -> bool:
+    records = (blocks * tarfile.BLOCKSIZE for blocks in _RECORD_BLOCKS)
+    return any(not archive_bytes % record and zeros < record + 3 * tarfile.BLOCKSIZE for record in records)

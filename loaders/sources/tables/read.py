@@ -7,6 +7,7 @@ import os
 from typing import Any, Iterator, Sequence
 
 from loaders.errors import DamagedContent, DatasetError
+from loaders.sources.tables.arrow_cells import class_names, is_list
 from loaders.sources.tables.delimited import read_delimited
 from loaders.sources.tables.json_text import existing_file, parse_json
 from loaders.sources.tables.lines import read_lines
@@ -23,7 +24,7 @@ _GLIMPSE_BYTES = 1 << 16
 def read_table(path: str | os.PathLike[str], expected: Sequence[str], wanted: Sequence[str] = ()) -> Table:
     """`expected` are columns by which a CSV file's header can be told from a title.
 
-    Of a Parquet file, only the columns of text and those that are `wanted` are read.
+    Of a Parquet file, only the columns of text and those that are `wanted` are read. With "*", single numbers are too.
     """
     path = existing_file(path)
     if path.lower().endswith(".parquet"):
@@ -73,12 +74,22 @@ def _read_parquet(path: str, wanted: Sequence[str]) -> Table:
                 for field in file.schema_arrow
                 if "string" in str(field.type) and "binary" not in str(field.type)
             ]
-            if len(kept) < 2 and any("binary" in str(field.type) for field in file.schema_arrow):
+            if not wanted and len(kept) < 2 and any("binary" in str(field.type) for field in file.schema_arrow):
                 raise DatasetError(f"{path} holds its images inside it, so it is a shard and not a manifest")
             names = {plain_name(name) for column in wanted for name in (column, column.partition(".")[0])}
-            kept += [name for name in file.schema_arrow.names if plain_name(name) in names and name not in kept]
+            kept += [
+                field.name
+                for field in file.schema_arrow
+                if field.name not in kept
+                and (plain_name(field.name) in names or ("*" in names and not _is_bulky(field.type)))
+            ]
+            table.classes = class_names(file.schema_arrow)
             for batch in file.iter_batches(columns=kept):
                 table.filled(zip(batch.to_pylist(), itertools.count(len(table) + 1)))
     except DamagedContent as damage:
         raise DatasetError(f"{path}: {damage}") from damage
     return table
+
+
+def _is_bulky(kind: Any) -> bool:
+    return is_list(kind) or "binary" in str(kind)

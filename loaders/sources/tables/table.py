@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import os
 import re
 from array import array
-from typing import Any, Collection, Iterable, Iterator, Mapping, Sequence
+from collections import ChainMap
+from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, Sequence
 
 from loaders.checks import suggestion
-from loaders.errors import DatasetError
+from loaders.errors import DatasetError, MissingColumn
 
 MAX_COLUMNS = 1000
 _BLOCK_RECORDS = 256
@@ -28,6 +30,9 @@ class Table:
         self.columns: dict[str, list[Any]] = {}
         self.notes: list[str] = []
         self.holds_only_text = False  # as a CSV file does, where a number is only spelled
+        self.spelled: Collection[str] = ()  # single columns of which the same holds
+        self.classes: Mapping[str, Sequence[str]] = {}  # column -> the names of its numbers
+        self.embedded: Sequence[str] = ()  # columns that are known to hold files' bytes
         self._parts = [(path, unit)]
         self._part_numbers, self._places = array("i"), array("q")
 
@@ -74,6 +79,7 @@ class Table:
     def reordered(self, records: Sequence[int]) -> Table:
         table = Table(self.path)
         table.notes, table._parts, table.holds_only_text = self.notes, self._parts, self.holds_only_text
+        table.classes = self.classes
         table.columns = {name: [cells[record] for record in records] for name, cells in self.columns.items()}
         table._part_numbers.extend(self._part_numbers[record] for record in records)
         table._places.extend(self._places[record] for record in records)
@@ -82,15 +88,24 @@ class Table:
     def without(self, records: Collection[int]) -> Table:
         return self.reordered([record for record in range(len(self)) if record not in records]) if records else self
 
-    def name(self, wanted: str) -> str:
+    def with_columns(self, columns: Mapping[str, list[Any]]) -> Table:
+        """A copy in which these are added or replaced."""
+        table = copy.copy(self)
+        table.columns = ChainMap(dict(columns), self.columns)  # type: ignore[assignment]
+        return table
+
+    def find(self, wanted: str) -> str | None:
         """The column's name as the file spells it."""
         matches = [wanted] if wanted in self.columns else self._named([plain_name(wanted)])
-        if len(matches) != 1:
-            raise DatasetError(
+        return matches[0] if len(matches) == 1 else None
+
+    def name(self, wanted: str) -> str:
+        if (name := self.find(wanted)) is None:
+            raise MissingColumn(
                 f"{self.where(0)}: no column {wanted!r} here or below; "
                 f"the columns are {list(self.columns)}{suggestion(wanted, self.columns)}"
             )
-        return matches[0]
+        return name
 
     def column(self, wanted: str) -> list[Any]:
         return self.columns[self.name(wanted)]
@@ -113,3 +128,39 @@ class Table:
 
     def _named(self, plain_names: Sequence[str]) -> list[str]:
         return [name for name in self.columns if plain_name(name) in plain_names]
+
+
+class LazyTable(Table):
+    """Each column is read when it is first asked for. `where` gives a record's place."""
+
+    def __init__(
+        self, path: str, count: int, readers: Mapping[str, Callable[[], list[Any]]], where: Callable[[int], str]
+    ) -> None:
+        super().__init__(path)
+        self.columns, self._count, self._where = _LazyColumns(readers), count, where  # type: ignore[assignment]
+
+    def __len__(self) -> int:
+        return self._count
+
+    def where(self, record: int) -> str:
+        return self._where(record)
+
+
+class _LazyColumns(Mapping[str, Any]):
+    def __init__(self, readers: Mapping[str, Callable[[], list[Any]]]) -> None:
+        self._readers = readers
+        self._read: dict[str, list[Any]] = {}
+
+    def __getitem__(self, name: str) -> list[Any]:
+        if name not in self._read:
+            self._read[name] = self._readers[name]()
+        return self._read[name]
+
+    def __contains__(self, name: Any) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)

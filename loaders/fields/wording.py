@@ -1,0 +1,61 @@
+"""The draws that vary a caption, and the user's function that rewrites it."""
+
+from __future__ import annotations
+
+import random
+from typing import Any, Callable, Mapping, NamedTuple, Sequence, Union
+
+import numpy as np
+
+from loaders.errors import SettingError
+from loaders.plan.randomness import Purpose, mix, permutation, uniform
+
+Wording = Union[str, Mapping[str, str]]  # one caption, or a text for each tokenizer
+_PURPOSES = {"tags": Purpose.TAG_DROPOUT, "wildcards": Purpose.WILDCARDS, "function": Purpose.CAPTION_FUNCTION}
+
+
+class SlotDraws(NamedTuple):
+    seeds: np.ndarray
+    row: int
+
+    def order(self, count: int) -> Sequence[int]:
+        order: list[int] = permutation(mix(self.seeds[[self.row]], Purpose.TAGS), count).tolist()
+        return order
+
+    def generator(self, purpose: str) -> random.Random:
+        return random.Random(mix(self.seeds[[self.row]], _PURPOSES[purpose]).item())
+
+
+def chosen_group(groups: Sequence[list[str]], chances: Sequence[float], seed: np.ndarray) -> list[str]:
+    """One caption column's variants, by the chances of the columns that the sample has."""
+    present = [(group, chance) for group, chance in zip(groups, chances) if group]
+    draw = uniform(seed, Purpose.CAPTION_COLUMN).item() * sum(chance for _, chance in present)
+    for group, chance in present:
+        if (draw := draw - chance) < 0:
+            return group
+    return present[-1][0]
+
+
+class _NoDraws(random.Random):
+    def random(self) -> Any:
+        raise SettingError(
+            "Captions.function draws from its rng, so its captions' embeddings cannot all be cached; "
+            "Cache(variants=n) keeps n draws of each"
+        )
+
+    def getrandbits(self, count: int) -> Any:
+        return self.random()
+
+
+def rewritten(
+    function: Callable[..., Any], caption: str, record: dict[str, Any], draws: SlotDraws | None, tokenizers: list[str]
+) -> Wording:
+    """With no `draws`, the function must not use its generator."""
+    result = function(caption, record, draws.generator("function") if draws else _NoDraws())
+    if isinstance(result, str):
+        return str(result)
+    texts = result if any(tokenizers) and isinstance(result, Mapping) else {}
+    if texts and texts.keys() == set(tokenizers) and all(isinstance(text, str) for text in texts.values()):
+        return {name: texts[name] for name in tokenizers}
+    each = f", or a dict with a text for each of {tokenizers}" * any(tokenizers)
+    raise TypeError(f"Captions.function must return a text{each}, not {result!r:.80}")

@@ -1,0 +1,95 @@
+"""Arrow's cells as files and arrays, for Parquet and for `datasets` alike."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+from typing import Any
+
+import numpy as np
+
+from loaders.errors import DamagedContent
+from loaders.sources.tables.parquet_file import import_pyarrow
+
+
+def content_of(cell: Any) -> Any:
+    """A scalar -> a file's bytes, a path, an array of numbers, a list of files, or None."""
+    if not cell.is_valid:
+        return None
+    shape, kind = getattr(cell.type, "shape", None), stored_type(cell.type)
+    cell = cell if kind is cell.type or not hasattr(cell.type, "storage_type") else cell.value
+    if is_struct(kind):
+        return cell["bytes"].as_py() or (cell["path"].as_py() if kind.get_field_index("path") >= 0 else None)
+    if not is_list(kind):
+        return cell.as_py()
+    if not holds_numbers(kind):
+        return list(map(content_of, cell.values))
+    values, sides = cell.values, [len(cell.values)]
+    while is_list(values.type):
+        inner = values.flatten()
+        sides.append(len(inner) // max(1, len(values)))
+        if values.null_count or any(len(row) != sides[-1] for row in _uneven_rows(values)):
+            raise DamagedContent("its rows differ in length")
+        values = inner
+    if values.null_count:
+        raise DamagedContent("some of its numbers are missing")
+    return values.to_numpy(zero_copy_only=False).reshape(
+        shape if shape and len(sides) == 1 and None not in shape else sides
+    )
+
+
+def _uneven_rows(values: Any) -> list[Any]:
+    """The shortest and the longest."""
+    if not hasattr(values, "offsets") or not len(values):
+        return []
+    lengths = np.diff(values.offsets.to_numpy())
+    return [values[int(lengths.argmin())], values[int(lengths.argmax())]]
+
+
+def stored_type(kind: Any) -> Any:
+    return getattr(kind, "storage_type", kind)
+
+
+def is_struct(kind: Any) -> bool:
+    return str(kind).startswith("struct<")
+
+
+def is_list(kind: Any) -> bool:
+    return str(stored_type(kind)).startswith(("list<", "large_list<", "fixed_size_list<"))
+
+
+def holds_bytes(kind: Any) -> bool:
+    """Alone, or as `{bytes, path}`."""
+    if is_struct(kind) and kind.get_field_index("bytes") >= 0:
+        kind = kind[kind.get_field_index("bytes")].type
+    return str(kind) in ("binary", "large_binary", "binary_view")
+
+
+def holds_files(kind: Any) -> bool:
+    return holds_bytes(kind) or (is_list(kind) and holds_bytes(stored_type(kind).value_type))
+
+
+def holds_numbers(kind: Any) -> bool:
+    """In lists of any depth."""
+    inner = stored_type(kind)
+    while is_list(inner):
+        inner = stored_type(inner.value_type)
+    types = import_pyarrow("Parquet").types
+    return is_list(kind) and bool(types.is_integer(inner) or types.is_floating(inner) or types.is_boolean(inner))
+
+
+def cells_of(column: Any) -> list[Any]:
+    """Lists of numbers become arrays, which take a tenth of the memory."""
+    if holds_numbers(column.type):
+        with contextlib.suppress(DamagedContent):
+            return list(map(content_of, column))
+    return list(column.to_pylist())
+
+
+def class_names(schema: Any) -> dict[str, list[str]]:
+    """Column -> the names of its classes, which `datasets` keeps beside a ClassLabel's numbers."""
+    with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"].items()
+        labels = [(name, each) for name, each in features if isinstance(each, dict)]
+        return {name: list(map(str, each["names"])) for name, each in labels if each.get("_type") == "ClassLabel"}
+    return {}
