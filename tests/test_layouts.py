@@ -168,7 +168,7 @@ def test_a_stray_metadata_file_does_not_hide_caption_files(tmp_path):
 @pytest.mark.parametrize(
     "files, words",
     [
-        ({"metadata_csv": "image,text\na.jpg,a"}, "no column 'file_name', only"),
+        ({"metadata_csv": "photo,text\na.jpg,a"}, "no column 'file_name', only"),
         ({"metadata_jsonl": json_lines({"file_names": ["a.jpg"], "text": "a"})}, "lists several images"),
         ({"metadata_jsonl": json_lines({"file_name": "a.jpg", "x": "a", "y": "b"})}, "usual name for captions"),
         ({"train__metadata_csv": "file_name,text\na.jpg,a"}, "no such file, such as 'train/a.jpg'"),

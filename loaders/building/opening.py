@@ -12,13 +12,14 @@ from loaders.sources.columns.lookup import CLASS_NAME
 from loaders.sources.columns.refine import refined, text_columns, wanted_columns
 from loaders.sources.detect import open_layout
 from loaders.sources.index import Index
-from loaders.sources.listing import existing_folder
+from loaders.sources.listing import NoSuchFolder, existing_folder
 from loaders.sources.patterns import with_patterns
 from loaders.sources.picture import is_place_pattern
 from loaders.sources.reasons import announce
 from loaders.sources.records.opening import open_records
 from loaders.sources.request import Request
 from loaders.sources.source import Source
+from loaders.sources.splits import without_held_out
 from loaders.storage.urls import absolute, without_secrets
 
 
@@ -30,11 +31,21 @@ def open_source(
     `found` is its index, if its layout has been read already.
     """
     request, aliases = _request(source, captions)
-    index = dataclasses.replace(found or _layout_index(source, request, sidecar_first), encoding=source.encoding)
+    try:
+        index = dataclasses.replace(found or _layout_index(source, request, sidecar_first), encoding=source.encoding)
+    except NoSuchFolder as error:
+        if not isinstance(source.text, str):
+            raise
+        try:  # In a folder, the captions' place may also be a file's ending, a pattern, or a field of its JSON.
+            return open_source(dataclasses.replace(source, text={source.text: 1}), captions, sidecar_first)
+        except MissingColumn:
+            raise error from None
     if not index.window and source.shards.chooses_samples:
         raise SettingError(f"{source.name} is in the {index.layout} layout, so Shards' filters cannot apply to it")
     if index.is_loose and request.patterns:
         index = with_patterns(index, request)
+    filtered = ["split"] if callable(source.where) else [*(source.where or ()), *source.shards.where]
+    index = index if found else without_held_out(index, request, filtered)
     for name in aliases:
         index = index.with_alias(name, next(iter(index.files))) if name not in index.files else index
     name = source.name if source.holds_records else without_secrets(absolute(source.path))
@@ -82,6 +93,7 @@ def _request(source: Source, captions: Captions) -> tuple[Request, list[str]]:
         measure=measure_picture,
         measure_array=measure_latent,
         encoding=source.encoding,
+        held_out=source.held_out,
         rules=source.rules,
     )
     return request, aliases

@@ -230,10 +230,10 @@ class Pictures(Field):
         for number, (row, name, job, content) in enumerate(waiting):
             if number in errors:
                 fail_on_file(rows, row, name, errors.pop(number))
-            elif job.picture.colour.fault:
-                self._warn_of(job.picture.colour, rows, row, name)
             elif self._looks_blank(name, job) and (mask := open_faint_mask(content, *self._opening(rows, row, name))):
                 render([job._replace(picture=mask)], rows.stats)
+            elif job.picture.colour.fault:
+                self._warn_of(job.picture.colour, rows, row, name)
         waiting.clear()
 
     def _looks_blank(self, name: str, job: Job) -> bool:
@@ -243,7 +243,7 @@ class Pictures(Field):
     def _warn_of(self, colour: Conversion, rows: Rows, row: int, name: str) -> None:
         if colour.fault and (path := _path(rows, row, name)) not in self._warned:
             self._warned.add(path)
-            log.warning("%s: %s", path, colour.warning)
+            log.warning("%s: %s", path, colour.fault)
 
 
 def presence(name: str) -> str:

@@ -15,6 +15,7 @@ import numpy as np
 from PIL import Image, ImageCms
 
 _MODES = {b"RGB ": "RGB", b"GRAY": "L", b"CMYK": "CMYK"}
+_IGNORED = "ignoring its colour profile: "
 _SAME_WITHIN = 2  # levels; the many sRGB profiles differ by their rounding
 _ONE = 1 << 14  # linear light is summed in 16-bit lanes, four to a word
 _ZERO = 3 << 13  # leaves room for colours outside sRGB
@@ -24,16 +25,12 @@ _UNSTATED = (1, 1, 0, 0, 0, 0, 0)
 
 
 class Conversion(NamedTuple):
-    """With no `transform`, the pixels are sRGB already, or `fault` says why the profile is ignored."""
+    """With no `transform`, the pixels are sRGB already, or `fault` says what the user should know of them."""
 
     transform: Any = None
     mode: str = "RGB"
     fault: str | None = None
     tables: MatrixTables | None = None  # a faster way to the same result, which the kernel can take
-
-    @property
-    def warning(self) -> str:
-        return f"ignoring its colour profile: {self.fault}"
 
     @property
     def needs_littlecms(self) -> bool:
@@ -65,7 +62,7 @@ def conversion_for(profile: bytes | None, stored_mode: str) -> Conversion:
         return UNCHANGED
     conversion = _parse(profile)
     if conversion.fault is None and conversion.mode not in (stored_mode, "RGB" if stored_mode == "L" else None):
-        return Conversion(fault=f"it is for {conversion.mode} pixels, but these are {stored_mode}")
+        return Conversion(fault=f"{_IGNORED}it is for {conversion.mode} pixels, but these are {stored_mode}")
     return conversion
 
 
@@ -73,12 +70,12 @@ def conversion_for(profile: bytes | None, stored_mode: str) -> Conversion:
 def _parse(profile: bytes) -> Conversion:
     mode = _MODES.get(profile[16:20])
     if mode is None:
-        return Conversion(fault="it is not an RGB, grey or CMYK profile")
+        return Conversion(fault=f"{_IGNORED}it is not an RGB, grey or CMYK profile")
     try:
         source, srgb = ImageCms.ImageCmsProfile(io.BytesIO(profile)), ImageCms.createProfile("sRGB")
         conversion = Conversion(ImageCms.buildTransform(source, srgb, mode, "RGB"), mode)
     except (OSError, ValueError, ImageCms.PyCMSError) as error:
-        return Conversion(fault=str(error))
+        return Conversion(fault=f"{_IGNORED}{error}")
     if mode != "RGB":
         return conversion
     if _agree(conversion.apply_to_pixels(_probe(9)), _probe(9)):

@@ -134,11 +134,12 @@ def upright_pixels(data: Any, decoding: Decoding, turn: Orientation | None = Non
 
 
 def _open_jpeg(data: bytes, decoding: Decoding, turn: Orientation | None) -> Opened:
-    size, orientation, stored_mode, profile = jpeg.read_header(data)
+    size, orientation, stored_mode, profile, _ = header = jpeg.read_header(data)
     size.check(decoding.max_pixels)
+    data = jpeg.with_end_marker(data, header)
     if stored_mode == "CMYK":
         jpeg.decode(data, size, 8)  # libjpeg notices lost pixels that Pillow would paint over
-        raise jpeg.UnusualJpeg
+        return _through_pillow(data, decoding, turn)
     colour = conversion_for(profile, stored_mode) if decoding.srgb else UNCHANGED
     return Opened(data, size, turn or orientation, colour, data, decoding)
 
@@ -151,5 +152,5 @@ def _open_png(data: bytes, decoding: Decoding, turn: Orientation | None) -> Open
 
 
 def _through_pillow(data: Any, decoding: Decoding, turn: Orientation | None) -> Opened:
-    pixels, orientation, profile_fault = pillow.decode(data, decoding)
-    return Opened(pixels, Size(*pixels.shape[:2]), turn or orientation, Conversion(fault=profile_fault))
+    pixels, orientation, fault = pillow.decode(data, decoding)
+    return Opened(pixels, Size(*pixels.shape[:2]), turn or orientation, Conversion(fault=fault))

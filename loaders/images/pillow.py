@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from loaders.errors import DamagedContent
+from loaders.images import png
 from loaders.images.colour import UNCHANGED, Conversion, conversion_for
 from loaders.images.crop import Size
 from loaders.images.decoding import Decoding
@@ -18,6 +19,7 @@ from loaders.images.plugins import open_image
 from loaders.images.unencoded import as_image
 
 _TIFF_WIDTH, _TIFF_HEIGHT, _TIFF_ORIENTATION = 256, 257, 274
+_DEEP_RANGES = ((0, 65535), (0, 1))  # of whole numbers, and of floats
 _PNG_BIT_DEPTH = 24  # its place in the file
 _WITH_ALPHA = ("RGBA", "RGBa", "LA", "La", "PA")
 _GREY = ("1", "L", "LA", "La", "I", "F")
@@ -33,10 +35,10 @@ class _Stream(io.BytesIO):
 
 
 def decode(data: Any, decoding: Decoding) -> tuple[np.ndarray, Orientation, str | None]:
-    """The first frame's sRGB pixels as stored, how to turn them, and what is wrong with the colour profile."""
+    """The first frame's sRGB pixels as stored, how to turn them, and what is odd about their colours."""
     with loaded(data, decoding) as (image, orientation):
         conversion = _conversion(image, decoding)
-        return rgb_pixels(image, decoding.background, conversion), orientation, conversion.fault
+        return rgb_pixels(image, decoding.background, conversion), orientation, _deep_remark(image) or conversion.fault
 
 
 @contextlib.contextmanager
@@ -46,8 +48,9 @@ def loaded(data: Any, decoding: Decoding) -> Iterator[tuple[Image.Image, Orienta
         image = as_image(data)
         yield image, _orientation(image)
         return
+    data, profile = png.lightened(data)
     stream = _Stream(data)
-    with _opened(stream) as image:
+    with _opened(stream, profile) as image:
         Size(image.height, image.width).check(decoding.max_pixels)
         orientation = _orientation(image)  # before loading, so that it is what the header gave
         _load_whole(image, stream)
@@ -65,7 +68,8 @@ def alpha_of(image: Image.Image) -> np.ndarray | None:
 
 def inspect_png(data: bytes, decoding: Decoding) -> tuple[Size, Orientation, Conversion]:
     """What `decode` learns from the chunks before the pixels. It fails on them just as `decode` does."""
-    with _opened(io.BytesIO(data)) as image:
+    data, profile = png.lightened(data)
+    with _opened(io.BytesIO(data), profile) as image:
         size = Size(image.height, image.width)
         size.check(decoding.max_pixels)
         return size, _png_orientation(_orientation(image), data), _conversion(image, decoding)
@@ -76,7 +80,7 @@ def read_header(data: Any) -> tuple[Size, Orientation]:
     if not isinstance(data, bytes):
         image = as_image(data)
         return Size(image.height, image.width), _orientation(image)
-    with _opened(io.BytesIO(data)) as image:
+    with _opened(io.BytesIO(png.lightened(data)[0])) as image:
         tags = getattr(image, "tag_v2", {})
         if tags.get(_TIFF_ORIENTATION) in (5, 6, 7, 8):  # Pillow's releases disagree on when they turn the size
             return Size(tags[_TIFF_WIDTH], tags[_TIFF_HEIGHT]), _orientation(image)
@@ -100,12 +104,38 @@ def rgb_pixels(
 
 def _eight_bit_grey(image: Image.Image) -> Image.Image:
     """Pillow's own conversion clips instead of scaling."""
-    deep = np.asarray(image)
-    scale = np.float32(255 if image.mode == "F" else 1 / 257)
-    grey = np.rint(np.nan_to_num(deep.astype(np.float32)).clip(0, 255 / scale) * scale).astype(np.uint8)
+    deep, (low, high) = np.asarray(image), _deep_range(image)
+    grey = np.rint(
+        (np.nan_to_num(deep.astype(np.float32)).clip(low, high) - low) * np.float32(255 / (high - low))
+    ).astype(np.uint8)
     if "transparency" in image.info:
         grey = np.dstack((grey, (deep != image.info["transparency"]) * np.uint8(255)))
     return Image.fromarray(grey)
+
+
+def _deep_range(image: Image.Image) -> tuple[float, float]:
+    """Black and white. Floats and 32-bit numbers have no fixed ones, so values that do not fit take their own."""
+    usual = _DEEP_RANGES[image.mode == "F"]
+    if image.mode.startswith("I;") or image.format == "PNG":
+        return usual
+    values = np.asarray(image)
+    values = values[np.isfinite(values)]
+    low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
+    if image.mode == "I" and low >= 0 and high <= 255:
+        return 0, 255
+    margin = (usual[1] - usual[0]) / 10  # Resampling overshoots a little.
+    fits = usual[0] - margin <= low and high <= usual[1] + margin
+    return usual if fits else (low, high) if low < high else (min(0, low), max(255, high))
+
+
+def _deep_remark(image: Image.Image) -> str | None:
+    if image.mode != "F" and not image.mode.startswith("I"):
+        return None
+    low, high = _deep_range(image)
+    if (low, high) != _DEEP_RANGES[image.mode == "F"]:
+        return f"its values have no fixed range, so {low:g} becomes black and {high:g} white"
+    peak = float(np.nan_to_num(np.asarray(image)).max())
+    return f"it looks black, since its values reach only {peak:g} of {high:g}" if 0 < peak < high / 64 else None
 
 
 def _scale_colour_key(image: Image.Image, data: bytes) -> None:
@@ -147,9 +177,11 @@ def _orientation(image: Image.Image) -> Orientation:
 
 
 @contextlib.contextmanager
-def _opened(stream: io.BytesIO) -> Iterator[Image.Image]:
+def _opened(stream: io.BytesIO, profile: bytes | None = None) -> Iterator[Image.Image]:
     try:
         with open_image(stream) as image:
+            if profile:
+                image.info["icc_profile"] = profile
             yield image
     except (DamagedContent, MemoryError):
         raise

@@ -17,7 +17,9 @@ _TEXT = (b"tEXt", b"zTXt", b"iTXt")
 # Pillow keeps texts among its own notes on a file, so one with such a name changes how it decodes.
 _PILLOWS_NOTES = (b"transparency", b"icc_profile", b"interlace", b"bbox", b"default_image")
 _AFTER_PIXELS = (b"tEXt", b"tIME", b"eXIf", b"IEND")  # no content of these makes Pillow fail
-_MOST_TEXT_BYTES = 1 << 20
+_MOST_TEXT_BYTES = _PILLOWS_LARGEST_TEXT = 1 << 20
+_COMPRESSED = (b"zTXt", b"iTXt", b"iCCP")
+_BEST_COMPRESSION, _LARGEST_PROFILE = 1100, 1 << 24
 
 
 class UnusualPng(Exception):
@@ -55,6 +57,35 @@ def read_rows(data: bytes, size: Size, background: tuple[int, int, int]) -> PngR
     palette = _with_alpha(bytes(others.get(b"PLTE", b"")), alphas) if colour_type == _PALETTE else b""
     rows = _inflate(b"".join(compressed), size.height * (1 + size.width * _PIXEL_BYTES[colour_type]))
     return PngRows(rows, size, colour_type, palette, background)
+
+
+def lightened(data: bytes) -> tuple[bytes, bytes | None]:
+    """Without the compressed texts and profile that are too large for Pillow, and that profile apart.
+
+    Any other file, and one that is cut off or damaged, is left to be judged as it is.
+    """
+    kept, profile, start, at = [], None, 0, len(SIGNATURE)
+    while data.startswith(SIGNATURE) and at + 12 <= len(data):
+        length, name = struct.unpack_from(">I4s", data, at)
+        end = at + 12 + length
+        if name in _COMPRESSED and length > _PILLOWS_LARGEST_TEXT // _BEST_COMPRESSION and end <= len(data):
+            content = _unpacked(name, data[at + 8 : end - 4])
+            if len(content) >= _PILLOWS_LARGEST_TEXT:
+                kept.append(data[start:at])
+                start, profile = end, content if name == b"iCCP" else profile
+        at = end
+    return b"".join([*kept, data[start:]]) if kept else data, profile
+
+
+def _unpacked(name: bytes, body: bytes) -> bytes:
+    packed = body.partition(b"\0")[2]
+    packed = packed[2:].split(b"\0", 2)[-1] if name == b"iTXt" else packed[1:]
+    try:
+        return zlib_ng.decompressobj().decompress(
+            packed, _LARGEST_PROFILE if name == b"iCCP" else _PILLOWS_LARGEST_TEXT
+        )
+    except zlib_ng.error:  # type: ignore[misc,unused-ignore]
+        return b""
 
 
 def _require(condition: bool) -> None:

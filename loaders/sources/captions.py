@@ -20,6 +20,7 @@ from loaders.storage.files import NOT_UNICODE, decode_text, read_file
 log = logging.getLogger("loaders")
 
 MAX_CAPTION_BYTES = 1 << 20
+_KOHYAS_KEEP_SEPARATOR = "|||"
 _WILDCARD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
@@ -48,7 +49,7 @@ class Captions:
     prefix, suffix: joined to the caption with a space, before its tags are told apart.
     wildcards: "{red|blue}" becomes one of its choices. Doubled braces are literal.
     separator: what lies between tags. Shuffled tags are joined by commas.
-    keep_separator: tags before it, and after a second one, stay in place. kohya's usual one is "|||".
+    keep_separator: tags before it, and after a second one, stay in place. If tags are drawn, the default is "|||".
     group_separator: it becomes `separator` after shuffling, so the tags that it joins stay together.
 
     Example:
@@ -129,7 +130,7 @@ class Captions:
         return caption
 
     def _with_tags_drawn(self, caption: str, draws: Draws | None) -> str:
-        parts = caption.split(self.keep_separator, 2) if self.keep_separator else [caption]
+        parts = caption.split(self.keep_separator or _KOHYAS_KEEP_SEPARATOR, 2)
         first, *rest = ([tag for tag in map(str.strip, part.split(self.separator)) if tag] for part in parts)
         kept, free, *last = (first, *rest) if rest else (first[: self.keep_tags], first[self.keep_tags :])
         if draws and self.shuffle_tags:

@@ -13,9 +13,10 @@ from loaders.sources.layouts.custom import ReadRecords, open_custom
 from loaders.sources.layouts.everydream import is_everydream, open_everydream
 from loaders.sources.layouts.imagefolder import is_imagefolder, open_imagefolder
 from loaders.sources.layouts.img2dataset import is_img2dataset, open_img2dataset
-from loaders.sources.layouts.kohya import doubt_about_kohya, open_kohya
+from loaders.sources.layouts.kohya import doubt_about_kohya, open_kohya, open_kohya_with_flat_folders
 from loaders.sources.layouts.manifest import has_manifest, open_folder_manifest, open_manifest, read_manifest
 from loaders.sources.layouts.parallel import open_parallel
+from loaders.sources.layouts.records import USUAL_FILE_COLUMNS
 from loaders.sources.layouts.sidecar import open_sidecar
 from loaders.sources.listing import Listing
 from loaders.sources.pairing import without_extension
@@ -70,8 +71,8 @@ def open_layout(
     places = [*request.places.values(), request.text or ""]
     are_subfolders = all(is_folder(os.path.join(path, place)) for place in places)
     if layout == "parallel" or (layout is None and request.names_places and are_subfolders):
-        return _open_parallel(path, request)
-    listing, doubt = Listing(path, request.extensions()), None
+        return (layout is None and open_kohya_with_flat_folders(path, request)) or _open_parallel(path, request)
+    listing, doubt = Listing(path, request.extensions(), rules=request.rules), None
     if layout is None and _holds_shards(listing):
         return open_shards(path, request, shards)
     if layout is None and sidecar_first and not request.names_places:
@@ -108,7 +109,7 @@ def _holds_shards(listing: Listing) -> bool:
     if not shards or len(listing.samples) > len(shards):
         return False
     return set(map(without_extension, listing.samples)).isdisjoint(map(without_extension, listing.captions)) and (
-        not listing.samples or not any(fits(listing, Request()) for fits in _BY_METADATA.values())
+        not listing.samples or not any(fits(listing, Request(rules=1)) for fits in _BY_METADATA.values())
     )
 
 
@@ -117,7 +118,7 @@ def _detect(listing: Listing, request: Request) -> tuple[str, str | None]:
     for layout, fits in _BY_METADATA.items():
         if fits(listing, request):
             return layout, None
-    doubt = doubt_about_kohya(listing)
+    doubt = doubt_about_kohya(listing, request)
     if doubt is None:
         return "kohya", None
     return "everydream" if is_everydream(listing, request) else "sidecar", doubt
@@ -135,10 +136,12 @@ def _open_file(path: str, layout: str | None, request: Request) -> Index:
     if layout is None and not path.lower().endswith(TABLE_ENDINGS):
         raise DatasetError(f"{path} is not a folder, a shard or a manifest ({', '.join(TABLE_ENDINGS)})")
     if layout == "coco" or path.lower().endswith(".json"):
-        content = read_json_or_lines(path)
+        content = read_json_or_lines(path, request.encoding)
         if layout == "coco" or (layout is None and holds_coco(content)):
             return dataclasses.replace(open_coco_file(path, content, request), layout="coco")
-        table = table_of_json(path, content)
+        table = table_of_json(
+            path, content, [*filter(None, request.places.values())] or USUAL_FILE_COLUMNS, request.encoding
+        )
     else:
         table = read_manifest(path, request)
     return dataclasses.replace(open_manifest(table, request), layout="manifest")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import heapq
 import os
+import re
 from typing import Collection, Iterable
 
 from loaders.errors import DatasetError
@@ -10,7 +12,7 @@ from loaders.parallel.threads import watched, with_progress
 from loaders.sources.index import Skipped
 from loaders.sources.litter import is_trainers_picture, litter_name
 from loaders.sources.pairing import CAPTION_EXTENSIONS
-from loaders.sources.reasons import ARCHIVE, BROKEN_LINK, LINK_LOOP, OTHER_KIND, TRAINER_FILE
+from loaders.sources.reasons import ARCHIVE, BROKEN_LINK, LINK_LOOP, OTHER_KIND, SECOND_PATH, TRAINER_FILE
 from loaders.storage.files import list_folder
 from loaders.storage.paths import exists, is_folder, real_path
 
@@ -19,13 +21,18 @@ IMAGE_EXTENSIONS = frozenset(
 )
 LATENT_EXTENSIONS = frozenset({"npy", "safetensors"})
 ARRAY_EXTENSIONS = LATENT_EXTENSIONS | {"npz"}  # Other trainers keep their caches in .npz, so it must be asked for.
+_COUNTED = re.compile(r"(?:^|/)[0-9]+_[^/]*/$")
 _ARCHIVE_EXTENSIONS = frozenset({"zip", "tar", "tgz", "7z", "rar"})
+
+
+class NoSuchFolder(DatasetError):
+    pass
 
 
 def existing_folder(folder: str | os.PathLike[str]) -> str:
     root = os.path.abspath(os.path.expanduser(folder))
     if not is_folder(root):
-        raise DatasetError(f"{os.fspath(folder)} {'is not a folder' if exists(root) else 'does not exist'}")
+        raise NoSuchFolder(f"{os.fspath(folder)} {'is not a folder' if exists(root) else 'does not exist'}")
     return root
 
 
@@ -39,6 +46,7 @@ class Listing:
         recursive: bool = True,
         elsewhere: Collection[str] = (),
         caption_extensions: Collection[str] = CAPTION_EXTENSIONS,
+        rules: int = 2,
     ) -> None:
         self.root = root
         self.samples: list[str] = []
@@ -47,22 +55,25 @@ class Listing:
         self.ignored: list[Skipped] = []  # a folder's path ends with a slash
         self.samples_per_folder: dict[str, int] = {}
         self._kinds = {**dict.fromkeys(caption_extensions, self.captions), **dict.fromkeys(extensions, self.samples)}
-        watched(root, self._walk, recursive, elsewhere)
+        watched(root, self._walk, recursive, elsewhere, rules)
 
-    def _walk(self, recursive: bool, elsewhere: Collection[str]) -> None:
-        root = self.root
-        waiting: list[tuple[str, frozenset[str]]] = [("", frozenset())]
+    def _walk(self, recursive: bool, elsewhere: Collection[str], rules: int) -> None:
+        """A folder is read once, by the path with the fewest links. A link named like kohya's adds its own repeats."""
+        root, walked = self.root, set()
+        waiting: list[tuple[int, str, frozenset[str]]] = [(0, "", frozenset())]
         while waiting:
-            prefix, ancestors = waiting.pop()
+            links, prefix, ancestors = heapq.heappop(waiting)
             target = real_path(f"{root}/{prefix}")
-            if target in ancestors:
-                self.ignored.append(Skipped(prefix, LINK_LOOP))
+            is_repeat = target in walked and rules > 1 and not (links == 1 and _COUNTED.search(prefix))
+            if target in ancestors or is_repeat:
+                self.ignored.append(Skipped(prefix, LINK_LOOP if target in ancestors else SECOND_PATH))
                 continue
-            for name in self._add_files(prefix):
+            walked.add(target)
+            for name, is_link in self._add_files(prefix):
                 if not recursive:
                     self.ignored.append(Skipped(f"{prefix}{name}/", OTHER_KIND))
                 elif f"{root}/{prefix}{name}" not in elsewhere:
-                    waiting.append((f"{prefix}{name}/", ancestors | {target}))
+                    heapq.heappush(waiting, (links + is_link, f"{prefix}{name}/", ancestors | {target}))
 
     def leftovers(self, metadata: Iterable[str] = ()) -> list[Skipped]:
         """What is neither a sample nor a caption, apart from the `metadata` that a layout has read."""
@@ -72,8 +83,8 @@ class Listing:
             for path in unread
         ]
 
-    def _add_files(self, prefix: str) -> list[str]:
-        """Returns the folder's subfolders."""
+    def _add_files(self, prefix: str) -> list[tuple[str, bool]]:
+        """Returns the folder's subfolders, each with whether it is a link."""
         path, subfolders, samples_before = f"{self.root}/{prefix}", [], len(self.samples)
         for entry in with_progress(list_folder(path)):
             name = entry.name
@@ -85,7 +96,7 @@ class Listing:
                 self.ignored.append(Skipped(prefix + name, BROKEN_LINK))
             elif not entry.is_file():
                 if entry.is_dir():
-                    subfolders.append(name)
+                    subfolders.append((name, entry.is_symlink()))
                 else:
                     self.ignored.append(Skipped(prefix + name, OTHER_KIND))
             elif is_trainers_picture(name):

@@ -37,6 +37,7 @@ NO_PARTNER = "no file of this name"
 SEVERAL_PARTNERS = "several files of this name"
 BROKEN_LINK = "broken link"
 LINK_LOOP = "link loop"
+SECOND_PATH = "a link to a folder that is read already"
 ARCHIVE = "an archive, which must be unpacked to be read"
 
 UNCAPTIONED_HINT = '. To use samples without captions, give Loader captions=Captions(missing="empty")'

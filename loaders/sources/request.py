@@ -29,6 +29,7 @@ class Request:
     measure_array: Callable[[bytes, str], Sequence[int]] | None = None
     reads_text: bool = True  # With False, the captions are made from columns afterwards.
     encoding: str | None = None
+    held_out: bool = False  # keeps the validation and test splits
     rules: int = LATEST_RULES
 
     @property

@@ -52,6 +52,7 @@ class Source:
     crop, image_size, buckets: for this source, instead of the loader's.
     rows: so many rows of every rank's batch are this source's.
     encoding: of captions and tables that are not UTF-8, such as "gbk".
+    held_out: True keeps the validation and test splits that lie beside a training split.
     rules: 1 finds the samples by the first release's rules, for a run that it saved.
 
     Example:
@@ -81,6 +82,7 @@ class Source:
     buckets: Any = None
     rows: int | None = None
     encoding: str | None = None
+    held_out: bool = False
     rules: int = LATEST_RULES
 
     def __post_init__(self) -> None:
@@ -89,6 +91,7 @@ class Source:
         if self.holds_records:
             check_records("a source", self.path)
         self._check_share()
+        switch("Source.held_out", self.held_out)
         whole_number("Source.rules", self.rules, 1, LATEST_RULES)
         if self.layout is not None and not callable(self.layout):
             one_of("layout", self.layout, LAYOUTS)

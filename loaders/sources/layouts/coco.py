@@ -40,7 +40,7 @@ def open_coco(listing: Listing, request: Request) -> Index:
     if len(chosen) != 1:
         raise DatasetError(f"{listing.root} has the COCO caption files {found}; give the path of the one to use")
     path = f"{listing.root}/{chosen[0]}"
-    index = open_coco_file(path, read_json(path), dataclasses.replace(request, root=listing.root))
+    index = open_coco_file(path, read_json(path, request.encoding), dataclasses.replace(request, root=listing.root))
     others = [path for path in found if path != chosen[0]]
     note = f"captions come from {chosen[0]}" + f"; for {', '.join(others)}, give that file's path" * bool(others)
     index = dataclasses.replace(index, notes=(note, *index.notes), metadata=tuple(chosen))
@@ -81,7 +81,7 @@ def open_coco_file(path: str, content: Any, request: Request) -> Index:
     notes = [f"images come from {posixpath.join(root, folder)}"]
     if captions:
         notes.append(f"{sum(map(len, captions.values())):,} captions belong to no image, such as id {min(captions)}")
-    return dataclasses.replace(index, notes=tuple(notes), metadata=(path,))
+    return dataclasses.replace(index, notes=(*notes, *index.notes), metadata=(path,))
 
 
 def _caption_files(listing: Listing) -> list[str]:

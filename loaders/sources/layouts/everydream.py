@@ -51,6 +51,7 @@ def open_everydream(listing: Listing, request: Request) -> Index:
     skipped += [Skipped(path, "its multiply.txt is 0") for path, factor in repeats.items() if not factor]
     index, inferred = index_with_fallback(
         listing,
+        request,
         {path: factor for path, factor in repeats.items() if factor},
         _name_caption,
         list(set(listing.captions).difference(controls)),
@@ -62,7 +63,9 @@ def open_everydream(listing: Listing, request: Request) -> Index:
             notes.append(
                 f"{len(captions):,} captions {remark}, such as {captions[min(captions)]!r} for {min(captions)!r}"
             )
-    return dataclasses.replace(index, notes=tuple(notes), metadata=tuple(multipliers.values()), lines="all")
+    return dataclasses.replace(
+        index, notes=(*notes, *index.notes), metadata=(*multipliers.values(), *index.metadata), lines="all"
+    )
 
 
 def _controls(listing: Listing) -> list[str]:

@@ -9,13 +9,20 @@ import re
 from typing import Any
 
 from loaders.errors import DatasetError
-from loaders.sources.caption_choice import text_column
 from loaders.sources.index import Index
-from loaders.sources.layouts.records import column_notes, index_records, path_column, spread_lists, with_rest_of_folder
+from loaders.sources.layouts.records import (
+    USUAL_FILE_COLUMNS,
+    column_notes,
+    file_column,
+    index_table,
+    path_column,
+    spread_lists,
+    with_rest_of_folder,
+)
 from loaders.sources.listing import Listing
 from loaders.sources.reasons import OTHER_SPLIT
 from loaders.sources.request import Request
-from loaders.sources.splits import is_held_out, is_training
+from loaders.sources.splits import held_out_folders
 from loaders.sources.tables.read import glimpse, read_table
 from loaders.sources.tables.table import Table, plain_name
 
@@ -34,6 +41,8 @@ def open_imagefolder(listing: Listing, request: Request) -> Index:
     found = _metadata_files(listing)
     table = _joined(listing, found, request) if found else _from_folder_names(listing)
     file_columns = _file_columns(table)
+    if not file_columns and not request.places.get("image") and (usual := file_column(table)):
+        file_columns = {"image": usual}
     if not file_columns and not request.places.get("image"):
         raise DatasetError(
             f"{table.where(0)}: there is no column 'file_name', only {list(table.columns)}. Choose one with images=, "
@@ -49,22 +58,25 @@ def open_imagefolder(listing: Listing, request: Request) -> Index:
         inferred = {name: column for name, column in file_columns.items() if column not in columns.values()}
     columns = spread_lists(table, {**inferred, **columns}, request)
     for column in set(columns.values()):
-        folders = (posixpath.dirname(part) for part in table.parts_by_record(listing.root))
+        starts = (posixpath.dirname(part) for part in table.parts_by_record(listing.root))
         paths = path_column(table, column)
-        table.columns[column] = [path and posixpath.join(folder, path) for folder, path in zip(folders, paths)]
+        table.columns[column] = [path and posixpath.join(folder, path) for folder, path in zip(starts, paths)]
 
     paths_held = {*file_columns.values(), *columns.values()}
     spare = [name for name, cells in table.columns.items() if name not in paths_held and _holds_text(cells)]
-    text = text_column(table, request, last_resort=spare)
-    notes = [*table.notes, *column_notes(inferred, text, request)] if found else list(table.notes)
-    held_out = _held_out(listing, next(iter(columns.values())), table)
-    if held_out:
-        notes.append("only the training split is used; to load another, give its folder")
-    table = table.without(held_out)
-    index = index_records(table, columns, text, listing.root, request)
-    used = [path for path in found if not (held_out and _is_held_out(path))]
-    index = dataclasses.replace(index, notes=tuple(notes), metadata=tuple(used))
-    return with_rest_of_folder(index, listing, lambda path: OTHER_SPLIT if held_out and _is_held_out(path) else None)
+    folders = list(map(posixpath.dirname, table.columns[next(iter(columns.values()))]))
+    every_folder = [*folders, *listing.samples_per_folder, *map(posixpath.dirname, [*found, *listing.captions])]
+    has_splits = request.rules > 1 and table.find("split")
+    held_out, remarks = ((), []) if has_splits else held_out_folders(every_folder, request)
+    held_out = held_out if any(folder in held_out for folder in folders) else ()
+    table = table.without({record for record, folder in enumerate(folders) if folder in held_out})
+    index, text = index_table(table, columns, listing.root, request, last_resort=spare)
+    notes = [*table.notes, *(column_notes(inferred, text, request) if found else ()), *index.notes]
+    used = [path for path in found if posixpath.dirname(path) not in held_out]
+    index = dataclasses.replace(index, notes=(*notes, *(remarks if held_out else ())), metadata=tuple(used))
+    return with_rest_of_folder(
+        index, listing, lambda path: OTHER_SPLIT if posixpath.dirname(path) in held_out else None
+    )
 
 
 def _metadata_files(listing: Listing) -> list[str]:
@@ -78,7 +90,12 @@ def _joined(listing: Listing, paths: list[str], request: Request) -> Table:
         raise DatasetError(
             f"{listing.root} has {' and '.join(twins[:2])} in one folder; give the path of the right one"
         )
-    return Table.joined([read_table(f"{listing.root}/{path}", ("file_name",), request.columns) for path in paths])
+    return Table.joined(
+        [
+            read_table(f"{listing.root}/{path}", ("file_name", *USUAL_FILE_COLUMNS), request.columns, request.encoding)
+            for path in paths
+        ]
+    )
 
 
 def _from_folder_names(listing: Listing) -> Table:
@@ -109,15 +126,3 @@ def _file_columns(table: Table) -> dict[str, str]:
 
 def _holds_text(cells: list[Any]) -> bool:
     return any(isinstance(cell, (str, list)) and any(map(str.isalpha, str(cell))) for cell in cells[:100])
-
-
-def _is_held_out(path: str) -> bool:
-    """By its folders' names only: a picture may well be called "driving test 1.jpg"."""
-    return is_held_out(f"{posixpath.dirname(path)}/")
-
-
-def _held_out(listing: Listing, column: str, table: Table) -> set[int]:
-    """Records of validation and test splits, if a training split lies beside them."""
-    if not any(is_training(f"{folder}/") for folder in listing.samples_per_folder):
-        return set()
-    return {record for record, path in enumerate(table.columns[column]) if _is_held_out(path)}

@@ -8,6 +8,8 @@ import json
 import re
 from typing import Any, Callable, Sequence
 
+import numpy as np
+
 from loaders.errors import DamagedContent, DatasetError
 from loaders.sources.index import Index
 from loaders.sources.layouts.sidecar import open_sidecar
@@ -34,6 +36,7 @@ RESHAPED_NOTE = (
     "images were saved in another shape than their originals; img2dataset's default pads with white bars, "
     "which a model will learn (see its resize_mode)"
 )
+FIRST_TRANSPOSING_EXIF = 5
 _RESHAPED = 1.1
 _READERS = 8
 
@@ -46,10 +49,15 @@ def open_img2dataset(listing: Listing, request: Request) -> Index:
     index, present = open_sidecar(listing, request), set(listing.others)
     records = {row: path for row, key in enumerate(index.keys) if (path := f"{without_extension(key)}.json") in present}
     reader: Callable[[str], Sequence[int]] = _read_record
-    facts = dict(zip(records, read_headers(listing.root, list(records.values()), "img2dataset", reader, _READERS)))
+    facts = dict(
+        zip(records, read_headers(listing.root, list(records.values()), "img2dataset sizes", reader, _READERS))
+    )
     readable = {row: fact for row, fact in facts.items() if not isinstance(fact, DamagedContent)}
-    orientations = {row: orientation for row, (orientation, _) in readable.items() if orientation > 1}
-    reshaped = sum(flag for _, flag in readable.values())
+    orientations = {row: orientation for row, (orientation, *_) in readable.items() if orientation > 1}
+    reshaped = sum(flag for _, flag, *_ in readable.values())
+    originals = np.zeros((len(index), 2), np.uint32)
+    for row, (orientation, _, *size) in readable.items():
+        originals[row] = size[::-1] if orientation >= FIRST_TRANSPOSING_EXIF else size
     stats = sorted(filter(_STATS.fullmatch, listing.others))
     counted = {
         TURNED_NOTE: len(orientations),
@@ -57,19 +65,20 @@ def open_img2dataset(listing: Listing, request: Request) -> Index:
         "JSON records are unreadable, so their images may lie sideways": len(facts) - len(readable),
         "downloads failed, according to the stats files": sum(_failures(f"{listing.root}/{path}") for path in stats),
     }
-    metadata = {*stats, *(records[row] for row in readable)}
+    metadata = {*stats, *index.metadata, *(records[row] for row in readable)}
     return dataclasses.replace(
         index,
         skipped=tuple(file for file in index.skipped if file.path not in metadata),
         notes=(*index.notes, *(f"{count:,} {remark}" for remark, count in counted.items() if count)),
         metadata=tuple(sorted(metadata)),
         orientations=orientations,
+        originals=originals if originals.any() else None,
         lines="all",  # a web page's one caption may hold line breaks
     )
 
 
 def _read_record(path: str) -> list[int]:
-    return record_facts(_read_object(path))[:2]
+    return record_facts(_read_object(path))
 
 
 def record_facts(record: Any) -> list[int]:

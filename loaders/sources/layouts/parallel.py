@@ -9,6 +9,7 @@ from typing import Collection, Iterator
 from loaders.errors import DatasetError, NoCaptions
 from loaders.sources.index import Index, PathColumn, Skipped
 from loaders.sources.listing import Listing, existing_folder
+from loaders.sources.names import one_form
 from loaders.sources.pairing import caption_beside, preferred_captions, without_extension
 from loaders.sources.reasons import NO_CAPTION, NO_PARTNER, SEVERAL_PARTNERS, UNCAPTIONED_HINT, UNUSED_CAPTION
 from loaders.sources.request import Request
@@ -24,7 +25,7 @@ def open_parallel(folder: str | os.PathLike[str], request: Request, recursive: b
         for sub in places
     }
     listings = {
-        sub: Listing(place, kinds[sub] or request.extensions(), recursive, set(places.values()))
+        sub: Listing(place, kinds[sub] or request.extensions(), recursive, set(places.values()), rules=request.rules)
         for sub, place in places.items()
     }
     found = {sub: _Subfolder(sub, listings[sub], request.extensions()) for sub in places}
@@ -32,6 +33,8 @@ def open_parallel(folder: str | os.PathLike[str], request: Request, recursive: b
         _Subfolder(sub, listings[sub], request.extensions(name), name in request.optional)
         for name, sub in subfolders.items()
     ]
+    for member in members[1:] if request.rules > 1 else ():
+        member.spell_like(members[0])
     caption_holders = [found[text]] if text else members
     skipped = [file for each in found.values() for file in each.skipped]
 
@@ -73,13 +76,22 @@ class _Subfolder:
         self.skipped = [Skipped(self.prefix + path, reason) for path, reason in listing.leftovers()]
         self.caption_paths = [self.prefix + path for path in listing.captions]
         self._captions = preferred_captions(listing.captions)
+        self._other_forms = {one_form(stem): path for stem, path in self._captions.items() if not stem.isascii()}
         self.files: dict[str, list[str]] = defaultdict(list)
         for path in listing.samples:
             if path.rpartition(".")[2].lower() in extensions:
                 self.files[without_extension(path)].append(path)
 
+    def spell_like(self, other: _Subfolder) -> None:
+        """For names whose accents are stored in another form."""
+        forms = {one_form(stem): stem for stem in other.files if stem not in self.files}
+        for stem in [stem for stem in self.files if forms and stem not in other.files and one_form(stem) in forms]:
+            self.files[forms[one_form(stem)]] += self.files.pop(stem)
+
     def caption(self, sample_path: str) -> str | None:
-        caption = caption_beside(sample_path, self._captions)
+        caption = caption_beside(sample_path, self._captions) or caption_beside(
+            one_form(sample_path), self._other_forms
+        )
         return caption and self.prefix + caption
 
 

@@ -37,7 +37,7 @@ _FEWEST_RUNS_MIXED = 16
 def open_shards(path: str, request: Request, settings: Shards) -> ShardIndex:
     if request.root is not None:
         raise SettingError("shards hold their own files, so root= cannot apply to them")
-    located = locate_shards(path, settings)
+    located = locate_shards(path, settings, request)
     stored, scans = _stored_index(located, request, settings)
     skipped = (*located.skipped, *map(Skipped._make, stored.facts["skipped"]))
     runs = stored.array("run")

@@ -15,7 +15,7 @@ from loaders.errors import DamagedContent
 from loaders.extras import is_installed_since
 from loaders.parallel.threads import watched
 from loaders.sources.index import SLOT_MARK, Skipped
-from loaders.sources.layouts.img2dataset import record_facts
+from loaders.sources.layouts.img2dataset import FIRST_TRANSPOSING_EXIF, record_facts
 from loaders.sources.reasons import UNREADABLE_HEADER
 from loaders.sources.request import Request
 from loaders.storage.files import MAX_IMAGE_BYTES
@@ -24,7 +24,6 @@ INDEX_VERSION = 2
 # In a tar, `offset` is in bytes. In Parquet, it is the row within row group `group`.
 PLACE = np.dtype([("group", "<i4"), ("length", "<u4"), ("offset", "<i8"), ("checksum", "<u8")])
 _FACTS = 6
-_FIRST_TRANSPOSING_EXIF = 5
 
 
 class File(NamedTuple):
@@ -98,7 +97,7 @@ class PartMaker:
         height, width, is_turned = (1, 1, True) if first in self._request.arrays else map(int, header)
         lost, reshaped, *original = record_facts(record)
         lost = lost if lost > 1 and not is_turned else 0
-        order = -1 if lost >= _FIRST_TRANSPOSING_EXIF else 1
+        order = -1 if lost >= FIRST_TRANSPOSING_EXIF else 1
         self._facts.append((*(height, width)[::order], lost, reshaped, *original[::order]))
         self.part.ids.append(sample_id)
         self.part.texts.append(texts)

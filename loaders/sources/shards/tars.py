@@ -15,6 +15,7 @@ from loaders.sources.captions import MAX_CAPTION_BYTES
 from loaders.sources.index import Skipped
 from loaders.sources.listing import ARRAY_EXTENSIONS, IMAGE_EXTENSIONS
 from loaders.sources.litter import is_trainers_picture, litter_in
+from loaders.sources.names import one_form
 from loaders.sources.picture import PATTERN_FIELD
 from loaders.sources.request import Request
 from loaders.sources.shards.part import File, PartMaker, inspect_file
@@ -98,6 +99,11 @@ class _Scan:
             self.skip(name, f"{reasons.BROKEN_RECORD}: the rest of its sample was cut off")
 
     def finish(self) -> bytes:
+        forms = {one_form(_group(name)): _group(name) for name in self._files if not name.isascii()}
+        for name in [name for name in self._texts if self._request.rules > 1 and one_form(_group(name)) in forms]:
+            respelled = forms[one_form(_group(name))] + name[len(_group(name)) :]
+            if respelled not in self._texts:  # Its accents are stored in another form than its picture's.
+                self._texts[respelled] = self._texts.pop(name)
         samples = dict(self._samples())
         texts: dict[str, dict[str, str]] = defaultdict(dict)  # stem -> ending -> name
         for name in self._texts:

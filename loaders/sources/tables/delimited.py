@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import csv
 import itertools
+import re
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 from loaders.errors import DatasetError
@@ -12,6 +13,10 @@ from loaders.sources.tables.lines import read_lines
 from loaders.sources.tables.table import MAX_COLUMNS, Table, plain_name
 
 _DELIMITERS = "\t,;|"
+# Flickr8k numbers an image's captions, as in "a.jpg#0".
+_NAMED_LINE = re.compile(
+    rf'(?i)"?(.{{1,4096}}?\.(?:{"|".join(sorted(IMAGE_EXTENSIONS))}))(?:#[0-9]+)?"?(\s*[\t,;|:]\s*|\s+|$)'
+)
 _LINES_SEARCHED = 30
 _CHARACTERS_SEARCHED = 1 << 16
 
@@ -20,15 +25,18 @@ class _Header(NamedTuple):
     delimiter: str
     names: list[str]
     lines: int  # up to and including it
+    encoding: str | None = None
 
 
 class _BadQuotes(DatasetError):
     pass
 
 
-def read_delimited(path: str, expected: Sequence[str]) -> Table:
+def read_delimited(path: str, expected: Sequence[str], encoding: str | None = None) -> Table:
     """The header is the first line with one of the `expected` columns."""
-    header = _find_header(path, {plain_name(name) for name in expected})
+    header = _find_header(path, {plain_name(name) for name in expected}, encoding)._replace(encoding=encoding)
+    if not path.lower().endswith((".csv", ".tsv")) and not _is_named(header, expected):
+        return _read_named_lines(path, encoding)
     try:
         return _read_rows(path, header, csv.QUOTE_MINIMAL)
     except _BadQuotes:
@@ -37,8 +45,33 @@ def read_delimited(path: str, expected: Sequence[str]) -> Table:
     return _read_rows(path, header, csv.QUOTE_NONE)  # many TSV files quote nothing, so their quotes are text
 
 
-def _find_header(path: str, expected: set[str]) -> _Header:
-    start = itertools.islice(read_lines(path, warn=False), _LINES_SEARCHED)
+def _is_named(header: _Header, expected: Sequence[str]) -> bool:
+    return bool(header.lines) and not set(map(plain_name, expected)).isdisjoint(map(plain_name, header.names))
+
+
+def _read_named_lines(path: str, encoding: str | None) -> Table:
+    """A text file whose lines each start with an image's name. All that follows it is the caption."""
+
+    def records() -> Iterator[tuple[dict[str, str], int]]:
+        for number, line in enumerate(map(str.strip, read_lines(path, encoding)), 1):
+            if line.startswith("#") and not _NAMED_LINE.match(line.split(" ")[0]):
+                continue
+            if line and not (found := _NAMED_LINE.match(line)):
+                raise DatasetError(
+                    f"{path}, line {number}: it has no header, so each line must start with an image's name"
+                )
+            if line and found:
+                text = line[found.end() :]
+                is_quoted = found[2].strip() == "," and len(text) > 1 and text[0] == text[-1] == '"'
+                yield {"image": found[1], "caption": text[1:-1].replace('""', '"') if is_quoted else text}, number
+
+    table = Table(path).filled(records())
+    table.notes.append("each line is taken to be an image's name and its caption")
+    return table
+
+
+def _find_header(path: str, expected: set[str], encoding: str | None) -> _Header:
+    start = itertools.islice(read_lines(path, encoding, warn=False), _LINES_SEARCHED)
     candidates = [
         max((_Header(each, _cells(line[:_CHARACTERS_SEARCHED], each), number) for each in _DELIMITERS), key=_width)
         for number, line in enumerate(start, 1)
@@ -52,7 +85,7 @@ def _find_header(path: str, expected: set[str]) -> _Header:
     if named:
         return max(named, key=lambda header: min(_width(header), 2))  # a title may be just "Image"
     first = next((header for header in candidates if _width(header) > 1), max(candidates, key=_width))
-    line = next(itertools.islice(read_lines(path, warn=False), first.lines - 1, None))
+    line = next(itertools.islice(read_lines(path, encoding, warn=False), first.lines - 1, None))
     for delimiter in _DELIMITERS:
         are_files = list(map(_names_an_image, _cells(line, delimiter)))
         if sorted(are_files) == [False, True]:
@@ -87,19 +120,30 @@ def _read_rows(path: str, header: _Header, quoting: int) -> Table:
 
 
 def _records(path: str, header: _Header, quoting: int, names: list[str]) -> Iterator[tuple[dict[str, Any], int]]:
-    width = max(place for place, name in enumerate(header.names, 1) if name)
+    columns, known = header.names, {plain_name(name): name for name in names}
+    lowered, width = {name.lower() for name in names}, _last_named(columns)
     for number, cells in _rows(path, header, quoting):
+        # Files that were joined repeat their header, perhaps with the columns in another order.
+        is_header = cells == columns or len(lowered.intersection(map(str.lower, cells))) > 1
+        if header.lines and is_header and not any(map(_names_an_image, cells)):
+            columns = [known.get(plain_name(cell), cell) for cell in cells]
+            width = _last_named(columns)
+            continue
         if any(cells[width:]):
             raise DatasetError(
                 f"{path}, line {number}: {len(cells)} cells, but the columns are {names}; "
                 f"a cell that holds {header.delimiter!r} needs double quotes around it"
             )
-        if any(cells) and cells != header.names:  # joined files repeat their header
-            yield {name: cell for name, cell in itertools.zip_longest(header.names, cells) if name}, number
+        if any(cells):
+            yield {name: cell for name, cell in itertools.zip_longest(columns, cells) if name}, number
+
+
+def _last_named(columns: list[str]) -> int:
+    return max(place for place, name in enumerate(columns, 1) if name)
 
 
 def _rows(path: str, header: _Header, quoting: int) -> Iterable[tuple[int, list[str]]]:
-    lines = itertools.islice(read_lines(path), header.lines, None)
+    lines = itertools.islice(read_lines(path, header.encoding), header.lines, None)
     trimmed = _trimmed(lines)
     rows = csv.reader(trimmed, delimiter=header.delimiter, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
     number = header.lines + 1

@@ -27,10 +27,10 @@ class SeveralValues(DatasetError):
     """More follows the first value, as in JSON Lines."""
 
 
-def read_json(path: str | os.PathLike[str]) -> Any:
+def read_json(path: str | os.PathLike[str], encoding: str | None = None) -> Any:
     path = existing_file(path)
     try:
-        text, legacy = decode_text(read_file(path, MAX_JSON_BYTES))
+        text, legacy = decode_text(read_file(path, MAX_JSON_BYTES), encoding)
     except DamagedContent as damage:
         raise DatasetError(f"{path}: {damage}") from damage
     if legacy:
@@ -38,10 +38,10 @@ def read_json(path: str | os.PathLike[str]) -> Any:
     return parse_json(text, path, 1)
 
 
-def read_json_or_lines(path: str) -> Any:
+def read_json_or_lines(path: str, encoding: str | None = None) -> Any:
     """None for a file that is JSON Lines in all but name."""
     try:
-        return read_json(path)
+        return read_json(path, encoding)
     except SeveralValues:
         return None
 

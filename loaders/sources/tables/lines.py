@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import io
 import itertools
 import logging
@@ -16,12 +17,13 @@ log = logging.getLogger("loaders")
 MAX_LINE_CHARACTERS = 1 << 24
 
 
-def read_lines(path: str, warn: bool = True) -> Iterator[str]:
+def read_lines(path: str, encoding: str | None = None, warn: bool = True) -> Iterator[str]:
     """Each ends in "\\n" unless it is the last. Only a line that is not UTF-8 is read as Windows-1252."""
     with open_file(path) as file:
-        utf16 = file.read(2) in UTF16_MARKS
+        start = file.read(3)
         file.seek(0)
-        text = io.TextIOWrapper(file, "utf-16" if utf16 else "utf-8", "strict" if utf16 else "surrogateescape")
+        encoding = "utf-16" if start.startswith(UTF16_MARKS) else None if start == codecs.BOM_UTF8 else encoding
+        text = io.TextIOWrapper(file, encoding or "utf-8", "strict" if encoding else "surrogateescape")
         for number in itertools.count(1):
             try:
                 line = text.readline(MAX_LINE_CHARACTERS + 1)

@@ -9,7 +9,8 @@ from typing import Any, Iterator, Sequence
 from loaders.errors import DamagedContent, DatasetError
 from loaders.sources.tables.arrow_cells import class_names, is_list
 from loaders.sources.tables.delimited import read_delimited
-from loaders.sources.tables.json_text import existing_file, parse_json
+from loaders.sources.tables.json_shapes import table_of_value
+from loaders.sources.tables.json_text import existing_file, parse_json, read_json_or_lines
 from loaders.sources.tables.lines import read_lines
 from loaders.sources.tables.parquet_file import open_parquet
 from loaders.sources.tables.table import Table, plain_name
@@ -17,11 +18,13 @@ from loaders.storage.files import read_end, read_start
 from loaders.storage.streams import local_stream
 
 _JSON_LINES_ENDINGS = (".jsonl", ".ndjson", ".json")
-TABLE_ENDINGS = (*_JSON_LINES_ENDINGS, ".csv", ".tsv", ".parquet")
+TABLE_ENDINGS = (*_JSON_LINES_ENDINGS, ".csv", ".tsv", ".txt", ".token", ".parquet")
 _GLIMPSE_BYTES = 1 << 16
 
 
-def read_table(path: str | os.PathLike[str], expected: Sequence[str], wanted: Sequence[str] = ()) -> Table:
+def read_table(
+    path: str | os.PathLike[str], expected: Sequence[str], wanted: Sequence[str] = (), encoding: str | None = None
+) -> Table:
     """`expected` are columns by which a CSV file's header can be told from a title.
 
     Of a Parquet file, only the columns of text and those that are `wanted` are read. With "*", single numbers are too.
@@ -29,19 +32,21 @@ def read_table(path: str | os.PathLike[str], expected: Sequence[str], wanted: Se
     path = existing_file(path)
     if path.lower().endswith(".parquet"):
         return _read_parquet(path, wanted).checked()
+    if path.lower().endswith(".json"):
+        return table_of_json(path, read_json_or_lines(path, encoding), expected, encoding)
     if path.lower().endswith(_JSON_LINES_ENDINGS):
-        return read_json_lines(path)
-    return read_delimited(path, expected).checked()
+        return read_json_lines(path, encoding)
+    return read_delimited(path, expected, encoding).checked()
 
 
-def read_json_lines(path: str | os.PathLike[str]) -> Table:
+def read_json_lines(path: str | os.PathLike[str], encoding: str | None = None) -> Table:
     """Blank lines are not records."""
     path = existing_file(path)
-    return Table(path).filled(_json_lines(path)).checked()
+    return Table(path).filled(_json_lines(path, encoding)).checked()
 
 
-def _json_lines(path: str) -> Iterator[tuple[Any, int]]:
-    for number, line in enumerate(read_lines(path), 1):
+def _json_lines(path: str, encoding: str | None) -> Iterator[tuple[Any, int]]:
+    for number, line in enumerate(read_lines(path, encoding), 1):
         if text := line.lstrip():
             if text[0] == "[":
                 raise DatasetError(
@@ -56,12 +61,9 @@ def glimpse(path: str) -> bytes:
     return read(path, _GLIMPSE_BYTES).replace(b"\0", b"")
 
 
-def table_of_json(path: str, content: Any) -> Table:
+def table_of_json(path: str, content: Any, expected: Sequence[str], encoding: str | None = None) -> Table:
     """`content` is what `read_json_or_lines` gave."""
-    if content is None:
-        return read_json_lines(path)
-    records = content if isinstance(content, list) else [content]
-    return Table(path, "record").filled(zip(records, itertools.count(1))).checked()
+    return read_json_lines(path, encoding) if content is None else table_of_value(path, content, expected)
 
 
 def _read_parquet(path: str, wanted: Sequence[str]) -> Table:
