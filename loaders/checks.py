@@ -16,27 +16,47 @@ _WORDS = {
     **dict.fromkeys(("false", "f", "no", "n", "off", "0", ""), False),
 }
 
+MAX_SIDE = 1 << 15
+# By a setting's name, in Loader and the drop-ins. Past these a value is a slip, which would take all memory or hours.
+_LIMITS = {
+    **dict.fromkeys(("batch_size", "global_batch_size", "Source.rows"), 1 << 24),
+    **dict.fromkeys(("text_len", "text_seq_len", "world_size"), 1 << 20),
+    **dict.fromkeys(("workers", "num_workers", "dataloader_workers"), 1 << 12),
+    **dict.fromkeys(("height", "width", "resolution", "Picture.size", "Buckets.step"), MAX_SIDE),
+    **dict.fromkeys(("steps", "epochs"), 10**10),
+}
+_LONGEST_SHOWN = 80
+
 
 def whole_number(name: str, value: Any, minimum: int = 1, maximum: int | None = None) -> int:
     is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not is_whole or value < minimum or (maximum is not None and value > maximum):
         allowed = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
-        raise SettingError(f"{name} must be a whole number {allowed}, not {value!r}")
+        raise SettingError(f"{name} must be a whole number {allowed}, not {_shown(value)}")
+    if name in _LIMITS and value > _LIMITS[name]:
+        raise SettingError(f"{name} must be at most {_LIMITS[name]:,}, not {_shown(value)}")
+    return int(value)
+
+
+def side(name: str, value: Any) -> int:
+    if whole_number(name, value) > MAX_SIDE:
+        raise SettingError(f"{name} is a side in pixels, not an area, and at most {MAX_SIDE:,}; it is {_shown(value)}")
     return int(value)
 
 
 def number(name: str, value: Any, minimum: float, maximum: float = math.inf) -> float:
-    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and math.isfinite(value)
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool) and _is_finite(value)
     if not is_number or not minimum <= value <= maximum:
         allowed = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
-        raise SettingError(f"{name} must be a number {allowed}, not {value!r}")
+        raise SettingError(f"{name} must be a number {allowed}, not {_shown(value)}")
     return float(value)
 
 
 def byte_count(name: str, value: Any) -> int:
-    found = re.fullmatch(r"(\d+(?:\.\d+)?(?:e\+?\d\d?)?) ?(?:([kmgt])(i?))?b?", str(value).strip().lower())
+    text = value if isinstance(value, str) else _shown(value) if isinstance(value, int) else str(value)
+    found = re.fullmatch(r"(\d{1,40}(?:\.\d+)?(?:e\+?\d\d?)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
     if not found:
-        raise SettingError(f'{name} must be a number of bytes, or a size such as "200GB" or "1.5TiB", not {value!r}')
+        raise SettingError(f'{name} must be a number of bytes, or a size such as "200GB" or "1.5TiB", not {_shown(value)}')
     return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
 
 
@@ -57,7 +77,7 @@ def image_size(name: str, value: Any) -> tuple[int, int]:
     sides = value if isinstance(value, (tuple, list)) else (value, value)
     if len(sides) != 2:
         raise SettingError(f"{name} must be a side or (height, width), not {value!r}")
-    return whole_number(name, sides[0]), whole_number(name, sides[1])
+    return side(name, sides[0]), side(name, sides[1])
 
 
 def instance(name: str, value: Any, kind: Any, wanted: str = "") -> None:
@@ -69,7 +89,7 @@ def instance(name: str, value: Any, kind: Any, wanted: str = "") -> None:
 def interval(name: str, value: Any) -> tuple[float, float]:
     try:
         low, high = (float(end) for end in value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         low = high = math.nan
     if not -math.inf < low <= high < math.inf:
         raise SettingError(f"{name} must be two numbers, (low, high), not {value!r}")
@@ -92,3 +112,18 @@ def non_defaults(settings: Any) -> str | None:
 def suggestion(word: object, known: Iterable[str]) -> str:
     close = difflib.get_close_matches(str(word), list(known), n=1)
     return f"; did you mean {close[0]!r}?" if close else ""
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except OverflowError:  # It is a whole number that no float holds.
+        return False
+
+
+def _shown(value: Any) -> str:
+    """Python refuses to spell a number of thousands of digits."""
+    if isinstance(value, int) and abs(value) >= 10**_LONGEST_SHOWN:
+        return f"a number of over {_LONGEST_SHOWN} digits"
+    text = repr(value)
+    return text if len(text) <= _LONGEST_SHOWN else f"{text[:_LONGEST_SHOWN]}..."

@@ -1,5 +1,7 @@
 """The exceptions that this package raises on purpose."""
 
+from loaders.printable import printable
+
 __all__ = [
     "CacheError",
     "DatasetError",
@@ -15,6 +17,10 @@ __all__ = [
 
 class LoaderError(Exception):
     """Base of them all. The message names the file or value and the cause."""
+
+    def __str__(self) -> str:
+        """Python prints it to the terminal, so control characters in a name are spelled out."""
+        return "\n".join(map(printable, super().__str__().split("\n")))
 
 
 class SettingError(LoaderError, ValueError):
@@ -63,3 +69,5 @@ class SampleError(LoaderError, RuntimeError):
 
 class DamagedContent(LoaderError):
     """A file was read but its content is unusable, so its sample gets a substitute."""
+
+    __str__ = Exception.__str__  # Its text is data, for reports that name files exactly.

@@ -9,7 +9,7 @@ from typing import Any
 
 import yaml
 
-from loaders.checks import suggestion
+from loaders.checks import suggestion, whole_number
 from loaders.cli import flags
 from loaders.cli.settings import SETTINGS, add_settings, given_settings
 from loaders.errors import SettingError
@@ -22,6 +22,7 @@ _PRESETS = (_PACKAGE / "bundled" if (_PACKAGE / "bundled").is_dir() else _PACKAG
 # A flag also beats the file's other ways of saying the same thing.
 _RIVALS = (("input_folder", "generated_data", "synthetic_data"), ("steps", "epochs"), ("byteio", "fp16"))
 _NULL_TAG = "tag:yaml.org,2002:null"
+_MOST_BYTES, _LONGEST_VALUE = 1 << 18, 1 << 13
 
 
 def add_config_flags(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +37,8 @@ def chosen_settings(parsed: argparse.Namespace) -> dict[str, Any]:
         if any(given.get(name) for name in rivals):
             config = {name: value for name, value in config.items() if name not in rivals}
     settings = {**{name: setting.default for name, setting in SETTINGS.items()}, **config, **given}
+    for name in ("steps", "epochs"):
+        whole_number(name, settings[name] or 1)
     if settings["dataloader_workers"] is None:
         settings["dataloader_workers"] = default_workers(settings["worker_processes"])
     if settings["cache_budget"] is not None and not settings["cache"]:
@@ -54,6 +57,8 @@ def read_config(name: str) -> dict[str, Any]:
     seen = set()
     for key, value in _entries(path):
         where = f"{path}, line {key.start_mark.line + 1}"
+        if not isinstance(key, yaml.ScalarNode):
+            raise SettingError(f"{where}: a key must be a name, such as batch_size")
         setting = str(key.value).replace("-", "_")
         if setting not in SETTINGS:
             hint = suggestion(setting.lower(), SETTINGS) or "; the keys are the flags that --help lists"
@@ -63,6 +68,8 @@ def read_config(name: str) -> dict[str, Any]:
         seen.add(setting)
         if not isinstance(value, yaml.ScalarNode):
             raise SettingError(f"{where}: {setting} must be a single value")
+        if len(value.value) > _LONGEST_VALUE:
+            raise SettingError(f"{where}: {setting} is over {_LONGEST_VALUE:,} characters long")
         if value.tag != _NULL_TAG:
             parse = SETTINGS[setting].parse
             settings[setting] = parse(f"{where}: {setting}", value.value)
@@ -84,9 +91,18 @@ def _locate(name: str) -> Path:
 def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
     """Nodes keep line numbers, repeated keys and the text as typed; YAML's own typing reads 010 as 8."""
     try:
-        document = yaml.compose(path.read_bytes(), Loader=yaml.SafeLoader)
+        with path.open("rb") as file:
+            content = file.read(_MOST_BYTES + 1)
     except OSError as error:
         raise SettingError(f"cannot read {path}: {error.strerror}") from error
+    if len(content) > _MOST_BYTES:
+        raise SettingError(f"{path} is over {_MOST_BYTES:,} bytes, which is too long for a config")
+    try:
+        document = yaml.compose(content, Loader=yaml.SafeLoader)
+    except RecursionError:
+        raise SettingError(f"{path} is nested too deeply; it must hold lines of the form 'batch_size: 32'") from None
+    except (ValueError, OverflowError) as error:  # PyYAML lets these out for an escape or a version out of range.
+        raise SettingError(f"{path}: not valid YAML: {error}") from error
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise SettingError(f"{path}{line}: not valid YAML: {error.problem}") from error

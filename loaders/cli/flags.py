@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import os
 from typing import Any, Callable, NoReturn, Sequence
 
 from loaders.checks import number, suggestion, truth, whole_number
 from loaders.errors import SettingError
 
 RAY_HELP = "work on this Ray cluster, or `auto` for the one that is running"
+_MOST_DIGITS = 20  # as many as the largest seed has
 
 Parse = Callable[[str, str], Any]  # (name, text) -> value
 
@@ -22,11 +24,22 @@ def boolean(name: str, text: str) -> bool:
 def path(name: str, text: str) -> str:
     if not text:
         raise SettingError(f"{name} is empty; it must be a path")
+    try:
+        is_possible = b"\0" not in os.fsencode(text)
+    except UnicodeError:
+        is_possible = False
+    if not is_possible:
+        raise SettingError(f"{name} has a character that no path can hold: {text!r}")
     return text
 
 
 def at_least(minimum: int) -> Parse:
-    return lambda name, text: whole_number(name, int(text) if text.isdecimal() else text, minimum)
+    def parse(name: str, text: str) -> int:
+        if text.isdecimal() and len(text) > _MOST_DIGITS:
+            raise SettingError(f"{name} must have at most {_MOST_DIGITS} digits, not {len(text):,}")
+        return whole_number(name, int(text) if text.isdecimal() else text, minimum)
+
+    return parse
 
 
 def share(name: str, text: str) -> float:

@@ -19,9 +19,12 @@ def import_function(flag: str, name: str) -> Any:
     folder = os.getcwd()  # The module may change it.
     sys.path.append(folder)
     try:
-        return getattr(importlib.import_module(module), function)
+        found = getattr(importlib.import_module(module), function)
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise SettingError(f"{flag} {name} cannot be imported: {error}") from error
     finally:
         with contextlib.suppress(ValueError):  # It may also have replaced sys.path.
             sys.path.remove(folder)
+    if not callable(found):
+        raise SettingError(f"{flag} {name} must be a function, not {type(found).__name__}")
+    return found

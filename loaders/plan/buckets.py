@@ -8,10 +8,11 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from loaders.checks import image_size, number, switch, whole_number
+from loaders.checks import image_size, number, side, switch, whole_number
 from loaders.errors import SettingError
 
 _LARGEST_DEFAULT_STEP = 64
+_MOST_SIZES, _MOST_RESOLUTIONS = 20_000, 256  # Every picture's shape is compared with each size.
 
 
 @dataclass(frozen=True)
@@ -37,12 +38,12 @@ class Buckets:
         if self.step is not None:
             object.__setattr__(self, "step", whole_number("Buckets.step", self.step))
         if self.resolutions is not None:
-            sides = {whole_number("a resolution", side) for side in _listed("resolutions", self.resolutions)}
+            sides = {side("a resolution", each) for each in _listed("resolutions", self.resolutions, _MOST_RESOLUTIONS)}
             object.__setattr__(self, "resolutions", tuple(sorted(sides)))
         if self.sizes is not None:
             if (self.resolutions, self.step, self.max_ratio) != (None, None, Buckets.max_ratio):
                 raise SettingError("Buckets.sizes is a complete list; leave out resolutions, step and max_ratio")
-            for size in _listed("sizes", self.sizes):
+            for size in _listed("sizes", self.sizes, _MOST_SIZES):
                 if not isinstance(size, (tuple, list)):
                     raise SettingError(
                         f"a bucket is (height, width), not {size!r}; for several areas use Buckets(resolutions=...)"
@@ -62,14 +63,20 @@ class Buckets:
     def generate(self, area: int) -> list[tuple[int, int]]:
         """For each short side, the longest side that stays within `area`; both ways round, and the square."""
         step = self._step(area)
-        side = math.isqrt(area) // step * step
-        if not side:
+        square = math.isqrt(area) // step * step
+        if not square:
             raise SettingError(f"Buckets.step is {step}, more than the resolution of {math.isqrt(area)}")
-        sizes = {(side, side)}
-        for height in range(step, area // step + 1, step):
+        sizes = {(square, square)}
+        longest = int(min(area // step, math.sqrt(area * self.max_ratio) + 1))
+        for height in range(step, longest + 1, step):
             width = area // height // step * step
             if max(height, width) <= self.max_ratio * min(height, width):
                 sizes |= {(height, width), (width, height)}
+            if len(sizes) > _MOST_SIZES:
+                raise SettingError(
+                    f"a resolution of {math.isqrt(area)} in steps of {step} gives over {_MOST_SIZES:,} buckets; "
+                    "raise Buckets.step or lower Buckets.max_ratio"
+                )
         return sorted(sizes)
 
     def assign(self, images: np.ndarray, area: int) -> tuple[np.ndarray, np.ndarray]:
@@ -77,7 +84,7 @@ class Buckets:
         if self.sizes is not None:
             return _fitting(_nearest(images, self.sizes, self.enlarge))
         parts = []
-        for place, each_area in enumerate([side * side for side in self.resolutions or ()] or [area]):
+        for place, each_area in enumerate([each * each for each in self.resolutions or ()] or [area]):
             sizes = _nearest(images, self.generate(each_area), enlarge=True)
             if not self.enlarge:
                 small = (images < sizes).any(axis=1)
@@ -121,7 +128,9 @@ def _fitting(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return rows, sizes[rows]
 
 
-def _listed(name: str, values: Any) -> Sequence[Any]:
+def _listed(name: str, values: Any, most: int) -> Sequence[Any]:
     if not isinstance(values, (list, tuple)) or not values:
         raise SettingError(f"Buckets.{name} must be a list with at least one entry, not {values!r}")
+    if len(values) > most:
+        raise SettingError(f"Buckets.{name} may have at most {most:,} entries, not {len(values):,}")
     return values

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import hashlib
-import html
 import os
 from pathlib import Path
 from typing import Collection, Iterable, Sequence
 
-import ftfy
 import regex
 import torch
 
 from loaders.errors import TokenizerError
 from loaders.tokenizers.bpe import BpeTokenizer, Merges, apply_merges
 from loaders.tokenizers.model_file import read_model_text
+from loaders.tokenizers.repair import repaired
 
 _BUNDLED_MERGES = Path(__file__).parent / "data" / "clip_merges.txt.gz"
 _MERGE_COUNT = 48_894
@@ -78,8 +77,7 @@ class SimpleTokenizer(BpeTokenizer):
     def _words(self, text: str) -> Iterable[str]:
         if text.isascii() and text.isprintable() and "&" not in text:
             return text.lower().split()  # nothing to repair, and repairing costs ten times the rest
-        repaired = html.unescape(html.unescape(ftfy.fix_text(text)))
-        return _NOT_SPACE.findall(repaired.strip().lower())
+        return _NOT_SPACE.findall(repaired(text).strip().lower())
 
     def _encode_word(self, word: str) -> list[int]:
         ids = []
