@@ -56,7 +56,9 @@ def byte_count(name: str, value: Any) -> int:
     text = value if isinstance(value, str) else _shown(value) if isinstance(value, int) else str(value)
     found = re.fullmatch(r"(\d{1,40}(?:\.\d+)?(?:e\+?\d\d?)?) ?(?:([kmgt])(i?))?b?", text.strip().lower())
     if not found:
-        raise SettingError(f'{name} must be a number of bytes, or a size such as "200GB" or "1.5TiB", not {_shown(value)}')
+        raise SettingError(
+            f'{name} must be a number of bytes, or a size such as "200GB" or "1.5TiB", not {_shown(value)}'
+        )
     return int(float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " "))
 
 

@@ -9,7 +9,7 @@ import ftfy
 from ftfy.fixes import unescape_html
 
 _MOST_LAYERS = 8  # of entities within entities, such as "&amp;amp;"
-# Sorting a run of combining marks is quadratic, so a long line is repaired in parts, which end after a word if they can.
+# Sorting a run of combining marks is quadratic, so a long line is repaired in parts, cut after a word if possible.
 _PART = re.compile(r".{0,2047}\n|.{1,2048}\Z|.{0,2046}[!-~] |.{1,2048}")
 # Eight digits are past the last character already, and Python is slow to read thousands, or refuses.
 _LONG_NUMBER = re.compile(r"&#0*([0-9]{8})[0-9]*")

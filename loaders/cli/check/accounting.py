@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import os
-from typing import Collection, Iterable, Iterator, NamedTuple
+from collections import Counter
+from typing import Collection, Iterable, Iterator, Mapping, NamedTuple
 
-from loaders.sources.index import Index, Skipped
+from loaders.sources.index import Catalog, Index, Skipped
 from loaders.sources.listing import IMAGE_EXTENSIONS, LATENT_EXTENSIONS, Listing
-from loaders.sources.reasons import OTHER_KIND, UNLISTED, UNUSED_CAPTION
+from loaders.sources.reasons import FILTERED, OTHER_KIND, OTHER_SPLIT, UNLISTED, UNUSED_CAPTION, kind_of
 
-_COMPANION = "belongs to a skipped sample"
+COMPANION = "belongs to a skipped sample"
 
 
 class Accounts(NamedTuple):
@@ -17,53 +18,123 @@ class Accounts(NamedTuple):
     used: dict[str, int]  # by kind
     skipped: list[Skipped]
     missing: list[Skipped]  # listed, but not found
+    held_out: dict[str, str]  # the loose samples of other splits, with their full paths
 
 
-def account_for(source: str, index: Index, used_rows: Collection[int], reported: Iterable[Skipped]) -> Accounts:
-    if not index.is_loose:
-        return _account_for_shards(index, used_rows, reported)
+def account_for(
+    folder: str | None, catalog: Catalog, used: Collection[int], split_off: Collection[int], reported: Iterable[Skipped]
+) -> Accounts:
+    """All of `folder` is walked. Without one, only the folders that samples lie in are looked at.
 
-    def name(path: str) -> str:
-        full_path = os.path.normpath(os.path.join(index.root, path))
-        return full_path[len(index.root) + 1 :] if full_path.startswith(f"{index.root}/") else full_path
-
-    used = dict.fromkeys(map(name, index.metadata), "metadata")
-    listed: set[str] = set()
-    for row in range(len(index)):
-        files = {name(column[row]): "samples" for column in index.files.values() if column[row]}
-        if index.captions[row]:
-            files[name(index.captions[row])] = "captions"
-        listed.update(files)
-        if row in used_rows:
-            used.update(files)
-
-    if os.path.isdir(source):
-        walked = [(source, True)]
-    else:  # a manifest may lie anywhere, so only the folders of its files are looked at
-        folders = {os.path.dirname(index.locate(path)) for path in listed}
-        walked = [(folder, False) for folder in folders if os.path.isdir(folder)]
-    found = {name(path): reason for folder, recursive in walked for path, reason in _walk(folder, recursive)}
-    for path in (listed | used.keys()) - found.keys():
-        if os.path.lexists(index.locate(path)):
-            found[path] = OTHER_KIND
-
-    reasons = {name(path): reason for path, reason in reported}
-    skipped = [
-        Skipped(path, reasons.get(path) or (_COMPANION if path in listed else reason))
-        for path, reason in sorted(found.items())
-        if path not in used
-    ]
-    unseen = [path for path in reasons.keys() - found.keys() if not os.path.isdir(index.locate(path))]
-    kinds = list(used.values())
-    counts = {kind: kinds.count(kind) for kind in ("samples", "captions", "metadata")}
-    return Accounts(len(found), counts, skipped, [Skipped(path, reasons[path]) for path in sorted(unseen)])
+    `used` and `split_off` hold samples' numbers. A shard counts as one file of metadata, and each picture in a shard
+    or record as a file.
+    """
+    ledger = _Ledger(catalog)
+    for source, index in enumerate(catalog.indexes):
+        start = catalog.starts[source]
+        ledger.add_metadata(source, index)
+        for row in range(len(index)):
+            is_filtered = index.kept is not None and not index.kept[row] and row not in index.unusable
+            reason = FILTERED if is_filtered else OTHER_SPLIT if start + row in split_off else None
+            ledger.add_sample(source, index, row, start + row in used, reason)
+    return ledger.closed(folder, reported)
 
 
-def _account_for_shards(index: Index, used_rows: Collection[int], reported: Iterable[Skipped]) -> Accounts:
-    """A shard counts as one file of metadata, and each picture in it as a file."""
-    skipped = sorted(Skipped(path.replace(f"{index.root}/", "", 1), reason) for path, reason in reported)
-    used = {"samples": len(used_rows) * len(index.files), "captions": 0, "metadata": len(index.metadata)}
-    return Accounts(sum(used.values()) + len(skipped), used, skipped, [])
+class _Ledger:
+    """Files go by their path from the root, or in a mix by their full path. One may serve several sources."""
+
+    def __init__(self, catalog: Catalog) -> None:
+        self._catalog = catalog
+        self._root = catalog.indexes[0].root if len(catalog.indexes) == 1 else "/"
+        self._used: dict[str, str] = {}  # loose file -> its kind
+        self._listed: dict[str, str] = {}  # loose file -> why it is not used, unless another sample uses it
+        self._claimed: set[str] = set()  # what the layouts of loose files have skipped
+        self._inner_used: Counter[str] = Counter()
+        self._inner_skipped: list[Skipped] = []
+        self._totals: set[str] = set()  # These stand for all of a source's filtered samples, which are listed instead.
+
+    def add_metadata(self, source: int, index: Index) -> None:
+        self._totals.add(self._catalog.label(source, "."))
+        if index.is_loose:
+            self._used.update((self._name(index.locate(path)), "metadata") for path in index.metadata)
+            self._claimed.update(self._name(index.locate(path)) for path, _ in index.skipped)
+        else:
+            self._inner_used["metadata"] += len(index.metadata)
+
+    def add_sample(self, source: int, index: Index, row: int, is_used: bool, reason: str | None) -> None:
+        paths = [column[row] for column in index.files.values() if column[row]]
+        if index.is_loose:
+            files = {self._name(index.locate(path)): "samples" for path in paths}
+            if index.captions[row]:
+                files[self._name(index.caption_path(row))] = "captions"
+            self._listed.update(dict.fromkeys(files, reason or COMPANION))
+            self._used.update(files if is_used else {})
+        elif is_used:
+            self._inner_used["samples"] += len(paths)
+        elif reason:
+            self._inner_skipped += [Skipped(self._catalog.label(source, path), reason) for path in paths]
+
+    def closed(self, folder: str | None, reported: Iterable[Skipped]) -> Accounts:
+        reasons, inner = {}, self._inner_skipped
+        for path, reason in reported:
+            if kind_of(reason) == FILTERED and path in self._totals:
+                continue
+            name = self._name(path)
+            if name in self._listed or name in self._claimed:
+                reasons[name] = reason
+            else:
+                inner.append(Skipped(path, reason))
+        found = self._found(folder, reasons)
+        skipped = [
+            Skipped(path, reasons.get(path) or self._listed.get(path) or _of_folder(path, reasons) or reason)
+            for path, reason in found.items()
+            if path not in self._used
+        ]
+        held_out = {
+            path: self._full(path)
+            for path, reason in skipped
+            if kind_of(reason) == OTHER_SPLIT
+            and path.rpartition(".")[2].lower() in IMAGE_EXTENSIONS | LATENT_EXTENSIONS
+        }
+        unseen = sorted(path for path in reasons.keys() - found.keys() if not os.path.isdir(self._full(path)))
+        counts = Counter(self._used.values()) + self._inner_used
+        return Accounts(
+            len(found) + sum(self._inner_used.values()) + len(inner),
+            {kind: counts[kind] for kind in ("samples", "captions", "metadata")},
+            sorted(skipped + inner),
+            [Skipped(path, reasons[path]) for path in unseen],
+            held_out,
+        )
+
+    def _found(self, folder: str | None, reasons: Mapping[str, str]) -> dict[str, str]:
+        walked: Iterable[Skipped]
+        if folder and self._listed:
+            walked = _walk(folder, recursive=True)
+        else:
+            folders = filter(os.path.isdir, {os.path.dirname(self._full(path)) for path in self._listed})
+            walked = (file for each in folders for file in _walk(each, recursive=False))
+        found = {self._name(path): reason for path, reason in walked}
+        for path in {*self._listed, *self._used, *reasons} - found.keys():
+            is_folder = path not in self._listed and path not in self._used and os.path.isdir(self._full(path))
+            if is_folder and not folder:
+                found.update((self._name(file), reason) for file, reason in _every_file(self._full(path), OTHER_KIND))
+            elif not is_folder and os.path.lexists(self._full(path)):
+                found[path] = OTHER_KIND
+        return found
+
+    def _full(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self._root, path))
+
+    def _name(self, path: str) -> str:
+        full_path = self._full(path)
+        return full_path[len(self._root) + 1 :] if full_path.startswith(f"{self._root}/") else full_path
+
+
+def _of_folder(path: str, reasons: Mapping[str, str]) -> str | None:
+    """A layout may skip a folder as a whole."""
+    while (path := path.rpartition("/")[0]) and path not in reasons:
+        pass
+    return reasons.get(path) if path else None
 
 
 def _walk(folder: str, recursive: bool) -> Iterator[Skipped]:
@@ -75,8 +146,13 @@ def _walk(folder: str, recursive: bool) -> Iterator[Skipped]:
             yield Skipped(f"{folder}/{path}", OTHER_KIND if is_latent else reason)
     for path, reason in listing.leftovers():
         full_path = f"{folder}/{path}".rstrip("/")
-        if not path.endswith("/") or (recursive and os.path.islink(full_path)):
-            yield Skipped(full_path, reason)
-        elif recursive:
-            for inner, _, names in os.walk(full_path):
-                yield from (Skipped(f"{inner}/{each}", reason) for each in names)
+        if recursive or not path.endswith("/"):
+            yield from _every_file(full_path, reason) if path.endswith("/") else [Skipped(full_path, reason)]
+
+
+def _every_file(folder: str, reason: str) -> Iterator[Skipped]:
+    """A link to a folder counts as one file, since it may be a loop."""
+    if os.path.islink(folder):
+        yield Skipped(folder, reason)
+    else:
+        yield from (Skipped(f"{inner}/{name}", reason) for inner, _, names in os.walk(folder) for name in names)

@@ -11,13 +11,14 @@ from pathlib import Path
 from typing import Iterator, Sequence
 
 from loaders.cli.check import options
+from loaders.cli.check.actions import actions_for
 from loaders.cli.check.page import format_page
-from loaders.cli.check.report import add_verdict, build_report
+from loaders.cli.check.report import Options, add_verdict, build_report
+from loaders.cli.check.subject import Subject
 from loaders.cli.check.text import format_text
 from loaders.cli.output import only_the_report_on_stdout, write_result
 from loaders.errors import SettingError
 from loaders.sources import reasons
-from loaders.storage.urls import without_secrets
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -26,16 +27,18 @@ def main(arguments: Sequence[str]) -> int:
         _check_output(parsed.html)
     page = parsed.html and Path(parsed.html).absolute()  # A layout's module may change the working folder.
     with _collected_warnings() as messages, only_the_report_on_stdout():
-        loader = options.build_loader(parsed)
+        subject = Subject(options.build_loader(parsed), parsed.workers)
+        name = parsed.loader or parsed.dataset
         report = build_report(
-            without_secrets(parsed.dataset), loader._cursor.feed, loader.skipped, parsed.deep, parsed.tiny, parsed.ray
+            subject, Options(name, not parsed.loader, parsed.deep, parsed.tiny, parsed.validation, parsed.ray)
         )
-    report["latents"], report["messages"] = bool(parsed.latents), sorted(set(messages))
+    report["messages"] = sorted(set(messages))
     add_verdict(report, parsed.strict)
+    report["actions"] = actions_for(report)
     print(json.dumps(report) if parsed.json else format_text(report))
     if parsed.html is not None:
         with _collected_warnings():  # the report has them already
-            write_result(page, format_page(report, loader, list(loader._cursor.feed.builder.pixel_formats)))
+            write_result(page, format_page(report, subject))
         print(f"wrote {parsed.html}", file=sys.stderr)
     return 0 if report["ok"] else 1
 

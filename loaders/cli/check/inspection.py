@@ -2,111 +2,141 @@
 
 from __future__ import annotations
 
-import dataclasses
 import itertools
-from collections import defaultdict
-from typing import Iterable, NamedTuple
+from typing import Any, Iterator, Mapping, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
+from loaders.cli.check.subject import Subject
 from loaders.errors import DamagedContent, StorageError
-from loaders.fields.picture import Pictures
-from loaders.fields.text import Text
+from loaders.fields.picture import presence
 from loaders.images.crop import Size
 from loaders.images.header import ends_as_it_should
 from loaders.images.survey import survey_images
 from loaders.parallel.on_ray import spread_on_ray
 from loaders.parallel.spread import with_progress_bar
-from loaders.running.builder import Builder
-from loaders.sources.index import Skipped
+from loaders.printable import printable
+from loaders.sources.fragments import looks_cut_up
+from loaders.sources.index import Index, Skipped
 from loaders.sources.reasons import DAMAGED
-from loaders.storage.files import status
-from loaders.storage.streams import file_digest
 
 _MOST_UNREADABLE = 10  # each takes a second of retries, and so many mean that the storage has gone
 _FEWEST_ROWS_ON_RAY, _MOST_TASKS = 64, 1024
+_MASKS_DECODED = 1000  # of each source, without --deep
+
+
+class Length(NamedTuple):
+    tokenizer: str
+    tokens: int
+    text: str  # only if there are too many
 
 
 class Sample(NamedTuple):
-    row: int
+    number: int
     size: Size | None  # None for latents
-    file_bytes: int
-    captions: list[tuple[int, str]]  # each variant's tokens, and its text if there are too many
+    lengths: list[Length]  # of each caption that it may get
+    fragment: str | None  # its caption file's first line, if the lines look like parts of one text
+    masks: Mapping[str, float | None]  # If it was decoded: each mask's mean in 0..1, or None where it has none.
+
+
+class Findings(NamedTuple):
+    sound: list[Sample]
+    damaged: list[Skipped]  # the files that spoil the other samples
+    unusable_pairs: list[Skipped]  # those of them that cannot share their sample's crop
 
 
 class Inspector:
-    """For a builder of one source and one tokenizer."""
-
-    def __init__(self, builder: Builder, deep: bool, workers: int) -> None:
-        self._text, self._deep, self._workers = builder.field(Text), deep, workers
-        (self._index,), (self._rules,) = builder.catalog.indexes, self._text.rules
-        (self._encoder,) = self._text.encoders.values()
-        # This loads a sample's pictures as training would, but with no substitute.
-        self._pictures = dataclasses.replace(builder, fields=builder.fields[:1], substitute=None)
-        buckets = enumerate(builder.arrangement.buckets)
-        self._buckets = {row: number for number, bucket in buckets for row in bucket.samples.tolist()}
+    def __init__(self, subject: Subject, deep: bool) -> None:
+        self._subject, self._deep = subject, deep
+        self._masks = [name for name, pixels in subject.formats.items() if pixels.channels == 1]
         self._sizes: dict[int, Size] = {}
+        self._decoded_for_masks: set[int] = set()
         self._unreadable = 0
 
-    def inspect(self, ray: str | None) -> tuple[list[Sample], list[Skipped]]:
-        """The sound samples, and the files that spoil the others."""
-        rows, damaged = sorted(self._buckets), []
-        if self._pictures.pixel_formats:
-            survey = survey_images(self._index, np.array(rows), self._workers, self._pictures.field(Pictures).decoding)
-            rows, damaged = survey.rows.tolist(), survey.skipped
-            self._sizes = {row: Size(*size) for row, size in zip(rows, survey.each_shape())}
+    def inspect(self, ray: str | None) -> Findings:
+        found, samples = Findings([], [], []), []
+        for source, start in enumerate(self._subject.catalog.starts[:-1]):
+            own = (start + self._with_sound_headers(source, found)).tolist()
+            self._decoded_for_masks.update(own[:: -(-len(own) // _MASKS_DECODED)] if own and self._masks else ())
+            samples += own
         label, per_task, delay = ("decoding", 4, 0) if self._deep else ("inspecting", 64, 1)
         if ray is None:
-            results = list(with_progress_bar(self._inspect, rows, self._workers, label, per_task, delay))
+            results = list(with_progress_bar(self._inspect, samples, self._subject.workers, label, per_task, delay))
         else:
-            size = max(_FEWEST_ROWS_ON_RAY, len(rows) // _MOST_TASKS)
-            tasks = [rows[start : start + size] for start in range(0, len(rows), size)]
+            size = max(_FEWEST_ROWS_ON_RAY, len(samples) // _MOST_TASKS)
+            tasks = [samples[start : start + size] for start in range(0, len(samples), size)]
             parts = spread_on_ray(Inspector._inspect_all, self, tasks, ray)
             results = list(itertools.chain.from_iterable(tqdm(parts, label, len(tasks), leave=False, disable=None)))
-        damaged += [result for result in results if isinstance(result, Skipped)]
-        return [result for result in results if isinstance(result, Sample)], damaged
+        found.sound.extend(result for result in results if isinstance(result, Sample))
+        found.damaged.extend(result for result in results if isinstance(result, Skipped))
+        return found
 
-    def duplicates(self, samples: Iterable[Sample]) -> list[list[str]]:
-        """Groups of keys whose files hold the same bytes. Only files of equal length are read."""
-        by_length, by_content = defaultdict(set), defaultdict(list)
-        if not self._index.is_loose:
-            for row, *_ in samples:
-                by_content[self._index.fetcher.reader.places["checksum"][row, 0].tobytes()].append(
-                    self._index.keys[row]
-                )
-            return [group for group in by_content.values() if len(group) > 1]
-        for sample in samples:
-            by_length[sample.file_bytes].add(self._index.keys[sample.row])
-        keys = sorted(key for group in by_length.values() if len(group) > 1 for key in group)
-        paths = list(map(self._index.locate, keys))
-        for key, digest in zip(
-            keys, list(with_progress_bar(file_digest, paths, self._workers, "comparing", per_task=8))
-        ):
-            by_content[digest].append(key)
-        return [group for group in by_content.values() if len(group) > 1]
+    def _with_sound_headers(self, source: int, found: Findings) -> np.ndarray:
+        """Returns those rows, and adds the other rows' files to `found`."""
+        subject = self._subject
+        index, start, rows = subject.catalog.indexes[source], subject.catalog.starts[source], subject.rows_of(source)
+        for position, slot in enumerate(self._picture_slots(index)):
+            having = rows[np.array(list(map(bool, index.files[slot].take(rows))), bool)]
+            survey = survey_images(index, having, subject.workers, subject.decoding, slot)
+            spoiled = np.setdiff1d(having, survey.rows).tolist()
+            # A picture that is too large is reported under its sample's key, though it may be another of its files.
+            own_file = {index.keys[row]: index.files[slot][row] for row in spoiled}
+            for path, reason in survey.skipped:
+                found.damaged.append(Skipped(subject.catalog.label(source, own_file.get(path, path)), reason))
+            sizes = zip(survey.rows.tolist(), (Size(*size) for size in survey.each_shape()))
+            if not position:
+                self._sizes.update((start + row, size) for row, size in sizes)
+            elif slot in subject.aligned:
+                for row, size in sizes:
+                    try:
+                        subject.check_pair(source, self._sizes[start + row], size)
+                    except DamagedContent as damage:
+                        file = Skipped(subject.catalog.label(source, index.files[slot][row]), f"{DAMAGED}: {damage}")
+                        found.damaged.append(file)
+                        found.unusable_pairs.append(file)
+                        spoiled.append(row)
+            rows = np.setdiff1d(rows, spoiled)
+        return rows
 
-    def _inspect_all(self, rows: list[int]) -> list[Sample | Skipped]:
-        return list(map(self._inspect, rows))
+    def _picture_slots(self, index: Index) -> Iterator[str]:
+        return (slot for name in self._subject.formats for slot in index.slots[name])
 
-    def _inspect(self, row: int) -> Sample | Skipped:
-        paths = list(self._index.paths(row).values())
+    def _inspect_all(self, samples: list[int]) -> list[Sample | Skipped]:
+        return list(map(self._inspect, samples))
+
+    def _inspect(self, sample: int) -> Sample | Skipped:
+        subject, masks = self._subject, {}
+        source, index, row = subject.catalog.find(sample)
         try:
-            variants = self._text.variants((0, self._index, row))
-            loose = self._index.is_loose
-            if self._deep or (loose and self._sizes and not all(map(ends_as_it_should, paths))):
-                for damage in self._pictures.one(row, bucket=self._buckets[row]).damage.values():
-                    raise DamagedContent(damage)
-            file_bytes = status(paths[0]).st_size if loose else 0
+            lines, texts = subject.wordings(sample)
+            if self._deep or sample in self._decoded_for_masks or self._may_be_cut_off(index, row):
+                loaded = subject.load(sample)
+                masks = {name: self._mean(name, loaded) for name in self._masks}
         except (DamagedContent, StorageError) as problem:
             self._unreadable += isinstance(problem, StorageError)
             if isinstance(problem, StorageError) and self._unreadable > _MOST_UNREADABLE:
                 raise
-            message = str(problem)
-            path = max([*paths, self._index.caption_path(row)], key=lambda path: len(path) * (path in message))
-            return Skipped(path, f"{DAMAGED}: {message.replace(f'{path}: ', '', 1)}")
-        if self._rules.lines:
-            variants = [self._rules.compose(variants, 0)]
-        counts = (len(self._encoder.all_ids(text)) for text in variants)
-        captions = [(count, text * (count > self._encoder.length)) for count, text in zip(counts, variants)]
-        return Sample(row, self._sizes.get(row), file_bytes, captions)
+            path, cause = _blamed(index, row, str(problem))
+            return Skipped(subject.catalog.label(source, path), f"{DAMAGED}: {cause}")
+        lengths = []
+        for (name, tokenizer), wording in itertools.product(subject.tokenizers.items(), texts):
+            text = wording if isinstance(wording, str) else wording[name]
+            count = len(tokenizer.all_ids(text))
+            lengths.append(Length(name, count, text * (count > tokenizer.length)))
+        return Sample(sample, self._sizes.get(sample), lengths, lines[0] if looks_cut_up(lines) else None, masks)
+
+    def _may_be_cut_off(self, index: Index, row: int) -> bool:
+        paths = (index.path(row, slot) for slot in self._picture_slots(index) if index.files[slot][row])
+        return index.is_loose and not all(map(ends_as_it_should, paths))
+
+    def _mean(self, name: str, loaded: Mapping[str, Any]) -> float | None:
+        masks = self._subject.planes(name, loaded[name]) if loaded.get(presence(name), True) else []
+        return min((mask.mean().item() for mask in masks), default=None)
+
+
+def _blamed(index: Index, row: int, message: str) -> tuple[str, str]:
+    """The sample's file that a message names, or else its first, and the rest of the message."""
+    paths = filter(None, (column[row] for column in (*index.files.values(), index.captions)))
+    path = max(paths, key=lambda path: len(path) * (printable(index.locate(path)) in printable(message)))
+    return path, message.replace(f"{index.locate(path)}: ", "", 1)

@@ -6,12 +6,15 @@ import argparse
 from typing import Any, Sequence
 
 from loaders import Buckets, Captions, Decoding, ErrorBudget, Loader, Shards, Source
+from loaders.cache.prepare import Preparable
 from loaders.cli import flags
+from loaders.cli.check.subject import without_caches
 from loaders.cli.imports import import_function
 from loaders.errors import SettingError
 from loaders.extras import import_extra
 from loaders.sources.demo import demo_folder
 from loaders.sources.detect import LAYOUTS
+from loaders.sources.request import LATEST_RULES
 from loaders.storage.urls import absolute
 
 _NUMBERS = {
@@ -22,7 +25,10 @@ _NUMBERS = {
     "max_pixels": (1, Decoding.max_pixels, "larger images count as damaged"),
     "seed": (0, 0, "of the page's batches"),
     "workers": (0, None, "threads (default: one for each usable CPU)"),
+    "limit": (1, None, "keep only the first so many samples"),
+    "rules": (1, LATEST_RULES, "1 finds the samples by the first release's rules"),
 }
+_GO_WITH_LOADER = ("loader", "deep", "ray", "strict", "json", "html", "tiny", "validation", "workers")
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
@@ -32,7 +38,9 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
         "Exits with 0 if it passes, 1 if samples are damaged, missing or unpaired, and 2 if it cannot be opened.",
     )
     add = parser.add_argument
-    add("dataset", nargs="?", help="a folder, a manifest, or shards' glob or URL (default: the demo set)")
+    add("dataset", nargs="?", help="a folder, a manifest, a kohya TOML, or shards' glob or URL (default: the demo set)")
+    add("--loader", metavar="MODULE:FUNCTION", help="a function that returns your Loader, for any other setting")
+    add("--validation", metavar="SHARE", help="look for duplicates across a Split that holds out this share")
     add("--deep", action="store_true", help="decode every file")
     add("--ray", metavar="ADDRESS", help=flags.RAY_HELP)
     add("--strict", action="store_true", help="fail on warnings too")
@@ -40,8 +48,18 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--html", metavar="FILE", help="write a page with plots and real batches")
     add("--layout", help=f"{', '.join(LAYOUTS)}, or your own as MODULE:FUNCTION (default: detected)")
     for name in ("images", "masks", "latents"):
-        add(f"--{name}", action="append", metavar="NAME", help=f"a column or subfolder of {name}; may be repeated")
+        add(
+            f"--{name}",
+            action="append",
+            metavar="NAME",
+            help=f"a column, subfolder or pattern of {name}; may be repeated",
+        )
     add("--text", metavar="NAME", help="the captions' column or subfolder")
+    add("--columns", action="append", metavar="NAME", help="a column to deliver, such as label; may be repeated")
+    add("--key", metavar="NAME", help="the column that identifies a sample")
+    add("--join", metavar="TABLE", help="a table whose columns are added by key")
+    add("--caption", metavar="TEXT", help="one caption for all samples; it may hold {column}")
+    add("--encoding", metavar="NAME", help="of captions and tables that are not UTF-8, such as gbk")
     add("--root", help="where a manifest's relative paths start")
     add(
         "--lines",
@@ -51,29 +69,46 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     add("--keep-uncaptioned", action="store_true", help="use images that have no caption")
     add("--buckets", nargs="?", const="true", default="true", metavar="BOOL", help="aspect buckets (default: true)")
     add("--no-enlarge", action="store_true", help="give small images smaller buckets")
-    add("--tokenizer", default="simple", help="simple, a YouTokenToMe model, or hf:NAME (default: simple)")
+    add("--tokenizer", default="simple", help="simple, a YouTokenToMe model, hf:NAME, or none (default: simple)")
     for name, (_, default, meaning) in _NUMBERS.items():
         add(flags.flag(name), metavar="N", help=meaning + f" (default: {default})" * (default is not None))
     parsed = parser.parse_all(arguments)
+    for name, value in vars(parsed).items() if parsed.loader is not None else ():
+        if name not in _GO_WITH_LOADER and value != parser.get_default(name):
+            given = "DATASET" if name == "dataset" else flags.flag(name)
+            raise SettingError(f"--loader brings all of its own settings, so it takes no {given}")
+    if parsed.validation is not None:
+        parsed.validation = flags.share("--validation", parsed.validation)
     for name, (least, default, _) in _NUMBERS.items():
         text = getattr(parsed, name)
         setattr(parsed, name, default if text is None else flags.at_least(least)(flags.flag(name), text))
     parsed.buckets = flags.boolean("--buckets", parsed.buckets)
     if parsed.no_enlarge and not parsed.buckets:
         raise SettingError("--no-enlarge chooses among buckets, so it needs --buckets")
-    dataset = demo_folder() if parsed.dataset is None else flags.path("DATASET", parsed.dataset)
-    parsed.dataset = absolute(dataset)
+    if parsed.loader is None:
+        parsed.dataset = absolute(demo_folder() if parsed.dataset is None else flags.path("DATASET", parsed.dataset))
     return parsed
 
 
-def build_loader(parsed: argparse.Namespace) -> Loader:
+def build_loader(parsed: argparse.Namespace) -> Preparable:
+    if parsed.loader is None:
+        return _from_flags(parsed)
+    with without_caches():
+        loader = import_function("--loader", parsed.loader)()
+    if not isinstance(loader, Preparable):
+        raise SettingError(f"--loader {parsed.loader} must return a Loader, not {type(loader).__name__}")
+    return loader
+
+
+def _from_flags(parsed: argparse.Namespace) -> Loader:
     def places(kind: str) -> Any:
         names = getattr(parsed, f"{kind}s")
         if names and len(names) > 1:
             return {f"{kind} {name}": name for name in names}
         return names and names[0]
 
-    root = parsed.root and absolute(parsed.root)  # A layout's module may change the working folder.
+    # A layout's module may change the working folder.
+    root, join = (path and absolute(path) for path in (parsed.root, parsed.join))
     source = Source(
         parsed.dataset,
         places("image"),
@@ -83,8 +118,10 @@ def build_loader(parsed: argparse.Namespace) -> Loader:
         import_function("--layout", parsed.layout) if ":" in (parsed.layout or "") else parsed.layout,
         root,
         shards=Shards(ray=parsed.ray),
+        join=join,
+        **{name: getattr(parsed, name) for name in ("columns", "key", "caption", "limit", "encoding", "rules")},
     )
-    keeps_uncaptioned = parsed.keep_uncaptioned or (parsed.latents and not parsed.text)
+    keeps_uncaptioned = parsed.keep_uncaptioned or not (source.pictures or parsed.text)
     return Loader(
         source,
         parsed.batch_size,
@@ -93,13 +130,17 @@ def build_loader(parsed: argparse.Namespace) -> Loader:
         dtype="float32" if parsed.latents else "uint8",
         decoding=Decoding(max_pixels=parsed.max_pixels),
         errors=ErrorBudget(share=1),
-        tokenizer=_hugging_face(parsed.tokenizer[3:]) if parsed.tokenizer.startswith("hf:") else parsed.tokenizer,
+        tokenizer=_tokenizer(parsed.tokenizer),
         text_len=parsed.text_len,
         captions=Captions(parsed.lines, missing="empty" if keeps_uncaptioned else "skip"),
         seed=parsed.seed,
         workers=parsed.workers,
         world_size=1,
     )
+
+
+def _tokenizer(name: str) -> Any:
+    return None if name == "none" else _hugging_face(name[3:]) if name.startswith("hf:") else name
 
 
 def _hugging_face(name: str) -> Any:

@@ -4,26 +4,26 @@ from __future__ import annotations
 
 import base64
 import io
-import itertools
 import os
-from typing import Any, Iterable, Sequence
+from typing import Any
 
 import jinja2
 import torch
 from PIL import Image
 
 from loaders.cli.check import plots, sections
+from loaders.cli.check.subject import Subject
 from loaders.cli.terminal import printable
 from loaders.errors import LoaderError
 
 _BATCHES = 4
 _LONGEST_SIDE = 320
+_LONGEST_CELL = 80
 
 
-def format_page(report: dict[str, Any], batches: Iterable[dict[str, Any]], pictures: Sequence[str]) -> str:
-    """`batches` hold uint8 pictures under the names in `pictures`."""
+def format_page(report: dict[str, Any], subject: Subject) -> str:
     try:
-        shown, failure = list(itertools.islice(batches, _BATCHES)) if pictures else [], None
+        shown, failure = list(subject.first_batches(_BATCHES)) if subject.aligned else [], None
     except LoaderError as error:
         shown, failure = [], str(error)
     templates = jinja2.Environment(
@@ -34,19 +34,28 @@ def format_page(report: dict[str, Any], batches: Iterable[dict[str, Any]], pictu
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters.update(data_url=_data_url, thousands="{:,}".format)
+    templates.filters.update(data_url=_data_url, cell=_cell, thousands="{:,}".format)
     return templates.get_template("page.html").render(
         name=os.path.basename(report["dataset"]),
         report=report,
         sections=sections,
-        charts=[plots.bucket_chart(report), plots.caption_chart(report)],
+        charts=plots.charts(report),
         batches=shown,
-        pictures=pictures,
+        pictures=list(subject.formats),
+        planes=subject.planes,
+        columns=list(subject.columns),
         failure=failure,
     )
 
 
-def _data_url(planes: torch.Tensor) -> str:
+def _cell(value: Any) -> str:
+    if not isinstance(value, torch.Tensor):
+        return f"{value}"[:_LONGEST_CELL]
+    return f"array of {tuple(value.shape)}" if value.ndim else sections.number(value.item())
+
+
+def _data_url(unit_planes: torch.Tensor) -> str:
+    planes = (unit_planes * 255).round().to(torch.uint8)
     picture, out = Image.fromarray(planes.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy()), io.BytesIO()
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     picture.save(out, "JPEG", quality=85)

@@ -2,97 +2,171 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from typing import Any, Iterable
+import os
+from collections import Counter, defaultdict
+from typing import Any, Iterable, NamedTuple, Sequence
 
 import numpy as np
 
-from loaders.cli.check.accounting import account_for
+from loaders.cli.check import copies
+from loaders.cli.check.accounting import Accounts, account_for
+from loaders.cli.check.entries import describe_entries
 from loaders.cli.check.inspection import Inspector, Sample
-from loaders.fields.text import Text
+from loaders.cli.check.subject import Subject
 from loaders.plan.buckets import misfit
-from loaders.running.feed import Feed
 from loaders.sources import reasons
-from loaders.sources.index import Skipped
+from loaders.storage.urls import without_secrets
 
-REPORT_VERSION = 1
-_DAMAGE = (reasons.DAMAGED, reasons.UNREADABLE_HEADER, reasons.BROKEN_RECORD, reasons.BROKEN_LINK, reasons.CUT_SHARD)
+REPORT_VERSION = 2
 _LOST_IMAGES = (reasons.NO_CAPTION, reasons.AMBIGUOUS_CAPTION, reasons.NO_PARTNER, reasons.SEVERAL_PARTNERS)
+DAMAGE = (reasons.DAMAGED, reasons.UNREADABLE_HEADER, reasons.BROKEN_RECORD, reasons.BROKEN_LINK, reasons.CUT_SHARD)
 _ORPHANS = (*_LOST_IMAGES, reasons.UNUSED_CAPTION, reasons.UNLISTED)
+_WARNINGS = (
+    *("missing", "duplicates", "tiny", "long_captions", "messages"),
+    *("held_out", "split_duplicates", "shared_captions", "caption_fragments", "empty_masks"),
+)
 _CAPTION_SHOWN = 200
+_NEARLY_EMPTY = 0.01  # of a mask's full strength, on average
 
 
-def build_report(
-    source: str, feed: Feed, skipped: Iterable[Skipped], deep: bool, tiny_side: int, ray: str | None
-) -> dict[str, Any]:
-    builder = feed.builder
-    (index,), (encoder,) = builder.catalog.indexes, builder.field(Text).encoders.values()
-    inspector = Inspector(builder, deep, feed.workers)
-    samples, damaged = inspector.inspect(ray)
-    accounts = account_for(source, index, {sample.row for sample in samples}, [*skipped, *damaged])
-    by_reason = Counter(reasons.kind_of(reason) for _, reason in accounts.skipped)
+class Options(NamedTuple):
+    dataset: str  # its path, or the name of the function that built the loader
+    is_path: bool
+    deep: bool
+    tiny_side: int
+    validation: float | None
+    ray: str | None
 
-    def files(kinds: Iterable[str]) -> list[dict[str, str]]:
-        return [file._asdict() for file in accounts.skipped if file.reason.startswith(tuple(kinds))]
 
-    lengths = Counter(tokens for sample in samples for tokens, _ in sample.captions)
+def build_report(subject: Subject, options: Options) -> dict[str, Any]:
+    catalog = subject.catalog
+    samples, damaged, unusable_pairs = Inspector(subject, options.deep).inspect(options.ray)
+    numbers, split_off = [sample.number for sample in samples], _split_off(subject)
+    folder = options.dataset if options.is_path and os.path.isdir(options.dataset) else None
+    accounts = account_for(folder, catalog, set(numbers), set(split_off), [*subject.skipped, *damaged])
+    files = copies.used_files(subject, numbers, options.validation)
+    files += [copies.File(subject.label(sample), sample, False, True) for sample in split_off]
+    files += [copies.File(name, path, False, True) for name, path in accounts.held_out.items()]
+    duplicates, across_split = copies.find_copies(subject, files)
+    sound = Counter(catalog.find(number)[0] for number in numbers)
     return {
         "version": REPORT_VERSION,
-        "dataset": source,
-        "layout": index.layout,
-        "notes": list(index.notes),
-        "deep": deep,
+        "dataset": without_secrets(options.dataset),
+        "layout": ", ".join(dict.fromkeys(index.layout for index in catalog.indexes)),
+        "notes": list(dict.fromkeys(note for index in catalog.indexes for note in index.notes)),
+        "sources": [
+            {"root": without_secrets(index.root), "layout": index.layout, "samples": sound[source]}
+            for source, index in enumerate(catalog.indexes)
+        ],
+        "deep": options.deep,
+        "latents": not subject.aligned,
         "samples": len(samples),
-        "found": accounts.found,
-        "used": sum(accounts.used.values()),
-        "skipped": len(accounts.skipped),
-        "used_by_kind": accounts.used,
-        "skipped_by_reason": dict(by_reason.most_common()),
-        "errors": len(files(_DAMAGE + _LOST_IMAGES)) + len(accounts.missing),
-        "damaged": files(_DAMAGE),
-        "missing": [file._asdict() for file in accounts.missing],
-        "orphans": files(_ORPHANS),
-        "skipped_files": [file._asdict() for file in accounts.skipped],
-        "duplicates": inspector.duplicates(samples),
-        "tiny_side": tiny_side,
-        "tiny": [
-            {"path": index.keys[sample.row], **sample.size._asdict()}
-            for sample in samples
-            if sample.size and min(sample.size) < tiny_side
-        ],
-        "text_len": encoder.length,
-        "long_captions": [
-            {"path": index.captions[row] or index.keys[row], "tokens": tokens, "caption": text[:_CAPTION_SHOWN]}
-            for row, _, _, captions in samples
-            for tokens, text in captions
-            if tokens > encoder.length
-        ],
-        "caption_lengths": [{"tokens": tokens, "captions": lengths[tokens]} for tokens in sorted(lengths)],
-        "global_batch": feed.plan.global_batch,
-        "samples_per_epoch": builder.arrangement.size,
-        "steps_per_epoch": len(feed.plan),
-        "buckets": _buckets(feed, {sample.row: sample for sample in samples}),
+        **_files(accounts),
+        "unusable_pairs": [file._asdict() for file in unusable_pairs],
+        "duplicates": duplicates,
+        "validation": options.validation,
+        "split_duplicates": across_split,
+        "held_out": copies.held_out_by_name(subject, numbers),
+        **_pictures(subject, samples, options.tiny_side),
+        **_captions(subject, samples),
+        "entries": describe_entries(subject, samples),
+        "global_batch": subject.global_batch,
+        "samples_per_epoch": subject.epoch_samples,
+        "steps_per_epoch": subject.epoch_steps,
+        "buckets": _buckets(subject, {sample.number: sample for sample in samples}),
     }
 
 
 def add_verdict(report: dict[str, Any], strict: bool) -> None:
     notable = sum(count for reason, count in report["skipped_by_reason"].items() if reason not in reasons.HARMLESS)
-    listed = sum(len(report[name]) for name in ("missing", "duplicates", "tiny", "long_captions", "messages"))
-    report["warnings"] = notable + listed - report["errors"]
+    report["errors"] += sum(not caption["truncated"] for caption in report["long_captions"])
+    report["warnings"] = notable + sum(len(report[name]) for name in _WARNINGS) - report["errors"]
     report["ok"] = not (report["errors"] or (strict and report["warnings"]))
 
 
-def _buckets(feed: Feed, sound: dict[int, Sample]) -> list[dict[str, Any]]:
+def _split_off(subject: Subject) -> list[int]:
+    """The samples that are in no epoch for no fault of their own: the other part of the loader's `Split`."""
+    catalog, faulty, found = subject.catalog, {path for path, _ in subject.skipped}, []
+    for source, index in enumerate(catalog.indexes):
+        for row in np.setdiff1d(index.usable(), subject.rows_of(source)).tolist():
+            if faulty.isdisjoint(catalog.label(source, column[row]) for column in index.files.values() if column[row]):
+                found.append(catalog.starts[source] + row)
+    return found
+
+
+def _files(accounts: Accounts) -> dict[str, Any]:
+    def skipped(kinds: Iterable[str]) -> list[dict[str, str]]:
+        return [file._asdict() for file in accounts.skipped if file.reason.startswith(tuple(kinds))]
+
+    return {
+        "found": accounts.found,
+        "used": sum(accounts.used.values()),
+        "skipped": len(accounts.skipped),
+        "used_by_kind": accounts.used,
+        "skipped_by_reason": dict(Counter(reasons.kind_of(reason) for _, reason in accounts.skipped).most_common()),
+        "errors": len(skipped(DAMAGE + _LOST_IMAGES)) + len(accounts.missing),
+        "damaged": skipped(DAMAGE),
+        "missing": [file._asdict() for file in accounts.missing],
+        "orphans": skipped(_ORPHANS),
+        "shard_gaps": [file["path"] for file in skipped([reasons.MISSING_SHARD])],
+        "skipped_files": [file._asdict() for file in accounts.skipped],
+    }
+
+
+def _pictures(subject: Subject, samples: Sequence[Sample], tiny_side: int) -> dict[str, Any]:
+    def mask_file(sample: int, name: str) -> str:
+        source, index, row = subject.catalog.find(sample)
+        return str(subject.catalog.label(source, index.files[index.slots[name][0]][row]))
+
+    return {
+        "tiny_side": tiny_side,
+        "tiny": [
+            {"path": subject.label(sample.number), **sample.size._asdict()}
+            for sample in samples
+            if sample.size and min(sample.size) < tiny_side
+        ],
+        "masks_decoded": sum(bool(sample.masks) for sample in samples),
+        "empty_masks": [
+            {"path": mask_file(sample.number, name), "entry": name, "mean": mean}
+            for sample in samples
+            for name, mean in sample.masks.items()
+            if mean is not None and mean < _NEARLY_EMPTY
+        ],
+    }
+
+
+def _captions(subject: Subject, samples: Sequence[Sample]) -> dict[str, Any]:
+    """The lengths that are counted are the first tokenizer's."""
+    limits = {name: tokenizer.length for name, tokenizer in subject.tokenizers.items()}
+    first = next(iter(limits), None)
+    counts = Counter(each.tokens for sample in samples for each in sample.lengths if each.tokenizer == first)
+    long, fragments, pictures = [], {}, defaultdict(set)
+    for sample in samples:
+        source, index, row = subject.catalog.find(sample.number)
+        path = subject.catalog.label(source, index.captions[row] or index.keys[row])
+        if index.captions[row]:
+            pictures[path].add(subject.label(sample.number))
+        if sample.fragment is not None:
+            fragments[path] = {"path": path, "first_line": sample.fragment[:_CAPTION_SHOWN]}
+        for name, tokens, text in sample.lengths:
+            if tokens > limits[name]:
+                facts = {"tokenizer": name, "limit": limits[name], "truncated": subject.truncates(source)}
+                long.append({"path": path, "tokens": tokens, "caption": text[:_CAPTION_SHOWN], **facts})
+    return {
+        "text_len": next(iter(limits.values()), None),
+        "long_captions": long,
+        "caption_lengths": [{"tokens": tokens, "captions": counts[tokens]} for tokens in sorted(counts)],
+        "shared_captions": [{"path": path, "pictures": sorted(own)} for path, own in pictures.items() if len(own) > 1],
+        "caption_fragments": list(fragments.values()),
+    }
+
+
+def _buckets(subject: Subject, sound: dict[int, Sample]) -> list[dict[str, Any]]:
     rows = []
-    for bucket, steps in zip(feed.builder.arrangement.buckets, feed.plan.steps_per_bucket):
-        members = [sound[row] for row in bucket.samples.tolist() if row in sound]
-        is_latent = not isinstance(bucket.shape[0], int)
-        row = {
-            "shape": list(bucket.shape[0][1:] if is_latent else bucket.shape),
-            "samples": len(members),
-            "steps": steps,
-        }
-        if members and not is_latent:
+    for bucket in subject.buckets:
+        members = [sound[sample] for sample in bucket.samples.tolist() if sample in sound]
+        row: dict[str, Any] = {"shape": bucket.shape, "samples": len(members), "steps": bucket.steps}
+        if members and subject.aligned:
             sizes, shape = np.array([member.size for member in members]), np.array(bucket.shape)
             losses, scales = 1 - 1 / misfit(sizes, shape), (shape / sizes).max(axis=1)
             row["mean_crop_loss"], row["max_crop_loss"] = float(losses.mean()), float(losses.max())

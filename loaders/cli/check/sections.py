@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Sequence
 
+_CLASSES_SHOWN, _EXAMPLE_SHOWN = 8, 160
+
 
 class Section(NamedTuple):
     title: str
@@ -21,16 +23,31 @@ def verdict(report: dict[str, Any]) -> str:
     return f"{'Passed' if report['ok'] else 'FAILED'}: {counts}{depth}"
 
 
+def actions(report: dict[str, Any]) -> list[tuple[str, str]]:
+    """What is wrong, and what to do about it."""
+    return [
+        (
+            f"{each['severity']}: {each['problem']} ({each['count']:,}), such as {each['example'][:_EXAMPLE_SHOWN]}",
+            each["advice"],
+        )
+        for each in report["actions"]
+    ]
+
+
 def summary(report: dict[str, Any]) -> list[tuple[str, str]]:
     used = ", ".join(f"{count:,} {kind}" for kind, count in report["used_by_kind"].items() if count)
     epoch = "{steps_per_epoch:,} steps of up to {global_batch:,}, {samples_per_epoch:,} samples in all"
+    sources = report["sources"] if len(report["sources"]) > 1 else []
+    masks = [f"{report['masks_decoded']:,} samples' were looked at; --deep looks at all"]
     return [
         ("layout", report["layout"]),
+        *(("source", "{root}: {samples:,} samples, {layout} layout".format(**source)) for source in sources),
         *(("inferred", note) for note in report["notes"]),
         ("samples", f"{report['samples']:,}"),
         ("files", headline(report)),
         ("used", used.replace("samples", "latents" if report["latents"] else "images") or "none"),
         *(("skipped", f"{count:,}: {reason}") for reason, count in report["skipped_by_reason"].items()),
+        *(("masks", text) for text in masks if 0 < report["masks_decoded"] < report["samples"]),
         ("an epoch", epoch.format(**report)),
     ]
 
@@ -40,10 +57,32 @@ def problems(report: dict[str, Any]) -> list[Section]:
     shown = {file["path"] for name in ("damaged", "orphans") for file in report[name]}
     files = {"Damaged files": report["damaged"], "Missing files": report["missing"], "Orphans": report["orphans"]}
     files["Other skipped files"] = [file for file in report["skipped_files"] if file["path"] not in shown]
+    limits = sorted({each["limit"] for each in report["long_captions"]})
     sections = [
         *(
             Section(title, ("File", "Why"), [(each["path"], each["reason"]) for each in rows])
             for title, rows in files.items()
+        ),
+        Section("Named as held out, but trained on", ("File",), [(path,) for path in report["held_out"]]),
+        Section(
+            "Both in training and held out",
+            ("In training", "Held out"),
+            [(", ".join(each["training"]), ", ".join(each["held_out"])) for each in report["split_duplicates"]],
+        ),
+        Section(
+            "Caption files that would be cut into lines",
+            ("File", "First line"),
+            [(each["path"], each["first_line"]) for each in report["caption_fragments"]],
+        ),
+        Section(
+            "Nearly empty masks",
+            ("File", "Mean"),
+            [(each["path"], f"{each['mean']:.2%}") for each in report["empty_masks"]],
+        ),
+        Section(
+            "Shared caption files",
+            ("File", "Pictures"),
+            [(each["path"], ", ".join(each["pictures"])) for each in report["shared_captions"]],
         ),
         Section(
             "Exact duplicates", ("File", "Copies"), [(first, ", ".join(rest)) for first, *rest in report["duplicates"]]
@@ -54,13 +93,35 @@ def problems(report: dict[str, Any]) -> list[Section]:
             [(each["path"], "{height} x {width}".format(**each)) for each in report["tiny"]],
         ),
         Section(
-            f"Captions over {report['text_len']} tokens",
+            f"Captions over {' or '.join(map(str, limits))} tokens",
             ("File", "Tokens", "Start"),
             [(each["path"], f"{each['tokens']:,}", each["caption"]) for each in report["long_captions"]],
         ),
         Section("Other warnings", ("Message",), [(message,) for message in report["messages"]]),
     ]
     return [section for section in sections if section.rows]
+
+
+def entries(report: dict[str, Any]) -> Section:
+    rows: list[Sequence[str]] = []
+    for entry in report["entries"]:
+        shape = " x ".join("*" if side is None else str(side) for side in entry["shape"] or ())
+        rows.append((entry["name"], shape or "-", entry["dtype"], _values(entry)))
+    return Section("Batch entries", ("Name", "A row's shape", "Type", "Values"), rows)
+
+
+def _values(entry: dict[str, Any]) -> str:
+    if "classes" in entry:
+        named = [f"{name[:40]} ({count:,})" for name, count in entry["classes"].items()]
+        rest = len(named) - _CLASSES_SHOWN
+        return ", ".join(named[:_CLASSES_SHOWN]) + f" and {rest:,} more" * (rest > 0)
+    if "range" in entry:
+        return " to ".join(map(number, entry["range"]))
+    return f"{entry['present']:.1%} of the samples have it" if "present" in entry else ""
+
+
+def number(value: float) -> str:
+    return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def buckets(report: dict[str, Any]) -> Section:

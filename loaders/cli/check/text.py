@@ -12,15 +12,18 @@ _WIDEST_COLUMN = 60
 
 
 def format_text(report: dict[str, Any]) -> str:
-    lines = _aligned([("dataset", report["dataset"]), *sections.summary(report)])
+    lines = []
+    for number, (problem, advice) in enumerate(sections.actions(report), 1):
+        lines += [f"{number:>3}. {printable(problem)}", f"     {advice}"]
+    lines = ["What to do", *lines, ""] if lines else []
+    lines += _aligned([("dataset", report["dataset"]), *sections.summary(report)])
     for title, _, rows in sections.problems(report):
         lines += ["", f"{title} ({len(rows):,})", *(f"  {line}" for line in _aligned(rows[:_ROWS_SHOWN]))]
         if len(rows) > _ROWS_SHOWN:
             lines.append(f"  and {len(rows) - _ROWS_SHOWN:,} more; --json lists them all")
-    title, header, rows = sections.buckets(report)
-    return "\n".join(
-        [*lines, "", title, *(f"  {line}" for line in _aligned([header, *rows])), "", sections.verdict(report)]
-    )
+    for title, header, rows in (sections.entries(report), sections.buckets(report)):
+        lines += ["", title, *(f"  {line}" for line in _aligned([header, *rows]))]
+    return "\n".join([*lines, "", sections.verdict(report)])
 
 
 def _aligned(rows: Sequence[Sequence[str]]) -> list[str]:

@@ -1,0 +1,141 @@
+"""The loader under check. No other part of `check` knows how a loader is put together."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+
+import numpy as np
+import torch
+
+from loaders.building import build
+from loaders.errors import DamagedContent, SettingError
+from loaders.fields.field import MARKS, Entry
+from loaders.fields.picture import Pictures
+from loaders.fields.text import Text
+from loaders.fields.unaligned import Unaligned
+from loaders.fields.value import Value
+from loaders.images.crop import Crop, Framing, Size
+from loaders.images.decoding import Decoding
+from loaders.images.format import PixelFormat
+from loaders.running.budget import DamageLedger, ErrorBudget
+from loaders.running.failures import naming_sample
+from loaders.sources.index import Skipped
+from loaders.sources.picture import Picture
+
+
+class BucketFacts(NamedTuple):
+    shape: list[int]  # (height, width), or the first latent's
+    samples: np.ndarray
+    steps: int
+
+
+class Wordings(NamedTuple):
+    lines: list[str]  # of a caption file that is not used whole
+    texts: list[Any]  # Each is what a slot may get: a text, or a text for each tokenizer.
+
+
+@contextlib.contextmanager
+def without_caches() -> Iterator[None]:
+    """While a user's function builds its loader, since a cache writes to its folder as soon as it opens."""
+    with_cache, build.with_cache = build.with_cache, lambda builder, *_, **__: builder
+    try:
+        yield
+    finally:
+        build.with_cache = with_cache
+
+
+class Subject:
+    """Samples are numbered through all sources. It is picklable, and safe on many threads."""
+
+    def __init__(self, loader: Any, workers: int | None = None) -> None:
+        feed, self._start = loader._cursor.feed, loader._cursor.position
+        builder, fields = feed.builder, feed.builder.fields
+        if not any(isinstance(field, Text) for field in fields):
+            raise SettingError("generated and synthetic data have no files, so there is nothing to check")
+        self._feed = dataclasses.replace(feed, ledger=DamageLedger(ErrorBudget(share=1)), processes=False)
+        self._text: Text = builder.field(Text)
+        self._aligned = next((field for field in fields if isinstance(field, Pictures)), None)
+        content = [field for field in fields if not isinstance(field, (Text, Value))]
+        self._content = dataclasses.replace(builder, fields=content, substitute=None)
+
+        self.catalog, self.workers = builder.catalog, feed.workers if workers is None else workers
+        self.skipped: Sequence[Skipped] = getattr(loader, "skipped", builder.skipped)
+        self.tokenizers = self._text.encoders
+        self.columns = {field.name: field for field in fields if isinstance(field, Value)}
+        self.decoding = self._aligned.decoding if self._aligned else Decoding()
+        self.aligned = list(self._aligned.pixel_formats) if self._aligned else []
+        self.formats: dict[str, PixelFormat] = dict(builder.pixel_formats)
+        self.looks: dict[str, Picture] = dict(self._aligned.looks) if self._aligned else {}
+        for field in fields:
+            if isinstance(field, Unaligned):
+                self.formats[field.name], self.looks[field.name] = field.pixels, field.look
+
+        self.global_batch, self.epoch_samples = feed.plan.global_batch, builder.arrangement.size
+        self.epoch_steps = len(feed.plan)
+        self.buckets = [
+            BucketFacts(list(bucket.shape if self.aligned else bucket.shape[0][1:]), bucket.samples, steps)
+            for bucket, steps in zip(builder.arrangement.buckets, feed.plan.steps_per_bucket)
+        ]
+        self._bucket_of = np.full(self.catalog.starts[-1], -1, np.int32)
+        for number, bucket in enumerate(self.buckets):
+            self._bucket_of[bucket.samples] = number
+
+    def rows_of(self, source: int) -> np.ndarray:
+        """Those that take part in an epoch."""
+        return np.flatnonzero(self._bucket_of[slice(*self.catalog.starts[source : source + 2])] >= 0)
+
+    def label(self, sample: int) -> str:
+        """Its first file, as reports name it."""
+        source, index, row = self.catalog.find(sample)
+        return str(self.catalog.label(source, index.keys[row]))
+
+    def entries(self) -> dict[str, list[Entry]]:
+        """Each entry of a batch, with its form in every bucket."""
+        found: dict[str, list[Entry]] = {}
+        for bucket in range(len(self.buckets)):
+            for name, entry in self._feed.builder.entries(bucket).items():
+                if isinstance(name, str) or name[0] != MARKS[0]:
+                    found.setdefault(name if isinstance(name, str) else ".".join(name), []).append(entry)
+        return found
+
+    def check_pair(self, source: int, first: Size, other: Size) -> None:
+        """Raises DamagedContent, as training would, if pictures of these sizes cannot share a crop."""
+        assert self._aligned
+        cropping = self._aligned.cropping
+        framing = Framing(Crop(stretch=cropping.own.get(source, cropping.usual).crop.stretch), first, (0.0,), True)
+        framing.box(first)
+        framing.box(other)
+
+    def load(self, sample: int) -> Mapping[str, Any]:
+        """Its pictures and arrays as training would load them, but with DamagedContent instead of a substitute."""
+        batch = self._content.one(sample, bucket=self._bucket_of.item(sample))
+        for damage in batch.damage.values():
+            raise DamagedContent(damage)
+        return {name: cells[0] for name, cells in batch.as_dict().items()}
+
+    def wordings(self, sample: int) -> Wordings:
+        source, index, row = pick = self.catalog.find(sample)
+        rules, lines = self._text.rules[source].for_row(index, row), self._text.variants(pick)
+        texts: list[Any] = [rules.compose(choice, 0) for choice in rules.choices(lines) if choice or rules.lines]
+        if rules.function or index.chances:
+            try:
+                texts = self._text.possible_captions(self.catalog, sample)
+            except Exception as error:
+                raise naming_sample(index, row, error) from error
+        return Wordings(lines if index.captions[row] and rules.lines != "all" else [], texts)
+
+    def truncates(self, source: int) -> bool:
+        return self._text.rules[source].truncate
+
+    def planes(self, name: str, cell: Any) -> list[torch.Tensor]:
+        """The pictures in one row of an entry, each as floats in 0..1."""
+        pixels, pictures = self.formats[name], cell if isinstance(cell, list) else [cell]
+        low, high = (0, 255) if pixels.dtype == torch.uint8 else pixels.value_range
+        return [((each.float() - low) / (high - low or 1)).clamp(0, 1) for each in pictures if each is not None]
+
+    def first_batches(self, count: int) -> Iterator[dict[str, Any]]:
+        """On the host, whatever the loader's device."""
+        return (batch.as_dict() for batch in self._feed.fill(itertools.islice(self._feed.slots(self._start), count)))
