@@ -127,7 +127,6 @@ def _from_flags(parsed: argparse.Namespace) -> Loader:
         parsed.batch_size,
         image_size=parsed.image_size,
         buckets=parsed.buckets and Buckets(enlarge=not parsed.no_enlarge),
-        dtype="float32" if parsed.latents else "uint8",
         decoding=Decoding(max_pixels=parsed.max_pixels),
         errors=ErrorBudget(share=1),
         tokenizer=_tokenizer(parsed.tokenizer),
