@@ -1,4 +1,4 @@
-"""A real S3 server, and a proxy that counts, delays and spoils its replies. Both listen on loopback only."""
+"""A real S3 server, a proxy that counts, delays and spoils its replies, and a scripted one. All are on loopback."""
 
 import contextlib
 import http.client
@@ -136,6 +136,24 @@ class _Relay(http.server.BaseHTTPRequestHandler):
 
     def log_message(self, *_):
         pass
+
+
+class Scripted(Proxy):
+    """`answer(path, headers)` gives each reply's status, headers and body."""
+
+    def __init__(self, answer):
+        super().__init__(None)
+        self.RequestHandlerClass, self.answer, self.asked = _Answer, answer, []
+        self.address = f"http://127.0.0.1:{self.port}"
+
+
+class _Answer(_Relay):
+    def do_GET(self):
+        self.server.asked.append(self.path)
+        status, headers, body = self.server.answer(self.path, self.headers)
+        self._reply(status, {**headers, "Content-Length": len(body)}, body * (self.command == "GET"))
+
+    do_HEAD = do_GET
 
 
 class OneEpoch(HostDevice):

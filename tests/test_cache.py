@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import torch
 
-from loaders import Cache, Captions, Crop, Decoding, GeneratedData, Loader, Source, get_data
+from loaders import Cache, Captions, Crop, Decoding, Encoder, GeneratedData, Loader, Source, get_data
 from loaders.checks import byte_count
 from loaders.errors import SampleError, SettingError, StateError
 from tests.helpers import (
@@ -207,8 +207,35 @@ def test_the_size_is_stated_before_anything_is_written(folder, tmp_path, caplog)
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 
-def test_a_stored_cache_of_version_1_opens_whole(tmp_path, decodes):
-    stored = shutil.copytree(DATA / "cache-v1", tmp_path / "stored")
+def stored_sample(version, folder):
+    shutil.copytree(DATA / "cache-v1" / "set", folder / "set")
+    shutil.copytree(DATA / f"cache-v{version}" / "cache", folder / "cache")
+    return folder
+
+
+def test_version_1_is_served_beside_new_entries_and_its_data_is_left_alone(tmp_path, decodes, settled, routines):
+    stored = stored_sample(1, tmp_path)
+    write_files(stored / "set", {"c.png": encoded(picture(30, 20), "PNG"), "c.txt": "new"})
+    (data,) = [path for path in (stored / "cache").glob("pixels*.data") if path.stat().st_size == 4096 + 3 * 8 * 8]
+    spoilt = b"\x01" + data.read_bytes()[1:]
+    data.write_bytes(spoilt)
+    expected = epochs(make(stored / "set", image_size=8), 2)
+    decodes.clear()
+    for _ in range(2):
+        assert epochs(make(stored / "set", image_size=8, cache=stored / "cache", workers=0), 2) == expected
+        assert len(decodes) == 2 and data.read_bytes() == spoilt
+
+
+def test_stored_results_of_version_2_need_no_encoder(tmp_path, routines):
+    stored = stored_sample(2, tmp_path)
+    cache = Cache(stored / "cache", None, Encoder(None, "corner"), Encoder(None, "length"))
+    (batch,) = Loader(stored / "set", 2, image_size=8, dtype="uint8", shuffle=False, cache=cache)
+    assert batch["latent"].tolist() == [[200, 100, 50], [10, 20, 30]] and batch["embedding"].tolist() == [6, 9]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_cache_opens_whole(tmp_path, decodes, version, routines):
+    stored = stored_sample(version, tmp_path)
     for crop in (Crop(), Crop(scale=(0.5, 1))):
         loader = Loader(
             stored / "set", 2, image_size=8, dtype="uint8", shuffle=False, crop=crop, cache=stored / "cache"

@@ -1,19 +1,24 @@
 """The cache under a budget, damage, a full disk, kill -9 and other writers."""
 
+import contextlib
 import errno
+import fcntl
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from loaders import Cache, Loader
+from loaders import Cache, Encoder, Loader
+from loaders.cache import folder as cache_folder
 from loaders.cache import records, shelf
-from tests.helpers import ROOT, epochs, run_python, write_pairs
+from tests.helpers import ROOT, encoded, epochs, picture, run_python, write_files, write_pairs
 
 pytestmark = pytest.mark.usefixtures("settled")
 
@@ -177,3 +182,71 @@ def test_more_entries_than_are_kept_unsorted(tmp_path, monkeypatch, decodes):
     loader = make(data, cache=tmp_path / "cache", image_size=4)
     found = epochs(loader, 2)
     assert len(decodes) == 60 and found == epochs(make(data, image_size=4), 2)
+
+
+def test_another_jobs_entry_in_the_same_place_is_not_taken_for_its_own(tmp_path, routines):
+    upright = picture(64, 64, grain=1)
+    for name, image in (("one", upright), ("other", upright.transpose(1))):
+        write_files(tmp_path / name, {"0.png": encoded(image, "PNG"), "0.txt": "a"})
+    job = make(tmp_path / "one", cache=tmp_path / "cache", workers=0)
+    epochs(job, 2)
+    shutil.rmtree(tmp_path / "cache")
+    epochs(make(tmp_path / "other", cache=tmp_path / "cache", workers=0))
+    assert np.array_equal(next(iter(job))["image"][0].permute(1, 2, 0), upright)
+
+
+@pytest.fixture
+def paused_writer(tmp_path, monkeypatch):
+    """Holds the lock until it is closed."""
+    monkeypatch.setattr(cache_folder, "_LOCK_SECONDS", 0.05)
+    with open(tmp_path / "lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield lock
+
+
+def test_training_goes_on_past_a_paused_writer(folder, expected, tmp_path, paused_writer, caplog):
+    loader = make(folder, cache=tmp_path, workers=0)
+    assert epochs(loader, 2) == expected[:12] and not loader.stats.kept and caplog.text.count("may be paused") == 1
+    paused_writer.close()
+    assert epochs(loader, 2) == expected[12:] and loader.stats.kept == 22
+
+
+def test_prepare_outwaits_a_paused_writer_and_the_read_timeout(folder, tmp_path, paused_writer, monkeypatch):
+    def with_encoder(encode):
+        return make(folder, cache=Cache(tmp_path, latents=Encoder(encode, "corner")))
+
+    loader, refusals, flock = with_encoder(lambda batch: batch["image"][:, :, 0, 0]), [], fcntl.flock
+
+    def letting_go_late(descriptor, operation):
+        refusals.append(1)
+        if len(refusals) == 80:
+            threading.Timer(1.5, paused_writer.close).start()
+        flock(descriptor, operation)
+
+    monkeypatch.setattr(fcntl, "flock", letting_go_late)
+    monkeypatch.setenv("LOADERS_READ_TIMEOUT", "1")
+    assert loader.prepare()[:3] == (22, 0, 0)
+    assert with_encoder(None).prepare()[:3] == (0, 22, 0)
+
+
+@pytest.mark.parametrize("problem", [errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP])
+def test_writers_take_turns_without_flock(folder, expected, tmp_path, monkeypatch, problem):
+    def refuse(*_):
+        raise OSError(problem, os.strerror(problem))
+
+    monkeypatch.setattr(fcntl, "flock", refuse)
+    os.utime(write_files(tmp_path, {"lock.held": ""}) / "lock.held", (1, 1))  # A killed writer left it.
+    with contextlib.closing(iter(make(folder, cache=tmp_path, workers=4, image_size=60))) as other:
+        next(other)
+        assert make(folder, cache=tmp_path, workers=4).prepare()[:3] == (22, 0, 0)
+    assert epochs(loader := make(folder, cache=tmp_path, workers=0)) == expected[:6] and loader.stats.cached == 22
+
+
+def test_entries_that_another_host_has_added_are_read_despite_a_stale_size(folder, tmp_path, monkeypatch):
+    epochs(make(folder, cache=tmp_path, rank=0, world_size=2, workers=0))
+    loader, data, stat = make(folder, cache=tmp_path, workers=0), only(tmp_path, "data"), os.stat
+    batches, stale = iter(loader), data.stat()
+    next(batches)
+    make(folder, cache=tmp_path, workers=0).prepare()
+    monkeypatch.setattr(os, "stat", lambda path, **more: stale if str(path) == str(data) else stat(path, **more))
+    assert len(list(batches)) == 5 and loader.stats.cached == 22

@@ -1,10 +1,14 @@
 """The stored index of shards, and the order that is drawn from it."""
 
+import errno
+import fcntl
 import json
 import os
 import shutil
 import subprocess
 import sys
+import threading
+import time
 
 import numpy as np
 import pytest
@@ -17,7 +21,8 @@ from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.plan.locality import Locality
 from loaders.plan.steps import Plan, Position
 from loaders.sources.shards import scanning
-from loaders.storage import files
+from loaders.sources.shards import stored as stored_index
+from loaders.storage import files, locks
 from tests.helpers import DATA, ROOT, epochs, run_python
 from tests.shards import make, numbers_in, write_parquet, write_tars
 
@@ -118,6 +123,52 @@ def test_it_goes_on_after_kill_9(tmp_path, index, scanned):
     assert subprocess.run([sys.executable, "-c", f"{SCRIPT}run()", *map(str, arguments)], cwd=ROOT).returncode == -9
     assert numbers_in(make(tmp_path / "set", shards=index)) == list(range(48))
     assert "007.tar" in scanned and len(scanned) <= 5
+
+
+def test_it_is_built_past_a_paused_holder_of_every_lock(tmp_path, index, monkeypatch):
+    monkeypatch.setattr(locks, "_SILENT_SECONDS", 0.05)
+    expected = epochs(make(write_tars(tmp_path / "set", 2), shards=index))
+    names = [path.name for path in index["index"].glob("*.lock")]
+    (tmp_path / "shared").mkdir()
+    held = [open(tmp_path / "shared" / name, "w") for name in names]  # noqa: SIM115
+    for lock in held:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+    assert len(held) == 3 and epochs(make(tmp_path / "set", shards={"index": tmp_path / "shared"})) == expected
+    for lock in held:
+        lock.close()
+
+
+@pytest.mark.parametrize("has_flock", [True, False])
+def test_a_holder_that_is_at_work_is_waited_for(tmp_path, monkeypatch, has_flock):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    def work():
+        with locks.taking_turns(str(tmp_path / "lock")):
+            started.set()
+            time.sleep(1)
+            order.append("first")
+
+    monkeypatch.setattr(locks, "_SILENT_SECONDS", 0.4)
+    monkeypatch.setattr(locks, "_BEAT_SECONDS", 0.01)
+    monkeypatch.setattr(fcntl, "flock", fcntl.flock if has_flock else refuse)
+    started, order = threading.Event(), []
+    threading.Thread(target=work).start()
+    started.wait()
+    with locks.taking_turns(str(tmp_path / "lock")) as held:
+        assert held and order == ["first"]
+
+
+def test_the_slower_of_two_writers_without_a_lock_keeps_the_others_index(tmp_path, index, monkeypatch):
+    def overtaken(draft, folder):
+        shutil.copytree(draft, folder)
+        first.append(os.stat(folder).st_ino)
+        publish(draft, folder)
+
+    first, publish = [], stored_index._publish
+    monkeypatch.setattr(stored_index, "_publish", overtaken)
+    assert numbers_in(make(write_tars(tmp_path / "set", 1), shards=index)) == list(range(10))
+    assert [path.stat().st_ino for path in index["index"].iterdir() if path.is_dir()] == first
 
 
 def test_a_stored_index_of_version_1_opens_whole_and_keeps_its_order(tmp_path, scanned):

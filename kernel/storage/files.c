@@ -205,10 +205,22 @@ static PyObject *gather(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return whole;
 }
 
+static PyObject *checksum(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Py_buffer entry;
+    long long salt;
+    if (!PyArg_ParseTuple(arguments, "y*L", &entry, &salt)) return NULL;
+    PyThreadState *thread = PyEval_SaveThread();
+    uint64_t sum = sum_entry((Bytes){entry.buf, (size_t)entry.len}, (uint64_t)salt);
+    PyEval_RestoreThread(thread);
+    PyBuffer_Release(&entry);
+    return PyLong_FromLongLong((long long)sum);
+}
+
 #define SEE_STUB "See loaders/storage/_files.pyi."
 static PyMethodDef METHODS[] = {{"read", read_files, METH_VARARGS, SEE_STUB},
                                 {"stat", stat_files, METH_VARARGS, SEE_STUB},
                                 {"gather", gather, METH_VARARGS, SEE_STUB},
+                                {"checksum", checksum, METH_VARARGS, SEE_STUB},
                                 {0}};
 static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_files", .m_size = -1, .m_methods = METHODS};
 

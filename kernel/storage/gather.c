@@ -8,7 +8,7 @@
 #include <stdbool.h>
 #include <string.h>
 #ifdef __SSE2__
-#include <emmintrin.h>
+#include <immintrin.h>
 #endif
 
 // Reading a map whose file has been cut, or whose storage has failed, raises SIGBUS. While a thread is copying, that
@@ -28,47 +28,106 @@ void guard_maps(void) {
     if (sigaction(SIGBUS, &ours, &current) == 0 && current.sa_handler != on_bus_error) earlier = current;
 }
 
-// The last word is padded with zeros.
-static uint64_t copy_and_sum(char *to, const char *from, size_t size) {
+#define STEP UINT64_C(0x9E3779B97F4A7C15)
+
+// loaders/cache/checksum.py describes the sum. A word's `offset` is the salt, and a STEP for each word before it.
+static inline uint64_t term(uint64_t word, uint64_t offset, bool is_salted) {
+    uint64_t moved = word + offset;
+    return is_salted ? moved + (moved & UINT32_MAX) * (moved >> 32) : word;
+}
+
+uint64_t sum_entry(Bytes entry, uint64_t salt) {
+    uint64_t sum = 0, word, offset = salt;
+    for (size_t at = 0; at + 8 <= entry.size; at += 8, offset += STEP) {
+        memcpy(&word, entry.data + at, 8);
+        sum += term(word, offset, salt);
+    }
+    return sum;
+}
+
+#ifdef __SSE2__
+// With narrower words, the salted sum takes longer than the memory does. `size` is a multiple of 64.
+__attribute__((target("avx2"))) static uint64_t stream_with_avx2(char *to, const char *from, size_t size,
+                                                                 uint64_t offset) {
+    uint64_t lanes[4] = {offset, offset + STEP, offset + 2 * STEP, offset + 3 * STEP};
+    __m256i sums = _mm256_setzero_si256(), products = sums, offsets = _mm256_loadu_si256((const __m256i *)lanes);
+    for (size_t at = 0; at < size; at += 64) {
+        _mm_prefetch(from + at + 1024, _MM_HINT_NTA);
+        for (size_t part = 0; part < 64; part += 32) {
+            __m256i words = _mm256_loadu_si256((const __m256i *)(from + at + part));
+            _mm256_stream_si256((__m256i *)(to + at + part), words);
+            words = _mm256_add_epi64(words, offsets);
+            offsets = _mm256_add_epi64(offsets, _mm256_set1_epi64x((long long)(4 * STEP)));
+            products = _mm256_add_epi64(products, _mm256_mul_epu32(words, _mm256_srli_epi64(words, 32)));
+            sums = _mm256_add_epi64(sums, words);
+        }
+    }
+    _mm_sfence();
+    _mm256_storeu_si256((__m256i *)lanes, _mm256_add_epi64(sums, products));
+    return lanes[0] + lanes[1] + lanes[2] + lanes[3];
+}
+#endif
+
+// The last word is padded with zeros. It is inlined so that each version gets loops of its own.
+static inline __attribute__((always_inline)) uint64_t copy_and_sum(char *restrict to, const char *restrict from,
+                                                                   size_t size, uint64_t offset, bool is_salted) {
     uint64_t sum = 0, word;
     size_t at = 0;
 #ifdef __SSE2__
     // These stores pass by the processor's caches, which keeps Python's own data in them.
-    if ((uintptr_t)to % 16 == 0) {
-        __m128i sums = _mm_setzero_si128();
+    if (is_salted && (uintptr_t)to % 32 == 0 && __builtin_cpu_supports("avx2")) {
+        at = size - size % 64;
+        sum = stream_with_avx2(to, from, at, offset);
+    } else if ((uintptr_t)to % 16 == 0) {
+        __m128i sums = _mm_setzero_si128(), products = sums;
+        __m128i offsets = _mm_set_epi64x((long long)(offset + STEP), (long long)offset);
         for (; at + 64 <= size; at += 64) {
             _mm_prefetch(from + at + 1024, _MM_HINT_NTA);
-            for (size_t part = at; part < at + 64; part += 16) {
-                __m128i words = _mm_loadu_si128((const __m128i *)(from + part));
+            for (size_t part = 0; part < 64; part += 16) {
+                __m128i words = _mm_loadu_si128((const __m128i *)(from + at + part));
+                _mm_stream_si128((__m128i *)(to + at + part), words);
+                if (is_salted) {
+                    words = _mm_add_epi64(words, offsets);
+                    offsets = _mm_add_epi64(offsets, _mm_set1_epi64x((long long)(2 * STEP)));
+                    __m128i swapped = _mm_shuffle_epi32(words, _MM_SHUFFLE(2, 3, 0, 1));
+                    products = _mm_add_epi64(products, _mm_mul_epu32(words, swapped));
+                }
                 sums = _mm_add_epi64(sums, words);
-                _mm_stream_si128((__m128i *)(to + part), words);
             }
         }
         _mm_sfence();
         uint64_t halves[2];
+        sums = _mm_add_epi64(sums, products);
         memcpy(halves, &sums, sizeof halves);
         sum = halves[0] + halves[1];
     }
+    offset += at / 8 * STEP;
 #endif
-    for (; at + 8 <= size; at += 8) {
+    for (; at + 8 <= size; at += 8, offset += STEP) {
         memcpy(&word, from + at, 8);
         memcpy(to + at, &word, 8);
-        sum += word;
+        sum += term(word, offset, is_salted);
     }
+    if (at == size) return sum;
     word = 0;
     memcpy(&word, from + at, size - at);
     memcpy(to + at, &word, size - at);
-    return sum + word;
+    return sum + term(word, offset, is_salted);
 }
 
-static bool copy_parts(Bytes map, Record record, const Bytes *parts, size_t part_count, size_t row) {
-    uint64_t at = (uint64_t)record.offset, sum = 0;
+// Inlined beside sigsetjmp, its variables could not stay in registers.
+static __attribute__((noinline)) bool copy_parts(Bytes map, Record record, const Bytes *parts, size_t part_count,
+                                                 size_t row) {
+    uint64_t start = (uint64_t)record.offset, at = start, sum = 0;
     for (const Bytes *part = parts; part < parts + part_count; part++) {
         if (at > map.size || part->size > map.size - at) return false;
-        sum += copy_and_sum(part->data + row * part->size, map.data + at, part->size);
+        char *to = part->data + row * part->size;
+        uint64_t offset = (uint64_t)record.salt + (at - start) / 8 * STEP;
+        sum += record.salt ? copy_and_sum(to, map.data + at, part->size, offset, true)
+                           : copy_and_sum(to, map.data + at, part->size, 0, false);
         at += (part->size + 7) / 8 * 8;
     }
-    return sum == (uint64_t)record.checksum && at - (uint64_t)record.offset == (uint64_t)record.length;
+    return sum == (uint64_t)record.checksum && at - start == (uint64_t)record.length;
 }
 
 int gather_entry(Bytes map, Record record, const Bytes *parts, size_t part_count, size_t row) {

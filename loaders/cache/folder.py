@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import os
 import shutil
-from typing import ContextManager
+from typing import Iterator
 
 from tqdm import tqdm
 
@@ -12,13 +14,18 @@ from loaders.errors import SettingError
 from loaders.parallel.threads import watched
 from loaders.storage.locks import locked
 
+log = logging.getLogger("loaders")
+
+LOCK = "lock"
 _COUNTED = (".data", ".index")
+_LOCK_SECONDS = 2.0
 
 
 class Folder:
     def __init__(self, path: str | os.PathLike[str], budget: int | None) -> None:
         self.path = os.path.abspath(os.path.expanduser(path))
         self.budget = watched(self.path, self._create, budget)
+        self._insists = self._was_busy = self._has_warned = False
 
     def _create(self, budget: int | None) -> int:
         try:
@@ -36,11 +43,39 @@ class Folder:
         return watched(self.path, self._used)
 
     def _used(self) -> int:
+        total = 0
         with os.scandir(self.path) as entries:
-            return sum(entry.stat().st_size for entry in entries if entry.name.endswith(_COUNTED))
+            for entry in entries:
+                with contextlib.suppress(FileNotFoundError):  # It has just been reclaimed.
+                    total += entry.stat().st_size if entry.name.endswith(_COUNTED) else 0
+        return total
 
-    def locked(self) -> ContextManager[bool]:
-        return locked(os.path.join(self.path, "lock"))
+    @contextlib.contextmanager
+    def insisting(self) -> Iterator[None]:
+        """While preparing, a write waits for the lock however long that takes."""
+        earlier, self._insists = self._insists, True
+        try:
+            yield
+        finally:
+            self._insists = earlier
+
+    @contextlib.contextmanager
+    def locked(self) -> Iterator[bool]:
+        """Says whether it got the lock. After one wait in vain, training waits no more until it has had it again."""
+        path = os.path.join(self.path, LOCK)
+        while True:
+            with locked(path, 0 if self._was_busy and not self._insists else _LOCK_SECONDS) as held:
+                self._was_busy = not held
+                if not (held or self._has_warned):
+                    self._has_warned = True
+                    log.warning(
+                        "another writer keeps %s locked, and may be paused. Until it lets go, prepare() waits, and "
+                        "training keeps no new entries",
+                        path,
+                    )
+                if held or not self._insists:
+                    yield held
+                    return
 
 
 def write_at(descriptor: int, data: memoryview, offset: int) -> None:

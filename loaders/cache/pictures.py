@@ -202,7 +202,7 @@ class CachedPictures(CachedField):
         tally.progress.total += left
         builder = dataclasses.replace(feed.builder, fields=[self], substitute=None)
         alone = dataclasses.replace(feed, builder=builder, ledger=DamageLedger(ErrorBudget(share=1)))
-        with contextlib.closing(alone.fill(steps)) as batches:
+        with self.folder.insisting(), contextlib.closing(alone.fill(steps)) as batches:
             for batch in batches:
                 stats = batch.stats
                 tally.made, tally.reused = tally.made + stats.kept, tally.reused + stats.cached

@@ -13,7 +13,7 @@ from loaders.cache.keys import KEY_BYTES
 from loaders.parallel.threads import watched
 from loaders.storage.locks import open_for_writing
 
-RECORD_BYTES = 64  # eight words: two of key, a Record, and a seal
+RECORD_BYTES = 64  # eight words: two of key, five of a Record, and a seal
 _WORD = np.dtype("<i8")
 _SEAL_FACTORS = (np.arange(1, 15, 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)).view(np.int64)
 _FEWEST_TO_SORT = 1024
@@ -30,32 +30,55 @@ class Record(NamedTuple):
     checksum: int
     height: int  # of the original picture, or 0
     width: int
+    salt: int  # of the checksum, from the entry's first key; 0 in version 1
 
 
-LENGTH, SIZE = 1, slice(3, 5)  # columns of what `Records.find` gives
+LENGTH, SIZE, SALT = 1, slice(3, 5), 5  # columns of what `Records.find` gives
 
 
 class Records:
+    """A shelf's indexes as one. An entry of version 2 hides one of version 1."""
+
+    def __init__(self, files: Sequence[RecordFile]) -> None:
+        self._files = files
+
+    @property
+    def end(self) -> int:
+        """How many bytes the entries take."""
+        return sum(file.end for file in self._files)
+
+    def find(self, keys: Sequence[bytes | None]) -> np.ndarray:
+        """A row of `Record`'s numbers for each key, with zeros where there is no entry."""
+        found = self._files[0].find(keys)
+        for file in self._files[1:]:
+            np.copyto(found, file.find(keys), where=found[:, LENGTH, None] == 0)
+        return found
+
+    def refresh(self) -> None:
+        for file in self._files:
+            file.refresh()
+
+
+class RecordFile:
     """The last record of a key counts. One that fails its seal is passed over."""
 
     _bytes_read: int
     _last: bytes
 
-    def __init__(self, path: str) -> None:
-        self.path = path
+    def __init__(self, path: str, version: int) -> None:
+        self.path, self._version = path, version
         self._start_over()
 
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return Records, (self.path,)
+    def __reduce__(self) -> tuple[type, tuple[str, int]]:
+        return RecordFile, (self.path, self._version)
 
     def find(self, keys: Sequence[bytes | None]) -> np.ndarray:
-        """A row of `Record`'s five numbers for each key, with zeros where there is no entry."""
         first_words, table, recent = self._known
         found = np.zeros((len(keys), len(Record._fields)), np.int64)
         if len(table):
             words = np.frombuffer(b"".join([key or _NO_KEY for key in keys]), _WORD).reshape(-1, 2)
             nearest = table[first_words.searchsorted(words[:, 0], "right") - 1]
-            np.copyto(found, nearest[:, 2:7], where=(nearest[:, :2] == words).all(axis=1, keepdims=True))
+            np.copyto(found, nearest[:, 2:], where=(nearest[:, :2] == words).all(axis=1, keepdims=True))
         for row, key in enumerate(keys) if recent else ():
             if key in recent:
                 found[row] = recent[key]
@@ -63,6 +86,10 @@ class Records:
 
     def each(self, keys: Sequence[bytes | None]) -> list[Record | None]:
         return [Record._make(row) if row[LENGTH] else None for row in self.find(keys).tolist()]
+
+    def count_entries(self) -> int:
+        """Several keys may lead to one."""
+        return len(np.unique(np.concatenate([table[:, 2] for table in (self._known[1], *self._unsorted)])))
 
     def refresh(self) -> None:
         """Takes in what any process has added."""
@@ -83,7 +110,10 @@ class Records:
         """The caller holds the folder's lock, and has refreshed since taking it."""
         table = np.empty((len(records), 8), _WORD)
         table[:, :2] = np.frombuffer(b"".join(key for key, _ in records), _WORD).reshape(-1, 2)
-        table[:, 2:7] = [record for _, record in records]
+        numbers = np.array([record for _, record in records], _WORD)
+        table[:, 2:7] = numbers[:, :SALT]
+        if self._version > 1:  # The two sides share a word, which leaves one for the salt.
+            table[:, 5], table[:, 6] = table[:, 5] | table[:, 6] << 32, numbers[:, SALT]
         table[:, 7] = _seals(table)
         with open_for_writing(self.path) as descriptor:
             write_at(descriptor, memoryview(table.tobytes()), self._bytes_read)  # over any torn record
@@ -97,12 +127,17 @@ class Records:
         self._known: tuple[np.ndarray, np.ndarray, dict[bytes, Record]] = empty[:, 0], empty, {}
 
     def _take_in(self, added: np.ndarray) -> None:
+        """In memory, a row is a key and a `Record`."""
         added = added[added[:, 7] == _seals(added)]
+        if self._version > 1:
+            added[:, 5:] = np.column_stack((added[:, 5] & 0xFFFFFFFF, added[:, 5] >> 32 & 0xFFFFFFFF, added[:, 6]))
+        else:
+            added[:, 7] = 0
         self.end = int((added[:, 2] + added[:, 3]).max(initial=self.end))
         self._unsorted.append(added)
         _, table, recent = self._known
         if len(table) and len(recent) + len(added) < max(_FEWEST_TO_SORT, len(table) // 32):
-            recent.update((row[:2].tobytes(), Record._make(row[2:7].tolist())) for row in added)
+            recent.update((row[:2].tobytes(), Record._make(row[2:].tolist())) for row in added)
             return
         table = np.concatenate((table, *self._unsorted))
         table = table[np.argsort(table[:, 0], kind="stable")]

@@ -48,6 +48,7 @@ class Results:
         self._folder, self.encoder, self._settings, self.device = folder, encoder, settings, device
         self._identity: list[str] | None = None
         self._stamps: dict[bool, Any] = {}
+        self._unsaved: dict[str, bytes] = {}  # notes that the cache could not take at the time
         self._read: set[str] | None = None  # the inputs that the encoder has looked at
 
     def __getstate__(self) -> dict[str, Any]:
@@ -98,6 +99,8 @@ class Results:
         kept = self.shelf.put(
             [Item(keys[n], [each[n : n + 1] for each in columns], sizes[n]) for n in range(len(keys))]
         )
+        for name in list(self._unsaved):
+            self._store(name, self._unsaved.pop(name))
         places = {key: place for place, key in enumerate(distinct)}
         for name, column in zip(encoded, columns):
             arrays[name][list(waiting)] = column[[places[each.keys[0]] for each in waiting.values()]]
@@ -210,7 +213,8 @@ class Results:
         return entry.tobytes() if entry.size and self.shelf.gather(records, [entry]) else None
 
     def _store(self, name: str, data: bytes) -> None:
-        self.shelf.put([Item([text_key(name)], [np.frombuffer(bytearray(data), np.uint8)], (1, len(data)))])
+        if not self.shelf.put([Item([text_key(name)], [np.frombuffer(bytearray(data), np.uint8)], (1, len(data)))]):
+            self._unsaved[name] = data
 
     def _missing(self, what: str) -> CacheError:
         return CacheError(

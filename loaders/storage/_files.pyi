@@ -11,3 +11,6 @@ def stat(paths: list[str], place: array[int], /) -> list[tuple[int, int, int, in
 
 def gather(memory: Any, records: np.ndarray, targets: tuple[np.ndarray, ...], /) -> bytes:
     """Copies each record's entry from a memory map into its row of the targets. A row's byte is 1 if it was whole."""
+
+def checksum(entry: np.ndarray, salt: int, /) -> int:
+    """See loaders/cache/checksum.py."""

@@ -3,22 +3,30 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import random
 import re
+import threading
 import time
 from typing import Any, Callable, Iterator, Mapping, TypeVar
 
 from loaders.errors import SettingError, StorageError
 from loaders.extras import needs_extra
-from loaders.parallel.threads import read_timeout
+from loaders.parallel.threads import read_timeout, with_progress
+from loaders.storage.replies import asked_wait, is_refusal, status_of
 from loaders.storage.urls import without_secrets
+
+log = logging.getLogger("loaders")
 
 T = TypeVar("T")
 
 RETRY_DELAYS = (0.1, 0.3, 1, 2, 4, 8, 15, 30)  # long enough for a server to restart
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http", "hf": "hub"}
-_VERSION_FIELDS = ("ETag", "etag", "md5Hash", "blob_id", "Last-Modified", "LastModified", "mtime")
+_MOST_THROTTLED_SECONDS = 900  # for one request: three of the Hub's windows
+_S3FS_TIMEOUT = 15  # its own default
+# GCS's etag also changes with an object's metadata, so its hash comes first.
+_VERSION_FIELDS = ("ETag", "md5Hash", "etag", "blob_id", "Last-Modified", "LastModified", "mtime")
 _NEVER_BETTER = (400, 401, 403, 404, 410, 416)
 _SHORTEST_SECRET = 6
 
@@ -42,11 +50,15 @@ class Remote:
         self.is_web = self.protocol in ("http", "https")
         addresses = (url, *_texts(self._options), os.environ.get("AWS_ENDPOINT_URL", "") * (self.protocol[:2] == "s3"))
         self.is_encrypted = not any(address.lower().startswith("http://") for address in addresses)
-        self._connection: tuple[int, Any] | None = None
+        self.passed_over_etags: dict[str, str] = {}  # by URL, where the version is a hash instead
+        self._url, self._store = url, _EXTRAS.get(self.protocol)
+        self._folders: dict[str, dict[str, Any]] = {}  # on the Hub: name -> details
+        self._quiet_until = 0.0
+        self._connection: tuple[int, Any, threading.Lock] | None = None
         self._system()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_connection": None}
+        return {**vars(self), "_connection": None, "_folders": {}, "passed_over_etags": {}}
 
     def read(self, url: str, start: int, stop: int) -> bytes:
         def read() -> bytes:
@@ -61,33 +73,63 @@ class Remote:
 
     def describe(self, url: str) -> tuple[int, str]:
         """Its size, and whatever the store offers to tell one version from the next."""
-        details = self._retried(lambda: self._fresh("info", url), url)
+        details = self._retried(lambda: self._details(url), url)
         if not isinstance(details.get("size"), int):
             raise StorageError(f"cannot read {without_secrets(url)}: the server does not give its size")
-        return _described(details)
+        return self._described(url, details)
 
     def listing(self, url: str, is_pattern: bool) -> dict[str, tuple[int, str] | None]:
         """URL -> what `describe` gives, where the listing has that."""
         found = self._retried(lambda: self._fresh("glob" if is_pattern else "find", url, detail=True), url)
-        return {
-            path if self.is_web else f"{self.protocol}://{path}": None if self.is_web else _described(details)
-            for path, details in found.items()
-            if details.get("type") == "file"
-        }
+        files = {self._url_of(path, url): details for path, details in found.items() if details.get("type") == "file"}
+        return {each: None if self.is_web else self._described(each, details) for each, details in files.items()}
+
+    def _url_of(self, path: str, listed: str) -> str:
+        """Drivers list bare paths, which lack any host or account."""
+        if self._store is not None:
+            return path if self.is_web else f"{self.protocol}://{path}"
+        start = re.split(r"[*?\[]", listed)[0]
+        folder = (start if start == listed else start.rpartition("/")[0]).rstrip("/")
+        return f"{folder}/{path[len(self._system()._strip_protocol(folder)) :].lstrip('/')}".rstrip("/")
+
+    def _described(self, url: str, details: Mapping[str, Any]) -> tuple[int, str]:
+        field = next((name for name in _VERSION_FIELDS if details.get(name)), "")
+        if field == "md5Hash" and details.get("etag"):
+            self.passed_over_etags[url] = str(details["etag"]).strip('"')
+        return details["size"], str(details.get(field, "")).strip('"')
+
+    def _details(self, url: str) -> Any:
+        """The Hub lists a whole folder to describe one file, and rations such requests. So each is listed once."""
+        if self._store != "hub":
+            return self._fresh("info", url)
+        folder, _, name = url.rpartition("/")
+        with self._connected()[2]:
+            if folder not in self._folders:
+                found = self._call("ls", folder, detail=True)
+                self._folders[folder] = {details["name"].rpartition("/")[2]: details for details in found}
+        if name not in self._folders[folder]:
+            raise FileNotFoundError(url)
+        return self._folders[folder][name]
 
     def _fresh(self, method: str, url: str, **more: Any) -> Any:
-        self._system().invalidate_cache()
+        if self._store != "hub":  # What the Hub's driver remembers is no older than this opening.
+            self._system().invalidate_cache()
         return self._call(method, url, **more)
 
     def _call(self, method: str, url: str, **more: Any) -> Any:
         system = self._system()
-        if system.async_impl:
+        if method in ("find", "glob") and self._store in ("s3", "gcs"):
+            pass  # A listing has any number of pages, so `_with_timeouts` limits each instead.
+        elif system.async_impl:
             more["timeout"] = read_timeout()
         elif method == "cat_file":
             more["cache_type"] = "none"  # such a driver opens a file, which would fetch megabytes more
         return getattr(system, method)(url, **more)
 
     def _system(self) -> Any:
+        return self._connected()[1]
+
+    def _connected(self) -> tuple[int, Any, threading.Lock]:
         if self._connection is None or self._connection[0] != os.getpid():
             try:
                 import fsspec.asyn
@@ -96,51 +138,73 @@ class Remote:
                     _inherited.append(self._connection)
                     # Older releases keep the parent's event loop, whose thread is gone.
                     getattr(fsspec.asyn, "reset_lock", lambda: None)()
-                system = fsspec.filesystem(self.protocol, skip_instance_cache=True, **self._options)
+                options = {**self._with_timeouts(), "skip_instance_cache": True}
+                if self._store is None:  # Its URL may name a host or an account.
+                    system = fsspec.core.url_to_fs(self._url, **options)[0]
+                else:
+                    system = fsspec.filesystem(self.protocol, **options)
             except ImportError as error:
-                extra = _EXTRAS.get(self.protocol)
-                user = f"{self.protocol}://"
+                extra, user = self._store, f"{self.protocol}://"
                 raise SettingError(needs_extra(user, extra) if extra else f"{user} needs a driver: {error}") from None
-            except (TypeError, ValueError) as error:
+            except (OSError, TypeError, ValueError) as error:
                 raise SettingError(f"cannot open {self.protocol}://: {self._cleaned(error, '')}") from None
             logging.getLogger("fsspec.http").addFilter(_clean_record)
-            self._connection = os.getpid(), system
-        return self._connection[1]
+            self._connection = os.getpid(), system, threading.Lock()
+        return self._connection
+
+    def _with_timeouts(self) -> dict[str, Any]:
+        """The options, with the driver's own limit for one request, unless the user has set that."""
+        if self._store == "s3":
+            limit = {"read_timeout": min(read_timeout(), _S3FS_TIMEOUT)}
+            return {**self._options, "config_kwargs": {**limit, **(self._options.get("config_kwargs") or {})}}
+        return {"requests_timeout": read_timeout(), **self._options} if self._store == "gcs" else self._options
 
     def _retried(self, action: Callable[[], T], url: str) -> T:
         read_timeout()  # a bad setting is not worth a retry
-        for tries, delay in enumerate((*RETRY_DELAYS, None), 1):  # noqa: B007
+        delays, tries, throttled = iter(RETRY_DELAYS), 0, 0
+        while True:
             try:
                 return action()
             except Exception as error:
-                status, cause = _status(error), self._cleaned(error, url)
+                status, cause, refused = status_of(error), self._cleaned(error, url), is_refusal(error)
                 # fsspec's web client calls every failure "not found".
                 absent = status == 404 or (
                     isinstance(error, FileNotFoundError) and not (self.is_web and error.__cause__)
                 )
-                hopeless = isinstance(error, (_Hopeless, PermissionError)) or "NoCredentials" in type(error).__name__
-            if absent:
+                hopeless = refused or isinstance(error, _Hopeless) or status in _NEVER_BETTER
+                asked = math.ceil(min(asked_wait(error), 1e9))
+            if absent and not refused:
                 raise NoSuchObject(f"{without_secrets(url)} does not exist")
-            if delay is None or hopeless or status in _NEVER_BETTER:
-                break
-            time.sleep(delay * _jitter.uniform(0.5, 1.5))
-        raise StorageError(f"cannot read {without_secrets(url)}{f' after {tries} tries' * (tries > 1)}: {cause}")
+            tries, throttled = tries + 1, throttled + asked
+            if asked and throttled > _MOST_THROTTLED_SECONDS:
+                hopeless, cause = True, f"the server is throttling, and asks for another {asked:,} s. {cause}"
+            if hopeless or (delay := asked or next(delays, None)) is None:
+                after = f" after {tries} tries" * (tries > 1)
+                raise StorageError(f"cannot read {without_secrets(url)}{after}: {cause}")
+            if asked:
+                self._wait_as_asked(asked, url)
+            else:
+                time.sleep(delay * _jitter.uniform(0.5, 1.5))
+
+    def _wait_as_asked(self, seconds: int, url: str) -> None:
+        if time.monotonic() > self._quiet_until:  # Many threads are told the same.
+            self._quiet_until = time.monotonic() + max(seconds, 60)
+            log.warning(
+                "the server of %s is throttling requests; waiting %d s, as it asks", without_secrets(url), seconds
+            )
+        for _ in with_progress(range(seconds), every=1):
+            time.sleep(1)
+        time.sleep(_jitter.random())
 
     def _cleaned(self, error: BaseException, url: str) -> str:
         if self.is_web and isinstance(error, FileNotFoundError) and error.__cause__:
             error = error.__cause__
-        text = without_secrets(f"{type(error).__name__}: {error}".rstrip(": "))
+        text = without_secrets(" ".join(f"{type(error).__name__}: {error}".split()).rstrip(": "))
+        if text.endswith("TimeoutError"):
+            text += f": no answer in {read_timeout():g} s; if the store is only slow, raise LOADERS_READ_TIMEOUT"
         for secret in (*_texts(self._options), *re.findall(r"[?&][^=&]+=([^&]+)", url)):
             text = text.replace(secret, "...") if len(secret) >= _SHORTEST_SECRET else text
         return text[:400]
-
-
-def _described(details: Mapping[str, Any]) -> tuple[int, str]:
-    return details["size"], next((str(details[name]).strip('"') for name in _VERSION_FIELDS if details.get(name)), "")
-
-
-def _status(error: BaseException) -> int | None:
-    return getattr(error, "status", None) or getattr(error.__cause__, "status", None)
 
 
 def _texts(options: Any) -> Iterator[str]:

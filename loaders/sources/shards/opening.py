@@ -26,7 +26,8 @@ from loaders.sources.shards.scanning import Scan, scan_missing
 from loaders.sources.shards.selection import Selection, describe_selection
 from loaders.sources.shards.settings import Shards
 from loaders.sources.shards.stored import Stored, open_stored, write_stored
-from loaders.storage.locks import locked
+from loaders.storage.last_use import mark_used
+from loaders.storage.locks import taking_turns
 from loaders.storage.paths import exists
 from loaders.storage.shard_file import ShardFile
 from loaders.storage.user_cache import cache_folder
@@ -66,7 +67,7 @@ def _stored_index(located: Located, request: Request, settings: Shards) -> tuple
     scanned = dataclasses.replace(request, keep_uncaptioned=keep_uncaptioned)
     wanted = [list(request.places.items()), request.text], is_parquet and keep_uncaptioned
     further = request.beyond_places(), request.rules, is_parquet and request.reads_text
-    stamps = list(on_threads(ShardFile.stamps, located.shards, REQUESTS_AT_ONCE))
+    stamps = list(on_threads(_stamps, located.shards, REQUESTS_AT_ONCE))
     earlier = [_name("shard", 1, stamp, *wanted) for stamp, _ in stamps]
     names = [_name("shard", INDEX_VERSION, stamp, *wanted, *further) for _, stamp in stamps]
     paths = [
@@ -89,13 +90,22 @@ def _stored_index(located: Located, request: Request, settings: Shards) -> tuple
                 settings, request.keep_uncaptioned
             )  # This comes first, so that a bad table fails at once.
             scan_missing(scans, default_workers(processes=True), settings.ray)
-            with locked(f"{paths[1]}.lock"):
+            with taking_turns(f"{paths[1]}.lock"):
                 if open_stored(paths[1]) is None:
                     met = {slot for scan in scans if request.unaligned for slot in scan.part().entries}
                     parts = ((scan.shard.name, scan.part()) for scan in scans)
                     write_stored(paths[1], located.root, parts, ordered_slots(request, met), chosen)
             stored = Stored(paths[1])
+    # The parts are what spares a second reading when a shard is added, so they are in use too.
+    mark_used([path for scan in scans for path in (scan.path, scan.earlier) if path])
     return stored, scans
+
+
+def _stamps(shard: ShardFile) -> tuple[str, str]:
+    """Version 1 knew some stores' objects by another field."""
+    first, second = shard.stamps()
+    etag = shard.remote and shard.remote.passed_over_etags.get(shard.location)
+    return dataclasses.replace(shard, version=etag).stamps()[0] if etag else first, second
 
 
 def _name(kind: str, version: int, *facts: Any) -> str:

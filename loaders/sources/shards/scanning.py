@@ -16,7 +16,7 @@ from loaders.sources.shards.locate import REQUESTS_AT_ONCE
 from loaders.sources.shards.parquet import scan_parquet
 from loaders.sources.shards.part import Part, load_part, part_digest
 from loaders.sources.shards.tars import scan_tar
-from loaders.storage.locks import locked
+from loaders.storage.locks import taking_turns
 from loaders.storage.paths import exists
 from loaders.storage.shard_file import ShardFile
 from loaders.storage.writing import write_whole
@@ -35,8 +35,9 @@ class Scan(NamedTuple):
         """Scans again if the stored one is damaged."""
         part = (self.earlier and load_part(self.earlier)) or load_part(self.path)
         if part is None:
-            with locked(f"{self.path}.lock"):
-                write_whole(self.path, _scan(None, self))
+            with taking_turns(f"{self.path}.lock"):
+                if load_part(self.path) is None:
+                    write_whole(self.path, _scan(None, self))
             part = load_part(self.path)
         assert part is not None
         return part
@@ -49,7 +50,7 @@ def scan_missing(scans: Sequence[Scan], workers: int, ray: str | None) -> None:
     sizes = {"total": len(scans), "initial": len(scans) - len(missing)}
     with tqdm(desc="indexing", unit=" shards", leave=False, disable=None, **sizes) as progress:  # type: ignore[call-overload]
         if ray is not None:
-            with locked(os.path.join(os.path.dirname(missing[0].path), "ray.lock")):
+            with taking_turns(os.path.join(os.path.dirname(missing[0].path), "ray.lock")):
                 missing = [scan for scan in missing if not exists(scan.path)]
                 for scan, data in zip(missing, spread_on_ray(_scan, None, missing, ray)):
                     write_whole(scan.path, data)
@@ -71,10 +72,10 @@ def scan_missing(scans: Sequence[Scan], workers: int, ray: str | None) -> None:
 
 
 def _scan_or_wait(scan: Scan, wait: bool = True) -> bool:
-    with locked(f"{scan.path}.lock", wait) as held:
-        if held and not exists(scan.path):
+    with taking_turns(f"{scan.path}.lock", wait) as held:
+        if (held or wait) and not exists(scan.path):
             write_whole(scan.path, _scan(None, scan))
-        return held
+        return held or wait
 
 
 def _scan_unless_taken(scan: Scan) -> bool:

@@ -23,6 +23,7 @@ from loaders.sources.layouts.img2dataset import RESHAPED_NOTE, TURNED_NOTE
 from loaders.sources.shards.part import INDEX_VERSION, PLACE, Part
 from loaders.sources.shards.selection import Selection
 from loaders.storage.files import NOT_UNICODE
+from loaders.storage.last_use import keep_in_use
 
 _TYPES: dict[str, Any] = {"places": PLACE, "shard": "<i4", "run": "<i4", "row": "<i4", "size": "<i4", "turn": "u1"}
 _TYPES.update(header="<i4", original="<u4")
@@ -41,6 +42,7 @@ class Stored:
         self.facts = json.loads(watched(str(description), description.read_bytes))
         paths = {name: os.path.join(folder, name) for name in self.facts["checksums"]}
         self._maps = {name: watched(path, _map, path) for name, path in paths.items()}
+        keep_in_use(self, [str(description)])
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
         return Stored, (self.folder,)
@@ -84,11 +86,22 @@ def write_stored(
             facts = writer.facts(selection.finish(where))
         with open(os.path.join(draft, _DESCRIPTION), "w") as file:
             json.dump({**facts, "seal": _seal(facts)}, file)
-        if open_stored(folder) is None:
-            shutil.rmtree(folder, ignore_errors=True)
-            os.replace(draft, folder)
+        _publish(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def _publish(draft: str, folder: str) -> None:
+    """A writer that did without the lock may get there first, and its index is as good."""
+    for is_last_try in (False, True):
+        try:
+            return os.replace(draft, folder)
+        except OSError:
+            if open_stored(folder):
+                return
+            if is_last_try:
+                raise
+            shutil.rmtree(folder, ignore_errors=True)
 
 
 class _Writer:

@@ -1,0 +1,169 @@
+"""Real drivers against small servers on loopback that answer as the Hub, S3 or a web server would."""
+
+import contextlib
+import email.utils
+import json
+import time
+import urllib.parse
+
+import fsspec
+import pytest
+from fsspec.implementations.memory import MemoryFileSystem
+
+from loaders.errors import StorageError
+from loaders.sources.shards import opening
+from loaders.storage import remote
+from loaders.storage.shard_file import ShardFile
+from tests.servers import Scripted, storage_options
+from tests.shards import make, numbers_in, write_tars
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    for name, value in {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}.items():
+        monkeypatch.setenv(name, value)
+    with contextlib.ExitStack() as servers:
+        yield lambda answer: servers.enter_context(Scripted(answer))
+
+
+@pytest.fixture
+def slept(monkeypatch):
+    seconds = []
+    monkeypatch.setattr(time, "sleep", seconds.append)
+    return seconds
+
+
+def ranged(data, headers):
+    start, stop = map(int, headers["Range"].partition("=")[2].split("-"))
+    return 206, {}, data[start : stop + 1]
+
+
+@pytest.fixture
+def hub(serve, tmp_path):
+    """`hub.refuse(path)` may give another reply."""
+    pytest.importorskip("huggingface_hub")
+    files = {path.name: path.read_bytes() for path in write_tars(tmp_path, 20, 1).iterdir()}
+    tree = [{"type": "file", "path": name, "size": len(data), "oid": name} for name, data in files.items()]
+
+    def answer(path, headers):
+        if refusal := server.refuse(path):
+            return refusal
+        if "/resolve/" in path:
+            return ranged(files[path.rpartition("/")[2]], headers)
+        return 200, {}, json.dumps(tree if "/tree/" in path else {"id": "us/set"}).encode()
+
+    server = serve(answer)
+    server.refuse, storage = lambda path: None, {"endpoint": server.address, "token": "dummy"}
+    server.open = lambda tail: make(
+        f"hf://datasets/us/set{tail}", shards={"storage": storage, "index": tmp_path / "index"}
+    )
+    return server
+
+
+def test_a_brace_pattern_lists_the_hub_once(hub):
+    loader = hub.open("/{000..020}.tar")
+    assert sum(path.startswith("/api/") for path in hub.asked) == 2
+    assert numbers_in(loader) == list(range(20)) and [name for name, _ in loader.skipped] == ["020.tar"]
+
+
+@pytest.mark.parametrize("tail", ["", "/000.tar", "/*.tar"])
+@pytest.mark.parametrize(
+    "where, status, code, words",
+    [
+        ("/resolve/", 403, "GatedRepo", "gated"),
+        ("/", 401, "RepoNotFound", "private"),
+        ("/", 404, "RepoNotFound", "private"),
+    ],
+)
+def test_the_hubs_refusal_is_passed_on_at_once(hub, slept, tail, where, status, code, words):
+    hub.refuse = lambda path: where in path and (status, {"X-Error-Code": code}, b"{}")
+    with pytest.raises(StorageError, match=f"cannot read hf://datasets/us/set.*{words}"):
+        hub.open(tail)
+    assert not slept
+
+
+def test_the_hubs_window_is_waited_out(hub, slept):
+    hub.refuse = lambda path: sum(slept) < 280 and (429, {"RateLimit": '"api";r=0;t=280'}, b"{}")
+    assert len(hub.open("/000.tar")) == 1 and 280 <= sum(slept) < 282
+
+
+@pytest.mark.parametrize("status", [429, 503])
+@pytest.mark.parametrize("as_date", [False, True])
+def test_waiting_as_asked_uses_up_no_try(serve, slept, caplog, status, as_date):
+    def answer(path, headers):
+        after = email.utils.formatdate(time.time() + 30, usegmt=True) if as_date else "30"
+        return (status, {"Retry-After": after}, b"") if len(server.asked) <= 12 else ranged(b"content", headers)
+
+    server = serve(answer)
+    url = f"{server.address}/a.tar"
+    assert remote.Remote(url, {}).read(url, 1, 4) == b"ont"
+    assert 12 * 25 < sum(slept) <= 12 * 31 and caplog.text.count("is throttling") == 1
+
+
+@pytest.mark.parametrize("after, most", [("86400", 0), ("200", 900), ("soon", 100), ("0", 100)])
+def test_endless_throttling_is_an_error(serve, slept, after, most):
+    url = serve(lambda *_: (429, {"Retry-After": after}, b"")).address + "/a.tar"
+    with pytest.raises(StorageError, match="cannot read .*a.tar.*429"):
+        remote.Remote(url, {}).read(url, 0, 4)
+    assert sum(slept) <= most
+
+
+def test_the_timeout_is_for_each_page_of_a_listing(serve, monkeypatch):
+    def answer(path, _):
+        page = int(dict(urllib.parse.parse_qsl(path.partition("?")[2])).get("continuation-token", 0))
+        time.sleep(1.5 if len(server.asked) == 2 else 0.1)
+        more = f"<IsTruncated>true</IsTruncated><NextContinuationToken>{page + 1}</NextContinuationToken>" * (page < 7)
+        item = f"<Contents><Key>set/{page}.tar</Key><Size>5</Size><ETag>tag</ETag></Contents>"
+        return 200, {}, f"<ListBucketResult>{more}{item}</ListBucketResult>".encode()
+
+    server = serve(answer)
+    monkeypatch.setenv("LOADERS_READ_TIMEOUT", "0.5")
+    monkeypatch.setattr(remote, "RETRY_DELAYS", ())
+    found = remote.Remote("s3://data/set", storage_options(server.server_port)).listing("s3://data/set", False)
+    assert found == {f"s3://data/set/{page}.tar": (5, "tag") for page in range(8)}
+    assert server.asked[1] == server.asked[2], "the page that stalled is asked for again"
+
+
+class Hosted(MemoryFileSystem):
+    """As for HDFS or SFTP, a URL names the host, and a path does not. As on GCS, objects have an etag and a hash."""
+
+    protocol, store, pseudo_dirs, etag = "hosted", {}, [""], "first"
+
+    def __init__(self, host, **options):
+        super().__init__(**options)
+        assert host == "there"
+
+    @staticmethod
+    def _get_kwargs_from_urls(url):
+        return {"host": urllib.parse.urlsplit(url).hostname}
+
+    @classmethod
+    def _strip_protocol(cls, path):
+        return urllib.parse.urlsplit(path).path.rstrip("/")
+
+    def info(self, path, **options):
+        return {**super().info(path), "etag": self.etag, "md5Hash": "hash"}
+
+
+@pytest.fixture
+def hosted(tmp_path, monkeypatch):
+    fsspec.register_implementation("hosted", Hosted, clobber=True)
+    monkeypatch.setattr(Hosted, "store", {})
+    Hosted("there").pipe({f"/set/{path.name}": path.read_bytes() for path in write_tars(tmp_path, 2, 2).iterdir()})
+    return "hosted://there/set"
+
+
+@pytest.mark.parametrize("tail", ["", "/", "/0*.tar", "/{000..001}.tar"])
+def test_a_host_in_the_url_is_kept(hosted, tail):
+    keys = sorted(key for batch in make(hosted + tail) for key in batch["key"])
+    assert [key.partition("/")[0] for key in keys] == ["000.tar"] * 2 + ["001.tar"] * 2
+
+
+def test_an_object_is_known_by_its_hash_and_to_version_1_by_its_etag(hosted, monkeypatch):
+    def stamps():
+        store, url = remote.Remote(hosted, {}), f"{hosted}/000.tar"
+        return opening._stamps(ShardFile("000.tar", url, *store.describe(url), store))
+
+    before = stamps()
+    monkeypatch.setattr(Hosted, "etag", "second")
+    assert [stamp.split()[2] for stamp in (*before, *stamps())] == ["first", "hash", "second", "hash"]
