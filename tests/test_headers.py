@@ -6,7 +6,9 @@ import pytest
 
 from loaders import Loader
 from loaders.images import header, survey
-from loaders.storage.headers import load_headers
+from loaders.storage import header_store
+from loaders.storage.header_store import load_headers
+from loaders.storage.headers import read_headers
 from tests.helpers import DATA, decode_upright, encoded, exif, picture, write_files, write_shapes
 
 
@@ -83,6 +85,7 @@ def test_a_damaged_store_is_rebuilt(start, tmp_path, spoil):
     first = start()
     (store,) = (tmp_path / "cache").rglob("*.json")
     store.write_text(spoil(store.read_text()))
+    header_store._stores.clear()
     assert start() == first and start()[1] == []
 
 
@@ -92,7 +95,42 @@ def test_an_unwritable_cache_costs_only_time(start, tmp_path, caplog, monkeypatc
     assert start() == start() and "cannot remember file headers" in caplog.text
 
 
-@pytest.mark.parametrize("version", [1, 2])
+def test_the_work_on_a_shared_store_is_linear_in_the_sources(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    names = [f"{n:03d}" for n in range(600)]
+    root, parsed, read = str(write_files(tmp_path / "set", dict.fromkeys(names, ""))), [], []
+    parse = header_store._parse
+    monkeypatch.setattr(header_store, "_parse", lambda data: (parsed.append(len(data)), parse(data))[1])
+
+    def header_of(path):
+        read.append(path)
+        return int(path[-3:]), 7
+
+    for most_passes, reads in ((12, 600), (1, 0)):
+        header_store._stores.clear()
+        del parsed[:], read[:]
+        for source in range(100):
+            found = read_headers(root, names[source::100], "test", header_of, 0)
+            assert found == [(n, 7) for n in range(source, 600, 100)]
+        (store,) = (tmp_path / "cache").rglob("*.json")
+        # Every rewriting begins with a parse, so this bounds the writing too.
+        assert len(read) == reads and sum(parsed) <= most_passes * store.stat().st_size
+
+
+def test_a_store_forgets_what_edits_have_outdated_and_outlives_a_torn_line(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+    names = [f"{n:03d}" for n in range(40)]
+    root = write_files(tmp_path / "set", dict.fromkeys(names, ""))
+    for size in range(30):
+        write_files(root, {"000": "x" * size})
+        assert read_headers(str(root), names, "test", lambda path: [os.path.getsize(path)], 0)[0] == (size,)
+    (store,) = (tmp_path / "cache").rglob("*.json")
+    assert len(load_headers(store)) < 52
+    store.write_bytes(store.read_bytes() + b'\n{"version": 3, "ch')
+    assert read_headers(str(root), names, "test", lambda path: [-1], 0) == [(29,), *[(0,)] * 39]
+
+
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_the_stored_samples_open(version):
     assert load_headers(DATA / f"headers-v{version}.json") == {
         "1677 1798208573812603470 1798208573812603470 000.jpg": (48, 64),
