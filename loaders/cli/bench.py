@@ -39,7 +39,8 @@ def main(arguments: Sequence[str]) -> None:
     parser = flags.Parser(
         prog="loaders",
         usage="\n       ".join(
-            f"%(prog)s{command} [flags]" for command in ("", " check DATASET", " prepare DATASET", " train-tokenizer")
+            f"%(prog)s{command} [flags]"
+            for command in ("", " check DATASET", " prepare DATASET", " cache", " train-tokenizer")
         ),
         description="Loads text-image batches for a device and reports how fast they arrive. No model runs.",
     )

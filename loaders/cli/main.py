@@ -7,13 +7,14 @@ import logging
 import sys
 from typing import Callable, Sequence
 
-from loaders.cli import bench, prepare, train_tokenizer
+from loaders.cli import bench, cache, prepare, train_tokenizer
 from loaders.cli.check import command as check
 from loaders.cli.terminal import PrintableFormatter, printable
 from loaders.errors import LoaderError
 
 _COMMANDS: dict[str, Callable[[Sequence[str]], int | None]] = {
     "bench": bench.main,
+    "cache": cache.main,
     "check": check.main,
     "prepare": prepare.main,
     "train-tokenizer": train_tokenizer.main,
