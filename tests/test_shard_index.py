@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loaders import Source
+from loaders import Shards, Source
 from loaders.errors import StateError, StorageError
 from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.plan.locality import Locality
@@ -182,6 +182,23 @@ def test_a_stored_index_of_version_1_opens_whole_and_keeps_its_order(tmp_path, s
             list(map(tuple, step)) for step in expected
         ]
         shutil.rmtree(next((stored / "index").glob("set-*[!k]")))
+    assert not scanned
+
+
+def test_a_stored_index_of_version_2_opens_whole_with_its_columns_and_keeps_its_order(tmp_path, scanned):
+    stored = shutil.copytree(DATA / "index-v2", tmp_path / "stored")
+    for shard in (stored / "set").iterdir():
+        os.utime(shard, (1e9 + 0.5,) * 2)
+    source = Source(stored / "set", columns=["cls", "score"], shards=Shards(index=stored / "index"))
+    before = sorted((stored / "index").glob("set-*"))
+    for _ in range(2):  # from the whole index, then from its parts
+        found = [
+            [batch["key"], batch["caption"], batch["cls"].tolist(), batch["score"].tolist()]
+            for batch in make(source, 2, tokenizer=None)
+        ]
+        assert found == json.loads((stored / "order.json").read_text())
+        assert sorted((stored / "index").glob("set-*[!k]")) == before
+        shutil.rmtree(before[0])
     assert not scanned
 
 
