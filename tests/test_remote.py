@@ -60,12 +60,14 @@ def hub(serve, tmp_path):
     return server
 
 
+@pytest.mark.tooling
 def test_a_brace_pattern_lists_the_hub_once(hub):
     loader = hub.open("/{000..020}.tar")
     assert sum(path.startswith("/api/") for path in hub.asked) == 2
     assert numbers_in(loader) == list(range(20)) and [name for name, _ in loader.skipped] == ["020.tar"]
 
 
+@pytest.mark.tooling
 @pytest.mark.parametrize("tail", ["", "/000.tar", "/*.tar"])
 @pytest.mark.parametrize(
     "where, status, code, words",
@@ -82,6 +84,7 @@ def test_the_hubs_refusal_is_passed_on_at_once(hub, slept, tail, where, status, 
     assert not slept
 
 
+@pytest.mark.tooling
 def test_the_hubs_window_is_waited_out(hub, slept):
     hub.refuse = lambda path: sum(slept) < 280 and (429, {"RateLimit": '"api";r=0;t=280'}, b"{}")
     assert len(hub.open("/000.tar")) == 1 and 280 <= sum(slept) < 282
