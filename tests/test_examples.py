@@ -1,6 +1,7 @@
 """Short runs of the examples, as a user starts them."""
 
 import json
+import math
 import signal
 
 import pytest
@@ -71,7 +72,9 @@ def test_diffusion_resumes_on_two_ranks_with_no_gpu(diffusion_flags, tmp_path, m
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     for name, steps in (("unbroken", 6), ("broken", 3), ("broken", 6)):
         meeting = tmp_path / f"meeting-{name}-{steps}"
-        flags = diffusion_flags(name, steps)
+        flags = [*diffusion_flags(name, steps), "--epochs=6", "--gradient-accumulation=3"]
         report = report_of(torchrun(meeting, 2, "-m", "examples.diffusion", *flags), tmp_path / name)
         assert len(list((tmp_path / name).glob("step-*/random_states_*"))) == 2  # ranks that run apart are all rank 0
+    # An epoch's two batches make one optimizer step, and the rate reaches 0 with the last.
+    assert report["learning_rates"] == pytest.approx([(1 + math.cos(math.pi * n / 6)) / 2000 for n in (4, 5, 6)])
     assert report["resumed_at"] == 3 and weights(tmp_path / "broken") == weights(tmp_path / "unbroken")

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import argparse
 
-import torch
+from accelerate import Accelerator
 
 from examples.diffusion.models import TEXT_LEN, Models
 from loaders import Cache, Captions, Crop, Encoder, Loader
 
 
-def make_loader(args: argparse.Namespace, models: Models, device: torch.device) -> Loader:
-    latents = Encoder(models.encode_pictures, models.vae.to(device))
-    embeddings = Encoder(models.encode_captions, models.text_encoders.to(device))
+def make_loader(args: argparse.Namespace, models: Models, accelerator: Accelerator) -> Loader:
+    latents = Encoder(models.encode_pictures, models.vae.to(accelerator.device))
+    embeddings = Encoder(models.encode_captions, models.text_encoders.to(accelerator.device))
     return Loader(
         args.input_folder,
         args.batch_size,
@@ -25,5 +25,5 @@ def make_loader(args: argparse.Namespace, models: Models, device: torch.device) 
         captions=Captions(dropout=0.1),
         cache=Cache(args.cache, latents=latents, embeddings=embeddings),
         seed=args.seed,
-        device=device,
+        device=accelerator,  # its device, this rank's share, and a place in its checkpoints
     )

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
+import posixpath
 from typing import Any, Mapping, Sequence
 
 from loaders import native
 from loaders.building.arrange import Arranger
 from loaders.building.entries import FieldMaker, check_content, check_entries, kinds_of
+from loaders.building.exclusion import check_substitutes, find_excluded
 from loaders.building.kohya_config import is_config, read_config
 from loaders.building.opening import open_labelled, open_source
 from loaders.building.portions import rows_of
@@ -20,9 +22,10 @@ from loaders.plan.arrangement import Arrangement
 from loaders.running.budget import DamageLedger
 from loaders.running.builder import Builder
 from loaders.running.feed import Feed
+from loaders.running.fixed import FixedFeed
 from loaders.sources.captions import Captions
 from loaders.sources.index import Catalog, Index, Skipped
-from loaders.sources.reasons import FAULTS, kind_of
+from loaders.sources.reasons import FAULTS, MISSING_SHARD, kind_of
 from loaders.sources.source import Source
 from loaders.sources.synthetic import RandomData
 
@@ -33,9 +36,9 @@ def build(given: Any, recipe: Recipe, described: Source | None = None) -> Feed:
     builder = (
         _random_builder(given, recipe) if isinstance(given, RandomData) else _file_builder(given, recipe, described)
     )
-    feed = Feed(
+    feed = (FixedFeed if recipe.fixed else Feed)(
         builder,
-        DamageLedger(recipe.errors),
+        DamageLedger(recipe.errors, builder.damaged_share, recipe.stops_if_mostly_damaged),
         recipe.batch_size,
         recipe.shuffle,
         recipe.drop_last,
@@ -71,13 +74,31 @@ def _file_builder(given: Any, recipe: Recipe, described: Source | None) -> Build
         for path, reason in index.skipped
     ]
     skipped += arranger.skipped
-    faults = {path: f"{path}: {reason}" for path, reason in skipped if kind_of(reason) in FAULTS}
-    recipe.errors.enforce(faults, len(faults), max(len(faults), catalog.starts[-1]))
+    excluded, labels = find_excluded(catalog, recipe.exclude)
+    _check_faults(catalog, [each for each in skipped if each.path not in labels], recipe)
 
     fields = FieldMaker(sources, rules, catalog, arrangement, arranger.array_headers, recipe).fields()
     builder = Builder(fields, catalog.without_records(), arrangement, recipe.substitute, recipe.details, skipped)
+    if excluded:
+        builder = dataclasses.replace(builder, excluded=excluded)
+        check_substitutes(builder)
     recipe.device.check_batches(builder)
     return with_cache(builder, recipe.cache, recipe.device.name) if recipe.cache else builder
+
+
+def _check_faults(catalog: Catalog, skipped: Sequence[Skipped], recipe: Recipe) -> None:
+    """An absent shard counts as the samples of an average one of its source."""
+    faults = {path: f"{path}: {reason}" for path, reason in skipped if kind_of(reason) in (*FAULTS, MISSING_SHARD)}
+    gaps = absent = 0
+    for number, index in enumerate(catalog.indexes):
+        paths = (catalog.label(number, path) for path, reason in index.skipped if kind_of(reason) == MISSING_SHARD)
+        if count := sum(path in faults for path in paths):
+            present = (
+                len(index.fetcher.reader.shards) if index.fetcher else len(set(map(posixpath.dirname, index.keys)))
+            )
+            gaps, absent = gaps + count, absent + count * -(-len(index) // present)
+    bad = len(faults) - gaps + absent
+    recipe.errors.enforce(faults, bad, max(bad, catalog.starts[-1] + absent), bad)
 
 
 def _listed(given: Any, recipe: Recipe) -> list[tuple[Source, Index | None]]:
@@ -117,7 +138,7 @@ def _check_settings(sources: Sequence[Source], kinds: Mapping[str, str], recipe:
 
 
 def _random_builder(source: RandomData, recipe: Recipe) -> Builder:
-    for name in ("buckets", "packs", "split", "cache"):
+    for name in ("buckets", "packs", "split", "cache", "exclude"):
         if getattr(recipe, name):
             raise SettingError(f"{source.label} data has no files and one shape, so {name} cannot apply to it")
     texts = {}

@@ -36,6 +36,8 @@ class Recipe:
     transform: Transform | None = None
     decoding: Decoding = Decoding()
     errors: ErrorBudget = ErrorBudget(share=1)
+    stops_if_mostly_damaged: bool = False  # The drop-ins only warn.
+    exclude: frozenset[str] = frozenset()
     captions: Captions | None = None
     encoders: Mapping[str, TextEncoder] = dataclasses.field(default_factory=dict)
     text_len: Any = None  # of random tokens, if there is no tokenizer
@@ -43,6 +45,7 @@ class Recipe:
     batch_size: int = 1
     shuffle: bool = True
     drop_last: bool = False
+    fixed: bool = False
     workers: int = 0
     processes: bool = False
     ranks: Ranks | None = None

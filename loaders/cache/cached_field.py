@@ -10,6 +10,7 @@ from loaders.cache.folder import Folder
 from loaders.cache.results import Results
 from loaders.cache.shelf import Shelf
 from loaders.fields.field import Entry, Field, Name, Rows
+from loaders.plan.arrangement import Bucket
 from loaders.running.builder import Builder
 from loaders.running.feed import Feed, Ranks
 
@@ -53,6 +54,13 @@ class CachedField(Field):
 
     def will_read(self, rows: Rows) -> Iterable[int]:
         return list(self.field.will_read(rows))
+
+
+def with_buckets(builder: Builder, buckets: Iterable[Bucket]) -> Builder:
+    """A builder of just what a cache must hold of these. Its arrangement lists samples, and suits no plan."""
+    allowed = (dataclasses.replace(bucket, samples=builder.allowed(bucket)) for bucket in buckets)
+    arrangement = dataclasses.replace(builder.arrangement, buckets=tuple(each for each in allowed if len(each.samples)))
+    return dataclasses.replace(builder, arrangement=arrangement)
 
 
 def share_of(count: int, ranks: Ranks) -> slice:

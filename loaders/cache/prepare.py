@@ -5,22 +5,27 @@ from __future__ import annotations
 import dataclasses
 import os
 import tempfile
-from typing import NamedTuple
+from typing import Iterator, NamedTuple, Sequence
 
 import torch.distributed
 from tqdm import tqdm
 
-from loaders.cache.cached_field import Tally
+from loaders.cache.cached_field import Tally, with_buckets
 from loaders.cache.encoder import Encoder
+from loaders.cache.latents import CachedLatents
 from loaders.cache.results import Results
 from loaders.cache.wrap import caches_of
 from loaders.checks import switch
 from loaders.errors import CacheError, SettingError
 from loaders.parallel.on_ray import spread_on_ray
+from loaders.plan.arrangement import Bucket
+from loaders.running.builder import MAX_SUBSTITUTES, Builder
 from loaders.running.cursor import Resumable
 from loaders.running.feed import Feed, Ranks
+from loaders.running.groups import is_distributed, share_out
 
 _TASK_SAMPLES, _MOST_TASKS = 64, 1024  # on Ray
+_PIECES_PER_RANK = 16
 
 
 class Prepared(NamedTuple):
@@ -35,28 +40,77 @@ class Prepared(NamedTuple):
 class Preparable(Resumable):
     """A loader that may have a cache."""
 
+    _knows_all_ranks = False  # Its ranks were not given as numbers, but come from a group that spans the job.
+
     def prepare(self, ray: str | None = None, release: bool = False) -> Prepared:
         """Fills the cache now instead of during the first epoch. Call it on every rank: they share the work.
 
         `ray` is the address of a Ray cluster to do it on, or "auto". With `release`, the loader then lets go of its
         encoders, so that their models can be freed.
         """
-        feed = self._cursor.feed
-        if not caches_of(feed.builder.fields):
+        feed, release = self._cursor.feed, switch("release", release)
+        caches = caches_of(feed.builder.fields)
+        if not caches:
             raise SettingError("prepare() fills a cache, and this loader has none; pass cache=")
+        together = is_distributed() and (feed.fixed_ranks is None or self._knows_all_ranks)
+        parts: list[Prepared] = []
         with tqdm(desc="preparing", unit=" entries", total=0, leave=False, disable=feed.ranks.rank > 0 or None) as bar:
-            done = _prepare(feed, Tally(bar)) if ray is None else _prepare_on_ray(feed, ray, bar)
-        if feed.fixed_ranks is None and torch.distributed.is_available() and torch.distributed.is_initialized():
-            torch.distributed.barrier()
-        if switch("release", release):
-            if done.left_out:
+
+            def fill(builder: Builder) -> int:
+                def work(share: Ranks) -> int:
+                    piece = dataclasses.replace(feed, builder=builder, fixed_ranks=share)
+                    parts.append(_prepare(piece, Tally(bar)) if ray is None else _prepare_on_ray(piece, ray, bar))
+                    return parts[-1].left_out
+
+                if not together:
+                    return work(feed.ranks) if builder.arrangement.buckets else 0
+                return share_out(_pieces(builder, ray is None), work)
+
+            left_out = fill(with_buckets(feed.builder, feed.builder.arrangement.buckets))
+            if latents := [cache for cache in caches if isinstance(cache, CachedLatents)]:
+                left_out += fill(
+                    with_buckets(dataclasses.replace(feed.builder, fields=latents), _borrowed(feed.builder))
+                )
+        if release:
+            if left_out:
                 raise CacheError(
-                    f"{done.left_out:,} entries do not fit in the cache, so the encoders are still needed; "
+                    f"{left_out:,} entries do not fit in the cache, so the encoders are still needed; "
                     "raise Cache.budget, or leave release out"
                 )
             for results in _results_of(feed):
                 results.release()
-        return done
+        return _summed(parts)
+
+
+def _pieces(builder: Builder, is_balanced: bool) -> int:
+    """Several for each rank, so that all have a part in what is missing even if that lies in one stretch."""
+    world_size, samples = (
+        torch.distributed.get_world_size(),
+        sum(len(each.samples) for each in builder.arrangement.buckets),
+    )
+    most = world_size * _PIECES_PER_RANK if is_balanced else world_size
+    return samples and min(most, max(world_size, samples // _TASK_SAMPLES))
+
+
+def _borrowed(builder: Builder) -> Iterator[Bucket]:
+    """For each bucket with no sound sample: the one that its substitutes will come from, at the first one's shape."""
+    builder.begin()
+    for number, bucket in enumerate(builder.arrangement.buckets):
+        for source in range(len(bucket.parts) or 1):
+            for turn, lender in enumerate(builder.lenders(number, source)):
+                samples = builder.allowed(lender)
+                # Substitutes never get past a bucket that has more samples than are tried.
+                if len(samples) > MAX_SUBSTITUTES + 1 or not all(
+                    builder.is_damaged(n, number) for n in samples.tolist()
+                ):
+                    if turn:
+                        yield dataclasses.replace(lender, shape=bucket.shape, pack_rows=bucket.pack_rows)
+                    break
+
+
+def _summed(parts: Sequence[Prepared]) -> Prepared:
+    made, reused, left_out = (sum(getattr(part, name) for part in parts) for name in ("made", "reused", "left_out"))
+    return Prepared(made, reused, left_out, {key: why for part in parts for key, why in part.damaged.items()})
 
 
 def _prepare(feed: Feed, tally: Tally) -> Prepared:
@@ -78,8 +132,7 @@ def _prepare_on_ray(feed: Feed, address: str, bar: tqdm) -> Prepared:
         for part in spread_on_ray(_prepare_piece, shared, shares, address, gpus):
             parts.append(part)
             bar.update()
-    made, reused, left_out, damaged = zip(*parts)
-    return Prepared(sum(made), sum(reused), sum(left_out), {key: why for each in damaged for key, why in each.items()})
+    return _summed(parts)
 
 
 def _prepare_piece(shared: tuple[Feed, list[Encoder], str], share: Ranks) -> Prepared:

@@ -7,7 +7,7 @@ import json
 import logging
 from typing import Any, Sequence
 
-from loaders.cache.cached_field import CachedField, spread_over
+from loaders.cache.cached_field import CachedField, spread_over, with_buckets
 from loaders.cache.embeddings import CachedEmbeddings
 from loaders.cache.folder import Folder, format_bytes
 from loaders.cache.latents import CachedLatents
@@ -55,6 +55,7 @@ def with_cache(builder: Builder, cache: Cache, device: str) -> Builder:
     pictures, text = fields[:2]
     folder, arrangement = Folder(cache.folder, None if cache.budget is None else int(cache.budget)), builder.arrangement
     sizes = json.dumps([arrangement.settings.get(name) or None for name in ("image_size", "buckets")])
+    wanted = with_buckets(builder, arrangement.buckets)
     if cache.latents:
         shapes = [bucket.shape for bucket in arrangement.buckets]
         fixed_draws = cache.variants if cache.variants and pictures.cropping.varies else 0
@@ -70,10 +71,10 @@ def with_cache(builder: Builder, cache: Cache, device: str) -> Builder:
     if cache.embeddings:
         text = dataclasses.replace(text, fixed_draws=cache.variants or 0) if varies else fields[1]
         if text.fixed_draws == 0:  # A function that draws is refused now, and not at the first step.
-            for sample in spread_over(arrangement.samples(), _SAMPLES_TO_TRY).tolist():
+            for sample in spread_over(wanted.arrangement.samples(), _SAMPLES_TO_TRY).tolist():
                 text.possible_captions(builder.catalog, sample)
         fields[1] = CachedEmbeddings(text, folder, cache.embeddings, device)
-    cached = dataclasses.replace(builder, fields=[*fields, _Overview(dataclasses.replace(builder, fields=fields))])
+    cached = dataclasses.replace(builder, fields=[*fields, _Overview(dataclasses.replace(wanted, fields=fields))])
     if not (cache.latents or cache.embeddings):  # Encoders wait until they are needed, since models often move first.
         cached.begin()
     return cached

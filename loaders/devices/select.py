@@ -3,12 +3,18 @@
 from __future__ import annotations
 
 import re
+import sys
 from typing import Any
 
 from loaders.devices.cpu import HostDevice
 from loaders.devices.cuda import CudaDevice
 from loaders.devices.ipu.device import IpuDevice, import_poptorch, is_options
 from loaders.errors import SettingError
+
+
+def is_accelerator(value: object) -> bool:
+    """Needs no import: whoever holds an Accelerator has loaded accelerate."""
+    return isinstance(value, getattr(sys.modules.get("accelerate"), "Accelerator", ()))
 
 
 def select_device(device: Any) -> HostDevice:
@@ -24,4 +30,7 @@ def select_device(device: Any) -> HostDevice:
         return IpuDevice(import_poptorch().Options())
     if gpu := re.fullmatch(r"cuda(?::(\d+))?", name):
         return CudaDevice(int(gpu[1]) if gpu[1] else None)
-    raise SettingError(f'device must be "cpu", "cuda", "cuda:N", "ipu" or a poptorch.Options, not {device!r}')
+    raise SettingError(
+        f'device must be "cpu", "cuda", "cuda:N", "ipu" or a poptorch.Options, not {device!r}. '
+        "Loader also takes an Accelerator on a CPU or a CUDA GPU"
+    )

@@ -2,21 +2,26 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from dataclasses import dataclass
-from typing import Mapping
+from typing import Callable, Mapping
 
 from loaders.checks import number, whole_number
 from loaders.errors import DatasetError
 
+log = logging.getLogger("loaders")
+
 _EXAMPLES = 5
+_MOST = 0.5
 
 
 @dataclass(frozen=True)
 class ErrorBudget:
     """A run stops once more than `count` different samples are bad, and also more than `share` of those met.
 
-    ErrorBudget(0, 0) stops at the first, and ErrorBudget(share=1) never does.
+    ErrorBudget(0, 0) stops at the first, and ErrorBudget(share=1) never does. While `count` has its default, a set too
+    small to pass it also stops, once most of an epoch is known to be bad.
     """
 
     count: int = 50
@@ -26,23 +31,32 @@ class ErrorBudget:
         object.__setattr__(self, "count", whole_number("ErrorBudget.count", self.count, 0))
         object.__setattr__(self, "share", number("ErrorBudget.share", self.share, 0, 1))
 
-    def enforce(self, problems: Mapping[str, str], bad: int, total: int) -> None:
-        """`problems` is sample -> "file: cause". `bad` of the `total` met were among them."""
-        if len(problems) > self.count and bad > self.share * total:
-            causes = Counter(problem.rpartition(": ")[2] for problem in problems.values())
+    def enforce(self, problems: Mapping[str, str], bad: int, total: int, different: int | None = None) -> None:
+        """`problems` is sample -> "file: cause". `bad` of the `total` met were among them.
+
+        `different` counts the bad samples where one problem can stand for many.
+        """
+        different = len(problems) if different is None else different
+        if different > self.count and bad > self.share * total:
             raise DatasetError(
-                f"{len(problems):,} samples are bad, {bad / total:.0%} of the {total:,} met, which is past {self}. "
-                f"Commonest causes: {'; '.join(f'{cause} ({times})' for cause, times in causes.most_common(3))}. "
-                f"First files: {'; '.join(list(problems.values())[:_EXAMPLES])}. "
-                "`loaders check --deep` lists them all; to go on regardless, raise the error budget"
+                f"{different:,} samples are bad, {bad / total:.0%} of the {total:,} met, which is past {self}. "
+                f"{_described(problems)}; to go on regardless, raise the error budget"
             )
 
 
 class DamageLedger:
-    """Adds up batches in their order, so the step at which a run stops does not depend on the workers."""
+    """Adds up batches in their order, so the step at which a run stops does not depend on the workers.
 
-    def __init__(self, budget: ErrorBudget) -> None:
-        self._budget = budget
+    damaged_share: how much of a whole epoch the samples that were found bad take up. One rank's own slots cannot say,
+        since it may meet the same few in every epoch.
+    stops: whether a set that is mostly bad ends the run, or gets a warning.
+    """
+
+    def __init__(
+        self, budget: ErrorBudget, damaged_share: Callable[[], float] | None = None, stops: bool = False
+    ) -> None:
+        self._budget, self._damaged_share = budget, damaged_share
+        self._stops = stops and budget.count == ErrorBudget.count
         self._problems: dict[str, str] = {}
         self._replaced = self.samples = 0
 
@@ -50,3 +64,22 @@ class DamageLedger:
         self._problems.update(problems)
         self._replaced += replaced
         self._budget.enforce(self._problems, self._replaced, self.samples)
+        limit = max(_MOST, self._budget.share)
+        is_suspect = len(self._problems) <= ErrorBudget.count and self._replaced > limit * self.samples
+        if is_suspect and self._damaged_share and (share := self._damaged_share()) > limit:
+            message = (
+                f"this run is mostly substitutes: {len(self._problems)} samples are bad, and they are {share:.0%} of "
+                f"an epoch. {_described(self._problems)}"
+            )
+            if self._stops:
+                raise DatasetError(f"{message}; to go on regardless, pass errors=ErrorBudget(share=1)")
+            log.warning("%s; to stop such a run, lower the error budget's count", message)
+            self._damaged_share = None
+
+
+def _described(problems: Mapping[str, str]) -> str:
+    causes = Counter(problem.rpartition(": ")[2] for problem in problems.values())
+    return (
+        f"Commonest causes: {'; '.join(f'{cause} ({times})' for cause, times in causes.most_common(3))}. "
+        f"First files: {'; '.join(list(problems.values())[:_EXAMPLES])}. `loaders check --deep` lists them all"
+    )

@@ -16,7 +16,7 @@ from loaders.fields.picture import CONDITIONING
 from loaders.images.format import PixelFormat
 from loaders.memory import Allocate, allocate_fresh
 from loaders.parallel.threads import Pool
-from loaders.plan.arrangement import Arrangement
+from loaders.plan.arrangement import Arrangement, Bucket
 from loaders.plan.randomness import substitutes
 from loaders.plan.steps import Slots
 from loaders.running.failures import naming_sample
@@ -80,6 +80,7 @@ class Builder:
         that the row stays unfilled.
     details: adds "source_index".
     skipped: the files that were found but are not in the arrangement.
+    excluded: samples that keep their slots, but always leave them to a substitute.
     """
 
     fields: Sequence[Field]
@@ -89,6 +90,8 @@ class Builder:
     details: bool = True
     skipped: Sequence[Skipped] = ()
     damaged: dict[str, str] = dataclasses.field(default_factory=dict)  # all that finished batches have met
+    damaged_samples: set[int] = dataclasses.field(default_factory=set)  # the same, by number
+    excluded: frozenset[int] = frozenset()
 
     def __post_init__(self) -> None:
         self._entries: dict[int, dict[Name, Entry]] = {}
@@ -130,7 +133,7 @@ class Builder:
 
     def fill(self, slots: Slots, arrays: Arrays) -> Stats:
         """A worker's task: any run of a batch's rows."""
-        rows = self._attempt(slots, arrays)
+        rows = self._attempt(self.without_excluded(slots), arrays)
         for row in sorted(rows.failures):
             self._replace(rows, row)
         return rows.stats
@@ -139,7 +142,10 @@ class Builder:
         """On the caller's thread, once all rows are filled."""
         del tensors[MARKS]
         vars(stats).update(zip(COUNTS, arrays.pop(MARKS).sum(axis=0).tolist()), samples=len(slots))
-        damage = {label: problem for met in filter(None, arrays.pop(_DAMAGE).tolist()) for label, problem in met}
+        met = list(itertools.chain.from_iterable(filter(None, arrays.pop(_DAMAGE).tolist())))
+        damage = {label: problem for _, label, problem in met}
+        if met and self.substitute:
+            self.damaged_samples.update(sample for sample, _, _ in met)
         for label, problem in damage.items():
             if self.substitute and label not in self.damaged:
                 self.damaged[label] = problem
@@ -154,6 +160,50 @@ class Builder:
         slots, pool = Slots.of([sample], bucket, seed), Pool(0)
         tensors, arrays = self.empty(slots, allocate_fresh)
         return self.finish(slots, tensors, arrays, pool.submit(self.fill, slots, arrays).result())
+
+    def is_damaged(self, sample: int, bucket: int) -> bool:
+        """Found by filling a row, which runs no encoder."""
+        slots = Slots.of([sample], bucket)
+        tried = Pool(0).submit(self._attempt, slots, self.empty(slots, allocate_fresh)[1]).result()
+        return isinstance(tried.failures.get(0), DamagedContent)
+
+    def damaged_share(self) -> float:
+        """Of an epoch's slots on all ranks, those that belong to samples known to be damaged."""
+        known, arrangement = list(self.damaged_samples), self.arrangement
+        if arrangement.packs:
+            return float(np.isin(arrangement.packs.samples, known).mean())
+        slots = np.zeros((2, len(arrangement.rows) or 1))  # damaged and all; by source if each has its rows
+        for share in (share for bucket in arrangement.buckets for share in bucket.shares):
+            source = self.catalog.find(share.samples.item(0))[0] if arrangement.rows else 0
+            slots[:, source] += float(share.repeats) * np.array(
+                [np.isin(share.samples, known).sum(), len(share.samples)]
+            )
+        return float(np.average(slots[0] / slots[1], weights=arrangement.rows or None))
+
+    def without_excluded(self, slots: Slots) -> Slots:
+        """Each such sample's slot goes to the substitute that it would get if it were damaged."""
+        if not self.excluded or self.excluded.isdisjoint(slots.samples.tolist()):
+            return slots
+        samples = slots.samples.copy()
+        for row, sample in enumerate(samples.tolist()):
+            if sample in self.excluded:
+                if (other := next(self._substitutes(slots[row : row + 1]), None)) is None:
+                    source, index, place = self.catalog.find(sample)
+                    key = self.catalog.label(source, index.names[place])
+                    raise DatasetError(f"exclude leaves no sample that can stand in for {key!r}")
+                samples[row] = other
+        return dataclasses.replace(slots, samples=samples)
+
+    def allowed(self, bucket: Bucket) -> np.ndarray:
+        """Its samples that are not excluded."""
+        return bucket.samples[~np.isin(bucket.samples, list(self.excluded))] if self.excluded else bucket.samples
+
+    def lenders(self, bucket: int, source: int) -> Iterator[Bucket]:
+        """Where substitutes come from, in order: the slot's own bucket, then others whose pictures can be fitted."""
+        buckets, shapes = self.arrangement.buckets, [each.shape for each in self.arrangement.buckets]
+        others = (n for field in self.fields for n in field.stand_ins(shapes[bucket], shapes) if n != bucket)
+        for number in itertools.chain([bucket], others):
+            yield buckets[number].parts[source] if self.arrangement.rows else buckets[number]  # Its rows stay its own.
 
     def outside_state(self, slots: Slots, settled: int) -> Any:
         """It differs once these rows would come out differently, as far as that can be told."""
@@ -184,36 +234,33 @@ class Builder:
             source, index, place = pick
             if not isinstance(failure, DamagedContent):
                 raise naming_sample(index, place, failure)
-            met.append((self.catalog.label(source, index.names[place]), str(failure)))
+            label = self.catalog.label(source, index.names[place])
+            met.append((self.catalog.starts[source] + place, label, str(failure)))
             if not self.substitute:
                 break
             sample = next(candidates, None)
             if sample is None and len(met) == 1:
-                raise DatasetError(f"no other sample can stand in for a damaged one: {met[0][1]}")
+                raise DatasetError(f"no other sample can stand in for a damaged one: {met[0][2]}")
             if sample is None:
-                raise DatasetError(f"{len(met)} samples in a row are damaged, starting with {met[0][1]}")
+                raise DatasetError(f"{len(met)} samples in a row are damaged, starting with {met[0][2]}")
             tried = self._attempt(dataclasses.replace(slot, samples=np.array([sample])), arrays)
             rows.stats.add(tried.stats)
             failure, pick = tried.failures.get(0), tried.picks[0]
         rows.count("replaced", [row])
 
     def _substitutes(self, slot: Slots) -> Iterator[int]:
-        """In the order that they are tried. Hashed choices come from the slot's own bucket, and then from others."""
-        sample, buckets = slot.samples.item(), self.arrangement.buckets
-        if self.arrangement.rows:  # A source's rows stay its own.
-            buckets = tuple(bucket.parts[self.catalog.find(sample)[0]] for bucket in buckets)
-        own = buckets[slot.bucket]
+        """In the order that they are tried."""
+        sample = slot.samples.item()
+        lenders = self.lenders(slot.bucket, self.catalog.find(sample)[0])
 
         def candidates() -> Iterator[int]:
             if self.substitute == "next":
-                after = int(own.samples.searchsorted(sample, "right"))
-                yield from map(int, itertools.chain(own.samples[after:], own.samples[:after]))
+                own = next(lenders).samples
+                after = int(own.searchsorted(sample, "right"))
+                yield from map(int, itertools.chain(own[after:], own[:after]))
                 return
-            shapes = [each.shape for each in self.arrangement.buckets]
-            others = [
-                n for field in self.fields for n in field.stand_ins(shapes[slot.bucket], shapes) if n != slot.bucket
-            ]
-            for bucket in (own, *map(buckets.__getitem__, others)):
+            for bucket in lenders:
                 yield from map(bucket.samples.item, substitutes(slot.seeds.item(), len(bucket.samples)))
 
-        return itertools.islice((other for other in candidates() if other != sample), MAX_SUBSTITUTES)
+        others = (other for other in candidates() if other != sample and other not in self.excluded)
+        return itertools.islice(others, MAX_SUBSTITUTES)

@@ -1,0 +1,79 @@
+"""Makes a loader behave under accelerate as a prepared DataLoader does. It is imported only for an `Accelerator`."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from typing import Any, Iterator
+
+import torch
+from accelerate.data_loader import DataLoaderStateMixin
+from accelerate.state import GradientState
+from accelerate.utils import gather_object, recursively_apply
+
+from loaders.errors import SettingError
+from loaders.running.builder import Batch
+from loaders.running.cursor import Cursor
+from loaders.running.feed import Ranks
+
+
+def data_parallel_ranks(accelerator: Any) -> Ranks:
+    """Ranks that share a model are neighbours in accelerate's mesh."""
+    config = getattr(accelerator, "parallelism_config", None)
+    if getattr(config, "sp_size", 1) > 1 or accelerator.distributed_type == "MEGATRON_LM":
+        raise SettingError(
+            "under sequence parallelism or Megatron-LM, accelerate does not say which ranks share a batch; "
+            "pass the data-parallel process group as group="
+        )
+    if accelerator.split_batches and accelerator.num_processes > 1:
+        raise SettingError("a Loader's batch_size is for one rank, so the Accelerator must not set split_batches")
+    sharing = getattr(config, "tp_size", 1) * getattr(config, "cp_size", 1)
+    if deepspeed := getattr(accelerator.state, "deepspeed_plugin", None):
+        sharing = max(1, deepspeed.deepspeed_config.get("tensor_parallel", {}).get("autotp_size", 1))
+    return Ranks(accelerator.process_index // sharing, accelerator.num_processes // sharing)
+
+
+def drop_filler_when_gathering(accelerator: Any) -> None:
+    """accelerate can only cut the tail off an epoch's last step. Filler is in each bucket's last, and on any rank."""
+    accelerator.gather_for_metrics = functools.partial(_gather_for_metrics, accelerator)
+
+
+def shown_to_accelerate(batches: Iterator[Batch], cursor: Cursor) -> Iterator[Batch]:
+    """While these are iterated they are accelerate's active loader, whose last batch syncs the gradients."""
+    current, epoch = _Pass(), cursor.position.epoch
+    current.begin()
+    try:
+        for batch in batches:
+            current.end_of_dataloader, current.valid = cursor.position.epoch != epoch, batch.tensors["valid"]
+            yield batch
+    finally:
+        current.end()
+
+
+class _Pass(DataLoaderStateMixin):
+    valid: torch.Tensor  # of the batch that the trainer holds
+
+    def __init__(self) -> None:
+        self.gradient_state = GradientState()
+
+    def reset(self) -> None:
+        self.end_of_dataloader, self.remainder = False, 0  # accelerate itself is to cut nothing off.
+
+
+def _gather_for_metrics(accelerator: Any, input_data: Any, use_gather_object: bool = False) -> Any:
+    """Data that does not have one item for each row, such as a mean loss, is left whole."""
+    gathered = type(accelerator).gather_for_metrics(accelerator, input_data, use_gather_object)
+    current = accelerator.gradient_state.active_dataloader
+    if not isinstance(current, _Pass) or all(valid := gather_object(current.valid.tolist())):
+        return gathered
+    if use_gather_object or not _holds_only_tensors(input_data):
+        return list(itertools.compress(gathered, valid)) if len(gathered) == len(valid) else gathered
+    return recursively_apply(lambda each: each[torch.tensor(valid)] if len(each) == len(valid) else each, gathered)
+
+
+def _holds_only_tensors(data: Any) -> bool:
+    try:
+        recursively_apply(torch.Tensor.dim, data, error_on_other_type=True)
+    except TypeError:
+        return False
+    return True
