@@ -2,10 +2,11 @@ import shutil
 
 import pytest
 
-from loaders import ErrorBudget, Loader, get_data
+from loaders import ErrorBudget, Loader, Source, get_data
 from loaders.errors import DatasetError, SettingError, StorageError
 from loaders.storage import files as storage
 from tests.helpers import dalle_configs, epochs, json_lines, worker_threads, write_files, write_pairs
+from tests.shards import write_tars
 
 
 def make(folder, **settings):
@@ -71,3 +72,37 @@ def test_bad_settings(folder):
     for build in (lambda: ErrorBudget(share=5), lambda: ErrorBudget(-1), lambda: make(folder, errors=10)):
         with pytest.raises(SettingError, match="ErrorBudget"):
             build()
+
+
+def test_a_small_set_that_is_mostly_bad_stops_under_the_default_count(tmp_path):
+    write_pairs(tmp_path, 12, damaged=range(10))
+    for settings in ({}, {"errors": ErrorBudget(share=0.5)}, {"rank": 1, "world_size": 3}):
+        with pytest.raises(DatasetError, match=r"mostly substitutes.*\d.jpg: .*ErrorBudget\(share=1\)"):
+            epochs(make(tmp_path, **settings), 3)
+
+
+def test_a_budget_that_allows_for_it_goes_on_and_get_data_only_warns(tmp_path, caplog):
+    write_pairs(tmp_path, 12, damaged=range(10))
+    assert len(epochs(make(tmp_path, errors=ErrorBudget(share=1)), 3)) == 9 and "mostly" not in caplog.text
+    assert len(epochs(make(tmp_path, errors=ErrorBudget(count=20)), 3)) == 9
+    assert len(epochs(get_data(dalle_configs(tmp_path), None, 4), 3)) == 18
+    assert caplog.text.count("mostly substitutes") == 2
+
+
+def test_it_is_the_whole_epoch_that_counts_and_not_one_ranks_slots(tmp_path):
+    bad, good = write_pairs(tmp_path / "bad", 5, damaged=range(4)), write_pairs(tmp_path / "good", 15)
+    unlucky = make([bad, good], shuffle=False, rank=0, world_size=5)
+    assert len(epochs(unlucky, 5)) == 5 and unlucky.stats.replaced == unlucky.stats.samples
+    for mix in ([Source(bad, weight=9), Source(good, weight=1)], [Source(bad, rows=3), Source(good, rows=1)]):
+        with pytest.raises(DatasetError, match="mostly substitutes: [34] samples"):
+            epochs(make(mix), 5)
+
+
+def test_an_absent_shard_counts_as_an_average_one(tmp_path):
+    write_tars(tmp_path, 20, 3)
+    (tmp_path / "007.tar").unlink()
+    assert len(make(f"{tmp_path}/{{000..019}}.tar", errors=ErrorBudget(0, 0.06))) == 15
+    with pytest.raises(DatasetError, match="3 samples are bad, 5% of the 60 .*007.tar"):
+        make(f"{tmp_path}/{{000..019}}.tar", errors=ErrorBudget(2, 0.04))
+    with pytest.raises(DatasetError, match="63 samples are bad"):
+        make([write_pairs(tmp_path / "loose", 4), f"{tmp_path}/{{000..039}}.tar"])
