@@ -8,7 +8,7 @@ import pytest
 import torch
 from PIL import Image
 
-from loaders import Captions, Crop, Loader
+from loaders import Captions, Crop, ErrorBudget, Loader
 from loaders.errors import DatasetError, SampleError, SettingError, StorageError
 from loaders.parallel import cpus
 from loaders.running.builder import Builder
@@ -98,7 +98,7 @@ def test_damage_changes_only_its_own_slots(tmp_path, folder, caplog):
 
 def test_one_good_sample_is_enough_and_none_is_an_error(tmp_path):
     write_pairs(tmp_path, 12, damaged=range(11))
-    assert next(iter(Loader(tmp_path, 12, image_size=8)))["key"] == ["011.jpg"] * 12
+    assert next(iter(Loader(tmp_path, 12, image_size=8, errors=ErrorBudget(share=1))))["key"] == ["011.jpg"] * 12
     with pytest.raises(DatasetError, match=r"12 samples in a row are damaged, starting with .*\d.jpg"):
         next(iter(Loader(write_pairs(tmp_path, 12, damaged=range(12)), 12)))
 
