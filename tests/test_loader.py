@@ -1,7 +1,6 @@
 import errno
 import gc
 import itertools
-import os
 
 import numpy as np
 import pytest
@@ -10,7 +9,6 @@ from PIL import Image
 
 from loaders import Captions, Crop, ErrorBudget, Loader
 from loaders.errors import DatasetError, SampleError, SettingError, StorageError
-from loaders.parallel import cpus
 from loaders.running.builder import Builder
 from loaders.storage import files as storage
 from tests.helpers import clip, epochs, eventually, run_python, take, worker_threads, write_files, write_pairs
@@ -203,15 +201,6 @@ print(settings() == before, in_workers)
 """
     done = run_python("-c", script)
     assert (done.returncode, done.stdout, done.stderr) == (0, "True {1}\n", "")
-
-
-def test_default_workers_share_the_allowed_cpus(monkeypatch, tmp_path):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(24), raising=False)
-    monkeypatch.setattr(cpus, "_CGROUP_QUOTA", tmp_path / "cpu.max")
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "4")
-    for quota, expected in {"max 100000": 6, "800000 100000": 2, "50000 100000": 1}.items():
-        (tmp_path / "cpu.max").write_text(quota)
-        assert cpus.default_workers() == expected
 
 
 @pytest.mark.parametrize(

@@ -358,3 +358,18 @@ def test_a_jpeg_that_lacks_only_its_end_marker(routines, mode, options):
     for lossy in (data[:-12], data[:last_scan], data[:-40] + bytes(400)):
         with pytest.raises(DatasetError, match="damaged"):
             pixels_of(lossy)
+
+
+@pytest.mark.parametrize(
+    "text, rules, advice",
+    [
+        (json.dumps({"scene": "a harbour", "subjects": ["a boat"]}, indent=2), {}, 'lines="all"'),
+        ("## Scene\n\nA harbour at dawn.", {"lines": "first"}, 'lines="all"'),
+        ("sks, dog ||| snow", {}, 'keep_separator="|||"'),
+        ("## Scene\n\nA harbour at dawn.", {"lines": "all"}, None),
+        ("a harbour at dawn\na green boat", {}, None),
+    ],
+)
+def test_a_caption_that_would_be_cut_up_gets_one_warning(tmp_path, caplog, text, rules, advice):
+    captions_of(write_files(tmp_path, {"a.jpg": JPEG, "a.txt": text, "b.jpg": JPEG, "b.txt": text}), Captions(**rules))
+    assert [advice in message and ".txt" in message for message in caplog.messages] == [True] * bool(advice)

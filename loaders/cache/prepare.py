@@ -116,7 +116,8 @@ def _summed(parts: Sequence[Prepared]) -> Prepared:
 def _prepare(feed: Feed, tally: Tally) -> Prepared:
     feed.builder.begin()
     for cache in caches_of(feed.builder.fields):
-        cache.prepare(feed, tally)
+        with cache.folder.insisting():
+            cache.prepare(feed, tally)
     return Prepared(tally.made, tally.reused, tally.left_out, tally.damaged)
 
 

@@ -65,6 +65,6 @@ class Parser(argparse.ArgumentParser):
     def parse_all(self, arguments: Sequence[str]) -> argparse.Namespace:
         parsed, unknown = self.parse_known_args(arguments)
         if unknown:
-            known = [*map(flag, vars(parsed)), "check", "prepare", "train-tokenizer"]
+            known = [*map(flag, vars(parsed)), "cache", "check", "prepare", "train-tokenizer"]
             self.error(f"unknown argument {unknown[0]!r}{suggestion(unknown[0].partition('=')[0], known)}")
         return parsed

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import codecs
 import contextlib
+import itertools
 import os
 import time
 from typing import Any, Callable, Tuple, TypeVar
@@ -107,8 +108,8 @@ def status(path: str) -> os.stat_result:
     return with_retries(path, os.stat, path)
 
 
-def list_folder(path: str) -> list[os.DirEntry[str]]:
-    return with_retries(path, _list, path)
+def list_folder(path: str, most: int | None = None) -> list[os.DirEntry[str]]:
+    return with_retries(path, _list, path, most)
 
 
 def with_retries(path: str, read: Callable[..., T], *arguments: Any) -> T:
@@ -134,9 +135,9 @@ def _status(path: str) -> Status | None:
     return found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_ino
 
 
-def _list(path: str) -> list[os.DirEntry[str]]:
+def _list(path: str, most: int | None) -> list[os.DirEntry[str]]:
     with os.scandir(path) as found:
-        return list(with_progress(found))
+        return list(with_progress(itertools.islice(found, most)))
 
 
 def _read_part(path: str, count: int, from_end: bool) -> bytes:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import glob
 import os
-from typing import Iterable
+from collections import defaultdict
+from typing import Iterable, Iterator
 
 from loaders.parallel.threads import watched, with_progress
 from loaders.storage.files import list_folder
+
+_ENTRIES_FOR_A_LOOK = 8  # Listing so many costs about as much as asking for one file.
 
 
 def exists(path: str) -> bool:
@@ -28,23 +30,27 @@ def real_path(path: str) -> str:
 
 
 def files_among(root: str, paths: Iterable[str], exact_names: bool = False) -> list[str]:
-    """Keeps repeats. Lists each folder once, which on network storage is far quicker than asking for every file.
+    """Lists each folder once, which on network storage is far quicker than asking for every file.
 
     Without `exact_names`, a file that the listing lacks is asked for too, since a file system may ignore letter case.
     """
+    by_folder: dict[str, dict[str, str]] = defaultdict(dict)
+    for path in paths:
+        by_folder[path[: path.rfind("/") + 1]][path.rpartition("/")[2]] = path
 
-    @functools.lru_cache(maxsize=None)
-    def listed(folder: str) -> dict[str, bool]:
-        entries = list_folder(folder) if is_folder(folder) else ()
-        return {entry.name: not entry.is_symlink() and entry.is_file() for entry in entries}
+    def present() -> Iterator[str]:
+        for start, wanted in with_progress(by_folder.items()):
+            folder = start if start.startswith("/") else f"{root}/{start}"
+            # Each source of a mix may want a few files of one vast folder, and must not list it all.
+            most = _ENTRIES_FOR_A_LOOK * len(wanted) + _ENTRIES_FOR_A_LOOK
+            entries = list_folder(folder, most) if is_folder(folder) else []
+            listed = {entry.name: not entry.is_symlink() and entry.is_file() for entry in entries}
+            is_complete = exact_names and len(entries) < most
+            for name, path in with_progress(wanted.items()):
+                if listed.get(name) or (not (is_complete and name not in listed) and is_file(folder + name)):
+                    yield path
 
-    def is_there(path: str) -> bool:
-        full_path = path if path.startswith("/") else f"{root}/{path}"
-        folder, _, name = full_path.rpartition("/")
-        is_plain = listed(folder or "/").get(name)
-        return is_plain or (not (exact_names and is_plain is None) and is_file(full_path))
-
-    return watched(root, lambda: list(filter(is_there, with_progress(paths))))
+    return watched(root, list, present())
 
 
 def files_matching(pattern: str) -> list[str]:

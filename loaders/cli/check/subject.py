@@ -24,6 +24,7 @@ from loaders.running.budget import DamageLedger, ErrorBudget
 from loaders.running.failures import naming_sample
 from loaders.sources.index import Skipped
 from loaders.sources.picture import Picture
+from loaders.sources.reasons import FILTERED
 
 
 class BucketFacts(NamedTuple):
@@ -82,6 +83,9 @@ class Subject:
         self._bucket_of = np.full(self.catalog.starts[-1], -1, np.int32)
         for number, bucket in enumerate(self.buckets):
             self._bucket_of[bucket.samples] = number
+        excluded = sorted(builder.excluded)
+        self._bucket_of[excluded] = -1
+        self.skipped = [*self.skipped, *(Skipped(self.label(sample), f"{FILTERED}: exclude") for sample in excluded)]
 
     def rows_of(self, source: int) -> np.ndarray:
         """Those that take part in an epoch."""
