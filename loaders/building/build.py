@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import posixpath
 from typing import Any, Mapping, Sequence
 
 from loaders import native
@@ -87,15 +86,13 @@ def _file_builder(given: Any, recipe: Recipe, described: Source | None) -> Build
 
 
 def _check_faults(catalog: Catalog, skipped: Sequence[Skipped], recipe: Recipe) -> None:
-    """An absent shard counts as the samples of an average one of its source."""
+    """A named shard that is absent counts as an average one's samples. A folder's gap may be meant, so it is one."""
     faults = {path: f"{path}: {reason}" for path, reason in skipped if kind_of(reason) in (*FAULTS, MISSING_SHARD)}
     gaps = absent = 0
     for number, index in enumerate(catalog.indexes):
-        paths = (catalog.label(number, path) for path, reason in index.skipped if kind_of(reason) == MISSING_SHARD)
+        paths = (catalog.label(number, path) for path, reason in index.skipped if reason == MISSING_SHARD)
         if count := sum(path in faults for path in paths):
-            present = (
-                len(index.fetcher.reader.shards) if index.fetcher else len(set(map(posixpath.dirname, index.keys)))
-            )
+            present = len(index.fetcher.reader.shards)
             gaps, absent = gaps + count, absent + count * -(-len(index) // present)
     bad = len(faults) - gaps + absent
     recipe.errors.enforce(faults, bad, max(bad, catalog.starts[-1] + absent), bad)
