@@ -3,6 +3,7 @@ import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
@@ -10,13 +11,15 @@ from torchvision import transforms
 
 from loaders import Loader, LoaderError, Source, Split, TextImageDataset, get_data
 from loaders.errors import DatasetError, SettingError
-from loaders.tokenizers import YttmTokenizer
+from loaders.tokenizers import SimpleTokenizer, YttmTokenizer
 from tests.helpers import (
     DATA,
     ROOT,
     assert_resumes_at_every_step,
     dalle_configs,
+    encoded,
     epochs,
+    picture,
     rows,
     run_python,
     sample_numbers,
@@ -215,3 +218,111 @@ def test_fractional_repeats_are_rounded_up_with_a_warning_or_taken_as_loader_tak
     ]
     rebuilt = torch.utils.data.DataLoader(exact.dataset, 1, sampler=loader(round_repeats=False).sampler)
     assert epochs(rebuilt) == epochs(loader(round_repeats=False))
+
+
+class Letters:
+    """Like DALLE-pytorch's tokenizers, these share only `tokenize`. "!" is 0, as it is for CLIP."""
+
+    vocab_size = 256
+
+    def ids(self, text):
+        return [0 if letter == "!" else ord(letter) for letter in text.replace("&", "a" * 20)]
+
+    def tokenize(self, texts, context_length=256, truncate_text=False):
+        ids = self.ids(texts)
+        if len(ids) > context_length and not truncate_text:
+            raise RuntimeError("too long")
+        return torch.tensor([(ids + [0] * context_length)[:context_length]])
+
+
+class EncodesToAList(Letters):
+    encode = Letters.ids
+
+
+class EncodesToATensor(Letters):
+    def encode(self, text):
+        return torch.tensor(self.ids(text))
+
+
+class EncodesLists(Letters):
+    def encode(self, texts):
+        return [torch.tensor(self.ids(text)) for text in texts]
+
+
+def captioned(folder, captions):
+    for n, caption in enumerate(captions):
+        write_files(folder, {f"{n}.jpg": encoded(picture(8, 8)), f"{n}.txt": caption})
+    return folder
+
+
+@pytest.mark.parametrize(
+    "make_tokenizer",
+    [
+        Letters,
+        EncodesToAList,
+        EncodesToATensor,
+        EncodesLists,
+        SimpleTokenizer,
+        lambda: YttmTokenizer(DATA / "yttm.model"),
+    ],
+)
+def test_items_hold_what_the_tokenizers_own_tokenize_gives(tmp_path, make_tokenizer):
+    captions, tokenizer = ["a fox", "a!b!", "&", "x" * 24, "a very long caption " * 9], make_tokenizer()
+    dataset = TextImageDataset(captioned(tmp_path, captions), 24, 8, truncate_captions=True, tokenizer=tokenizer)
+    expected = [tokenizer.tokenize(caption, 24, truncate_text=True)[0].tolist() for caption in captions]
+    assert [tokens.tolist() for tokens, _ in dataset] == expected and dataset.tokenizer is tokenizer
+    with pytest.raises(RuntimeError, match="[34].txt: .* too long"):
+        TextImageDataset(tmp_path, 24, tokenizer=tokenizer)
+
+
+def test_a_tokenizer_travels_to_workers_and_can_be_replaced(tmp_path):
+    dataset = TextImageDataset(captioned(tmp_path, ["abc"]), 3, 8, tokenizer=EncodesLists())
+    assert dataset[0][0].tolist() == pickle.loads(pickle.dumps(dataset))[0][0].tolist() == [97, 98, 99]
+    dataset.tokenizer = None
+    assert torch.equal(dataset[0][0], TextImageDataset(tmp_path, 3)[0][0])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.uint8])
+@pytest.mark.parametrize(
+    "mode, kind", [("RGBA", "PNG"), ("LA", "PNG"), ("P", "PNG"), ("RGBA", "WEBP"), ("RGB", "JPEG")]
+)
+def test_transparent_pixels_are_pillows(tmp_path, routines, mode, kind, dtype):
+    image = picture(60, 40)
+    image.putalpha(Image.fromarray(np.tile(np.linspace(-150, 400, 60).clip(0, 255).astype(np.uint8), (40, 1))))
+    path = tmp_path / f"a.{kind.lower()}"
+    write_files(tmp_path, {path.name: encoded(image.convert(mode), kind), "a.txt": "a"})
+    crop = transforms.RandomResizedCrop(24, (1.0, 1.0), (1.0, 1.0))
+    expected = transforms.ToTensor()(crop(Image.open(path).convert("RGBA")))
+    _, found = TextImageDataset(tmp_path, 8, 24, resize_ratio=1.0, image_dtype=dtype, transparent=True)[0]
+    assert (found.shape, found.dtype) == ((4, 24, 24), dtype)
+    error = (found / (255 if dtype == torch.uint8 else 1) - expected).abs()
+    # Both keep colours in eight bits while they are blended, so a faint pixel's colour is less exact.
+    assert error[3].max() < 1.2 / 255 and (error[:3] * expected[3]).max() < 3.2 / 255
+    assert found[:3, found[3] == 0].sum() == 0 and (found[3] == 0).any() == (mode != "RGB")
+
+
+def test_transparency_gets_its_pictures_random_crop_and_its_substitute(tmp_path):
+    levels = picture(64, 48).convert("L").point(lambda level: 128 + level // 2)
+    image = encoded(Image.merge("RGBA", [levels] * 4), "PNG")
+    write_files(tmp_path, {"a.png": image[:-300], "b.png": image, "a.txt": "a", "b.txt": "b"})
+    dataset = TextImageDataset(tmp_path, 8, 32, resize_ratio=0.2, transparent=True)
+    torch.manual_seed(0)
+    images = torch.stack([dataset[0][1] for _ in range(8)])
+    assert (images[:, 0] - images[:, 3]).abs().max() < 8 / 255 and len(images.unique(dim=0)) == 8
+
+
+def test_what_cannot_go_with_lucidrains_arguments_is_refused(folder):
+    def transformed():
+        dataset = TextImageDataset(folder, transparent=True)
+        dataset.image_transform = transforms.ToTensor()
+        return dataset[0]
+
+    refused = {
+        "give one": lambda: TextImageDataset(folder, bpe_path=DATA / "yttm.model", tokenizer=Letters()),
+        "by name": lambda: TextImageDataset(folder, 256, 128, False, 0.75, True),
+        "three channels": lambda: TextImageDataset(None, not_real_data=True, transparent=True),
+        "gets RGB pictures": transformed,
+    }
+    for words, build in refused.items():
+        with pytest.raises(SettingError, match=words):
+            build()

@@ -85,13 +85,15 @@ def test_it_is_read_as_it_stands(config, caplog):
         ("'dog'\n  class", "'cat'\n  class", "dataset 1, subset 1: .*cat does not exist"),
         ("num_repeats = 3", "num_repeats = 'x'", "subset 1: num_repeats must be a whole number"),
         ("flip_aug = true", "flip_aug = 'no'", "flip_aug must be True or False"),
+        ("keep_tokens = 1", "keep_tokens = -1", "subset 1: keep_tokens must be a whole number"),
+        ("bucket_reso_steps = 8", "bucket_reso_steps = 64", "bucket_reso_steps must be .* 32, not 64"),
         ("[24, 16]", "[24]", "resolution must be"),
         ("'dog'\n  class", '"C:\\Users"\n  class', "not valid TOML.*single quotes"),
         ("[[datasets", "[[sets", r"needs \[\[datasets\]\] tables"),
     ],
 )
 def test_a_fault_is_named_with_its_place(config, old, new, words):
-    config.write_text(CONFIG.replace(old, new))
+    config.write_text(CONFIG.replace("metadata_file", "# metadata_file").replace(old, new))
     with pytest.raises(DatasetError, match=words):
         make(config)
 
@@ -111,3 +113,10 @@ def test_kohyas_caption_settings():
         "a. b ||| c. d;;;e ||| f", shuffle_tags=True, separator=".", keep_separator="|||", group_separator=";;;"
     )
     assert set(shuffled) == {"a, b, c, d.e, f", "a, b, d.e, c, f"}
+
+
+def test_a_key_that_is_not_honoured_is_named_even_if_it_is_zero(tmp_path, folder, caplog):
+    keys = "network_multiplier = 0\nflip_agu = false\ntoken_warmup_step = 0"
+    config = f"[[datasets]]\n{keys}\n[[datasets.subsets]]\nimage_dir = '{folder}'"
+    make(write_files(tmp_path, {"set.toml": config}) / "set.toml")
+    assert "not applied: network_multiplier, flip_agu (did you mean 'flip_aug'?)\n" in caplog.text

@@ -151,6 +151,12 @@ def test_a_join_needs_no_key_where_the_table_names_the_files(tmp_path, layout):
     assert next(iter(make(source, shuffle=False)))["caption"] == ["new 0", "new 1", "new 2"]
 
 
+def test_a_json_list_is_joined_and_a_template_takes_all_of_a_files_lines(folder, tmp_path):
+    join = write_files(tmp_path, {"x.json": '[\n{"key": "001", "by": "Ann"}\n]'}) / "x.json"
+    (batch,) = make(Source(folder, join=join, caption="{txt}, by {by}"))
+    assert batch["caption"] == ["a photo 1 a picture 1 an image 1, by Ann"]
+
+
 @pytest.mark.parametrize(
     "table, words",
     [

@@ -2,13 +2,15 @@
 
 import io
 import pickle
+from datetime import date
+from decimal import Decimal
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from loaders import Cache, Encoder, Loader, Source, Split
+from loaders import Cache, Encoder, Loader, Picture, Source, Split
 from loaders.errors import DatasetError, SettingError, StateError
 from tests.helpers import assert_resumes_at_every_step, encoded, epochs, exif, picture, write_files
 from tests.sets import make, sample
@@ -172,3 +174,69 @@ def test_a_saved_dataset_its_splits_and_its_class_labels(dataset, tmp_path):
         make(splits)
     with pytest.raises(SettingError, match="A streamed set"):
         make(rows.to_iterable_dataset())
+
+
+@pytest.mark.tooling
+@pytest.mark.parametrize("as_parquet", [False, True])
+def test_classes_have_their_names_in_lists_and_nested_columns(tmp_path, as_parquet):
+    import datasets
+
+    def source(names, **settings):
+        label = datasets.ClassLabel(names=names)
+        features = {"image": datasets.Image(), "tags": datasets.List(label), "meta": {"kind": label}}
+        cells = {"image": [PNG] * 2, "tags": [[0, 1], [1, 1]], "meta": [{"kind": 1}, {"kind": 0}]}
+        rows = datasets.Dataset.from_dict(cells, datasets.Features(features))
+        rows.to_parquet(path := tmp_path / f"{names[0]}.parquet")
+        return Source(path if as_parquet else rows, caption="{meta.kind}: {tags}", columns=["tags"], **settings)
+
+    loader = make([source(["owl", "cat"], where={"meta.kind": "cat"}), source(["dog", "owl"])], shuffle=False)
+    (batch,) = loader
+    assert batch["caption"] == ["cat: owl, cat", "owl: dog, owl", "dog: owl, owl"]
+    assert (loader.classes, batch["tags"].tolist()) == ({"tags": ["cat", "dog", "owl"]}, [[2, 0], [1, 2], [2, 2]])
+
+
+@pytest.mark.tooling
+def test_a_datasets_decimals_json_and_dates():
+    import datasets
+
+    def loader(day):
+        cells = {"image": [PNG], "price": [Decimal("1.25")], "meta": [{"a": 3}], "day": [date(2020, 1, day)]}
+        rows = datasets.Dataset.from_dict(cells).cast_column("meta", datasets.Json())
+        return make(Source(rows, caption="{meta.a}", columns=["price", "day"]))
+
+    (batch,) = loader(1)
+    assert (batch["caption"], batch["price"].tolist(), batch["day"]) == (["3"], [1.25], [date(2020, 1, 1)])
+    with pytest.raises(StateError, match="values of day"):
+        loader(2).load_state_dict(loader(1).state_dict())
+
+
+@pytest.mark.tooling
+def test_a_data_frame_with_lists_and_an_index(tmp_path):
+    import pandas
+
+    plain = [{**sample(n), "text": [f"photo {n}", "a photo"], "emb": sample(n)["emb"].tolist()} for n in range(4)]
+    pandas.DataFrame(plain).set_index("id").to_parquet(tmp_path / "all.parquet")
+
+    def steps(records):
+        images = {"image": "image", "refs": Picture("refs", aligned=False)}
+        return epochs(make(Source(records, images, latents="emb", columns={"e": "emb"}, key="id")), 2)
+
+    assert steps(pandas.read_parquet(tmp_path / "all.parquet")) == steps(plain)
+
+
+def test_small_arrays_in_records_serve_as_lists_do():
+    def source(**settings):
+        record = {"image": PNG, "text": np.array(["a"]), "box": np.arange(2), "v": torch.ones(2, dtype=torch.bfloat16)}
+        return Source([record], **settings)
+
+    assert next(iter(make(source(columns=["v"]))))["v"].tolist() == [[1, 1]]
+    assert next(iter(make(source(caption="{text} at {box}"))))["caption"] == ["a at 0, 1"]
+    with pytest.raises(DatasetError, match="leaves none"):
+        make(source(where={"box": [1, "a"]}))
+
+
+@pytest.mark.parametrize("rule, kept", [((0.1, 0.3), 3), (0.3, 1), ([0.1, 0.4], 2), ((0.7, 1e99), 3)])
+@pytest.mark.parametrize("kind", [np.float32, np.float64])
+def test_a_filter_is_as_precise_as_its_column(rule, kept, kind):
+    records = [{"image": PNG, "text": "a", "score": kind(n / 10)} for n in range(10)]
+    assert len(make(Source(records, where={"score": rule}), 1)) == kept

@@ -55,6 +55,10 @@ _INSTEAD = {
     "cache_info": "headers are remembered in any case",
     "color_aug": "use Loader(transform=)",
 }
+_IDLE_WHEN_OFF = (
+    *("color_aug", "cache_info", "debug_dataset", "custom_attributes", "validation_split", "token_warmup_step"),
+    "caption_dropout_every_n_epochs",
+)
 _ANYWHERE = 1 << 20  # As a jitter, it lets a crop lie anywhere in the picture.
 
 
@@ -107,8 +111,8 @@ def _datasets(path: str, encoding: str | None, batch_size: int) -> Iterator[list
                 raise DatasetError(f"{path}: general must be a [general] table")
             settings = {**general, **dataset, **subset}
             subsets.append((f"{path}, dataset {dataset_number}, subset {subset_number}", settings))
-            # A switch that is off asks for nothing.
-            unused.update({key: value for key, value in settings.items() if key not in _HONOURED and value})
+            asked = {key: value for key, value in settings.items() if value or key not in _IDLE_WHEN_OFF}
+            unused.update({key: value for key, value in asked.items() if key not in _HONOURED})
         yield subsets
     unused = {key: value for key, value in {**content, **unused}.items() if (key, value) != ("batch_size", batch_size)}
     if unused:
@@ -183,9 +187,14 @@ def _captions(settings: Mapping[str, Any], rules: Captions, is_reg: bool) -> Cap
     changes = {name: settings[key] for key, name in _CAPTION_KEYS.items() if settings.get(key, "") != ""}
     is_drawn = changes.get("shuffle_tags", rules.shuffle_tags) or changes.get("tag_dropout", rules.tag_dropout)
     changes.update({} if is_drawn else {"keep_tags": 0}, missing="empty", trigger=None if is_reg else rules.trigger)
-    return dataclasses.replace(
-        rules, lines=rules.lines or ("random" if changes.get("wildcards") else "first"), **changes
-    )
+    try:
+        return dataclasses.replace(
+            rules, lines=rules.lines or ("random" if changes.get("wildcards") else "first"), **changes
+        )
+    except SettingError as error:
+        setting, _, fault = str(error).partition(" ")
+        keys = {f"Captions.{name}": key for key, name in _CAPTION_KEYS.items()}
+        raise SettingError(f"{keys.get(setting, setting)} {fault}") from None
 
 
 def _buckets(settings: Mapping[str, Any], size: Any) -> Buckets:
@@ -194,6 +203,7 @@ def _buckets(settings: Mapping[str, Any], size: Any) -> Buckets:
     if switch("bucket_no_upscale", settings.get("bucket_no_upscale", False)) or size is None:
         return Buckets(step=step, enlarge=not settings.get("bucket_no_upscale"))
     area = math.prod(image_size("resolution", size))
+    whole_number("bucket_reso_steps", step, 1, math.isqrt(area))
     least = whole_number("min_bucket_reso", settings.get("min_bucket_reso", min(256, math.isqrt(area))))
     most = whole_number("max_bucket_reso", settings.get("max_bucket_reso", max(1024, math.isqrt(area))), least, 1 << 14)
     sizes = {(math.isqrt(area) // step * step,) * 2}

@@ -66,7 +66,11 @@ class TextImageDataset(torch.utils.data.Dataset):
         if tokenizer is not None and bpe_path:
             raise SettingError("tokenizer and bpe_path both choose the tokenizer; give one")
         self.tokenizer = tokenizer
-        self._is_transparent = checks.truth("transparent", transparent) and not not_real_data
+        self._is_transparent = checks.truth("transparent", transparent)
+        if self._is_transparent and checks.truth("not_real_data", not_real_data):
+            raise SettingError("generated images have three channels, so transparent cannot go with not_real_data")
+        if bpe_path is True:
+            raise SettingError("the sixth argument is bpe_path; give transparent and tokenizer by name")
         self.text_len = text_len
         self.truncate_captions = truncate_captions
         self.resize_ratio = resize_ratio
@@ -143,6 +147,8 @@ class TextImageDataset(torch.utils.data.Dataset):
     @cached_property
     def _recipe(self) -> Recipe:
         replaced = self.image_transform != self._crop_and_resize
+        if replaced and self._is_transparent:
+            raise SettingError("an assigned image_transform gets RGB pictures, so it cannot go with transparent")
         return Recipe(
             self._size,
             PixelFormat.parse(str(self.image_dtype or torch.float32)),
@@ -170,7 +176,7 @@ class TextImageDataset(torch.utils.data.Dataset):
     def _own_tokenizer(self) -> Any:
         is_dalles = hasattr(self.tokenizer, "tokenize") and not is_hugging_face(self.tokenizer)
         return (
-            _ByTokenize(self.tokenizer)
+            _ByTokenize(self.tokenizer, checks.whole_number("text_len", self.text_len))
             if is_dalles and not isinstance(self.tokenizer, BpeTokenizer)
             else self.tokenizer
         )
@@ -187,11 +193,12 @@ class TextImageDataset(torch.utils.data.Dataset):
 class _ByTokenize:
     """DALLE-pytorch's tokenizers agree on `tokenize`, but not on what `encode` takes and gives."""
 
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer, self.vocab_size = tokenizer, getattr(tokenizer, "vocab_size", None)
+    def __init__(self, tokenizer: Any, text_len: int) -> None:
+        self._tokenizer, self._text_len = tokenizer, text_len
+        self.vocab_size = getattr(tokenizer, "vocab_size", None)
 
     def encode(self, text: str) -> list[int]:
-        room = 4 * len(text) + 8  # No tokenizer makes more than a token of each byte.
+        room = self._text_len + 4 * len(text)  # A caption that is too long must show, and few exceed a token a byte.
         padded = np.asarray(self._tokenizer.tokenize(text, room, truncate_text=True)).ravel()
         return list(np.trim_zeros(padded, "b").tolist())
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import datetime
 from typing import Any, Callable, Mapping, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ import xxhash
 
 from loaders.errors import DatasetError
 from loaders.fields.field import Entry, Field, Name, Rows
-from loaders.sources.columns.lookup import Column
+from loaders.sources.columns.lookup import Column, translated
 from loaders.sources.index import Catalog
 from loaders.sources.records.readers import Content
 
@@ -77,12 +78,12 @@ def _shared_classes(columns: Sequence[Column]) -> list[str] | None:
 def _renumbered(column: Column, classes: list[str] | None) -> Sequence[Any]:
     if classes is None or list(column.classes or ()) == classes:
         return column.values()
-    return list(map({name: number for number, name in enumerate(classes)}.get, column.texts()))
+    return translated(column.texts(), {name: number for number, name in enumerate(classes)})
 
 
 def _spelled(cells: list[Any]) -> bytes:
     """Other objects may show their address, which differs from run to run."""
-    plain = (str, int, float, list, dict)
+    plain = (str, int, float, list, dict, datetime.date)
     return ascii(
         [
             each.tobytes() if isinstance(each, np.ndarray) else each if isinstance(each, plain) else None

@@ -7,7 +7,7 @@ from typing import Any, Iterator, Mapping
 import numpy as np
 
 from loaders.errors import DatasetError, LoaderError, SettingError
-from loaders.sources.columns.lookup import Column, Columns
+from loaders.sources.columns.lookup import Column, Columns, as_lists
 from loaders.sources.conditions import CHOICES, meets
 
 
@@ -22,7 +22,9 @@ def passing(where: Any, columns: Columns, usable: np.ndarray, count: int, name: 
     for wanted, rule in where.items():
         column, before = columns[wanted], usable[mask[usable]]
         cells = _comparable(column, rule, usable)
-        mask &= np.array([meets(cell, rule) for cell in cells], bool)
+        applied = _as_precise_as(cells, rule)
+        applied = set(applied) if isinstance(applied, list) else applied  # A list of keys may be as long as the set.
+        mask &= np.array([meets(cell, applied) for cell in cells], bool)
         if not mask[usable].any():
             seen = [cells[row] for row in before.tolist() if cells[row] is not None]
             held = (
@@ -40,13 +42,26 @@ def passing(where: Any, columns: Columns, usable: np.ndarray, count: int, name: 
 def _comparable(column: Column, rule: Any, usable: np.ndarray) -> Any:
     allowed = [each for each in (rule if isinstance(rule, (*CHOICES, tuple)) else [rule]) if each is not None]
     kinds = {isinstance(each, str) for each in allowed}
-    cells = column.texts() if kinds == {True} else column.values()
+    cells = column.texts() if kinds == {True} else as_lists(column.values())
     if len(kinds) == 1:
         expected, word = (str, "text") if kinds == {True} else ((int, float), "a number")
         for row in usable.tolist():
             if cells[row] is not None and not isinstance(cells[row], expected):
                 raise DatasetError(f"{column.where(row)} holds {cells[row]!r:.40}, but where= compares it with {word}")
     return cells
+
+
+def _as_precise_as(cells: Any, rule: Any) -> Any:
+    """A column of float32 holds 0.3 as 0.30000001, which must still count as 0.3."""
+    floats = np.array([cell for cell in cells if type(cell) is float])
+
+    def rounded(value: Any) -> Any:
+        return float(np.float32(value)) if isinstance(value, float) else value
+
+    with np.errstate(over="ignore"):
+        if not len(floats) or not np.array_equal(floats.astype(np.float32), floats, equal_nan=True):
+            return rule
+        return type(rule)(map(rounded, rule)) if isinstance(rule, (*CHOICES, tuple)) else rounded(rule)
 
 
 class _Arrays(Mapping[str, np.ndarray]):

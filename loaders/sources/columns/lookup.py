@@ -7,11 +7,14 @@ import posixpath
 import re
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
+import numpy as np
+
 from loaders.checks import suggestion
 from loaders.errors import DatasetError, MissingColumn
 from loaders.sources.columns.beside import FilesBeside
 from loaders.sources.index import Index
 from loaders.sources.splits import is_split_folder
+from loaders.sources.tables.arrow_cells import IN_LISTS
 from loaders.sources.tables.table import Table
 
 LABEL = "label"
@@ -38,11 +41,21 @@ class Column(NamedTuple):
         return _parsed(self) if self.is_spelled else self.cells
 
     def texts(self) -> Sequence[Any]:
-        """With classes by name."""
+        """With classes by name, and arrays as lists."""
         if self.classes is None:
-            return self.cells
-        names = dict(enumerate(self.classes))
-        return [list(map(names.get, cell)) if isinstance(cell, list) else names.get(cell) for cell in self.cells]
+            return as_lists(self.cells)
+        return translated(self.cells, dict(enumerate(self.classes)))
+
+
+def as_lists(cells: Sequence[Any]) -> Sequence[Any]:
+    if np.ndarray not in set(map(type, cells)):
+        return cells
+    return [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells]
+
+
+def translated(cells: Sequence[Any], table: Mapping[Any, Any]) -> list[Any]:
+    """A cell is one class, or a list of them."""
+    return [list(map(table.get, cell)) if isinstance(cell, list) else table.get(cell) for cell in as_lists(cells)]
 
 
 class Columns:
@@ -85,6 +98,8 @@ class Columns:
             if column is None and dot and (whole := self.find(outer)):
                 cells = [cell.get(inner) if isinstance(cell, Mapping) else None for cell in whole.cells]
                 column = Column(name, cells, whole.place)
+                if self._index.records:
+                    column = _with_classes(column, self._index.records)
             self._found[name] = column
         return self._found[name]
 
@@ -110,7 +125,8 @@ class Columns:
 
     def _label(self) -> Column | None:
         """A lone ClassLabel, a `.cls` file, or else the class folders as torchvision numbers them."""
-        labelled = list(self._index.records.classes) if self._index.records else []
+        table = self._index.records
+        labelled = [name for name in table.classes if name in table.columns] if table else []
         for name in labelled if len(labelled) == 1 else _CLASS_COLUMNS:
             if column := self._plain(name):
                 return column
@@ -137,10 +153,14 @@ def _of_table(table: Table, wanted: str) -> Column | None:
     name = table.find(wanted) or table.find(f"{wanted}.txt")
     if name is None:
         return None
-    cells, classes = table.columns[name], table.classes.get(name)
-    if classes is not None:  # -1 marks a sample with no label.
-        cells = [None if cell == -1 else cell for cell in cells]
-    return Column(name, cells, table.where, table.holds_only_text or name in table.spelled, classes)
+    column = Column(name, table.columns[name], table.where, table.holds_only_text or name in table.spelled)
+    return _with_classes(column, table)
+
+
+def _with_classes(column: Column, table: Table) -> Column:
+    if classes := table.classes.get(column.name):  # -1 marks a sample with no label.
+        return column._replace(cells=[None if cell == -1 else cell for cell in column.cells], classes=classes)
+    return column._replace(classes=table.classes.get(column.name + IN_LISTS))
 
 
 def _parsed(column: Column) -> Sequence[Any]:

@@ -30,6 +30,8 @@ def from_template(template: str, columns: Columns, rows: Iterable[int], count: i
         cell = cells[found[1]][row]
         if isinstance(cell, Mapping) or not isinstance(cell, (str, int, float, list)):
             raise DatasetError(f"{named[found[1]].where(row)} holds {cell!r:.40}, which cannot be part of a caption")
+        if named[found[1]].has_lines:
+            return " ".join(caption_variants(str(cell).split("\n")))
         return ", ".join(map(str, cell)) if isinstance(cell, list) else str(cell).strip()
 
     for row in rows:

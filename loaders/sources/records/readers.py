@@ -77,6 +77,7 @@ class RecordReader:
 def _light(cell: Any) -> Any:
     if cell is None or isinstance(cell, (str, int, float)):
         return cell
+    cell = _unpacked(cell)
     if isinstance(cell, (list, tuple)):
         return list(map(_light, cell))
     if isinstance(cell, (bytes, bytearray, memoryview)):
@@ -89,37 +90,52 @@ def _light(cell: Any) -> Any:
         return Content(cell.width * cell.height)
     if hasattr(cell, "shape") and hasattr(cell, "tolist"):
         count = int(np.prod(cell.shape))
-        is_kept = count <= _LARGEST_KEPT and not str(cell.dtype).endswith("bfloat16")
-        return Content(count) if not is_kept else np.array(cell.tolist()) if cell.shape else cell.tolist()
+        if count > _LARGEST_KEPT:
+            return Content(count)
+        return np.array(cell.tolist()) if cell.shape else cell.tolist()
     return os.fspath(cell) if isinstance(cell, os.PathLike) else cell
 
 
+def _unpacked(cell: Any) -> Any:
+    """pandas holds a list of texts, of files or of further lists as an array."""
+    return cell.tolist() if isinstance(cell, np.ndarray) and cell.dtype.kind in "OU" else cell
+
+
+def _is_list_of_numbers(cell: Any) -> bool:
+    """Or of their rows. Arrays of two or more axes in a list are pictures."""
+    first = _unpacked(cell[0])
+    if isinstance(first, (list, tuple)):
+        return bool(first) and _is_list_of_numbers(first)
+    return isinstance(first, (int, float, np.number)) or getattr(first, "ndim", None) in (0, 1)
+
+
 def _as_file(cell: Any) -> Any:
-    if isinstance(cell, list) and all(each is None or isinstance(each, (str, Content)) for each in cell):
-        return cell
+    if isinstance(cell, list) and not (cell and _is_list_of_numbers(cell)):
+        return list(map(_as_file, cell))
     if isinstance(cell, dict) and "path" in cell:
         return cell["path"]
     return Content(len(cell)) if isinstance(cell, (list, np.ndarray)) else cell
 
 
 def _content(cell: Any) -> Any:
+    cell = _unpacked(cell)
     if isinstance(cell, Mapping):
         cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, (list, tuple)) and cell and not isinstance(cell[0], (int, float, list, tuple)):
-        return list(map(_content, cell))
+    if isinstance(cell, (list, tuple)):
+        return np.array(_nested_lists(cell)) if cell and _is_list_of_numbers(cell) else list(map(_content, cell))
     stream = getattr(cell, "fp", None) if isinstance(cell, Image.Image) and not getattr(cell, "tell", int)() else None
     # A picture that is opened but not yet decoded is still its file, which our decoder takes on many threads.
     if stream is not None and getattr(cell, "tile", None):
         return stream.getvalue() if isinstance(stream, io.BytesIO) else _own_file(cell)
     if isinstance(cell, (bytearray, memoryview)):
         return bytes(cell)
-    return (
-        os.fspath(cell)
-        if isinstance(cell, os.PathLike)
-        else np.array(cell)
-        if isinstance(cell, (list, tuple))
-        else cell
-    )
+    return os.fspath(cell) if isinstance(cell, os.PathLike) else cell
+
+
+def _nested_lists(cell: Any) -> Any:
+    cell = _unpacked(cell)
+    has_rows = isinstance(cell, (list, tuple)) and cell and isinstance(cell[0], np.ndarray)
+    return list(map(_nested_lists, cell)) if has_rows else cell
 
 
 def _own_file(image: Any) -> Any:
@@ -140,7 +156,7 @@ class ArrowReader(RecordReader):
     def table(self) -> Table:
         readers = {name: functools.partial(self._column, name) for name in self._data.column_names}
         table = LazyTable(self.name, len(self._rows), readers, lambda row: f"{self.name}, record {row}")
-        table.classes = {name: each.names for name, each in self.records.features.items() if hasattr(each, "names")}
+        table.classes = arrow_cells.classes_among(self.records.features.to_dict())
         table.embedded = [field.name for field in self._data.schema if arrow_cells.holds_files(field.type)]
         return table
 
@@ -194,6 +210,8 @@ def _light_files(chunk: Any) -> list[Any]:
 
 def reader_of(records: Any, name: str) -> RecordReader:
     if hasattr(records, "iloc"):
+        named = [level for level in records.index.names if level is not None and level not in records.columns]
+        records = records.reset_index(named) if named else records  # Keys often serve as a table's index.
         return RecordReader(records.astype(object).where(records.notna(), None).to_dict("records"), name)
     is_arrow = hasattr(records, "_indices") and hasattr(records, "features")
     # Only the dataset itself can apply a transform that was set on it.

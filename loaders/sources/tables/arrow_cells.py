@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import json
-from typing import Any
+from typing import Any, Mapping
 
 import numpy as np
 
 from loaders.errors import DamagedContent
 from loaders.sources.tables.parquet_file import import_pyarrow
+
+IN_LISTS = "[]"
 
 
 def content_of(cell: Any) -> Any:
@@ -83,13 +85,34 @@ def cells_of(column: Any) -> list[Any]:
     if holds_numbers(column.type):
         with contextlib.suppress(DamagedContent):
             return list(map(content_of, column))
-    return list(column.to_pylist())
+    cells = list(column.to_pylist())
+    if str(column.type).startswith("decimal"):
+        return [None if cell is None else float(cell) for cell in cells]
+    if getattr(column.type, "extension_name", None) == "arrow.json":
+        with contextlib.suppress(ValueError, RecursionError):
+            return [cell and json.loads(cell) for cell in cells]
+    return cells
 
 
 def class_names(schema: Any) -> dict[str, list[str]]:
     """Column -> the names of its classes, which `datasets` keeps beside a ClassLabel's numbers."""
     with contextlib.suppress(ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        features = json.loads(schema.metadata[b"huggingface"])["info"]["features"].items()
-        labels = [(name, each) for name, each in features if isinstance(each, dict)]
-        return {name: list(map(str, each["names"])) for name, each in labels if each.get("_type") == "ClassLabel"}
+        return classes_among(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
     return {}
+
+
+def classes_among(features: Mapping[str, Any], outer: str = "") -> dict[str, list[str]]:
+    """`features` are those of `datasets`, as JSON. A nested column's name has dots, and a list's ends in `IN_LISTS`."""
+    classes = {}
+    for name, feature in features.items():
+        if isinstance(feature, list) and len(feature) == 1:
+            feature = {"_type": "List", "feature": feature[0]}
+        if not isinstance(feature, dict):
+            continue
+        if feature.get("_type") == "ClassLabel":
+            classes[outer + name] = list(map(str, feature["names"]))
+        elif "_type" not in feature:
+            classes.update(classes_among(feature, f"{outer}{name}."))
+        elif "feature" in feature:
+            classes.update(classes_among({name + IN_LISTS: feature["feature"]}, outer))
+    return classes
