@@ -4,13 +4,24 @@ import importlib
 import json
 import re
 import shlex
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
 from loaders.cli.main import main
-from tests.helpers import ROOT, hugging_face_clip, json_lines, npy, write_files, write_pairs, write_shapes
+from tests.helpers import (
+    ROOT,
+    encoded,
+    hugging_face_clip,
+    json_lines,
+    npy,
+    picture,
+    write_files,
+    write_pairs,
+    write_shapes,
+)
 from tests.shards import tar_bytes, write_tars
 
 PAGES = {str(path.relative_to(ROOT)): path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
@@ -18,6 +29,10 @@ PAGES = {str(path.relative_to(ROOT)): path for path in [ROOT / "README.md", *sor
 STAND_INS = {"s3://data/": "", " --ray auto": "", "/shared/cache": "cache"}
 if not torch.cuda.is_available():
     STAND_INS.update({'device="cuda"': 'device="cpu"', "--device cuda": "--device cpu"})
+
+# These pages' samples also run where only the package's own dependencies are installed.
+PLAIN_PAGES = ("docs/recipes.md", "docs/samples.md")
+NEEDS_TOOLING = re.compile(r"import datasets|\bvae\b")
 
 
 def samples(page):
@@ -50,6 +65,39 @@ def write_datasets(folder):
     }
     (folder / "large/000.txt").unlink()
     write_files(folder, files)
+    write_open_samples(folder, large)
+
+
+def write_open_samples(folder, photo):
+    for name in ("control/photos", "control/edges", "masked"):
+        write_pairs(folder / name, 3)
+    mask = encoded(picture(40, 48), "PNG")
+    encoded_sample = {
+        "1.jpg": photo,
+        "1.txt": "a",
+        "1.latent.npy": npy(np.ones((4, 2, 2))),
+        "1.t5.npy": npy(np.ones((7, 3))),
+    }
+    scraped = {
+        f"000{n}.{end}": content for n in (1, 2) for end, content in (("jpg", photo), ("txt", "a"), ("long.txt", "b"))
+    }
+    pair = {"jpg_0": "photos/000.jpg", "jpg_1": "photos/003.jpg", "caption": "a"}
+    files = {
+        **dict.fromkeys(("classes/cat/1.jpg", "classes/owl/1.jpg", "masked/001_ref1.jpg"), photo),
+        "masked/000-masklabel.png": mask,
+        "encoded/0.tar": tar_bytes(encoded_sample),
+        "scraped/0.tar": tar_bytes(scraped),
+        "scores.csv": "key,aesthetic\n0001,7.5\n0002,3\n",
+        "references.jsonl": json_lines({"target": "photos/000.jpg", "refs": ["photos/001.jpg"] * 2, "caption": "a"}),
+        "votes.jsonl": json_lines({**pair, "label_0": 1}, {**pair, "label_0": 0.5}),
+    }
+    write_files(folder, files)
+
+
+def save_dataset(folder):
+    datasets = pytest.importorskip("datasets")
+    rows = datasets.Dataset.from_dict({"image": [encoded(picture(40, 48))] * 2, "text": ["a photo", "a"]})
+    rows.cast_column("image", datasets.Image()).save_to_disk(folder)
 
 
 def users_models():
@@ -83,20 +131,41 @@ def run_line(line):
         assert words in (["make", "test"], ["make", "fuzz"]), f"nothing here can run {line!r}"
 
 
-@pytest.mark.tooling
-@pytest.mark.parametrize("page", [page for page in PAGES if samples(page)])
-def test_the_samples_run(page, tmp_path, monkeypatch, no_poptorch):
-    write_datasets(tmp_path)
-    monkeypatch.chdir(tmp_path)
-    names = users_models() if page in ("docs/caches.md", "docs/captions.md") else {}
-    for language, code in samples(page):
+def run_samples(page, chosen, names):
+    for language, code in chosen:
         if language == "python":
             exec(compile(code, page, "exec"), names)
         elif language == "sh":
             for line in code.splitlines():
                 run_line(line)
+        elif language == "toml":
+            Path("dataset.toml").write_text(code)
         else:
             assert language == "json" and json.loads(code)
+
+
+def is_plain(page, sample):
+    return page in PLAIN_PAGES and not NEEDS_TOOLING.search(sample[1])
+
+
+@pytest.fixture
+def among_datasets(tmp_path, monkeypatch, no_poptorch):
+    write_datasets(tmp_path)
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.mark.tooling
+@pytest.mark.parametrize("page", [page for page in PAGES if not all(is_plain(page, each) for each in samples(page))])
+def test_the_samples_run(page, among_datasets):
+    names = users_models() if page in ("docs/caches.md", "docs/captions.md", "docs/recipes.md") else {}
+    if page == "docs/recipes.md":
+        save_dataset("saved")
+    run_samples(page, [each for each in samples(page) if not is_plain(page, each)], names)
+
+
+@pytest.mark.parametrize("page", PLAIN_PAGES)
+def test_the_samples_that_need_no_tooling_run(page, among_datasets):
+    run_samples(page, [each for each in samples(page) if is_plain(page, each)], {})
 
 
 @pytest.mark.parametrize("page", PAGES)
