@@ -54,8 +54,9 @@ def joined_rows(
     found, usable = [rows.get(text, -1) for text in keys], index.usable().tolist()
     owners: dict[int, int] = {}
     for row in usable:
-        if found[row] >= 0 and index.keys[owners.setdefault(found[row], row)] != index.keys[row]:
-            both = f"{index.keys[owners[found[row]]]} or {index.keys[row]}"
+        owner = owners.setdefault(found[row], row) if found[row] >= 0 else row
+        if owner != row and index.keys[owner] != index.keys[row]:
+            both = f"{index.keys[owner]} or {index.keys[row]}"
             raise DatasetError(
                 f"{column.where(found[row])} holds {keys[row]!r}, which could mean {both}; write it in full"
             )

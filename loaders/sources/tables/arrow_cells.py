@@ -18,8 +18,11 @@ def content_of(cell: Any) -> Any:
     """A scalar -> a file's bytes, a path, an array of numbers, a list of files, or None."""
     if not cell.is_valid:
         return None
-    shape, kind = getattr(cell.type, "shape", None), stored_type(cell.type)
-    cell = cell if kind is cell.type or not hasattr(cell.type, "storage_type") else cell.value
+    if hasattr(cell, "as_buffer"):  # Bytes and text are the usual case, and looking at a type is slow.
+        return cell.as_py()
+    declared = cell.type
+    shape, kind = getattr(declared, "shape", None), stored_type(declared)
+    cell = cell if kind is declared else cell.value
     if is_struct(kind):
         return cell["bytes"].as_py() or (cell["path"].as_py() if kind.get_field_index("path") >= 0 else None)
     if not is_list(kind):
