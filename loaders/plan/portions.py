@@ -59,7 +59,8 @@ class _Cycles:
     """One source's samples in one bucket, again and again."""
 
     def __init__(self, plan: Plan, part: Bucket, rows: int, start: Position, number: int) -> None:
-        self._alone = Plan(Arrangement((part,), locality=plan.arrangement.locality), rows, plan.shuffle, False, False)
+        alone = Arrangement((part,), locality=plan.arrangement.locality)
+        self._alone = Plan(alone, rows, plan.shuffle, False, False, plan.order_version)
         self._size, self._epoch = part.size, start.epoch
         self._key = mix(epoch_key(start.seed, 0, Purpose.CYCLE), number)
         self._last: tuple[int, np.ndarray] = -1, np.empty(0, np.int64)

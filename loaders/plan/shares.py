@@ -10,6 +10,9 @@ import numpy as np
 
 from loaders.plan.randomness import mix, permutation
 
+ORDER_VERSION = 2  # Version 1 gave the last of many fractional shares more than their due.
+_UNIT, _GOLDEN_STEP = 1 << 64, 0x9E3779B97F4A7C15
+
 
 class Share(NamedTuple):
     """Samples of one source and bucket that are repeated alike."""
@@ -38,14 +41,73 @@ def count_extras(buckets: Sequence[Sequence[Share]]) -> list[int]:
     return counts
 
 
-def epoch_samples(shares: Sequence[Share], extras: int, key: np.ndarray, epoch: int) -> np.ndarray:
-    """All whole copies, then this epoch's extras. `key` must be the same in every epoch."""
+def epoch_samples(shares: Sequence[Share], extras: Sequence[np.ndarray]) -> np.ndarray:
+    """All whole copies, then the extras."""
     parts = [share.samples if share.copies == 1 else np.tile(share.samples, share.copies) for share in shares]
-    before, after = _deal(shares, extras * epoch), _deal(shares, extras * (epoch + 1))
-    for number, (share, start, end) in enumerate(zip(shares, before, after)):
-        if end > start:
-            parts.append(share.samples[_turns(len(share.samples), start, end, mix(key, number))])
+    parts += filter(len, extras)
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+def epoch_extras(shares: Sequence[Share], extras: int, key: np.ndarray, epoch: int, version: int) -> list[np.ndarray]:
+    """Each share's extras in this epoch. `key` must be the same in every epoch."""
+    if version == 1 or _deals_evenly(shares, extras):
+        before, after = _deal(shares, extras * epoch), _deal(shares, extras * (epoch + 1))
+    else:
+        before, after = _deal_by_comb(shares, extras, key, epoch)
+    return [
+        share.samples[_turns(len(share.samples), start, end, mix(key, number)) if end > start else slice(0)]
+        for number, (share, start, end) in enumerate(zip(shares, before, after))
+    ]
+
+
+def _deals_evenly(shares: Sequence[Share], extras: int) -> bool:
+    """`_deal` passes what it rounds off to later shares. Between two, that is less than one sample in a whole run."""
+    takers = [share for share in shares if share.extras]
+    if len(takers) > 2:
+        return False
+    wanted = sum(share.extras for share in takers)
+    return all(extras * share.extras <= wanted * len(share.samples) for share in takers)
+
+
+def _deal_by_comb(shares: Sequence[Share], extras: int, key: np.ndarray, epoch: int) -> tuple[list[int], list[int]]:
+    """What each share has had before this epoch, and after it.
+
+    The shares lie along a line, each as long as its due. An epoch takes what the teeth of a comb touch, one to each
+    unit of length. The comb starts at a random place, and moves on by the golden ratio, which spreads it most evenly.
+    """
+    lengths = _dues(shares, extras)
+    start = mix(key, len(shares)).item() % _UNIT
+    before, after = [0] * len(shares), [0] * len(shares)
+    edge = passed = passed_after = 0
+    for number in permutation(mix(key, len(shares) + 1), len(shares)).tolist():
+        edge += lengths[number]
+        teeth = _floor_sum(epoch, _GOLDEN_STEP, edge + start, _UNIT) - _floor_sum(epoch, _GOLDEN_STEP, start, _UNIT)
+        teeth_after = teeth + (edge + (start + epoch * _GOLDEN_STEP) % _UNIT) // _UNIT
+        before[number], after[number] = teeth - passed, teeth_after - passed_after
+        passed, passed_after = teeth, teeth_after
+    return before, after
+
+
+def _dues(shares: Sequence[Share], extras: int) -> list[int]:
+    """In `_UNIT`s, scaled to add up to `extras`, but to no more than one for each of a share's samples."""
+    wanted = [math.ceil(share.extras * _UNIT) for share in shares]
+    dues, left, remaining = [0] * len(shares), extras * _UNIT, sum(wanted)
+    for number in sorted(range(len(shares)), key=lambda number: -wanted[number] // len(shares[number].samples)):
+        if wanted[number]:
+            dues[number] = min(len(shares[number].samples) * _UNIT, -(-left * wanted[number] // remaining))
+            left, remaining = left - dues[number], remaining - wanted[number]
+    return dues
+
+
+def _floor_sum(count: int, step: int, start: int, divisor: int) -> int:
+    """The sum of (start + n * step) // divisor for n below `count`, in logarithmic time."""
+    total = 0
+    while count:
+        total += step // divisor * count * (count - 1) // 2 + start // divisor * count
+        step, start = step % divisor, start % divisor
+        count, start = divmod(step * count + start, divisor)
+        step, divisor = divisor, step
+    return total
 
 
 def _deal(shares: Sequence[Share], total: int) -> list[int]:

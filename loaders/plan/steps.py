@@ -12,7 +12,7 @@ from loaders.errors import BatchTooLarge
 from loaders.plan.arrangement import Arrangement, Bucket, PackList
 from loaders.plan.locality import order_in_lanes, spread_over_lanes
 from loaders.plan.randomness import Purpose, epoch_key, mix, permutation
-from loaders.plan.shares import epoch_samples
+from loaders.plan.shares import ORDER_VERSION, epoch_extras, epoch_samples
 
 PLACES_PER_BUCKET = 1 << 40  # keeps the buckets' hashes apart
 
@@ -74,6 +74,7 @@ class Plan:
     shuffle: bool
     drop_last: bool
     fill_last: bool
+    order_version: int = ORDER_VERSION
     _laid: dict[tuple[int, int, int], tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -166,7 +167,12 @@ class Plan:
         bucket = self.arrangement.buckets[number]
         if len(bucket.shares) == 1 and bucket.shares[0].repeats == 1:
             return bucket.shares[0].samples
-        return epoch_samples(bucket.shares, bucket.extras, mix(epoch_key(at.seed, 0, Purpose.EXTRAS), number), at.epoch)
+        return epoch_samples(bucket.shares, self.extras(number, at))
+
+    def extras(self, number: int, at: Position) -> list[np.ndarray]:
+        """For each of a bucket's shares, the samples that its fractional repeats add to this epoch."""
+        bucket, key = self.arrangement.buckets[number], mix(epoch_key(at.seed, 0, Purpose.EXTRAS), number)
+        return epoch_extras(bucket.shares, bucket.extras, key, at.epoch, self.order_version)
 
     def _in_lanes(self, number: int, at: Position) -> tuple[np.ndarray, np.ndarray]:
         locality, key = self.arrangement.locality, (at.seed, at.epoch, number)

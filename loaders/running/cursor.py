@@ -18,6 +18,8 @@ from loaders.running.state import dump_state, parse_state
 
 log = logging.getLogger("loaders")
 
+_ENDED = "this iterator was ended by a newer one, by set_epoch() or by load_state_dict()"
+
 OpenEpoch = Callable[[Feed, Position], Generator[Batch, None, None]]
 
 
@@ -31,6 +33,7 @@ class Cursor:
         self.counts_deliveries = True  # False while another loader draws on the plan through a sampler
         self._restored: Position | None = None
         self._turn = 0  # an iterator is current while this keeps the value that it started with
+        self._iterators = 0  # that have been asked for
         self._running_on: dict[Any, Generator[Batch, None, None]] = {}  # the stream that has begun the next epoch
         len(feed.plan)  # refuses an epoch with no steps
 
@@ -65,6 +68,12 @@ class Cursor:
 
     def deliver(self, open_epoch: OpenEpoch) -> Iterator[Batch]:
         """Nothing happens before the first next(), so state loaded after iter() still counts."""
+        self._iterators += 1
+        return self._deliver(open_epoch, self._iterators)
+
+    def _deliver(self, open_epoch: OpenEpoch, number: int) -> Iterator[Batch]:
+        if number != self._iterators:
+            raise StateError(_ENDED)
         asked = perf_counter()
         start, steps = self.begin(), len(self.feed.plan)
         turn, process, self.counts_deliveries = self._turn, os.getpid(), True
@@ -74,7 +83,7 @@ class Cursor:
         try:
             for _ in range(start.step, steps):
                 if turn != self._turn:
-                    raise StateError("this iterator was ended by a newer one, by set_epoch() or by load_state_dict()")
+                    raise StateError(_ENDED)
                 if process != os.getpid():
                     raise StateError(
                         "this iterator began before a fork, and its workers stayed behind; to go on from here, "
@@ -131,4 +140,5 @@ class Resumable:
 
         If the data or settings have changed, that is an error, unless `on_change` is "next_epoch".
         """
-        self._cursor.move_to(parse_state(self._cursor.feed, state, on_change))
+        position, self._cursor.feed.course.order_version = parse_state(self._cursor.feed, state, on_change)
+        self._cursor.move_to(position)

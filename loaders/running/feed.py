@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
+import logging
 import os
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, Generator, Iterable, Iterator, NamedTuple
 
 import torch.distributed
@@ -15,6 +16,7 @@ from loaders.checks import whole_number
 from loaders.errors import SettingError
 from loaders.memory import Allocate, RecyclingAllocator
 from loaders.plan.portions import PortionPlan
+from loaders.plan.shares import ORDER_VERSION
 from loaders.plan.steps import Plan, Position, Slots
 from loaders.running.budget import DamageLedger
 from loaders.running.builder import Batch, Builder
@@ -22,7 +24,18 @@ from loaders.running.prefetch import Prefetch
 from loaders.running.processes import Processes
 from loaders.running.read_ahead import read_ahead
 
-_LAUNCHER_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"))
+log = logging.getLogger("loaders")
+
+# An sbatch script is one task, though it has SLURM_NTASKS too. Only srun sets the step's count.
+_SLURM_VARIABLES = "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"
+_LAUNCHER_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), _SLURM_VARIABLES)
+
+
+@dataclasses.dataclass
+class Course:
+    """What loaded state decides besides the position. A feed shares it with its copies."""
+
+    order_version: int = ORDER_VERSION
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,6 +52,7 @@ class Feed:
     fixed_ranks: Ranks | None = None
     fixed_shape: bool = False  # The last step is filled up, even on one rank.
     repeats_one_batch: bool = False
+    course: Course = dataclasses.field(default_factory=Course)
 
     def __getstate__(self) -> dict[str, Any]:
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
@@ -66,7 +80,8 @@ class Feed:
         world_size = self.ranks.world_size
         fill_last = self.fixed_shape or world_size > 1
         kind = PortionPlan if self.builder.arrangement.rows else Plan
-        return kind(self.builder.arrangement, self.batch_size * world_size, self.shuffle, self.drop_last, fill_last)
+        rows, version = self.batch_size * world_size, self.course.order_version
+        return kind(self.builder.arrangement, rows, self.shuffle, self.drop_last, fill_last, version)
 
     def fingerprint(self) -> dict[str, Any]:
         """Leaves out what does not change the samples: ranks, workers, device and dtype."""
@@ -135,7 +150,7 @@ def checked_ranks(rank: int, world_size: int) -> Ranks:
 
 
 def _launcher_ranks() -> Ranks:
-    """From torch.distributed if it is set up, else from torchrun's or MPI's environment."""
+    """From torch.distributed if it is set up, else from torchrun's, MPI's or srun's environment."""
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
     for rank_name, size_name in _LAUNCHER_VARIABLES:
@@ -143,5 +158,20 @@ def _launcher_ranks() -> Ranks:
         if rank and size:
             if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
                 raise SettingError(f"the environment's {rank_name}={rank} and {size_name}={size} name no rank")
+            if rank_name in _SLURM_VARIABLES:
+                if "SLURM_PTY_PORT" in os.environ:  # What is typed into srun --pty runs in one task alone.
+                    break
+                _announce_srun(int(rank), int(size))
             return Ranks(int(rank), int(size))
     return Ranks(0, 1)
+
+
+@lru_cache(maxsize=None)
+def _announce_srun(rank: int, size: int) -> None:
+    if size > 1:
+        log.warning(
+            "this is task %d of srun's %d, so it takes that rank's share; if the tasks are separate runs, "
+            "pass world_size=1",
+            rank,
+            size,
+        )

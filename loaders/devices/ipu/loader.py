@@ -56,6 +56,7 @@ class IpuDataLoader(Preparable, poptorch.DataLoader):
         self._view = view
         self._ring: Iterator[Any] | None = None
         self._ring_position: Position | None = cursor.position
+        self._ring_order = feed.course.order_version
         self._rows_taken = 0  # since the fetcher's last restart
         self._terminated = False
 
@@ -97,11 +98,12 @@ class IpuDataLoader(Preparable, poptorch.DataLoader):
     def _ring_at(self, view: PlanView, position: Position) -> Iterator[Any]:
         if self._ring is None:
             self._ring = super().__iter__()
-        if position != self._ring_position:
+        order = self._cursor.feed.course.order_version
+        if (position, order) != (self._ring_position, self._ring_order):
             if not self._rows_taken:
                 next(self._ring)  # poptorch ignores a restart until a batch has been taken since the last one
             view.start_at(position)
-            self._ring, self._rows_taken = super().__iter__(), 0
+            self._ring, self._rows_taken, self._ring_order = super().__iter__(), 0, order
         return self._ring
 
 
