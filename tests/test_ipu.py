@@ -245,3 +245,12 @@ def test_without_the_sdk_the_library_does_not_fall_back(folder, no_poptorch):
 def test_importing_the_package_leaves_poptorch_alone():
     done = run_python("-c", "import sys, loaders.cli.main; print('poptorch' in sys.modules)", path=[DOUBLE])
     assert done.stdout == "False\n", done.stderr
+
+
+@both_modes
+def test_a_changed_epoch_continues_and_leads_into_the_next(folder, ipu_data, asynchronous):
+    old, host, loader = on_host(folder, 6), on_host(folder, 4), ipu_data(asynchronous)
+    take(old, 1)
+    for each in (host, loader):
+        each.load_state_dict(old.state_dict(), on_change="continue")
+    assert epochs(loader, 2) == (expected := epochs(host, 2)) and len(expected) == 4 + 5

@@ -17,8 +17,8 @@ SAMPLES = np.arange(17)
 SIZES = np.array([(37 * n % 1500 + 20, 101 * n % 1900 + 20) for n in range(40)])
 
 
-def steps(arrangement, seed=3, epoch=2, shuffle=True, first=0):
-    plan = Plan(arrangement, 4, shuffle, False, True)
+def steps(arrangement, seed=3, epoch=2, shuffle=True, first=0, version=2):
+    plan = Plan(arrangement, 4, shuffle, False, True, version)
     return [
         f"{step.bucket}: {step.samples[step.valid].tolist()} {step.samples[~step.valid].tolist()} {step.seeds[-1]:x}"
         for step in plan.steps(Position(seed, epoch, first))
@@ -55,6 +55,17 @@ CASES = {
     "assignment": lambda: [str(part.tolist()) for part in Buckets(None, (256, 512), enlarge=False).assign(SIZES, 0)],
     "split": lambda: [str(np.flatnonzero(Split("validation", 0.2).holds(f"é/{n}.jpg" for n in range(60))).tolist())],
 }
+
+
+def fractions(version):
+    repeats = [Fraction(n, 7) for n in range(1, 10)]
+    arrangement = Arrangement(sort_into_buckets(SAMPLES, SAMPLES % 2, "ab", SAMPLES // 2, repeats))
+    return [steps(arrangement, epoch=epoch, version=version) for epoch in (0, 1, 10**9)]
+
+
+@pytest.mark.parametrize("version", [1, 2])
+def test_many_fractional_repeats_match_each_versions_vector(version):
+    assert fractions(version) == json.loads((DATA / "order-v2.json").read_text())[f"fractions, version {version}"]
 
 
 def test_the_table_of_an_epoch_holds_its_steps():

@@ -3,6 +3,7 @@
 import pickle
 import shutil
 import subprocess
+from collections import Counter
 from pathlib import Path
 
 import numpy as np
@@ -73,8 +74,12 @@ def results(root):
 
 
 def stored(root):
-    """The release's indexes, headers and cache entries. A cache's own index may gain shortcuts to its entries."""
-    paths = [*(root / "home").rglob("*"), *(root / "cache").glob("*.data"), *(root / "cache").glob("*.json")]
+    """The release's indexes, headers and cache entries. A cache's own index may gain shortcuts to its entries.
+
+    Saving state adds the record of a set, which the release did not have.
+    """
+    paths = [path for path in (root / "home").rglob("*") if path.parent != root / "home/text-image-loaders/sets"]
+    paths += [*(root / "cache").glob("*.data"), *(root / "cache").glob("*.json")]
     return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in paths if path.is_file()}
 
 
@@ -107,9 +112,17 @@ def assert_alike(now, then, exact=False, where=""):
         assert now == then, where
 
 
+def run_loader(loader):
+    """With the state cut to what version 1 held."""
+    run = scenarios.run_loader(loader)
+    added = [run["state"].pop(name) for name in ("version", "order", "set")]
+    assert added[:2] == [2, 2]
+    return {**run, "state": {**run["state"], "version": 1}}
+
+
 @pytest.mark.parametrize("name", scenarios.LOADERS)
 def test_batches_state_and_reports_are_the_releases(root, results, name):
-    assert_alike(scenarios.run_loader(scenarios.LOADERS[name](root)), results[name])
+    assert_alike(run_loader(scenarios.LOADERS[name](root)), results[name])
 
 
 @pytest.mark.parametrize("name", scenarios.DATASETS)
@@ -128,11 +141,24 @@ def test_a_run_that_it_saved_goes_on(root, results, name):
     assert_alike(scenarios.steps(loader, len(rest)), rest)
 
 
+@pytest.mark.parametrize("name", ["no profiles", "repeats", "filtered tars", "parquet"])
+def test_a_run_that_it_saved_continues_under_other_settings(root, results, name, monkeypatch):
+    def keys(batches):
+        return Counter(key for batch in batches for key in batch["key"])
+
+    make = scenarios.make
+    monkeypatch.setattr(scenarios, "make", lambda source, *_, **__: make(source, 5, image_size=16))
+    loader = scenarios.LOADERS[name](root)
+    whole, seen = keys(loader), keys(results[name]["batches"][: scenarios.SAVED_AFTER])
+    loader.load_state_dict(results[name]["state"], on_change="continue")
+    assert keys(loader) == whole - seen
+
+
 @pytest.mark.parametrize("name", scenarios.CACHED)
 def test_its_caches_serve_every_sample(root, results, name):
     scenarios.encoded_rows.clear()
     loader = scenarios.CACHED[name](root)
     # A crop from a cached copy is resized anew.
-    assert_alike(scenarios.run_loader(loader), results[name], exact=name != "copies")
+    assert_alike(run_loader(loader), results[name], exact=name != "copies")
     assert not loader.stats.decode and loader.stats.cached == loader.stats.samples > 0
     assert not loader.stats.kept and sum(scenarios.encoded_rows) <= 4, "an encoder may only try its made-up row, twice"

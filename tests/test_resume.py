@@ -57,6 +57,31 @@ def test_a_new_iterator_restarts_the_epoch_and_ends_the_old_one(folder):
     assert epochs(loader, 2) == expected and loader.epoch == 2
 
 
+def test_an_older_iterator_that_has_not_begun_leaves_the_newer_one_alone(folder):
+    loader = make(folder)
+    older, newer = iter(loader), iter(loader)
+    first = rows(next(newer))
+    with pytest.raises(StateError, match="newer"):
+        next(older)
+    assert [first, *map(rows, newer)] == epochs(make(folder))
+
+
+@pytest.mark.parametrize(
+    "variables, steps",
+    [
+        ({"SLURM_STEP_NUM_TASKS": "2"}, slice(1, None, 2)),
+        ({"SLURM_NTASKS": "2"}, slice(None)),
+        ({"SLURM_STEP_NUM_TASKS": "2", "SLURM_PTY_PORT": "1"}, slice(None)),
+        ({"SLURM_STEP_NUM_TASKS": "2", "RANK": "0", "WORLD_SIZE": "2"}, slice(0, None, 2)),
+    ],
+    ids=["srun", "sbatch", "srun --pty", "srun torchrun"],
+)
+def test_ranks_under_slurm(folder, monkeypatch, variables, steps):
+    for name, value in {"SLURM_PROCID": "1", **variables}.items():
+        monkeypatch.setenv(name, value)
+    assert epochs(make(folder, 1)) == epochs(make(folder, 1, world_size=1))[steps]
+
+
 def test_losing_a_restored_step_is_announced(folder, caplog):
     loader, expected = make(folder), epochs(make(folder))
     batches = iter(loader)
@@ -100,7 +125,10 @@ def test_changed_settings_are_named(folder, changes, words):
         make(folder, **changes).load_state_dict(make(folder).state_dict())
 
 
-@pytest.mark.parametrize("damage", [{"version": 2}, {"step": 4}, {"epoch": "1"}, {"seed": None}, {"fingerprint": 1}])
+@pytest.mark.parametrize(
+    "damage",
+    [{"version": 3}, {"order": 3}, {"set": None}, {"step": 4}, {"epoch": "1"}, {"seed": None}, {"fingerprint": 1}],
+)
 def test_damaged_state_is_refused(folder, damage):
     loader = make(folder)
     with pytest.raises(StateError, match=next(iter(damage))):

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 
+from loaders.building.origin import Origin
 from loaders.building.portions import nearest_shape, with_parts
 from loaders.building.recipe import Recipe
 from loaders.checks import non_defaults
@@ -17,7 +18,7 @@ from loaders.images.crop import Size
 from loaders.images.survey import Survey, survey_images, survey_latents
 from loaders.plan.arrangement import Arrangement, Bucket, PackList, sort_into_buckets
 from loaders.plan.buckets import misfit
-from loaders.plan.locality import Locality
+from loaders.plan.locality import Locality, joined_runs
 from loaders.plan.portions import describe_rows
 from loaders.sources.index import Catalog, Index, Skipped
 from loaders.sources.pack_list import read_pack_list
@@ -44,6 +45,7 @@ class Arranger:
     catalog: Catalog
     recipe: Recipe
     rows: tuple[int, ...] = ()
+    reports: bool = True  # False where an earlier set is arranged again
 
     def __post_init__(self) -> None:
         self.skipped: list[Skipped] = []
@@ -79,7 +81,10 @@ class Arranger:
         if self._surveyed_arrays:
             self.array_headers = self._array_headers(buckets)
         locality = None if pack_list else _locality_of(self.catalog)
-        arrangement = Arrangement(tuple(buckets), pack_list, self._settings(), locality, self.rows)
+        origin = Origin(self.sources, self.recipe, _arrange_again)
+        arrangement = Arrangement(
+            tuple(buckets), pack_list, self._settings(), locality, self.rows, origin.settings(), origin
+        )
         if arrangement.size > max(_MOST_REPEATED, 100 * self.catalog.starts[-1]):
             raise DatasetError(f"with these repeats an epoch would hold {arrangement.size:,} samples; lower them")
         return arrangement
@@ -260,7 +265,8 @@ class Arranger:
         if not used:
             detail = f". {skipped[0].path}: {skipped[0].reason}" if skipped else ""
             raise DatasetError(f"no sample of {self._name(source)} can be used: {summarize(skipped)}{detail}")
-        warn_of_skipped(self._name(source), used, skipped)
+        if self.reports:
+            warn_of_skipped(self._name(source), used, skipped)
         self.skipped += [Skipped(self.catalog.label(source, path), reason) for path, reason in skipped]
 
     def _sides(self, shape: Any) -> tuple[int, int]:
@@ -276,6 +282,10 @@ class Arranger:
         return self.sources[source].name
 
 
+def _arrange_again(sources: Sequence[Source], catalog: Catalog, recipe: Recipe) -> Arrangement:
+    return Arranger(sources, catalog, recipe, reports=False).arrange()
+
+
 def _locality_of(catalog: Catalog) -> Locality | None:
     """None without shards. A loose file is a run of its own."""
     indexes: Any = catalog.indexes
@@ -283,6 +293,4 @@ def _locality_of(catalog: Catalog) -> Locality | None:
     if not windows:
         return None
     parts = [index.runs if index.window else np.arange(len(index)) for index in indexes]
-    if len(parts) > 1:
-        parts = [np.concatenate([part + np.int64(start) for part, start in zip(parts, catalog.starts)])]
-    return Locality(parts[0], max(windows))
+    return Locality(joined_runs(parts), max(windows))

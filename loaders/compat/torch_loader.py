@@ -51,7 +51,7 @@ class PlanSampler(DistributedSampler):
         self._named_before, self._exhausted_epoch = self._named_epoch, None
         start = self._cursor.begin()
         self._cursor.counts_deliveries = False
-        for step in self._cursor.feed.plan.steps(start):
+        for step in self._cursor.feed.steps(start):
             yield from map(SeededIndex, step.samples.tolist(), step.seeds.tolist())
         self._exhausted_epoch = start.epoch
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 from typing import Any, Iterator, Sequence
@@ -30,6 +30,10 @@ class Bucket:
     def size(self) -> int:
         """Samples, or listed packs, in one epoch."""
         return sum(len(share.samples) * share.copies for share in self.shares) + self.extras
+
+    def renumbered(self, numbers: np.ndarray) -> Bucket:
+        shares = tuple(share._replace(samples=numbers[share.samples]) for share in self.shares)
+        return replace(self, samples=shares[0].samples if len(shares) == 1 else numbers[self.samples], shares=shares)
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,12 @@ class Arrangement:
     settings: dict[str, Any] = field(default_factory=dict)  # what led to it, for saved state to name
     locality: Locality | None = None
     rows: tuple[int, ...] = ()  # each source's, in every batch
+    made_with: dict[str, Any] | None = None  # the settings in full, as JSON
+    origin: Any = None  # It can arrange the same sources by an earlier run's `made_with`.
+
+    def __getstate__(self) -> dict[str, Any]:
+        """The origin holds the user's own objects, which need not be picklable."""
+        return {**vars(self), "origin": None}
 
     @classmethod
     def plain(cls, size: int, shape: Any) -> Arrangement:
@@ -72,6 +82,12 @@ class Arrangement:
     def samples(self) -> np.ndarray:
         """Each one once."""
         return np.flatnonzero(np.bincount(np.concatenate([bucket.samples for bucket in self.buckets])))
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {
+            "arrangement": f"{self.size} in {len(self.buckets)} buckets, {self.digest}",
+            "window": self.locality and f"{self.locality.window} samples, runs {self.locality.digest}",
+        }
 
     @cached_property
     def digest(self) -> str:

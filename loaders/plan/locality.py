@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Sequence
 
 import numpy as np
 import xxhash
@@ -26,12 +27,19 @@ class Locality:
     window: int  # samples that are being mixed at any time, over all ranks
 
     @cached_property
-    def description(self) -> str:
-        """For saved state to match."""
-        return f"{self.window} samples, runs {xxhash.xxh3_64_hexdigest(self.runs.data)[:8]}"
+    def digest(self) -> str:
+        return xxhash.xxh3_64_hexdigest(self.runs.data)[:8]
 
     def stage_samples(self, global_batch: int) -> int:
         return _WINDOWS_PER_STAGE * max(self.window, _FEWEST_STEPS_MIXED * global_batch)
+
+
+def joined_runs(parts: Sequence[np.ndarray]) -> np.ndarray:
+    """Each source's runs, numbered on from its first sample's number."""
+    starts = np.cumsum([0, *map(len, parts)])
+    return (
+        parts[0] if len(parts) == 1 else np.concatenate([part.astype(np.int64) + at for part, at in zip(parts, starts)])
+    )
 
 
 def order_in_lanes(

@@ -38,6 +38,7 @@ class Purpose(enum.IntEnum):
     VARIANT = 16
     OWN_CROP = 17
     CYCLE = 18
+    REST = 19
 
 
 def mix(keys: np.ndarray, values: np.ndarray | int) -> np.ndarray:

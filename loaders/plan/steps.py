@@ -93,8 +93,11 @@ class Plan:
 
     @cached_property
     def steps_per_bucket(self) -> list[int]:
-        sizes = ((bucket.size, self._step_size(bucket)) for bucket in self.arrangement.buckets)
-        return [size // step if self.drop_last else -(-size // step) for size, step in sizes]
+        return list(map(self.steps_in, self.arrangement.buckets))
+
+    def steps_in(self, bucket: Bucket) -> int:
+        step = self._step_size(bucket)
+        return bucket.size // step if self.drop_last else -(-bucket.size // step)
 
     def starved(self) -> np.ndarray:
         """The samples that no epoch holds, because their buckets never fill a step."""
@@ -126,6 +129,13 @@ class Plan:
                 places = np.where(valid, taken, places + count)
             slots = Slots(order[taken], mix(slot_key, places + number * PLACES_PER_BUCKET), valid, number, start.epoch)
             yield _unpack(slots, self.arrangement.packs) if self.arrangement.packs else slots
+
+    def delivered(self, at: Position) -> Iterator[tuple[Bucket, np.ndarray]]:
+        """What the steps of its epoch before `at` took from each bucket, apart from filler."""
+        for number, done in enumerate(np.bincount(self._bucket_sequence(at)[: at.step]).tolist()):
+            if done:
+                bucket = self.arrangement.buckets[number]
+                yield bucket, self.order(number, at)[: done * self._step_size(bucket)]
 
     def table(self, at: Position) -> tuple[np.ndarray, np.ndarray]:
         """A whole epoch without packs, with every step filled: each step's bucket, and its samples."""

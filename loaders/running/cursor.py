@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import os
+from pathlib import Path
 from time import perf_counter
 from typing import Any, Callable, Generator, Iterator, Mapping
 
@@ -14,7 +15,7 @@ from loaders.plan.randomness import MAX_SEED
 from loaders.plan.steps import Position
 from loaders.running.builder import Batch
 from loaders.running.feed import Feed
-from loaders.running.state import dump_state, parse_state
+from loaders.running.state import Saver
 
 log = logging.getLogger("loaders")
 
@@ -30,6 +31,7 @@ class Cursor:
         self.feed = feed
         self.position = Position(whole_number("seed", seed, 0, MAX_SEED), 0, 0)
         self.stats = Stats()
+        self.saver = Saver(feed)
         self.counts_deliveries = True  # False while another loader draws on the plan through a sampler
         self._restored: Position | None = None
         self._turn = 0  # an iterator is current while this keeps the value that it started with
@@ -42,6 +44,7 @@ class Cursor:
 
     def move_to(self, position: Position) -> None:
         self.position = self._restored = position
+        self.feed.course.rest = self.feed.rest_at(position)
         self._turn += 1
         self._running_on = {}
 
@@ -50,15 +53,18 @@ class Cursor:
             self.move_to(Position(self.position.seed, int(epoch), 0))
 
     def begin(self) -> Position:
-        """Starts a pass: where state was just loaded, or else at the top of the current epoch."""
+        """Starts a pass: where state was just loaded, or else at the top of the current epoch or its last change."""
+        rest = self.feed.course.rest = self.feed.rest_at(self.position)
+        top = rest.start.step if rest else 0
         if self.position != self._restored:
-            if self._restored and self._restored.step and self._restored.epoch == self.position.epoch:
+            if self._restored and self._restored.step > top and self._restored.epoch == self.position.epoch:
                 log.warning(
-                    "epoch %d was restored at step %d and now restarts from step 0; peek before load_state_dict()",
+                    "epoch %d was restored at step %d and now restarts from step %d; peek before load_state_dict()",
                     self.position.epoch,
                     self._restored.step,
+                    top,
                 )
-            self.position, self._restored = self.position._replace(step=0), None
+            self.position, self._restored = self.position._replace(step=top), None
         self._turn += 1
         return self.position
 
@@ -133,12 +139,26 @@ class Resumable:
                 "this loader's batches are delivered by a rebuilt copy, as after accelerator.prepare(), so it cannot "
                 "know its position; iterate the loader itself, which already takes only this rank's share"
             )
-        return dump_state(self._cursor.feed, self._cursor.position)
+        return self._cursor.saver.dump(self._cursor.position)
 
     def load_state_dict(self, state: Mapping[str, Any], on_change: str = "error") -> None:
         """The next iteration starts at the saved step, under the saved seed.
 
-        If the data or settings have changed, that is an error, unless `on_change` is "next_epoch".
+        If the data or settings have changed, `on_change` decides: "error" refuses, "continue" goes on with the
+        samples that this epoch has not yet seen, and "next_epoch" starts the next. A refusal changes nothing.
         """
-        position, self._cursor.feed.course.order_version = parse_state(self._cursor.feed, state, on_change)
-        self._cursor.move_to(position)
+        self._cursor.move_to(self._cursor.saver.load(state, on_change))
+
+    def save_set_records(self, folder: str | os.PathLike[str]) -> None:
+        """Puts into `folder` what another machine needs to continue `state_dict()` after samples have been removed.
+
+        That is one file for each set of samples that this epoch has had. Those that are there already are left alone.
+        """
+        self._cursor.saver.copy_records(self._cursor.position, Path(folder).expanduser())
+
+    def load_set_records(self, folder: str | os.PathLike[str]) -> None:
+        """Has `load_state_dict` also look in a folder that `save_set_records` wrote."""
+        path = Path(folder).expanduser().absolute()
+        if not path.is_dir():
+            raise StateError(f"{path} is not a folder; pass the one that save_set_records() was given")
+        self._cursor.saver.records.folders.append(path)

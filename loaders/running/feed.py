@@ -16,6 +16,7 @@ from loaders.checks import whole_number
 from loaders.errors import SettingError
 from loaders.memory import Allocate, RecyclingAllocator
 from loaders.plan.portions import PortionPlan
+from loaders.plan.rest import Rest
 from loaders.plan.shares import ORDER_VERSION
 from loaders.plan.steps import Plan, Position, Slots
 from loaders.running.budget import DamageLedger
@@ -36,6 +37,7 @@ class Course:
     """What loaded state decides besides the position. A feed shares it with its copies."""
 
     order_version: int = ORDER_VERSION
+    rest: Rest | None = None  # of the epoch in which data or settings were changed
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,17 +91,25 @@ class Feed:
         return {
             **self.builder.fingerprint(),
             **arrangement.settings,
-            "arrangement": f"{arrangement.size} in {len(arrangement.buckets)} buckets, {arrangement.digest}",
-            "window": arrangement.locality and arrangement.locality.description,
+            **arrangement.fingerprint(),
             "global batch": self.plan.global_batch,
             "shuffle": self.shuffle,
             "drop_last": self.drop_last,
         }
 
+    def rest_at(self, position: Position) -> Rest | None:
+        rest = self.course.rest
+        return rest if rest and rest.holds(position) else None
+
+    def steps(self, start: Position) -> Iterator[Slots]:
+        """The steps over all ranks, from `start` to the end of its epoch."""
+        plan, rest = self.plan, self.rest_at(start)
+        return rest.plan(plan).steps(rest.within(start)) if rest else plan.steps(start)
+
     def slots(self, start: Position) -> Iterator[Slots]:
         """This rank's slice of each step, from `start` to the end of its epoch."""
         ranks = self.ranks
-        return (step.part(*ranks) for step in self.plan.steps(start))
+        return (step.part(*ranks) for step in self.steps(start))
 
     def slots_onward(self, start: Position) -> Iterator[Slots]:
         """The same, through all later epochs. Batches from these are prefetched across an epoch's end."""

@@ -2,64 +2,226 @@
 
 from __future__ import annotations
 
+import dataclasses
 import hashlib
 import json
 import logging
-from typing import Any, Mapping
+from pathlib import Path
+from typing import Any, Mapping, NamedTuple, Sequence
 
 from loaders.checks import one_of, whole_number
 from loaders.errors import SettingError, StateError
 from loaders.plan.randomness import MAX_SEED
+from loaders.plan.rest import Rest
 from loaders.plan.shares import ORDER_VERSION
 from loaders.plan.steps import Position
+from loaders.running.changes import Stretch, rest_after
+from loaders.running.earlier_sets import EarlierSets
 from loaders.running.feed import Feed
+from loaders.running.matching import source_ids
+from loaders.running.set_records import SetRecords
+from loaders.running.sets import Sketch, sketch_of
 
 log = logging.getLogger("loaders")
 
 STATE_VERSION = 2
 _LONGEST_VALUE = 72
+_OF_THE_SAMPLES = "dataset", "arrangement"
+_OF_THE_STEPS = "global batch", "shuffle", "drop_last", "rows"
+_MENDED_RULES = (
+    "This release finds samples by mended rules, so if the files are as they were, Source(..., rules=1) keeps the "
+    "old set. "
+)
 
 
-def dump_state(feed: Feed, position: Position) -> dict[str, Any]:
-    return {
-        "version": STATE_VERSION,
-        "order": feed.course.order_version,
-        "fingerprint": _fingerprint(feed),
-        **position._asdict(),
-    }
+class _Saved(NamedTuple):
+    """State that has been checked. Version 1 has no `set`."""
+
+    position: Position
+    order_version: int
+    fingerprint: dict[str, Any]
+    set: Sketch | None
+    earlier: list[Stretch]
+    first_step: int  # since the last change
 
 
-def parse_state(feed: Feed, state: Mapping[str, Any], on_change: str) -> tuple[Position, int]:
-    """Where to go on, and in which version of the order."""
-    one_of("on_change", on_change, ("error", "next_epoch"))
+@dataclasses.dataclass
+class Saver:
+    """Saves and loads one feed's state. It remembers how the current epoch was changed."""
+
+    feed: Feed
+    records: SetRecords = dataclasses.field(default_factory=SetRecords)
+    _earlier: Sequence[Stretch] = ()  # what led to the feed's `rest`
+    _set: Sketch | None = None
+    _is_recorded: bool = False
+
+    @property
+    def _today(self) -> Sketch:
+        if self._set is None:
+            self._set = sketch_of(self.feed.builder.catalog, self.feed.builder.arrangement)
+        return self._set
+
+    def dump(self, position: Position) -> dict[str, Any]:
+        if not self._is_recorded and self.feed.builder.arrangement.made_with:
+            self.records.keep(self._today, self._sets().today)
+            self._is_recorded = True
+        state = {"version": STATE_VERSION, "order": self.feed.course.order_version, **position._asdict()}
+        state.update(fingerprint=_fingerprint(self.feed))
+        if (rest := self.feed.rest_at(position)) is None:
+            return {**state, "set": self._today.with_ids(range(len(self._today.sources))).as_json()}
+        rest.check_fits(self.feed.plan)
+        # A set is left out where it is the same as the next.
+        following = [*(stretch.set for stretch in self._earlier[1:]), self._today]
+        earlier = [
+            {**stretch._asdict(), "set": None if stretch.set == after else stretch.set.as_json()}
+            for stretch, after in zip(self._earlier, following)
+        ]
+        return {**state, "set": self._today.as_json(), "earlier": earlier, "first_step": rest.start.step}
+
+    def load(self, state: Mapping[str, Any], on_change: str) -> Position:
+        """Sets the feed's course, but only once nothing can be refused any more."""
+        one_of("on_change", on_change, ("error", "next_epoch", "continue"))
+        saved, fingerprint = _parse(state), _fingerprint(self.feed)
+        changes = _changes(saved.fingerprint, fingerprint)
+        seed, epoch, step = saved.position
+        if not changes:
+            return self._resume(saved)
+        has_other_samples = saved.fingerprint.get("dataset") != fingerprint["dataset"]
+        if fingerprint.keys() == saved.fingerprint.keys() and changes.startswith("arrangement"):
+            has_other_samples = True  # No setting explains it.
+        hint = _MENDED_RULES * (saved.set is None and has_other_samples)
+        if on_change == "error":
+            raise StateError(
+                f"the state does not fit this loader: {changes}. {hint}To go on with the samples not yet seen, call "
+                'load_state_dict(state, on_change="continue"), or on_change="next_epoch" to start the next epoch'
+            )
+        if on_change == "next_epoch" or not (step or saved.earlier):
+            epoch += bool(step or saved.earlier)  # Otherwise the saved epoch has yet to begin.
+            log.warning("%s; going on from the top of epoch %d", changes, epoch)
+            return self._settle(saved, Position(seed, epoch, 0))
+        try:
+            return self._continue(saved, fingerprint, changes)
+        except StateError as error:
+            raise StateError(
+                f"epoch {epoch} cannot be continued exactly ({changes}): {error}. {hint}"
+                'To start the next epoch instead, pass on_change="next_epoch"'
+            ) from error
+
+    def copy_records(self, position: Position, folder: Path) -> None:
+        """Those of all the sets that the state at `position` speaks of."""
+        earlier = [stretch.set for stretch in self._earlier] if self.feed.rest_at(position) else []
+        for sketch in (self._today, *earlier) if self.feed.builder.arrangement.made_with else ():
+            self.records.copy(sketch, folder, lambda: self._sets().recover(sketch, self._today))  # noqa: B023
+
+    def _resume(self, saved: _Saved) -> Position:
+        """At the saved step, of the same steps."""
+        position, plan, rest = saved.position, self.feed.plan, None
+        if position.step >= len(plan):
+            raise StateError(f"the state is damaged: its step is {position.step}, in an epoch of {len(plan)}")
+        if not saved.earlier:
+            return self._settle(saved, position)
+        assert saved.set is not None
+        now = self._today.with_ids(saved.set.ids)
+        if (now, saved.earlier, saved.order_version) == (self._set, self._earlier, plan.order_version):
+            rest = self.feed.rest_at(position)
+        if rest is None or rest.global_batch != plan.global_batch:
+            try:
+                rest, _ = self._rest(saved, saved.earlier, now)
+            except StateError as error:
+                raise StateError(f"the state was saved in an epoch that had been changed, and {error}") from error
+        if rest.start.step != saved.first_step:
+            raise StateError(f"the state is damaged: its first_step is {saved.first_step}, not {rest.start.step}")
+        return self._settle(saved, position, rest, saved.earlier, now)
+
+    def _continue(self, saved: _Saved, fingerprint: Mapping[str, Any], changes: str) -> Position:
+        def are_same(*names: str) -> bool:
+            return all(saved.fingerprint.get(name) == fingerprint.get(name) for name in names)
+
+        sets, before, now, earlier = self._sets(), saved.set, self._today, list(saved.earlier)
+        if before is None:
+            before = now if are_same(*_OF_THE_SAMPLES, "window") else sets.released(saved.fingerprint, now)
+        now = now.with_ids(source_ids(now, [*(stretch.set for stretch in earlier), before], self.feed.builder.catalog))
+        if (before.name, before.ids) == (now.name, now.ids) and are_same(*_OF_THE_STEPS):
+            position = self._resume(saved)
+            log.warning("%s; going on with the same steps of epoch %d", changes, position.epoch)
+            return position
+        if "rows" in fingerprint or "rows" in saved.fingerprint:
+            raise StateError(
+                "with Source.rows a source starts again whenever it runs out, so there is no set of samples that are "
+                "left; only settings that keep the steps as they were may change"
+            )
+        if steps := saved.position.step - saved.first_step:
+            earlier.append(_stretch(before, *map(saved.fingerprint.get, _OF_THE_STEPS[:3]), steps=steps))
+        rest, gone = self._rest(saved, earlier, now, sets)
+        seed, epoch, step = rest.start
+        steps = len(self.feed.plan) - step
+        note = f" (the samples of {gone:,} rows that were delivered are gone)" * bool(gone)
+        log.warning("%s; epoch %d goes on with what was not yet seen, in %d steps%s", changes, epoch, steps, note)
+        if not steps:
+            return self._settle(saved, Position(seed, epoch + 1, 0))
+        return self._settle(saved, rest.start, rest, earlier, now)
+
+    def _rest(
+        self, saved: _Saved, earlier: Sequence[Stretch], now: Sketch, sets: EarlierSets | None = None
+    ) -> tuple[Rest, int]:
+        whole = dataclasses.replace(self.feed.plan, order_version=saved.order_version)
+        return rest_after(earlier, now, whole, saved.position, self.feed.builder.catalog, sets or self._sets())
+
+    def _sets(self) -> EarlierSets:
+        return EarlierSets(self.feed.builder, self.records)
+
+    def _settle(
+        self,
+        saved: _Saved,
+        position: Position,
+        rest: Rest | None = None,
+        earlier: Sequence[Stretch] = (),
+        now: Sketch | None = None,
+    ) -> Position:
+        self.feed.course.order_version, self.feed.course.rest = saved.order_version, rest
+        self._earlier, self._set = earlier, now or self._set
+        return position
+
+
+def _parse(state: Mapping[str, Any]) -> _Saved:
     if not isinstance(state, Mapping) or "version" not in state:
         raise StateError("this is not a loader's state: pass what state_dict() returned")
     if state["version"] not in (1, STATE_VERSION):
         raise StateError(f"the state has version {state['version']!r}, and this release reads 1 to {STATE_VERSION}")
     if not isinstance(state.get("fingerprint"), Mapping):
         raise StateError("the state is damaged: it has no fingerprint")
-    changes = _changes(json.loads(json.dumps(dict(state["fingerprint"]))), _fingerprint(feed))
-    if state["version"] == 1 and any(
-        state["fingerprint"].get(name) != _fingerprint(feed)[name] for name in ("dataset",)
-    ):
-        changes += ". This release finds samples by mended rules; if the files are as they were, Source(..., rules=1) keeps the old set"
-    if changes and on_change == "error":
-        raise StateError(
-            f"the state does not fit this loader: {changes}. "
-            'To go on from the next epoch instead, call load_state_dict(state, on_change="next_epoch")'
-        )
+    fingerprint = json.loads(json.dumps(dict(state["fingerprint"])))
     try:
-        order = 1 if state["version"] == 1 else whole_number("order", state.get("order"), 1, ORDER_VERSION)
         seed = whole_number("seed", state.get("seed"), 0, MAX_SEED)
-        epoch = whole_number("epoch", state.get("epoch"), 0)
-        step = whole_number("step", state.get("step"), 0, None if changes else len(feed.plan) - 1)
+        position = Position(
+            seed, whole_number("epoch", state.get("epoch"), 0), whole_number("step", state.get("step"), 0)
+        )
+        if state["version"] == 1:
+            return _Saved(position, 1, fingerprint, None, [], 0)
+        order = whole_number("order", state.get("order"), 1, ORDER_VERSION)
+        first_step = whole_number(
+            "first_step", state.get("first_step", 0), 0, position.step if state.get("earlier") else 0
+        )
+        last = sketch = Sketch.parse(state["set"])
+        earlier: list[Stretch] = []
+        for each in reversed(state.get("earlier", ())):
+            sketch = sketch if each["set"] is None else Sketch.parse(each["set"])
+            earlier.insert(0, _stretch(**{**each, "set": sketch}))
+        return _Saved(position, order, fingerprint, last, earlier, first_step)
     except SettingError as error:
         raise StateError(f"the state is damaged: {error}") from None
-    if not changes:
-        return Position(seed, epoch, step), order
-    epoch += step > 0  # at step 0, the saved epoch has yet to begin
-    log.warning("%s; going on from the top of epoch %d", changes, epoch)
-    return Position(seed, epoch, 0), order
+    except (KeyError, TypeError, ValueError) as error:
+        raise StateError(f"the state is damaged: its set or its earlier changes cannot be read ({error!r})") from None
+
+
+def _stretch(
+    set: Sketch, global_batch: Any = None, shuffle: Any = None, drop_last: Any = None, *, steps: Any
+) -> Stretch:
+    try:
+        rows, steps = whole_number("global_batch", global_batch), whole_number("steps", steps)
+    except SettingError as error:
+        raise StateError(f"the state is damaged: {error}") from None
+    return Stretch(set, rows, bool(shuffle), bool(drop_last), steps)
 
 
 def _changes(saved: dict[str, Any], current: dict[str, Any]) -> str:
@@ -76,7 +238,7 @@ def _fingerprint(feed: Feed) -> dict[str, Any]:
 
 
 def _brief(value: Any) -> Any:
-    """Plain JSON, with anything long cut to its start and a hash, which keeps the whole state under 1 kB."""
+    """Plain JSON, with anything long cut to its start and a hash."""
     text = json.dumps(value)
     if len(text) <= _LONGEST_VALUE:
         return json.loads(text)

@@ -79,6 +79,9 @@ class IpuDataLoader(Preparable, poptorch.DataLoader):
         return hasattr(self, "_cursor")
 
     def _from_ring(self, view: PlanView, feed: Feed, start: Position) -> Generator[Batch, None, None]:
+        if feed.rest_at(start):  # The fetcher's copy of the feed knows nothing of a change.
+            yield from feed.fill(feed.slots(start))
+            return
         for slots in feed.slots(start):
             if self._terminated:
                 raise DeviceError("this loader was terminated; build a new one")

@@ -1,0 +1,234 @@
+"""The settings that arranged a set, as JSON for saved state, and how to arrange today's samples by earlier ones."""
+
+from __future__ import annotations
+
+import ast
+import contextlib
+import dataclasses
+import json
+import re
+from typing import Any, Callable, Iterator, Mapping, Sequence
+
+import numpy as np
+
+from loaders.building.opening import open_labelled
+from loaders.building.recipe import Recipe
+from loaders.errors import SettingError, StateError
+from loaders.images.crop import Size
+from loaders.plan.arrangement import Arrangement
+from loaders.plan.buckets import Buckets
+from loaders.plan.locality import Locality, joined_runs
+from loaders.plan.packs import Packs
+from loaders.plan.split import Split
+from loaders.sources.captions import Captions
+from loaders.sources.index import Catalog, Index
+from loaders.sources.source import Source
+
+_FUNCTION, _LISTED = "a function", "listed"
+_FILTERS = "where", "limit", "rules", "min_side", "max_aspect", "shards_where"
+
+
+class Origin:
+    """`places` are those of an earlier set's sources among today's. Callers check each result against a digest."""
+
+    def __init__(self, sources: Sequence[Source], recipe: Recipe, arrange: Callable[..., Arrangement]) -> None:
+        self._sources, self._arrange, self._needs_text = sources, arrange, bool(recipe.encoders)
+        # The rest of a recipe holds models and devices, which must not be kept alive from here.
+        kept = ("size", "pixels", "buckets", "packs", "split", "decoding", "captions", "workers")
+        self._recipe = Recipe(**{name: getattr(recipe, name) for name in kept})
+
+    def settings(self) -> dict[str, Any]:
+        recipe = self._recipe
+        packs = _LISTED if recipe.packs and recipe.packs.batches is not None else _fields(recipe.packs)
+        shared = {"image_size": recipe.size, "buckets": _fields(recipe.buckets), "split": _fields(recipe.split)}
+        settings = _given({**shared, "packs": packs, "sources": list(map(_source_settings, self._sources))})
+        plain: dict[str, Any] = json.loads(json.dumps(settings, default=_plain))
+        return plain
+
+    def reopened(self, settings: Mapping[str, Any], places: Sequence[int], catalog: Catalog) -> list[Index]:
+        """Each source's index under its earlier filters. A limit comes later, since it depends on the other shards."""
+        indexes, today = [], self.settings()["sources"]
+        with _from_state():
+            for place, saved in zip(places, settings["sources"]):
+                if all({**saved, "limit": None}.get(name) == today[place].get(name) for name in _FILTERS):
+                    indexes.append(catalog.indexes[place])
+                    continue
+                source = _filtered_as(saved, self._sources[place])
+                wants_text = source.pictures or source.text or source.caption or self._needs_text
+                rules = source.captions or self._recipe.captions or Captions(missing="skip" if wants_text else "empty")
+                indexes.append(open_labelled(source, rules, self._needs_text)[0])
+        return indexes
+
+    def arranged(
+        self,
+        settings: Mapping[str, Any],
+        places: Sequence[int],
+        indexes: Sequence[Index],
+        rows: Sequence[Sequence[range]],
+        window: int,
+    ) -> Arrangement:
+        """As if each index held only its `rows`."""
+        with _from_state():
+            sources = [_weighed_as(saved, self._sources[place]) for place, saved in zip(places, settings["sources"])]
+            packs, split = settings.get("packs"), settings.get("split")
+            recipe = dataclasses.replace(
+                self._recipe,
+                size=Size(*settings["image_size"]),
+                buckets=_buckets(settings.get("buckets"), self._recipe.buckets) or None,
+                packs=self._recipe.packs if packs == _LISTED else packs and Packs(**packs),
+                split=split and Split(**split),
+            )
+        masks = [np.zeros(len(index), bool) for index in indexes]
+        for mask, own in ((mask, own) for mask, ranges in zip(masks, rows) for own in ranges):
+            mask[own.start : own.stop] = True
+        narrowed = [_limited(index.keeping(mask), source.limit) for index, mask, source in zip(indexes, masks, sources)]
+        found = self._arrange(sources, Catalog(narrowed), recipe)
+        buckets, locality = found.buckets, found.locality
+        if not all(mask.all() for mask in masks):
+            numbers: Any = np.cumsum(
+                np.concatenate(masks), dtype=np.int32 if sum(map(len, masks)) < 2**31 else np.int64
+            )
+            numbers -= 1
+            buckets = tuple(bucket.renumbered(numbers) for bucket in buckets)
+            locality = locality and Locality(joined_runs(list(map(_runs_within, indexes, masks))), window)
+        locality = locality and Locality(locality.runs, window)
+        return Arrangement(buckets, found.packs, locality=locality, made_with=dict(settings))
+
+    def released_settings(self, fingerprint: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+        """What state of version 1 may have been saved with. Where its brief was cut short, today's value is tried."""
+        today = self.settings()
+        shared = {"image_size": fingerprint.get("image_size") or today["image_size"]}
+        for name, parse in (("buckets", _typed_fields), ("packs", _typed_fields), ("split", _typed_split)):
+            if fingerprint.get(name):
+                try:
+                    shared[name] = parse(fingerprint[name])
+                except (SyntaxError, TypeError, ValueError):
+                    shared[name] = today.get(name)
+        share = "weight" if "weights" in fingerprint else "repeats"
+        shares = fingerprint.get("weights") or fingerprint.get("repeats") or [1.0] * len(self._sources)
+        if not isinstance(shares, list):
+            shares = [own.get(share, 1.0) for own in today["sources"]]
+        sources = [
+            {**{name: own[name] for name in _FILTERS[2:] if name in own}, share: value}
+            for own, value in zip(today["sources"], shares)
+        ]
+        for own in (sources, [{**each, "rules": 1} for each in sources]):
+            for count in range(len(own), 0, -1):
+                yield {**shared, "sources": own[:count]}
+
+
+@contextlib.contextmanager
+def _from_state() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, KeyError, TypeError, SettingError) as error:
+        raise StateError(f"the saved settings cannot be used: {error}") from error
+
+
+def _source_settings(source: Source) -> dict[str, Any]:
+    return _given(
+        {
+            "weight": source.weight,
+            "repeats": None if source.repeats == 1 else source.repeats,
+            "image_size": source.image_size,
+            "buckets": None if source.buckets is None else source.buckets and _fields(Buckets.parse(source.buckets)),
+            "where": _FUNCTION if callable(source.where) else _conditions(source.where),
+            "limit": source.limit,
+            "rules": source.rules,
+            "min_side": source.shards.min_side or None,
+            "max_aspect": source.shards.max_aspect,
+            "shards_where": _conditions(source.shards.where),
+        }
+    )
+
+
+def _filtered_as(saved: Mapping[str, Any], source: Source) -> Source:
+    if saved.get("where") == _FUNCTION and not callable(source.where):
+        raise StateError("the earlier filter was a function")
+    where = source.where if saved.get("where") == _FUNCTION else _rules(saved.get("where")) or None
+    shards = dataclasses.replace(
+        source.shards,
+        min_side=saved.get("min_side", 0),
+        max_aspect=saved.get("max_aspect"),
+        where=_rules(saved.get("shards_where")),
+    )
+    return dataclasses.replace(source, where=where, limit=None, rules=saved["rules"], shards=shards)
+
+
+def _weighed_as(saved: Mapping[str, Any], source: Source) -> Source:
+    size = saved.get("image_size")
+    return dataclasses.replace(
+        source,
+        weight=saved.get("weight"),
+        repeats=saved.get("repeats", 1),
+        image_size=tuple(size) if isinstance(size, list) else size,
+        buckets=_buckets(saved.get("buckets"), Buckets.parse(source.buckets)),
+        limit=saved.get("limit"),
+        rows=None,
+    )
+
+
+def _limited(index: Index, limit: int | None) -> Index:
+    return index.keeping(np.arange(len(index)) <= index.usable()[limit - 1]) if limit and limit < index.count else index
+
+
+def _buckets(saved: Any, today: Buckets | None) -> Any:
+    """Today's own object where it fits, since that may be of a subclass."""
+    if not isinstance(saved, Mapping):
+        return saved
+    return today if json.dumps(saved) == json.dumps(_fields(today), default=_plain) else Buckets(**saved)
+
+
+def _conditions(where: Mapping[str, Any] | None) -> dict[str, Any] | None:
+    """JSON has no tuples, and no infinity or NaN, so each rule is text that says what it is."""
+    return {column: json.dumps(_tagged(rule), default=_plain) for column, rule in (where or {}).items()} or None
+
+
+def _tagged(rule: Any) -> Any:
+    if isinstance(rule, (list, set, frozenset)):
+        return sorted(rule, key=repr)
+    return {"range": rule} if isinstance(rule, tuple) else rule
+
+
+def _rules(saved: Mapping[str, str] | None) -> dict[str, Any]:
+    rules = {column: json.loads(text) for column, text in (saved or {}).items()}
+    return {column: tuple(rule["range"]) if isinstance(rule, dict) else rule for column, rule in rules.items()}
+
+
+def _fields(settings: Any) -> dict[str, Any] | None:
+    if settings is None:
+        return None
+    values = ((field, getattr(settings, field.name)) for field in dataclasses.fields(settings))
+    return {field.name: value for field, value in values if value != field.default}
+
+
+def _given(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if isinstance(value, (np.generic, np.ndarray)) else type(value).__name__
+
+
+def _typed_fields(text: Any) -> Any:
+    """The reverse of `non_defaults`."""
+    if text in (True, _LISTED):
+        return {} if text is True else text
+    _, *words = re.split(r"(?:^| )(\w+)=", text)
+    return json.loads(json.dumps(dict(zip(words[::2], map(ast.literal_eval, words[1::2])))))
+
+
+def _typed_split(text: str) -> dict[str, Any]:
+    part, share = str(text).split()
+    return {"part": part, "validation": float(share)}
+
+
+def _runs_within(index: Any, mask: np.ndarray) -> np.ndarray:
+    """Numbered as they were when the index held only these rows."""
+    if not index.window:
+        return np.arange(np.count_nonzero(mask))
+    runs = index.runs[mask]
+    runs[1:] = np.cumsum(runs[1:] != runs[:-1], dtype=runs.dtype)
+    runs[0] = 0
+    kept: np.ndarray = runs
+    return kept
