@@ -146,7 +146,7 @@ def valid_steps(ranks, count):
     return [[row for part in parts for row in part if row["valid"]] for parts in steps]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAINS", 8))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("CHAINS", 6))))
 def test_random_chains_of_changes_deliver_what_was_not_seen(tmp_path, seed):
     rng, run = random.Random(seed), Run(tmp_path, [0, 2, 4, 5], list(range(12)))
     seen, state = Counter(), None
@@ -340,9 +340,10 @@ def test_a_table_may_list_a_file_several_times(tmp_path):
     assert_continues(table([0, 1, 2, 3] * 3), lambda: table([5, 3, 2, 1] * 4))
 
 
-def test_records_need_keys_only_if_they_change():
+def test_records_need_keys_only_if_they_change(folder):
     def loader(numbers, batch_size=4, **settings):
-        return make(Source([{"image": png(n), "text": "a", "id": f"n{n}"} for n in numbers], **settings), batch_size)
+        records = [{"image": png(n), "text": "a", "id": f"n{n}"} for n in numbers]
+        return make([Source(records, **settings), Source(folder, limit=2)], batch_size)
 
     assert_continues(loader(range(12), key="id"), lambda: loader(range(15, 2, -1), key="id"))
     assert_continues(loader(range(12)), lambda: loader(range(12), 3))

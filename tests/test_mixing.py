@@ -82,7 +82,7 @@ def test_a_run_of_state_version_1_keeps_its_order_when_it_is_saved_again(folder)
     again.load_state_dict(old.state_dict())
     runs = [[sources(each) for _ in range(3)] for each in (old, again, loader())]
     assert runs[0] == runs[1] != runs[2] and again.state_dict()["order"] == 1
-    assert sorted(runs[0][0]) == [2, 3, 4, 5, 6, 6, 7, 7]
+    assert sorted(runs[0][0]) == [3, 4, 5, 6, 6, 7, 7, 7]  # as release 3695c95 deals them
 
 
 def test_weights_set_each_sources_share(folder, tmp_path):

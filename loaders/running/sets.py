@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import posixpath
+import re
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
@@ -14,6 +15,7 @@ from loaders.plan.randomness import mix
 from loaders.sources.index import Catalog, Index, PathColumn
 
 NUMBERED = "#"  # in place of a key column, where the keys only count the records
+_COUNT_OF_RECORDS = re.compile(r" of [\d,]+ records>$")  # in the name of a source that has no path
 _HASHED_AT_ONCE = 1 << 15  # These stay in the CPU's cache.
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 
@@ -85,7 +87,8 @@ def sketch_of(catalog: Catalog, arrangement: Arrangement) -> Sketch:
         key = index.settings.get("key", "").rpartition(" ")[0] or NUMBERED * index.is_numbered
         # Generated data has no keys to look at.
         blocks, key = (blocks_of(index), key) if arrangement.made_with else (f"{len(index)}:", NUMBERED)
-        path, name = (_digest(ascii(text).encode())[:8] for text in (index.root, posixpath.basename(index.root)))
+        root = _COUNT_OF_RECORDS.sub("", index.root)
+        path, name = (_digest(ascii(text).encode())[:8] for text in (root, posixpath.basename(root)))
         sources.append(SourceSketch(number, path, name, blocks, key))
     packs = arrangement.packs
     listed = _digest(np.concatenate((packs.starts, packs.samples)).astype("<i8").tobytes()) if packs else ""
