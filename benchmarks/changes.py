@@ -2,7 +2,7 @@
 
 python -m benchmarks.changes [--samples 10000000] [--rounds 3]
 
-Ten million samples need 4 GB of temporary space.
+Ten million samples need about 4 GB of temporary space. In a small run, the batches' own memory misses the target.
 """
 
 from __future__ import annotations
@@ -36,6 +36,7 @@ class Setup(NamedTuple):
 # Before, after, and whether the old set's record is at hand.
 CHANGES = {
     "a new shard, no buckets": (Setup(buckets=False), Setup(SHARDS + 1, buckets=False), True),
+    "a new shard, no buckets, from the state alone": (Setup(buckets=False), Setup(SHARDS + 1, buckets=False), False),
     "a new shard": (Setup(), Setup(SHARDS + 1), True),
     "a new shard, from the state alone": (Setup(), Setup(SHARDS + 1), False),
     "a shard less": (Setup(SHARDS + 1), Setup(), True),
@@ -96,7 +97,7 @@ def measure(folder: Path, name: str, samples: int, rounds: int) -> list[bool]:
     fresh, continued = [], []
     for _ in range(rounds):
         if not has_record:
-            shutil.rmtree(records)
+            shutil.rmtree(records, ignore_errors=True)
         fresh.append(in_fresh_process(Build("benchmarks.changes:start_up", folder, after, None)))
         continued.append(in_fresh_process(Build("benchmarks.changes:start_up", folder, after, state)))
     (base, _), (seconds, gained) = (map(list, zip(*runs)) for runs in (fresh, continued))

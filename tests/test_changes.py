@@ -266,6 +266,17 @@ def test_records_are_written_once_and_travel(tmp_path, new_machine):
     assert {path.suffix for path in (tmp_path / "set").iterdir()} == {".tar"}
 
 
+def test_a_set_that_was_rebuilt_gets_its_record_for_later_changes(tmp_path, new_machine):
+    loader = make(put_shards(tmp_path, range(3)))
+    seen, state = keys(take(loader, 2)), saved(loader)
+    new_machine()
+    for shards in (range(4), range(1, 4)):
+        loader = make(put_shards(tmp_path, shards))
+        loader.load_state_dict(state, on_change="continue")
+        state = saved(loader)
+    assert keys(epochs(loader)) == keys(epochs(make(tmp_path))) - seen
+
+
 def test_a_damaged_record_is_refused_and_an_unwritable_one_only_warns(tmp_path, new_machine, caplog):
     records, loader = new_machine(), make(put_files(tmp_path, range(12)))
     take(loader, 1)

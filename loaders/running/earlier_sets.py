@@ -42,15 +42,13 @@ class EarlierSets:
         if known := self._released.pop(sketch.name, None) or self._records.read(sketch):
             return known
         try:
-            known = self._rebuilt(sketch, now)
+            return self._rebuilt(sketch, now)
         except LoaderError as error:
             raise StateError(
                 f"what was seen cannot be told from the state alone, since {error}, and the earlier set's record, "
                 f"{file_name(sketch)}, is not in the user's cache. Where the state was saved, "
                 "loader.save_set_records(folder) writes it; give that folder to loader.load_set_records() first"
             ) from error
-        self._records.keep(sketch, known)  # A later change may take away what it was made from.
-        return known
 
     def _rebuilt(self, sketch: Sketch, now: Sketch) -> KnownSet:
         if self._origin is None:
@@ -92,8 +90,8 @@ class EarlierSets:
                     for source, (kept,) in zip(sketch.sources, rows)
                 )
                 sketch = sketch._replace(sources=tuple(sources))
-                known = self._released[sketch.name] = KnownSet(arrangement, lambda: all_key_hashes(indexes, rows))  # noqa: B023
-                self._records.keep(sketch, known)
+                keys = functools.partial(all_key_hashes, indexes, rows)
+                self._released[sketch.name] = KnownSet(arrangement, keys)
                 return sketch
         lacking = "how its samples were arranged" if is_found else "which samples it had"
         raise StateError(

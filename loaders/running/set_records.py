@@ -14,7 +14,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from loaders.errors import StateError, StorageError
+from loaders.errors import LoaderError, StateError, StorageError
 from loaders.plan.arrangement import Arrangement, Bucket
 from loaders.plan.locality import Locality
 from loaders.plan.rest import shape_name
@@ -36,18 +36,12 @@ class SetRecords:
 
     folders: list[Path] = dataclasses.field(default_factory=list)
 
-    def keep(self, sketch: Sketch, known: KnownSet) -> None:
-        """A run does not depend on it, so a failure is only a warning."""
-        path = _own_folder() / file_name(sketch)
+    def keep(self, sketch: Sketch, make: Callable[[], KnownSet]) -> None:
+        """In the user's cache. A run does not depend on it, so a failure is only a warning."""
         try:
-            if not exists(str(path)):
-                _write(path, _as_bytes(sketch, known))
-        except (OSError, StorageError) as error:
-            log.warning(
-                "cannot write %s: %s; without it, this epoch cannot be continued after samples are removed",
-                path,
-                getattr(error, "strerror", None) or error,
-            )
+            self.copy(sketch, _own_folder(), make)
+        except LoaderError as error:
+            log.warning("%s; without a set's record, an epoch cannot be continued after samples are removed", error)
 
     def read(self, sketch: Sketch) -> KnownSet | None:
         """None if it is nowhere, or damaged."""

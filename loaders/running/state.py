@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 from loaders.checks import one_of, whole_number
 from loaders.errors import SettingError, StateError
@@ -20,7 +21,7 @@ from loaders.running.earlier_sets import EarlierSets
 from loaders.running.feed import Feed
 from loaders.running.matching import source_ids
 from loaders.running.set_records import SetRecords
-from loaders.running.sets import Sketch, sketch_of
+from loaders.running.sets import KnownSet, Sketch, sketch_of
 
 log = logging.getLogger("loaders")
 
@@ -62,8 +63,9 @@ class Saver:
         return self._set
 
     def dump(self, position: Position) -> dict[str, Any]:
-        if not self._is_recorded and self.feed.builder.arrangement.made_with:
-            self.records.keep(self._today, self._sets().today)
+        if not self._is_recorded:  # Also of earlier sets, since a later change may take away what they were made from.
+            for sketch, make in self._sets_at(position):
+                self.records.keep(sketch, make)
             self._is_recorded = True
         state = {"version": STATE_VERSION, "order": self.feed.course.order_version, **position._asdict()}
         state.update(fingerprint=_fingerprint(self.feed))
@@ -108,10 +110,14 @@ class Saver:
             ) from error
 
     def copy_records(self, position: Position, folder: Path) -> None:
-        """Those of all the sets that the state at `position` speaks of."""
+        for sketch, make in self._sets_at(position):
+            self.records.copy(sketch, folder, make)
+
+    def _sets_at(self, position: Position) -> list[tuple[Sketch, Callable[[], KnownSet]]]:
+        """Those that the state at `position` speaks of, each with what recovers it. Generated data has no records."""
         earlier = [stretch.set for stretch in self._earlier] if self.feed.rest_at(position) else []
-        for sketch in (self._today, *earlier) if self.feed.builder.arrangement.made_with else ():
-            self.records.copy(sketch, folder, lambda: self._sets().recover(sketch, self._today))  # noqa: B023
+        sketches = [self._today, *earlier] if self.feed.builder.arrangement.made_with else []
+        return [(sketch, functools.partial(self._sets().recover, sketch, self._today)) for sketch in sketches]
 
     def _resume(self, saved: _Saved) -> Position:
         """At the saved step, of the same steps."""
@@ -180,6 +186,7 @@ class Saver:
     ) -> Position:
         self.feed.course.order_version, self.feed.course.rest = saved.order_version, rest
         self._earlier, self._set = earlier, now or self._set
+        self._is_recorded &= not earlier
         return position
 
 
