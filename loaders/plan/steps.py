@@ -12,7 +12,7 @@ from loaders.errors import BatchTooLarge
 from loaders.plan.arrangement import Arrangement, Bucket, PackList
 from loaders.plan.locality import order_in_lanes, spread_over_lanes
 from loaders.plan.randomness import Purpose, epoch_key, mix, permutation
-from loaders.plan.shares import epoch_samples
+from loaders.plan.shares import ORDER_VERSION, epoch_extras, epoch_samples
 
 PLACES_PER_BUCKET = 1 << 40  # keeps the buckets' hashes apart
 
@@ -74,6 +74,7 @@ class Plan:
     shuffle: bool
     drop_last: bool
     fill_last: bool
+    order_version: int = ORDER_VERSION
     _laid: dict[tuple[int, int, int], tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -92,8 +93,11 @@ class Plan:
 
     @cached_property
     def steps_per_bucket(self) -> list[int]:
-        sizes = ((bucket.size, self._step_size(bucket)) for bucket in self.arrangement.buckets)
-        return [size // step if self.drop_last else -(-size // step) for size, step in sizes]
+        return list(map(self.steps_in, self.arrangement.buckets))
+
+    def steps_in(self, bucket: Bucket) -> int:
+        step = self._step_size(bucket)
+        return bucket.size // step if self.drop_last else -(-bucket.size // step)
 
     def starved(self) -> np.ndarray:
         """The samples that no epoch holds, because their buckets never fill a step."""
@@ -125,6 +129,13 @@ class Plan:
                 places = np.where(valid, taken, places + count)
             slots = Slots(order[taken], mix(slot_key, places + number * PLACES_PER_BUCKET), valid, number, start.epoch)
             yield _unpack(slots, self.arrangement.packs) if self.arrangement.packs else slots
+
+    def delivered(self, at: Position) -> Iterator[tuple[Bucket, np.ndarray]]:
+        """What the steps of its epoch before `at` took from each bucket, apart from filler."""
+        for number, done in enumerate(np.bincount(self._bucket_sequence(at)[: at.step]).tolist()):
+            if done:
+                bucket = self.arrangement.buckets[number]
+                yield bucket, self.order(number, at)[: done * self._step_size(bucket)]
 
     def table(self, at: Position) -> tuple[np.ndarray, np.ndarray]:
         """A whole epoch without packs, with every step filled: each step's bucket, and its samples."""
@@ -166,7 +177,12 @@ class Plan:
         bucket = self.arrangement.buckets[number]
         if len(bucket.shares) == 1 and bucket.shares[0].repeats == 1:
             return bucket.shares[0].samples
-        return epoch_samples(bucket.shares, bucket.extras, mix(epoch_key(at.seed, 0, Purpose.EXTRAS), number), at.epoch)
+        return epoch_samples(bucket.shares, self.extras(number, at))
+
+    def extras(self, number: int, at: Position) -> list[np.ndarray]:
+        """For each of a bucket's shares, the samples that its fractional repeats add to this epoch."""
+        bucket, key = self.arrangement.buckets[number], mix(epoch_key(at.seed, 0, Purpose.EXTRAS), number)
+        return epoch_extras(bucket.shares, bucket.extras, key, at.epoch, self.order_version)
 
     def _in_lanes(self, number: int, at: Position) -> tuple[np.ndarray, np.ndarray]:
         locality, key = self.arrangement.locality, (at.seed, at.epoch, number)
