@@ -32,6 +32,12 @@ def test_class_folders_need_no_captions(tmp_path, prefix):
     ].tolist() == [1]
 
 
+def test_a_class_may_be_called_train(tmp_path):
+    write_files(tmp_path, {name: jpeg(0) for name in ("train/bus/1.jpg", "train/train/1.jpg", "val/bus/1.jpg")})
+    assert only_batch(Source(tmp_path, columns=["label"]))["caption"] == ["bus", "train"]
+    assert only_batch(Source(tmp_path / "train", columns=["label"]))["label"].tolist() == [0, 1]
+
+
 def test_mixed_class_folders_share_one_numbering(tmp_path):
     write_files(tmp_path, {name: jpeg(0) for name in ("a/owl/1.jpg", "a/cat/1.jpg", "b/dog/1.jpg", "b/owl/1.jpg")})
     batch = only_batch([Source(tmp_path / name, columns=["label"]) for name in "ab"])

@@ -201,6 +201,11 @@ def test_another_encoding_is_warned_of_and_can_be_named(tmp_path, caplog, layout
     assert captions_of(tmp_path) != ["кошка"] and "Source(encoding=)" in caplog.text and texts[layout] in caplog.text
 
 
+def test_a_joined_table_has_its_sources_encoding(tmp_path):
+    write_files(tmp_path, {"set/a.jpg": JPEG, "t.csv": "key,text\na,猫".encode("gbk")})
+    assert captions_of(tmp_path / "set", join=tmp_path / "t.csv", text="text", encoding="gbk") == ["猫"]
+
+
 def test_joined_csv_files_may_order_their_columns_differently(tmp_path):
     table = "image,caption,licence\na.jpg,a cat,cc0\n\ufeffLicence,image,Caption\ncc0,b.jpg,a dog\n"
     assert captions_of(write_files(tmp_path, {"a.jpg": JPEG, "b.jpg": JPEG, "t.csv": table})) == ["a cat", "a dog"]

@@ -22,7 +22,7 @@ from loaders.running.budget import DamageLedger
 from loaders.running.builder import Builder
 from loaders.running.feed import Feed
 from loaders.running.fixed import FixedFeed
-from loaders.sources.captions import Captions
+from loaders.sources.captions import Captions, warn_of_misread_captions
 from loaders.sources.index import Catalog, Index, Skipped
 from loaders.sources.reasons import FAULTS, MISSING_SHARD, kind_of
 from loaders.sources.source import Source
@@ -64,6 +64,9 @@ def _file_builder(given: Any, recipe: Recipe, described: Source | None) -> Build
     kinds = list(map(kinds_of, sources, catalog.indexes))
     check_entries(sources, kinds)
     _check_settings(sources, kinds[0], recipe)
+
+    for index, own in opened:
+        warn_of_misread_captions(index, own.for_index(index))
 
     arranger = Arranger(sources, catalog, recipe, rows)
     arrangement = recipe.arrangement or arranger.arrange()

@@ -38,7 +38,7 @@ class Entry(NamedTuple):
 
 
 class Field(abc.ABC):
-    """Adds one kind of entry to every batch. A new kind needs `entries` and `fill`, and a line in `build()`.
+    """Adds one kind of entry to every batch. A new kind needs `entries` and `fill`, and a line in `FieldMaker`.
 
     It must be picklable and safe on many threads, and a row's content may depend only on its sample and its seed.
     """

@@ -122,6 +122,7 @@ class Feed:
     def fill(self, steps: Iterable[Slots], allocate: Allocate | None = None) -> Generator[Batch, None, None]:
         """A batch for each of `steps`, in host memory from `allocate`."""
         self.builder.begin()
+        steps = map(self.builder.without_excluded, steps)  # This comes first, so that they are not fetched.
         allocate = allocate or self._allocator
         with contextlib.ExitStack() as stack:
             if any(index.reads_ahead for index in self.builder.catalog.indexes):

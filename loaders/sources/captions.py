@@ -11,8 +11,10 @@ import re
 from dataclasses import dataclass
 from typing import Any, Callable, Iterator, Mapping, Protocol, Sequence
 
+import numpy as np
+
 from loaders.checks import number, one_of, switch, truth, whole_number
-from loaders.errors import DamagedContent, SettingError
+from loaders.errors import DamagedContent, SettingError, StorageError
 from loaders.parallel.spread import with_progress_bar
 from loaders.sources.fragments import looks_cut_up
 from loaders.sources.index import Index
@@ -21,7 +23,7 @@ from loaders.storage.files import NOT_UNICODE, decode_text, read_file
 log = logging.getLogger("loaders")
 
 MAX_CAPTION_BYTES = 1 << 20
-_FILES_JUDGED = 500
+_FILES_JUDGED = 128
 _KOHYAS_KEEP_SEPARATOR = "|||"
 _WILDCARD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
@@ -160,7 +162,6 @@ class CaptionReader:
 
     def __init__(self) -> None:
         self._warned: set[str] = set()
-        self._files_to_judge = _FILES_JUDGED
 
     def variants(self, index: Index, sample: int, rules: Captions, data: bytes | None = None) -> list[str]:
         """Stripped and not blank; none only if the rules allow it. `data` is the caption file, if it has been read."""
@@ -173,27 +174,11 @@ class CaptionReader:
                 variants = [] if index.texts is None else json.loads(index.texts[sample])
             else:
                 variants = rules.variants(self.text(index.caption_path(sample), data, index.encoding))
-                if self._files_to_judge > 0:
-                    self._judge(variants, index, sample, rules)
             if not variants and rules.missing == "skip":
                 raise DamagedContent("the caption is empty")
         except DamagedContent as damage:
             raise DamagedContent(f"{index.caption_path(sample)}: {damage}") from damage
         return variants if index.chances and variants else [variants]
-
-    def _judge(self, lines: list[str], index: Index, sample: int, rules: Captions) -> None:
-        """Warns once of text that would be trained on in a form that nobody meant."""
-        self._files_to_judge -= 1
-        if rules.lines != "all" and looks_cut_up(lines):
-            problem = (
-                'is one text of several lines, but only one line is used each time; Captions(lines="all") joins them'
-            )
-        elif not (rules.varies or rules.keep_separator) and any(_KOHYAS_KEEP_SEPARATOR in line for line in lines):
-            problem = 'holds kohya\'s "|||", which stays in the caption; Captions(keep_separator="|||") takes it out'
-        else:
-            return
-        self._files_to_judge = 0
-        log.warning("%s %s", index.caption_path(sample), problem)
 
     def text(self, path: str, data: bytes | None = None, encoding: str | None = None) -> str:
         text, legacy = decode_text(data or read_file(path, MAX_CAPTION_BYTES), encoding)
@@ -201,6 +186,26 @@ class CaptionReader:
             self._warned.add(path)
             log.warning(NOT_UNICODE, path)
         return text
+
+
+def warn_of_misread_captions(index: Index, rules: Captions) -> None:
+    """Looks at some of the caption files, for text that would be trained on in a form that nobody meant."""
+    rows = np.arange(0, len(index) if index.is_loose else 0, -(-len(index) // _FILES_JUDGED))
+    for path in filter(None, index.loose_files(index.captions.take(rows))):
+        try:
+            lines = rules.variants(decode_text(read_file(path, MAX_CAPTION_BYTES), index.encoding)[0])
+        except DamagedContent:
+            continue
+        except StorageError:  # The run reports it, if it comes to this file.
+            return
+        if rules.lines != "all" and looks_cut_up(lines):
+            log.warning(
+                '%s is one text of several lines, but gives one line at a time; Captions(lines="all") joins them', path
+            )
+            return
+        if not (rules.varies or rules.keep_separator) and _KOHYAS_KEEP_SEPARATOR in "".join(lines):
+            log.warning('%s holds "|||", which stays in the caption; Captions(keep_separator="|||") takes it out', path)
+            return
 
 
 def every_caption(index: Index) -> Iterator[tuple[str, list[str] | DamagedContent]]:

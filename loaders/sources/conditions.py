@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Mapping
 
+import numpy as np
+
 from loaders.checks import instance
 from loaders.errors import SettingError
 
@@ -30,6 +32,6 @@ def meets(value: Any, rule: Any) -> bool:
 
 def _is_rule(rule: Any) -> bool:
     if isinstance(rule, tuple):
-        return len(rule) == 2 and all(end is None or isinstance(end, (int, float)) for end in rule)
+        return len(rule) == 2 and all(end is None or isinstance(end, (int, float, np.number)) for end in rule)
     values = rule if isinstance(rule, CHOICES) else [rule]
-    return all(value is None or isinstance(value, (str, int, float)) for value in values)
+    return all(value is None or isinstance(value, (str, int, float, np.number)) for value in values)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from typing import Any, Callable
 
 from loaders.errors import DamagedContent, DatasetError
@@ -10,6 +11,7 @@ from loaders.sources.captions import CaptionReader
 from loaders.sources.index import Index
 from loaders.sources.listing import IMAGE_EXTENSIONS
 from loaders.sources.pairing import without_extension
+from loaders.sources.picture import is_place_pattern
 from loaders.sources.tables.json_text import read_json
 from loaders.sources.tables.table import LazyTable, Table
 from loaders.storage.paths import files_among
@@ -24,7 +26,7 @@ class FilesBeside:
         self._records: Table | None = None
 
     def texts(self, name: str) -> tuple[list[str | None], list[str]] | None:
-        """Each sample's text and file, if any sample has a file of this ending or in this subfolder."""
+        """Each sample's text and file, if any sample has a file of this ending, subfolder or pattern."""
         if name.rpartition(".")[2].lower() in (*IMAGE_EXTENSIONS, "json"):
             return None
         forms: list[Callable[[str], str]] = [
@@ -33,6 +35,10 @@ class FilesBeside:
             lambda stem: f"{name}/{stem}.txt",
             lambda stem: f"{name}/{stem.partition('/')[2]}.txt",
         ]
+        if is_place_pattern(name):
+            forms = [
+                lambda stem: posixpath.join(posixpath.dirname(stem), name.replace("{stem}", posixpath.basename(stem)))
+            ]
         reader = CaptionReader()
         for form in forms:
             if found := self._read(form, lambda path: reader.text(path, None, self._index.encoding).strip() or None):

@@ -12,8 +12,7 @@ from loaders.sources.index import Index, PathColumn
 from loaders.sources.layouts.records import USUAL_FILE_COLUMNS
 from loaders.sources.records.opening import records_table
 from loaders.sources.request import EVERY_COLUMN
-from loaders.sources.tables.json_text import existing_file, read_json_or_lines
-from loaders.sources.tables.read import read_table, table_of_json
+from loaders.sources.tables.read import read_table
 from loaders.sources.tables.table import Table
 
 KEY_COLUMNS = ("key", "__key__", "id", "uid")
@@ -37,7 +36,7 @@ def joined_rows(
 ) -> tuple[Table, list[int], list[str]]:
     """The table, its row for each sample or else -1, and notes on what did not match."""
     usual = (*filter(None, [key]), *KEY_COLUMNS, *USUAL_FILE_COLUMNS)
-    table = _joined_table(join, usual, wanted)
+    table = _joined_table(join, usual, wanted, index.encoding)
     name = next(filter(None, map(table.find, usual)), None)
     if name is None:
         raise DatasetError(
@@ -74,13 +73,9 @@ def joined_rows(
     return table, found, notes
 
 
-def _joined_table(join: Any, usual: Sequence[str], wanted: Sequence[str]) -> Table:
-    if not isinstance(join, (str, os.PathLike)):
-        return records_table(join)
-    path = existing_file(join)
-    if path.lower().endswith(".json"):
-        return table_of_json(path, read_json_or_lines(path))
-    return read_table(path, usual, (*wanted, EVERY_COLUMN))
+def _joined_table(join: Any, usual: Sequence[str], wanted: Sequence[str], encoding: str | None) -> Table:
+    is_file = isinstance(join, (str, os.PathLike))
+    return read_table(join, usual, (*wanted, EVERY_COLUMN), encoding) if is_file else records_table(join)
 
 
 def _best_form(index: Index, own: Columns, name: str, rows: dict[str, int]) -> list[str]:

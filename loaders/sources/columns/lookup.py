@@ -130,10 +130,12 @@ class Columns:
         for name in labelled if len(labelled) == 1 else _CLASS_COLUMNS:
             if column := self._plain(name):
                 return column
-        paths = [[part for part in key.split("/")[:-1] if not is_split_folder(part)] for key in self._index.keys]
-        depth = 0
-        # A folder that holds all the others, such as images/, is no class.
-        while len({tuple(path[: depth + 1]) for path in paths}) == 1 and any(path[depth + 1 :] for path in paths):
+        paths, depth = [key.split("/")[:-1] for key in self._index.keys], 0
+        # A level of splits holds no classes, and nor does a lone folder such as images/.
+        while any(path[depth + 1 :] for path in paths):
+            names = {path[depth] if path[depth:] else "" for path in paths}
+            if len(names) > 1 and not all(map(is_split_folder, names)):
+                break
             depth += 1
         folders = [path[depth : depth + 1] for path in paths]
         classes = sorted({folder for found in folders for folder in found})
