@@ -185,6 +185,22 @@ class Loader(Preparable):
         return [SourceSummary(index.layout, index.count, index.notes) for index in indexes]
 
     @property
+    def samples(self) -> int:
+        """How many samples take part over all ranks, each counted once, whatever its repeats.
+
+        It takes the place of `len(dataset)`, since `len(loader)` counts steps.
+
+        Example:
+            ```python
+            from loaders import Loader, Split, demo_folder
+
+            loader = Loader(demo_folder(), 8, split=Split("train", 0.1))
+            print(f"{loader.samples} samples, in {len(loader)} steps")
+            ```
+        """
+        return len(self._cursor.feed.builder.arrangement.samples())
+
+    @property
     def buckets(self) -> dict[tuple[int, ...], int]:
         """(height, width), or a latent's shape -> the samples that it holds, each counted once."""
         counts: Counter[tuple[int, ...]] = Counter()

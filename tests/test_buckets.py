@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 
-from loaders import Buckets, Crop, GeneratedData, Loader, Packs
+from loaders import Buckets, Crop, GeneratedData, Loader, Packs, Source, Split
 from loaders.errors import DatasetError, SettingError
 from loaders.images.crop import Box, Size
 from loaders.images.render import Target, render_pixels
@@ -58,6 +58,12 @@ def test_without_enlarging_every_bucket_is_covered_and_few_images_are_lost(image
     places, sizes = Buckets(resolutions=(512, 1024), enlarge=False).assign(images, 0)
     assert (images[places] >= sizes).all() and not (sizes % 64).any()
     assert set(places) == set(np.flatnonzero(images.min(axis=1) >= 64))
+
+
+def test_samples_counts_each_once_after_the_split(shapes):
+    assert make(Source(shapes, repeats=3), rank=0, world_size=2).samples == 16
+    parts = [make(shapes, split=Split(part, 0.4)) for part in ("train", "validation")]
+    assert [part.samples for part in parts] == [sum(len(batch["key"]) for batch in part) for part in parts] != [16, 16]
 
 
 def test_each_step_is_one_bucket_and_each_image_comes_once(shapes):
@@ -160,12 +166,12 @@ def test_conditioning_says_where_the_pixels_came_from(tmp_path, crop):
 
 
 def test_jitter_moves_both_ways_from_the_centre_within_the_room(tmp_path):
-    def offsets(jitter):
-        loader = make(one_ruler(tmp_path, 32, 52), buckets=[SQUARE], crop=Crop(jitter=jitter))
+    def offsets(**crop):
+        loader = make(one_ruler(tmp_path, 32, 52), buckets=[SQUARE], crop=Crop(**crop))
         return {tuple(row["crop_offset"]) for row in valid_rows(epochs(loader, 150))}
 
-    assert offsets(2) == {(0, left) for left in range(8, 13)}
-    assert offsets(500) == {(0, left) for left in range(21)}
+    assert offsets(jitter=2) == {(0, left) for left in range(8, 13)}
+    assert offsets(jitter=500) == offsets(random=True) == {(0, left) for left in range(21)}
 
 
 def test_a_transform_fits_each_bucket_and_gives_no_conditioning(shapes):
@@ -222,6 +228,7 @@ def test_an_ipu_takes_a_single_bucket(poptorch, shapes):
         (lambda folder: Buckets([SQUARE], resolutions=[64]), "complete list"),
         (lambda folder: Buckets(enlarge="no"), "True or False"),
         (lambda folder: Crop(jitter=4, stretch=True), "only one"),
+        (lambda folder: Crop(random=True, scale=(0.5, 1)), "cannot go with scale"),
         (lambda folder: Crop(interpolation="cubic"), "did you mean 'bicubic'"),
     ],
 )

@@ -144,7 +144,13 @@ def test_other_settings_and_datasets_share_a_folder_but_no_entries(shapes, folde
 
 
 @pytest.mark.parametrize(
-    "crop", [Crop(scale=(0.3, 1), ratio=(0.75, 1.33), flip=0.5), Crop(scale=(0, 1)), Crop(jitter=9, flip=0.5)]
+    "crop",
+    [
+        Crop(scale=(0.3, 1), ratio=(0.75, 1.33), flip=0.5),
+        Crop(scale=(0, 1)),
+        Crop(jitter=9, flip=0.5),
+        Crop(random=True),
+    ],
 )
 def test_crops_that_vary_come_from_a_larger_copy(tmp_path, settled, decodes, crop):
     sizes = [(300, 400), (400, 300), (333, 333), (40, 90)]

@@ -76,6 +76,14 @@ def test_only_what_no_job_has_read_lately_is_removed(tmp_path, job, run, decodes
     assert epochs(loader) and not decodes
 
 
+def test_the_records_of_sets_are_listed_and_never_removed(tmp_path, job, run):
+    job().state_dict()
+    age(tmp_path, 400)
+    run("--remove-unused", "30d")
+    (record,) = run()["items"]
+    assert record["kind"] == "set record" and record["bytes"] == os.path.getsize(record["path"]) > 0
+
+
 def test_an_idle_job_keeps_its_files_in_use(tmp_path, job, run, monkeypatch):
     monkeypatch.setattr(last_use, "_MARK_SECONDS", 0.02)
     monkeypatch.setattr(last_use, "_marker", last_use._Marker())

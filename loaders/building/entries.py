@@ -14,9 +14,8 @@ from loaders.building.recipe import Recipe
 from loaders.checks import instance
 from loaders.errors import SettingError
 from loaders.fields.array import Array, ArrayFiles, read_stored
-from loaders.fields.cropping import Cropping, CropRule
 from loaders.fields.field import Field
-from loaders.fields.picture import Pictures, presence
+from loaders.fields.picture import Cropping, CropRule, Pictures, presence
 from loaders.fields.text import Text
 from loaders.fields.unaligned import Unaligned, own_size
 from loaders.fields.value import Value

@@ -59,7 +59,6 @@ _IDLE_WHEN_OFF = (
     *("color_aug", "cache_info", "debug_dataset", "custom_attributes", "validation_split", "token_warmup_step"),
     "caption_dropout_every_n_epochs",
 )
-_ANYWHERE = 1 << 20  # As a jitter, it lets a crop lie anywhere in the picture.
 
 
 class Subset(NamedTuple):
@@ -162,7 +161,7 @@ def _subset(
     crop = base.crop or crop
     changes: dict[str, Any] = {"flip": 0.5 * is_on("flip_aug")} if "flip_aug" in settings else {}
     if is_on("random_crop"):
-        changes.update(jitter=_ANYWHERE, scale=None, ratio=(1, 1), stretch=False)
+        changes.update(random=True, jitter=0, scale=None, ratio=(1, 1), stretch=False)
     if "resize_interpolation" in settings:
         others = {"linear": "bilinear", "cubic": "bicubic", "area": "bilinear", "box": "bilinear"}
         wanted = str(settings["resize_interpolation"])

@@ -38,13 +38,14 @@ class CachedPictures(CachedField):
 
     def __init__(self, field: Pictures, folder: Folder, sizes: str) -> None:
         super().__init__(field, folder)
-        crop = {name: value for name, value in dataclasses.asdict(field.cropping.usual.crop).items() if name != "flip"}
+        rule = field.cropping.usual
+        crop = {name: value for name, value in dataclasses.asdict(rule.crop).items() if name not in ("flip", "random")}
         # This is all that an entry depends on, apart from its sample and shape. It names users' caches, so a new
         # setting must be left out while it has its default.
         self.settings: dict[str, Any] = {
             "channels": [[name, pixels.channels] for name, pixels in field.pixel_formats.items()],
             "sizes": sizes,
-            "crop": {**crop, "jitter": bool(crop["jitter"]), "enlarge": field.cropping.usual.enlarge},
+            "crop": {**crop, "jitter": rule.crop.moves, "enlarge": rule.enlarge},
             "decoding": dataclasses.asdict(field.decoding),
         }
         if looks := field.described_looks():

@@ -44,8 +44,8 @@ def check_cache(
         )
     elif cache.latents and not cache.variants and any(crop.varies for crop in crops):
         raise SettingError(
-            "a latent belongs to one crop, so Crop.scale and Crop.jitter cannot go with Cache.latents; Crop.flip can. "
-            "Cache(variants=n) keeps n crops of each picture"
+            "a latent belongs to one crop, so Crop.scale, Crop.jitter and Crop.random cannot go with Cache.latents; "
+            "Crop.flip can. Cache(variants=n) keeps n crops of each picture"
         )
 
 

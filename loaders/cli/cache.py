@@ -15,7 +15,7 @@ from typing import Any, Sequence
 
 from loaders.cache.folder import format_bytes
 from loaders.cli import flags
-from loaders.cli.inventory import DRAFT, PART, Held, held_in
+from loaders.cli.inventory import DRAFT, PART, RECORD, Held, held_in
 from loaders.cli.terminal import printable
 from loaders.errors import SettingError
 from loaders.storage.last_use import IN_USE_SECONDS
@@ -48,7 +48,8 @@ def main(arguments: Sequence[str]) -> int:
     folders = [Path(os.path.abspath(os.path.expanduser(flags.path("FOLDER", each)))) for each in parsed.folders]
     folders = folders or list(filter(Path.is_dir, [cache_folder()]))
     found = {held.path: held for folder in folders for held in held_in(folder)}
-    items = [_handled(held, draft_age if held.kind == DRAFT else age, parsed.dry_run) for held in found.values()]
+    ages = {DRAFT: draft_age, RECORD: None}  # A checkpoint of any age may need a record, which cannot be made again.
+    items = [_handled(held, ages.get(held.kind, age), parsed.dry_run) for held in found.values()]
     report = {
         "folders": list(map(str, folders)),
         "items": items,

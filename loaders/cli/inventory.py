@@ -19,7 +19,7 @@ from loaders.parallel.threads import watched, with_progress
 from loaders.storage.header_store import parse_headers
 from loaders.storage.locks import locked
 
-DRAFT, PART = "draft", "shard"
+DRAFT, PART, RECORD = "draft", "shard", "set record"
 _CACHES = ("pixels", "latents", "embeddings")
 _HASH = "[0-9a-f]{32}"
 # Files whose names share a `stem` belong together.
@@ -27,6 +27,7 @@ _NAMES = {
     "cache": re.compile(rf"(?P<stem>({'|'.join(_CACHES)})-v(?P<version>\d+)-[0-9a-f]{{16}})\.(data|index|json)"),
     "index": re.compile(rf"(?P<stem>set-v(?P<version>\d+)-{_HASH}(-from-v1)?)(\.lock(\.held)?)?"),
     PART: re.compile(rf"(?P<stem>shard-v(?P<version>\d+)-{_HASH}\.npz)(\.lock(\.held)?)?"),
+    RECORD: re.compile(r"(?P<stem>set-v(?P<version>\d+)-[0-9a-f]+\.npz)"),
     "headers": re.compile(rf"(?P<stem>{_HASH}\.json)"),
     DRAFT: re.compile(rf"(?P<stem>(set-v\d+-{_HASH}(-from-v1)?(\.{_HASH})?|\.{_HASH})\.draft)"),
 }
@@ -90,9 +91,10 @@ class Held(NamedTuple):
 
 
 def held_in(folder: Path) -> list[Held]:
-    """`folder` is a cache's, an index's, or the user's cache with its `indexes` and `headers`."""
+    """`folder` is a cache's, an index's, or the user's cache with its `indexes`, `headers` and `sets`."""
     try:
-        inner = [each for each in (folder / "indexes", folder / "headers") if watched(str(each), each.is_dir)]
+        inner = [folder / name for name in ("indexes", "headers", "sets")]
+        inner = [each for each in inner if watched(str(each), each.is_dir)]
         return [held for each in (folder, *inner) for held in watched(str(each), _listed, each)]
     except StorageError:
         raise

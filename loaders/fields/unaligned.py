@@ -10,9 +10,8 @@ from typing import Any, Iterable, Sequence
 import numpy as np
 import torch
 
-from loaders.fields.cropping import Cropping
 from loaders.fields.field import Arrays, Entry, Field, Name, Rows, Stats
-from loaders.fields.picture import describe_look, fail_on_file, presence
+from loaders.fields.picture import Cropping, describe_look, fail_on_file, presence
 from loaders.images.crop import Size
 from loaders.images.decode import open_alpha, open_picture
 from loaders.images.decoding import Decoding

@@ -62,6 +62,7 @@ class Crop:
     jitter: int = 0
     stretch: bool = False
     interpolation: str = "bilinear"
+    random: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ratio", interval("Crop.ratio", self.ratio))
@@ -78,6 +79,13 @@ class Crop:
         one_of("Crop.interpolation", self.interpolation, INTERPOLATIONS)
         if (self.scale is not None) + bool(self.jitter) + switch("Crop.stretch", self.stretch) > 1:
             raise SettingError("Crop.scale, Crop.jitter and Crop.stretch each decide what is kept; set only one")
+        if switch("Crop.random", self.random) and (self.scale is not None or self.jitter or self.stretch):
+            raise SettingError("Crop.random decides what is kept, so it cannot go with scale, jitter or stretch")
+
+    @property
+    def moves(self) -> bool:
+        """Whether the box has a fixed size, and a place that varies."""
+        return self.random or bool(self.jitter)
 
     @property
     def varies(self) -> bool:
@@ -87,7 +95,7 @@ class Crop:
     @property
     def draws_needed(self) -> int:
         """One for the flip, two for a place that varies, and two per attempt at a random size."""
-        return 3 + 2 * _ATTEMPTS if self.scale is not None else 3 if self.jitter else 1
+        return 3 + 2 * _ATTEMPTS if self.scale is not None else 3 if self.moves else 1
 
     def flips(self, draws: Sequence[float]) -> bool:
         return draws[0] < self.flip
@@ -111,9 +119,9 @@ class Crop:
                     return Box(top, left, height, width)
         height = max(least.height, min(picture.height, round(picture.width / low)))
         width = max(least.width, min(picture.width, round(picture.height * high)))
-        if not self.jitter:
+        if not self.moves:
             return Box((picture.height - height) // 2, (picture.width - width) // 2, height, width)
-        reach = self.jitter * height // output.height
+        reach = max(picture) if self.random else self.jitter * height // output.height
         top = near_centre(picture.height - height, reach, draws[1])
         return Box(top, near_centre(picture.width - width, reach, draws[2]), height, width)
 
