@@ -26,6 +26,7 @@ def test_class_folders_need_no_captions(tmp_path, prefix):
     loader = make(Source(tmp_path, columns=["label"]), shuffle=False, tokenizer="simple")
     (batch,) = loader
     assert (batch["label"].tolist(), batch["caption"]) == ([0, 0, 1], ["cat", "cat", "owl"])
+    assert "each caption is the name of its sample's class" in loader.sources[0].notes[-1]
     assert batch["label"].dtype == torch.int64 and loader.classes == {"label": ["cat", "owl"]}
     assert only_batch(Source(tmp_path, columns="label", where={"label": "owl"}, caption="an {label}"))[
         "label"

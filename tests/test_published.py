@@ -166,6 +166,25 @@ def test_a_column_about_the_file_is_no_caption(tmp_path, layout, column):
         assert captions_of(write_files(tmp_path, {"a.txt": "a fox"})) == ["a fox"]
 
 
+@pytest.mark.parametrize(
+    "files, words",
+    [
+        (
+            {"captions.json": '{"a": "a fox",}'},
+            r"captions\.json mentions the images, but.*not valid JSON",
+        ),
+        ({"a.json": '{"caption": "a fox",}'}, r"1 JSON files cannot be read, such as .*a\.json.*not valid JSON"),
+    ],
+)
+def test_captions_that_cannot_be_read_are_named_as_the_cause(tmp_path, files, words):
+    with pytest.raises(DatasetError, match=words):
+        make(write_files(tmp_path, {"a.jpg": JPEG, **files}))
+
+
+def test_a_json_file_beside_its_image_may_end_in_capitals(tmp_path):
+    assert captions_of(write_files(tmp_path, {"a.jpg": JPEG, "a.JSON": '{"caption": "a fox"}'})) == ["a fox"]
+
+
 def test_boxes_for_detection_are_no_captions(tmp_path):
     write_files(tmp_path, {"images/a.jpg": JPEG, "labels/a.txt": "3 0.5 0.25 0.1 1\n0 0.1 0.1 0.1 0.1\n"})
     with pytest.raises(DatasetError, match="boxes for object detection"):

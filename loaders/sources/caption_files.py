@@ -48,6 +48,7 @@ def find_captions(
         else []
     )
     texts: dict[str, str] = {}
+    records: dict[str, str] = {}
     if request.rules > 1 and request.reads_text:
         spare = [path for path, reason in skipped if reason == UNUSED_CAPTION]
         files.update(_in_other_forms([image for image in images if image not in files] if spare else [], spare))
@@ -57,12 +58,14 @@ def find_captions(
             notes, skipped = ["the .txt files hold boxes for object detection, so they are not used as captions"], []
             files = {}
         if len(files) < len(images):
-            texts = _from_json(listing, [image for image in images if image not in files], request)
+            records = _json_files(listing, [image for image in images if image not in files])
+            texts, errors = _from_json(listing.root, records, request)
+            notes += [f"{len(errors):,} JSON files cannot be read, such as {min(errors)}"] if errors else []
         used = {*files, *files.values(), *texts} if skipped else ()
         skipped = [file for file in skipped if file.path not in used]
     if texts:
-        notes.append(f"{len(texts):,} captions come from JSON files, such as {_record_of(min(texts))!r}")
-    return Captioned(files, texts, sorted(map(_record_of, texts)), skipped, notes + _shared(files))
+        notes.append(f"{len(texts):,} captions come from JSON files, such as {records[min(texts)]!r}")
+    return Captioned(files, texts, sorted(records[image] for image in texts), skipped, notes + _shared(files))
 
 
 def _in_other_forms(images: list[str], captions: list[str]) -> dict[str, str]:
@@ -104,23 +107,26 @@ def _are_boxes(root: str, files: dict[str, str], request: Request) -> bool:
     return True
 
 
-def _record_of(image: str) -> str:
-    return f"{without_extension(image)}.json"
+def _json_files(listing: Listing, images: list[str]) -> dict[str, str]:
+    by_stem = {without_extension(path): path for path in sorted(listing.others) if path.lower().endswith(".json")}
+    return {image: by_stem[stem] for image in images if (stem := without_extension(image)) in by_stem}
 
 
-def _from_json(listing: Listing, images: list[str], request: Request) -> dict[str, str]:
-    others = set(listing.others)
-    having = [image for image in images if _record_of(image) in others]
+def _from_json(root: str, files: dict[str, str], request: Request) -> tuple[dict[str, str], list[str]]:
+    """Image -> its captions as JSON, and the errors. A file that cannot be read leaves its image without a caption."""
+    errors = []
 
-    def read(image: str) -> list[str]:
-        # A file that cannot be read leaves its image without a caption, which is reported.
-        with contextlib.suppress(DatasetError, DamagedContent):
-            record: Any = read_json(f"{listing.root}/{_record_of(image)}", request.encoding)
+    def read(path: str) -> list[str]:
+        try:
+            record: Any = read_json(f"{root}/{path}", request.encoding)
             return caption_variants(caption_in(record, None, request.rules) if isinstance(record, dict) else record)
-        return []
+        except (DatasetError, DamagedContent) as error:
+            errors.append(str(error) if isinstance(error, DatasetError) else f"{root}/{path}: {error}")
+            return []
 
-    found = list(with_progress_bar(read, having, _READERS, "reading captions", per_task=256)) if having else []
-    return {image: json.dumps(variants) for image, variants in zip(having, found) if variants}
+    paths = list(files.values())
+    found = list(with_progress_bar(read, paths, _READERS, "reading captions", per_task=256)) if paths else []
+    return {image: json.dumps(variants) for image, variants in zip(files, found) if variants}, errors
 
 
 def _shared(files: dict[str, str]) -> list[str]:

@@ -14,7 +14,13 @@ from loaders.sources.layouts.everydream import is_everydream, open_everydream
 from loaders.sources.layouts.imagefolder import is_imagefolder, open_imagefolder
 from loaders.sources.layouts.img2dataset import is_img2dataset, open_img2dataset
 from loaders.sources.layouts.kohya import doubt_about_kohya, open_kohya, open_kohya_with_flat_folders
-from loaders.sources.layouts.manifest import has_manifest, open_folder_manifest, open_manifest, read_manifest
+from loaders.sources.layouts.manifest import (
+    has_manifest,
+    open_folder_manifest,
+    open_manifest,
+    read_manifest,
+    unreadable_table,
+)
 from loaders.sources.layouts.parallel import open_parallel
 from loaders.sources.layouts.records import USUAL_FILE_COLUMNS
 from loaders.sources.layouts.sidecar import open_sidecar
@@ -89,6 +95,8 @@ def open_layout(
     except DatasetError as error:
         if doubt:
             raise DatasetError(f"{error}. Also, {doubt}") from error
+        if layout == "sidecar" and (cause := unreadable_table(listing, request)):
+            raise DatasetError(f"{error}. Also, {cause}") from error
         raise
     return dataclasses.replace(index, layout=layout, notes=(*index.notes, *filter(None, [doubt])))
 

@@ -13,7 +13,7 @@ from loaders.sources import reasons
 from loaders.sources.captions import Captions
 from loaders.sources.columns.filters import passing
 from loaders.sources.columns.keys import joined_rows, key_column
-from loaders.sources.columns.lookup import Columns
+from loaders.sources.columns.lookup import CLASS_NAME, Columns
 from loaders.sources.columns.texts import from_columns, from_template, named_columns
 from loaders.sources.index import Index, PathColumn, Skipped
 from loaders.sources.request import EVERY_COLUMN
@@ -51,6 +51,8 @@ def refined(index: Index, source: Source, rules: Captions) -> Index:
     if source.caption is not None or text_columns(source):
         index = _with_captions(index, source, columns, rules)
         settings["text"] = source.caption if source.caption is not None else dict(text_columns(source))
+    if source.caption == CLASS_NAME:
+        notes.append("each caption is the name of its sample's class; choose another with text= or caption=")
     if source.limit is not None and source.limit < index.count:
         left_out += index.count - source.limit
         index = index.keeping(np.arange(len(index)) <= index.usable()[source.limit - 1])

@@ -59,6 +59,11 @@ def _manifests(listing: Listing, request: Request) -> list[str]:
     found = [path for path in tables if any(ending in glimpse(f"{listing.root}/{path}") for ending in endings)]
     if found or request.rules == 1:
         return found
+    return [path for path in _naming_images(listing) if _holds_captions(f"{listing.root}/{path}", request)]
+
+
+def _naming_images(listing: Listing) -> list[str]:
+    """The tables near the top whose start mentions one of the images."""
     stems = set(map(without_extension, listing.samples))
     others = [
         path
@@ -66,20 +71,33 @@ def _manifests(listing: Listing, request: Request) -> list[str]:
         if path.count("/") < 2 and path.lower().endswith(TABLE_ENDINGS) and without_extension(path) not in stems
     ]
     names = set(map(posixpath.basename, stems)) if 0 < len(others) <= _MOST_TRIED else set()
-    return [path for path in sorted(others) if names and _holds_captions(f"{listing.root}/{path}", names, request)]
+    return [path for path in sorted(others) if names and _mentions(f"{listing.root}/{path}", names)]
 
 
-def _holds_captions(path: str, stems: set[str], request: Request) -> bool:
+def _mentions(path: str, stems: set[str]) -> bool:
     words = re.split(r'["\'/\\\t\r\n,;|#]+', glimpse(path).decode("utf-8", "replace"))
     forms = (form for word in words for form in (word.strip(), word.strip().split(" ")[0]))
-    if path.endswith(".parquet") or not stems.isdisjoint(
+    return path.endswith(".parquet") or not stems.isdisjoint(
         each for form in forms for each in (form, without_extension(form))
-    ):
-        with contextlib.suppress(DatasetError):
-            table = read_manifest(path, request)
-            strict = dataclasses.replace(request, keep_uncaptioned=False, reads_text=True)
-            return bool(file_column(table) and text_column(table, strict))
+    )
+
+
+def _holds_captions(path: str, request: Request) -> bool:
+    with contextlib.suppress(DatasetError):
+        table = read_manifest(path, request)
+        strict = dataclasses.replace(request, keep_uncaptioned=False, reads_text=True)
+        return bool(file_column(table) and text_column(table, strict))
     return False
+
+
+def unreadable_table(listing: Listing, request: Request) -> str | None:
+    """What is wrong with a table that mentions the images, and so may have been meant to caption them."""
+    for path in _naming_images(listing):
+        try:
+            read_manifest(f"{listing.root}/{path}", request)
+        except DatasetError as error:
+            return f"{path} mentions the images, but cannot be read: {error}"
+    return None
 
 
 def read_manifest(path: str, request: Request) -> Table:

@@ -33,8 +33,8 @@ def open_sidecar(listing: Listing, request: Request) -> Index:
             f"no image-caption pairs in {listing.root}: found {len(listing.samples)} images, {len(listing.captions)} "
             f"captions and {len(leftovers)} other files{f', among them {summarize(archives)}' * bool(archives)}. "
             "An image such as cat.jpg needs a caption file named cat.txt; for a manifest, give that file's path"
-            + hint
-            * bool(listing.samples and not request.keep_uncaptioned)
+            + hint * bool(listing.samples and not request.keep_uncaptioned)
+            + "".join(f". Also, {note}" for note in notes)
         )
     keys.sort()
     return Index(
