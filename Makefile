@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 BUILD := setup.py $(wildcard kernel/*.[ch] kernel/*/*.[ch])
 FUZZ_SECONDS ?= 600
 
-.PHONY: run test lint bench gpu fuzz wheel
+.PHONY: run test lint docs bench gpu fuzz wheel
 
 run: $(VENV)/.run
 	@$(BIN)/python run.py $(ARGS)
@@ -19,6 +19,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 bench: $(VENV)/.bench
 	$(BIN)/python -m benchmarks.$(BENCH) $(ARGS)

@@ -19,6 +19,7 @@ EXTENSIONS = [
 EXTRAS = {
     "avif": ["pillow-avif-plugin"],
     "datasets": ["datasets"],
+    "docs": ["mkdocs>=1.6,<2", "mkdocs-material", "mkdocstrings-python", "ruff"],  # ruff lays out the signatures.
     "examples": ["accelerate", "diffusers", "transformers"],
     "gcs": ["gcsfs"],
     "heic": ["pillow-heif"],
@@ -47,7 +48,7 @@ EXTRAS["bench"] = including(
 )
 EXTRAS["test"] = including("avif heic parquet s3 safetensors", "hypothesis", "pytest", "torchvision")
 EXTRAS["dev"] = [
-    *including("datasets examples ray", "lightning", "playwright", "transformers>=5", "webdataset"),
+    *including("datasets docs examples ray", "lightning", "playwright", "transformers>=5", "webdataset"),
     *("build", "import-linter>=2.6", "mypy", "ruff", "types-psutil", "types-PyYAML", "types-regex", "types-tqdm"),
 ]
 

@@ -16,7 +16,18 @@ __all__ = [
 
 
 class LoaderError(Exception):
-    """Base of them all. The message names the file or value and the cause."""
+    """The base of every error that this package raises on purpose. Its message names the file or value and the cause.
+
+    Example:
+        ```python
+        from loaders import Loader, LoaderError
+
+        try:
+            Loader("no-such-folder/", 8)
+        except LoaderError as error:
+            print(error)
+        ```
+    """
 
     def __str__(self) -> str:
         """Python prints it to the terminal, so control characters in a name are spelled out."""
@@ -24,7 +35,19 @@ class LoaderError(Exception):
 
 
 class SettingError(LoaderError, ValueError):
-    """An argument, flag or config value cannot be used."""
+    """An argument, flag or config value cannot be used, or cannot go with another.
+
+    Example:
+        ```python
+        from loaders import Crop
+        from loaders.errors import SettingError
+
+        try:
+            Crop(flip=2)
+        except SettingError as error:
+            print(error)
+        ```
+    """
 
 
 class BatchTooLarge(SettingError):
@@ -32,7 +55,19 @@ class BatchTooLarge(SettingError):
 
 
 class DatasetError(LoaderError, ValueError):
-    """The dataset is missing or has no usable samples."""
+    """The dataset is missing, malformed or without a usable sample, or too many of its samples are damaged.
+
+    Example:
+        ```python
+        from loaders import Loader, Source, demo_folder
+        from loaders.errors import DatasetError
+
+        try:
+            Loader(Source(demo_folder(), columns=["no_such_column"]), 8)
+        except DatasetError as error:
+            print(error)
+        ```
+    """
 
 
 class MissingColumn(DatasetError):
@@ -44,27 +79,109 @@ class NoCaptions(DatasetError):
 
 
 class StorageError(LoaderError, OSError):
-    """A file could not be read, even after retries."""
+    """A file could not be read, even after retries, or a read has stalled.
+
+    No other sample takes its row, since the fault may pass. The failed step does not count as delivered.
+
+    Example:
+        ```python
+        from loaders import Loader
+        from loaders.errors import StorageError
+
+        loader = Loader("photos/", 8)
+        try:
+            for batch in loader:
+                ...
+        except StorageError:
+            state = loader.state_dict()  # Save it, to go on from the failed step once the storage is back.
+            raise
+        ```
+    """
 
 
 class TokenizerError(LoaderError, ValueError):
-    """A tokenizer's model file is missing or malformed."""
+    """A tokenizer's model file is missing or malformed, or an id to decode is not in its vocabulary.
+
+    Example:
+        ```python
+        from loaders.errors import TokenizerError
+        from loaders.tokenizers import YttmTokenizer
+
+        try:
+            YttmTokenizer("no-such.model")
+        except TokenizerError as error:
+            print(error)
+        ```
+    """
 
 
 class StateError(LoaderError, ValueError):
-    """Saved state does not fit this loader."""
+    """Saved state is damaged or does not fit this loader, or an iterator is used after a newer one has ended it.
+
+    Example:
+        ```python
+        from loaders import Loader, demo_folder
+        from loaders.errors import StateError
+
+        state = Loader(demo_folder(), 8).state_dict()
+        try:
+            Loader(demo_folder(), 16).load_state_dict(state)
+        except StateError as error:
+            print(error)  # It says that the batch size has changed.
+        ```
+    """
 
 
 class CacheError(LoaderError, RuntimeError):
-    """An encoder's results do not fit its cache, or one is missing and cannot be made."""
+    """An encoder's results do not fit its cache, or one is missing and cannot be made.
+
+    Example:
+        ```python
+        from loaders import Cache, Encoder, Loader, demo_folder
+        from loaders.errors import CacheError
+
+        only_read = Cache("empty-cache/", latents=Encoder(None, "my-vae"))
+        try:
+            next(iter(Loader(demo_folder(), 8, cache=only_read)))
+        except CacheError as error:
+            print(error)
+        ```
+    """
 
 
 class DeviceError(LoaderError, RuntimeError):
-    """The device is absent or cannot take these batches."""
+    """The device is absent, has failed, or cannot take these batches.
+
+    Example:
+        ```python
+        from loaders import Loader, demo_folder
+        from loaders.errors import DeviceError
+
+        try:
+            Loader(demo_folder(), 8, device="cuda:99")
+        except DeviceError as error:
+            print(error)
+        ```
+    """
 
 
 class SampleError(LoaderError, RuntimeError):
-    """One sample stops the run: its caption is too long, or code working on it raised."""
+    """One sample stops the run: its caption is too long, or a transform, tokenizer or encoder raised on it.
+
+    It is raised at the sample's own step, after all earlier batches. The original exception is its `__cause__`.
+
+    Example:
+        ```python
+        from loaders import Captions, Loader, demo_folder
+        from loaders.errors import SampleError
+
+        loader = Loader(demo_folder(), 8, tokenizer="simple", text_len=4, captions=Captions(truncate=False))
+        try:
+            next(iter(loader))
+        except SampleError as error:
+            print(error)
+        ```
+    """
 
 
 class DamagedContent(LoaderError):

@@ -55,9 +55,94 @@ class SourceSummary(NamedTuple):
 
 
 class Loader(Preparable):
-    """Iterates one epoch of batches: dicts of "image", "caption", "key", "valid", "tokens" and more.
+    """Reads a dataset and gives batches for training, one epoch in each `for` loop.
 
-    It is not a torch DataLoader, because accelerate would shard one a second time. See docs/loader.md.
+    The same data, settings and seed give the same batches with any number of workers, and a restored loader goes on
+    with exactly the next one. `len(loader)` is the number of batches in a whole epoch. A loop that is left early starts
+    its epoch again the next time, and a new loop ends any older one.
+
+    On several ranks, each loader already takes only its own share. It is not a torch `DataLoader`, so that accelerate
+    does not divide it a second time.
+
+    A batch is a dict that belongs to you and is never overwritten. With B rows, it holds these entries:
+
+    | Entry | Value |
+    |---|---|
+    | `image` | A contiguous (B, 3, H, W) RGB tensor. A `Source` can name other images, masks or latents |
+    | `caption` | The chosen captions, as a list of strings |
+    | `caption_dropped` | bool (B,), true where caption dropout emptied the caption |
+    | `tokens`, `attention_mask` | int64 (B, `text_len`), or dicts of them. They need a `tokenizer` |
+    | `key` | Each sample's name. By default it is the image's path within its source, with forward slashes |
+    | `source_index` | int64 (B,), the position of each row's source in the list of sources |
+    | `original_size`, `crop_offset`, `target_size` | int64 (B, 2), as SDXL takes them. Absent with a `transform` |
+    | `valid` | bool (B,), false for the repeats that fill up a partial batch. Those rows come last |
+    | Others | A source's `columns`, and the results of a cache's encoders |
+
+    Args:
+        source: The data: the path of a folder, a manifest or shards; records, such as a `datasets.Dataset`; a `Source`;
+            or a list of these, which are mixed. `GeneratedData` and `SyntheticData` need no files.
+        batch_size: The number of samples in each rank's batch. With `packs`, it counts packs.
+        image_size: The side of a square, or (height, width). With buckets, it sets their area.
+        buckets: Batches pictures of like shape together, so that little is cropped away. Give True for generated sizes,
+            a list of (height, width), or a `Buckets`.
+        packs: A `Packs`, which lets a batch hold more pictures the smaller they are.
+        split: A `Split`, which keeps only the training part or the validation part.
+        dtype: The pixels' type: "float32", "float16", "bfloat16" or "uint8", or that torch dtype.
+        value_range: The floats that black and white become, such as (-1, 1). The default is (0, 1). It cannot be set
+            for uint8, which is always 0 to 255.
+        crop: A `Crop`. The default keeps the centre and never flips.
+        transform: Your own function, which gets the whole upright picture as a PIL RGB image and returns a PIL image or
+            a (3, H, W) tensor. `crop` and `image_size` then apply to the result. Floats count as 0 to 1 and are not
+            clipped. Draws from torch repeat and resume exactly; those from `random` and NumPy do so only with
+            `processes=True`. It runs on several threads at once, and is several times slower than a `Crop`.
+        decoding: A `Decoding`, which sets the background colour, the use of colour profiles and the pixel limit.
+        errors: An `ErrorBudget`, which says how many damaged samples stop the run. Until then, each is logged and
+            another sample takes its row.
+        tokenizer: "simple" for CLIP's BPE, the path of a YouTokenToMe model, a Hugging Face tokenizer, or any object
+            whose `encode(text)` gives ids. A dict of name -> tokenizer gives a dict of tokens.
+        text_len: The length that tokens are padded or cut to. With several tokenizers it may be a dict too.
+        captions: A `Captions`. By default, the layout's rule chooses among a file's lines, and a caption that is too
+            long is cut.
+        shuffle: Whether each epoch has a new random order.
+        seed: It decides the order, the captions, the crops and the flips. Give every rank the same one.
+        drop_last: Whether to drop each bucket's last, partial batch. Otherwise that batch is short on one CPU or GPU,
+            and is filled with repeats on several ranks or an IPU.
+        workers: The number of threads or processes that load. The default is this rank's share of the CPUs, and at most
+            32 threads. With 0, the calling thread does the work. It never changes the data.
+        processes: Whether the workers are processes. Choose them for a transform written in Python, a training loop
+            that runs much Python, or more than about 10 workers. Unless multiprocessing forks, the transform and the
+            tokenizer must be picklable, and the script needs an `if __name__ == "__main__":` guard.
+        cache: A folder in which to keep resized pictures for later epochs and runs, or a `Cache`.
+        device: Where batches arrive: "cpu", "cuda", "cuda:N", another torch device such as "mps", "ipu" or a
+            `poptorch.Options`. An accelerate `Accelerator` gives its device and its ranks, and saves the loader in its
+            checkpoints.
+        rank: This process's number among the ranks that share the data. By default it comes from `group`, the
+            accelerator, the poptorch Options, `torch.distributed` or the launcher's environment variables.
+        world_size: The number of those ranks, found in the same way. With 1, this loader sees everything.
+        group: The data-parallel process group or device mesh, where several ranks share one model and must get the same
+            batches. It cannot go with `rank` and `world_size`.
+        fixed: Whether every pass gives the same batches, with the same captions, crops and flips, as for validation.
+        exclude: The keys of samples to leave out. Other samples take their rows, so nothing else moves and saved state
+            still fits.
+
+    `shuffle`, `drop_last` and `fixed` also take words such as "false", as config files give them.
+
+    Raises:
+        SettingError: An argument cannot be used, or cannot go with another.
+        DatasetError: The dataset is missing or has no usable sample, or too many samples are damaged.
+        DeviceError: The device is absent. The loader never falls back to another.
+        StorageError: A file cannot be read, even after retries.
+        SampleError: During an epoch, your own code raised on a sample, or a caption that may not be cut is too long.
+
+    Example:
+        ```python
+        from loaders import Crop, Loader, demo_folder
+
+        loader = Loader(demo_folder(), batch_size=32, image_size=64, tokenizer="simple", crop=Crop(flip=0.5))
+        for batch in loader:
+            assert batch["image"].shape == (32, 3, 64, 64)
+            assert batch["tokens"].shape == (32, 77)
+        ```
     """
 
     def __init__(
@@ -157,7 +242,20 @@ class Loader(Preparable):
         return self._watched(batches)
 
     def forever(self) -> Iterator[dict[str, Any]]:
-        """Epoch after epoch, with no gap in prefetch. Called again, it goes on where the last such iterator stopped."""
+        """Yields batches epoch after epoch, with no wait between epochs.
+
+        Called again, it goes on where the last such iterator stopped. It also resumes exactly from saved state.
+
+        Example:
+            ```python
+            from loaders import Loader, demo_folder
+
+            loader = Loader(demo_folder(), 128, image_size=32)  # An epoch has 4 batches.
+            for step, batch in zip(range(6), loader.forever()):
+                ...
+            assert loader.epoch == 1
+            ```
+        """
         if self._cursor.position == self._forever_at and self._cursor.position.step:
             self._cursor.move_to(self._cursor.position)
         while True:
@@ -166,7 +264,35 @@ class Loader(Preparable):
                 yield batch
 
     def load_state_dict(self, state: Mapping[str, Any], on_change: str = "error") -> None:
-        """The next iteration starts at the saved step. See docs/resume.md for what `on_change` allows."""
+        """Makes the next loop start with the batch after the last one that was delivered when `state` was saved.
+
+        The skipped batches are not read, and the saved seed replaces the loader's. The number of ranks may differ, as
+        long as `batch_size` times `world_size` is the same. Edits to files' contents or to a transform go unnoticed.
+
+        Args:
+            state: What `state_dict()` returned, on any rank.
+            on_change: What to do if the samples or the settings have changed. "error" refuses. "continue" goes on with
+                the samples that this epoch has not yet seen, and cannot go with `fixed`. "next_epoch" starts the next
+                epoch.
+
+        Raises:
+            StateError: The state is damaged or does not fit. The message says what differs, and the loader stays as it
+                was.
+
+        Example:
+            ```python
+            from loaders import Loader, demo_folder
+
+            loader = Loader(demo_folder(), 8)
+            batches = iter(loader)
+            next(batches)
+            state = loader.state_dict()
+
+            resumed = Loader(demo_folder(), 8)
+            resumed.load_state_dict(state)
+            assert next(iter(resumed))["key"] == next(batches)["key"]
+            ```
+        """
         if self._is_fixed and on_change == "continue":
             raise SettingError(
                 'with fixed=True all passes are alike, so none can go on after a change; use "next_epoch"'
@@ -175,18 +301,46 @@ class Loader(Preparable):
 
     @property
     def sampler(self) -> Preparable:
-        """For trainers that call `loader.sampler.set_epoch`."""
+        """The loader itself, for trainers that call `loader.sampler.set_epoch`.
+
+        Example:
+            ```python
+            from loaders import Loader, demo_folder
+
+            loader = Loader(demo_folder(), 8)
+            loader.sampler.set_epoch(3)
+            assert loader.epoch == 3
+            ```
+        """
         return self
 
     @property
     def sources(self) -> list[SourceSummary]:
-        """For each source: its layout, its usable samples, and what was inferred about it."""
+        """For each source: its `layout`, the number of its usable `samples`, and `notes` on what was inferred.
+
+        Example:
+            ```python
+            from loaders import Loader, demo_folder
+
+            (found,) = Loader(demo_folder(), 8).sources
+            assert (found.layout, found.samples) == ("sidecar", 512)
+            ```
+        """
         indexes = self._cursor.feed.builder.catalog.indexes if self._has_files else ()
         return [SourceSummary(index.layout, index.count, index.notes) for index in indexes]
 
     @property
     def buckets(self) -> dict[tuple[int, ...], int]:
-        """(height, width), or a latent's shape -> the samples that it holds, each counted once."""
+        """The number of samples of each (height, width), or of each latent shape. Repeats are not counted.
+
+        Example:
+            ```python
+            from loaders import Loader, demo_folder
+
+            loader = Loader(demo_folder(), 8, image_size=256, buckets=True)
+            assert set(loader.buckets) == {(224, 288), (256, 256), (288, 224)}
+            ```
+        """
         counts: Counter[tuple[int, ...]] = Counter()
         for bucket in self._cursor.feed.builder.arrangement.buckets:
             counts[tuple(bucket.shape) if isinstance(bucket.shape, Size) else bucket.shape[0][1:]] += len(
@@ -196,18 +350,52 @@ class Loader(Preparable):
 
     @property
     def classes(self) -> dict[str, list[str]]:
-        """Batch entry -> the names of its classes, in the order of their numbers."""
+        """For each batch entry that holds class numbers, the classes' names in the order of those numbers.
+
+        Example:
+            ```python
+            from loaders import Loader, Source
+
+            loader = Loader(Source("animals/", columns=["label"]), 2)  # It has the folders cat/ and owl/.
+            assert loader.classes == {"label": ["cat", "owl"]}
+            ```
+        """
         values = (field for field in self._cursor.feed.builder.fields if isinstance(field, Value))
         return {value.name: list(value.classes) for value in values if value.classes}
 
     @property
     def skipped(self) -> tuple[Skipped, ...]:
-        """(path, reason) for each file that was found but is in no epoch."""
+        """The `path` and the `reason` of each file that was found but is in no epoch.
+
+        The other part of a `Split` is not listed.
+
+        Example:
+            ```python
+            from loaders import Loader
+
+            for path, reason in Loader("photos/", 8).skipped:
+                print(path, reason)
+            ```
+        """
         return (*self._cursor.feed.builder.skipped, *self._starved())
 
     @property
     def damaged(self) -> dict[str, str]:
-        """Key -> the file and the cause, for each damaged sample that this rank has met so far."""
+        """The damaged samples that this rank has met so far, as a dict of key -> the file and the cause.
+
+        Other samples took their rows. The keys can be given to a later loader's `exclude`.
+
+        Example:
+            ```python
+            from loaders import Loader
+
+            loader = Loader("photos/", 8)
+            for batch in loader:
+                ...
+            for key, problem in loader.damaged.items():
+                print(key, problem)
+            ```
+        """
         return dict(self._cursor.feed.builder.damaged)
 
     def _watched(self, batches: Iterator[Batch]) -> Iterator[dict[str, Any]]:

@@ -15,11 +15,31 @@ from loaders.errors import SettingError
 
 @dataclass(frozen=True, eq=False)
 class Encoder:
-    """Results are kept by `identity`, so another one never gets these.
+    """A model of yours, such as a VAE or a text encoder, whose results a `Cache` keeps.
 
-    encode: takes a dict like a batch, and returns a tensor, or a dict of tensors, with a row for each sample. With
-        None, the cache is only read.
-    identity: a torch module, whose weights are hashed; a name; or a list of these.
+    Results are kept by `identity`, so a model with other weights never gets them. Weights that change during a run are
+    a `CacheError`. So are results that hold NaN or infinity, and a function that now gives other results under the same
+    identity.
+
+    Args:
+        encode: A function that gets a dict like a batch, on the loader's device, and returns a tensor or a dict of
+            tensors with a row for each sample. For latents the dict holds the pictures and masks. For embeddings it
+            holds "caption", and with a tokenizer "tokens" and "attention_mask". The results' shapes may depend only on
+            the inputs' shapes. It runs in the calling thread, without gradients. With None the cache is only read, and
+            a missing result is an error.
+        identity: A torch module, whose weights are hashed; a name; or a list of these.
+
+    Example:
+        ```python
+        import torch
+
+        from loaders import Cache, Encoder, Loader, demo_folder
+
+        vae = torch.nn.Conv2d(3, 4, 8, stride=8)  # Use your own model here.
+        encoder = Encoder(lambda batch: vae(batch["image"]), identity=vae)
+        loader = Loader(demo_folder(), 8, image_size=64, cache=Cache("cache/", latents=encoder))
+        assert next(iter(loader))["latent"].shape == (8, 4, 8, 8)
+        ```
     """
 
     encode: Callable[[dict[str, Any]], Any] | None

@@ -43,10 +43,33 @@ class Preparable(Resumable):
     _knows_all_ranks = False  # Its ranks were not given as numbers, but come from a group that spans the job.
 
     def prepare(self, ray: str | None = None, release: bool = False) -> Prepared:
-        """Fills the cache now instead of during the first epoch. Call it on every rank: they share the work.
+        """Fills the cache now, instead of during the first epoch.
 
-        `ray` is the address of a Ray cluster to do it on, or "auto". With `release`, the loader then lets go of its
-        encoders, so that their models can be freed.
+        Call it on every rank. The ranks share the work, and wait for each other if `torch.distributed` is set up and
+        they were not given as numbers. It can be stopped and called again, and then makes only what is missing.
+
+        Args:
+            ray: The address of a Ray cluster to do the work on, or "auto". Every node must see the data and the cache
+                at the same paths.
+            release: Whether the loader then lets go of its encoders, so that deleting your own references frees their
+                models. From then on it only reads their results.
+
+        Returns:
+            This rank's numbers of entries that were `made`, `reused`, and `left_out` for lack of room; and `damaged`, a
+            dict of key -> the file and the cause.
+
+        Raises:
+            SettingError: The loader has no cache.
+            CacheError: `release` is set and some entries did not fit, or an encoder does not fit its cache.
+
+        Example:
+            ```python
+            from loaders import Loader, demo_folder
+
+            loader = Loader(demo_folder(), 8, image_size=32, cache="cache/")
+            done = loader.prepare()
+            assert done.made + done.reused == 512
+            ```
         """
         feed, release = self._cursor.feed, switch("release", release)
         caches = caches_of(feed.builder.fields)

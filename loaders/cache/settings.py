@@ -15,14 +15,34 @@ _MOST_VARIANTS = 10_000
 
 @dataclass(frozen=True)
 class Cache:
-    """Loaders with any settings or datasets can share a folder.
+    """Keeps what is slow to make on disk, for `Loader(cache=...)`: resized pictures, or the results of your encoders.
 
-    budget: the most that the whole folder may hold, in bytes or as text such as "200GB". The default is half of the
-        disk's room. What does not fit is prepared each time, as without a cache.
-    latents: its results are kept and delivered instead of the pixels.
-    embeddings: its results for each caption are kept and delivered too.
-    pixels: False keeps embeddings alone, as a loader with a transform must.
-    variants: lets encoders go with random crops or varying captions, by keeping so many fixed draws of each.
+    The first epoch fills it, or `loader.prepare()` does so ahead. Loaders with any settings or datasets can share a
+    folder. The entries of an edited image or caption are made again, as are damaged ones. Nothing is ever evicted.
+
+    Args:
+        folder: Where the entries are kept. It is made if need be.
+        budget: The most that the whole folder may hold, in bytes or as text such as "200GB". The default is half of the
+            disk's room. What does not fit is made each time, as without a cache.
+        latents: An `Encoder` of pictures. Its results replace the pictures that it reads, as "latent", or under their
+            own names if it returns a dict. Masks stay in the batch.
+        embeddings: An `Encoder` of captions. Its results are added to the batch as "embedding", or under their own
+            names if it returns a dict.
+        pixels: Whether to keep the pictures that no encoder replaces. A loader with a `transform` must set it to False,
+            and can keep only embeddings.
+        variants: The number of fixed draws of each sample's crop or caption to keep results for. Encoders need it with
+            a random crop, or with captions that vary as shuffled tags do. The cache grows that many times.
+
+    Example:
+        ```python
+        from loaders import Cache, Loader, demo_folder
+
+        loader = Loader(demo_folder(), 32, image_size=32, cache=Cache("cache/", budget="1GB"))
+        for epoch in range(2):
+            for batch in loader:
+                ...
+        assert loader.stats.cached >= 512  # The second epoch decoded nothing.
+        ```
     """
 
     folder: str | os.PathLike[str]

@@ -40,9 +40,48 @@ _ALPHA = Picture(channel="alpha")
 
 
 class TextImageDataset(torch.utils.data.Dataset):
-    """Items are (int64 tokens, image). Each access draws its caption and crop from torch's global generator.
+    """A dataset of `(tokens, image)` for your own `DataLoader`, as in Graphcore's mini DALL-E and DALLE-pytorch.
 
-    `tokenizer` and `transparent` are those of lucidrains' DALLE-pytorch. A transparent image has four channels.
+    Tokens are int64 (`text_len`,), and the image is (3, `image_size`, `image_size`). Each access draws a caption and a
+    square crop from torch's global generator. DALLE-pytorch orders its arguments differently after `resize_ratio`, so
+    pass the later ones by name.
+
+    You may assign to `text_len`, `truncate_captions`, `resize_ratio`, `bpe_path`, `shuffle`, `image_dtype`, `tokenizer`
+    and `image_transform`, with effect from the next item. On a dataset that `get_data` built, that is an error.
+
+    Args:
+        folder: A folder of images and caption files, another dataset's path, or a `Source`.
+        text_len: The length that tokens are padded to, with 0.
+        image_size: The side of the square images.
+        truncate_captions: Whether to cut a caption that is too long. Otherwise all captions are read at the start, and
+            such a one is a `SampleError` that names its file.
+        resize_ratio: The least share of a picture's area that its random crop keeps. With 1, the crop is the centre.
+        bpe_path: A YouTokenToMe model. The default is CLIP's BPE.
+        shuffle: Whether a damaged sample gives way to a random one, instead of the next. The order stays as it is.
+        not_real_data: Whether to give 120,000 random samples instead of files. `folder` may then be None.
+        image_dtype: The pixels' torch dtype. The default is float32. Floats lie in 0 to 1, and uint8 in 0 to 255.
+        tokenizer: A tokenizer to use instead of `bpe_path`: one of DALLE-pytorch's, another object with their
+            `tokenize` method, or one that `Loader` takes.
+        transparent: Whether images are RGBA, with four channels. It cannot go with `not_real_data` or an assigned
+            `image_transform`.
+
+    Attributes:
+        image_transform (Callable): The function from a PIL image to a cropped and resized tensor.
+
+    Example:
+        ```python
+        from torch.utils.data import DataLoader
+
+        from loaders import TextImageDataset, demo_folder
+
+        dataset = TextImageDataset(demo_folder(), text_len=80, image_size=64)
+        tokens, images = next(iter(DataLoader(dataset, batch_size=4, shuffle=True)))
+        assert tokens.shape == (4, 80) and images.shape == (4, 3, 64, 64)
+
+        assert dataset.layout == "sidecar" and dataset.keys[0] == "0000"
+        print(dataset.image_files["0000"], dataset.text_files["0000"])
+        tokens, image = dataset.random_sample()
+        ```
     """
 
     _feeds_a_loader = False
@@ -109,21 +148,47 @@ class TextImageDataset(torch.utils.data.Dataset):
         return tokens[0], _with_alpha(image[0], batch.tensors["alpha"][0]) if self._is_transparent else image[0]
 
     def random_sample(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns an item that is drawn with torch's global generator."""
         return self[draw_below(len(self))]
 
     def sequential_sample(self, ind: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns the next item, or the first one after the last.
+
+        Args:
+            ind: The number of the item to go on from.
+
+        Example:
+            ```python
+            from loaders import TextImageDataset, demo_folder
+
+            tokens, image = TextImageDataset(demo_folder()).sequential_sample(7)  # This is item 8.
+            ```
+        """
         return self[(ind + 1) % len(self)]
 
     def skip_sample(self, ind: int) -> tuple[torch.Tensor, torch.Tensor]:
+        """Returns an item to use instead of another: a random one if `shuffle` is set, and otherwise the next.
+
+        Args:
+            ind: The number of the item to skip.
+
+        Example:
+            ```python
+            from loaders import TextImageDataset, demo_folder
+
+            tokens, image = TextImageDataset(demo_folder(), shuffle=True).skip_sample(7)
+            ```
+        """
         return self.random_sample() if self._recipe.substitute == "hashed" else self.sequential_sample(ind)
 
     @property
     def layout(self) -> str | None:
+        """The name of the folder's layout, or None for random data."""
         return self._source.layout if isinstance(self._source, Index) else None
 
     @cached_property
     def keys(self) -> list[str]:
-        """Each image's stem, or its relative path where images share a stem."""
+        """Each item's name: its image's stem, or its relative path where images share a stem."""
         paths = list(self._source.keys) if isinstance(self._source, Index) else []
         stems = [PurePosixPath(path).stem for path in paths]
         uses = Counter(stems + paths)
@@ -131,10 +196,12 @@ class TextImageDataset(torch.utils.data.Dataset):
 
     @cached_property
     def image_files(self) -> dict[str, Path]:
+        """The path of the image for each of `keys`."""
         return self._files(Index.key_path)
 
     @cached_property
     def text_files(self) -> dict[str, Path]:
+        """The path of the caption file for each of `keys`."""
         return self._files(Index.caption_path)
 
     def _files(self, path_of: Any) -> dict[str, Path]:

@@ -33,9 +33,53 @@ log = logging.getLogger("loaders")
 def get_data(
     configs: Any, model_opts: Any, image_size: int, train: bool = True, async_dataloader: bool = False
 ) -> torch.utils.data.DataLoader:
-    """A loader of [tokens, images]: a poptorch.DataLoader for poptorch Options, else a torch DataLoader.
+    """Builds a loader of `[tokens, images]`, as the function of this name in Graphcore's mini DALL-E does.
 
-    `configs` is a namespace or a mapping; docs/moving.md lists what is read from it.
+    Tokens are int64 (rows, `text_seq_len`), and images are (rows, 3, size, size) centre crops. The loader takes this
+    rank's share and drops the last partial batch. It has `state_dict`, `load_state_dict`, `set_epoch`, `prepare`,
+    `epoch` and `stats`, as `Loader` does.
+
+    These settings are read from `configs`. A switch may be a word, such as "false".
+
+    | Setting | If absent | Meaning |
+    |---|---|---|
+    | `batch_size`, `text_seq_len` | An error | The rows of a batch, or an IPU's micro-batch; the tokens in a row |
+    | `input_folder` | An error, unless the data is random | A folder, a manifest or shards |
+    | `layout` | "sidecar", or detected if no image has a caption file | A layout's name, as in `Source` |
+    | `round_repeats` | True | Rounds fractional repeats up. False takes them as `Loader` does |
+    | `error_budget`, `error_count` | 0.1, 50 | The `share` and the `count` of an `ErrorBudget` |
+    | `generated_data`, `synthetic_data` | False | Gives `GeneratedData` or `SyntheticData` instead of files |
+    | `bpe_path` | CLIP's BPE | A YouTokenToMe model |
+    | `truncate_captions` | False | If false, a caption that is too long is an error at the start |
+    | `byteio`, `fp16` | float32 in 0 to 1 | Gives uint8 or float16 pixels; `byteio` wins |
+    | `dataloader_workers` | This rank's share of the CPUs | The number of workers |
+    | `worker_processes` | False | Makes the workers processes instead of threads |
+    | `cache`, `cache_budget` | None | A folder in which to keep resized pictures, and its limit |
+    | `validation_share` | 0 | The share that is held out, as by a `Split`, and that `train=False` gives |
+    | `random_seed` | 0 | The seed, unless `model_opts` has one |
+    | `device` | CUDA if present, else the CPU | The device, if `model_opts` is None |
+    | `device_iterations`, `replication_factor` | 1 | They make the Options, if `device` is "ipu" |
+    | `gradient_accumulation` | The Options', or 1 | The same. It also sets the size of asynchronous chunks |
+
+    Args:
+        configs: A namespace or a mapping with the settings above.
+        model_opts: A `poptorch.Options` for an IPU, or None.
+        image_size: The side of the square images.
+        train: Whether to shuffle. With `validation_share`, it also chooses the part.
+        async_dataloader: Whether an IPU's batches are made in a process of poptorch's. Each is then valid only until
+            the next is taken, and the script needs an `if __name__ == "__main__":` guard.
+
+    Returns:
+        A `poptorch.DataLoader` of combined batches for an IPU, and otherwise a torch `DataLoader`.
+
+    Example:
+        ```python
+        from loaders import demo_folder, get_data
+
+        configs = {"input_folder": demo_folder(), "batch_size": 4, "text_seq_len": 80, "byteio": True}
+        tokens, images = next(iter(get_data(configs, None, 256)))
+        assert tokens.shape == (4, 80) and images.shape == (4, 3, 256, 256)
+        ```
     """
     setting = functools.partial(read_setting, configs)
 

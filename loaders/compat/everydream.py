@@ -41,9 +41,37 @@ class _WholeFile(Captions):
 
 
 class EveryDreamBatch(torch.utils.data.Dataset):
-    """Items are {"image": float32 (H, W, 3) array in -1..1, "caption": str}. Batch them in order, unshuffled.
+    """EveryDream-trainer's dataset, whose consecutive items form batches of one shape.
 
-    The order changes once every batch has been read, in whichever worker; `set_epoch` chooses it outright.
+    An item is a dict of "image", a float32 (H, W, 3) array in -1 to 1, and "caption". Give it to a `DataLoader` with
+    the same `batch_size` and no shuffling. A bucket's last batch is filled with repeats, and a damaged sample is
+    replaced by one of its size. The order changes once every batch has been read, in whichever worker. Crops, flips and
+    dropout are drawn at each access, from torch's global generator.
+
+    Args:
+        data_root: The folder of images. A caption is the whole of its caption file, or else the image's name up to the
+            first underscore.
+        repeats: How often an epoch holds each image. It may be fractional, and multiplies a folder's `multiply.txt`.
+        flip_p: The probability of mirroring left and right.
+        debug_level: From 3 up, each crop is saved as a PNG in `test/output`.
+        batch_size: The number of consecutive items that have one shape.
+        set: A name for this dataset in the log.
+        conditional_dropout: The probability of a single space instead of the caption.
+        resolution: It chooses the image sizes, as in `get_aspect_buckets`.
+        crop_jitter: Moves the crop by up to this many of the source's pixels from the centre, in buckets that are not
+            square.
+        seed: It decides the order. With -1, one is drawn at random.
+
+    Example:
+        ```python
+        from torch.utils.data import DataLoader
+
+        from loaders import EveryDreamBatch, demo_folder
+
+        dataset = EveryDreamBatch(demo_folder(), repeats=1, batch_size=4, resolution=256)
+        batch = next(iter(DataLoader(dataset, batch_size=4)))
+        assert batch["image"].shape == (4, 256, 256, 3)
+        ```
     """
 
     def __init__(
@@ -99,7 +127,19 @@ class EveryDreamBatch(torch.utils.data.Dataset):
         return items
 
     def set_epoch(self, epoch: int) -> None:
-        """Needed to resume, and where a process reads only some of the batches."""
+        """Chooses an epoch's order. Call it to resume, or if a process reads only some batches, as on several ranks.
+
+        Args:
+            epoch: The epoch's number, from 0.
+
+        Example:
+            ```python
+            from loaders import EveryDreamBatch, demo_folder
+
+            dataset = EveryDreamBatch(demo_folder(), batch_size=4)
+            dataset.set_epoch(3)
+            ```
+        """
         self._due.numpy()[:] = whole_number("epoch", epoch, 0)
 
     def _table(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
@@ -110,6 +150,25 @@ class EveryDreamBatch(torch.utils.data.Dataset):
 
 
 class ImageTrainItem:
+    """One of EveryDream's samples, whose picture is read when `hydrate` is called. The arguments become attributes.
+
+    Args:
+        image: The pixels, or None while they are not loaded. `hydrate` replaces them.
+        caption: The caption.
+        target_wh: The [width, height] to crop and resize to.
+        pathname: The path of the image file.
+        flip_p: The probability of mirroring left and right.
+
+    Example:
+        ```python
+        from loaders import demo_folder
+        from loaders.compat.everydream import ImageTrainItem
+
+        item = ImageTrainItem(None, "a shape", [384, 192], str(demo_folder() / "0000.jpg"))
+        assert item.hydrate().image.shape == (192, 384, 3)
+        ```
+    """
+
     def __init__(self, image: Any, caption: str, target_wh: Sequence[int], pathname: str, flip_p: float = 0.0) -> None:
         self.image, self.caption, self.target_wh, self.pathname, self.flip_p = (
             image,
@@ -120,7 +179,13 @@ class ImageTrainItem:
         )
 
     def hydrate(self, crop: bool = False, save: bool = False, crop_jitter: int = 20) -> ImageTrainItem:
-        """Loads `image`, with a fresh crop and flip at each call."""
+        """Sets `image` to a float32 (H, W, 3) array in -1 to 1, with a fresh crop and flip, and returns this item.
+
+        Args:
+            crop: It has no effect: the picture is always cropped to the shape of `target_wh`.
+            save: Whether to save the crop as a PNG in `test/output`.
+            crop_jitter: Moves the crop by up to this many of the source's pixels from the centre, unless it is square.
+        """
         folder, name = os.path.split(os.path.abspath(self.pathname))
         index = Index(folder, {"image": PathColumn([name])}, PathColumn([""]))
         size, own_crop = (
@@ -133,6 +198,26 @@ class ImageTrainItem:
 
 
 class DataLoaderMultiAspect:
+    """Sorts a folder's images into EveryDream's buckets, and lists them as `ImageTrainItem`s.
+
+    Args:
+        data_root: The folder of images, as in `EveryDreamBatch`.
+        seed: It decides the order. With -1, one is drawn at random.
+        debug_level: It has no effect, since files that cannot be used are always reported.
+        batch_size: The number of consecutive items that have one shape.
+        flip_p: Each item's probability of mirroring left and right.
+        resolution: It chooses the image sizes, as in `get_aspect_buckets`.
+
+    Example:
+        ```python
+        from loaders import demo_folder
+        from loaders.compat.everydream import DataLoaderMultiAspect
+
+        items = DataLoaderMultiAspect(demo_folder(), batch_size=2).get_all_images()
+        assert items[0].target_wh == items[1].target_wh
+        ```
+    """
+
     def __init__(
         self,
         data_root: str | os.PathLike[str],
@@ -146,7 +231,7 @@ class DataLoaderMultiAspect:
         self._flip_p = flip_p
 
     def get_all_images(self) -> list[ImageTrainItem]:
-        """Not yet loaded, and in an order that can be batched consecutively."""
+        """Returns the items, not yet loaded, in whole batches of one shape. Repeats fill each bucket's last batch."""
         builder, items = self._dataset._builder, []
         (index,), text = builder.catalog.indexes, builder.field(Text)
         for bucket, samples in zip(*self._dataset._table(0)):

@@ -27,7 +27,18 @@ _SQUARE_TRIM = 0.04
 
 
 def get_aspect_buckets(resolution: int) -> list[list[int]]:
-    """[width, height]: the square, then each landscape followed by its portrait."""
+    """Returns EveryDream's image sizes as [width, height]: the square, then each landscape followed by its portrait.
+
+    Args:
+        resolution: The square's side, at least 256. It is rounded down to a multiple of 64.
+
+    Example:
+        ```python
+        from loaders.compat.everydream import get_aspect_buckets
+
+        assert get_aspect_buckets(512)[:3] == [[512, 512], [576, 448], [448, 576]]
+        ```
+    """
     side = whole_number("resolution", resolution, min(_LANDSCAPES)) // _STEP * _STEP
     if side in _LANDSCAPES:
         landscapes = [list(map(int, size.split("x"))) for size in _LANDSCAPES[side].split()]

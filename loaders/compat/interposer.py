@@ -25,7 +25,22 @@ log = logging.getLogger("loaders")
 
 
 class Shard:
-    """One sample's latents. `paths` is spec -> file, or a list of files."""
+    """The files of one sample of a `LatentDataset`. It has nothing to do with tar or Parquet shards.
+
+    Args:
+        paths: A dict of name -> file, or a list of files. Each is a `.npy` or `.safetensors` file.
+
+    Example:
+        ```python
+        from loaders.compat.interposer import Shard
+
+        shard = Shard({"v1": "latents/v1_768px/0.npy", "xl": "latents/xl_768px/0.npy"})
+        assert shard.exists()
+        shard.preload()
+        v1, xl = shard.get_data()
+        assert v1.equal(shard.load_latent("latents/v1_768px/0.npy"))
+        ```
+    """
 
     def __init__(self, paths: Mapping[str, str] | Sequence[str]) -> None:
         self.paths = paths
@@ -34,15 +49,26 @@ class Shard:
         self._store = ArrayFiles()
 
     def exists(self) -> bool:
+        """Returns whether all of the files are there."""
         return all(is_file(path) for path, _ in self._files)
 
     def get_data(self) -> tuple[torch.Tensor, ...]:
+        """Returns each file's tensor, in the order of `paths`, as `load_latent` gives it."""
         return tuple(self._copy(*file) for file in self._files)
 
     def load_latent(self, path: str | os.PathLike[str]) -> torch.Tensor:
+        """Returns a copy of one file's tensor, in its stored dtype. A (1, C, H, W) tensor loses its first axis.
+
+        Args:
+            path: The file.
+
+        Raises:
+            DatasetError: The file is damaged, or holds NaN or infinity.
+        """
         return self._copy(os.fspath(path), dict(self._files).get(os.fspath(path), "latent"))
 
     def preload(self) -> None:
+        """Reads and checks all of the files now, and keeps their tensors in memory."""
         _refuse(self._store.preload(self._files, workers=0))
 
     def _copy(self, path: str, name: str) -> torch.Tensor:
@@ -53,7 +79,32 @@ class Shard:
 
 
 class LatentDataset(torch.utils.data.Dataset):
-    """Items are tuples of tensors in their stored dtype, one from each `<root>/<spec>_<res>px` folder."""
+    """SD-Latent-Interposer's dataset of the same pictures' latents from several models.
+
+    An item is a tuple of (C, H, W) tensors in their stored dtype, one for each of `specs`. The `.npy` or `.safetensors`
+    files in the folders are matched by name, and come in sorted order. A name that some folder lacks is reported and
+    left out.
+
+    Args:
+        specs: The models' names, such as `["v1", "xl"]`. Each has a folder `<root>/<spec>_<res>px`.
+        res: The resolution in the folders' names.
+        root: The folder that holds them.
+        preload: Whether to read and check all latents at the start, and keep them in memory.
+
+    Raises:
+        DatasetError: A folder is missing, no sample is complete, or a folder's shapes differ. A file that holds NaN or
+            infinity raises it when it is read.
+
+    Example:
+        ```python
+        from loaders import LatentDataset
+
+        dataset = LatentDataset(["v1", "xl"], res=768, root="latents/")
+        v1, xl = dataset[0]
+        test_v1, test_xl = dataset.get_eval()
+        assert test_v1.shape == (1, *v1.shape)
+        ```
+    """
 
     def __init__(
         self, specs: Sequence[str], res: int = 768, root: str | os.PathLike[str] = "latents", preload: bool = False
@@ -80,7 +131,10 @@ class LatentDataset(torch.utils.data.Dataset):
         return self._load(self._index.paths(row))
 
     def get_eval(self) -> tuple[torch.Tensor, ...]:
-        """float32 (1, C, H, W) for each spec."""
+        """Returns a float32 (1, C, H, W) tensor for each spec, from the files `<root>/test_<spec>_<res>px.npy`.
+
+        If one of them is missing, it warns and returns the first training sample instead.
+        """
         paths = {spec: self._index.locate(f"test_{spec}_{self.res}px.npy") for spec in self.specs}
         missing = [path for path in paths.values() if not is_file(path)]
         if missing:

@@ -40,7 +40,41 @@ _BATCH_KEYS = {
 
 
 def make_train_dataset(args: Any, tokenizer: Sequence[Any], accelerator: Any = None) -> torch.utils.data.Dataset:
-    """`tokenizer` is CLIP's, then T5's. Nothing is written, so no process waits for another through `accelerator`."""
+    """Builds PhotoDoodle's dataset of captioned pairs of pictures from a JSON Lines file.
+
+    An item is a dict. "pixel_values" is the target and "cond_pixel_values" the source, both float32 (3, height, width)
+    in -1 to 1, resized without cropping. "token_ids_clip" and "token_ids_t5" are the caption's ids. A record with a
+    damaged file or no caption is replaced by another.
+
+    These settings are read from `args`:
+
+    | Setting | If absent | Meaning |
+    |---|---|---|
+    | `train_data_dir` | An error | The file. Paths start from its folder, or the working one if that has more of them |
+    | `height`, `width` | 512 | The size of both pictures |
+    | `max_sequence_length` | 512 | The number of T5's ids. CLIP's are always 77 |
+    | `caption_column` | "caption", else the first column | A caption, or a list of which one is drawn |
+    | `source_column` | "source", else the second column | The picture before the edit |
+    | `target_column` | "target", else the third column | The picture after the edit |
+
+    Args:
+        args: A namespace or a mapping with the settings above.
+        tokenizer: A pair of tokenizers, CLIP's and then T5's. Any that `Loader` takes will do.
+        accelerator: It is not used, since nothing is written that other processes would wait for.
+
+    Returns:
+        A torch `Dataset`, whose items are numbered as the file's records are.
+
+    Example:
+        ```python
+        from loaders import make_train_dataset
+
+        # Each line is like {"caption": "add a hat", "source": "before.jpg", "target": "after.jpg"}.
+        args = {"train_data_dir": "edits.jsonl", "height": 64, "width": 96}
+        dataset = make_train_dataset(args, ["simple", "simple"])  # Give your pipeline's two tokenizers here.
+        assert dataset[0]["pixel_values"].shape == (3, 64, 96)
+        ```
+    """
     if not isinstance(tokenizer, (list, tuple)) or len(tokenizer) != 2:
         raise SettingError(f"tokenizer must be a pair, CLIP's and then T5's, not {type(tokenizer).__name__}")
     size = Size(*[whole_number(side, read_setting(args, side, 512)) for side in ("height", "width")])
@@ -63,6 +97,25 @@ def make_train_dataset(args: Any, tokenizer: Sequence[Any], accelerator: Any = N
 
 
 def collate_fn(examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
+    """Stacks the items of PhotoDoodle's dataset into a batch.
+
+    Args:
+        examples: Items from `make_train_dataset`.
+
+    Returns:
+        A dict of "pixel_values", "cond_pixel_values", CLIP's ids as "text_ids_1", and T5's as "text_ids_2".
+
+    Example:
+        ```python
+        from torch.utils.data import DataLoader
+
+        from loaders import collate_fn, make_train_dataset
+
+        dataset = make_train_dataset({"train_data_dir": "edits.jsonl"}, ["simple", "simple"])
+        batch = next(iter(DataLoader(dataset, batch_size=2, collate_fn=collate_fn)))
+        assert batch["text_ids_1"].shape == (2, 77) and batch["text_ids_2"].shape == (2, 512)
+        ```
+    """
     return {
         batch_key: torch.stack([torch.as_tensor(example[key]) for example in examples])
         for key, batch_key in _BATCH_KEYS.items()

@@ -47,7 +47,32 @@ _BUCKET = re.compile(r"(?:.*-)?\s*(\d{1,5})\s*x\s*(\d{1,5})\s*")
 
 
 class T2IDatasetMS(torch.utils.data.Dataset):
-    """Items are {"image": float32 (3, H, W) in -1..1, "caption": str}, numbered as the file's records are."""
+    """TiM's dataset of pictures that are each resized, without cropping, to the size in their record.
+
+    An item is a dict of "image", a float32 (3, H, W) tensor in -1 to 1, and "caption". Items are numbered as the
+    records are, not counting blank lines. A damaged sample is replaced by one of its size.
+
+    Args:
+        root_dir: The folder where the images' paths start.
+        packed_json: A JSON file with a list of batches, each a list of the numbers of records that have one size.
+        jsonl_dir: The JSON Lines file of records. Each has "image_file"; "captions", of which one is drawn; and
+            "bucket", such as "512-400x650". That ends in height x width, which are rounded down to multiples of 32.
+
+    Attributes:
+        packed_dataset (list[list[int]]): The batches in `packed_json`.
+
+    Raises:
+        DatasetError: A record is malformed, or a batch names an unknown record or records of different sizes.
+
+    Example:
+        ```python
+        from loaders import T2IDatasetMS
+
+        # Each line is like {"image_file": "000.jpg", "captions": ["a fox"], "bucket": "256-200x330"}.
+        dataset = T2IDatasetMS("photos/", "batches.json", "records.jsonl")
+        assert dataset[0]["image"].shape == (3, 192, 320)
+        ```
+    """
 
     def __init__(
         self, root_dir: str | os.PathLike[str], packed_json: str | os.PathLike[str], jsonl_dir: str | os.PathLike[str]
@@ -82,6 +107,23 @@ class T2IDatasetMS(torch.utils.data.Dataset):
 
 
 def bucket_collate_fn(batch: Sequence[dict[str, Any] | None]) -> dict[str, Any]:
+    """Joins items of `T2IDatasetMS` into a dict of "image", a (B, 3, H, W) tensor, and "caption", a list.
+
+    Args:
+        batch: Items of one size. Any that is None is left out, with a warning.
+
+    Raises:
+        DatasetError: No item is left.
+
+    Example:
+        ```python
+        from loaders import T2IDatasetMS, bucket_collate_fn
+
+        dataset = T2IDatasetMS("photos/", "batches.json", "records.jsonl")
+        batch = bucket_collate_fn([dataset[number] for number in dataset.packed_dataset[0]])
+        assert len(batch["image"]) == len(batch["caption"])
+        ```
+    """
     items = [item for item in batch if item is not None]
     if not items:
         raise DatasetError(f"none of this batch's {len(batch)} items holds an image")
@@ -91,13 +133,51 @@ def bucket_collate_fn(batch: Sequence[dict[str, Any] | None]) -> dict[str, Any]:
 
 
 def resize_arr(pil_image: Image.Image, height: int, width: int) -> Image.Image:
+    """Returns a whole picture resized with the bicubic filter, as a PIL RGB image.
+
+    Args:
+        pil_image: The picture.
+        height: The result's height in pixels.
+        width: The result's width in pixels.
+
+    Example:
+        ```python
+        from PIL import Image
+
+        from loaders.compat.tim import resize_arr
+
+        assert resize_arr(Image.new("RGB", (640, 480)), height=64, width=96).size == (96, 64)
+        ```
+    """
     whole = whole_picture(Size(pil_image.height, pil_image.width))
     planes = render_pixels(rgb_pixels(pil_image), whole, Target.fresh(Size(height, width)), "bicubic")
     return Image.fromarray(np.dstack(tuple(planes)))
 
 
 class T2ILoader:
-    """`data_config` is a namespace or mapping: data_type, dataset.*, dataloader.num_workers, dataloader.batch_size."""
+    """Builds TiM's dataset and its `DataLoader` from a config.
+
+    Args:
+        data_config: A nested namespace or mapping. `data_type` must be "image_ms". `dataset` holds the three arguments
+            of `T2IDatasetMS`. `dataloader` may hold `num_workers`, which is 0 by default, and `batch_size`, which only
+            gets a warning if the listed batches have another size.
+
+    Attributes:
+        train_dataset (T2IDatasetMS): The dataset.
+
+    Example:
+        ```python
+        from loaders import T2ILoader
+
+        files = {"root_dir": "photos/", "packed_json": "batches.json", "jsonl_dir": "records.jsonl"}
+        data = T2ILoader({"data_type": "image_ms", "dataset": files})
+        loader = data.train_dataloader(rank=0, world_size=1, global_batch_size=2, max_steps=5, resume_steps=0, seed=0)
+        assert len(list(loader)) == 5
+
+        assert data.train_len() == len(data.train_dataset)
+        assert data.val_dataloader() is None and data.test_dataloader() is None
+        ```
+    """
 
     def __init__(self, data_config: Any) -> None:
         self.data_type = one_of("data_type", read_setting(data_config, "data_type"), ["image_ms"])
@@ -107,11 +187,25 @@ class T2ILoader:
         self.train_dataset = T2IDatasetMS(*[required_setting(data_config, f"dataset.{name}") for name in names])
 
     def train_len(self) -> int:
+        """Returns the number of records."""
         return len(self.train_dataset)
 
     def train_dataloader(
         self, rank: int, world_size: int, global_batch_size: int, max_steps: int, resume_steps: int, seed: int | None
     ) -> DataLoader:
+        """Returns a torch `DataLoader` of one rank's batches, in TiM's own order.
+
+        Do not pass it to `accelerator.prepare`, which would divide it among the ranks again.
+
+        Args:
+            rank: This process's number, from 0.
+            world_size: The number of ranks.
+            global_batch_size: The samples that you expect in a step, over all ranks. The listed batches decide, and
+                there is a warning if they disagree.
+            max_steps: The step at which the run ends.
+            resume_steps: The number of steps that were already taken.
+            seed: It decides the order and the choice of captions. None counts as 0.
+        """
         batches = self.train_dataset.packed_dataset
         sampler = get_packed_batch_sampler(batches, rank, world_size, max_steps, resume_steps, seed)
         lengths = set(map(len, batches))
@@ -131,9 +225,11 @@ class T2ILoader:
         )
 
     def val_dataloader(self) -> None:
+        """Returns None, since TiM has no validation set."""
         return None
 
     def test_dataloader(self) -> None:
+        """Returns None, since TiM has no test set."""
         return None
 
 

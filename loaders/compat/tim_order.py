@@ -20,7 +20,28 @@ _MAX_SEED = 2**63 - 1  # torch's limit is twice this, and the epoch is added to 
 def get_packed_batch_sampler(
     dataset: Sequence[Sequence[int]], rank: int, world_size: int, max_steps: int, resume_step: int, seed: int | None
 ) -> Sequence[list[int]]:
-    """This rank's batches from step `resume_step` on, worked out as they are asked for. `dataset` lists the batches."""
+    """Returns one rank's batches for the rest of a run, in TiM's own order, for `DataLoader(batch_sampler=...)`.
+
+    The result is a read-only sequence, which works out each batch when it is asked for.
+
+    Args:
+        dataset: The list of batches, each a list of record numbers. It is shuffled anew for each pass.
+        rank: This process's number, from 0.
+        world_size: The number of ranks.
+        max_steps: The step at which the run ends.
+        resume_step: The number of steps that were already taken.
+        seed: It decides the order, and the captions that `T2IDatasetMS` then chooses. None counts as 0.
+
+    Example:
+        ```python
+        from loaders import get_packed_batch_sampler
+
+        batches = [[0, 1], [2], [3, 4, 5]]
+        whole = get_packed_batch_sampler(batches, rank=0, world_size=1, max_steps=10, resume_step=0, seed=0)
+        rest = get_packed_batch_sampler(batches, rank=0, world_size=1, max_steps=10, resume_step=4, seed=0)
+        assert rest == whole[4:]
+        ```
+    """
     return _Schedule(len(dataset), dataset, checked_ranks(rank, world_size), _steps(resume_step, max_steps), seed)
 
 
@@ -33,7 +54,27 @@ def get_train_sampler(
     resume_step: int,
     seed: int | None,
 ) -> Sequence[int]:
-    """The same order over single records."""
+    """Returns one rank's record numbers for the rest of a run, in TiM's own order, for `DataLoader(sampler=...)`.
+
+    The result is a read-only sequence, which works out each number when it is asked for.
+
+    Args:
+        dataset: The dataset, of which only the length is used.
+        rank: This process's number, from 0.
+        world_size: The number of ranks.
+        global_batch_size: The number of samples in a step, over all ranks.
+        max_steps: The step at which the run ends.
+        resume_step: The number of steps that were already taken.
+        seed: It decides the order. None counts as 0.
+
+    Example:
+        ```python
+        from loaders.compat.tim import get_train_sampler
+
+        numbers = get_train_sampler(range(100), 0, 2, global_batch_size=8, max_steps=10, resume_step=0, seed=0)
+        assert len(numbers) == 40  # Each of the 2 ranks takes 4 samples a step.
+        ```
+    """
     ranks, steps = checked_ranks(rank, world_size), _steps(resume_step, max_steps)
     rows = whole_number("global_batch_size", global_batch_size)
     turns = range(steps.start * rows // world_size, steps.stop * rows // world_size)

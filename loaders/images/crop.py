@@ -45,15 +45,29 @@ def whole_picture(size: Size) -> Box:
 
 @dataclass(frozen=True)
 class Crop:
-    """The default is the largest centred crop of the output's shape, never flipped.
+    """Which part of each picture is kept and how it is resized, for `Loader(crop=...)` or `Source(crop=...)`.
 
-    scale: (low, high) share of the picture's area. Setting it makes the crop random, with the distribution of
-        torchvision's RandomResizedCrop.
-    ratio: (low, high) stretch of a random crop: its width / height, over the output's.
-    flip: the probability of mirroring left and right.
-    jitter: moves the centred crop by up to this many output pixels, where the picture has room.
-    stretch: crops nothing, and distorts the whole picture to the output's shape.
-    interpolation: "bilinear" or "bicubic", both antialiased; or the slower "lanczos" or "nearest".
+    The default is the largest centred crop of the output's shape, never flipped. Set at most one of `scale`, `jitter`
+    and `stretch`. Random choices follow the loader's seed, and a sample's aligned images and masks share them.
+
+    Args:
+        scale: The (low, high) share of the picture's area to keep. Setting it makes the crop random, with the
+            distribution of torchvision's `RandomResizedCrop`.
+        ratio: The (low, high) range of such a crop's width / height, divided by the output's. The default distorts
+            nothing. It needs `scale`.
+        flip: The probability of mirroring left and right.
+        jitter: Moves the centred crop by up to this many output pixels, where the picture has room. A large value
+            places it anywhere.
+        stretch: Whether to keep the whole picture, distorted to the output's shape.
+        interpolation: "bilinear" or "bicubic", both antialiased; or the slower "lanczos" or "nearest".
+
+    Example:
+        ```python
+        from loaders import Crop, Loader, demo_folder
+
+        loader = Loader(demo_folder(), 8, image_size=64, crop=Crop(scale=(0.5, 1), flip=0.5))
+        assert next(iter(loader))["image"].shape == (8, 3, 64, 64)
+        ```
     """
 
     scale: tuple[float, float] | None = None

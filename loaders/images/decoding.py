@@ -10,11 +10,20 @@ from loaders.errors import SettingError
 
 @dataclass(frozen=True)
 class Decoding:
-    """The default shows a picture as a photo viewer does.
+    """How a file becomes RGB pixels, for `Loader(decoding=...)`. The default shows it as a photo viewer does.
 
-    background: the (red, green, blue) that shows through transparent pixels.
-    srgb: converts a picture that carries a colour profile to sRGB.
-    max_pixels: a file whose header claims more counts as damaged, and is never decoded.
+    Args:
+        background: The (red, green, blue) that shows through transparent pixels, each from 0 to 255.
+        srgb: Whether to convert a picture that carries a colour profile to sRGB. A broken profile is ignored, with a
+            warning.
+        max_pixels: A file whose header claims more pixels counts as damaged, and is never decoded.
+
+    Example:
+        ```python
+        from loaders import Decoding, Loader, demo_folder
+
+        loader = Loader(demo_folder(), 8, decoding=Decoding(background=(0, 0, 0), max_pixels=50_000_000))
+        ```
     """
 
     background: tuple[int, int, int] = (255, 255, 255)

@@ -17,13 +17,30 @@ _MOST_SIZES, _MOST_RESOLUTIONS = 20_000, 256  # Every picture's shape is compare
 
 @dataclass(frozen=True)
 class Buckets:
-    """The default is every shape up to 4:1 with about the area of the loader's `image_size`.
+    """The sizes that batches may have, for `Loader(buckets=...)`, so that pictures keep about their own shape.
 
-    sizes: your own list of (height, width), instead of generated ones.
-    resolutions: sides of squares, instead of `image_size`. An epoch holds each image once at each of them.
-    step: generated sides are multiples of this. The default is 64, or less below a resolution of 512.
-    max_ratio: the longer side over the shorter, at most, in a generated size.
-    enlarge: if false, an image goes only to buckets that it covers.
+    Each picture goes to the size, or bucket, with the nearest aspect ratio, and among equals to the nearest in area. At
+    each step, all ranks take their batches from one bucket. The default is the same as `buckets=True`: every shape up
+    to 4:1 within the area of the loader's `image_size`. An IPU takes only one bucket.
+
+    Args:
+        sizes: Your own list of (height, width), used as it is. It cannot go with the next three arguments.
+        resolutions: The sides of squares whose areas to use, instead of `image_size`. An epoch holds each picture once
+            at each resolution.
+        step: Generated sides are multiples of this. The default is 64, or below a resolution of 512 the largest power
+            of two within an eighth of it.
+        max_ratio: The most that a generated size's longer side may be, as a multiple of its shorter side.
+        enlarge: Whether pictures may be scaled up. With False, a small picture goes to a smaller bucket, and one that
+            fits none is listed in `loader.skipped`.
+
+    Example:
+        ```python
+        from loaders import Buckets, Loader, demo_folder
+
+        loader = Loader(demo_folder(), 8, buckets=Buckets(resolutions=[128, 256], max_ratio=2))
+        batch = next(iter(loader))
+        assert batch["image"].shape[2:] in loader.buckets
+        ```
     """
 
     sizes: Sequence[tuple[int, int]] | None = None

@@ -12,11 +12,27 @@ from loaders.errors import SettingError
 
 @dataclass(frozen=True)
 class Packs:
-    """Give one of the first three. The loader's `batch_size` then counts packs, and is usually 1.
+    """Batches whose number of pictures varies, for `Loader(packs=...)`. A pack is a group of pictures of one bucket.
 
-    batches: a ready list of packs, or a JSON file of one. A pack lists sample numbers or keys.
-    pixels: a pack holds as many images as fit in this many pixels.
-    tokens: the same, counted in squares of `patch` x `patch` pixels.
+    Give exactly one of `batches`, `pixels` and `tokens`. The loader's `batch_size` then counts packs, and is usually 1.
+    Packs cannot be used on an IPU.
+
+    Args:
+        batches: A ready list of packs, or the path of a JSON file that holds one. A pack lists keys, or sample numbers
+            from 0. Packs are shuffled, and the order within each is kept. It needs one source, one resolution and no
+            split.
+        pixels: A pack holds as many pictures as fit in this many pixels.
+        tokens: A pack holds as many pictures as fit in this many squares of `patch` by `patch` pixels.
+        patch: The side of a token's square. For stored latents, sizes count the cells of the last two axes.
+
+    Example:
+        ```python
+        from loaders import Buckets, Loader, Packs, demo_folder
+
+        loader = Loader(demo_folder(), 1, buckets=Buckets(resolutions=[128, 256]), packs=Packs(tokens=1024))
+        rows, _, height, width = next(iter(loader))["image"].shape
+        assert rows * (height // 16) * (width // 16) <= 1024
+        ```
     """
 
     batches: Sequence[Sequence[int | str]] | str | os.PathLike[str] | None = None

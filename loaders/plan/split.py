@@ -13,7 +13,24 @@ from loaders.checks import number, one_of
 
 @dataclass(frozen=True)
 class Split:
-    """part: "train" or "validation". validation: the share held out; give both loaders the same one."""
+    """The training part or the validation part of a dataset, for `Loader(split=...)`.
+
+    A sample's part depends on its key alone. So adding or removing files, or changing the seed, moves no other sample,
+    though renaming a file can move it.
+
+    Args:
+        part: "train" or "validation".
+        validation: The approximate share of the samples that is held out. Give both loaders the same one.
+
+    Example:
+        ```python
+        from loaders import Loader, Split, demo_folder
+
+        train = Loader(demo_folder(), 8, split=Split("train", 0.1))
+        validation = Loader(demo_folder(), 8, split=Split("validation", 0.1), fixed=True)
+        assert sum(train.buckets.values()) + sum(validation.buckets.values()) == 512
+        ```
+    """
 
     part: str
     validation: float = 0.05

@@ -18,10 +18,24 @@ _MOST = 0.5
 
 @dataclass(frozen=True)
 class ErrorBudget:
-    """A run stops once more than `count` different samples are bad, and also more than `share` of those met.
+    """How many damaged samples a run puts up with, for `Loader(errors=...)`.
 
-    ErrorBudget(0, 0) stops at the first, and ErrorBudget(share=1) never does. While `count` has its default, a set too
-    small to pass it also stops, once most of an epoch is known to be bad.
+    A damaged sample is logged, and another takes its row. The run stops with a `DatasetError` once it is past both
+    limits. Each rank counts its own batches, and files that are absent at the start are judged by the same limits.
+    `ErrorBudget(0, 0)` stops at the first bad sample, and `ErrorBudget(share=1)` stops only if no sound sample can be
+    found for a row.
+
+    Args:
+        count: The number of different samples that may be bad. While it has its default, a set that is too small to
+            pass it also stops, once most of an epoch is known to be bad.
+        share: The share of the rows so far, from 0 to 1, that may have needed another sample.
+
+    Example:
+        ```python
+        from loaders import ErrorBudget, Loader, demo_folder
+
+        strict = Loader(demo_folder(), 8, errors=ErrorBudget(count=0, share=0))
+        ```
     """
 
     count: int = 50

@@ -38,26 +38,42 @@ class Draws(Protocol):
 
 @dataclass(frozen=True)
 class Captions:
-    """How a sample's text becomes one caption. Its variants are a file's lines, or the items of a manifest's list.
+    """How a sample's text becomes its caption, for `Loader(captions=...)` or `Source(captions=...)`.
 
-    lines: "random" draws one variant each time, "first" takes the first, "all" joins them with spaces. The default is
-        the layout's own rule.
-    truncate: whether a caption of more than `text_len` tokens is cut and counted, or is an error.
-    missing: "skip" reports a sample with no caption and does not use it; "empty" gives it "".
-    dropout: the probability of "" instead of the caption.
-    shuffle_tags: shuffles the comma-separated parts, apart from the first `keep_tags`.
-    trigger: put at the front of every caption that does not already contain it.
-    function: `function(caption, record, rng)` comes after all but dropout, and returns the text, or a dict with a text
-        for each tokenizer. `record` holds the source's `columns`, and `rng` is the slot's own `random.Random`.
-    tag_dropout: the probability of losing each tag, apart from those that are kept.
-    prefix, suffix: joined to the caption with a space, before its tags are told apart.
-    wildcards: "{red|blue}" becomes one of its choices. Doubled braces are literal.
-    separator: what lies between tags. Shuffled tags are joined by commas.
-    keep_separator: tags before it, and after a second one, stay in place. If tags are drawn, the default is "|||".
-    group_separator: it becomes `separator` after shuffling, so the tags that it joins stay together.
+    A sample may have several captions: the lines of its file, or the items of a list in a manifest. One is chosen, and
+    then come the prefix and suffix, the wildcards, the tags, the trigger, your function and dropout, in that order.
+    Tags are the parts of a caption between its commas. Random choices follow the loader's seed, and resume exactly.
+
+    Args:
+        lines: "random" draws one line at each use, "first" takes the first, and "all" joins them with spaces. The
+            default is the layout's own rule.
+        truncate: Whether a caption of more than `text_len` tokens is cut, and counted in `loader.stats.truncated`.
+            Otherwise it is a `SampleError` that names its file.
+        missing: "skip" reports a sample with no caption and does not use it. "empty" gives it the caption "".
+        dropout: The probability of "" instead of the caption. The batch's "caption_dropped" marks those rows.
+        shuffle_tags: Whether to shuffle the tags.
+        keep_tags: The number of tags at the front that are neither shuffled nor dropped.
+        trigger: A word or phrase that is put in front, as in "sks, a dog", unless the caption already has it.
+        function: Your own `function(caption, record, rng)`, which returns the text, or a dict with a text for each
+            tokenizer. `record` holds the source's `columns`. `rng` is the row's own `random.Random`; draw from nothing
+            else, or runs will not repeat. It runs on several threads at once.
+        tag_dropout: The probability of losing each tag that is not kept.
+        prefix: Text that is put before the caption, with a space. If it ends in a comma, it counts as a tag.
+        suffix: Text that is put after the caption, with a space.
+        wildcards: Whether `{red|blue}` becomes one of its choices. Doubled braces then stand for single ones.
+        separator: What lies between tags. After shuffling or dropping, they are joined by commas.
+        keep_separator: A mark to use instead of `keep_tags`: the tags before it, and after a second one, stay in place.
+            It is removed. If tags are shuffled or dropped, the default is `|||`.
+        group_separator: A mark that joins tags which are to be shuffled or dropped as one. It then becomes `separator`.
 
     Example:
-        Captions(shuffle_tags=True, keep_tags=1, dropout=0.1)
+        ```python
+        from loaders import Captions, Loader, demo_folder
+
+        captions = Captions(trigger="sks", shuffle_tags=True, dropout=0.1)
+        batch = next(iter(Loader(demo_folder(), 8, captions=captions)))
+        assert all(caption.startswith("sks, ") or caption == "" for caption in batch["caption"])
+        ```
     """
 
     lines: str | None = None

@@ -29,7 +29,21 @@ _CANVASES = ((640, 480), (480, 640), (512, 512))
 
 
 def demo_folder() -> Path:
-    """The demo set in the user's cache folder, drawn on first use."""
+    """Returns the folder of a small dataset to try things on: 512 drawings of shapes, with two captions each.
+
+    It is drawn into the user's cache folder at first use, which takes a few seconds. Nothing is downloaded.
+
+    Raises:
+        StorageError: The folder cannot be written.
+
+    Example:
+        ```python
+        from loaders import Loader, demo_folder
+
+        batch = next(iter(Loader(demo_folder(), 4)))
+        print(batch["caption"])
+        ```
+    """
     folder = cache_folder() / "demo-1"
     if folder.is_dir():
         return folder

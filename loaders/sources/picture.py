@@ -14,19 +14,35 @@ PATTERN_FIELD = re.compile(r"\{(stem|name|folder)\}")
 
 @dataclass(frozen=True)
 class Picture:
-    """Stands in for a place in `Source.images` or `Source.masks`.
+    """One image or mask of a sample, with settings of its own, for `Source(images=...)` or `Source(masks=...)`.
 
-    place: a subfolder, a column, a tar member's ending, or a pattern such as "{stem}-mask.png" or "{stem}_ref*.jpg".
-        A pattern is filled in from the sample's first image. It lies beside that image, or with a slash in it, starts
-        from the source's root. With no place, a mask is read from the first image's own file.
-    size: (height, width); or a side, which keeps the shape and gives the area of that square.
-    value_range, interpolation: instead of the loader's. "lanczos" and "nearest" are slower than the other two.
-    aligned: with False it keeps its own shape and gets its own crop, and its place may hold several pictures.
-    optional: a sample may lack it. The batch then has a full mask or a black image, and "NAME_present" says so.
-    channel: "alpha" makes a mask from the file's transparency.
+    A sample's first image decides its bucket and crop. So that one cannot be optional, unaligned or a pattern, and its
+    size is the loader's `image_size`.
+
+    Args:
+        place: A subfolder, a column, the ending of a tar's members, or a pattern such as "{stem}-mask.png" or
+            `"{stem}_ref*.jpg"`. A pattern takes `{stem}`, `{name}` and `{folder}` from the first image. It is looked
+            for beside that image, or from the source's root if it has a slash. The first image's place may be left out.
+        size: (height, width); or a side, which keeps the shape and gives about the area of that square. The default is
+            the first image's size.
+        value_range: The floats that black and white become. The default is the loader's, or 0 to 1 for a mask.
+        interpolation: "bilinear", "bicubic", or the slower "lanczos" or "nearest". The default is the crop's.
+        aligned: Whether it gets the first image's crop, for which their aspect ratios must be within 5%. With False it
+            keeps its own shape, shares only the flip, and its place may hold several pictures. The batch then has lists
+            wherever shapes or counts can differ.
+        optional: Whether a sample may lack it. The batch then has a full mask or a black image there, and its entry
+            "NAME_present" is false. Otherwise such a sample is skipped.
+        channel: "alpha" makes a mask from the file's transparency. With no place, that is the first image's file.
 
     Example:
-        Source("set/", masks=Picture("{stem}-mask.png", optional=True))
+        ```python
+        from loaders import Loader, Picture, Source
+
+        source = Source("masked/", masks=Picture("{stem}-mask.png", size=(32, 32), optional=True))
+        for batch in Loader(source, 4, image_size=256):
+            assert batch["mask"].shape[1:] == (1, 32, 32)
+            print(batch["mask_present"])
+        ```
     """
 
     place: str = ""

@@ -28,35 +28,75 @@ _ARRAY_FILE = re.compile(r"(?i)(.*\.)?(npy|npz|safetensors)")
 
 @dataclass(frozen=True)
 class Source:
-    """One dataset, and what to take from it. A place, below, is a subfolder, a column or a tar member's ending.
+    """One dataset: where it is, what a sample holds, which samples to use, and its share of a mix.
 
-    path: a folder, a manifest, shards' glob or URL, or a kohya dataset TOML. Or else records: a `datasets.Dataset`,
-        a list of dicts, or anything else with `len` and indexing that gives mappings.
-    images, masks, latents: one place, delivered as "image", "mask" or "latent"; a list of places, delivered under
-        their own names; or a dict of name -> place. The first image decides a sample's key, bucket and crop. A
-        `Picture` can stand for the place of an image or mask. Latents come alone unless images are named too.
-    text: the captions' place, or a dict of place -> probability, drawn among those that a sample has.
-    layout: the name of one, instead of detecting it; or your own function from `path` to records.
-    root: where relative paths start. The default is a manifest's folder, or for records the working folder.
-    captions: rules for this source, instead of the loader's.
-    repeats: how often an epoch holds each sample. 2.5 is everything twice, and a fresh half.
-    weight: this source's share of a mix, relative to the others' weights.
-    preload: read and check all latents at construction, and keep them in memory.
-    shards: filters and storage settings, for tar and Parquet shards.
-    columns: further entries: a list, or a dict of name -> column. Dots name nested ones, and "label" is the class.
-    key: the column that identifies a sample, in batches, splits and joins.
-    where: column -> (low, high), a list of allowed values or one value; or a function of the columns that gives a mask.
-    join: a table, or records, whose columns are added by key.
-    limit: keeps only the first so many samples, after `where`.
-    caption: one caption for all samples. It may hold `{column}`.
-    crop, image_size, buckets: for this source, instead of the loader's.
-    rows: so many rows of every rank's batch are this source's.
-    encoding: of captions and tables that are not UTF-8, such as "gbk".
-    held_out: True keeps the validation and test splits that lie beside a training split.
-    rules: 1 finds the samples by the first release's rules, for a run that it saved.
+    Give it to `Loader` instead of a plain path, alone or in a list. The sources of a list must all give the same batch
+    entries. Nothing is read until the loader is built, and the dataset is never written to.
+
+    Several arguments name a *place*. That is a subfolder of a folder, a column of a table, or the ending of a tar's
+    members, such as "depth.png". `key`, `join`, `where` and `limit` apply in that order, before any split, so
+    `len(loader)` is exact.
+
+    Args:
+        path: A folder, a manifest, a kohya dataset TOML, or the path, pattern or URL of tar or Parquet shards. It may
+            also be records: a `datasets.Dataset`, a list of dicts, or anything else with `len` and indexing that gives
+            mappings.
+        images: The place of the pictures, if it is not to be inferred. One place is delivered as "image", a list under
+            the places' own names, and a dict of name -> place under its names. A `Picture` can be given for any place.
+            The first image decides the sample's key, bucket and crop.
+        masks: The places of masks, given like `images`; a single one is delivered as "mask". A mask is (B, 1, H, W) in
+            0 to 1, or 0 to 255 as uint8, and has the first image's crop.
+        latents: The places of stored arrays, given like `images`; a single one is delivered as "latent". They are never
+            cropped or flipped. They come without pictures, unless `images` or `masks` is given too or the first is a
+            pattern such as "{stem}.npz".
+        text: The place of the captions. With a dict of place -> probability, one is drawn at each use, among those that
+            the sample has.
+        layout: How the files are arranged, if that is not to be detected: "sidecar", "kohya", "everydream",
+            "imagefolder", "coco", "img2dataset", "manifest", "parallel" or "shards". It may also be your own function,
+            which gets the path and yields records such as `{"image": path, "caption": text}`.
+        root: The folder where relative paths start. The default is a manifest's own folder, or for records the working
+            folder.
+        captions: A `Captions` for this source, instead of the loader's.
+        repeats: How often an epoch holds each sample. With 2.5 it holds all of them twice, and a different half once
+            more. It multiplies a layout's own repeats.
+        weight: This source's share of an epoch, relative to the others' weights. Give all sources one, or none. It
+            cannot go with `repeats`.
+        preload: Whether to read and check all latents when the loader is built, and keep them in memory.
+        shards: A `Shards`, with the filters and storage settings of tar and Parquet shards.
+        columns: Further batch entries, as a list of columns or a dict of name -> column. Dots name nested columns, and
+            "label" also finds class folders. Whole numbers arrive as int64, other numbers as float32, truth values as
+            bool, arrays of one shape as one tensor, and anything else as a list.
+        key: The column that identifies a sample in batches, splits, joins and `exclude`. Its values are text or whole
+            numbers, and none may be missing or repeated.
+        where: The samples to keep, as a dict of column -> condition. A condition is a (low, high) tuple with both ends
+            included and None for no bound, a list of allowed values, or one value. It may also be a function that gets
+            the whole columns as NumPy arrays and returns a mask.
+        join: A table's path, or records, whose columns are added to the samples by key.
+        limit: Keeps only the first so many samples, in the source's own order.
+        caption: One caption for all samples, in which `{column}` is filled in. It cannot go with `text`.
+        crop: A `Crop` for this source, instead of the loader's.
+        image_size: The size for this source, instead of the loader's. A batch still has one shape.
+        buckets: The buckets for this source, instead of the loader's.
+        rows: Gives this source exactly so many rows of every rank's batch, in the sources' order. All sources then need
+            `rows`, which must add up to the batch size. It cannot go with `weight`.
+        encoding: The encoding of captions and tables that are not Unicode, such as "gbk".
+        held_out: Whether to keep the validation and test splits that lie beside a training split.
+        rules: With 1, samples are found as the first release found them, so that a run which it saved still resumes.
 
     Example:
-        Source("shards/", text={"long": 0.9, "txt": 0.1}, columns=["score"], where={"score": (5, None)})
+        ```python
+        from loaders import Loader, Source
+
+        # Each line is like {"image": "photos/000.jpg", "caption": "a fox", "score": 6.5}.
+        source = Source("scored.jsonl", columns=["score"], where={"score": (5, None)})
+        for batch in Loader(source, 8):
+            assert (batch["score"] >= 5).all()
+
+        # Every batch has one picture of the subject, and then three others.
+        subject = Source("dog/", caption="a photo of sks dog", rows=1)
+        for batch in Loader([subject, Source("photos/", rows=3)], 4):
+            assert batch["source_index"].tolist() == [0, 1, 1, 1]
+        ```
     """
 
     path: Any

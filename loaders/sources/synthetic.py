@@ -46,13 +46,46 @@ class _Numbered(PathColumn):
 
 
 class GeneratedData(RandomData):
-    """Random samples, made on the host and delivered at every step."""
+    """A source of random samples that are made on the host and delivered anew at every step.
+
+    It shows the cost of batching and transfer, without reading or decoding. Batches follow the loader's `image_size`,
+    `dtype`, `value_range` and `text_len`. Their captions are empty, and their keys start with "generated/". `crop`,
+    `transform` and `captions` are ignored, and `buckets`, `packs`, `split`, `cache` and `exclude` are refused.
+
+    Args:
+        length: The number of samples in an epoch.
+        vocab_size: Token ids lie below it. The default is the tokenizer's.
+
+    Example:
+        ```python
+        from loaders import GeneratedData, Loader
+
+        first, second = Loader(GeneratedData(length=16, vocab_size=1000), 8, image_size=64)
+        assert not first["image"].equal(second["image"])
+        ```
+    """
 
     label = "generated"
 
 
 class SyntheticData(RandomData):
-    """One random batch, made once and handed out at every step: no host work, no transfers."""
+    """A source of one random batch, which is put on the device once and handed out again at every step.
+
+    Loading then costs nothing, so it shows how fast your model can go. It follows, ignores and refuses the same
+    settings as `GeneratedData`. Every batch is full, and its keys start with "synthetic/".
+
+    Args:
+        length: The number of samples in an epoch.
+        vocab_size: Token ids lie below it. The default is the tokenizer's.
+
+    Example:
+        ```python
+        from loaders import Loader, SyntheticData
+
+        first, second = Loader(SyntheticData(length=16, vocab_size=1000), 8, image_size=64)
+        assert first["image"].equal(second["image"])
+        ```
+    """
 
     label = "synthetic"
     repeats_one_batch = True

@@ -69,7 +69,24 @@ class BpeTokenizer(abc.ABC):
     def tokenize(
         self, texts: str | Sequence[str], context_length: int = 256, truncate_text: bool = False
     ) -> torch.Tensor:
-        """int64 (count, context_length), padded on the right with 0, with no start or end token."""
+        """Returns int64 ids with a row for each text, padded on the right with 0, and with no start or end token.
+
+        Args:
+            texts: One text, or a list of them.
+            context_length: The length of each row.
+            truncate_text: Whether to cut a text that has more tokens than that.
+
+        Raises:
+            SampleError: A text is too long, and `truncate_text` is false.
+
+        Example:
+            ```python
+            from loaders.tokenizers import SimpleTokenizer
+
+            tokens = SimpleTokenizer().tokenize(["a photo", "a"], context_length=3)
+            assert tokens.tolist() == [[320, 1125, 0], [320, 0, 0]]
+            ```
+        """
         texts = [texts] if isinstance(texts, str) else texts
         tokens = torch.zeros(len(texts), context_length, dtype=torch.int64, device="cpu")
         for row, text in zip(tokens.numpy(), texts):

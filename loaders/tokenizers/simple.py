@@ -36,7 +36,28 @@ _NOT_SPACE = regex.compile(r"\S+")
 
 
 class SimpleTokenizer(BpeTokenizer):
-    """Repairs, unescapes and lower-cases text, then applies CLIP's merges."""
+    """CLIP's byte-level BPE, which `Loader(tokenizer="simple")` uses.
+
+    Text is repaired with ftfy, unescaped and lower-cased first. No start or end token is added. The padding id, 0, is
+    also a real token: a "!" that is followed by more punctuation.
+
+    Args:
+        bpe_path: A file of merges in CLIP's format. The default is CLIP's own, which comes with this package.
+
+    Attributes:
+        vocab_size (int): The number of ids, 49,408.
+
+    Raises:
+        TokenizerError: The file is missing or malformed.
+
+    Example:
+        ```python
+        from loaders.tokenizers import SimpleTokenizer
+
+        tokenizer = SimpleTokenizer()
+        assert tokenizer.decode(tokenizer.encode("A photo")) == "a photo "
+        ```
+    """
 
     vocab_size = 49_408
 
@@ -60,12 +81,40 @@ class SimpleTokenizer(BpeTokenizer):
         self._symbols = {token: symbol for symbol, token in {**ids, **_SPECIAL_IDS}.items()}
 
     def encode(self, text: str) -> list[int]:
+        """Returns the ids of one text, with no padding.
+
+        Args:
+            text: The text.
+
+        Example:
+            ```python
+            from loaders.tokenizers import SimpleTokenizer
+
+            assert SimpleTokenizer().encode("a photo") == [320, 1125]
+            ```
+        """
         return self._encode_text(text)
 
     def decode(
         self, tokens: Sequence[int] | torch.Tensor, remove_start_end: bool = True, pad_tokens: Collection[int] = ()
     ) -> str:
-        """The text, with a space after each word. `remove_start_end` drops the padding id 0 too."""
+        """Returns the text of one sequence of ids, with a space after each word.
+
+        Args:
+            tokens: The ids, as a list or a tensor.
+            remove_start_end: Whether to drop the start token, the end token and the padding id 0.
+            pad_tokens: Further ids to drop.
+
+        Raises:
+            TokenizerError: An id is not in the vocabulary.
+
+        Example:
+            ```python
+            from loaders.tokenizers import SimpleTokenizer
+
+            assert SimpleTokenizer().decode([320, 1125, 0, 0]) == "a photo "
+            ```
+        """
         dropped = {*pad_tokens, *([0, *_SPECIAL_IDS.values()] if remove_start_end else [])}
         try:
             spelled = "".join(self._symbols[token] for token in map(int, tokens) if token not in dropped)

@@ -18,7 +18,27 @@ WORD = re.compile(f"[^ \t\n\v\f\r{WORD_START}]+")
 
 
 class YttmTokenizer(BpeTokenizer):
-    """Applies a YouTokenToMe model to text as it is, with no cleaning or lower-casing."""
+    """Applies a YouTokenToMe model to text as it is, with no cleaning or lower-casing.
+
+    It gives the same ids as the youtokentome package, which it does not need. No start or end token is added.
+
+    Args:
+        bpe_path: The model's file, such as one that `loaders train-tokenizer` wrote.
+
+    Attributes:
+        vocab_size (int): The number of ids in the model.
+
+    Raises:
+        TokenizerError: The file is missing or malformed.
+
+    Example:
+        ```python
+        from loaders.tokenizers import YttmTokenizer
+
+        tokenizer = YttmTokenizer("bpe.model")
+        assert tokenizer.tokenize(["A red fox", "An owl"], context_length=16).shape == (2, 16)
+        ```
+    """
 
     def __init__(self, bpe_path: str | os.PathLike[str]) -> None:
         model = YttmModel.read(bpe_path)
@@ -33,13 +53,40 @@ class YttmTokenizer(BpeTokenizer):
                 self._spellings[token] = f"<{name.upper()}>"
 
     def encode(self, texts: str | Sequence[str]) -> Any:
-        """A list of int64 tensors for a list of texts, or one tensor for one text."""
+        """Returns a list of int64 tensors for a list of texts, or one tensor for one text. They have no padding.
+
+        Args:
+            texts: One text, or a list of them.
+
+        Example:
+            ```python
+            from loaders.tokenizers import YttmTokenizer
+
+            fox, owl = YttmTokenizer("bpe.model").encode(["A red fox", "An owl"])
+            ```
+        """
         if isinstance(texts, str):
             return torch.tensor(self._encode_text(texts), dtype=torch.int64)
         return [self.encode(text) for text in texts]
 
     def decode(self, tokens: Any, pad_tokens: Collection[int] = ()) -> list[str]:
-        """One string per sequence; a flat list of ids is one sequence. Id 0 is always ignored."""
+        """Returns a list with the text of each sequence of ids.
+
+        Args:
+            tokens: The sequences, as lists or tensors. A flat list of ids is one sequence.
+            pad_tokens: Ids to drop, besides 0, which is always dropped.
+
+        Raises:
+            TokenizerError: An id is not in the vocabulary.
+
+        Example:
+            ```python
+            from loaders.tokenizers import YttmTokenizer
+
+            tokenizer = YttmTokenizer("bpe.model")
+            assert tokenizer.decode(tokenizer.tokenize("A red fox")) == ["A red fox"]
+            ```
+        """
         rows = [row.tolist() if hasattr(row, "tolist") else row for row in tokens]
         if rows and isinstance(rows[0], int):
             rows = [rows]

@@ -130,6 +130,11 @@ def bench():
     subprocess.run([sys.executable, "-c", imports], cwd=SOURCE, check=True)
 
 
+def docs():
+    subprocess.run([sys.executable, "-m", "mkdocs", "build", "-d", Path("site").absolute()], cwd=SOURCE, check=True)
+    assert 'id="loaders.Loader.forever"' in Path("site/reference.html").read_text(encoding="utf-8")
+
+
 def examples():
     data = folder_with("a.jpg", picture()).absolute()
     flags = ["--input-folder", data, "--steps=1", "--output", data.with_name("run"), "--cache", data.with_name("cache")]

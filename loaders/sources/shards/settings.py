@@ -12,16 +12,36 @@ from loaders.sources.conditions import check_conditions
 
 @dataclass(frozen=True)
 class Shards:
-    """The first four choose samples and captions. The rest change no sample, though `window` changes their order.
+    """Which samples of tar or Parquet shards to use and how to reach them, for `Source(shards=...)`.
 
-    min_side, max_aspect: the shorter side in pixels, and the longer side over the shorter.
-    where: metadata column -> (low, high) with None for no bound, a list of allowed values, or one value.
-    captions: a table of keys and captions, which replace the shards' own.
-    window: how many samples are being mixed at any time, over all ranks.
-    index: the folder for the index. The default is in the user's cache.
-    storage: options for fsspec, such as an endpoint or keys.
-    spool, spool_size: the folder and the size of each rank's disk cache, for remote and Parquet shards.
-    ray: the address of a Ray cluster to build the index on, or "auto".
+    The first four arguments choose samples and captions before training starts, so `len(loader)` is exact. The rest
+    change no sample, though `window` changes their order.
+
+    Args:
+        min_side: Keeps pictures whose shorter side has at least this many pixels.
+        max_aspect: Keeps pictures whose longer side is at most this many times the shorter.
+        where: The samples to keep, as a dict of metadata column -> condition. A condition is a (low, high) tuple with
+            None for no bound, a list of allowed values, or one value.
+        captions: The path of a table with a `key` column and captions, which replace the shards' own. Samples that it
+            lacks keep theirs.
+        window: The number of samples that are being shuffled together at any time, over all ranks. Raise it for small
+            batches from shards that are sorted by content.
+        index: The folder for the list of the shards' samples, which is made once, by reading every shard. The default
+            is in the user's cache folder. On several hosts, choose a shared one.
+        storage: Options for fsspec, such as an endpoint or keys.
+        spool: The folder of each rank's temporary copy of what it fetches from remote or Parquet shards. The default is
+            the system's temporary folder.
+        spool_size: The most that this copy holds, in bytes or as text.
+        ray: The address of a Ray cluster to make the index on, or "auto".
+
+    Example:
+        ```python
+        from loaders import Loader, Shards, Source
+
+        source = Source("shards/*.tar", shards=Shards(min_side=256, max_aspect=2))
+        for batch in Loader(source, 8):
+            assert batch["original_size"].min() >= 256
+        ```
     """
 
     min_side: int = 0

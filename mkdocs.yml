@@ -1,0 +1,39 @@
+site_name: loaders
+site_dir: build/site
+use_directory_urls: false  # The pages then open from the disk, with no server.
+
+theme:
+  name: material
+  font: false  # It would fetch fonts from another host.
+  features: [content.code.copy, toc.follow]
+
+# `make docs` is strict, so each of these fails the build.
+validation:
+  omitted_files: warn
+  absolute_links: warn
+  unrecognized_links: warn
+  anchors: warn
+
+markdown_extensions:
+  - pymdownx.highlight
+  - pymdownx.superfences
+  - toc: {permalink: true}
+
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          paths: [.]
+          options:
+            allow_inspection: false  # Only the source is read, so the build imports no torch.
+            docstring_options: {returns_multiple_items: false, returns_named_value: false}
+            docstring_section_style: list
+            filters: ["!^_"]
+            heading_level: 3
+            line_length: 88
+            merge_init_into_class: true
+            separate_signature: true
+            show_root_full_path: false
+            show_root_heading: true
+            show_source: false

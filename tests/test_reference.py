@@ -1,0 +1,129 @@
+"""Every public name has a docstring with its arguments and an example that runs, and is in the built reference."""
+
+import dataclasses
+import importlib
+import inspect
+import re
+import textwrap
+from functools import cached_property
+
+import numpy as np
+import pytest
+
+from loaders.fields.field import Stats
+from tests.helpers import ROOT, encoded, json_lines, npy, picture, run_python, write_files, write_pairs
+from tests.shards import tar_bytes
+from tests.test_interface import MODULES
+
+NEEDS_TOOLING = re.compile(r"^(from|import) (accelerate|datasets|diffusers|transformers)\b", re.MULTILINE)
+PRIVATE_WORDS = re.compile(r"\b(lane|quota|shelf|shelves|stand-in|slot|portion)s?\b", re.IGNORECASE)
+
+
+def members(cls):
+    """The methods and properties that this package gives a class. Of a dataclass, only the fields are public."""
+    found = {}
+    for base in () if dataclasses.is_dataclass(cls) else reversed(cls.__mro__):
+        for name, value in vars(base).items() if base.__module__.startswith("loaders.") else ():
+            function = value.func if isinstance(value, cached_property) else getattr(value, "fget", value)
+            if inspect.isfunction(function) and not function.__name__.startswith("_"):
+                found[name] = function
+    return found
+
+
+def public_names():
+    """What several modules export is listed under the first."""
+    found = {"loaders.fields.field.Stats": Stats}  # Users meet it as `loader.stats`.
+    for module in map(importlib.import_module, MODULES):
+        for name in module.__all__:
+            if (value := getattr(module, name)) not in found.values():
+                found[f"{module.__name__}.{name}"] = value
+    for path, value in list(found.items()):
+        if inspect.isclass(value):
+            found.update({f"{path}.{name}": member for name, member in members(value).items()})
+    return found
+
+
+PUBLIC = public_names()
+
+
+def docstring(path):
+    return inspect.cleandoc(PUBLIC[path].__doc__ or "")
+
+
+def section(path, title):
+    found = re.search(rf"^{title}:\n((?:    .*\n|\n)+)", docstring(path) + "\n", re.MULTILINE)
+    return textwrap.dedent(found[1]) if found else ""
+
+
+def example(path):
+    return "".join(re.findall(r"^```python\n(.*?)^```", section(path, "Example"), re.MULTILINE | re.DOTALL))
+
+
+def arguments(value):
+    function = value.__init__ if inspect.isclass(value) else value
+    return list(inspect.signature(function).parameters.keys() - {"self"}) if inspect.isfunction(function) else []
+
+
+@pytest.mark.parametrize("path", PUBLIC)
+def test_the_docstring_is_complete(path):
+    assert docstring(path).split("\n\n")[0].endswith("."), "it opens with a sentence"
+    assert not PRIVATE_WORDS.findall(docstring(path))
+
+    described = section(path, "Attributes" if PUBLIC[path] is Stats else "Args")
+    assert sorted(re.findall(r"^(\w+)(?: \(.*?\))?: \S", described, re.MULTILINE)) == sorted(arguments(PUBLIC[path]))
+
+    owner, _, name = path.rpartition(".")
+    if owner in PUBLIC:  # A method may be shown in its class's example instead.
+        assert re.search(rf"\.{name}\b", example(path) or example(owner)), "an example uses it"
+    else:
+        assert (".stats" if PUBLIC[path] is Stats else name) in example(path), "its example uses it"
+
+
+@pytest.fixture
+def among_datasets(tmp_path, monkeypatch):
+    """What the examples name. `photos/` has a damaged picture and one with no caption."""
+    write_pairs(tmp_path / "photos", 16, damaged=[15])
+    for name in ("dog", "masked", "animals/cat", "animals/owl"):
+        write_pairs(tmp_path / name, 2)
+    large, small = encoded(picture(256, 300)), encoded(picture(40, 48))
+    photos = [f"{number:03d}.jpg" for number in range(4)]
+    files = {
+        "photos/uncaptioned.jpg": small,
+        "masked/000-mask.png": encoded(picture(40, 48), "PNG"),
+        "shards/0.tar": tar_bytes({"a.jpg": large, "a.txt": "a fox", "b.jpg": small, "b.txt": "an owl"}),
+        "scored.jsonl": json_lines(
+            *[{"image": f"photos/{name}", "caption": "a fox", "score": 3.5 + n} for n, name in enumerate(photos)]
+        ),
+        "edits.jsonl": json_lines(
+            *[{"caption": "add a hat", "source": f"photos/{name}", "target": "dog/000.jpg"} for name in photos]
+        ),
+        "records.jsonl": json_lines(
+            *[{"image_file": name, "captions": ["a fox"], "bucket": "256-200x330"} for name in photos]
+        ),
+        "batches.json": "[[0, 1], [2, 3]]",
+        "bpe.model": (ROOT / "tokenizers/captions-1024.model").read_bytes(),
+        **{f"latents/{name}_768px/0.npy": npy(np.ones((4, 2, 2), "f")) for name in ("v1", "xl")},
+    }
+    monkeypatch.chdir(write_files(tmp_path, files))
+
+
+def examples():
+    for path in filter(example, PUBLIC):
+        yield pytest.param(path, marks=[pytest.mark.tooling] if NEEDS_TOOLING.search(example(path)) else [])
+
+
+@pytest.mark.parametrize("path", list(examples()))
+def test_the_example_runs(path, among_datasets, capsys):
+    exec(compile(example(path), path, "exec"), {"__name__": "__main__"})
+    if "print(error)" in example(path):
+        assert capsys.readouterr().out, "the error that it shows was raised"
+
+
+@pytest.mark.tooling
+def test_the_built_reference_has_the_public_names_and_no_others(tmp_path):
+    pytest.importorskip("mkdocs")
+    done = run_python("-m", "mkdocs", "build", "--site-dir", tmp_path)
+    assert done.returncode == 0, done.stderr
+    page = (tmp_path / "reference.html").read_text(encoding="utf-8")
+    assert set(re.findall(r'<h\d id="(loaders\.[\w.]+)"', page)) == set(PUBLIC)
+    assert not re.findall(r'<(?:link|script|img)\b[^>]*"(?:https?:)?//[^>]*>', page), "it loads nothing from elsewhere"
