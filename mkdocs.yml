@@ -1,6 +1,6 @@
 site_name: loaders
 site_dir: build/site
-use_directory_urls: false  # The pages then open from the disk, with no server.
+use_directory_urls: false  # The pages then open from the disk, but searching needs `mkdocs serve`.
 
 theme:
   name: material
@@ -34,6 +34,6 @@ plugins:
             line_length: 88
             merge_init_into_class: true
             separate_signature: true
+            show_bases: false
             show_root_full_path: false
             show_root_heading: true
-            show_source: false

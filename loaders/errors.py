@@ -37,6 +37,8 @@ class LoaderError(Exception):
 class SettingError(LoaderError, ValueError):
     """An argument, flag or config value cannot be used, or cannot go with another.
 
+    It is also a `ValueError`.
+
     Example:
         ```python
         from loaders import Crop
@@ -56,6 +58,8 @@ class BatchTooLarge(SettingError):
 
 class DatasetError(LoaderError, ValueError):
     """The dataset is missing, malformed or without a usable sample, or too many of its samples are damaged.
+
+    It is also a `ValueError`.
 
     Example:
         ```python
@@ -81,7 +85,8 @@ class NoCaptions(DatasetError):
 class StorageError(LoaderError, OSError):
     """A file could not be read, even after retries, or a read has stalled.
 
-    No other sample takes its row, since the fault may pass. The failed step does not count as delivered.
+    It is also an `OSError`. No other sample takes its row, since the fault may pass. The failed step does not count as
+    delivered.
 
     Example:
         ```python
@@ -102,6 +107,8 @@ class StorageError(LoaderError, OSError):
 class TokenizerError(LoaderError, ValueError):
     """A tokenizer's model file is missing or malformed, or an id to decode is not in its vocabulary.
 
+    It is also a `ValueError`.
+
     Example:
         ```python
         from loaders.errors import TokenizerError
@@ -117,6 +124,8 @@ class TokenizerError(LoaderError, ValueError):
 
 class StateError(LoaderError, ValueError):
     """Saved state is damaged or does not fit this loader, or an iterator is used after a newer one has ended it.
+
+    It is also a `ValueError`.
 
     Example:
         ```python
@@ -135,6 +144,8 @@ class StateError(LoaderError, ValueError):
 class CacheError(LoaderError, RuntimeError):
     """An encoder's results do not fit its cache, or one is missing and cannot be made.
 
+    It is also a `RuntimeError`.
+
     Example:
         ```python
         from loaders import Cache, Encoder, Loader, demo_folder
@@ -152,6 +163,8 @@ class CacheError(LoaderError, RuntimeError):
 class DeviceError(LoaderError, RuntimeError):
     """The device is absent, has failed, or cannot take these batches.
 
+    It is also a `RuntimeError`.
+
     Example:
         ```python
         from loaders import Loader, demo_folder
@@ -168,7 +181,8 @@ class DeviceError(LoaderError, RuntimeError):
 class SampleError(LoaderError, RuntimeError):
     """One sample stops the run: its caption is too long, or a transform, tokenizer or encoder raised on it.
 
-    It is raised at the sample's own step, after all earlier batches. The original exception is its `__cause__`.
+    It is also a `RuntimeError`. It is raised at the sample's own step, after all earlier batches. The original
+    exception is its `__cause__`.
 
     Example:
         ```python

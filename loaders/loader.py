@@ -62,7 +62,17 @@ class Loader(Preparable):
     its epoch again the next time, and a new loop ends any older one.
 
     On several ranks, each loader already takes only its own share. It is not a torch `DataLoader`, so that accelerate
-    does not divide it a second time.
+    does not divide it a second time. Warnings go to the logger named `loaders`.
+
+    Example:
+        ```python
+        from loaders import Crop, Loader, demo_folder
+
+        loader = Loader(demo_folder(), batch_size=32, image_size=64, tokenizer="simple", crop=Crop(flip=0.5))
+        for batch in loader:
+            assert batch["image"].shape == (32, 3, 64, 64)
+            assert batch["tokens"].shape == (32, 77)
+        ```
 
     A batch is a dict that belongs to you and is never overwritten. With B rows, it holds these entries:
 
@@ -81,7 +91,8 @@ class Loader(Preparable):
     Args:
         source: The data: the path of a folder, a manifest or shards; records, such as a `datasets.Dataset`; a `Source`;
             or a list of these, which are mixed. `GeneratedData` and `SyntheticData` need no files.
-        batch_size: The number of samples in each rank's batch. With `packs`, it counts packs.
+        batch_size: The number of samples in each rank's batch. With `packs` it counts packs. On an IPU it is the
+            micro-batch, which the Options multiply.
         image_size: The side of a square, or (height, width). With buckets, it sets their area.
         buckets: Batches pictures of like shape together, so that little is cropped away. Give True for generated sizes,
             a list of (height, width), or a `Buckets`.
@@ -92,9 +103,10 @@ class Loader(Preparable):
             for uint8, which is always 0 to 255.
         crop: A `Crop`. The default keeps the centre and never flips.
         transform: Your own function, which gets the whole upright picture as a PIL RGB image and returns a PIL image or
-            a (3, H, W) tensor. `crop` and `image_size` then apply to the result. Floats count as 0 to 1 and are not
-            clipped. Draws from torch repeat and resume exactly; those from `random` and NumPy do so only with
-            `processes=True`. It runs on several threads at once, and is several times slower than a `Crop`.
+            a (3, H, W) tensor. That is then cropped and resized, unless it has the right size and the crop is the
+            default. Floats count as 0 to 1 and are not clipped. Draws from torch repeat and resume exactly; those from
+            `random` and NumPy do so only with `processes=True`, and otherwise get a warning. It runs on several threads
+            at once, and is several times slower than a `Crop`.
         decoding: A `Decoding`, which sets the background colour, the use of colour profiles and the pixel limit.
         errors: An `ErrorBudget`, which says how many damaged samples stop the run. Until then, each is logged and
             another sample takes its row.
@@ -118,7 +130,8 @@ class Loader(Preparable):
             checkpoints.
         rank: This process's number among the ranks that share the data. By default it comes from `group`, the
             accelerator, the poptorch Options, `torch.distributed` or the launcher's environment variables.
-        world_size: The number of those ranks, found in the same way. With 1, this loader sees everything.
+        world_size: The number of those ranks, found in the same way. Give both or neither, or `world_size=1` alone for
+            a loader that sees everything.
         group: The data-parallel process group or device mesh, where several ranks share one model and must get the same
             batches. It cannot go with `rank` and `world_size`.
         fixed: Whether every pass gives the same batches, with the same captions, crops and flips, as for validation.
@@ -133,16 +146,6 @@ class Loader(Preparable):
         DeviceError: The device is absent. The loader never falls back to another.
         StorageError: A file cannot be read, even after retries.
         SampleError: During an epoch, your own code raised on a sample, or a caption that may not be cut is too long.
-
-    Example:
-        ```python
-        from loaders import Crop, Loader, demo_folder
-
-        loader = Loader(demo_folder(), batch_size=32, image_size=64, tokenizer="simple", crop=Crop(flip=0.5))
-        for batch in loader:
-            assert batch["image"].shape == (32, 3, 64, 64)
-            assert batch["tokens"].shape == (32, 77)
-        ```
     """
 
     def __init__(
@@ -317,6 +320,8 @@ class Loader(Preparable):
     @property
     def sources(self) -> list[SourceSummary]:
         """For each source: its `layout`, the number of its usable `samples`, and `notes` on what was inferred.
+
+        The number is from before any split, and does not count repeats.
 
         Example:
             ```python

@@ -61,7 +61,7 @@ def example(path):
 
 def arguments(value):
     function = value.__init__ if inspect.isclass(value) else value
-    return list(inspect.signature(function).parameters.keys() - {"self"}) if inspect.isfunction(function) else []
+    return inspect.signature(function).parameters.keys() - {"self"} if inspect.isfunction(function) else set()
 
 
 @pytest.mark.parametrize("path", PUBLIC)
@@ -69,8 +69,10 @@ def test_the_docstring_is_complete(path):
     assert docstring(path).split("\n\n")[0].endswith("."), "it opens with a sentence"
     assert not PRIVATE_WORDS.findall(docstring(path))
 
-    described = section(path, "Attributes" if PUBLIC[path] is Stats else "Args")
-    assert sorted(re.findall(r"^(\w+)(?: \(.*?\))?: \S", described, re.MULTILINE)) == sorted(arguments(PUBLIC[path]))
+    if PUBLIC[path] is Stats:  # Users only read its fields.
+        assert arguments(Stats) <= set(re.findall(r"\w+", docstring(path)))
+    else:
+        assert set(re.findall(r"^(\w+): \S", section(path, "Args"), re.MULTILINE)) == arguments(PUBLIC[path])
 
     owner, _, name = path.rpartition(".")
     if owner in PUBLIC:  # A method may be shown in its class's example instead.

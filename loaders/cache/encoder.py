@@ -18,8 +18,8 @@ class Encoder:
     """A model of yours, such as a VAE or a text encoder, whose results a `Cache` keeps.
 
     Results are kept by `identity`, so a model with other weights never gets them. Weights that change during a run are
-    a `CacheError`. So are results that hold NaN or infinity, and a function that now gives other results under the same
-    identity.
+    a `CacheError`, and so is a function that now gives other results under the same identity. A result that holds NaN
+    or infinity is a `SampleError`.
 
     Args:
         encode: A function that gets a dict like a batch, on the loader's device, and returns a tensor or a dict of

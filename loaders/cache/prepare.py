@@ -49,8 +49,8 @@ class Preparable(Resumable):
         they were not given as numbers. It can be stopped and called again, and then makes only what is missing.
 
         Args:
-            ray: The address of a Ray cluster to do the work on, or "auto". Every node must see the data and the cache
-                at the same paths.
+            ray: The address of a Ray cluster to do the work on, or "auto". Every node needs this package, access to the
+                data, and the cache's folder at the same path.
             release: Whether the loader then lets go of its encoders, so that deleting your own references frees their
                 models. From then on it only reads their results.
 

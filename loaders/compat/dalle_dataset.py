@@ -42,8 +42,8 @@ _ALPHA = Picture(channel="alpha")
 class TextImageDataset(torch.utils.data.Dataset):
     """A dataset of `(tokens, image)` for your own `DataLoader`, as in Graphcore's mini DALL-E and DALLE-pytorch.
 
-    Tokens are int64 (`text_len`,), and the image is (3, `image_size`, `image_size`). Each access draws a caption and a
-    square crop from torch's global generator. DALLE-pytorch orders its arguments differently after `resize_ratio`, so
+    There are `text_len` int64 tokens, and the image is (3, `image_size`, `image_size`). Each access draws a caption and
+    a square crop from torch's global generator. DALLE-pytorch orders its arguments differently after `resize_ratio`, so
     pass the later ones by name.
 
     You may assign to `text_len`, `truncate_captions`, `resize_ratio`, `bpe_path`, `shuffle`, `image_dtype`, `tokenizer`

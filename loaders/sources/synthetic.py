@@ -54,7 +54,7 @@ class GeneratedData(RandomData):
 
     Args:
         length: The number of samples in an epoch.
-        vocab_size: Token ids lie below it. The default is the tokenizer's.
+        vocab_size: Token ids lie below it. The default is the tokenizer's. With neither, there are no tokens.
 
     Example:
         ```python
@@ -76,14 +76,14 @@ class SyntheticData(RandomData):
 
     Args:
         length: The number of samples in an epoch.
-        vocab_size: Token ids lie below it. The default is the tokenizer's.
+        vocab_size: Token ids lie below it. The default is the tokenizer's. With neither, there are no tokens.
 
     Example:
         ```python
-        from loaders import Loader, SyntheticData
+        import loaders
 
-        first, second = Loader(SyntheticData(length=16, vocab_size=1000), 8, image_size=64)
-        assert first["image"].equal(second["image"])
+        for batch in loaders.Loader(loaders.SyntheticData(length=800, vocab_size=1000), 8):
+            assert batch["tokens"].max() < 1000  # Time your training step here.
         ```
     """
 

@@ -39,7 +39,7 @@ class SimpleTokenizer(BpeTokenizer):
     """CLIP's byte-level BPE, which `Loader(tokenizer="simple")` uses.
 
     Text is repaired with ftfy, unescaped and lower-cased first. No start or end token is added. The padding id, 0, is
-    also a real token: a "!" that is followed by more punctuation.
+    also a real token: a "!" within some runs of punctuation, such as "!(".
 
     Args:
         bpe_path: A file of merges in CLIP's format. The default is CLIP's own, which comes with this package.
