@@ -47,8 +47,8 @@ def whole_picture(size: Size) -> Box:
 class Crop:
     """Which part of each picture is kept and how it is resized, for `Loader(crop=...)` or `Source(crop=...)`.
 
-    The default is the largest centred crop of the output's shape, never flipped. Set at most one of `scale`, `jitter`
-    and `stretch`. Random choices follow the loader's seed, and a sample's aligned images and masks share them.
+    The default is the largest centred crop of the output's shape, never flipped. Set at most one of `scale`, `jitter`,
+    `random` and `stretch`. Random choices follow the loader's seed, and a sample's aligned images and masks share them.
 
     Args:
         scale: The (low, high) share of the picture's area to keep. Setting it makes the crop random, with the
@@ -56,10 +56,10 @@ class Crop:
         ratio: The (low, high) range of such a crop's width / height, divided by the output's. The default distorts
             nothing. It needs `scale`.
         flip: The probability of mirroring left and right.
-        jitter: Moves the centred crop by up to this many output pixels, where the picture has room. A large value
-            places it anywhere.
+        jitter: Moves the centred crop by up to this many output pixels, where the picture has room.
         stretch: Whether to keep the whole picture, distorted to the output's shape.
         interpolation: "bilinear" or "bicubic", both antialiased; or the slower "lanczos" or "nearest".
+        random: Whether the largest crop lies anywhere in the picture, as with torchvision's `Resize` and `RandomCrop`.
 
     Example:
         ```python
