@@ -85,7 +85,7 @@ def test_every_field_of_a_stored_report_is_still_there(tmp_path, capsys, version
 def test_columns_a_join_and_a_limit(tmp_path, capsys):
     write_files(tmp_path / "set", pairs("cat/0", "cat/1", "dog/2", "dog/3"))
     table = "stem,score,kind\n" + "".join(f"{n},{n + 0.5},猫\n" for n in range(4))
-    write_files(tmp_path, {"scores.csv": table, "set/cat/0.txt": "一只猫".encode("gbk")})
+    write_files(tmp_path, {"scores.csv": table.encode("gbk"), "set/cat/0.txt": "一只猫".encode("gbk")})
     flags = ["--key", "stem", "--join", tmp_path / "scores.csv", "--encoding", "gbk", "--limit", 3, "--rules", 2]
     flags += ["--columns", "label", "--columns", "score", "--columns", "kind", "--html", tmp_path / "a.html"]
     code, report = check(capsys, tmp_path / "set", *flags, "--strict")
