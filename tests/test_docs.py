@@ -3,8 +3,11 @@
 import importlib
 import json
 import re
+import runpy
 import shlex
+import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -33,6 +36,9 @@ if not torch.cuda.is_available():
 # These pages' samples also run where only the package's own dependencies are installed.
 PLAIN_PAGES = ("docs/recipes.md", "docs/samples.md")
 NEEDS_TOOLING = re.compile(r"import datasets|\bvae\b")
+TUTORIAL = "docs/tutorial.md"  # It brings its own photos, and has a test of its own.
+# A sample whose first line is a file's name is saved under that name, for the page's commands to use.
+FILE_NAME = re.compile(r"# (\w+\.py)\n")
 
 
 def samples(page):
@@ -116,11 +122,17 @@ def users_models():
 
 def run_line(line):
     line = re.sub(r"^torchrun --nproc-per-node \d+", "python", line)
+    line = re.sub(r"^(python --no-python )?loaders ", "python run.py ", line)
     words = shlex.split(line, comments=True)
     if words[:2] == ["python", "run.py"]:
         assert main(words[2:]) == 0, line
     elif words[:2] == ["python", "-m"]:
         importlib.import_module(f"{words[2]}.options").parse(words[3:])
+    elif words[0] == "python":
+        with mock.patch("sys.argv", words[1:]):
+            runpy.run_path(words[1], run_name="__main__")
+    elif words[0] == "rm":
+        Path(words[1]).unlink()
     elif words[:2] == ["make", "bench"]:
         script = dict(word.split("=", 1) for word in words[2:]).get("BENCH", "peers")
         assert (ROOT / "benchmarks" / f"{script}.py").exists(), line
@@ -128,13 +140,19 @@ def run_line(line):
         for extra in re.findall(r"\w+", words[-1]):
             assert f'"{extra}"' in (ROOT / "setup.py").read_text(), line
     else:
-        assert words in (["make", "test"], ["make", "fuzz"]), f"nothing here can run {line!r}"
+        assert words[0] == "make", f"nothing here can run {line!r}"
+        assert f"\n{words[1]}:" in (ROOT / "Makefile").read_text(), line
+        assert all((ROOT / path).exists() for path in re.findall(r"tests/\w+\.py", line)), line
 
 
 def run_samples(page, chosen, names):
+    for _, code in chosen:
+        if named := FILE_NAME.match(code):
+            Path(named[1]).write_text(code)
     for language, code in chosen:
         if language == "python":
-            exec(compile(code, page, "exec"), names)
+            if not FILE_NAME.match(code):
+                exec(compile(code, page, "exec"), names)
         elif language == "sh":
             for line in code.splitlines():
                 run_line(line)
@@ -152,10 +170,15 @@ def is_plain(page, sample):
 def among_datasets(tmp_path, monkeypatch, no_poptorch):
     write_datasets(tmp_path)
     monkeypatch.chdir(tmp_path)
+    yield
+    for script in tmp_path.glob("*.py"):  # The next page may have another of this name.
+        sys.modules.pop(script.stem, None)
 
 
 @pytest.mark.tooling
-@pytest.mark.parametrize("page", [page for page in PAGES if not all(is_plain(page, each) for each in samples(page))])
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if page != TUTORIAL and not all(is_plain(page, each) for each in samples(page))]
+)
 def test_the_samples_run(page, among_datasets):
     names = users_models() if page in ("docs/caches.md", "docs/captions.md", "docs/recipes.md") else {}
     if page == "docs/recipes.md":
@@ -166,6 +189,25 @@ def test_the_samples_run(page, among_datasets):
 @pytest.mark.parametrize("page", PLAIN_PAGES)
 def test_the_samples_that_need_no_tooling_run(page, among_datasets):
     run_samples(page, [each for each in samples(page) if is_plain(page, each)], {})
+
+
+def test_the_tutorial_resumes_with_the_same_losses(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    run_samples(TUTORIAL, samples(TUTORIAL), {})
+    printed = capsys.readouterr().out
+    assert "Exact duplicates (12)" in printed and Path("check.html").exists()
+
+    lines = re.findall(r"^step (\d+), epoch \d+, loss (.*)", printed, re.MULTILINE)
+    assert [step for step, _ in lines] == ["25", "50", "75", "100"] * 2
+    assert lines[:4] == lines[4:] and float(lines[3][1]) < float(lines[0][1])
+    counts = re.findall(r"^(\d+) of (\d+) samples came from the cache", printed, re.MULTILINE)
+    assert [int(total) - int(cached) for cached, total in counts] == [512, 0, 0]
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in ("README.md", "docs/reference.md")])
+def test_the_page_opens_with_code(page):
+    before, fence, _ = PAGES[page].read_text().partition("\n```")
+    assert fence and len(before.split()) < 100
 
 
 @pytest.mark.parametrize("page", PAGES)
