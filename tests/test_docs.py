@@ -29,7 +29,7 @@ from tests.shards import tar_bytes, write_tars
 
 PAGES = {str(path.relative_to(ROOT)): path for path in [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]}
 # What this machine lacks, and what stands in for it.
-STAND_INS = {"s3://data/": "", " --ray auto": "", "/shared/cache": "cache"}
+STAND_INS = {"s3://data/": "", "..01242}": "..00001}", " --ray auto": "", "/shared/cache": "cache"}
 if not torch.cuda.is_available():
     STAND_INS.update({'device="cuda"': 'device="cpu"', "--device cuda": "--device cpu"})
 
