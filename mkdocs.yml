@@ -37,3 +37,12 @@ plugins:
             show_bases: false
             show_root_full_path: false
             show_root_heading: true
+
+nav:
+  - Start: [index.md, tutorial.md, recipes.md, examples.md, moving.md, systems.md]
+  - Load your data: [datasets.md, shards.md, samples.md, mixing.md, check.md]
+  - Shape the batches: [loader.md, buckets.md, captions.md]
+  - Train: [resume.md, trainers.md, devices.md, faults.md]
+  - Go faster: [bottlenecks.md, caches.md, performance.md]
+  - Look something up: [reference.md, command.md]
+  - Change the code: [contributing.md, architecture.md, kernel.md]
