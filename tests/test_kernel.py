@@ -205,6 +205,7 @@ def profile_part(number, count):
 
 
 TAKEN = {
+    "no end": JPEG[:-2],
     "bytes after the end": JPEG + b"\xff\xd8 a video",
     "fill bytes between segments": after_start(b"\xff\xff", segment(0xFE, b"a comment")),
     "a profile in parts": after_start(profile_part(1, 2), profile_part(2, 2)),
@@ -227,7 +228,6 @@ DECLINED = {
     "a repeated part of a profile": after_start(profile_part(1, 2), profile_part(1, 2)),
     "a bad profile and a note that Pillow fails on": after_start(profile_part(2, 1), segment(0xEE, b"Adobe\0")),
     "bytes before the end": JPEG[:-2] + bytes(20) + JPEG[-2:],
-    "no end": JPEG[:-2],
     "a lost restart marker": JPEG.replace(b"\xff\xd2", b""),
     "restart markers out of order": JPEG.replace(b"\xff\xd2", b"\xff\xd5"),
     "a short last interval": JPEG[:-30] + JPEG[-2:],

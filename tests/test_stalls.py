@@ -140,13 +140,10 @@ def test_no_look_at_the_disk_escapes_the_timeout(tmp_path, monkeypatch, no_kerne
     assert calls[True] and not calls[False]
 
 
-def test_a_long_search_is_no_stall(tmp_path):
-    def names():
-        for _ in range(1500):
-            time.sleep(0.001)
-            yield "000.jpg"
-
-    assert files_among(str(write_pairs(tmp_path, 1)), names()) == ["000.jpg"] * 1500
+def test_a_long_search_is_no_stall(tmp_path, monkeypatch):
+    monkeypatch.setattr("loaders.storage.paths.is_file", lambda path: time.sleep(0.001))
+    names = ["000.jpg", *(f"absent {number}.jpg" for number in range(1500))]
+    assert files_among(str(write_pairs(tmp_path, 1)), names) == ["000.jpg"]
 
 
 def test_only_one_read_that_goes_on_counts():
