@@ -14,6 +14,7 @@ from .plan.buckets import Buckets
 from .plan.packs import Packs
 from .plan.split import Split
 from .running.budget import ErrorBudget
+from .running.report import Report
 from .sources.captions import Captions
 from .sources.demo import demo_folder
 from .sources.picture import Picture
@@ -36,6 +37,7 @@ __all__ = [
     "LoaderError",
     "Packs",
     "Picture",
+    "Report",
     "Shards",
     "Source",
     "Split",

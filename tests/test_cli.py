@@ -6,11 +6,8 @@ import sys
 import pytest
 import torch
 
-from loaders.cli import advice, measure
 from loaders.cli.config import preset_names, read_config
 from loaders.cli.main import main
-from loaders.cli.settings import SETTINGS
-from loaders.fields.field import STAGES, Stats
 from loaders.tokenizers import YttmTokenizer
 from tests.helpers import DATA, run_python, write_files, write_pairs
 
@@ -188,7 +185,7 @@ def test_prepare_with_buckets_or_a_loader_of_ones_own(report, folder, tmp_path, 
         (["prepare"], "needs --cache"),
         (["prepare", "--cache=c", "--generated-data"], "nothing to prepare"),
         (["prepare", "--loader=os:getcwd"], "must return a Loader, not str"),
-        (["prepare", "--loader=os:getcwd", "--image-size=8"], "no other flag"),
+        (["prepare", "--loader=os:getcwd", "--image-size=8"], "takes no --image-size"),
         (["prepare", "--loader=data.py"], "MODULE:FUNCTION"),
         (["--cache-budget=1GB"], "needs --cache"),
         (["--cache=c", "--cache-budget=big"], "200GB"),
@@ -200,51 +197,11 @@ def test_bad_cache_and_step_flags(failure, arguments, words):
     assert words in failure(*arguments)
 
 
-def test_step_time_reports_the_share_spent_waiting(monkeypatch):
-    class Slow:
-        """Each batch takes 1 s of a made-up clock."""
-
-        now, stats = 0.0, Stats()
-        state_dict = load_state_dict = lambda *_: None
-
-        def __iter__(self):
-            while True:
-                Slow.now += 1
-                yield torch.zeros(2, 3), torch.zeros(2, 3, 4, 4)
-
-    monkeypatch.setattr(measure, "perf_counter", lambda: Slow.now)
-    monkeypatch.setattr(measure, "sleep", lambda seconds: setattr(Slow, "now", Slow.now + seconds))
-    assert measure.measure(Slow(), 5, step_time=3)["waiting_share"] == pytest.approx(4 / 19)
-
-
 def test_step_time_in_a_real_run(capsys, folder):
     flags = ["--device=cpu", "--batch-size=4", "--step-time=1ms", "--step-python=0.5"]
     assert main(["--input-folder", str(folder), *flags]) == 0
     printed = capsys.readouterr().out
     assert "of the time, with steps of 1 ms" in printed and "\nchange " in printed
-
-
-@pytest.mark.parametrize(
-    "waiting, stages, changes, first",
-    [
-        (0.01, {"decode": 9}, {}, "nothing"),
-        (0.5, {"decode": 9}, {}, "--cache DIR"),
-        (0.5, {"decode": 9}, {"cache": "c"}, "`prepare`"),
-        (0.5, {"decode": 9}, {"step_python": 0.5}, "--worker-processes"),
-        (0.5, {"tokenize": 4}, {}, "--dataloader-workers 4: there are 8 CPUs"),
-        (0.5, {"read": 40}, {"dataloader_workers": 8}, "--dataloader-workers 40, or a faster disk"),
-        (0.5, {"tokenize": 40}, {"dataloader_workers": 8}, "more CPUs"),
-        (0.5, {"cache": 2}, {}, "--byteio"),
-        (0.5, {}, {}, "a larger --batch-size"),
-    ],
-)
-def test_the_advice_follows_the_bottleneck(monkeypatch, waiting, stages, changes, first):
-    monkeypatch.setattr(advice, "default_workers", lambda processes: 8)
-    figures = {"waiting_share": waiting, "stage_seconds": {**dict.fromkeys(STAGES, 0), **stages}, "backend": "cpu"}
-    settings = {**{name: each.default for name, each in SETTINGS.items()}, "dataloader_workers": 2, "step_time": 1}
-    assert advice.advise({**figures, "steps": 1, "samples": 8, "cached": 0}, {**settings, **changes})[0].startswith(
-        first
-    )
 
 
 def test_a_module_that_changes_the_working_folder(folder, tmp_path, monkeypatch, capsys):

@@ -14,7 +14,7 @@ from tests.helpers import DATA, run_python
 MODULES = ["loaders", "loaders.tokenizers", "loaders.errors"]
 MODULES += [f"loaders.compat.{name}" for name in ("everydream", "tim", "interposer")]
 METHODS = {"loaders.Loader": ["state_dict", "load_state_dict", "set_epoch", "prepare", "forever"]}
-METHODS["loaders.Loader"] += ["save_set_records", "load_set_records"]
+METHODS["loaders.Loader"] += ["save_set_records", "load_set_records", "report"]
 METHODS.update({f"loaders.tokenizers.{name}Tokenizer": ["encode", "decode", "tokenize"] for name in ("Simple", "Yttm")})
 PINNED = json.loads((DATA / "interface.json").read_text())
 

@@ -29,6 +29,7 @@ class Tally:
 class CachedField(Field):
     """Whatever a subclass does not change is the wrapped field's."""
 
+    is_cache = True
     shelf: Shelf
     results: Results | None = None  # if a user's encoder makes the entries
 

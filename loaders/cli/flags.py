@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
-from typing import Any, Callable, NoReturn, Sequence
+from typing import Any, Callable, Iterable, NoReturn, Sequence
 
 from loaders.checks import number, suggestion, truth, whole_number
 from loaders.errors import SettingError
@@ -53,6 +53,17 @@ def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
+def add_loader_flag(parser: argparse.ArgumentParser, purpose: str) -> None:
+    parser.add_argument("--loader", metavar="MODULE:FUNCTION", help=f"a function that returns your Loader, {purpose}")
+
+
+def refuse_beside_loader(given: Iterable[str], allowed: Sequence[str]) -> None:
+    for name in given:
+        if name not in allowed:
+            shown = "DATASET" if name == "dataset" else flag(name)
+            raise SettingError(f"--loader brings all of its own settings, so it takes no {shown}")
+
+
 class Parser(argparse.ArgumentParser):
     """Fails with one line, and suggests the nearest flag or command."""
 
@@ -61,6 +72,10 @@ class Parser(argparse.ArgumentParser):
 
     def error(self, message: str) -> NoReturn:
         raise SettingError(message)
+
+    def given(self, parsed: argparse.Namespace) -> list[str]:
+        """The names of the flags that are not at their defaults."""
+        return [name for name, value in vars(parsed).items() if value != self.get_default(name)]
 
     def parse_all(self, arguments: Sequence[str]) -> argparse.Namespace:
         parsed, unknown = self.parse_known_args(arguments)

@@ -1,17 +1,20 @@
-"""Picks the subcommand, and turns errors into one line."""
+"""Picks the subcommand, and turns errors into one line. Those from a user's own code also get their traceback."""
 
 from __future__ import annotations
 
 import io
 import logging
 import sys
+import traceback
 from typing import Callable, Sequence
 
 from loaders.cli import bench, cache, prepare, train_tokenizer
 from loaders.cli.check import command as check
+from loaders.cli.imports import UserCodeError, restore_search_path
 from loaders.cli.terminal import PrintableFormatter, printable
-from loaders.errors import LoaderError
+from loaders.errors import LoaderError, SampleError
 
+_NOT_THE_USERS = ("loaders", "contextlib", "importlib")
 _COMMANDS: dict[str, Callable[[Sequence[str]], int | None]] = {
     "bench": bench.main,
     "cache": cache.main,
@@ -32,5 +35,20 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return _COMMANDS[command](arguments) or 0
     except (LoaderError, MemoryError) as error:
+        if isinstance(error, (UserCodeError, SampleError)):
+            _print_traceback(error.__cause__)
         print(f"error: {printable(str(error)) or 'out of memory'}", file=sys.stderr)
         return 2
+    finally:
+        restore_search_path()
+
+
+def _print_traceback(cause: BaseException | None) -> None:
+    """From the first frame that is not ours. One from a worker process has its frames in a cause of its own."""
+    if cause is None or isinstance(cause, LoaderError) or not (cause.__traceback__ or cause.__cause__):
+        return
+    frames = cause.__traceback__
+    while frames and frames.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
+        frames = frames.tb_next
+    for line in "".join(traceback.format_exception(type(cause), cause, frames)).rstrip().split("\n"):
+        print(printable(line), file=sys.stderr)

@@ -8,13 +8,11 @@ from time import perf_counter
 from typing import Any, Sequence
 
 from loaders import Cache, Loader, Shards, Source, get_data
-from loaders.cache.prepare import Preparable
 from loaders.cache.wrap import log as cache_log
 from loaders.cli import flags
 from loaders.cli.config import add_config_flags, chosen_settings
-from loaders.cli.imports import import_function
+from loaders.cli.imports import users_loader
 from loaders.cli.output import only_the_report_on_stdout
-from loaders.cli.settings import given_settings
 from loaders.cli.terminal import printable
 from loaders.devices.cuda import use_local_gpu
 from loaders.errors import SettingError
@@ -32,18 +30,19 @@ def main(arguments: Sequence[str]) -> int:
     )
     parser.add_argument("dataset", nargs="?", help="the same as --input-folder")
     parser.add_argument("--buckets", nargs="?", const="true", default="false", metavar="BOOL", help="aspect buckets")
-    parser.add_argument(
-        "--loader", metavar="MODULE:FUNCTION", help="a function that returns your Loader, for any crops or encoders"
-    )
+    flags.add_loader_flag(parser, "for any crops or encoders")
     parser.add_argument("--ray", metavar="ADDRESS", help=flags.RAY_HELP)
     add_config_flags(parser)
     parsed = parser.parse_all(arguments)
+    if parsed.loader is not None:
+        flags.refuse_beside_loader(parser.given(parsed), ("loader", "json", "ray"))
+        use_local_gpu()
     start = perf_counter()
     level = cache_log.level
     cache_log.setLevel(logging.INFO)  # so that the size is stated even if little is missing
     try:
         with only_the_report_on_stdout():
-            loader = _own_loader(parsed) if parsed.loader else _loader(parsed)
+            loader = _loader(parsed) if parsed.loader is None else users_loader(parsed.loader)
             done = loader.prepare(parsed.ray)
     finally:
         cache_log.setLevel(level)
@@ -51,16 +50,6 @@ def main(arguments: Sequence[str]) -> int:
     report = {"rank": rank, "world_size": world_size, **done._asdict(), "seconds": perf_counter() - start}
     print(json.dumps(report) if parsed.json else _format(report))
     return int(done.left_out > 0)
-
-
-def _own_loader(parsed: Any) -> Preparable:
-    if parsed.dataset or parsed.config or parsed.buckets != "false" or given_settings(parsed):
-        raise SettingError("--loader brings all of its own settings, so it takes no other flag but --json and --ray")
-    use_local_gpu()
-    loader = import_function("--loader", parsed.loader)()
-    if not isinstance(loader, Preparable):
-        raise SettingError(f"--loader {parsed.loader} must return a Loader, not {type(loader).__name__}")
-    return loader
 
 
 def _loader(parsed: Any) -> Any:

@@ -29,7 +29,10 @@ def cuda_is_available() -> bool:
 
 
 def wait_for_gpu() -> None:
-    torch.cuda.synchronize()
+    """For the work queued on each GPU that this process has put anything on."""
+    for index in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
+        if torch.cuda.memory_reserved(index):
+            torch.cuda.synchronize(index)
 
 
 def use_local_gpu() -> None:

@@ -56,10 +56,10 @@ class Text(Field):
         return [settings_of(each.function) for each in self.rules if each.function]  # type: ignore[arg-type]
 
     def fill(self, rows: Rows) -> None:
-        start = perf_counter()
+        start, transforming = perf_counter(), rows.stats.transform
         wordings = self._choose(rows)
         chosen = perf_counter()
-        rows.stats.read += chosen - start
+        rows.stats.read += chosen - start - (rows.stats.transform - transforming)
         for name, encoder in self.encoders.items():
             self._tokenize(rows, name, encoder, wordings)
         rows.stats.tokenize += perf_counter() - chosen if self.encoders else 0
@@ -106,7 +106,9 @@ class Text(Field):
                 own = SlotDraws(seeds, row) if self.fixed_draws != 0 and (rules.varies or rules.function) else None
                 caption: Wording = rules.for_row(index, place).compose(variants, draws[row], own)
                 if rules.function:
+                    start = perf_counter()
                     caption = self._rewritten(rules, str(caption), rows.slots.samples.item(row), own)
+                    rows.stats.transform += perf_counter() - start
             except Exception as error:
                 rows.fail(row, error)
                 continue

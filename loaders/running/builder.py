@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import logging
+from time import perf_counter, thread_time
 from typing import Any, Callable, Iterator, Mapping, Sequence, TypeVar
 
 import numpy as np
@@ -131,11 +132,13 @@ class Builder:
     def rows(self, slots: Slots, arrays: Arrays) -> Rows:
         return Rows(slots, self.catalog, self.arrangement.buckets[slots.bucket].shape, arrays)
 
-    def fill(self, slots: Slots, arrays: Arrays) -> Stats:
+    def fill(self, slots: Slots, arrays: Arrays, cpu_time: Callable[[], float] = thread_time) -> Stats:
         """A worker's task: any run of a batch's rows."""
+        start, computed = perf_counter(), cpu_time()
         rows = self._attempt(self.without_excluded(slots), arrays)
         for row in sorted(rows.failures):
             self._replace(rows, row)
+        rows.stats.computing, rows.stats.busy = cpu_time() - computed, perf_counter() - start
         return rows.stats
 
     def finish(self, slots: Slots, tensors: dict[Name, torch.Tensor], arrays: Arrays, stats: Stats) -> Batch:

@@ -2,24 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import os
+import uuid
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, process_time
 from typing import Any, Callable, Generator, Iterator, Mapping
 
+import psutil
+from torch.utils.data import DataLoader
+
 from loaders.checks import whole_number
-from loaders.errors import StateError
+from loaders.errors import SettingError, StateError
 from loaders.fields.field import Stats
 from loaders.plan.randomness import MAX_SEED
 from loaders.plan.steps import Position
+from loaders.running.advice import GET_DATA, LOADER, Spelling
 from loaders.running.builder import Batch
 from loaders.running.feed import Feed
+from loaders.running.report import COUNTED, Report, difference, make_report
 from loaders.running.state import Saver
 
 log = logging.getLogger("loaders")
 
 _ENDED = "this iterator was ended by a newer one, by set_epoch() or by load_state_dict()"
+_PAUSE_SECONDS, _PAUSE_STEPS = 2.0, 20  # A step that is longer than both is validation, a checkpoint or compiling.
 
 OpenEpoch = Callable[[Feed, Position], Generator[Batch, None, None]]
 
@@ -31,6 +39,10 @@ class Cursor:
         self.feed = feed
         self.position = Position(whole_number("seed", seed, 0, MAX_SEED), 0, 0)
         self.stats = Stats()
+        self.run = uuid.uuid4()  # Reports carry it, since only those of one loader can be compared.
+        self.at_first_batch: dict[str, float] | None = None  # the totals
+        self._steps = 0
+        self._stepping = self._paused = self._last_step = 0.0  # the caller's seconds with its batches
         self.saver = Saver(feed)
         self.counts_deliveries = True  # False while another loader draws on the plan through a sampler
         self._restored: Position | None = None
@@ -72,6 +84,19 @@ class Cursor:
         seed, epoch, step = self.position
         return Position(seed, epoch, step + 1) if step + 1 < steps_in_epoch else Position(seed, epoch + 1, 0)
 
+    def check_counts_deliveries(self, wanted: str) -> None:
+        if not self.counts_deliveries:
+            raise StateError(
+                "this loader's batches are delivered by a rebuilt copy, as after accelerator.prepare(), so it cannot "
+                f"know {wanted}; iterate the loader itself, which already takes only this rank's share"
+            )
+
+    def totals(self) -> dict[str, float]:
+        """All that a report rests on. Each only grows, so the difference of two describes the time between them."""
+        own = {"steps": self._steps, "stepping": self._stepping, "paused": self._paused}
+        clocks = {"clock": perf_counter(), "process": process_time(), "idle": _idle_core_seconds()}
+        return {**vars(self.stats), **own, **clocks}
+
     def deliver(self, open_epoch: OpenEpoch) -> Iterator[Batch]:
         """Nothing happens before the first next(), so state loaded after iter() still counts."""
         self._iterators += 1
@@ -98,16 +123,37 @@ class Cursor:
                 batch = next(batches)
                 self.position = self.following(steps)
                 self.stats.add(batch.stats)
-                self.stats.waiting += perf_counter() - asked
+                handed = perf_counter()
+                self.stats.waiting += handed - asked
+                self._steps += 1
+                if self.at_first_batch is None:
+                    self.at_first_batch = self.totals()
                 if leads_on := batch.leads_on:
                     self._running_on = {(self.position, ranks, process): batches}
                     del batches  # This iterator may linger, and must not keep the workers.
                 yield batch
                 del batch
                 asked = perf_counter()
+                self._note_step(asked - handed)
         finally:
             if not leads_on:
                 batches.close()
+
+    def _note_step(self, seconds: float) -> None:
+        if seconds > _PAUSE_SECONDS and seconds > _PAUSE_STEPS * self._last_step:
+            self._stepping += self._last_step
+            self._paused += seconds - self._last_step
+        else:
+            self._stepping += seconds
+        self._last_step = seconds
+
+
+def _idle_core_seconds() -> float:
+    """Of the whole machine. A sandbox may hide them, and its cores then count as busy."""
+    with contextlib.suppress(OSError):
+        times = psutil.cpu_times()
+        return times.idle + getattr(times, "iowait", 0.0)
+    return 0.0
 
 
 class Resumable:
@@ -116,48 +162,219 @@ class Resumable:
     _cursor: Cursor
 
     def __len__(self) -> int:
-        """The steps of a whole epoch, wherever the loader stands in it."""
+        """The steps of a whole epoch. It is the same on every rank and in every epoch, wherever the loader stands.
+
+        Example:
+            ```python
+            from loaders import Loader, demo_folder
+
+            assert len(Loader(demo_folder(), 32)) == 512 // 32
+            ```
+        """
         return len(self._cursor.feed.plan)
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch."""
+        """The epoch of the next batch, counted from 0. It rises as soon as an epoch's last batch is delivered.
+
+        Example:
+            ```python
+            from loaders import Loader, demo_folder
+
+            loader = Loader(demo_folder(), 32, image_size=64)
+            while loader.epoch < 2:  # This also holds after load_state_dict().
+                for batch in loader:
+                    pass
+            ```
+        """
         return self._cursor.position.epoch
 
     @property
     def stats(self) -> Stats:
+        """Counts and times over the batches that this rank has delivered. They are not part of saved state.
+
+        It is one object, which changes with each batch. `report()` says what its figures mean.
+
+        Example:
+            ```python
+            from loaders import Loader, demo_folder
+
+            loader = Loader(demo_folder(), 32, image_size=64)
+            next(iter(loader))
+            assert loader.stats.samples == 32
+            ```
+        """
         return self._cursor.stats
 
+    def report(self, since: Report | None = None) -> Report:
+        """Says whether training waits for data on this rank, why, and what to change.
+
+        It changes nothing, and may be called at any time, also inside the loop. The times leave out the wait for the
+        loader's first batch, whatever happens between two loops over it, and pauses within one, as for validation. A
+        pause is a step that takes over 2 seconds and over 20 times as long as the one before.
+
+        Args:
+            since: An earlier report of this loader, to cover only what came after it. By default the report covers
+                the whole run.
+
+        Returns:
+            A dict of plain numbers for a logger, which prints as text.
+
+        Raises:
+            SettingError: If `since` is not a report of this loader.
+            StateError: If a rebuilt copy delivers the batches, as after `accelerator.prepare(get_data(...))`.
+
+        Example:
+            ```python
+            import time
+
+            from loaders import Loader, demo_folder
+
+            loader, report = Loader(demo_folder(), 32, image_size=64), None
+            for epoch in range(2):
+                for batch in loader:
+                    time.sleep(0.01)  # Your training step goes here.
+                report = loader.report(since=report)
+                print(epoch, report["waiting_share"])
+            print(loader.report())
+            ```
+        """
+        cursor = self._cursor
+        cursor.check_counts_deliveries("how long they were waited for")
+        if since is not None and getattr(since, "_run", None) != cursor.run:
+            raise SettingError(f"since must be an earlier report() of this same loader, not {since!r:.60}")
+        now = cursor.totals()
+        # The first batch adds to the counts, but its times are those of starting up.
+        start = {**(cursor.at_first_batch or now), **dict.fromkeys(COUNTED, 0)}
+        if since is not None and since._totals["steps"]:
+            start = since._totals
+        report = make_report(difference(now, start), cursor.feed, self._spelling)
+        report._run, report._totals = cursor.run, now
+        return report
+
+    @property
+    def _spelling(self) -> Spelling:
+        return GET_DATA if isinstance(self, DataLoader) else LOADER
+
     def set_epoch(self, epoch: int) -> None:
-        """Moves forward to the top of `epoch`. It never moves back, so it cannot undo a restore."""
+        """Moves forward to the top of an epoch. A loader goes on to the next by itself, so this is seldom needed.
+
+        It never moves back, so calling it before each loop cannot undo a restore. A move ends any open iterator.
+
+        Args:
+            epoch: Counted from 0. The current epoch, or an earlier one, changes nothing.
+
+        Raises:
+            SettingError: If `epoch` is not a whole number from 0 up.
+
+        Example:
+            ```python
+            from loaders import Loader, demo_folder
+
+            loader = Loader(demo_folder(), 32)
+            loader.set_epoch(3)
+            loader.set_epoch(1)
+            assert loader.epoch == 3
+            ```
+        """
         self._cursor.skip_to_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Plain JSON values, the same on every rank."""
-        if not self._cursor.counts_deliveries:
-            raise StateError(
-                "this loader's batches are delivered by a rebuilt copy, as after accelerator.prepare(), so it cannot "
-                "know its position; iterate the loader itself, which already takes only this rank's share"
-            )
+        """The position after the last batch that was delivered, whatever has been prefetched since.
+
+        Returns:
+            Plain JSON values, the same on every rank, for `load_state_dict`.
+
+        Raises:
+            StateError: If a rebuilt copy delivers the batches, as after `accelerator.prepare(get_data(...))`.
+
+        Example:
+            ```python
+            import json
+
+            from loaders import Loader, demo_folder
+
+            loader = Loader(demo_folder(), 32, image_size=64)
+            next(iter(loader))
+            assert json.loads(json.dumps(loader.state_dict()))["step"] == 1
+            ```
+        """
+        self._cursor.check_counts_deliveries("its position")
         return self._cursor.saver.dump(self._cursor.position)
 
     def load_state_dict(self, state: Mapping[str, Any], on_change: str = "error") -> None:
-        """The next iteration starts at the saved step, under the saved seed.
+        """Has the next iteration start at the saved step, under the saved seed. It ends any open iterator.
 
-        If the data or settings have changed, `on_change` decides: "error" refuses, "continue" goes on with the
-        samples that this epoch has not yet seen, and "next_epoch" starts the next. A refusal changes nothing.
+        Args:
+            state: What `state_dict()` returned. The workers and the device may differ, and so may the number of
+                ranks if the global batch stays the same.
+            on_change: What to do if the data or settings have changed. "error" refuses, "continue" goes on with the
+                samples that this epoch has not yet seen, and "next_epoch" starts the next.
+
+        Raises:
+            StateError: If the state is malformed or does not fit this loader. A refusal changes nothing.
+            SettingError: If `on_change` is none of the three.
+
+        Example:
+            ```python
+            from loaders import Loader, demo_folder
+
+            loader = Loader(demo_folder(), 32, image_size=64)
+            batches = iter(loader)
+            next(batches)
+            resumed = Loader(demo_folder(), 32, image_size=64)
+            resumed.load_state_dict(loader.state_dict())
+            assert next(iter(resumed))["key"] == next(batches)["key"]
+            ```
         """
         self._cursor.move_to(self._cursor.saver.load(state, on_change))
 
     def save_set_records(self, folder: str | os.PathLike[str]) -> None:
-        """Puts into `folder` what another machine needs to continue `state_dict()` after samples have been removed.
+        """Writes what another machine needs to continue `state_dict()` after samples have been removed.
 
         That is one file for each set of samples that this epoch has had. Those that are there already are left alone.
+
+        Args:
+            folder: Where to put them, such as beside the checkpoint.
+
+        Example:
+            ```python
+            import tempfile
+
+            from loaders import Loader, demo_folder
+
+            loader = Loader(demo_folder(), 32, image_size=64)
+            next(iter(loader))
+            with tempfile.TemporaryDirectory() as checkpoint:
+                loader.save_set_records(checkpoint)
+            ```
         """
         self._cursor.saver.copy_records(self._cursor.position, Path(folder).expanduser())
 
     def load_set_records(self, folder: str | os.PathLike[str]) -> None:
-        """Has `load_state_dict` also look in a folder that `save_set_records` wrote."""
+        """Has `load_state_dict(state, on_change="continue")` also look in a folder for the saved sets of samples.
+
+        Args:
+            folder: One that `save_set_records` wrote.
+
+        Raises:
+            StateError: If it is not a folder.
+
+        Example:
+            ```python
+            import tempfile
+
+            from loaders import Loader, Source, demo_folder
+
+            loader = Loader(demo_folder(), 32, image_size=64)
+            next(iter(loader))
+            with tempfile.TemporaryDirectory() as checkpoint:
+                loader.save_set_records(checkpoint)
+                smaller = Loader(Source(demo_folder(), limit=400), 32, image_size=64)
+                smaller.load_set_records(checkpoint)
+                smaller.load_state_dict(loader.state_dict(), on_change="continue")
+            ```
+        """
         path = Path(folder).expanduser().absolute()
         if not path.is_dir():
             raise StateError(f"{path} is not a folder; pass the one that save_set_records() was given")

@@ -7,7 +7,8 @@ import dataclasses
 import itertools
 import logging
 import os
-from functools import cached_property, lru_cache
+import time
+from functools import cached_property, lru_cache, partial
 from typing import Any, Generator, Iterable, Iterator, NamedTuple
 
 import torch.distributed
@@ -63,6 +64,10 @@ class Feed:
     def for_transfer(self) -> Feed:
         """The same samples with uint8 pixels, where a device can finish converting them."""
         return dataclasses.replace(self, builder=self.builder.as_bytes())
+
+    @property
+    def is_converted_on_device(self) -> bool:
+        return "for_transfer" in vars(self)
 
     @cached_property
     def _allocator(self) -> Allocate:
@@ -130,8 +135,11 @@ class Feed:
                 stack.callback(steps.close)
             if self.processes and self.workers:
                 batches = self._worker_processes.batches(steps, allocate)
-            else:
-                batches = Prefetch(self.builder, self.workers, allocate, self.builder.fill).batches(steps)
+            elif self.workers:
+                batches = Prefetch(self.builder, self.workers, allocate, self.builder.fill).watching_gil(steps)
+            else:  # The calling thread hands its reads to another, whose CPU time must count too.
+                fill = partial(self.builder.fill, cpu_time=time.process_time)
+                batches = Prefetch(self.builder, 0, allocate, fill).batches(steps)
             stack.callback(batches.close)
             yield from map(self._within_budget, batches)
 

@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import hashlib
 import itertools
+import threading
+import weakref
 from collections import deque
 from concurrent.futures import Future
 from time import perf_counter
@@ -27,6 +31,10 @@ _LARGEST_TASK = 32  # rows; a task holds all of its files in memory
 # Python's cost for a task outweighs that of a small batch from a cache. If that keeps the caller waiting for a
 # number of steps in a row, several steps share a task.
 _QUICK_ROW_SECONDS, _HURRIED_STEPS, _SHARED_ROWS, _SHARED_BYTES = 200e-6, 32, 256, 32 << 20
+_LOOK_SECONDS = 0.02, 0.25  # between two looks at the GIL: at first, and in a long run
+_HELD_SECONDS = 0.003  # Python takes the GIL from a thread after 5 ms. Our own code gives it up far sooner.
+_IDLE_LOOKS = 20
+_SCHEDULER_TOTALS = "/proc/thread-self/schedstat"
 
 Fill = Callable[[Slots, Arrays], Stats]
 
@@ -57,20 +65,31 @@ class Prefetch:
         self._caller_seconds = 0.0  # that its last step took
         self._epoch: int | None = None  # of the batch that the caller last asked for
         self._unfinished: deque[_Job] = deque()
+        self._gil: _GilWatch | None = None
+
+    def watching_gil(self, steps: Iterable[Slots]) -> Generator[Batch, None, None]:
+        """The same as `batches`, for workers that share the caller's GIL."""
+        self._gil = _GilWatch()
+        return self.batches(steps)
 
     def batches(self, steps: Iterable[Slots]) -> Generator[Batch, None, None]:
         try:
+            asked = perf_counter()
             for batch in itertools.chain.from_iterable(
                 in_order(self._grouped(steps), self._start, self._finish, self._has_room)
             ):
                 left = perf_counter()
+                batch.stats.loading = left - asked
                 yield batch
                 del batch
-                self._caller_seconds = perf_counter() - left
+                asked = perf_counter()
+                self._caller_seconds = asked - left
         except Exception as error:
             without_our_variables(error)
             raise
         finally:
+            if self._gil:
+                self._gil.ended.set()
             self._pool.close()
 
     def _grouped(self, steps: Iterable[Slots]) -> Iterator[list[Slots]]:
@@ -111,6 +130,8 @@ class Prefetch:
             self._pool.submit(_task, self._fill, slots[cut], {name: array[cut] for name, array in arrays.items()})
             for cut in (slice(start, start + rows) for start in range(0, count, rows))
         ]
+        if self._gil:
+            self._gil.follow(tasks[-1])
         return _Job(steps, slots, tensors, arrays, tasks, sum(array.nbytes for array in arrays.values()), began_early)
 
     def _finish(self, job: _Job) -> Iterable[Batch]:
@@ -142,6 +163,9 @@ class Prefetch:
         stats = Stats()
         for task in job.tasks:
             stats.add(self._pool.result(task))
+        while self._gil and self._gil.looks:
+            stats.gil_looks += 1
+            stats.gil_held += self._gil.looks.popleft()
         self._adapt(job, stats.working / len(job.slots))
         if len(job.steps) == 1:
             return [self._builder.finish(job.steps[0], job.tensors, job.arrays, stats)]
@@ -163,6 +187,58 @@ class Prefetch:
             )
             most_rows = min(_SHARED_ROWS, _SHARED_BYTES * len(job.slots) // job.nbytes)
             self._shared_rows = most_rows if self._hurried_steps >= _HURRIED_STEPS else 0
+
+
+class _GilWatch:
+    """Tries now and then to take the GIL, on a thread of its own, while the workers have tasks.
+
+    A worker's own clocks cannot tell a wait for the GIL from a wait for a disk. This thread needs nothing but the GIL.
+    """
+
+    def __init__(self) -> None:
+        self.looks: deque[bool] = deque()  # Each says whether the GIL was held.
+        self.ended = threading.Event()
+        self._began, self._is_watching = perf_counter(), False
+
+    def follow(self, last_task: Future[Stats]) -> None:
+        self._last_task = weakref.ref(last_task)  # A failed task would keep its batch.
+        if not self._is_watching:
+            self._is_watching = True
+            threading.Thread(target=self._watch, name="watching the GIL", daemon=True).start()
+
+    def _watch(self) -> None:
+        idle_looks, (shortest, longest) = 0, _LOOK_SECONDS
+        while idle_looks < _IDLE_LOOKS and not self.ended.is_set():
+            seconds = self._wait_for_gil(min(longest, shortest + (perf_counter() - self._began) / 50))
+            idle_looks = 0 if self._workers_have_tasks() else idle_looks + 1
+            if not idle_looks:
+                self.looks.append(seconds > _HELD_SECONDS)
+        self._is_watching = False
+
+    def _workers_have_tasks(self) -> bool:
+        task = self._last_task()
+        return task is not None and not task.done()
+
+    def _wait_for_gil(self, pause: float) -> float:
+        """Sleeps, and returns how long it then took to get the GIL, without any wait for a core."""
+        start, queued = perf_counter(), _waited_for_a_core()
+        self.ended.wait(pause)
+        if queued is not None:
+            queued = (_waited_for_a_core() or queued) - queued
+            return perf_counter() - start - pause - queued
+        # Here a late waking may be the scheduler's doing, so the GIL is let go without leaving the core. On a
+        # machine with no idle core, this often misses a held GIL, but it does not invent one.
+        start = perf_counter()
+        hashlib.sha256(bytes(1 << 18))
+        return perf_counter() - start
+
+
+def _waited_for_a_core() -> float | None:
+    """This thread's seconds so far. Only Linux tells."""
+    with contextlib.suppress(OSError), open(_SCHEDULER_TOTALS, "rb", buffering=0) as file:
+        _, nanoseconds, turns = map(int, file.read(100).split())
+        return nanoseconds / 1e9 if turns else None
+    return None
 
 
 def _task(fill: Fill, slots: Slots, arrays: Arrays) -> Stats:

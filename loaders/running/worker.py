@@ -10,6 +10,7 @@ import socket
 import struct
 import threading
 import weakref
+from time import perf_counter
 from typing import Sequence
 
 from loaders.fields.field import Arrays, Stats
@@ -54,7 +55,8 @@ class Worker:
         weakref.finalize(self, _stop, self._process, ours, os.getpid())
 
     def fill(self, lane: socket.socket, slots: Slots, arrays: Arrays) -> Stats:
-        request = pickle.dumps((slots, fetched_bytes(self._builder.catalog, slots)))
+        start, fetched = perf_counter(), fetched_bytes(self._builder.catalog, slots)
+        fetching, request = perf_counter() - start, pickle.dumps((slots, fetched))
         try:
             lane.sendall(framed(request), getattr(socket, "MSG_NOSIGNAL", 0))
             reply = receive(lane, tensor_buffers(arrays), self._is_alive)
@@ -67,6 +69,7 @@ class Worker:
             raise unpack_error(failure)
         for name, values in lists.items():
             arrays[name][:] = values
+        stats.read, stats.busy = stats.read + fetching, stats.busy + fetching
         return stats
 
     def is_usable(self) -> bool:

@@ -9,7 +9,7 @@ from loaders import Buckets, Captions, Decoding, ErrorBudget, Loader, Shards, So
 from loaders.cache.prepare import Preparable
 from loaders.cli import flags
 from loaders.cli.check.subject import without_caches
-from loaders.cli.imports import import_function
+from loaders.cli.imports import import_function, users_loader
 from loaders.errors import SettingError
 from loaders.extras import import_extra
 from loaders.sources.demo import demo_folder
@@ -39,7 +39,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     )
     add = parser.add_argument
     add("dataset", nargs="?", help="a folder, a manifest, a kohya TOML, or shards' glob or URL (default: the demo set)")
-    add("--loader", metavar="MODULE:FUNCTION", help="a function that returns your Loader, for any other setting")
+    flags.add_loader_flag(parser, "for any other setting")
     add("--validation", metavar="SHARE", help="look for duplicates across a Split that holds out this share")
     add("--deep", action="store_true", help="decode every file")
     add("--ray", metavar="ADDRESS", help=flags.RAY_HELP)
@@ -73,10 +73,8 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     for name, (_, default, meaning) in _NUMBERS.items():
         add(flags.flag(name), metavar="N", help=meaning + f" (default: {default})" * (default is not None))
     parsed = parser.parse_all(arguments)
-    for name, value in vars(parsed).items() if parsed.loader is not None else ():
-        if name not in _GO_WITH_LOADER and value != parser.get_default(name):
-            given = "DATASET" if name == "dataset" else flags.flag(name)
-            raise SettingError(f"--loader brings all of its own settings, so it takes no {given}")
+    if parsed.loader is not None:
+        flags.refuse_beside_loader(parser.given(parsed), _GO_WITH_LOADER)
     if parsed.validation is not None:
         parsed.validation = flags.share("--validation", parsed.validation)
     for name, (least, default, _) in _NUMBERS.items():
@@ -94,10 +92,7 @@ def build_loader(parsed: argparse.Namespace) -> Preparable:
     if parsed.loader is None:
         return _from_flags(parsed)
     with without_caches():
-        loader = import_function("--loader", parsed.loader)()
-    if not isinstance(loader, Preparable):
-        raise SettingError(f"--loader {parsed.loader} must return a Loader, not {type(loader).__name__}")
-    return loader
+        return users_loader(parsed.loader)
 
 
 def _from_flags(parsed: argparse.Namespace) -> Loader:
