@@ -1,0 +1,16 @@
+"""A loader and a step for the command under torchrun. Left to themselves, the ranks would plan different turns."""
+
+import torch.distributed
+
+from loaders import GeneratedData, Loader
+from loaders.cli import comparison
+
+
+def make():
+    torch.distributed.init_process_group("gloo")
+    comparison._DEFAULT_SECONDS, comparison._SHORTEST_TURN = 0, 2 + 3 * torch.distributed.get_rank()
+    return Loader(GeneratedData(), 2, image_size=8)
+
+
+def step(batch):
+    torch.distributed.all_reduce(torch.ones(1))
