@@ -45,15 +45,29 @@ def whole_picture(size: Size) -> Box:
 
 @dataclass(frozen=True)
 class Crop:
-    """The default is the largest centred crop of the output's shape, never flipped.
+    """Which part of each picture is kept and how it is resized, for `Loader(crop=...)` or `Source(crop=...)`.
 
-    scale: (low, high) share of the picture's area. Setting it makes the crop random, with the distribution of
-        torchvision's RandomResizedCrop.
-    ratio: (low, high) stretch of a random crop: its width / height, over the output's.
-    flip: the probability of mirroring left and right.
-    jitter: moves the centred crop by up to this many output pixels, where the picture has room.
-    stretch: crops nothing, and distorts the whole picture to the output's shape.
-    interpolation: "bilinear" or "bicubic", both antialiased; or the slower "lanczos" or "nearest".
+    The default is the largest centred crop of the output's shape, never flipped. Set at most one of `scale`, `jitter`,
+    `random` and `stretch`. Random choices follow the loader's seed, and a sample's aligned images and masks share them.
+
+    Args:
+        scale: The (low, high) share of the picture's area to keep. Setting it makes the crop random, with the
+            distribution of torchvision's `RandomResizedCrop`.
+        ratio: The (low, high) range of such a crop's width / height, divided by the output's. The default distorts
+            nothing. It needs `scale`.
+        flip: The probability of mirroring left and right.
+        jitter: Moves the centred crop by up to this many output pixels, where the picture has room.
+        stretch: Whether to keep the whole picture, distorted to the output's shape.
+        interpolation: "bilinear" or "bicubic", both antialiased; or the slower "lanczos" or "nearest".
+        random: Whether the largest crop lies anywhere in the picture, as with torchvision's `Resize` and `RandomCrop`.
+
+    Example:
+        ```python
+        from loaders import Crop, Loader, demo_folder
+
+        loader = Loader(demo_folder(), 8, image_size=64, crop=Crop(scale=(0.5, 1), flip=0.5))
+        assert next(iter(loader))["image"].shape == (8, 3, 64, 64)
+        ```
     """
 
     scale: tuple[float, float] | None = None
@@ -62,6 +76,7 @@ class Crop:
     jitter: int = 0
     stretch: bool = False
     interpolation: str = "bilinear"
+    random: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ratio", interval("Crop.ratio", self.ratio))
@@ -78,6 +93,13 @@ class Crop:
         one_of("Crop.interpolation", self.interpolation, INTERPOLATIONS)
         if (self.scale is not None) + bool(self.jitter) + switch("Crop.stretch", self.stretch) > 1:
             raise SettingError("Crop.scale, Crop.jitter and Crop.stretch each decide what is kept; set only one")
+        if switch("Crop.random", self.random) and (self.scale is not None or self.jitter or self.stretch):
+            raise SettingError("Crop.random decides what is kept, so it cannot go with scale, jitter or stretch")
+
+    @property
+    def moves(self) -> bool:
+        """Whether the box has a fixed size, and a place that varies."""
+        return self.random or bool(self.jitter)
 
     @property
     def varies(self) -> bool:
@@ -87,7 +109,7 @@ class Crop:
     @property
     def draws_needed(self) -> int:
         """One for the flip, two for a place that varies, and two per attempt at a random size."""
-        return 3 + 2 * _ATTEMPTS if self.scale is not None else 3 if self.jitter else 1
+        return 3 + 2 * _ATTEMPTS if self.scale is not None else 3 if self.moves else 1
 
     def flips(self, draws: Sequence[float]) -> bool:
         return draws[0] < self.flip
@@ -111,9 +133,9 @@ class Crop:
                     return Box(top, left, height, width)
         height = max(least.height, min(picture.height, round(picture.width / low)))
         width = max(least.width, min(picture.width, round(picture.height * high)))
-        if not self.jitter:
+        if not self.moves:
             return Box((picture.height - height) // 2, (picture.width - width) // 2, height, width)
-        reach = self.jitter * height // output.height
+        reach = max(picture) if self.random else self.jitter * height // output.height
         top = near_centre(picture.height - height, reach, draws[1])
         return Box(top, near_centre(picture.width - width, reach, draws[2]), height, width)
 
