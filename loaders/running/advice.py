@@ -65,7 +65,7 @@ class Adviser:
             "copying": (self._workers, self._bytes, self._cache, self._cpus),
             "encoders": (self._fuller_cache,),
             "handover": (self._bytes, self._larger_batches),
-            "contention": (self._cache, self._processes, self._fewer_workers),
+            "contention": (self._cache, self._processes, self._bytes, self._fewer_workers),
         }
         return [change for remedy in remedies[self._found.bottleneck] for change in remedy()]
 
@@ -165,7 +165,10 @@ class Adviser:
 
     def _bytes(self) -> Iterator[str]:
         formats, shares = self._feed.builder.pixel_formats.values(), self._found.stage_shares
-        is_sent = self._has_processes and self._found.bottleneck == "handover"
+        found = self._found
+        # They are copied from a worker process, or to a device that takes them as they are.
+        is_sent = self._has_processes and found.bottleneck == "handover"
+        is_sent |= found.totals["waiting"] - found.waited > _NOTABLE * found.seconds
         if (
             (is_sent or shares["write"] + shares["cache"] + shares["generate"] > _NOTABLE)
             and any(pixels.dtype != torch.uint8 for pixels in formats)

@@ -22,7 +22,7 @@ _EXPLANATIONS = {
     "copying": "copying data into batches",
     "encoders": "the cache's encoders, which run in the training loop for each entry that is missing",
     "handover": "handing batches over: the workers were idle for most of the wait",
-    "contention": "contention: batches were ready in time, but making them slowed the training step",
+    "contention": "contention: batches were ready in time, but making and moving them slowed the training step",
 }
 
 
