@@ -29,7 +29,7 @@ from tests.helpers import dalle_configs, encoded, eventually, picture, write_fil
 @pytest.fixture(autouse=True)
 def four_cpus(monkeypatch):
     for module in (advice, diagnosis):
-        monkeypatch.setattr(module, "default_workers", lambda processes: 4)
+        monkeypatch.setattr(module, "usable_cpus", lambda processes: 4)
 
 
 @pytest.fixture(scope="module")

@@ -12,8 +12,7 @@ import torch
 from loaders import native
 from loaders.fields.picture import Pictures
 from loaders.images.format import UNIT_RANGE
-from loaders.parallel.cpus import default_workers
-from loaders.running.diagnosis import Diagnosis
+from loaders.running.diagnosis import Diagnosis, usable_cpus
 from loaders.running.feed import Feed
 
 _NOTABLE = 0.25  # of the work
@@ -77,7 +76,7 @@ class Adviser:
 
     def _workers(self) -> Iterator[str]:
         cpus, workers = self._found.cpus, self._feed.workers
-        if (wanted := self._wanted_workers(default_workers(self._feed.processes))) > workers:
+        if (wanted := self._wanted_workers(usable_cpus(processes=self._feed.processes))) > workers:
             now = f"uses {workers}" if workers else "loads only while the training loop stands still"
             yield f"{self._say.workers.format(wanted)}: this rank has {_cpus(cpus)}, and {now}"
 

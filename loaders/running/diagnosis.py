@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Mapping
 
 from loaders.fields.field import STAGES
@@ -22,6 +22,9 @@ _GIL_SHARE, _STORAGE_SHARE = 0.3, 0.4  # Each is named once it takes so much of 
 # With no idle core, a worker may stand in line this many times as long as it runs. Only longer waits are for storage.
 _LONGEST_LINE = 20
 
+# This rank's share. Finding it takes longer than all the rest of a report.
+usable_cpus = lru_cache(maxsize=None)(default_workers)
+
 
 @dataclasses.dataclass
 class Diagnosis:
@@ -33,10 +36,9 @@ class Diagnosis:
     totals: Mapping[str, float]
     lost: float | None = None
 
-    @cached_property
+    @property
     def cpus(self) -> int:
-        """This rank's share."""
-        return default_workers(processes=True)
+        return usable_cpus(processes=True)
 
     @property
     def waited(self) -> float:

@@ -31,9 +31,9 @@ _LARGEST_TASK = 32  # rows; a task holds all of its files in memory
 # Python's cost for a task outweighs that of a small batch from a cache. If that keeps the caller waiting for a
 # number of steps in a row, several steps share a task.
 _QUICK_ROW_SECONDS, _HURRIED_STEPS, _SHARED_ROWS, _SHARED_BYTES = 200e-6, 32, 256, 32 << 20
-_LOOK_SECONDS = 0.02, 0.25  # between two looks at the GIL: at first, and in a long run
+_LOOK_SECONDS = 0.05, 0.25  # between two looks at the GIL: at first, and in a long run
 _HELD_SECONDS = 0.003  # Python takes the GIL from a thread after 5 ms. Our own code gives it up far sooner.
-_IDLE_LOOKS = 20
+_SLOWING, _IDLE_LOOKS = 50, 20
 _SCHEDULER_TOTALS = "/proc/thread-self/schedstat"
 
 Fill = Callable[[Slots, Arrays], Stats]
@@ -207,30 +207,24 @@ class _GilWatch:
             threading.Thread(target=self._watch, name="watching the GIL", daemon=True).start()
 
     def _watch(self) -> None:
-        idle_looks, (shortest, longest) = 0, _LOOK_SECONDS
-        while idle_looks < _IDLE_LOOKS and not self.ended.is_set():
-            seconds = self._wait_for_gil(min(longest, shortest + (perf_counter() - self._began) / 50))
+        idle_looks, (shortest, longest), queued = 0, _LOOK_SECONDS, _waited_for_a_core()
+        while idle_looks < _IDLE_LOOKS:
+            start, pause = perf_counter(), min(longest, shortest + (perf_counter() - self._began) / _SLOWING)
+            if self.ended.wait(pause):
+                break
+            before, queued = queued, _waited_for_a_core()
+            if before is None or queued is None:
+                waited = _seconds_to_regain_gil()
+            else:  # Whatever else made this thread late was the GIL.
+                waited = perf_counter() - start - pause - (queued - before)
             idle_looks = 0 if self._workers_have_tasks() else idle_looks + 1
             if not idle_looks:
-                self.looks.append(seconds > _HELD_SECONDS)
+                self.looks.append(waited > _HELD_SECONDS)
         self._is_watching = False
 
     def _workers_have_tasks(self) -> bool:
         task = self._last_task()
         return task is not None and not task.done()
-
-    def _wait_for_gil(self, pause: float) -> float:
-        """Sleeps, and returns how long it then took to get the GIL, without any wait for a core."""
-        start, queued = perf_counter(), _waited_for_a_core()
-        self.ended.wait(pause)
-        if queued is not None:
-            queued = (_waited_for_a_core() or queued) - queued
-            return perf_counter() - start - pause - queued
-        # Here a late waking may be the scheduler's doing, so the GIL is let go without leaving the core. On a
-        # machine with no idle core, this often misses a held GIL, but it does not invent one.
-        start = perf_counter()
-        hashlib.sha256(bytes(1 << 18))
-        return perf_counter() - start
 
 
 def _waited_for_a_core() -> float | None:
@@ -239,6 +233,13 @@ def _waited_for_a_core() -> float | None:
         _, nanoseconds, turns = map(int, file.read(100).split())
         return nanoseconds / 1e9 if turns else None
     return None
+
+
+def _seconds_to_regain_gil() -> float:
+    """Hashing lets go of it without leaving the core. With no core idle, this often misses a holder."""
+    start = perf_counter()
+    hashlib.sha256(bytes(1 << 18))
+    return perf_counter() - start
 
 
 def _task(fill: Fill, slots: Slots, arrays: Arrays) -> Stats:
