@@ -12,7 +12,7 @@ import torch
 from loaders import native
 from loaders.fields.picture import Pictures
 from loaders.images.format import UNIT_RANGE
-from loaders.running.diagnosis import Diagnosis, usable_cpus
+from loaders.running.diagnosis import NEGLIGIBLE, Diagnosis, usable_cpus
 from loaders.running.feed import Feed
 
 _NOTABLE = 0.25  # of the work
@@ -125,7 +125,7 @@ class Adviser:
     def _processes(self) -> Iterator[str]:
         if self._has_processes or not self._feed.workers or multiprocessing.current_process().daemon:
             return
-        if self._found.cpus > 1 and (self._found.bottleneck == "gil" or self._found.totals["gil_held"]):
+        if self._found.cpus > 1 and (self._found.bottleneck == "gil" or self._found.gil_share > _NOTABLE):
             first = "" if self._can_be_sent() else "a transform and tokenizer that can be pickled, and then "
             yield f"{first}{self._say.processes}: each worker then has a GIL of its own"
 
@@ -193,7 +193,7 @@ class Adviser:
     def _fewer_workers(self) -> Iterator[str]:
         found = self._found
         enough = max(1, math.ceil(2 * found.totals["computing"] / found.seconds))
-        if enough < self._feed.workers:
+        if enough < self._feed.workers and found.waiting_share < NEGLIGIBLE:
             yield f"{self._say.workers.format(enough)}: so few would keep up, and leave more cores to the step"
         yield f"more CPUs: this rank has {found.cpus}, which the workers share with the training step"
 
