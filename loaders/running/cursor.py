@@ -339,14 +339,11 @@ class Resumable:
 
         Example:
             ```python
-            import tempfile
-
             from loaders import Loader, demo_folder
 
-            loader = Loader(demo_folder(), 32, image_size=64)
-            next(iter(loader))
-            with tempfile.TemporaryDirectory() as checkpoint:
-                loader.save_set_records(checkpoint)
+            loader = Loader(demo_folder(), 32)
+            state = loader.state_dict()
+            loader.save_set_records("checkpoint/")
             ```
         """
         self._cursor.saver.copy_records(self._cursor.position, Path(folder).expanduser())

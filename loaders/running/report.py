@@ -53,12 +53,12 @@ class Report(Dict[str, float]):
         ```python
         import json
 
-        from loaders import Loader, demo_folder
+        from loaders import Loader, Report, demo_folder
 
         loader = Loader(demo_folder(), 32, image_size=64)
         for batch in loader:
             pass
-        report = loader.report()
+        report: Report = loader.report()
         print(report)
         print(report.bottleneck, report.advice, json.dumps(report))
         ```
