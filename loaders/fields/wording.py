@@ -36,12 +36,13 @@ def chosen_group(groups: Sequence[list[str]], chances: Sequence[float], seed: np
     return present[-1][0]
 
 
+class _Drew(BaseException):
+    """It is no Exception, so that nothing swallows it on the way, as Python 3.8's `choice` does with a ValueError."""
+
+
 class _NoDraws(random.Random):
     def random(self) -> Any:
-        raise SettingError(
-            "Captions.function draws from its rng, so its captions' embeddings cannot all be cached; "
-            "Cache(variants=n) keeps n draws of each"
-        )
+        raise _Drew
 
     def getrandbits(self, count: int) -> Any:
         return self.random()
@@ -51,7 +52,13 @@ def rewritten(
     function: Callable[..., Any], caption: str, record: dict[str, Any], draws: SlotDraws | None, tokenizers: list[str]
 ) -> Wording:
     """With no `draws`, the function must not use its generator."""
-    result = function(caption, record, draws.generator("function") if draws else _NoDraws())
+    try:
+        result = function(caption, record, draws.generator("function") if draws else _NoDraws())
+    except _Drew:
+        raise SettingError(
+            "Captions.function draws from its rng, so its captions' embeddings cannot all be cached; "
+            "Cache(variants=n) keeps n draws of each"
+        ) from None
     if isinstance(result, str):
         return str(result)
     texts = result if any(tokenizers) and isinstance(result, Mapping) else {}
