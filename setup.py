@@ -2,19 +2,31 @@ from glob import glob
 from pathlib import Path
 
 from setuptools import Extension, find_packages, setup
+from setuptools.command.build_ext import build_ext
 
 # Data folders at the top of the checkout, installed inside the package so that they shadow nothing.
 BUNDLED = {"loaders.bundled.configs": "configs", "loaders.bundled.tokenizers": "tokenizers"}
 
 # Fused multiply-adds would round the filters' weights differently on some processors.
-FLAGS = ["-O3", "-ffp-contract=off", "-fvisibility=hidden"]
+GNU_FLAGS = ["-O3", "-ffp-contract=off"]
+FLAGS = {
+    "unix": [*GNU_FLAGS, "-fvisibility=hidden"],
+    # GCC for Windows puts AVX2 vectors on a stack that it has not aligned for them.
+    "mingw32": [*GNU_FLAGS, "-Wa,-muse-unaligned-vector-move"],
+    "msvc": ["/O2", "/std:c11", "/fp:precise"],
+}
 # They are optional: without a compiler, libraries and Python do their work.
 EXTENSIONS = [
-    Extension(
-        name, sorted(glob(f"{folder}/*.c")), depends=glob(f"{folder}/*.h"), extra_compile_args=FLAGS, optional=True
-    )
+    Extension(name, sorted(glob(f"{folder}/*.c")), depends=glob("kernel/**/*.h", recursive=True), optional=True)
     for name, folder in {"loaders.images._kernel": "kernel", "loaders.storage._files": "kernel/storage"}.items()
 ]
+
+
+class BuildWithOwnFlags(build_ext):
+    def build_extension(self, extension: Extension) -> None:
+        extension.extra_compile_args = FLAGS.get(self.compiler.compiler_type, GNU_FLAGS)
+        super().build_extension(extension)
+
 
 EXTRAS = {
     "avif": ["pillow-avif-plugin"],
@@ -63,6 +75,7 @@ setup(
     packages=[*find_packages(include=["loaders", "loaders.*"]), *BUNDLED],
     package_dir={"loaders": "loaders", **BUNDLED},
     ext_modules=EXTENSIONS,
+    cmdclass={"build_ext": BuildWithOwnFlags},
     package_data={
         "loaders.cli.check": ["templates/*"],
         "loaders.images": ["*.pyi"],
@@ -75,11 +88,13 @@ setup(
     include_package_data=False,
     install_requires=[
         "braceexpand",
+        "filelock>=3.30; sys_platform == 'win32'",
         "ftfy>=6.0.3",
         "jinja2>=3",
         "lazy_loader>=0.4",
         "numpy>=1.19.5",
         "pillow>=9.1",
+        "platformdirs>=3; sys_platform == 'win32'",
         "psutil>=5.9",
         "pyyaml>=5.4",
         "regex",

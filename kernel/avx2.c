@@ -2,11 +2,8 @@
 
 #include "routines.h"
 
-#if defined(__x86_64__) && defined(__GNUC__)
+#ifdef AVX2
 
-#include <immintrin.h>
-
-#define AVX2 __attribute__((target("avx2,bmi,bmi2,movbe")))
 #define HELPER AVX2 ALWAYS_INLINE
 
 typedef __m256i Vector;
@@ -198,10 +195,7 @@ AVX2 static void ycc_to_rgb(const uint8_t *const *ycc, uint8_t *const *rgb, int 
 static const Routines AVX2_ROUTINES = {"avx2",    read_mcus, skip_mcus, inverse_dct, blend_rows,
                                        transpose, unfilter,  enlarge,   ycc_to_rgb};
 
-const Routines *fastest_routines(void) {
-    // Every processor that has both of these has BMI1 and MOVBE too.
-    return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2") ? &AVX2_ROUTINES : &PLAIN_ROUTINES;
-}
+const Routines *fastest_routines(void) { return has_avx2() ? &AVX2_ROUTINES : &PLAIN_ROUTINES; }
 
 #else
 

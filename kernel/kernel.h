@@ -10,6 +10,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "compiler.h"
+
 #define MAX_SIDE 65500  // This is libjpeg's limit. It keeps the bytes of a row, and a count of blocks, within an int.
 
 // A part of a picture, in pixels. It may be fractional.
@@ -119,17 +121,12 @@ Extent pixels_under(double start, double length, int size);
 // Converts pixels to sRGB in place. `step` is the distance from one to the next in each channel.
 void apply_profile(Profile profile, uint8_t *red, uint8_t *green, uint8_t *blue, size_t step, int count);
 
+// The seconds since some fixed moment.
+double clock_seconds(void);
+
 static inline int smaller(int a, int b) { return a < b ? a : b; }
 static inline int larger(int a, int b) { return a > b ? a : b; }
 static inline int divide_up(int a, int b) { return (a + b - 1) / b; }
 static inline size_t round_up(size_t a, size_t multiple) { return (a + multiple - 1) / multiple * multiple; }
-
-#if defined(__GNUC__)
-#define ALWAYS_INLINE static inline __attribute__((always_inline))
-#define RARELY(condition) __builtin_expect(!!(condition), 0)
-#else
-#define ALWAYS_INLINE static inline
-#define RARELY(condition) (condition)
-#endif
 
 #endif

@@ -2,7 +2,6 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-#include <time.h>
 
 #include "routines.h"
 
@@ -92,26 +91,25 @@ static bool read_task(PyObject *fields, Task *task) {
     return PyTuple_Size(source) == 2 ? read_jpeg(source, task) : read_png(source, task);
 }
 
-// The seconds since the last call with this `clock`.
-static double lap(struct timespec *clock) {
-    struct timespec before = *clock;
-    clock_gettime(CLOCK_MONOTONIC, clock);
-    return (double)(clock->tv_sec - before.tv_sec) + (double)(clock->tv_nsec - before.tv_nsec) * 1e-9;
+// The seconds since the last call with this `last`.
+static double lap(double *last) {
+    double before = *last;
+    *last = clock_seconds();
+    return *last - before;
 }
 
 static void run_tasks(const Routines *routines, Task *tasks, Py_ssize_t count, double *seconds) {
     Workspace workspace = {.routines = routines};
-    struct timespec clock = {0};
-    lap(&clock);
+    double last = clock_seconds();
     for (Task *task = tasks; task < tasks + count; task++) {
         Decoded decoded;
         Pixels resized;
         task->taken = decode_picture(&workspace, &task->job, &decoded);
-        seconds[DECODING] += lap(&clock);
+        seconds[DECODING] += lap(&last);
         if (task->taken) task->taken = resize_picture(&workspace, &task->job, &decoded, &resized);
-        seconds[RESIZING] += lap(&clock);
+        seconds[RESIZING] += lap(&last);
         if (task->taken) task->taken = write_picture(&workspace, &task->job, decoded.profile, &resized);
-        seconds[WRITING] += lap(&clock);
+        seconds[WRITING] += lap(&last);
     }
     release_workspace(&workspace);
 }
@@ -146,7 +144,9 @@ static PyObject *render(PyObject *Py_UNUSED(module), PyObject *arguments) {
 static PyMethodDef METHODS[] = {{"render", render, METH_VARARGS, "See loaders/images/_kernel.pyi."}, {0}};
 static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_size = -1, .m_methods = METHODS};
 
+#ifdef __GNUC__
 #pragma GCC visibility push(default)  // Python 3.8 does not mark this function as exported.
+#endif
 PyMODINIT_FUNC PyInit__kernel(void) {
     PyObject *module = PyModule_Create(&MODULE);
     if (module && PyModule_AddStringConstant(module, "ROUTINES", fastest_routines()->name) < 0) Py_CLEAR(module);

@@ -7,4 +7,14 @@ from loaders.printable import keep_log_printable as _keep_log_printable
 _keep_log_printable(__name__)
 
 # The names are in __init__.pyi. They load at first use, so that the command can take Ctrl-C while torch is imported.
-__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+_load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
+
+
+def __getattr__(name: str) -> object:
+    try:
+        return _load(name)
+    except AttributeError as error:
+        if name not in __all__:
+            raise
+        # Python would take it to mean that there is no such name, and drop it with its traceback.
+        raise ImportError(f"importing loaders.{name} failed: {error}") from error

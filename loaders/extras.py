@@ -23,7 +23,9 @@ def import_extra(module: str, extra: str, user: str, kind: type[LoaderError] = S
         importlib.import_module(module)
         return importlib.import_module(module.partition(".")[0])
     except ImportError as error:
-        raise kind(needs_extra(user, extra)) from error
+        if isinstance(error, ModuleNotFoundError):
+            raise kind(needs_extra(user, extra)) from error
+        raise kind(f"{user} needs {module}, which is installed but cannot be imported: {error}") from error
 
 
 def needs_extra(user: str, extra: str) -> str:

@@ -29,6 +29,11 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
+def widened(array: np.ndarray) -> np.ndarray:
+    """On Windows, NumPy 1 gives Python's whole numbers 32 bits, so their products and hashes would differ there."""
+    return array.astype(np.int64, copy=False) if array.dtype.kind == "i" else array
+
+
 @functools.lru_cache(maxsize=None)
 def keep_freed_memory() -> None:
     """Stops glibc from handing a picture's memory back to the system, only to fault it in again for the next one.

@@ -1,6 +1,5 @@
 """`loaders cache`."""
 
-import fcntl
 import json
 import os
 import shutil
@@ -8,7 +7,7 @@ import time
 
 import pytest
 
-from loaders import Loader
+from loaders import Loader, system
 from loaders.cli import inventory
 from loaders.cli.main import main
 from loaders.storage import last_use
@@ -113,7 +112,7 @@ def test_a_cache_that_a_writer_has_locked_stays(tmp_path, run, monkeypatch, capl
     cache = shutil.copytree(DATA / "cache-v1" / "cache", tmp_path / "cache")
     age(cache, 2)
     with open(cache / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert system.lock(lock.fileno())
         before = contents(cache)
         run(cache, "--remove-unused=1d", code=1)
     assert contents(cache) == before and "locked" in caplog.text

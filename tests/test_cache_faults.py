@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import shutil
 import signal
@@ -15,7 +14,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from loaders import Cache, Encoder, Loader
+from loaders import Cache, Encoder, Loader, system
 from loaders.cache import folder as cache_folder
 from loaders.cache import records, shelf
 from tests.helpers import ROOT, encoded, epochs, picture, run_python, write_files, write_pairs
@@ -107,7 +106,7 @@ def test_it_can_be_deleted_while_in_use(folder, expected, tmp_path):
 @pytest.mark.parametrize("problem", [errno.ENOSPC, errno.EROFS])
 @pytest.mark.parametrize("room", [0, 3 * ENTRY + 100, 8 * ENTRY + 20])
 def test_a_full_disk_costs_only_speed(folder, expected, tmp_path, monkeypatch, caplog, problem, room):
-    left, write = [room], os.pwrite
+    left, write = [room], system.pwrite
 
     def write_until_full(descriptor, data, offset):
         if not left[0]:
@@ -116,10 +115,10 @@ def test_a_full_disk_costs_only_speed(folder, expected, tmp_path, monkeypatch, c
         left[0] -= count
         return count
 
-    monkeypatch.setattr(os, "pwrite", write_until_full)
+    monkeypatch.setattr(system, "pwrite", write_until_full)
     assert epochs(make(folder, cache=tmp_path), 4) == expected
     assert caplog.text.count(f"cannot write to the cache in {tmp_path}: {os.strerror(problem)}") == 1
-    monkeypatch.setattr(os, "pwrite", write)
+    monkeypatch.setattr(system, "pwrite", write)
     assert make(folder, cache=tmp_path).prepare().left_out == 0 and only(tmp_path, "data").stat().st_size == 22 * ENTRY
     assert epochs(make(folder, cache=tmp_path), 4) == expected
 
@@ -200,7 +199,7 @@ def paused_writer(tmp_path, monkeypatch):
     """Holds the lock until it is closed."""
     monkeypatch.setattr(cache_folder, "_LOCK_SECONDS", 0.05)
     with open(tmp_path / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert system.lock(lock.fileno())
         yield lock
 
 
@@ -215,15 +214,15 @@ def test_prepare_outwaits_a_paused_writer_and_the_read_timeout(folder, tmp_path,
     def with_encoder(encode):
         return make(folder, cache=Cache(tmp_path, latents=Encoder(encode, "corner")))
 
-    loader, refusals, flock = with_encoder(lambda batch: batch["image"][:, :, 0, 0]), [], fcntl.flock
+    loader, refusals, flock = with_encoder(lambda batch: batch["image"][:, :, 0, 0]), [], system.lock
 
-    def letting_go_late(descriptor, operation):
+    def letting_go_late(descriptor):
         refusals.append(1)
         if len(refusals) == 80:
             threading.Timer(1.5, paused_writer.close).start()
-        flock(descriptor, operation)
+        return flock(descriptor)
 
-    monkeypatch.setattr(fcntl, "flock", letting_go_late)
+    monkeypatch.setattr(system, "lock", letting_go_late)
     monkeypatch.setenv("LOADERS_READ_TIMEOUT", "1")
     assert loader.prepare()[:3] == (22, 0, 0)
     assert with_encoder(None).prepare()[:3] == (0, 22, 0)
@@ -234,7 +233,7 @@ def test_writers_take_turns_without_flock(folder, expected, tmp_path, monkeypatc
     def refuse(*_):
         raise OSError(problem, os.strerror(problem))
 
-    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(system, "lock", refuse)
     os.utime(write_files(tmp_path, {"lock.held": ""}) / "lock.held", (1, 1))  # A killed writer left it.
     with contextlib.closing(iter(make(folder, cache=tmp_path, workers=4, image_size=60))) as other:
         next(other)

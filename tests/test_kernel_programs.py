@@ -66,7 +66,7 @@ def test_the_plain_routines_are_vectorised_for_arm():
 
 
 @needs("gcc")
-@pytest.mark.parametrize("source", ["module.c", "storage/files.c", "storage/gather.c"])
+@pytest.mark.parametrize("source", ["module.c", "storage/files.c", "storage/gather.c", "storage/posix.c"])
 def test_the_bindings_compile_without_warnings(source):
     headers = ["-isystem", sysconfig.get_path("include")]
     assert not output_of("gcc", *programs.STRICT, *headers, "-fsyntax-only", ROOT / "kernel" / source).stderr

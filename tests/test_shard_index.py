@@ -1,7 +1,6 @@
 """The stored index of shards, and the order that is drawn from it."""
 
 import errno
-import fcntl
 import json
 import os
 import shutil
@@ -15,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loaders import Shards, Source
+from loaders import Shards, Source, system
 from loaders.errors import StateError, StorageError
 from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.plan.locality import Locality
@@ -132,7 +131,7 @@ def test_it_is_built_past_a_paused_holder_of_every_lock(tmp_path, index, monkeyp
     (tmp_path / "shared").mkdir()
     held = [open(tmp_path / "shared" / name, "w") for name in names]  # noqa: SIM115
     for lock in held:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert system.lock(lock.fileno())
     assert len(held) == 3 and epochs(make(tmp_path / "set", shards={"index": tmp_path / "shared"})) == expected
     for lock in held:
         lock.close()
@@ -151,7 +150,7 @@ def test_a_holder_that_is_at_work_is_waited_for(tmp_path, monkeypatch, has_flock
 
     monkeypatch.setattr(locks, "_SILENT_SECONDS", 0.4)
     monkeypatch.setattr(locks, "_BEAT_SECONDS", 0.01)
-    monkeypatch.setattr(fcntl, "flock", fcntl.flock if has_flock else refuse)
+    monkeypatch.setattr(system, "lock", system.lock if has_flock else refuse)
     started, order = threading.Event(), []
     threading.Thread(target=work).start()
     started.wait()

@@ -5,26 +5,18 @@
 
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
-#include <fcntl.h>
-#include <stdbool.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "gather.h"
-
-#ifdef __APPLE__
-#define st_ctim st_ctimespec
-#define st_mtim st_mtimespec
-#endif
+#include "system.h"
 
 #define SMALL_FILE 4096  // A file of this size is read before Python's memory for it exists, and then copied.
-#define MOST_OPEN 8      // Every worker may hold this many descriptors.
+#define MOST_OPEN 8      // Every worker may hold this many files open.
 
 typedef struct {
     PyObject *name;  // This is the encoded path, or NULL for an empty one.
-    struct stat status;
+    Status status;
     bool is_good;
-    int descriptor;  // It is -1 unless a large file waits to be read.
+    Handle handle;  // It is NO_HANDLE unless a large file waits to be read.
     char *content;
 } File;
 
@@ -44,7 +36,7 @@ static bool list_files(PyObject *paths, Files *list) {
     while (list->count < PyList_GET_SIZE(paths)) {
         PyObject *path = PyList_GET_ITEM(paths, list->count);
         File *file = &list->files[list->count++];
-        file->descriptor = -1;
+        file->handle = NO_HANDLE;
         if (PyObject_IsTrue(path) && !PyUnicode_FSConverter(path, &file->name)) return false;
     }
     return true;
@@ -53,7 +45,7 @@ static bool list_files(PyObject *paths, Files *list) {
 static void release_files(Files *list) {
     for (File *file = list->files; file < list->files + list->count; file++) {
         Py_XDECREF(file->name);
-        if (file->descriptor >= 0) close(file->descriptor);
+        if (file->handle != NO_HANDLE) close_file(file->handle);
     }
     PyMem_Free(list->files);
     PyBuffer_Release(&list->place);
@@ -75,16 +67,10 @@ static void put(PyObject **list, Py_ssize_t n, PyObject *item) {
     if (!item || PyList_SetItem(*list, n, item) < 0) Py_CLEAR(*list);
 }
 
-static bool read_exactly(int descriptor, char *to, size_t size, off_t offset) {
-    for (ssize_t count; size; to += count, offset += count, size -= (size_t)count)
-        if ((count = pread(descriptor, to, size, offset)) <= 0) return false;
-    return true;
-}
-
 static void read_and_close(File *file) {
-    file->is_good = file->is_good && read_exactly(file->descriptor, file->content, (size_t)file->status.st_size, 0);
-    close(file->descriptor);
-    file->descriptor = -1;
+    file->is_good = file->is_good && read_whole(file->handle, file->content, (size_t)file->status.size);
+    close_file(file->handle);
+    file->handle = NO_HANDLE;
 }
 
 // Reads the small files from `first` on, and opens the large ones. Returns where it stopped.
@@ -92,11 +78,11 @@ static Py_ssize_t open_some(Files *list, Py_ssize_t first, long long limit, char
     Py_ssize_t n = first;
     for (int waiting = 0; n < list->count && waiting < MOST_OPEN; n++) {
         File *file = turn_to(list, n);
-        if (!file->name || (file->descriptor = open(PyBytes_AS_STRING(file->name), O_RDONLY | O_CLOEXEC)) < 0) continue;
-        struct stat *status = &file->status;
-        file->is_good = fstat(file->descriptor, status) == 0 && S_ISREG(status->st_mode) && status->st_size <= limit;
+        if (!file->name || (file->handle = open_file(PyBytes_AS_STRING(file->name))) == NO_HANDLE) continue;
+        int64_t size = file->status.size = size_of_file(file->handle);
+        file->is_good = size >= 0 && size <= limit;
         file->content = small_files + n * SMALL_FILE;
-        if (file->is_good && status->st_size > SMALL_FILE) waiting++;
+        if (file->is_good && size > SMALL_FILE) waiting++;
         else read_and_close(file);
     }
     return n;
@@ -112,14 +98,14 @@ static PyObject *read_listed(Files *list, long long limit, char *small_files) {
         for (Py_ssize_t n = first; contents && n < end; n++) {
             File *file = &list->files[n];
             if (!file->is_good) continue;
-            bool waits = file->descriptor >= 0;
-            put(&contents, n, PyBytes_FromStringAndSize(waits ? NULL : file->content, file->status.st_size));
+            bool waits = file->handle != NO_HANDLE;
+            put(&contents, n, PyBytes_FromStringAndSize(waits ? NULL : file->content, (Py_ssize_t)file->status.size));
             if (contents && waits) file->content = PyBytes_AS_STRING(PyList_GET_ITEM(contents, n)), some_wait = true;
         }
         if (!contents || !some_wait) continue;
         thread = PyEval_SaveThread();
         for (Py_ssize_t n = first; n < end; n++)
-            if (list->files[n].descriptor >= 0) read_and_close(turn_to(list, n));
+            if (list->files[n].handle != NO_HANDLE) read_and_close(turn_to(list, n));
         PyEval_RestoreThread(thread);
         for (Py_ssize_t n = first; contents && n < end; n++)
             if (!list->files[n].is_good) put(&contents, n, Py_BuildValue(""));
@@ -141,10 +127,6 @@ static PyObject *read_files(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return contents;
 }
 
-// A time beyond the year 2262 does not fit, so such a file is left to Python.
-static bool fits_nanoseconds(struct timespec time) { return llabs((long long)time.tv_sec) < INT64_MAX / 1000000000; }
-static long long nanoseconds(struct timespec time) { return time.tv_sec * 1000000000LL + time.tv_nsec; }
-
 static PyObject *stat_files(PyObject *Py_UNUSED(module), PyObject *arguments) {
     PyObject *paths, *statuses = NULL;
     Files list = {0};
@@ -153,17 +135,17 @@ static PyObject *stat_files(PyObject *Py_UNUSED(module), PyObject *arguments) {
         PyThreadState *thread = PyEval_SaveThread();
         for (Py_ssize_t n = 0; n < list.count; n++) {
             File *file = turn_to(&list, n);
-            file->is_good = file->name && stat(PyBytes_AS_STRING(file->name), &file->status) == 0;
+            file->is_good = file->name && status_of(PyBytes_AS_STRING(file->name), &file->status);
         }
         PyEval_RestoreThread(thread);
         statuses = list_of_none(list.count);
     }
     for (Py_ssize_t n = 0; statuses && n < list.count; n++) {
-        struct stat *status = &list.files[n].status;
-        if (list.files[n].is_good && fits_nanoseconds(status->st_ctim) && fits_nanoseconds(status->st_mtim))
+        Status *status = &list.files[n].status;
+        if (list.files[n].is_good)
             put(&statuses, n,
-                Py_BuildValue("LLLK", nanoseconds(status->st_ctim), nanoseconds(status->st_mtim),
-                              (long long)status->st_size, (unsigned long long)status->st_ino));
+                Py_BuildValue("LLLK", (long long)status->changed, (long long)status->modified, (long long)status->size,
+                              (unsigned long long)status->inode));
     }
     release_files(&list);
     return statuses;
@@ -224,5 +206,7 @@ static PyMethodDef METHODS[] = {{"read", read_files, METH_VARARGS, SEE_STUB},
                                 {0}};
 static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_files", .m_size = -1, .m_methods = METHODS};
 
+#ifdef __GNUC__
 #pragma GCC visibility push(default)  // Python 3.8 does not mark this function as exported.
+#endif
 PyMODINIT_FUNC PyInit__files(void) { return PyModule_Create(&MODULE); }

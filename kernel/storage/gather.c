@@ -1,32 +1,11 @@
 // Copies a cache's entries out of a memory map and sums their words, in one pass.
 
-#define _XOPEN_SOURCE 700
 #include "gather.h"
 
-#include <setjmp.h>
-#include <signal.h>
-#include <stdbool.h>
 #include <string.h>
-#ifdef __SSE2__
-#include <immintrin.h>
-#endif
 
-// Reading a map whose file has been cut, or whose storage has failed, raises SIGBUS. While a thread is copying, that
-// only ends its copy. At any other time the signal goes on to whoever had it before.
-static _Thread_local sigjmp_buf *volatile escape;
-static struct sigaction earlier;
-
-static void on_bus_error(int number) {
-    if (escape) siglongjmp(*escape, 1);
-    sigaction(number, &earlier, NULL);
-    earlier = (struct sigaction){.sa_handler = SIG_DFL};  // That handler may well pass the signal back.
-    raise(number);
-}
-
-void guard_maps(void) {
-    struct sigaction ours = {.sa_handler = on_bus_error, .sa_flags = SA_NODEFER}, current;
-    if (sigaction(SIGBUS, &ours, &current) == 0 && current.sa_handler != on_bus_error) earlier = current;
-}
+#include "../compiler.h"
+#include "system.h"
 
 #define STEP UINT64_C(0x9E3779B97F4A7C15)
 
@@ -45,10 +24,9 @@ uint64_t sum_entry(Bytes entry, uint64_t salt) {
     return sum;
 }
 
-#ifdef __SSE2__
+#ifdef AVX2
 // With narrower words, the salted sum takes longer than the memory does. `size` is a multiple of 64.
-__attribute__((target("avx2"))) static uint64_t stream_with_avx2(char *to, const char *from, size_t size,
-                                                                 uint64_t offset) {
+AVX2 static uint64_t stream_with_avx2(char *to, const char *from, size_t size, uint64_t offset) {
     uint64_t lanes[4] = {offset, offset + STEP, offset + 2 * STEP, offset + 3 * STEP};
     __m256i sums = _mm256_setzero_si256(), products = sums, offsets = _mm256_loadu_si256((const __m256i *)lanes);
     for (size_t at = 0; at < size; at += 64) {
@@ -69,13 +47,13 @@ __attribute__((target("avx2"))) static uint64_t stream_with_avx2(char *to, const
 #endif
 
 // The last word is padded with zeros. It is inlined so that each version gets loops of its own.
-static inline __attribute__((always_inline)) uint64_t copy_and_sum(char *restrict to, const char *restrict from,
-                                                                   size_t size, uint64_t offset, bool is_salted) {
+ALWAYS_INLINE uint64_t copy_and_sum(char *restrict to, const char *restrict from, size_t size, uint64_t offset,
+                                    bool is_salted) {
     uint64_t sum = 0, word;
     size_t at = 0;
-#ifdef __SSE2__
+#ifdef AVX2
     // These stores pass by the processor's caches, which keeps Python's own data in them.
-    if (is_salted && (uintptr_t)to % 32 == 0 && __builtin_cpu_supports("avx2")) {
+    if (is_salted && (uintptr_t)to % 32 == 0 && has_avx2()) {
         at = size - size % 64;
         sum = stream_with_avx2(to, from, at, offset);
     } else if ((uintptr_t)to % 16 == 0) {
@@ -115,13 +93,21 @@ static inline __attribute__((always_inline)) uint64_t copy_and_sum(char *restric
     return sum + term(word, offset, is_salted);
 }
 
-// Inlined beside sigsetjmp, its variables could not stay in registers.
-static __attribute__((noinline)) bool copy_parts(Bytes map, Record record, const Bytes *parts, size_t part_count,
-                                                 size_t row) {
+typedef struct {
+    Bytes map;
+    Record record;
+    const Bytes *parts;
+    size_t part_count, row;
+} Copy;
+
+static bool copy_parts(const void *argument) {
+    const Copy *copy = argument;
+    Bytes map = copy->map;
+    Record record = copy->record;
     uint64_t start = (uint64_t)record.offset, at = start, sum = 0;
-    for (const Bytes *part = parts; part < parts + part_count; part++) {
+    for (const Bytes *part = copy->parts; part < copy->parts + copy->part_count; part++) {
         if (at > map.size || part->size > map.size - at) return false;
-        char *to = part->data + row * part->size;
+        char *to = part->data + copy->row * part->size;
         uint64_t offset = (uint64_t)record.salt + (at - start) / 8 * STEP;
         sum += record.salt ? copy_and_sum(to, map.data + at, part->size, offset, true)
                            : copy_and_sum(to, map.data + at, part->size, 0, false);
@@ -131,12 +117,5 @@ static __attribute__((noinline)) bool copy_parts(Bytes map, Record record, const
 }
 
 int gather_entry(Bytes map, Record record, const Bytes *parts, size_t part_count, size_t row) {
-    sigjmp_buf here;
-    volatile bool is_whole = false;
-    if (!sigsetjmp(here, 0)) {
-        escape = &here;
-        is_whole = copy_parts(map, record, parts, part_count, row);
-    }
-    escape = NULL;
-    return is_whole;
+    return run_guarded(copy_parts, &(Copy){map, record, parts, part_count, row});
 }

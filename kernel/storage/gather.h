@@ -14,10 +14,8 @@ typedef struct {
     int64_t offset, length, checksum, height, width, salt;
 } Record;
 
-// Call it before gathering, with the GIL. It must be called again if another handler of SIGBUS has been set.
-void guard_maps(void);
-
 // Copies one entry into a row of each part, whose `size` is that of one row. Returns whether the entry was whole.
+// Call `guard_maps` first.
 int gather_entry(Bytes map, Record record, const Bytes *parts, size_t part_count, size_t row);
 
 // The checksum of an entry that is made of whole words.

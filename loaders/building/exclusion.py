@@ -10,6 +10,7 @@ from typing import Any, Collection, Iterable, Iterator
 
 import numpy as np
 
+from loaders import system
 from loaders.errors import SettingError
 from loaders.plan.steps import Slots
 from loaders.running.builder import Builder
@@ -28,7 +29,12 @@ def checked_keys(given: Any) -> frozenset[str]:
     for key in keys:
         if not isinstance(key, (str, os.PathLike, Integral)):
             raise SettingError(f'exclude must hold keys, as batch["key"] does, not {type(key).__name__}')
-    return frozenset(map(str, keys))
+    return frozenset(system.slashed(str(key)) if _is_path(key) else str(key) for key in keys)
+
+
+def _is_path(key: Any) -> bool:
+    """Other text may be a key from a column, whose backslashes must stay."""
+    return isinstance(key, os.PathLike) or os.path.isabs(str(key))
 
 
 def find_excluded(catalog: Catalog, keys: Collection[str]) -> tuple[frozenset[int], set[str]]:

@@ -21,7 +21,7 @@ from loaders.sources.picture import INTERPOLATIONS, Picture
 from loaders.sources.source import Source
 from loaders.sources.tables.json_text import existing_file
 from loaders.sources.tables.table import Table
-from loaders.storage.paths import exists
+from loaders.storage.paths import exists, full_path
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -140,7 +140,7 @@ def _subset(
         instance(name, settings.get(name), (str, type(None)), "a path")
         place = os.path.expanduser(settings.get(name, "").replace("\\", "/"))
         beside = os.path.join(os.path.dirname(path), place)
-        return os.path.abspath(beside if exists(beside) and not exists(place) else place) if place else None
+        return full_path(beside if exists(beside) and not exists(place) else place) if place else None
 
     rules = _captions(settings, base.captions or captions, is_on(IS_REG))
     folder, metadata, hints = map(located, ("image_dir", "metadata_file", "conditioning_data_dir"))

@@ -32,7 +32,7 @@ def rows_of(sources: Sequence[Source], batch_size: int, has_packs: bool) -> tupl
 
 def nearest_shape(shape: Any, shapes: Sequence[Any]) -> int:
     """By aspect, and then by area."""
-    sizes, wanted = np.array(shapes), np.array(shape)
+    sizes, wanted = np.array(shapes, np.int64), np.array(shape, np.int64)
     return int(np.lexsort((np.abs(sizes.prod(axis=1) - wanted.prod()), misfit(sizes, wanted)))[0])
 
 

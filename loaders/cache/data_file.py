@@ -9,7 +9,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from loaders import native
+from loaders import native, system
 from loaders.cache.checksum import checksum
 from loaders.cache.records import LENGTH, Record
 from loaders.parallel.threads import watched
@@ -70,6 +70,6 @@ def _read_entries(path: str, records: np.ndarray, targets: Sequence[np.ndarray])
         for row, record in enumerate(map(Record._make, records.tolist())):
             parts = [column[row] for column in columns]
             buffers: Any = [each for part in parts for each in (part, np.empty(-part.size % 8, np.uint8))]
-            if sum(map(len, buffers)) == record.length == os.preadv(file.fileno(), buffers, record.offset):
+            if sum(map(len, buffers)) == record.length == system.pread_into(file.fileno(), buffers, record.offset):
                 whole[row] = checksum(joined(parts), record.salt) == record.checksum
     return whole

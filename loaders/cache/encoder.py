@@ -91,17 +91,19 @@ def weights_stamp(encoder: Encoder, thoroughly: bool) -> Any:
 
 
 @contextlib.contextmanager
-def own_random_numbers(seed: int) -> Iterator[None]:
+def own_random_numbers(seed: int, device: str) -> Iterator[None]:
     """Whether an entry was cached must not change the numbers that training draws, on the host or on any GPU."""
     generators = [torch.default_generator, *torch.cuda.default_generators]  # noqa: TID251  None before CUDA is in use.
-    states = [generator.get_state() for generator in generators]
-    try:
+    with contextlib.ExitStack() as restoring:
         for generator in generators:
+            restoring.callback(generator.set_state, generator.get_state())
             generator.manual_seed(seed)
+        kind = device.partition(":")[0]
+        backend: Any = None if kind in ("cpu", "cuda") else getattr(torch, kind, None)  # such as torch.mps
+        if hasattr(backend, "get_rng_state"):
+            restoring.callback(backend.set_rng_state, backend.get_rng_state())
+            backend.manual_seed(seed)
         yield
-    finally:
-        for generator, state in zip(generators, states):
-            generator.set_state(state)
 
 
 def _weights(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

@@ -10,6 +10,7 @@ from typing import Iterator
 
 from tqdm import tqdm
 
+from loaders import system
 from loaders.errors import SettingError
 from loaders.parallel.threads import watched
 from loaders.storage.locks import locked
@@ -81,7 +82,7 @@ class Folder:
 def write_at(descriptor: int, data: memoryview, offset: int) -> None:
     """Never through a memory map, where a full disk is a crash instead of an error."""
     while data:
-        written = os.pwrite(descriptor, data, offset)
+        written = system.pwrite(descriptor, data, offset)
         data, offset = data[written:], offset + written
 
 

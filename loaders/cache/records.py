@@ -8,6 +8,7 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
+from loaders import system
 from loaders.cache.folder import write_at
 from loaders.cache.keys import KEY_BYTES
 from loaders.parallel.threads import watched
@@ -21,7 +22,7 @@ _NO_KEY = bytes(KEY_BYTES)
 
 _updating = threading.Lock()
 # A forked child gets a new one, since the thread that held it is not copied.
-os.register_at_fork(after_in_child=lambda: globals().update(_updating=threading.Lock()))
+system.after_fork(lambda: globals().update(_updating=threading.Lock()))
 
 
 class Record(NamedTuple):
@@ -147,7 +148,7 @@ class RecordFile:
 def _read_after(path: str, position: int, last: bytes) -> tuple[bytes, bool]:
     """What follows the `last` record. If that has gone, the file was replaced or cut: then all of it, and True."""
     try:
-        descriptor = os.open(path, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY | system.BINARY)
     except OSError:
         return b"", True
     with open(descriptor, "rb", buffering=0) as file:

@@ -137,7 +137,7 @@ class Results:
                 inputs = WatchedBatch(
                     _moved(inputs, self.device)
                 )  # This comes first, since it may create the GPU's generator.
-                with own_random_numbers(seed):
+                with own_random_numbers(seed, self.device):
                     returned = self.encoder.encode(inputs)
             except Exception as error:
                 raise SampleError(

@@ -124,7 +124,7 @@ class Shelf:
         """
         files, end, kept = self._new, self._new.records.end, 0
         if not end:
-            Path(f"{files.stem}.json").write_text(files.description + "\n")
+            Path(f"{files.stem}.json").write_bytes(f"{files.description}\n".encode())
         added: list[tuple[bytes, Record]] = []
         with open_for_writing(files.data.path) as descriptor:
             file_end = os.fstat(descriptor).st_size

@@ -12,7 +12,9 @@ from typing import NoReturn
 
 import psutil
 
-INTERRUPTED = 130
+from loaders import system
+
+INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
 _GRACE_SECONDS = 2.0
 
 
@@ -27,9 +29,11 @@ def run() -> NoReturn:
         if takes_interrupts:
             signal.signal(signal.SIGINT, interruption)
         sys.exit(main())
-    except BrokenPipeError:  # as into `head`
+    except OSError as error:
+        if not system.is_closed_pipe(error):  # as into `head`
+            raise
         _mute(sys.stdout.fileno())
-        sys.exit(128 + signal.SIGPIPE)
+        sys.exit(_PIPE_CLOSED)
     finally:
         if interruption.has_come:
             sys.exit(INTERRUPTED)

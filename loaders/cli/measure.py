@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import itertools
-import resource
-import sys
 from time import perf_counter, sleep, thread_time
 from typing import Any
 
@@ -14,6 +12,7 @@ import numpy as np
 import psutil
 from tqdm import tqdm
 
+from loaders import system
 from loaders.devices.cuda import wait_for_gpu
 from loaders.fields.field import STAGES
 
@@ -85,7 +84,7 @@ def _imitate_step(seconds: float, python_share: float) -> None:
 
 def _peak_memory_bytes() -> int:
     """This process's peak, plus the memory that its children (workers, poptorch's fetcher) hold privately now."""
-    total = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    total = system.peak_memory()
     for child in psutil.Process().children(recursive=True):
         with contextlib.suppress(psutil.Error):
             total += child.memory_full_info().uss

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 from loaders.checks import byte_count, one_of
 from loaders.cli.flags import Parse, at_least, boolean, flag, path, share
+from loaders.devices.select import torch_device
 from loaders.errors import SettingError
 from loaders.running.budget import ErrorBudget
 from loaders.sources.detect import LAYOUTS
@@ -28,11 +29,14 @@ def _seconds(name: str, text: str) -> float:
 
 
 def _device(name: str, text: str) -> str:
-    return one_of(name, text.lower(), ("ipu", "cuda", "cpu", "auto"))
+    chosen = text.lower()
+    return chosen if torch_device(chosen) else one_of(name, chosen, ("ipu", "cuda", "cpu", "auto"))
 
 
 SETTINGS = {
-    "device": Setting(_device, "auto", "ipu, cuda, cpu, or auto: the first of these that is present"),
+    "device": Setting(
+        _device, "auto", "ipu, cuda, cpu, or auto: the first of these that is present; or any of torch's, as mps"
+    ),
     "input_folder": Setting(path, None, "a dataset: a folder, a manifest, or shards (default: a demo set)"),
     "layout": Setting(partial(one_of, choices=LAYOUTS), None, f"{', '.join(LAYOUTS)} (default: detected)"),
     "error_budget": Setting(share, ErrorBudget.share, "stop once more than this share is damaged; see --error-count"),

@@ -23,7 +23,7 @@ from loaders.sources.layouts.records import index_records, path_column
 from loaders.sources.reasons import warn_of_skipped
 from loaders.sources.tables.read import read_json_lines
 from loaders.sources.tables.table import Table
-from loaders.storage.paths import files_among
+from loaders.storage.paths import files_among, full_path
 from loaders.tokenizers.encoder import text_encoders
 
 __all__ = ["collate_fn", "make_train_dataset"]
@@ -100,7 +100,7 @@ def _columns(args: Any, table: Table) -> list[str]:
 
 def _root(table: Table, column: str) -> str:
     """The original's revisions start relative paths from different folders, so take the one that holds the files."""
-    beside, working = os.path.dirname(table.path), os.getcwd()
+    beside, working = os.path.dirname(table.path), full_path(".")
     if watched(beside, os.path.samefile, beside, working):
         return beside
     paths = [path for path in path_column(table, column) if path and not os.path.isabs(path)]

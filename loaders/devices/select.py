@@ -6,9 +6,12 @@ import re
 import sys
 from typing import Any
 
+import torch
+
 from loaders.devices.cpu import HostDevice
 from loaders.devices.cuda import CudaDevice
 from loaders.devices.ipu.device import IpuDevice, import_poptorch, is_options
+from loaders.devices.plain import TorchDevice
 from loaders.errors import SettingError
 
 
@@ -30,7 +33,17 @@ def select_device(device: Any) -> HostDevice:
         return IpuDevice(import_poptorch().Options())
     if gpu := re.fullmatch(r"cuda(?::(\d+))?", name):
         return CudaDevice(int(gpu[1]) if gpu[1] else None)
+    if other := torch_device(name):
+        return TorchDevice(other)
     raise SettingError(
-        f'device must be "cpu", "cuda", "cuda:N", "ipu" or a poptorch.Options, not {device!r}. '
-        "Loader also takes an Accelerator on a CPU or a CUDA GPU"
+        f'device must be "cpu", "cuda", "cuda:N", "ipu", another of torch\'s devices such as "mps", or a '
+        f"poptorch.Options, not {device!r}. Loader also takes an Accelerator"
     )
+
+
+def torch_device(name: str) -> torch.device | None:
+    """None if torch knows no such kind of device."""
+    try:
+        return torch.device(name)
+    except RuntimeError:
+        return None

@@ -118,7 +118,7 @@ class Pictures(Field):
         return dataclasses.replace(self, pixel_formats=formats, conditioning=False, guide=self.files[0])
 
     def stand_ins(self, shape: Any, shapes: Sequence[Any]) -> Iterable[int]:
-        sizes, wanted = np.array(shapes), np.array(shape)
+        sizes, wanted = np.array(shapes, np.int64), np.array(shape)
         too_small = (sizes < wanted).any(axis=1) & (not self.cropping.usual.enlarge)
         return list(map(int, np.lexsort((misfit(sizes, wanted), too_small))))
 

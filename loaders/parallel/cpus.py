@@ -10,6 +10,7 @@ import re
 from pathlib import Path
 from typing import Iterator
 
+from loaders import system
 from loaders.checks import whole_number
 
 _MOST_USEFUL_THREADS = 32  # beyond this they queue for the GIL
@@ -32,7 +33,7 @@ def default_workers(processes: bool = False) -> int:
     So a rank that its launcher has bound to cores of its own uses them all.
     """
     machine = os.cpu_count() or 1
-    allowed = set(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(machine))
+    allowed = system.usable_cpus()
     cpuset = _cpuset()
     together = max(len(allowed), min(machine, len(cpuset)) if allowed <= cpuset else machine)
     together = int(min(together, _quota(), _number("SLURM_CPUS_ON_NODE") or math.inf))
@@ -109,6 +110,6 @@ def _groups(controller: str) -> Iterator[Path]:
 
 def _words(path: Path) -> list[str]:
     try:
-        return path.read_text().split()
+        return path.read_text(encoding="utf-8").split()
     except (OSError, ValueError):
         return []

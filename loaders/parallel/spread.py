@@ -7,7 +7,6 @@ import functools
 import multiprocessing
 import os
 import signal
-import sys
 import threading
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -16,6 +15,7 @@ from typing import Any, Callable, Generator, Iterable, Sequence
 
 from tqdm import tqdm
 
+from loaders import system
 from loaders.errors import LoaderError
 from loaders.parallel.threads import Item, Pool, Result, in_order
 
@@ -49,7 +49,7 @@ def spread_locally(
     work: Callable[[Item], Result], items: Sequence[Item], workers: int, processes: bool
 ) -> Generator[Result, None, None]:
     """Processes are used only where they can be forked, which asks nothing of the user's script."""
-    if not (processes and workers > 1 and sys.platform == "linux" and not multiprocessing.current_process().daemon):
+    if not (processes and workers > 1 and system.FORKS_SAFELY and not multiprocessing.current_process().daemon):
         yield from on_threads(work, items, workers)
         return
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _follow_parent, (os.getpid(),))

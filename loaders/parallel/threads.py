@@ -33,6 +33,7 @@ Result = TypeVar("Result")
 _TIMEOUT_VARIABLE = "LOADERS_READ_TIMEOUT"
 _DEFAULT_TIMEOUT = 120.0
 _LOOKS = 10  # in one timeout. Looks are counted, not seconds, so a process that was suspended does not time out.
+_LONGEST_WAIT = 0.5  # in seconds. Windows takes Ctrl-C only between waits.
 _IDLE_SECONDS = 2.0
 _JOIN_SECONDS = 5.0
 _IMPORTED_BY = os.getpid()
@@ -137,8 +138,12 @@ class Pool:
 
 
 def _ends_soon(future: futures.Future[Any]) -> bool:
-    with contextlib.suppress(futures.TimeoutError):
-        future.exception(read_timeout() / _LOOKS)
+    seconds = read_timeout() / _LOOKS
+    waits = math.ceil(seconds / _LONGEST_WAIT)
+    for _ in range(waits):
+        with contextlib.suppress(futures.TimeoutError):
+            future.exception(seconds / waits)
+            break
     return future.done()
 
 

@@ -74,7 +74,7 @@ def order_in_lanes(
         if steps:
             draws = mix(key, np.arange(done, done + steps * lanes) + first_place) >> np.uint64(32)
             # The rest joins the next stage. Taken from one end, it would shift this bucket against the others.
-            rest = (np.arange(spare) * len(waiting) + int(draws[0]) % len(waiting)) // max(1, spare)
+            rest = (np.arange(spare, dtype=np.int64) * len(waiting) + int(draws[0]) % len(waiting)) // max(1, spare)
             in_lanes, waiting, across = np.delete(waiting, rest).reshape(lanes, steps), waiting[rest], across[rest]
             turns = np.arange(steps) + draws.reshape(lanes, steps) * (steps * mixed / 2**32)
             order[done : done + steps * lanes] = np.take_along_axis(
@@ -91,7 +91,7 @@ def spread_over_lanes(count: int, rows: int) -> tuple[np.ndarray, np.ndarray]:
 
     Each stays near its own lane, so no rank has to read another's runs, not even for filler.
     """
-    taken = np.arange(rows) * count // rows
+    taken = np.arange(rows, dtype=np.int64) * count // rows
     return taken, np.diff(taken, prepend=-1) > 0
 
 

@@ -7,21 +7,21 @@ import os
 import pickle
 import signal
 import socket
-import struct
 import threading
 import weakref
 from typing import Sequence
 
+from loaders import system
 from loaders.fields.field import Arrays, Stats
 from loaders.plan.steps import Slots
 from loaders.running.builder import Builder
 from loaders.running.failures import unpack_error
 from loaders.running.read_ahead import fetched_bytes
-from loaders.running.worker_main import framed, receive, serve_loader, tensor_buffers
+from loaders.running.worker_main import receive, send, serve_loader, tensor_buffers
 
 LANES = 2  # so that a worker has its next task while the loader's threads wait for the GIL
 _DYING_SECONDS = 10.0  # its sockets close first, and freeing its memory can take long
-_ONE_SECOND = struct.pack("ll", 1, 0)
+_SILENT_SECONDS = 1  # After so long without an answer, the loader looks whether the worker is alive.
 
 _loader_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -34,11 +34,7 @@ class Worker:
     """Started as torch's DataLoader starts its own: by multiprocessing's current method."""
 
     def __init__(self, builder: Builder) -> None:
-        ours, theirs = zip(*[socket.socketpair() for _ in range(LANES)])
-        for lane in (*ours, *theirs):
-            lane.setblocking(True)
-        for lane in ours:
-            lane.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _ONE_SECOND)
+        ours, theirs = zip(*[system.socket_pair(_SILENT_SECONDS) for _ in range(LANES)])
         _loader_ends.update(ours)
         self.free_lanes: list[socket.socket] = list(ours)
         self._builder, self._broken = builder, False
@@ -56,7 +52,7 @@ class Worker:
     def fill(self, lane: socket.socket, slots: Slots, arrays: Arrays) -> Stats:
         request = pickle.dumps((slots, fetched_bytes(self._builder.catalog, slots)))
         try:
-            lane.sendall(framed(request), getattr(socket, "MSG_NOSIGNAL", 0))
+            send(lane, request, self._is_alive)
             reply = receive(lane, tensor_buffers(arrays), self._is_alive)
         except (OSError, EOFError) as error:
             self._broken = True
@@ -99,4 +95,4 @@ def _close_loader_ends() -> None:
         lane.close()
 
 
-os.register_at_fork(after_in_child=_close_loader_ends)
+system.after_fork(_close_loader_ends)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import pickle
-import select
+import selectors
 import signal
 import socket
 import struct
@@ -17,6 +17,7 @@ from typing import Callable, Sequence
 import numpy as np
 import torch
 
+from loaders import system
 from loaders.fields.field import Arrays
 from loaders.images.draws import claim_global_generators
 from loaders.memory import RecyclingAllocator
@@ -25,6 +26,7 @@ from loaders.running.builder import Builder
 from loaders.running.failures import pack_error
 
 _LENGTH = struct.Struct("<Q")
+_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
 def serve_loader(builder: Builder, lanes: Sequence[socket.socket]) -> None:
@@ -38,14 +40,13 @@ def serve_loader(builder: Builder, lanes: Sequence[socket.socket]) -> None:
 
 
 def _serve(builder: Builder, lanes: Sequence[socket.socket]) -> None:
-    allocate, ready = RecyclingAllocator(), select.poll()
-    by_number = {lane.fileno(): lane for lane in lanes}
+    allocate, ready = RecyclingAllocator(), selectors.DefaultSelector()
     for lane in lanes:
-        ready.register(lane, select.POLLIN)
+        ready.register(lane, selectors.EVENT_READ, lane)
     with contextlib.suppress(EOFError, ConnectionError):  # the loader is gone
         while True:
-            for number, _ in ready.poll():
-                lane = by_number[number]
+            for chosen, _ in ready.select():
+                lane = chosen.data
                 slots, fetched = pickle.loads(receive(lane, []))
                 for source, handed in fetched.items():
                     builder.catalog.indexes[source].fetcher.handed = handed
@@ -56,12 +57,19 @@ def _serve(builder: Builder, lanes: Sequence[socket.socket]) -> None:
                     reply = pickle.dumps((stats, lists, None))
                 except BaseException as error:
                     reply = pickle.dumps((None, None, pack_error(error, "a worker process")))
-                for buffer in [*tensor_buffers(arrays), memoryview(framed(reply))]:
+                for buffer in tensor_buffers(arrays):
                     lane.sendall(buffer)
+                send(lane, reply)
 
 
-def framed(message: bytes) -> bytes:
-    return _LENGTH.pack(len(message)) + message
+def send(lane: socket.socket, message: bytes, is_alive: Callable[[], bool] = lambda: True) -> None:
+    rest = memoryview(_LENGTH.pack(len(message)) + message)
+    while rest:
+        try:
+            rest = rest[lane.send(rest, _NO_SIGNAL) :]
+        except socket.timeout:
+            if not is_alive():
+                raise EOFError from None
 
 
 def tensor_buffers(arrays: Arrays) -> list[memoryview]:
@@ -81,8 +89,8 @@ def receive(lane: socket.socket, buffers: list[memoryview], is_alive: Callable[[
 def _read_into(lane: socket.socket, buffers: list[memoryview], is_alive: Callable[[], bool]) -> None:
     while buffers:
         try:
-            count = lane.recvmsg_into(buffers, 0, socket.MSG_WAITALL)[0]
-        except BlockingIOError:
+            count = system.receive_into(lane, buffers)
+        except (BlockingIOError, socket.timeout):
             if is_alive():
                 continue
             count = 0  # a child of the dead worker holds its end open

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from PIL import Image, ImageDraw, ImageFilter
 
+from loaders import system
 from loaders.errors import StorageError
 from loaders.storage.user_cache import cache_folder
 
@@ -39,7 +40,7 @@ def demo_folder() -> Path:
         with tempfile.TemporaryDirectory(dir=folder.parent) as scratch:
             draft = Path(scratch, "draft")
             _draw_set(draft)
-            draft.rename(folder)
+            system.replace(draft, folder)
     except OSError as error:
         if not folder.is_dir():
             raise StorageError(
@@ -58,8 +59,7 @@ def _draw_set(folder: Path) -> None:
         centre = [side / 2 + 120 * towards for side, towards in zip(image.size, _PLACES[place])]
         ImageDraw.Draw(image).regular_polygon((*centre, _RADII[size]), _SIDES[shape], fill=_COLOURS[colour])
         image.filter(ImageFilter.SMOOTH).save(folder / f"{number:04d}.jpg", quality=90)
-        (folder / f"{number:04d}.txt").write_text(
+        (folder / f"{number:04d}.txt").write_bytes(
             f"A {size} {colour} {shape} in the {place} of the {background} picture\n"
-            f"a {size} {colour} {shape} on {background}, {place}\n",
-            encoding="utf-8",
+            f"a {size} {colour} {shape} on {background}, {place}\n".encode()
         )

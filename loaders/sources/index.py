@@ -6,8 +6,6 @@ import bisect
 import dataclasses
 import hashlib
 import itertools
-import os
-import sys
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar, Collection, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple
@@ -16,8 +14,8 @@ import numpy as np
 
 from loaders.errors import SettingError
 from loaders.storage.files import MAX_IMAGE_BYTES, read_file
+from loaders.system import NAME_ENCODING, ROOTS
 
-_FILE_NAMES = sys.getfilesystemencoding(), sys.getfilesystemencodeerrors()
 # An entry that is a list of files takes several slots in `Index.files`, named "refs#0", "refs#1" and so on.
 SLOT_MARK, MOST_SLOTS = "#", 64
 
@@ -26,7 +24,7 @@ class PathColumn:
     """Many paths in one buffer: forked workers would slowly copy a Python object per sample."""
 
     def __init__(self, paths: Iterable[str]) -> None:
-        self._bytes = os.fsencode("\0".join([*paths, ""]))
+        self._bytes = "\0".join([*paths, ""]).encode(*NAME_ENCODING)
         ends = np.flatnonzero(np.frombuffer(self._bytes, np.uint8) == 0)
         self._starts = np.concatenate(([0], ends + 1))
         self._digest: bytes | None = None
@@ -47,14 +45,14 @@ class PathColumn:
 
     def __getitem__(self, row: int) -> str:
         start = self._starts.item
-        return self._bytes[start(row) : start(row + 1) - 1].decode(*_FILE_NAMES)  # os.fsdecode takes twice as long
+        return self._bytes[start(row) : start(row + 1) - 1].decode(*NAME_ENCODING)  # os.fsdecode takes twice as long
 
     def take(self, rows: np.ndarray) -> list[str]:
         """Many rows, several times as fast as one by one."""
         if not len(self._bytes):
             return [self[row] for row in rows.tolist()]
         ends = zip(self._starts[rows].tolist(), self._starts[rows + 1].tolist())
-        return b"".join([self._bytes[start:stop] for start, stop in ends]).decode(*_FILE_NAMES).split("\0")[:-1]
+        return b"".join([self._bytes[start:stop] for start, stop in ends]).decode(*NAME_ENCODING).split("\0")[:-1]
 
     def __iter__(self) -> Iterator[str]:
         return (self[row] for row in range(len(self)))
@@ -137,7 +135,7 @@ class Index:
         return dataclasses.replace(self, files={**self.files, name: self.files[other]})
 
     def locate(self, path: str) -> str:
-        return path if path.startswith("/") else f"{self.root}/{path}"
+        return path if path.startswith(ROOTS) else f"{self.root}/{path}"
 
     def path(self, sample: int, name: str) -> str:
         return self.locate(self.files[name][sample])

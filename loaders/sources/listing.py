@@ -14,7 +14,7 @@ from loaders.sources.litter import is_trainers_picture, litter_name
 from loaders.sources.pairing import CAPTION_EXTENSIONS
 from loaders.sources.reasons import ARCHIVE, BROKEN_LINK, LINK_LOOP, OTHER_KIND, SECOND_PATH, TRAINER_FILE
 from loaders.storage.files import list_folder
-from loaders.storage.paths import exists, is_folder, real_path
+from loaders.storage.paths import exists, full_path, is_folder, real_path
 
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "heic", "heif", "jxl"}
@@ -30,7 +30,7 @@ class NoSuchFolder(DatasetError):
 
 
 def existing_folder(folder: str | os.PathLike[str]) -> str:
-    root = os.path.abspath(os.path.expanduser(folder))
+    root = full_path(folder)
     if not is_folder(root):
         raise NoSuchFolder(f"{os.fspath(folder)} {'is not a folder' if exists(root) else 'does not exist'}")
     return root

@@ -10,11 +10,12 @@ import unicodedata
 from collections import defaultdict
 from typing import Collection, Iterable, Iterator, Sequence
 
+from loaders import system
 from loaders.errors import DatasetError
 from loaders.sources.litter import litter_name
 from loaders.sources.splits import is_held_out, is_split_folder
 from loaders.storage.files import list_folder
-from loaders.storage.paths import is_folder, real_path
+from loaders.storage.paths import is_folder, normal_path, real_path
 
 _NAMES_TRIED, _MOST_FOLDERS_TRIED = 20, 200
 _FOLDERS_OF_TABLES = ("annotations", "annotation", "captions", "labels", "meta", "metadata", "text", "texts", "splits")
@@ -27,6 +28,25 @@ def one_form(name: str) -> str:
 
 def _loosely(name: str) -> str:
     return re.sub(r"\.jpeg$", ".jpg", one_form(name).lower())
+
+
+def _top_of(path: str) -> str:
+    """What an absolute path starts from: a slash, after any drive or network share."""
+    return f"{os.path.splitdrive(path)[0]}/" if path.startswith(system.ROOTS) else ""
+
+
+def spelled_otherwise(paths: Iterable[str], root: str) -> set[str]:
+    """Relative paths that open only because this system ignores letter case. Their keys must be as on any other."""
+
+    @functools.lru_cache(maxsize=None)
+    def names_in(folder: str) -> set[str]:
+        return {"", ".", "..", *(entry.name for entry in list_folder(f"{root}/{folder}"))}
+
+    def is_exact(path: str) -> bool:
+        folder, _, name = path.rpartition("/")
+        return name in names_in(folder) and (not folder or is_exact(folder))
+
+    return {path for path in paths if not (path.startswith(system.ROOTS) or is_exact(path))}
 
 
 class Finder:
@@ -47,8 +67,9 @@ class Finder:
 
     def find(self, root: str, path: str) -> str | None:
         """As the disk spells it, if only one file fits."""
-        folder, parts = "/" if path.startswith("/") else root, []
-        for part in filter(None, path.split("/")):
+        top = _top_of(path)
+        folder, parts = top or root, []
+        for part in filter(None, path[len(top) :].split("/")):
             names = self._names_in(folder)
             found = [part] if part in (".", "..", *names.get(part, ())) else names.get(_loosely(part), ())
             if len(found) != 1:
@@ -56,7 +77,7 @@ class Finder:
             folder = posixpath.join(folder, found[0])
             parts.append(found[0])
         is_file = parts and parts[-1].rpartition(".")[2].lower() in self._extensions and not is_folder(folder)
-        return "/" * path.startswith("/") + "/".join(parts) if is_file and os.path.exists(folder) else None
+        return top + "/".join(parts) if is_file and os.path.exists(folder) else None
 
 
 def relocated(paths: Sequence[str], root: str, table: str, finder: Finder) -> tuple[str, int] | None:
@@ -106,7 +127,7 @@ def one_spelling(paths: Iterable[str], root: str) -> dict[str, str]:
     """Spelling -> the one to use, for files that are listed in several. A split would otherwise take them as two."""
     spellings = defaultdict(list)
     for path in paths:
-        spellings[posixpath.normpath(posixpath.join(root, path))].append(path)
+        spellings[normal_path(root, path)].append(path)
     return {
         path: min(group, key=lambda each: (len(each), each))
         for group in spellings.values()

@@ -6,6 +6,7 @@ import os
 import re
 from dataclasses import dataclass
 
+from loaders import system
 from loaders.checks import image_size, instance, interval, one_of, switch, whole_number
 
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
@@ -39,7 +40,7 @@ class Picture:
 
     def __post_init__(self) -> None:
         instance("Picture.place", self.place, (str, os.PathLike), "a subfolder, a column or a pattern")
-        object.__setattr__(self, "place", os.fspath(self.place))
+        object.__setattr__(self, "place", system.slashed(os.fspath(self.place)))
         if self.size is not None:
             check = image_size if isinstance(self.size, (tuple, list)) else whole_number
             object.__setattr__(self, "size", check("Picture.size", self.size))

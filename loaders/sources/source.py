@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Callable, Mapping, Sequence, Union
 
+from loaders import system
 from loaders.checks import instance, number, one_of, switch, whole_number
 from loaders.errors import SettingError
 from loaders.sources.captions import Captions
@@ -225,4 +226,4 @@ def _named(kind: str, places: Any) -> dict[str, Any]:
             f"Source.{kind}s must be a subfolder or column, a list of different ones, or a dict of name -> one of "
             f"them, not {places!r}"
         )
-    return {name: place if isinstance(place, Picture) else os.fspath(place) for name, place in pairs}
+    return {name: place if isinstance(place, Picture) else system.slashed(os.fspath(place)) for name, place in pairs}

@@ -11,7 +11,7 @@ from typing import Any, Callable, Tuple, TypeVar
 
 from xxhash import xxh3_128_digest
 
-from loaders import native
+from loaders import native, system
 from loaders.errors import DamagedContent, StorageError
 from loaders.parallel.threads import Read, watched, with_progress
 
@@ -20,6 +20,7 @@ T = TypeVar("T")
 Status = Tuple[int, int, int, int]
 
 MAX_IMAGE_BYTES = 1 << 30
+_READING = os.O_RDONLY | system.BINARY
 RETRY_DELAYS = (0.05, 0.2, 0.8)
 # A file can change again within one tick of its clock, and some file systems tick every two seconds.
 _SETTLED_NANOSECONDS = 2_500_000_000
@@ -108,6 +109,10 @@ def status(path: str) -> os.stat_result:
     return with_retries(path, os.stat, path)
 
 
+def full_status(path: str) -> Status:
+    return with_retries(path, _stat, path)
+
+
 def list_folder(path: str, most: int | None = None) -> list[os.DirEntry[str]]:
     return with_retries(path, _list, path, most)
 
@@ -129,10 +134,14 @@ def with_retries(path: str, read: Callable[..., T], *arguments: Any) -> T:
 
 def _status(path: str) -> Status | None:
     try:
-        found = os.stat(path)
+        return _stat(path)
     except OSError:
         return None
-    return found.st_ctime_ns, found.st_mtime_ns, found.st_size, found.st_ino
+
+
+def _stat(path: str) -> Status:
+    found = os.stat(path)
+    return system.change_time(path, found), found.st_mtime_ns, found.st_size, found.st_ino
 
 
 def _list(path: str, most: int | None) -> list[os.DirEntry[str]]:
@@ -149,11 +158,11 @@ def _read_part(path: str, count: int, from_end: bool) -> bytes:
 
 def _read(path: str, limit: int) -> bytes:
     # open() makes three more system calls, and each one gives up the GIL.
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, _READING)
     try:
         size = os.lseek(descriptor, 0, os.SEEK_END)
         if size > limit:
-            os.pread(descriptor, 1, 0)  # a folder also claims a vast size, and is a storage error
+            system.pread(descriptor, 1, 0)  # a folder also claims a vast size, and is a storage error
             raise DamagedContent(f"{size:,} bytes, over the limit of {limit:,}")
         return _read_exactly(descriptor, size, 0)
     finally:
@@ -161,7 +170,7 @@ def _read(path: str, limit: int) -> bytes:
 
 
 def _read_range(path: str, start: int, stop: int) -> bytes:
-    descriptor = os.open(path, os.O_RDONLY)
+    descriptor = os.open(path, _READING)
     try:
         return _read_exactly(descriptor, stop - start, start)
     finally:
@@ -169,9 +178,9 @@ def _read_range(path: str, start: int, stop: int) -> bytes:
 
 
 def _read_exactly(descriptor: int, count: int, start: int) -> bytes:
-    data = os.pread(descriptor, count, start)
+    data = system.pread(descriptor, count, start)
     while len(data) < count:
-        more = os.pread(descriptor, count - len(data), start + len(data))
+        more = system.pread(descriptor, count - len(data), start + len(data))
         if not more:
             raise OSError(f"got {len(data):,} of {count:,} bytes, so it has changed since it was opened")
         data += more

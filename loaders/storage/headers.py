@@ -7,10 +7,11 @@ import itertools
 import os
 from typing import Any, Callable, Sequence
 
+from loaders import system
 from loaders.errors import DamagedContent
 from loaders.parallel.spread import on_threads, with_progress_bar
 from loaders.parallel.threads import on_watched_thread
-from loaders.storage.files import status, statuses
+from loaders.storage.files import full_status, statuses
 from loaders.storage.header_store import HeaderStore, open_store, stamp
 from loaders.storage.paths import real_path
 from loaders.storage.user_cache import cache_folder
@@ -27,17 +28,17 @@ def read_headers(
     Damage is not remembered, since a new decoder may cure it.
     """
     distinct, threads = list(dict.fromkeys(paths)), workers and max(workers, _FEWEST_THREADS)
-    full_paths = [path if path.startswith("/") else f"{root}/{path}" for path in distinct]
+    full_paths = [path if path.startswith(system.ROOTS) else f"{root}/{path}" for path in distinct]
     is_few = len(distinct) <= _BLOCK_FILES  # A mix may have thousands of such sources, so each gets one hand-over.
     arguments = root, kind, distinct, full_paths, threads
     store, headers = on_watched_thread(_recall, *arguments) if is_few else _recall(*arguments)
     unknown, fresh = [place for place, header in enumerate(headers) if header is None], {}
 
     def read_one(place: int) -> None:
-        now = status(full_paths[place])
+        changed, modified, size, _ = full_status(full_paths[place])
         try:
             headers[place] = tuple(read(full_paths[place]))
-            fresh[stamp(now.st_size, now.st_mtime_ns, now.st_ctime_ns, distinct[place])] = headers[place]
+            fresh[stamp(size, modified, changed, distinct[place])] = headers[place]
         except DamagedContent as damage:
             headers[place] = damage
 

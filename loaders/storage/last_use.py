@@ -9,6 +9,7 @@ import time
 import weakref
 from typing import Iterable, Sequence
 
+from loaders import system
 from loaders.parallel.threads import watched, with_progress
 
 IN_USE_SECONDS = 3600  # Whatever a running job depends on has been marked within this time.
@@ -61,4 +62,4 @@ class _Marker:
 
 _marker = _Marker()
 # A forked child gets a new one, since threads are not copied.
-os.register_at_fork(after_in_child=lambda: globals().update(_marker=_Marker()))
+system.after_fork(lambda: globals().update(_marker=_Marker()))

@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import fcntl
 import itertools
 import os
 import threading
 import time
 from typing import Iterator
 
+from loaders import system
 from loaders.parallel.threads import with_progress
 
 _UNSUPPORTED = {errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP, errno.ENOTSUP, errno.EINVAL}
+_WRITING = os.O_RDWR | os.O_CREAT | system.BINARY
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.0002, 0.02
 _BEAT_SECONDS, _SILENT_SECONDS = 0.5, 5.0
 _ABANDONED_SECONDS = 60.0
@@ -58,14 +59,13 @@ def _tries(patience: float) -> Iterator[None]:
 
 def _take(path: str, descriptor: int, releases: contextlib.ExitStack) -> bool:
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except (BlockingIOError, PermissionError):  # SMB says the second.
-        return False
+        if not system.lock(descriptor):
+            return False
     except OSError as error:
         if error.errno not in _UNSUPPORTED:
             raise
         return _take_marker(f"{path}.held", releases)
-    releases.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # Closing is not enough if a child was forked meanwhile.
+    releases.callback(system.unlock, descriptor)
     return True
 
 
@@ -107,10 +107,10 @@ def _touching(path: str) -> Iterator[None]:
 @contextlib.contextmanager
 def open_for_writing(path: str) -> Iterator[int]:
     try:
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(path, _WRITING, 0o666)
     except FileNotFoundError:  # its folder is new, or was deleted while in use
         os.makedirs(os.path.dirname(path), exist_ok=True)
-        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        descriptor = os.open(path, _WRITING, 0o666)
     try:
         yield descriptor
     finally:

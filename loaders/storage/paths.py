@@ -1,16 +1,32 @@
-"""What lies at a path, with the timeout of a read."""
+"""Spells paths with forward slashes on every system, and says what lies at one, with the timeout of a read."""
 
 from __future__ import annotations
 
+import contextlib
 import glob
 import os
 from collections import defaultdict
 from typing import Iterable, Iterator
 
+from loaders import system
 from loaders.parallel.threads import watched, with_progress
 from loaders.storage.files import list_folder
 
 _ENTRIES_FOR_A_LOOK = 8  # Listing so many costs about as much as asking for one file.
+
+
+def full_path(path: str | os.PathLike[str]) -> str:
+    return system.slashed(os.path.abspath(os.path.expanduser(path)))
+
+
+def normal_path(*parts: str) -> str:
+    return system.slashed(os.path.normpath(os.path.join(*parts)))
+
+
+def relative_path(path: str, start: str) -> str:
+    with contextlib.suppress(ValueError):  # It is on another drive.
+        return system.slashed(os.path.relpath(path, start))
+    return path
 
 
 def exists(path: str) -> bool:
@@ -26,7 +42,7 @@ def is_folder(path: str) -> bool:
 
 
 def real_path(path: str) -> str:
-    return watched(path, os.path.realpath, path)
+    return system.slashed(watched(path, os.path.realpath, path))
 
 
 def files_among(root: str, paths: Iterable[str], exact_names: bool = False) -> list[str]:
@@ -40,7 +56,7 @@ def files_among(root: str, paths: Iterable[str], exact_names: bool = False) -> l
 
     def present() -> Iterator[str]:
         for start, wanted in with_progress(by_folder.items()):
-            folder = start if start.startswith("/") else f"{root}/{start}"
+            folder = start if start.startswith(system.ROOTS) else f"{root}/{start}"
             # Each source of a mix may want a few files of one vast folder, and must not list it all.
             most = _ENTRIES_FOR_A_LOOK * len(wanted) + _ENTRIES_FOR_A_LOOK
             entries = list_folder(folder, most) if is_folder(folder) else []
@@ -54,4 +70,5 @@ def files_among(root: str, paths: Iterable[str], exact_names: bool = False) -> l
 
 
 def files_matching(pattern: str) -> list[str]:
-    return watched(pattern, lambda: [path for path in glob.iglob(pattern, recursive=True) if not is_folder(path)])
+    found = glob.iglob(pattern, recursive=True)
+    return watched(pattern, lambda: [system.slashed(path) for path in found if not is_folder(path)])

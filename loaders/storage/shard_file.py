@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import xxhash
 
-from loaders.storage.files import read_range, status
+from loaders.storage.files import full_status, read_range
 from loaders.storage.remote import Remote
 from loaders.storage.streams import RangeStream
 from loaders.storage.urls import without_secrets
@@ -41,7 +41,7 @@ class ShardFile:
         starts = [max(0, self.size * n // _PROBES - _HEAD_BYTES) for n in range(1, _PROBES + 1)]
         probes = b"".join(self.read(start, min(self.size, start + _HEAD_BYTES)) for start in starts)
         # A time in whole seconds was set by a tool, which may give another content the same one.
-        changed = status(self.location).st_ctime_ns if self.remote is None and not int(self.version) % 10**6 else ""
+        changed = full_status(self.location)[0] if self.remote is None and not int(self.version) % 10**6 else ""
         return first, f"{first} {xxhash.xxh3_64_hexdigest(probes)} {changed}"
 
     def read(self, start: int, stop: int) -> bytes:

@@ -8,6 +8,7 @@ import tempfile
 import threading
 import weakref
 
+from loaders import system
 from loaders.parallel.threads import watched
 
 log = logging.getLogger("loaders")
@@ -33,7 +34,7 @@ class Spool:
                 if self.head % self.capacity + len(data) > self.capacity:
                     self.head += -self.head % self.capacity
                 position, self.head = self.head, self.head + len(data)
-            if os.pwrite(self._descriptor, data, position % self.capacity) < len(data):
+            if system.pwrite(self._descriptor, data, position % self.capacity) < len(data):
                 raise OSError("the disk is full")
             return position
         except OSError as error:
@@ -51,7 +52,7 @@ class Spool:
         if self._descriptor is None:
             return b""
         where = self._folder or "the temporary folder"
-        return watched(where, os.pread, self._descriptor, length, position % self.capacity)
+        return watched(where, system.pread, self._descriptor, length, position % self.capacity)
 
     def _create(self) -> int:
         if self._folder is not None:

@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import re
 
+from loaders.storage.paths import full_path
+
 _SCHEME = re.compile(r"(?i)[a-z][a-z0-9+]+://")
 _LOGIN = re.compile(r"(?<=://)[^/\s]*@")
 _QUERY = re.compile(r"(?i)\b(https?://[^\s?]*)\?\S*")
@@ -15,7 +17,7 @@ def is_url(location: str) -> bool:
 
 
 def absolute(location: str | os.PathLike[str]) -> str:
-    return os.fspath(location) if is_url(os.fspath(location)) else os.path.abspath(os.path.expanduser(location))
+    return os.fspath(location) if is_url(os.fspath(location)) else full_path(location)
 
 
 def without_secrets(text: str) -> str:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import os
-import stat
-import tempfile
 from pathlib import Path
 
+from loaders import system
 from loaders.parallel.threads import watched
 
 _NAME = "text-image-loaders"
@@ -15,7 +14,8 @@ _NAME = "text-image-loaders"
 
 def cache_folder() -> Path:
     """In the user's cache, or in the temporary folder where that cannot be written. Failing both, the first."""
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), _NAME)
+    chosen = os.environ.get("XDG_CACHE_HOME")
+    usual = Path(chosen, _NAME) if chosen else system.user_cache(_NAME)
     return watched(str(usual), _writable, usual)
 
 
@@ -26,10 +26,5 @@ def _writable(usual: Path) -> Path:
             if os.access(usual, os.W_OK):
                 return usual
     with contextlib.suppress(OSError):
-        spare = Path(tempfile.gettempdir(), f"{_NAME}-{os.geteuid()}")
-        spare.mkdir(0o700, exist_ok=True)
-        found = spare.lstat()
-        # Another user could have made it, and would then choose what is trained on.
-        if stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o022:
-            return spare
+        return system.private_folder(_NAME) or usual
     return usual

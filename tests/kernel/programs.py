@@ -17,7 +17,7 @@ from tests.kernel import writers
 
 HERE = Path(__file__).parent
 SOURCES = [path for path in sorted((ROOT / "kernel").glob("*.c")) if path.name != "module.c"]
-STRICT = ["-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Werror", "-ffp-contract=off"]
+STRICT = ["-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Wshadow", "-Wvla", "-Werror", "-ffp-contract=off"]
 SANITIZED = ["-O2", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all", "-DKERNEL_CHECKS_BOUNDS"]
 
 

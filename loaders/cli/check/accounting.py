@@ -9,6 +9,7 @@ from typing import Collection, Iterable, Iterator, Mapping, NamedTuple
 from loaders.sources.index import Catalog, Index, Skipped
 from loaders.sources.listing import IMAGE_EXTENSIONS, LATENT_EXTENSIONS, Listing
 from loaders.sources.reasons import FILTERED, OTHER_KIND, OTHER_SPLIT, UNLISTED, UNUSED_CAPTION, kind_of
+from loaders.storage.paths import normal_path
 
 COMPANION = "belongs to a skipped sample"
 
@@ -123,7 +124,7 @@ class _Ledger:
         return found
 
     def _full(self, path: str) -> str:
-        return os.path.normpath(os.path.join(self._root, path))
+        return normal_path(self._root, path)
 
     def _name(self, path: str) -> str:
         full_path = self._full(path)
@@ -155,4 +156,4 @@ def _every_file(folder: str, reason: str) -> Iterator[Skipped]:
     if os.path.islink(folder):
         yield Skipped(folder, reason)
     else:
-        yield from (Skipped(f"{inner}/{name}", reason) for inner, _, names in os.walk(folder) for name in names)
+        yield from (Skipped(normal_path(inner, name), reason) for inner, _, names in os.walk(folder) for name in names)

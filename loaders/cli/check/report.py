@@ -167,7 +167,7 @@ def _buckets(subject: Subject, sound: dict[int, Sample]) -> list[dict[str, Any]]
         members = [sound[sample] for sample in bucket.samples.tolist() if sample in sound]
         row: dict[str, Any] = {"shape": bucket.shape, "samples": len(members), "steps": bucket.steps}
         if members and subject.aligned:
-            sizes, shape = np.array([member.size for member in members]), np.array(bucket.shape)
+            sizes, shape = np.array([member.size for member in members], np.int64), np.array(bucket.shape)
             losses, scales = 1 - 1 / misfit(sizes, shape), (shape / sizes).max(axis=1)
             row["mean_crop_loss"], row["max_crop_loss"] = float(losses.mean()), float(losses.max())
             row["enlarged"], row["max_enlargement"] = int((scales > 1).sum()), max(1.0, float(scales.max()))

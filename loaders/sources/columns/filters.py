@@ -7,6 +7,7 @@ from typing import Any, Iterator, Mapping
 import numpy as np
 
 from loaders.errors import DatasetError, LoaderError, SettingError
+from loaders.memory import widened
 from loaders.sources.columns.lookup import Column, Columns, as_lists
 from loaders.sources.conditions import CHOICES, meets
 
@@ -74,7 +75,7 @@ class _Arrays(Mapping[str, np.ndarray]):
         cells = self._columns[name].values()
         kinds = set(map(type, cells))
         if kinds <= {bool} or kinds <= {int}:
-            return np.array(cells)
+            return widened(np.array(cells))
         if kinds <= {int, float, type(None)}:
             return np.array(cells, np.float64)
         objects = np.empty(len(cells), object)

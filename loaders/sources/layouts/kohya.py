@@ -21,6 +21,7 @@ from loaders.sources.patterns import with_patterns
 from loaders.sources.request import Request
 from loaders.sources.tables.read import read_table
 from loaders.sources.tables.table import Table
+from loaders.storage.paths import normal_path, relative_path
 
 _NAME = re.compile(r"([0-9]{1,9})_(.*)", re.DOTALL)
 _LEAST_YEAR = 1000
@@ -107,17 +108,17 @@ def _with_regularisation(index: Index) -> Index:
 def open_kohya_with_flat_folders(root: str, request: Request) -> Index | None:
     """kohya keeps all masks in one folder, whichever numbered folders their images are in."""
     (first, place), *others = request.places.items()
-    folders = {name: os.path.normpath(os.path.join(root, each)) for name, each in others}
+    folders = {name: normal_path(root, each) for name, each in others}
     if not others or request.text or request.arrays or root in folders.values():
         return None
     if any(set(Listing(folder).samples_per_folder) != {""} for folder in folders.values()):
         return None
-    top = os.path.normpath(os.path.join(root, place))
+    top = normal_path(root, place)
     listing = Listing(top, elsewhere=set(folders.values()), rules=request.rules)
     if "" in listing.samples_per_folder or doubt_about_kohya(listing, request) is not None:
         return None
     index = open_kohya(listing, request)
-    patterns = {name: f"{os.path.relpath(folder, top)}/{{stem}}.*" for name, folder in folders.items()}
+    patterns = {name: f"{relative_path(folder, top)}/{{stem}}.*" for name, folder in folders.items()}
     index = dataclasses.replace(index, files={first: index.keys}, layout="kohya")
     return with_patterns(index, dataclasses.replace(request, patterns=patterns))
 

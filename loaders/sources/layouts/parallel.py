@@ -13,12 +13,13 @@ from loaders.sources.names import one_form
 from loaders.sources.pairing import caption_beside, preferred_captions, without_extension
 from loaders.sources.reasons import NO_CAPTION, NO_PARTNER, SEVERAL_PARTNERS, UNCAPTIONED_HINT, UNUSED_CAPTION
 from loaders.sources.request import Request
+from loaders.storage.paths import normal_path
 
 
 def open_parallel(folder: str | os.PathLike[str], request: Request, recursive: bool = True) -> Index:
     """Captions lie in the request's subfolder of text, or else beside a sample's files."""
-    root, text = existing_folder(folder), request.text and os.path.normpath(request.text)
-    subfolders = {name: os.path.normpath(place) for name, place in request.places.items()}
+    root, text = existing_folder(folder), request.text and normal_path(request.text)
+    subfolders = {name: normal_path(place) for name, place in request.places.items()}
     places = {sub: existing_folder(os.path.join(root, sub)) for sub in (*subfolders.values(), *filter(None, [text]))}
     kinds = {
         sub: {ending for name in subfolders if subfolders[name] == sub for ending in request.extensions(name)}

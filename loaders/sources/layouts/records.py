@@ -12,12 +12,13 @@ import posixpath
 import re
 from typing import Any, Callable, Mapping, Sequence
 
+from loaders import system
 from loaders.errors import DamagedContent, DatasetError
 from loaders.sources.caption_choice import caption_cells, stripped_variants, text_column
 from loaders.sources.captions import MAX_CAPTION_BYTES
 from loaders.sources.index import MOST_SLOTS, SLOT_MARK, Index, PathColumn, Skipped
 from loaders.sources.listing import Listing
-from loaders.sources.names import Finder, one_spelling, relocated
+from loaders.sources.names import Finder, one_spelling, relocated, spelled_otherwise
 from loaders.sources.pairing import CAPTION_EXTENSIONS, caption_beside, preferred_captions, without_extension
 from loaders.sources.reasons import (
     BROKEN_RECORD,
@@ -29,7 +30,7 @@ from loaders.sources.reasons import (
 )
 from loaders.sources.request import Request
 from loaders.sources.tables.table import Table, plain_name
-from loaders.storage.paths import files_among
+from loaders.storage.paths import files_among, normal_path, relative_path
 from loaders.storage.urls import is_url
 
 _FIRST_FILE_COLUMNS = (
@@ -123,6 +124,8 @@ def _found_files(
     notes: list[str] = []
     if request.rules == 1:
         return files, present, notes
+    if system.IGNORES_CASE:
+        present -= spelled_otherwise(present, root)
     if len(present) < len(listed):
         files = dict(files)
         for name, paths in files.items():
@@ -144,7 +147,8 @@ def _found_files(
                 files[name] = [respelled.get(path, path) for path in paths]
                 present.update(respelled.values())
     joined = "\n".join(["", *present])
-    if any(odd in joined for odd in ("//", "/./", "../")) or 0 < joined.count("\n/") < len(present):
+    absolute = sum(joined.count(f"\n{start}") for start in system.ROOTS)
+    if any(odd in joined for odd in ("//", "/./", "../")) or 0 < absolute < len(present):
         same = one_spelling(present, root)
         files = {name: [same.get(path, path) for path in paths] for name, paths in files.items()} if same else files
     return files, present, notes
@@ -210,8 +214,8 @@ def index_records(
 
 def with_rest_of_folder(index: Index, listing: Listing, excuse: Callable[[str], str | None] = lambda _: None) -> Index:
     """Accounts for the files that the records leave out. `excuse` may give a better reason for one."""
-    listed = {os.path.normpath(path) for column in index.files.values() for path in column}
-    listed |= {os.path.relpath(path, listing.root) for path in listed if os.path.isabs(path)}
+    listed = {normal_path(path) for column in index.files.values() for path in column}
+    listed |= {relative_path(path, listing.root) for path in listed if path.startswith(system.ROOTS)}
     rest = [Skipped(path, UNLISTED) for path in listing.samples if path not in listed]
     rest += [Skipped(path, UNUSED_CAPTION) for path in set(listing.captions).difference(index.captions, index.metadata)]
     rest += [file for file in listing.leftovers(index.metadata) if file.path not in listed]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import os
 from typing import Any, Mapping
@@ -9,6 +10,7 @@ from typing import Any, Mapping
 import numpy as np
 import xxhash
 
+from loaders import system
 from loaders.errors import DamagedContent, DatasetError, SettingError
 from loaders.extras import import_extra
 from loaders.sources.caption_choice import text_column
@@ -24,7 +26,7 @@ from loaders.sources.records.readers import Content, RecordReader, reader_of
 from loaders.sources.request import Request
 from loaders.sources.tables.table import Table
 from loaders.storage.files import MAX_IMAGE_BYTES, read_file
-from loaders.storage.paths import is_file
+from loaders.storage.paths import full_path, is_file
 
 _USUAL_CONTENT_COLUMNS = ("image", "img", "picture", "photo", *sorted(IMAGE_EXTENSIONS))
 
@@ -110,7 +112,7 @@ def open_records(records: Any, request: Request, name: str | None = None) -> Ind
     text = text_column(table, request)
     cells = {column: reader.files(table, column) for column in dict.fromkeys(columns.values())}
     contents = [each for column in cells.values() for each in _flat(column) if isinstance(each, Content)]
-    base = request.root or os.getcwd()
+    base = request.root or full_path(".")
     if contents:
         index = _of_contents(reader, table, columns, cells, text, request, base)
         lengths = np.array([each.length for each in contents], "<i8")
@@ -121,7 +123,8 @@ def open_records(records: Any, request: Request, name: str | None = None) -> Ind
     else:
         paths = [each for column in cells.values() for each in _flat(column) if isinstance(each, str)]
         if request.root is None and paths and all(map(os.path.isabs, paths)):
-            base = os.path.commonpath(list(set(map(os.path.dirname, paths))))
+            with contextlib.suppress(ValueError):  # They are on several drives.
+                base = system.slashed(os.path.commonpath(list(set(map(os.path.dirname, paths)))))
         start = f"{base.rstrip('/')}/"
         listed = table.with_columns(
             {column: _each(cells[column], lambda path: _within(path, start)) for column in cells}
@@ -133,7 +136,7 @@ def open_records(records: Any, request: Request, name: str | None = None) -> Ind
 
 
 def _within(path: Any, start: str) -> Any:
-    return path[len(start) :] if isinstance(path, str) and path.startswith(start) else path
+    return path[len(start) :] if isinstance(path, str) and system.slashed(path).startswith(start) else path
 
 
 def _of_contents(

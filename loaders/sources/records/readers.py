@@ -14,6 +14,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from loaders.errors import DatasetError
+from loaders.memory import widened
 from loaders.sources.tables import arrow_cells
 from loaders.sources.tables.table import LazyTable, Table
 
@@ -92,7 +93,7 @@ def _light(cell: Any) -> Any:
         count = int(np.prod(cell.shape))
         if count > _LARGEST_KEPT:
             return Content(count)
-        return np.array(cell.tolist()) if cell.shape else cell.tolist()
+        return widened(np.array(cell.tolist())) if cell.shape else cell.tolist()
     return os.fspath(cell) if isinstance(cell, os.PathLike) else cell
 
 

@@ -15,6 +15,7 @@ from typing import Any, Iterable, Sequence
 import numpy as np
 import xxhash
 
+from loaders import system
 from loaders.errors import DatasetError
 from loaders.extras import is_installed_since
 from loaders.parallel.threads import watched, with_progress
@@ -84,7 +85,7 @@ def write_stored(
             for number, (name, part) in enumerate(parts):
                 writer.add(number, name, part, *selection.apply(name, part))
             facts = writer.facts(selection.finish(where))
-        with open(os.path.join(draft, _DESCRIPTION), "w") as file:
+        with open(os.path.join(draft, _DESCRIPTION), "w", encoding="ascii") as file:
             json.dump({**facts, "seal": _seal(facts)}, file)
         _publish(draft, folder)
     finally:
@@ -95,7 +96,7 @@ def _publish(draft: str, folder: str) -> None:
     """A writer that did without the lock may get there first, and its index is as good."""
     for is_last_try in (False, True):
         try:
-            return os.replace(draft, folder)
+            return system.replace(draft, folder)
         except OSError:
             if open_stored(folder):
                 return

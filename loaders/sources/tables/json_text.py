@@ -11,7 +11,7 @@ import numpy as np
 
 from loaders.errors import DamagedContent, DatasetError
 from loaders.storage.files import NOT_UNICODE, decode_text, read_file
-from loaders.storage.paths import exists, is_file
+from loaders.storage.paths import exists, full_path, is_file
 
 log = logging.getLogger("loaders")
 
@@ -47,10 +47,10 @@ def read_json_or_lines(path: str, encoding: str | None = None) -> Any:
 
 
 def existing_file(path: str | os.PathLike[str]) -> str:
-    full_path = os.path.abspath(os.path.expanduser(path))
-    if not is_file(full_path):
-        raise DatasetError(f"{os.fspath(path)} {'is not a file' if exists(full_path) else 'does not exist'}")
-    return full_path
+    found = full_path(path)
+    if not is_file(found):
+        raise DatasetError(f"{os.fspath(path)} {'is not a file' if exists(found) else 'does not exist'}")
+    return found
 
 
 def parse_json(text: str, path: str, first_line: int) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import itertools
-import os
 import re
 from array import array
 from collections import ChainMap
@@ -12,6 +11,7 @@ from typing import Any, Callable, Collection, Iterable, Iterator, Mapping, Seque
 
 from loaders.checks import suggestion
 from loaders.errors import DatasetError, MissingColumn
+from loaders.storage.paths import relative_path
 
 MAX_COLUMNS = 1000
 _BLOCK_RECORDS = 256
@@ -123,7 +123,7 @@ class Table:
 
     def parts_by_record(self, root: str) -> Iterator[str]:
         """Each record's file, relative to `root`."""
-        paths = [os.path.relpath(path, root) for path, _ in self._parts]
+        paths = [relative_path(path, root) for path, _ in self._parts]
         return map(paths.__getitem__, self._part_numbers)
 
     def _named(self, plain_names: Sequence[str]) -> list[str]:
