@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 BUILD := setup.py $(wildcard kernel/*.[ch] kernel/*/*.[ch])
 FUZZ_SECONDS ?= 600
 
-.PHONY: run test lint bench gpu fuzz wheel
+.PHONY: run test lint bench gpu fuzz wheel wine
 
 run: $(VENV)/.run
 	@$(BIN)/python run.py $(ARGS)
@@ -31,6 +31,10 @@ gpu: $(VENV)/.bench $(VENV)/.dev
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.kernel.programs jpeg build/fuzz -max_total_time=$(FUZZ_SECONDS)
 	$(BIN)/python -m tests.kernel.programs png build/fuzz -max_total_time=$(FUZZ_SECONDS)
+
+wine: $(VENV)/.dev
+	$(BIN)/python -m tests.windows.wine $(WINE_PACKAGES)
+	$(BIN)/python -m pytest -v -rP tests/windows/under_wine.py $(ARGS)
 
 wheel: $(VENV)/.dev
 	$(BIN)/python -m build --wheel

@@ -61,6 +61,7 @@ EXTRAS["test"] = including("avif heic parquet s3 safetensors", "hypothesis", "py
 EXTRAS["dev"] = [
     *including("datasets examples ray", "lightning", "playwright", "transformers>=5", "webdataset"),
     *("build", "import-linter>=2.6", "mypy", "ruff", "types-psutil", "types-PyYAML", "types-regex", "types-tqdm"),
+    "uv",
 ]
 
 setup(

@@ -19,7 +19,7 @@ HERE = Path(__file__).resolve().parent
 NAME = "text-image-loaders"
 TRIED_BY_THE_SUITE = {"dev", "test"}
 VARIABLES = {"no-compiler": {"CC": "no-such-compiler"}}
-IGNORED = shutil.ignore_patterns(".*", "*.egg-info", "*.so", "__pycache__", "build", "dist", "runs")
+IGNORED = shutil.ignore_patterns(".*", "*.egg-info", "*.so", "*.pyd", "__pycache__", "build", "dist", "runs")
 
 
 def run(*command, cwd=None, **variables):
