@@ -38,6 +38,7 @@ def test_every_file_is_paired_or_reported(tmp_path, pairs, unused):
     assert all(words in reasons[path] for path, words in unused.items())
 
 
+@pytest.mark.posix
 def test_links_are_followed_survived_and_reported(tmp_path, caplog):
     write_files(tmp_path, {"elsewhere/a.jpg": "", "elsewhere/a.txt": "", "set/b.txt": "", "set/.git/c.jpg": ""})
     root = tmp_path / "set"
@@ -50,6 +51,7 @@ def test_links_are_followed_survived_and_reported(tmp_path, caplog):
     assert "broken link, such as 'e.jpg'" in caplog.text
 
 
+@pytest.mark.posix
 def test_a_name_that_is_not_utf8(tmp_path):
     stem = os.fsdecode(b"caf\xe9")
     write_files(tmp_path, {f"{stem}.jpg": encoded(picture(8, 8)), f"{stem}.txt": "coffee"})

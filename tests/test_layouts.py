@@ -114,6 +114,7 @@ def test_names_become_captions_only_if_they_read_like_captions(tmp_path):
         Loader(tmp_path / "b", 1)
 
 
+@pytest.mark.posix
 def test_a_name_that_is_not_utf8_still_makes_a_caption(tmp_path):
     dataset(tmp_path, os.fsdecode(b"1_caf\xe9/a.jpg"))
     assert [caption for _, caption in samples_of(tmp_path, tokenizer=clip())] == ["café"]

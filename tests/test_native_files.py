@@ -4,6 +4,7 @@ import itertools
 import mmap
 import os
 import signal
+import sys
 
 import numpy as np
 import psutil
@@ -19,19 +20,21 @@ from tests.helpers import run_python, using_routines, write_files
 def paths(tmp_path):
     """More large files than are opened at once, among small ones and things that cannot be read."""
     sizes = [0, 1, 4096, 4097, 70_000] * 7
-    contents = {os.fsdecode(b"caf\xe9 %d" % n): os.urandom(size) for n, size in enumerate(sizes)}
+    name = "caf\udce9" if sys.platform == "linux" else "café 写"  # The others take only Unicode.
+    contents = {f"{name} {n}": os.urandom(size) for n, size in enumerate(sizes)}
     found = [str(write_files(tmp_path, contents) / name) for name in contents]
     return [*found[:9], "", str(tmp_path), str(tmp_path / "absent"), *found[9:]]
 
 
 @pytest.mark.parametrize("limit", [4096, 1 << 20])
 def test_files_are_read_whole_or_left_to_python(paths, limit):
-    descriptors = psutil.Process().num_fds()
+    count_open = getattr(psutil.Process(), "num_handles" if psutil.WINDOWS else "num_fds")
+    descriptors = count_open()
     wanted = [os.path.isfile(path) and os.path.getsize(path) <= limit for path in paths]
     assert files.try_reading(paths, limit) == [
         files.read_file(path, limit) if ok else None for path, ok in zip(paths, wanted)
     ]
-    assert psutil.Process().num_fds() <= descriptors
+    assert count_open() <= descriptors
 
 
 def test_statuses_are_pythons(paths, routines):
@@ -76,6 +79,7 @@ def test_the_checksum_sees_where_each_word_is():
         assert len({checksum_of(entry, 77) for entry in entries}) == len(entries)
 
 
+@pytest.mark.posix
 def test_a_map_of_a_file_that_is_cut_is_only_damage(tmp_path):
     with (write_files(tmp_path, {"data": bytes(1 << 16)}) / "data").open("r+b") as file:
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -84,6 +88,7 @@ def test_a_map_of_a_file_that_is_cut_is_only_damage(tmp_path):
     assert list(native.files.gather(memory, records, (np.empty((3, 8192), np.uint8),))) == [0, 0, 1]
 
 
+@pytest.mark.posix
 def test_any_other_bus_error_still_ends_the_process():
     script = """
 import faulthandler, os, signal, numpy

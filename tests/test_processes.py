@@ -1,6 +1,7 @@
 """Worker processes."""
 
 import gc
+import multiprocessing
 import os
 import random
 import signal
@@ -70,6 +71,7 @@ def test_resume_is_exact_across_kinds_of_worker(tmp_path):
     assert_resumes_at_every_step(make(tmp_path, False), lambda: make(tmp_path), 2)
 
 
+@pytest.mark.posix
 def test_global_generators_are_seeded_for_each_sample(folder):
     def transform(image):
         return image.rotate(360 * random.random()).rotate(360 * np.random.rand())
@@ -78,6 +80,7 @@ def test_global_generators_are_seeded_for_each_sample(folder):
     assert first == second != epochs(make(folder, transform=lambda image: image), 2)
 
 
+@pytest.mark.posix
 def test_they_last_as_long_as_their_loader_and_leave_no_shared_memory(folder):
     shared, loader = set(os.listdir("/dev/shm")), make(folder)
     take(loader, 2)
@@ -90,6 +93,7 @@ def test_they_last_as_long_as_their_loader_and_leave_no_shared_memory(folder):
 
 
 @pytest.mark.parametrize("step", [0, 2, 5])
+@pytest.mark.posix
 def test_a_killed_worker_is_replaced(folder, caplog, step):
     loader, found = make(folder, transform=lambda image: (time.sleep(0.01), image)[1]), []
     for _ in range(2):
@@ -101,6 +105,7 @@ def test_a_killed_worker_is_replaced(folder, caplog, step):
     assert "killed by signal 9" in caplog.text and all(worker.is_running() for worker in workers_of(loader))
 
 
+@pytest.mark.posix
 def test_every_thread_learns_how_a_worker_ended(folder, monkeypatch):
     def reap_and_stall(*arguments, reap=os.waitpid):
         reaped = reap(*arguments)
@@ -114,6 +119,7 @@ def test_every_thread_learns_how_a_worker_ended(folder, monkeypatch):
         assert all("killed by signal 9" in fate for fate in pool.map(Worker._fate, [worker] * 2))
 
 
+@pytest.mark.posix
 def test_a_sample_that_kills_its_worker_is_named_at_its_own_step(tmp_path):
     write_pairs(tmp_path, 20)
     write_files(tmp_path, {"013.jpg": encoded(picture(33, 33))})
@@ -123,6 +129,7 @@ def test_a_sample_that_kills_its_worker_is_named_at_its_own_step(tmp_path):
     assert loader.state_dict()["step"] == 3
 
 
+@pytest.mark.posix
 def test_a_dead_worker_is_noticed_even_if_its_child_lives_on(tmp_path):
     def transform(image):
         if os.fork() == 0:
@@ -133,6 +140,7 @@ def test_a_dead_worker_is_noticed_even_if_its_child_lives_on(tmp_path):
         list(make(write_pairs(tmp_path, 1), transform=transform, workers=1))
 
 
+@pytest.mark.posix
 def test_an_error_arrives_with_its_sample_and_traceback(folder):
     def failing_transform(image):
         raise ValueError("no good")
@@ -149,6 +157,7 @@ class NeedsTwoArguments(Exception):
 
 
 @pytest.mark.parametrize("error", [ValueError(lambda: None), NeedsTwoArguments("odd", 2), KeyError("é" * 99_999)])
+@pytest.mark.posix
 def test_a_cause_that_cannot_travel_leaves_its_traceback(folder, error):
     def transform(image):
         raise error
@@ -158,7 +167,8 @@ def test_a_cause_that_cannot_travel_leaves_its_traceback(folder, error):
     assert str(caught.value.__cause__).startswith("in a worker process:")
 
 
-@pytest.mark.parametrize("stop", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("stop", ["SIGKILL", "SIGINT"])
+@pytest.mark.posix
 def test_they_end_with_a_parent_that_is_stopped(folder, stop):
     script = f"""
 import signal, sys, time
@@ -175,8 +185,21 @@ except KeyboardInterrupt:
     with subprocess.Popen([sys.executable, "-c", script], cwd=ROOT, **pipes) as parent:
         assert parent.stdout.readline() == "running\n"
         workers = psutil.Process(parent.pid).children(recursive=True)
-        (os.kill if stop == signal.SIGKILL else os.killpg)(parent.pid, stop)
+        (os.kill if stop == "SIGKILL" else os.killpg)(parent.pid, signal.Signals[stop])
         assert len(workers) >= 2 and are_gone(workers) and parent.stderr.read() == ""
+
+
+def ending_on_a_narrow_picture(image):
+    return os._exit(3) if image.width == 33 else image
+
+
+def test_spawned_ones_are_replaced_and_a_deadly_sample_is_named(tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr(multiprocessing, "Process", multiprocessing.get_context("spawn").Process)
+    write_files(write_pairs(tmp_path, 12), {"009.jpg": encoded(picture(33, 33))})
+    loader = make(tmp_path, shuffle=False, transform=ending_on_a_narrow_picture, workers=1)
+    with pytest.raises(SampleError, match="009.jpg: a worker process exited with status 3"):
+        list(loader)
+    assert loader.state_dict()["step"] == 2 and "starting another" in caplog.text
 
 
 def test_they_can_be_spawned(folder, tmp_path):

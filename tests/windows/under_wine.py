@@ -55,7 +55,9 @@ def test_so_does_the_code_for_microsofts_compiler(tmp_path, own_results, seeds):
     flags = [*programs.STRICT, *AS_MICROSOFT, *HEADERS, f"-I{ROOT / 'kernel'}"]
     subprocess.run(["clang", *flags, "-c", *sources], cwd=tmp_path, check=True)
     objects = [f"{source.stem}.o" for source in (*programs.SOURCES, sources[-1])]
-    subprocess.run([COMPILER, *objects, "-lntdll", "-o", "twins.exe"], cwd=tmp_path, check=True)
+    subprocess.run(
+        [COMPILER, *objects, "-Wl,--defsym=__chkstk=___chkstk_ms", "-o", "twins.exe"], cwd=tmp_path, check=True
+    )
     assert wine(tmp_path / "twins.exe", *seeds).split() == own_results
 
 
@@ -81,6 +83,14 @@ def test_an_install_with_no_compiler_runs_the_readme_and_the_command(tmp_path):
     assert "headers" in run("loaders", "cache")
 
 
+def without_place(state):
+    """It holds a hash of each source's full path, which here starts with a drive on one side."""
+    return {
+        **state,
+        "set": {**state["set"], "sources": [[number, *rest] for number, _, *rest in state["set"]["sources"]]},
+    }
+
+
 def test_keys_pixels_state_and_caches_are_those_of_linux(tmp_path, with_kernel):
     data, ours, theirs = tmp_path / "data sets é", tmp_path / "linux.json", tmp_path / "windows.json"
     portable_run.write_sets(data)
@@ -94,10 +104,12 @@ def test_keys_pixels_state_and_caches_are_those_of_linux(tmp_path, with_kernel):
         found, rest = windows["sets"][name], expected["steps"][portable_run.STEPS_BEFORE_SAVING :]
         assert found["steps"] == expected["steps"], name
         assert found["resumed"] == back["sets"][name]["resumed"] == rest != [], name
-        assert found["state"] == expected["state"], name
+        assert without_place(found["state"]) == without_place(expected["state"]), name
 
 
 @pytest.mark.parametrize("name", CORE)
 def test_the_suites_core(name, with_kernel):
-    options = ["-q", "--timeout=300", "--tb=short", "-p", "no:cacheprovider", "-m", "not posix and not tooling"]
+    options = ["-q", "--timeout=120", "--tb=short", "-p", "no:cacheprovider", "-m", "not posix and not tooling"]
+    # An error in torch's C++, as for this unknown device, crashes Wine 8 even without this package.
+    options += ["--deselect=tests/test_loader.py::test_bad_settings_are_refused_early[settings5-device must be]"]
     print(python("-m", "pytest", *options, f"tests/test_{name}.py", **with_kernel).splitlines()[-1])

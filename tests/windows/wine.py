@@ -37,7 +37,9 @@ def wine(*command, cwd=ROOT, **variables):
         "LC_ALL": "C.UTF-8",
         **variables,
     }
-    done = subprocess.run(["wine", *map(str, command)], cwd=cwd, env=environment, input=b"", capture_output=True)
+    done = subprocess.run(
+        ["wine", *map(str, command)], cwd=cwd, env=environment, input=b"", capture_output=True, timeout=900
+    )
     output = done.stdout.decode("cp1252", "replace").replace("\r\n", "\n")
     assert done.returncode == 0, f"{output[-20000:]}\n{done.stderr.decode('cp1252', 'replace')[-5000:]}"
     return output
@@ -54,7 +56,8 @@ def set_up(requirements):
         create = ["micromamba", "create", "-qy", "-p", PYTHON, "--platform", "win-64", "-c", "conda-forge"]
         subprocess.run([*create, "python=3.11"], check=True)
         shutil.rmtree(PYTHON / "lib", ignore_errors=True)  # It is made for Linux, and would hide Lib.
-    wine("winecfg", "-v", "win10")
+    if not (HOME / "prefix").exists():
+        wine("winecfg", "-v", "win10")
     # pip would read the requirements' conditions for Linux.
     install = [sys.executable, "-m", "uv", "pip", "install", "--python", sys.executable, "--target", SITE]
     install += ["--python-platform", "windows", "--python-version", "3.11", "-r", "setup.py", "--extra", "test"]
