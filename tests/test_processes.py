@@ -202,6 +202,18 @@ def test_spawned_ones_are_replaced_and_a_deadly_sample_is_named(tmp_path, monkey
     assert loader.state_dict()["step"] == 2 and "starting another" in caplog.text
 
 
+def test_a_script_with_no_guard_is_told_so_instead_of_hanging(folder, tmp_path):
+    (tmp_path / "script.py").write_text(f"""
+import multiprocessing, sys
+multiprocessing.set_start_method("spawn", force=True)
+if __name__ != "__main__":
+    sys.exit(1)  # as multiprocessing ends one that starts workers again, but without the wait for torch
+from loaders import Loader
+list(Loader({str(folder)!r}, 4, tokenizer="simple", workers=1, processes=True))
+""")
+    assert 'lacks `if __name__ == "__main__":`' in run_python(tmp_path / "script.py", path=[ROOT]).stderr
+
+
 def test_they_can_be_spawned(folder, tmp_path):
     (tmp_path / "script.py").write_text(f"""
 import multiprocessing

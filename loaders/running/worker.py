@@ -17,7 +17,7 @@ from loaders.plan.steps import Slots
 from loaders.running.builder import Builder
 from loaders.running.failures import unpack_error
 from loaders.running.read_ahead import fetched_bytes
-from loaders.running.worker_main import receive, send, serve_loader, tensor_buffers
+from loaders.running.worker_main import Parcel, receive, send, serve_loader, tensor_buffers
 
 LANES = 2  # so that a worker has its next task while the loader's threads wait for the GIL
 _DYING_SECONDS = 10.0  # its sockets close first, and freeing its memory can take long
@@ -38,9 +38,10 @@ class Worker:
         _loader_ends.update(ours)
         self.free_lanes: list[socket.socket] = list(ours)
         self._builder, self._broken = builder, False
+        self._parcel, self._first_lane, self._delivering = Parcel(builder), ours[0], threading.Lock()
         self._reaping = threading.Lock()  # of two threads that ask for its status at once, one is told None
         self._process = multiprocessing.Process(
-            target=serve_loader, args=(builder, theirs), name="loaders", daemon=True
+            target=serve_loader, args=(self._parcel, theirs), name="loaders", daemon=True
         )
         try:
             self._process.start()
@@ -52,6 +53,7 @@ class Worker:
     def fill(self, lane: socket.socket, slots: Slots, arrays: Arrays) -> Stats:
         request = pickle.dumps((slots, fetched_bytes(self._builder.catalog, slots)))
         try:
+            self._deliver_parcel()
             send(lane, request, self._is_alive)
             reply = receive(lane, tensor_buffers(arrays), self._is_alive)
         except (OSError, EOFError) as error:
@@ -64,6 +66,12 @@ class Worker:
         for name, values in lists.items():
             arrays[name][:] = values
         return stats
+
+    def _deliver_parcel(self) -> None:
+        with self._delivering:
+            if packed := self._parcel.packed:
+                self._parcel.packed = b""
+                send(self._first_lane, packed, self._is_alive)
 
     def is_usable(self) -> bool:
         return not self._broken and self._is_alive()

@@ -12,6 +12,7 @@ import selectors
 import signal
 import socket
 import struct
+from multiprocessing.reduction import ForkingPickler
 from typing import Callable, Sequence
 
 import numpy as np
@@ -29,9 +30,28 @@ _LENGTH = struct.Struct("<Q")
 _NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
 
 
-def serve_loader(builder: Builder, lanes: Sequence[socket.socket]) -> None:
+class Parcel:
+    """Takes the builder to a worker. A forked one inherits it, and any other is sent `packed` on its first lane.
+
+    Among a process's arguments, it would hold up the start until that worker had imported torch, and for ever if it
+    died first. It is still pickled during the start, which is when multiprocessing lets locks and shared values go.
+    """
+
+    def __init__(self, builder: Builder | None) -> None:
+        self.builder, self.packed = builder, b""
+
+    def __reduce__(self) -> tuple[type, tuple[None]]:
+        self.packed = bytes(ForkingPickler.dumps(self.builder))
+        return Parcel, (None,)
+
+
+def serve_loader(parcel: Parcel, lanes: Sequence[socket.socket]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the loader's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # not a trainer's inherited handler, which would save a checkpoint
+    try:
+        builder = parcel.builder or pickle.loads(receive(lanes[0], []))
+    except (EOFError, ConnectionError):  # The loader ended before it had a task for this worker.
+        return
     gc.freeze()  # inherited objects, such as CUDA tensors, are not ours to free
     torch.set_num_threads(1)
     claim_global_generators()

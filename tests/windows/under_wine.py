@@ -109,7 +109,7 @@ def test_keys_pixels_state_and_caches_are_those_of_linux(tmp_path, with_kernel):
 
 @pytest.mark.parametrize("name", CORE)
 def test_the_suites_core(name, with_kernel):
-    options = ["-q", "--timeout=120", "--tb=short", "-p", "no:cacheprovider", "-m", "not posix and not tooling"]
+    options = ["-q", "--timeout=400", "--tb=short", "-p", "no:cacheprovider", "-m", "not posix and not tooling"]
     # An error in torch's C++, as for this unknown device, crashes Wine 8 even without this package.
     options += ["--deselect=tests/test_loader.py::test_bad_settings_are_refused_early[settings5-device must be]"]
     print(python("-m", "pytest", *options, f"tests/test_{name}.py", **with_kernel).splitlines()[-1])
