@@ -54,6 +54,7 @@ def assert_adds_up(report, files):
     assert report["skipped"] == sum(report["skipped_by_reason"].values()) == len(report["skipped_files"])
 
 
+@pytest.mark.posix
 def test_every_file_is_accounted_for_and_every_problem_is_listed(messy, capsys):
     code, report = check(capsys, messy)
     assert_adds_up(report, 33)
@@ -65,6 +66,7 @@ def test_every_file_is_accounted_for_and_every_problem_is_listed(messy, capsys):
     assert paths(report["long_captions"]) == [f"{HOSTILE}.txt"] and "copy.txt is not UTF-8" in report["messages"][0]
 
 
+@pytest.mark.posix
 def test_deep_decodes_everything_with_a_progress_bar(messy, capsys, monkeypatch):
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
     assert main(["check", str(messy), "--deep", "--json"]) == 1
@@ -160,6 +162,7 @@ def test_an_unreadable_file_is_listed_but_lost_storage_stops_the_check(tmp_path,
     assert main(["check", str(tmp_path)]) == 2 and "Permission denied" in capsys.readouterr().err
 
 
+@pytest.mark.posix
 def test_the_terminal_report_keeps_names_as_text(messy, tmp_path):
     odd = write_files(shutil.copytree(messy, tmp_path / "odd", symlinks=True), {os.fsdecode(b"caf\xe9.jpg"): JPEG})
     done = run_python(

@@ -135,14 +135,21 @@ def test_a_manifests_caption_stays_whole_and_its_list_gives_variants(tmp_path):
 
 def test_paths_may_be_absolute_or_start_elsewhere(tmp_path):
     text = json_lines({"image": "b.jpg", "text": "b"}, {"image": f"{tmp_path}/a.jpg", "text": "a"})
-    assert samples_of(manifest(tmp_path, text, root=tmp_path / "sub")) == [("b.jpg", "b"), (f"{tmp_path}/a.jpg", "a")]
+    assert samples_of(manifest(tmp_path, text, root=tmp_path / "sub")) == [
+        ("b.jpg", "b"),
+        (f"{tmp_path.as_posix()}/a.jpg", "a"),
+    ]
 
 
 def test_unusable_records_are_reported_and_keep_their_numbers(tmp_path):
     records = [{"image": "gone.jpg", "text": "x"}, {"image": "a.jpg", "text": []}, {"text": "x"}]
     source = manifest(tmp_path, json_lines(*records, {"image": "sub/b.jpg", "text": "b"}))
     assert samples_of(source) == samples_of(source, packs=Packs([[0, 3]])) == [("sub/b.jpg", "b")]
-    assert [path for path, _ in Loader(source, 1).skipped] == ["gone.jpg", "a.jpg", f"{tmp_path}/set.jsonl, line 3"]
+    assert [path for path, _ in Loader(source, 1).skipped] == [
+        "gone.jpg",
+        "a.jpg",
+        f"{tmp_path.as_posix()}/set.jsonl, line 3",
+    ]
     assert samples_of(source, captions=Captions(missing="empty")) == [("a.jpg", ""), ("sub/b.jpg", "b")]
 
 

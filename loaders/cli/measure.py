@@ -86,6 +86,6 @@ def _peak_memory_bytes() -> int:
     """This process's peak, plus the memory that its children (workers, poptorch's fetcher) hold privately now."""
     total = system.peak_memory()
     for child in psutil.Process().children(recursive=True):
-        with contextlib.suppress(psutil.Error):
+        with contextlib.suppress(psutil.Error, OSError):
             total += child.memory_full_info().uss
     return total

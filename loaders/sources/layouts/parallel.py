@@ -6,6 +6,7 @@ import os
 from collections import defaultdict
 from typing import Collection, Iterator
 
+from loaders import system
 from loaders.errors import DatasetError, NoCaptions
 from loaders.sources.index import Index, PathColumn, Skipped
 from loaders.sources.listing import Listing, existing_folder
@@ -20,7 +21,10 @@ def open_parallel(folder: str | os.PathLike[str], request: Request, recursive: b
     """Captions lie in the request's subfolder of text, or else beside a sample's files."""
     root, text = existing_folder(folder), request.text and normal_path(request.text)
     subfolders = {name: normal_path(place) for name, place in request.places.items()}
-    places = {sub: existing_folder(os.path.join(root, sub)) for sub in (*subfolders.values(), *filter(None, [text]))}
+    places = {
+        sub: existing_folder(system.slashed(os.path.join(root, sub)))
+        for sub in (*subfolders.values(), *filter(None, [text]))
+    }
     kinds = {
         sub: {ending for name in subfolders if subfolders[name] == sub for ending in request.extensions(name)}
         for sub in places

@@ -124,9 +124,9 @@ def _content(cell: Any) -> Any:
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, (list, tuple)):
         return np.array(_nested_lists(cell)) if cell and _is_list_of_numbers(cell) else list(map(_content, cell))
-    stream = getattr(cell, "fp", None) if isinstance(cell, Image.Image) and not getattr(cell, "tell", int)() else None
+    stream = getattr(cell, "fp", None) if isinstance(cell, Image.Image) else None
     # A picture that is opened but not yet decoded is still its file, which our decoder takes on many threads.
-    if stream is not None and getattr(cell, "tile", None):
+    if stream is not None and getattr(cell, "tile", None) and not cell.tell():
         return stream.getvalue() if isinstance(stream, io.BytesIO) else _own_file(cell)
     if isinstance(cell, (bytearray, memoryview)):
         return bytes(cell)
