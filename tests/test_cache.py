@@ -186,6 +186,7 @@ def test_get_data_shares_the_loaders_entries(folder, tmp_path, decodes):
     assert len(decodes) == 22 and found == epochs(get_data(dalle_configs(folder), None, 32), 2)
 
 
+@pytest.mark.posix
 def test_poptorchs_fetcher_fills_and_uses_it(folder, tmp_path, poptorch):
     loader = get_data(dalle_configs(folder, cache=tmp_path), poptorch.Options(), 32, async_dataloader=True)
     try:

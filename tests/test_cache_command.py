@@ -37,7 +37,7 @@ def job(tmp_path, folder, monkeypatch):
 
 def age(folder, days):
     for path in [path for path in folder.rglob("*") if path.suffix != ".tar"]:
-        os.utime(path, (time.time() - days * DAY,) * 2, follow_symlinks=False)
+        os.utime(path, (time.time() - days * DAY,) * 2, follow_symlinks=not path.is_symlink())
 
 
 def contents(folder):
@@ -95,6 +95,7 @@ def test_reading_version_1_counts_as_use(tmp_path, run):
     assert Loader(stored / "set", 2, image_size=8, cache=stored / "cache").prepare()[:2] == (0, 2)
 
 
+@pytest.mark.posix
 def test_old_drafts_go_and_nothing_of_anyone_elses(tmp_path, run):
     foreign = ["notes.draft", "pixels.data", f"{HASH}.json", f"headers/{HASH}.json", "elsewhere/index.json"]
     old = [f".{HASH}.draft", f"set-v2-{HASH}.{HASH}.draft/run", f"set-v1-{HASH}.draft/run"]

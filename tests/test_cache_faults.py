@@ -4,7 +4,6 @@ import contextlib
 import errno
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -24,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("settled")
 SETTINGS = {"image_size": 64, "dtype": "uint8", "tokenizer": "simple", "workers": 2}
 ENTRY = 3 * 64 * 64
 SCRIPT = f"""
-import os, signal, sys
+import psutil, sys
 from loaders import Cache, Loader
 def make(**more):
     return Loader(sys.argv[1], 4, cache=Cache(sys.argv[2], more.pop("budget", None)), **{SETTINGS}, **more)
@@ -79,6 +78,7 @@ def test_a_damaged_entry_is_made_again_in_its_place(folder, expected, tmp_path, 
 
 @settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.sampled_from(["data", "index", "json"]), st.sampled_from(["cut", "zero", "noise", "gone"]), st.floats(0, 1))
+@pytest.mark.posix
 def test_any_harm_to_its_files_heals(folder, expected, tmp_path_factory, extension, harm, where):
     cache = tmp_path_factory.mktemp("harmed")
     loader = make(folder, cache=cache)
@@ -123,6 +123,7 @@ def test_a_full_disk_costs_only_speed(folder, expected, tmp_path, monkeypatch, c
     assert epochs(make(folder, cache=tmp_path), 4) == expected
 
 
+@pytest.mark.posix
 def test_the_systems_own_limit_on_file_size_costs_only_speed(folder, tmp_path):
     script = f"""{SCRIPT}
 import resource
@@ -143,12 +144,13 @@ def dying(descriptor, data, offset):
     calls.append(1)
     if len(calls) == 6:
         write(descriptor, data[:40], offset)
-        os.kill(os.getpid(), signal.SIGKILL)
+        psutil.Process().kill()
     write(descriptor, data, offset)
 module.write_at = dying
 list(make())
 """
-    assert run_python("-c", script, folder, tmp_path).returncode == -signal.SIGKILL
+    killed = run_python("-c", script, folder, tmp_path)
+    assert killed.returncode and "Traceback" not in killed.stderr
     done = make(folder, cache=tmp_path).prepare()
     assert done.reused >= 2 and done.made >= 1 and done.made + done.reused == 22
     assert only(tmp_path, "data").stat().st_size == 22 * ENTRY
@@ -183,6 +185,7 @@ def test_more_entries_than_are_kept_unsorted(tmp_path, monkeypatch, decodes):
     assert len(decodes) == 60 and found == epochs(make(data, image_size=4), 2)
 
 
+@pytest.mark.posix
 def test_another_jobs_entry_in_the_same_place_is_not_taken_for_its_own(tmp_path, routines):
     upright = picture(64, 64, grain=1)
     for name, image in (("one", upright), ("other", upright.transpose(1))):
