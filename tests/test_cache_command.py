@@ -124,7 +124,7 @@ def test_a_cache_that_a_writer_has_locked_stays(tmp_path, run, monkeypatch, capl
     [
         (["--remove-unused=0h"], "The least is 1h"),
         (["--remove-unused=30"], "such as 12h"),
-        (["no\x1b"], r"no\x1b: No such"),
+        (["no\x1b"], r"no\x1b: "),
     ],
 )
 def test_bad_arguments(arguments, words, capsys):

@@ -105,6 +105,7 @@ def run():
 """
 
 
+@pytest.mark.posix
 def test_eight_ranks_that_start_together_scan_each_shard_once(tmp_path):
     script = f"""{SCRIPT}
 import multiprocessing
@@ -117,6 +118,7 @@ print([rank.join() or rank.exitcode for rank in ranks])
     assert sorted((tmp_path / "index.log").read_text().split()) == [f"{n:03d}.tar" for n in range(12)]
 
 
+@pytest.mark.posix
 def test_it_goes_on_after_kill_9(tmp_path, index, scanned):
     arguments = [write_tars(tmp_path / "set", 12, 4), index["index"], 1 << 40, "007.tar"]
     assert subprocess.run([sys.executable, "-c", f"{SCRIPT}run()", *map(str, arguments)], cwd=ROOT).returncode == -9
