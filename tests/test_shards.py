@@ -70,6 +70,7 @@ def test_get_data_and_the_cache(shards, tmp_path, decodes):
     assert make(shards, cache=tmp_path).prepare()[:2] == (0, 40)
 
 
+@pytest.mark.posix
 def test_poptorchs_fetcher_reads_them(shards, poptorch):
     loader = get_data(dalle_configs(shards), poptorch.Options(), 16, async_dataloader=True)
     try:
