@@ -123,10 +123,11 @@ def _is_header_store(path: Path) -> bool:
 
 
 def _read_unnoticed(path: Path, length: int = -1) -> bytes:
-    """Listing is no use of a file, so its access time stays, where the system lets this user ask for that."""
-    try:
-        descriptor = os.open(path, os.O_RDONLY | getattr(os, "O_NOATIME", 0))
-    except PermissionError:
-        descriptor = os.open(path, os.O_RDONLY)
-    with open(descriptor, "rb") as file:
-        return file.read(length)
+    """Listing is no use of a file, so its access time is put back, where this user may do that."""
+    before = path.stat()
+    with path.open("rb") as file:
+        data = file.read(length)
+    with contextlib.suppress(OSError):
+        if (after := path.stat()).st_atime_ns != before.st_atime_ns:
+            os.utime(path, ns=(before.st_atime_ns, after.st_mtime_ns))
+    return data
