@@ -95,7 +95,6 @@ def test_reading_version_1_counts_as_use(tmp_path, run):
     assert Loader(stored / "set", 2, image_size=8, cache=stored / "cache").prepare()[:2] == (0, 2)
 
 
-@pytest.mark.posix
 def test_old_drafts_go_and_nothing_of_anyone_elses(tmp_path, run):
     foreign = ["notes.draft", "pixels.data", f"{HASH}.json", f"headers/{HASH}.json", "elsewhere/index.json"]
     old = [f".{HASH}.draft", f"set-v2-{HASH}.{HASH}.draft/run", f"set-v1-{HASH}.draft/run"]

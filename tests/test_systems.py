@@ -1,5 +1,6 @@
 """What differs between systems and devices. `make wine` also runs these on Python for Windows."""
 
+import gc
 import os
 import time
 import types
@@ -11,12 +12,14 @@ import torch
 import loaders
 from loaders import Cache, Loader, Source, extras, system
 from loaders.cache.encoder import own_random_numbers
+from loaders.cli.inventory import held_in
 from loaders.errors import DeviceError, SettingError
 from loaders.sources.index import PathColumn
 from loaders.storage import files, locks
 from loaders.storage.spool import Spool
 from loaders.storage.writing import write_whole
-from tests.helpers import json_lines, run_python, samples_of, write_files, write_pairs
+from tests.helpers import epochs, json_lines, run_python, samples_of, write_files, write_pairs
+from tests.shards import make, write_tars
 
 AWKWARD = b"a\r\nb\n\x1a"  # Windows' text mode changes line ends, and takes the last byte for the file's end.
 
@@ -89,6 +92,16 @@ def test_keys_have_forward_slashes_and_the_disks_spelling(tmp_path):
     records = [{"image": root / key, "text": "a"} for key in keys]
     assert [key for key, _ in samples_of(records)] == ["000.jpg", "001.jpg", "002.jpg"]
     assert keys[1] not in dict(samples_of(root, exclude=[str(root / keys[1])]))
+
+
+def test_a_cache_and_an_index_that_no_job_holds_can_be_removed(tmp_path):
+    loader = make(write_tars(tmp_path / "tars", 2), shards={"index": tmp_path / "kept"}, cache=tmp_path / "kept")
+    assert len(epochs(loader, 2)) == 10 and loader.stats.cached
+    del loader
+    gc.collect()
+    held = held_in(tmp_path / "kept")
+    assert {each.kind for each in held} == {"index", "pixels", "shard"}
+    assert all(each.remove(-60) for each in held) and os.listdir(tmp_path / "kept") == ["lock"]
 
 
 def test_any_torch_device_gets_every_tensor(tmp_path):

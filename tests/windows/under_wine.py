@@ -17,8 +17,9 @@ from tests.test_kernel_programs import own_results, seeds  # noqa: F401
 from tests.windows import portable_run
 from tests.windows.wine import COMPILER, PYTHON, python, windows_path, wine
 
+# test_cache_command.py is left out, since a file's access time cannot be set back under Wine 8.
 CORE = """
-buckets cache cache_command cache_faults check columns exclude folder headers kernel kohya_config layouts loader
+buckets cache cache_faults check columns exclude folder headers kernel kohya_config layouts loader
 native_files order_vectors pairs processes records resume resume_everything shard_index shards systems tables
 """.split()  # noqa: SIM905
 HEADERS = ["-isystem", PYTHON / "include"]
