@@ -9,6 +9,7 @@ import signal
 import socket
 import threading
 import weakref
+from time import perf_counter
 from typing import Sequence
 
 from loaders import system
@@ -51,7 +52,8 @@ class Worker:
         weakref.finalize(self, _stop, self._process, ours, os.getpid())
 
     def fill(self, lane: socket.socket, slots: Slots, arrays: Arrays) -> Stats:
-        request = pickle.dumps((slots, fetched_bytes(self._builder.catalog, slots)))
+        start, fetched = perf_counter(), fetched_bytes(self._builder.catalog, slots)
+        fetching, request = perf_counter() - start, pickle.dumps((slots, fetched))
         try:
             self._deliver_parcel()
             send(lane, request, self._is_alive)
@@ -65,6 +67,7 @@ class Worker:
             raise unpack_error(failure)
         for name, values in lists.items():
             arrays[name][:] = values
+        stats.read, stats.busy = stats.read + fetching, stats.busy + fetching
         return stats
 
     def _deliver_parcel(self) -> None:

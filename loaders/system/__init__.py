@@ -14,5 +14,4 @@ BINARY, pread, pread_into, pwrite = _own.BINARY, _own.pread, _own.pread_into, _o
 change_time, replace, lock, unlock = _own.change_time, _own.replace, _own.lock, _own.unlock
 
 FORKS_SAFELY, after_fork, usable_cpus = _own.FORKS_SAFELY, _own.after_fork, _own.usable_cpus
-peak_memory, is_closed_pipe = _own.peak_memory, _own.is_closed_pipe
-socket_pair, receive_into = _own.socket_pair, _own.receive_into
+is_closed_pipe, socket_pair, receive_into = _own.is_closed_pipe, _own.socket_pair, _own.receive_into

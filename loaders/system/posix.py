@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import fcntl
 import os
-import resource
 import socket
 import stat
 import struct
@@ -80,11 +79,6 @@ def after_fork(in_child: Callable[[], object]) -> None:
 def usable_cpus() -> set[int]:
     """Those that this process may run on. macOS binds a process to none."""
     return set(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
-
-
-def peak_memory() -> int:
-    """The most bytes that this process has had in memory."""
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if _IS_MAC else 1024)
 
 
 def is_closed_pipe(error: OSError) -> bool:

@@ -130,10 +130,6 @@ def usable_cpus() -> set[int]:
     return set(psutil.Process().cpu_affinity() if count <= 64 else range(count))
 
 
-def peak_memory() -> int:
-    return int(psutil.Process().memory_info().peak_wset)
-
-
 def is_closed_pipe(error: OSError) -> bool:
     return error.errno in (errno.EPIPE, errno.EINVAL) and error.filename is None
 
