@@ -2,10 +2,8 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import shutil
-import signal
 import subprocess
 import sys
 import threading
@@ -15,7 +13,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from loaders import Cache, Encoder, Loader
+from loaders import Cache, Encoder, Loader, system
 from loaders.cache import folder as cache_folder
 from loaders.cache import records, shelf
 from tests.helpers import ROOT, encoded, epochs, picture, run_python, write_files, write_pairs
@@ -25,7 +23,7 @@ pytestmark = pytest.mark.usefixtures("settled")
 SETTINGS = {"image_size": 64, "dtype": "uint8", "tokenizer": "simple", "workers": 2}
 ENTRY = 3 * 64 * 64
 SCRIPT = f"""
-import os, signal, sys
+import psutil, sys
 from loaders import Cache, Loader
 def make(**more):
     return Loader(sys.argv[1], 4, cache=Cache(sys.argv[2], more.pop("budget", None)), **{SETTINGS}, **more)
@@ -80,6 +78,7 @@ def test_a_damaged_entry_is_made_again_in_its_place(folder, expected, tmp_path, 
 
 @settings(max_examples=30, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.sampled_from(["data", "index", "json"]), st.sampled_from(["cut", "zero", "noise", "gone"]), st.floats(0, 1))
+@pytest.mark.posix
 def test_any_harm_to_its_files_heals(folder, expected, tmp_path_factory, extension, harm, where):
     cache = tmp_path_factory.mktemp("harmed")
     loader = make(folder, cache=cache)
@@ -107,7 +106,7 @@ def test_it_can_be_deleted_while_in_use(folder, expected, tmp_path):
 @pytest.mark.parametrize("problem", [errno.ENOSPC, errno.EROFS])
 @pytest.mark.parametrize("room", [0, 3 * ENTRY + 100, 8 * ENTRY + 20])
 def test_a_full_disk_costs_only_speed(folder, expected, tmp_path, monkeypatch, caplog, problem, room):
-    left, write = [room], os.pwrite
+    left, write = [room], system.pwrite
 
     def write_until_full(descriptor, data, offset):
         if not left[0]:
@@ -116,14 +115,15 @@ def test_a_full_disk_costs_only_speed(folder, expected, tmp_path, monkeypatch, c
         left[0] -= count
         return count
 
-    monkeypatch.setattr(os, "pwrite", write_until_full)
+    monkeypatch.setattr(system, "pwrite", write_until_full)
     assert epochs(make(folder, cache=tmp_path), 4) == expected
     assert caplog.text.count(f"cannot write to the cache in {tmp_path}: {os.strerror(problem)}") == 1
-    monkeypatch.setattr(os, "pwrite", write)
+    monkeypatch.setattr(system, "pwrite", write)
     assert make(folder, cache=tmp_path).prepare().left_out == 0 and only(tmp_path, "data").stat().st_size == 22 * ENTRY
     assert epochs(make(folder, cache=tmp_path), 4) == expected
 
 
+@pytest.mark.posix
 def test_the_systems_own_limit_on_file_size_costs_only_speed(folder, tmp_path):
     script = f"""{SCRIPT}
 import resource
@@ -144,12 +144,13 @@ def dying(descriptor, data, offset):
     calls.append(1)
     if len(calls) == 6:
         write(descriptor, data[:40], offset)
-        os.kill(os.getpid(), signal.SIGKILL)
+        psutil.Process().kill()
     write(descriptor, data, offset)
 module.write_at = dying
 list(make())
 """
-    assert run_python("-c", script, folder, tmp_path).returncode == -signal.SIGKILL
+    killed = run_python("-c", script, folder, tmp_path)
+    assert killed.returncode and "Traceback" not in killed.stderr
     done = make(folder, cache=tmp_path).prepare()
     assert done.reused >= 2 and done.made >= 1 and done.made + done.reused == 22
     assert only(tmp_path, "data").stat().st_size == 22 * ENTRY
@@ -184,6 +185,7 @@ def test_more_entries_than_are_kept_unsorted(tmp_path, monkeypatch, decodes):
     assert len(decodes) == 60 and found == epochs(make(data, image_size=4), 2)
 
 
+@pytest.mark.posix
 def test_another_jobs_entry_in_the_same_place_is_not_taken_for_its_own(tmp_path, routines):
     upright = picture(64, 64, grain=1)
     for name, image in (("one", upright), ("other", upright.transpose(1))):
@@ -200,7 +202,7 @@ def paused_writer(tmp_path, monkeypatch):
     """Holds the lock until it is closed."""
     monkeypatch.setattr(cache_folder, "_LOCK_SECONDS", 0.05)
     with open(tmp_path / "lock", "w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+        assert system.lock(lock.fileno())
         yield lock
 
 
@@ -215,15 +217,15 @@ def test_prepare_outwaits_a_paused_writer_and_the_read_timeout(folder, tmp_path,
     def with_encoder(encode):
         return make(folder, cache=Cache(tmp_path, latents=Encoder(encode, "corner")))
 
-    loader, refusals, flock = with_encoder(lambda batch: batch["image"][:, :, 0, 0]), [], fcntl.flock
+    loader, refusals, flock = with_encoder(lambda batch: batch["image"][:, :, 0, 0]), [], system.lock
 
-    def letting_go_late(descriptor, operation):
+    def letting_go_late(descriptor):
         refusals.append(1)
         if len(refusals) == 80:
             threading.Timer(1.5, paused_writer.close).start()
-        flock(descriptor, operation)
+        return flock(descriptor)
 
-    monkeypatch.setattr(fcntl, "flock", letting_go_late)
+    monkeypatch.setattr(system, "lock", letting_go_late)
     monkeypatch.setenv("LOADERS_READ_TIMEOUT", "1")
     assert loader.prepare()[:3] == (22, 0, 0)
     assert with_encoder(None).prepare()[:3] == (0, 22, 0)
@@ -234,7 +236,7 @@ def test_writers_take_turns_without_flock(folder, expected, tmp_path, monkeypatc
     def refuse(*_):
         raise OSError(problem, os.strerror(problem))
 
-    monkeypatch.setattr(fcntl, "flock", refuse)
+    monkeypatch.setattr(system, "lock", refuse)
     os.utime(write_files(tmp_path, {"lock.held": ""}) / "lock.held", (1, 1))  # A killed writer left it.
     with contextlib.closing(iter(make(folder, cache=tmp_path, workers=4, image_size=60))) as other:
         next(other)

@@ -109,6 +109,6 @@ class PeakMemory:
         """With the memory that its children (workers, poptorch's fetcher) hold privately now."""
         total = max(self._peak, self._process.memory_info().rss)
         for child in self._process.children(recursive=True):
-            with contextlib.suppress(psutil.Error):
+            with contextlib.suppress(psutil.Error, OSError):
                 total += child.memory_full_info().uss
         return total / 1e6

@@ -7,22 +7,22 @@ import os
 import pickle
 import signal
 import socket
-import struct
 import threading
 import weakref
 from time import perf_counter
 from typing import Sequence
 
+from loaders import system
 from loaders.fields.field import Arrays, Stats
 from loaders.plan.steps import Slots
 from loaders.running.builder import Builder
 from loaders.running.failures import unpack_error
 from loaders.running.read_ahead import fetched_bytes
-from loaders.running.worker_main import framed, receive, serve_loader, tensor_buffers
+from loaders.running.worker_main import Parcel, receive, send, serve_loader, tensor_buffers
 
 LANES = 2  # so that a worker has its next task while the loader's threads wait for the GIL
 _DYING_SECONDS = 10.0  # its sockets close first, and freeing its memory can take long
-_ONE_SECOND = struct.pack("ll", 1, 0)
+_SILENT_SECONDS = 1  # After so long without an answer, the loader looks whether the worker is alive.
 
 _loader_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
 
@@ -35,17 +35,14 @@ class Worker:
     """Started as torch's DataLoader starts its own: by multiprocessing's current method."""
 
     def __init__(self, builder: Builder) -> None:
-        ours, theirs = zip(*[socket.socketpair() for _ in range(LANES)])
-        for lane in (*ours, *theirs):
-            lane.setblocking(True)
-        for lane in ours:
-            lane.setsockopt(socket.SOL_SOCKET, socket.SO_RCVTIMEO, _ONE_SECOND)
+        ours, theirs = zip(*[system.socket_pair(_SILENT_SECONDS) for _ in range(LANES)])
         _loader_ends.update(ours)
         self.free_lanes: list[socket.socket] = list(ours)
         self._builder, self._broken = builder, False
+        self._parcel, self._first_lane, self._delivering = Parcel(builder), ours[0], threading.Lock()
         self._reaping = threading.Lock()  # of two threads that ask for its status at once, one is told None
         self._process = multiprocessing.Process(
-            target=serve_loader, args=(builder, theirs), name="loaders", daemon=True
+            target=serve_loader, args=(self._parcel, theirs), name="loaders", daemon=True
         )
         try:
             self._process.start()
@@ -58,7 +55,8 @@ class Worker:
         start, fetched = perf_counter(), fetched_bytes(self._builder.catalog, slots)
         fetching, request = perf_counter() - start, pickle.dumps((slots, fetched))
         try:
-            lane.sendall(framed(request), getattr(socket, "MSG_NOSIGNAL", 0))
+            self._deliver_parcel()
+            send(lane, request, self._is_alive)
             reply = receive(lane, tensor_buffers(arrays), self._is_alive)
         except (OSError, EOFError) as error:
             self._broken = True
@@ -71,6 +69,12 @@ class Worker:
             arrays[name][:] = values
         stats.read, stats.busy = stats.read + fetching, stats.busy + fetching
         return stats
+
+    def _deliver_parcel(self) -> None:
+        with self._delivering:
+            if packed := self._parcel.packed:
+                self._parcel.packed = b""
+                send(self._first_lane, packed, self._is_alive)
 
     def is_usable(self) -> bool:
         return not self._broken and self._is_alive()
@@ -102,4 +106,4 @@ def _close_loader_ends() -> None:
         lane.close()
 
 
-os.register_at_fork(after_in_child=_close_loader_ends)
+system.after_fork(_close_loader_ends)

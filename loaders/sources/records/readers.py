@@ -14,6 +14,7 @@ from PIL import Image
 from tqdm import tqdm
 
 from loaders.errors import DatasetError
+from loaders.memory import widened
 from loaders.sources.tables import arrow_cells
 from loaders.sources.tables.table import LazyTable, Table
 
@@ -92,7 +93,7 @@ def _light(cell: Any) -> Any:
         count = int(np.prod(cell.shape))
         if count > _LARGEST_KEPT:
             return Content(count)
-        return np.array(cell.tolist()) if cell.shape else cell.tolist()
+        return widened(np.array(cell.tolist())) if cell.shape else cell.tolist()
     return os.fspath(cell) if isinstance(cell, os.PathLike) else cell
 
 
@@ -123,9 +124,9 @@ def _content(cell: Any) -> Any:
         cell = cell.get("bytes") or cell.get("path")
     if isinstance(cell, (list, tuple)):
         return np.array(_nested_lists(cell)) if cell and _is_list_of_numbers(cell) else list(map(_content, cell))
-    stream = getattr(cell, "fp", None) if isinstance(cell, Image.Image) and not getattr(cell, "tell", int)() else None
+    stream = getattr(cell, "fp", None) if isinstance(cell, Image.Image) else None
     # A picture that is opened but not yet decoded is still its file, which our decoder takes on many threads.
-    if stream is not None and getattr(cell, "tile", None):
+    if stream is not None and getattr(cell, "tile", None) and not cell.tell():
         return stream.getvalue() if isinstance(stream, io.BytesIO) else _own_file(cell)
     if isinstance(cell, (bytearray, memoryview)):
         return bytes(cell)
