@@ -130,6 +130,14 @@ def bench():
     subprocess.run([sys.executable, "-c", imports], cwd=SOURCE, check=True)
 
 
+def datasets():
+    import datasets
+
+    rows = datasets.Dataset.from_dict({"image": [picture()], "text": ["a photo"]})
+    rows.cast_column("image", datasets.Image()).save_to_disk("saved")
+    assert_loads("saved")
+
+
 def docs():
     subprocess.run([sys.executable, "-m", "mkdocs", "build", "-d", Path("site").absolute()], cwd=SOURCE, check=True)
     assert 'id="loaders.Loader.forever"' in Path("site/reference.html").read_text(encoding="utf-8")
