@@ -181,6 +181,12 @@ def test_captions_that_cannot_be_read_are_named_as_the_cause(tmp_path, files, wo
         make(write_files(tmp_path, {"a.jpg": JPEG, **files}))
 
 
+def test_columns_in_json_of_which_one_is_null(tmp_path):
+    write_files(tmp_path, {"a.jpg": JPEG, "t.json": '{"caption": [], "image": null}'})
+    with pytest.raises(DatasetError, match=r"t\.json"):
+        make(tmp_path / "t.json")
+
+
 def test_a_json_file_beside_its_image_may_end_in_capitals(tmp_path):
     assert captions_of(write_files(tmp_path, {"a.jpg": JPEG, "a.JSON": '{"caption": "a fox"}'})) == ["a fox"]
 

@@ -20,7 +20,8 @@ def table_of_value(path: str, content: Any, expected: Sequence[str]) -> Table:
         if (
             files
             and not lists
-            and all(isinstance(cells, (list, dict)) and len(cells) == len(files[0]) for cells in content.values())
+            and all(isinstance(cells, (list, dict)) for cells in content.values())
+            and len(set(map(len, content.values()))) == 1
         ):
             records = _of_columns(content)
         elif len(lists) == 1 and len(content) < 10 and any(plain_name(name) in wanted for name in content[lists[0]][0]):
