@@ -14,7 +14,7 @@ from loaders.tokenizers import SimpleTokenizer
 
 
 @pipeline_def
-def _squares(files: list[str], size: int, **decoder: Any) -> Any:
+def _squares(files: list[str], size: int, decoder: dict[str, Any]) -> Any:
     jpegs, numbers = fn.readers.file(files=files, shuffle_after_epoch=True)
     shape = fn.peek_image_shape(jpegs)
     side = fn.cast(math.min(shape[0], shape[1]), dtype=types.FLOAT)
@@ -28,7 +28,7 @@ class DaliLoader:
         self.photos = sorted(folder.glob("*.jpg"))
         self.tokenizer = SimpleTokenizer()
         files = list(map(str, self.photos))
-        self.pipeline = _squares(files, size, batch_size=BATCH_SIZE, num_threads=WORKERS, device_id=None)
+        self.pipeline = _squares(files, size, {}, batch_size=BATCH_SIZE, num_threads=WORKERS, device_id=None)
         self.pipeline.build()
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
@@ -44,7 +44,7 @@ class DaliOnGpu:
     def __init__(self, folder: Path, size: int, batch_size: int, workers: int, engines: float) -> None:
         files = sorted(map(str, folder.glob("*.jpg")))
         settings = {"batch_size": batch_size, "num_threads": workers, "device_id": 0}
-        self.pipeline = _squares(files, size, device="mixed", hw_decoder_load=engines, **settings)
+        self.pipeline = _squares(files, size, {"device": "mixed", "hw_decoder_load": engines}, **settings)
         self.pipeline.build()
 
     def __iter__(self) -> Iterator[tuple[None, torch.Tensor]]:
