@@ -1,15 +1,8 @@
-"""Programs as users wrote them against the release. They use nothing else of the tests, and any version can run them.
+"""Programs as users wrote them against release 3695c95. Every later release runs them too."""
 
-python scenarios.py FOLDER  runs them all on the datasets there, and leaves what they gave in FOLDER/results.pickle.
-"""
-
-import itertools
-import pickle
-import sys
+import functools
 from argparse import Namespace
-from pathlib import Path
 
-import numpy as np
 import torch
 
 import loaders
@@ -17,13 +10,12 @@ from loaders import Buckets, Cache, Captions, Crop, Decoding, Encoder, Loader, P
 from loaders.devices.cpu import HostDevice
 from loaders.tokenizers import SimpleTokenizer
 
-SAVED_AFTER = 2  # steps
 SHAPES = [(24, 40), (40, 24), (32, 32)]
 RANDOM = Crop(scale=(0.3, 1), ratio=(0.75, 4 / 3), flip=0.5)
 encoded_rows = []
 
 
-# The next three are the examples in the release's docs.
+# The next three are the examples in that release's docs.
 def by_folder(folder):
     for path in folder.glob("*/*.jpg"):
         yield {"image": path, "caption": f"a photo of a {path.parent.name}"}
@@ -58,13 +50,19 @@ def jittered(image):
     return image.rotate(90 * int(torch.randint(4, ())))
 
 
-def make(source, batch_size=3, **settings):
-    return Loader(source, batch_size, **{"image_size": 32, "workers": 2, **settings})
+def maker(source, batch_size=3, **settings):
+    """A function that makes this loader. Its keywords replace these settings."""
+    settings = {"batch_size": batch_size, "image_size": 32, "workers": 2, **settings}
+    return functools.partial(Loader, source, **settings)
 
 
 def dalle(root, train=True, **changes):
     configs = {"input_folder": str(root / "photos"), "batch_size": 3, "text_seq_len": 9, "truncate_captions": True}
     return loaders.get_data({**configs, "device": "cpu", "dataloader_workers": 2, **changes}, None, 32, train)
+
+
+def dalle_maker(root, **settings):
+    return functools.partial(dalle, root, **settings)
 
 
 def pairs(root):
@@ -76,49 +74,51 @@ def encoders(root):
 
 
 LOADERS = {
-    "plain": lambda root: make(root / "photos", tokenizer="simple"),
-    "in order": lambda root: make(root / "photos", shuffle=False, drop_last=True, workers=0, dtype="uint8"),
-    "random crops": lambda root: make(root / "photos", crop=RANDOM, seed=7, dtype="float16", value_range=(-1, 1)),
-    "jitter": lambda root: make(root / "photos", buckets=SHAPES, crop=Crop(jitter=5, flip=0.5), dtype="bfloat16"),
-    "stretch": lambda root: make(
+    "plain": lambda root: maker(root / "photos", tokenizer="simple"),
+    "in order": lambda root: maker(root / "photos", shuffle=False, drop_last=True, workers=0, dtype="uint8"),
+    "random crops": lambda root: maker(root / "photos", crop=RANDOM, seed=7, dtype="float16", value_range=(-1, 1)),
+    "jitter": lambda root: maker(root / "photos", buckets=SHAPES, crop=Crop(jitter=5, flip=0.5), dtype="bfloat16"),
+    "stretch": lambda root: maker(
         root / "photos", image_size=(20, 48), crop=Crop(stretch=True, interpolation="bicubic")
     ),
-    "resolutions": lambda root: make(root / "photos", buckets=Buckets(resolutions=[32, 96], step=8, enlarge=False)),
-    "packs": lambda root: make(root / "photos", 1, buckets=SHAPES, packs=Packs(pixels=4000)),
-    "formats": lambda root: make(root / "formats", decoding=Decoding(background=(0, 90, 200))),
-    "no profiles": lambda root: make(root / "formats", buckets=True, decoding=Decoding(srgb=False)),
-    "transform": lambda root: make(root / "photos", transform=jittered),
-    "caption rules": lambda root: make(
+    "resolutions": lambda root: maker(root / "photos", buckets=Buckets(resolutions=[32, 96], step=8, enlarge=False)),
+    "packs": lambda root: maker(root / "photos", 1, buckets=SHAPES, packs=Packs(pixels=4000)),
+    "formats": lambda root: maker(root / "formats", decoding=Decoding(background=(0, 90, 200))),
+    "no profiles": lambda root: maker(root / "formats", buckets=True, decoding=Decoding(srgb=False)),
+    "transform": lambda root: maker(root / "photos", transform=jittered),
+    "caption rules": lambda root: maker(
         root / "photos", captions=Captions(dropout=0.3, shuffle_tags=True, keep_tags=1, trigger="sks")
     ),
-    "tokenizers": lambda root: make(
+    "tokenizers": lambda root: maker(
         root / "photos", tokenizer={"a": "simple", "b": root / "yttm.model"}, text_len={"a": 4, "b": 30}
     ),
-    "weights": lambda root: make([Source(root / "photos", weight=1), Source(root / "formats", weight=2)]),
-    "repeats": lambda root: make([Source(root / "formats", repeats=2.5), root / "kohya"], buckets=SHAPES),
-    "split": lambda root: make(root / "photos", 2, split=Split("validation", 0.5)),
-    "rank": lambda root: make(root / "photos", 2, buckets=SHAPES, rank=2, world_size=3),
-    "processes": lambda root: make(root / "photos", crop=RANDOM, processes=True),
-    "pairs": lambda root: make(pairs(root), 2, crop=RANDOM),
-    "table": lambda root: make(root / "set.csv", 2),
-    "latent files": lambda root: make(Source(root / "latents", latents=["v1_768px", "xl_768px"]), 2),
-    "tars": lambda root: make(root / "tars", buckets=SHAPES, rank=1, world_size=2),
-    "filtered tars": lambda root: make(Source(root / "tars", shards=Shards(where={"score": (8, None)}))),
-    "parquet": lambda root: make(root / "parquet", crop=RANDOM),
-    "generated": lambda root: make(loaders.GeneratedData(12), tokenizer="simple"),
-    "own layout": lambda root: make(Source(root / "kohya", layout=by_folder), 2),
-    "own tokenizer": lambda root: make(root / "photos", tokenizer=Bytes(), text_len=64),
-    "own device": lambda root: make(root / "photos", device=MetaDevice()),
-    "get_data": lambda root: dalle(root, byteio=True, random_seed=3),
-    "get_data, held out": lambda root: dalle(root, False, validation_share=0.7, bpe_path=str(root / "yttm.model")),
+    "weights": lambda root: maker([Source(root / "photos", weight=1), Source(root / "formats", weight=2)]),
+    "repeats": lambda root: maker([Source(root / "formats", repeats=2.5), root / "kohya"], buckets=SHAPES),
+    "split": lambda root: maker(root / "photos", 2, split=Split("validation", 0.5)),
+    "rank": lambda root: maker(root / "photos", 2, buckets=SHAPES, rank=2, world_size=3),
+    "processes": lambda root: maker(root / "photos", crop=RANDOM, processes=True),
+    "pairs": lambda root: maker(pairs(root), 2, crop=RANDOM),
+    "table": lambda root: maker(root / "set.csv", 2),
+    "latent files": lambda root: maker(Source(root / "latents", latents=["v1_768px", "xl_768px"]), 2),
+    "tars": lambda root: maker(root / "tars", buckets=SHAPES, rank=1, world_size=2),
+    "filtered tars": lambda root: maker(Source(root / "tars", shards=Shards(where={"score": (8, None)}))),
+    "parquet": lambda root: maker(root / "parquet", crop=RANDOM),
+    "generated": lambda root: maker(loaders.GeneratedData(12), tokenizer="simple"),
+    "own layout": lambda root: maker(Source(root / "kohya", layout=by_folder), 2),
+    "own tokenizer": lambda root: maker(root / "photos", tokenizer=Bytes(), text_len=64),
+    "own device": lambda root: maker(root / "photos", device=MetaDevice()),
+    "get_data": lambda root: dalle_maker(root, byteio=True, random_seed=3),
+    "get_data, held out": lambda root: dalle_maker(
+        root, train=False, validation_share=0.7, bpe_path=str(root / "yttm.model")
+    ),
 }
 CACHED = {
-    "pixels": lambda root: make(root / "formats", buckets=SHAPES, crop=Crop(flip=0.5), cache=root / "cache"),
-    "copies": lambda root: make(root / "formats", crop=RANDOM, cache=root / "cache"),
-    "cached pairs": lambda root: make(pairs(root), 2, cache=root / "cache"),
-    "cached tars": lambda root: make(root / "tars", cache=root / "cache"),
-    "cached get_data": lambda root: dalle(root, input_folder=str(root / "formats"), cache=str(root / "cache")),
-    "latents and embeddings": lambda root: make(
+    "pixels": lambda root: maker(root / "formats", buckets=SHAPES, crop=Crop(flip=0.5), cache=root / "cache"),
+    "copies": lambda root: maker(root / "formats", crop=RANDOM, cache=root / "cache"),
+    "cached pairs": lambda root: maker(pairs(root), 2, cache=root / "cache"),
+    "cached tars": lambda root: maker(root / "tars", cache=root / "cache"),
+    "cached get_data": lambda root: dalle_maker(root, input_folder=str(root / "formats"), cache=str(root / "cache")),
+    "latents and embeddings": lambda root: maker(
         root / "formats", tokenizer="simple", crop=Crop(flip=0.5), captions=Captions(dropout=0.3), cache=encoders(root)
     ),
 }
@@ -139,41 +139,3 @@ DATASETS = {
     "make_train_dataset": photodoodle,
     "LatentDataset": lambda root: loaders.LatentDataset(["v1", "xl"], root=root / "latents"),
 }
-
-
-def plain(value):
-    """As built-in types and NumPy arrays. A tensor becomes a tuple of its dtype and its values."""
-    if isinstance(value, dict):
-        return {name: plain(each) for name, each in value.items()}
-    if isinstance(value, (list, tuple)):
-        return list(map(plain, value))
-    if isinstance(value, torch.Tensor):
-        values = torch.zeros(value.shape) if value.is_meta else value
-        return f"{value.device} {value.dtype}", values.double().numpy().copy()
-    return (f"numpy {value.dtype}", value.astype(float)) if isinstance(value, np.ndarray) else value
-
-
-def steps(loader, count):
-    return list(map(plain, itertools.islice(itertools.chain.from_iterable(itertools.repeat(loader)), count)))
-
-
-def run_loader(loader):
-    """Two epochs, and the state after some of their steps."""
-    batches, states = [], []
-    for batch in itertools.chain(loader, loader):
-        batches.append(plain(batch))
-        states.append(loader.state_dict())
-    reports = {name: getattr(loader, name, None) for name in ("sources", "buckets", "skipped", "damaged")}
-    return {"batches": batches, "state": states[SAVED_AFTER - 1], "reports": plain(reports)}
-
-
-def run_dataset(dataset):
-    torch.manual_seed(0)
-    return [plain(dataset[index]) for index in range(len(dataset))]
-
-
-if __name__ == "__main__":
-    folder = Path(sys.argv[1])
-    results = {name: run_loader(build(folder)) for name, build in {**LOADERS, **CACHED}.items()}
-    results.update({name: run_dataset(build(folder)) for name, build in DATASETS.items()})
-    (folder / "results.pickle").write_bytes(pickle.dumps({**results, "code": loaders.__file__}))

@@ -1,0 +1,71 @@
+"""Says whether today's results are a release's."""
+
+import numpy as np
+
+LARGEST_LATENT_SIDE = 4  # among the stored arrays that the programs read
+
+
+def assert_alike(now, then, exact=False, where=""):
+    """Pixels may differ by rounding, unless `exact` is set. All else is equal."""
+    assert type(now) is type(then), where
+    if isinstance(then, dict):
+        assert now.keys() == then.keys(), where
+        for name in then:
+            assert_alike(now[name], then[name], exact, f"{where}/{name}")
+    elif isinstance(then, list):
+        assert len(now) == len(then), where
+        for place, (one, other) in enumerate(zip(now, then)):
+            assert_alike(one, other, exact, f"{where}/{place}")
+    elif isinstance(then, tuple):
+        assert_tensors_alike(now, then, exact, where)
+    else:
+        assert now == then, where
+
+
+def assert_tensors_alike(now, then, exact, where):
+    kind, values = now
+    released_kind, released_values = then
+    assert kind == released_kind, where
+    assert values.shape == released_values.shape, where
+    if exact or not is_pixels(released_values):
+        assert np.array_equal(values, released_values), where
+        return
+    error = np.sqrt(np.mean((values - released_values) ** 2))
+    assert error <= pixel_range(kind, released_values) / 100, where  # 40 dB
+
+
+def is_pixels(values):
+    long_sides = [side for side in values.shape if side > LARGEST_LATENT_SIDE]
+    return values.ndim >= 3 and len(long_sides) >= 2
+
+
+def pixel_range(kind, values):
+    if "uint8" in kind:
+        return 255
+    if values.min() < 0:
+        return 2
+    return 1
+
+
+def without(mapping, *names):
+    return {name: value for name, value in mapping.items() if name not in names}
+
+
+def assert_states_alike(now, then):
+    """A state's descriptions of sets may differ. They are checked by loading them."""
+    assert now["version"] == 2
+    assert now["fingerprint"] == then["fingerprint"]
+    if then["version"] == 1:
+        assert without(now, "version", "order", "set") == without(then, "version")
+    else:
+        assert without_sets(now) == without_sets(then)
+
+
+def without_sets(state):
+    earlier = [without(stretch, "set") for stretch in state.get("earlier", [])]
+    return {**without(state, "set"), "earlier": earlier}
+
+
+def assert_reports_alike(now, then):
+    """Today's loader may have more of them."""
+    assert {name: now.get(name) for name in then} == then
