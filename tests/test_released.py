@@ -8,13 +8,26 @@ from typing import NamedTuple
 
 import pytest
 
+from loaders.errors import StateError
 from loaders.sources.shards import scanning
 from tests.helpers import ROOT, run_python
-from tests.released import scenarios
+from tests.released import records, scenarios
 from tests.released.compare import assert_alike, assert_reports_alike, assert_states_alike, without
-from tests.released.inputs import write_datasets
-from tests.released.releases import FIRST, RELEASES, SECOND, Release
-from tests.released.runs import OTHER_BATCH_SIZE, SAVED_AFTER, reports, rest_of_epoch, run_dataset, run_loader, steps
+from tests.released.inputs import first, second
+from tests.released.releases import FIRST, RELEASES, SECOND, TABLES, Release
+from tests.released.runs import (
+    OTHER_BATCH_SIZE,
+    SAVED_AFTER,
+    SET_RECORDS,
+    reports,
+    rest_of_epoch,
+    run_changed,
+    run_dataset,
+    run_loader,
+    steps,
+)
+
+CHANGES = ("STATE_IS_ENOUGH", "NEEDS_SET_RECORD")
 
 
 class Recording(NamedTuple):
@@ -26,7 +39,7 @@ class Recording(NamedTuple):
     files: list  # its shard indexes, headers and set records
 
     def program(self, name):
-        return self.release.programs("LOADERS", "CACHED", "DATASETS")[name](self.root)
+        return self.release.programs(*TABLES)[name](self.root)
 
 
 def check_out(commit, folder):
@@ -39,12 +52,13 @@ def check_out(commit, folder):
     (folder / "tests/__init__.py").touch()
 
 
-def run_release(release, tmp_path_factory):
+def run_release(release, inputs, tmp_path_factory):
     code = tmp_path_factory.mktemp("release")
     root = tmp_path_factory.mktemp("released")
     home = root / "home"
     check_out(release.commit, code)
-    write_datasets(root)
+    for module in inputs:
+        module.write_datasets(root)
     program = ["-m", "tests.released.record", release.commit, root]
     done = run_python(*program, path=[code], cwd=code, XDG_CACHE_HOME=str(home))
     assert done.returncode == 0, done.stderr[-4000:]
@@ -56,12 +70,12 @@ def run_release(release, tmp_path_factory):
 
 @pytest.fixture(scope="module", name=FIRST.commit)
 def first_recording(tmp_path_factory):
-    return run_release(FIRST, tmp_path_factory)
+    return run_release(FIRST, [first], tmp_path_factory)
 
 
 @pytest.fixture(scope="module", name=SECOND.commit)
 def second_recording(tmp_path_factory):
-    return run_release(SECOND, tmp_path_factory)
+    return run_release(SECOND, [first, second], tmp_path_factory)
 
 
 def stored(recording):
@@ -71,7 +85,8 @@ def stored(recording):
     """
     cache = recording.root / "cache"
     paths = [*recording.files, *cache.glob("*.data"), *cache.glob("*.json")]
-    return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in paths}
+    statuses = {path: path.stat() for path in paths}
+    return {path: (status.st_mtime_ns, status.st_size) for path, status in statuses.items()}
 
 
 @pytest.fixture
@@ -105,14 +120,21 @@ def empty_home(then, monkeypatch, tmp_path):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
 
 
-def each_program(*tables, releases=None):
+def each_program(*tables):
     """Runs a test for each program in these tables, and each release that has it."""
-    cases = [(release.commit, name) for release in releases or RELEASES.values() for name in release.programs(*tables)]
+    cases = []
+    for commit, release in RELEASES.items():
+        for name in release.programs(*tables):
+            marks = [pytest.mark.tooling] if name in records.TOOLING else []
+            cases.append(pytest.param(commit, name, marks=marks))
     return pytest.mark.parametrize("commit, name", cases)
 
 
 def assert_batches_alike(name, now, then, exact=False):
     assert then
+    if name in records.FREE_KEYS:
+        now = [without(batch, "key") for batch in now]
+        then = [without(batch, "key") for batch in then]
     assert_alike(now, then, exact)
 
 
@@ -139,12 +161,13 @@ def test_scans_are_noticed(then, empty_home, scans):
     assert len(scans) == 4
 
 
-@each_program("LOADERS")
+@each_program("LOADERS", "UNRESIZABLE")
 def test_a_first_run_gives_its_batches_state_and_reports(then, name, empty_home):
     make = then.program(name)
     run = run_loader(make())
     assert_runs_alike(name, run, then.results["runs"][name])
-    if then.release.on_change == "continue":  # This is what tests the set in today's state.
+    # The set in today's state is tested by continuing from it.
+    if then.release.on_change == "continue" and name in then.results["resized"]:
         rest = rest_of_epoch(make(batch_size=OTHER_BATCH_SIZE), run["state"], "continue")
         assert_batches_alike(name, rest, then.results["resized"][name])
 
@@ -154,7 +177,7 @@ def test_the_drop_ins_items_are_the_releases(then, name):
     assert_alike(run_dataset(then.program(name)), then.results["items"][name])
 
 
-@each_program("LOADERS", "CACHED")
+@each_program("LOADERS", "UNRESIZABLE", "CACHED")
 def test_a_run_that_it_saved_goes_on_from_its_indexes(then, name, scans):
     run = then.results["runs"][name]
     rest = run["batches"][SAVED_AFTER:]
@@ -173,6 +196,51 @@ def test_a_run_that_it_saved_goes_on_at_another_batch_size(then, name, scans):
     rest = rest_of_epoch(make(batch_size=OTHER_BATCH_SIZE), state, then.release.on_change)
     assert_batches_alike(name, rest, then.results["resized"][name])
     assert not scans
+
+
+@each_program(*CHANGES)
+def test_a_run_that_it_saved_continues_after_a_change(then, name, scans):
+    released = then.results["changes"][name]
+    now = run_changed(then.program(name), released["state before"])
+    assert_runs_alike(name, now["run"], released["run"])
+    assert_batches_alike(name, now["resized"], released["resized"])
+    assert not scans
+
+
+@each_program(*CHANGES)
+def test_a_run_that_it_saved_in_a_changed_epoch_goes_on(then, name):
+    released = then.results["changes"][name]
+    state = released["run"]["state"]
+    assert state["earlier"]
+    rest = released["run"]["batches"][SAVED_AFTER:]
+    change = then.program(name)
+    loader = change.after()
+    loader.load_state_dict(state)
+    assert_batches_alike(name, steps(loader, len(rest)), rest)
+    resized = rest_of_epoch(change.after(batch_size=OTHER_BATCH_SIZE), state, "continue")
+    assert_batches_alike(name, resized, released["resized"])
+
+
+def assert_continues(loader, name, released):
+    loader.load_state_dict(released["state before"], on_change="continue")
+    batches = released["run"]["batches"]
+    assert_batches_alike(name, steps(loader, len(batches)), batches)
+
+
+@each_program("STATE_IS_ENOUGH")
+def test_its_state_alone_continues_on_another_machine(then, name, empty_home):
+    loader = then.program(name).after()
+    assert_continues(loader, name, then.results["changes"][name])
+
+
+@each_program("NEEDS_SET_RECORD")
+def test_the_set_records_that_it_saved_serve_another_machine(then, name, empty_home):
+    released = then.results["changes"][name]
+    loader = then.program(name).after()
+    with pytest.raises(StateError):
+        loader.load_state_dict(released["state before"], on_change="continue")
+    loader.load_set_records(SET_RECORDS)
+    assert_continues(loader, name, released)
 
 
 @each_program("CACHED")

@@ -10,12 +10,20 @@ from pathlib import Path
 
 import loaders
 from tests.released.releases import RELEASES
-from tests.released.runs import OTHER_BATCH_SIZE, rest_of_epoch, run_dataset, run_loader
+from tests.released.runs import OTHER_BATCH_SIZE, SET_RECORDS, rest_of_epoch, run_changed, run_dataset, run_loader
+
+
+def record_change(change):
+    loader = change.before()
+    state = run_loader(loader)["state"]
+    loader.save_set_records(SET_RECORDS)
+    change.edit()
+    return {"state before": state, **run_changed(change, state)}
 
 
 def record(release, root):
-    results = {"code": loaders.__file__, "runs": {}, "resized": {}, "items": {}}
-    for name, program in release.programs("LOADERS", "CACHED").items():
+    results = {"code": loaders.__file__, "runs": {}, "resized": {}, "items": {}, "changes": {}}
+    for name, program in release.programs("LOADERS", "UNRESIZABLE", "CACHED").items():
         make = program(root)
         results["runs"][name] = run_loader(make())
     for name, program in release.programs("LOADERS").items():
@@ -24,6 +32,8 @@ def record(release, root):
         results["resized"][name] = rest_of_epoch(make(batch_size=OTHER_BATCH_SIZE), state, release.on_change)
     for name, program in release.programs("DATASETS").items():
         results["items"][name] = run_dataset(program(root))
+    for name, program in release.programs("STATE_IS_ENOUGH", "NEEDS_SET_RECORD").items():
+        results["changes"][name] = record_change(program(root))
     return results
 
 

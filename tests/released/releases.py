@@ -2,13 +2,18 @@
 
 A module of programs has some of these tables, each from a name to a function of the datasets' folder:
 
-    LOADERS   gives a function that makes a loader, and whose keywords replace the loader's settings
-    CACHED    gives the same, for a loader with a cache
-    DATASETS  gives a map-style dataset
+    LOADERS           gives a function that makes a loader, and whose keywords replace the loader's settings
+    UNRESIZABLE       gives the same, for a loader that cannot go on at another batch size
+    CACHED            gives the same, for a loader with a cache
+    DATASETS          gives a map-style dataset
+    STATE_IS_ENOUGH   gives a `Change` in mid-epoch
+    NEEDS_SET_RECORD  gives a `Change` after which only the set record tells what was seen
 """
 
 import importlib
 from typing import NamedTuple
+
+TABLES = ("LOADERS", "UNRESIZABLE", "CACHED", "DATASETS", "STATE_IS_ENOUGH", "NEEDS_SET_RECORD")
 
 
 class Release(NamedTuple):
@@ -25,5 +30,5 @@ class Release(NamedTuple):
 
 
 FIRST = Release("3695c95", ["scenarios"], "next_epoch")
-SECOND = Release("ec51e6a", ["scenarios"], "continue")
+SECOND = Release("ec51e6a", ["scenarios", "sources", "records", "changes"], "continue")
 RELEASES = {release.commit: release for release in (FIRST, SECOND)}

@@ -8,6 +8,7 @@ import torch
 
 SAVED_AFTER = 2  # steps
 OTHER_BATCH_SIZE = 4
+SET_RECORDS = "checkpoints/sets"  # where a release saved those that another machine needs
 PICTURE_ENDINGS = {".jpg", ".jpeg", ".png", ".webp", ".bmp"}
 
 
@@ -69,6 +70,15 @@ def rest_of_epoch(loader, state, on_change="error"):
     """The batches of the first loop after loading this state."""
     loader.load_state_dict(state, on_change=on_change)
     return list(map(plain, loader))
+
+
+def run_changed(change, state):
+    """Goes on from a state that was saved before the change, and then from one saved after it."""
+    loader = change.after()
+    loader.load_state_dict(state, on_change="continue")
+    run = run_loader(loader)
+    resized = rest_of_epoch(change.after(batch_size=OTHER_BATCH_SIZE), run["state"], "continue")
+    return {"run": run, "resized": resized}
 
 
 def run_dataset(dataset):

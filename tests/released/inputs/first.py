@@ -1,4 +1,4 @@
-"""Writes the datasets that the programs read."""
+"""Writes the datasets of the first release's programs."""
 
 import shutil
 from pathlib import Path

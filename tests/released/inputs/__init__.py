@@ -1,0 +1,1 @@
+"""Writes the datasets that the programs read. Only today's code runs this."""
