@@ -97,7 +97,10 @@ def then(commit, request, monkeypatch):
     monkeypatch.chdir(recording.root)
     before = stored(recording)
     yield recording
-    assert stored(recording) == before
+    after = stored(recording)
+    changed = [path.name for path in after if after[path] != before.get(path)]
+    assert not changed
+    assert len(after) == len(before)
 
 
 @pytest.fixture

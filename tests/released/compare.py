@@ -5,33 +5,37 @@ import numpy as np
 LARGEST_LATENT_SIDE = 4  # among the stored arrays that the programs read
 
 
+def assert_equal(now, then, where):
+    assert now == then, f"{where} is {now!r}, and was {then!r}"
+
+
 def assert_alike(now, then, exact=False, where=""):
     """Pixels may differ by rounding, unless `exact` is set. All else is equal."""
-    assert type(now) is type(then), where
+    assert_equal(type(now), type(then), where)
     if isinstance(then, dict):
-        assert now.keys() == then.keys(), where
+        assert_equal(now.keys(), then.keys(), where)
         for name in then:
             assert_alike(now[name], then[name], exact, f"{where}/{name}")
     elif isinstance(then, list):
-        assert len(now) == len(then), where
+        assert_equal(len(now), len(then), f"{where}, length")
         for place, (one, other) in enumerate(zip(now, then)):
             assert_alike(one, other, exact, f"{where}/{place}")
     elif isinstance(then, tuple):
         assert_tensors_alike(now, then, exact, where)
     else:
-        assert now == then, where
+        assert_equal(now, then, where)
 
 
 def assert_tensors_alike(now, then, exact, where):
     kind, values = now
     released_kind, released_values = then
-    assert kind == released_kind, where
-    assert values.shape == released_values.shape, where
+    assert_equal(kind, released_kind, where)
+    assert_equal(values.shape, released_values.shape, f"{where}, shape")
     if exact or not is_pixels(released_values):
-        assert np.array_equal(values, released_values), where
+        assert np.array_equal(values, released_values), f"{where} has other values"
         return
     error = np.sqrt(np.mean((values - released_values) ** 2))
-    assert error <= pixel_range(kind, released_values) / 100, where  # 40 dB
+    assert error <= pixel_range(kind, released_values) / 100, f"{where} differs by {error:.3g}"  # 40 dB
 
 
 def is_pixels(values):
@@ -53,12 +57,13 @@ def without(mapping, *names):
 
 def assert_states_alike(now, then):
     """A state's descriptions of sets may differ. They are checked by loading them."""
-    assert now["version"] == 2
-    assert now["fingerprint"] == then["fingerprint"]
+    assert_equal(now["version"], 2, "the state's version")
+    assert_equal(now["fingerprint"], then["fingerprint"], "the fingerprint")
     if then["version"] == 1:
-        assert without(now, "version", "order", "set") == without(then, "version")
+        assert_equal(now["order"], 2, "the state's order")
+        assert_equal(without(now, "version", "order", "set"), without(then, "version"), "the state")
     else:
-        assert without_sets(now) == without_sets(then)
+        assert_equal(without_sets(now), without_sets(then), "the state")
 
 
 def without_sets(state):
@@ -68,4 +73,5 @@ def without_sets(state):
 
 def assert_reports_alike(now, then):
     """Today's loader may have more of them."""
-    assert {name: now.get(name) for name in then} == then
+    for name in then:
+        assert_equal(now.get(name), then[name], f"the loader's {name}")
