@@ -14,6 +14,7 @@ from loaders.images import jpeg, pillow, png
 from loaders.images.colour import UNCHANGED, Conversion, conversion_for
 from loaders.images.crop import Box, Size
 from loaders.images.decoding import Decoding
+from loaders.images.jpeg_end import with_end_marker
 from loaders.images.orientation import UPRIGHT, Orientation
 
 # Reduced decoding blurs and aliases a little. Leaving the resize at least this factor hides it (docs/performance.md).
@@ -80,6 +81,7 @@ def open_picture(data: Any, decoding: Decoding, turn: Orientation | None = None,
         return _through_pillow(data, decoding, turn)
     if not data:
         raise DamagedContent("the file is empty")
+    data = with_end_marker(data, decoding)
     with contextlib.suppress(jpeg.UnusualJpeg, png.UnusualPng):
         if not data.startswith(png.SIGNATURE):
             return _open_jpeg(data, decoding, turn)
@@ -112,6 +114,8 @@ def open_alpha(data: Any, decoding: Decoding, turn: Orientation | None = None) -
 
 def open_faint_mask(data: Any, decoding: Decoding, turn: Orientation | None = None) -> Opened | None:
     """For a mask that looks black: at full strength, if it holds zeros and ones or is in the alpha channel."""
+    if isinstance(data, bytes):
+        data = with_end_marker(data, decoding)
     with pillow.loaded(data, decoding) as (image, orientation):
         levels = pillow.rgb_pixels(image, decoding.background).max(axis=2)
         # Deep pixels of 1 round to 0, and a palette may paint its index 1 black.
@@ -134,9 +138,8 @@ def upright_pixels(data: Any, decoding: Decoding, turn: Orientation | None = Non
 
 
 def _open_jpeg(data: bytes, decoding: Decoding, turn: Orientation | None) -> Opened:
-    size, orientation, stored_mode, profile, _ = header = jpeg.read_header(data)
+    size, orientation, stored_mode, profile = jpeg.read_header(data)
     size.check(decoding.max_pixels)
-    data = jpeg.with_end_marker(data, header)
     if stored_mode == "CMYK":
         jpeg.decode(data, size, 8)  # libjpeg notices lost pixels that Pillow would paint over
         return _through_pillow(data, decoding, turn)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import struct
 from typing import NamedTuple
 
@@ -17,11 +16,9 @@ SIGNATURE = b"\xff\xd8\xff"
 _APP1, _APP2, _START_OF_SCAN = 0xE1, 0xE2, 0xDA
 _PROFILE_PREFIX = b"ICC_PROFILE\0"
 _MODES = {1: "L", 4: "CMYK"}
-_START_OF_FRAME = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
+START_OF_FRAME = frozenset(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 # libjpeg's warnings that mean lost pixels. Pillow would ignore most of them and paint the rest grey.
 _LOST_PIXELS = ("premature end", "bad huffman code", "bad arithmetic code", "instead of rst")
-_END = b"\xff\xd9"
-_SCAN = re.compile(rb"\xff\xda\0[\x08\x0a\x0c\x0e]([\1-\4])")
 
 
 class UnusualJpeg(Exception):
@@ -33,7 +30,6 @@ class Header(NamedTuple):
     orientation: Orientation
     mode: str
     profile: bytes
-    first_scan: int
 
 
 def read_header(data: bytes) -> Header:
@@ -46,12 +42,12 @@ def read_header(data: bytes) -> Header:
         marker = data[at + 1]
         if marker == _START_OF_SCAN and size is not None:
             profile = b"".join([part for _, part in sorted(profile_parts)]) if profile_parts else b""
-            return Header(size, orientation or UPRIGHT, mode, profile, at)
+            return Header(size, orientation or UPRIGHT, mode, profile)
         if marker == 0xFF:  # a fill byte
             at += 1
             continue
         end = at + 2 + (data[at + 2] << 8 | data[at + 3])
-        if marker in _START_OF_FRAME and size is None:
+        if marker in START_OF_FRAME and size is None:
             size = Size(*struct.unpack_from(">HH", data, at + 5))
             mode = _MODES.get(data[at + 9], "RGB")
         elif marker == _APP1 and orientation is None and data.startswith(EXIF_PREFIX, at + 4):
@@ -60,27 +56,6 @@ def read_header(data: bytes) -> Header:
             profile_parts.append((data[at + 16 : at + 17], data[at + 18 : end]))
         at = end
     raise UnusualJpeg
-
-
-def with_end_marker(data: bytes, header: Header) -> bytes:
-    """Adds the last two bytes to a file that lacks nothing else."""
-    if data.endswith(_END) or data.find(_END, header.first_scan) >= 0:
-        return data
-    finished: set[tuple[int, int]] = set()
-    for scan in _SCAN.finditer(data, header.first_scan):
-        components, (first, last, bits) = (
-            data[scan.end() :][: 2 * ord(scan[1]) : 2],
-            data[scan.end() + 2 * ord(scan[1]) :][:3].ljust(3, b"\1"),
-        )
-        finished.update((each, term) for each in components for term in range(first, last + 1) if not bits & 15)
-    # A file that is cut between two scans would decode with no complaint.
-    if len(finished) < 64 * len(header.mode):
-        return data
-    try:
-        decode(data + _END, header.size, 8)
-    except (DamagedContent, UnusualJpeg):
-        return data
-    return data + _END
 
 
 def decode(data: bytes, size: Size, reduction: int) -> np.ndarray:
