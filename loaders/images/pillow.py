@@ -10,16 +10,17 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from loaders.errors import DamagedContent
-from loaders.images import png
+from loaders.images import png, tiff
 from loaders.images.colour import UNCHANGED, Conversion, conversion_for
 from loaders.images.crop import Size
 from loaders.images.decoding import Decoding
+from loaders.images.deep import Range
 from loaders.images.orientation import PNG_END_BYTES, UPRIGHT, Orientation, exif_orientation, png_end_orientation
 from loaders.images.plugins import open_image
 from loaders.images.unencoded import as_image
 
 _TIFF_WIDTH, _TIFF_HEIGHT, _TIFF_ORIENTATION = 256, 257, 274
-_DEEP_RANGES = ((0, 65535), (0, 1))  # of whole numbers, and of floats
+_REMARK = "\0remark"  # a key of `Image.info` that no text in a file can have
 _PNG_BIT_DEPTH = 24  # its place in the file
 _WITH_ALPHA = ("RGBA", "RGBa", "LA", "La", "PA")
 _GREY = ("1", "L", "LA", "La", "I", "F")
@@ -48,6 +49,12 @@ def loaded(data: Any, decoding: Decoding) -> Iterator[tuple[Image.Image, Orienta
         image = as_image(data)
         yield image, _orientation(image)
         return
+    with _failures_as_damage():
+        if deep := tiff.open_deep(data):
+            image, remark = deep.decode(decoding.max_pixels, _load_grey)
+            image.info[_REMARK] = remark
+            yield image, UPRIGHT
+            return
     data, profile = png.lightened(data)
     stream = _Stream(data)
     with _opened(stream, profile) as image:
@@ -80,6 +87,9 @@ def read_header(data: Any) -> tuple[Size, Orientation]:
     if not isinstance(data, bytes):
         image = as_image(data)
         return Size(image.height, image.width), _orientation(image)
+    with _failures_as_damage():
+        if deep := tiff.open_deep(data):
+            return deep.size, UPRIGHT
     with _opened(io.BytesIO(png.lightened(data)[0])) as image:
         tags = getattr(image, "tag_v2", {})
         if tags.get(_TIFF_ORIENTATION) in (5, 6, 7, 8):  # Pillow's releases disagree on when they turn the size
@@ -103,39 +113,31 @@ def rgb_pixels(
 
 
 def _eight_bit_grey(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips instead of scaling."""
-    deep, (low, high) = np.asarray(image), _deep_range(image)
-    grey = np.rint(
-        (np.nan_to_num(deep.astype(np.float32)).clip(low, high) - low) * np.float32(255 / (high - low))
-    ).astype(np.uint8)
+    values = _deep_values(image)
+    grey = Range.of(values).levels(values)
     if "transparency" in image.info:
-        grey = np.dstack((grey, (deep != image.info["transparency"]) * np.uint8(255)))
+        grey = np.dstack((grey, (values != image.info["transparency"]) * np.uint8(255)))
     return Image.fromarray(grey)
 
 
-def _deep_range(image: Image.Image) -> tuple[float, float]:
-    """Black and white. Floats and 32-bit numbers have no fixed ones, so values that do not fit take their own."""
-    usual = _DEEP_RANGES[image.mode == "F"]
-    if image.mode.startswith("I;") or image.format == "PNG":
-        return usual
+def _deep_values(image: Image.Image) -> np.ndarray:
+    """Older releases of Pillow widen a 16-bit PNG to 32 bits."""
     values = np.asarray(image)
-    values = values[np.isfinite(values)]
-    low, high = (float(values.min()), float(values.max())) if values.size else (0.0, 0.0)
-    if image.mode == "I" and low >= 0 and high <= 255:
-        return 0, 255
-    margin = (usual[1] - usual[0]) / 10  # Resampling overshoots a little.
-    fits = usual[0] - margin <= low and high <= usual[1] + margin
-    return usual if fits else (low, high) if low < high else (min(0, low), max(255, high))
+    return values.astype(np.uint16) if image.format == "PNG" else values
 
 
 def _deep_remark(image: Image.Image) -> str | None:
     if image.mode != "F" and not image.mode.startswith("I"):
-        return None
-    low, high = _deep_range(image)
-    if (low, high) != _DEEP_RANGES[image.mode == "F"]:
-        return f"its values have no fixed range, so {low:g} becomes black and {high:g} white"
-    peak = float(np.nan_to_num(np.asarray(image)).max())
-    return f"it looks black, since its values reach only {peak:g} of {high:g}" if 0 < peak < high / 64 else None
+        return image.info.get(_REMARK)
+    values = _deep_values(image)
+    return Range.of(values).remark(values)
+
+
+def _load_grey(data: bytes) -> np.ndarray:
+    stream = _Stream(data)
+    with _opened(stream) as image:
+        _load_whole(image, stream)
+        return np.asarray(image)
 
 
 def _scale_colour_key(image: Image.Image, data: bytes) -> None:
@@ -178,11 +180,16 @@ def _orientation(image: Image.Image) -> Orientation:
 
 @contextlib.contextmanager
 def _opened(stream: io.BytesIO, profile: bytes | None = None) -> Iterator[Image.Image]:
+    with _failures_as_damage(), open_image(stream) as image:
+        if profile:
+            image.info["icc_profile"] = profile
+        yield image
+
+
+@contextlib.contextmanager
+def _failures_as_damage() -> Iterator[None]:
     try:
-        with open_image(stream) as image:
-            if profile:
-                image.info["icc_profile"] = profile
-            yield image
+        yield
     except (DamagedContent, MemoryError):
         raise
     except Exception as error:  # Pillow's parsers raise a dozen unrelated types on bad bytes
