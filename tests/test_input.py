@@ -11,11 +11,13 @@ import numpy as np
 import pillow_heif
 import pytest
 import simplejpeg
-from PIL import Image, ImageCms, ImageFile, features
+import torch
+from PIL import Image, ImageCms, ImageFile, PngImagePlugin, features
 
-from loaders import Captions, Decoding, EveryDreamBatch, Loader, T2IDatasetMS, TextImageDataset
+from loaders import Captions, Decoding, ErrorBudget, EveryDreamBatch, Loader, T2IDatasetMS, TextImageDataset
 from loaders.errors import DamagedContent, SettingError
-from loaders.images.header import read_size
+from loaders.images.header import read_size, record_size
+from loaders.images.unencoded import content_bytes
 from tests import profiles
 from tests.helpers import channels_last, decode_upright, encoded, epochs, exif, json_lines, picture, psnr, write_files
 
@@ -208,6 +210,32 @@ def test_the_pixel_limit_is_settable_and_needs_no_memory(tmp_path):
         assert decode_upright(encoded(flat(), kind), Decoding(max_pixels=2048)).shape == (32, 64, 3)
         with pytest.raises(DamagedContent, match="the limit is 2,047"):
             decode_upright(encoded(flat(), kind), Decoding(max_pixels=2047))
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: np.broadcast_to(np.float32(0.5), (200_000, 100_000, 3)),
+        lambda: torch.zeros((), dtype=torch.float16).expand(3, 200_000, 100_000),
+        lambda: PngImagePlugin.PngImageFile(io.BytesIO(png_claiming(100_000, 200_000))),
+    ],
+    ids=["array", "tensor", "PIL"],
+)
+def test_a_huge_picture_in_a_record_is_neither_loaded_nor_copied(make):
+    assert record_size(lambda _: None, make) == (200_000, 100_000)
+    for use in (decode_upright, content_bytes):
+        with pytest.raises(DamagedContent, match="claims 100000 x 200000 pixels"):
+            use(make())
+
+
+@pytest.mark.parametrize("settings", [{"image_size": 8}, {"image_size": 8, "transform": lambda image: image}])
+def test_pictures_in_records_obey_the_limit_and_need_a_pixel(settings):
+    sound = {"PIL": flat(), "array": np.asarray(flat()), "tensor": torch.zeros(3, 32, 64)}
+    large = {"wide": flat(size=(65, 32)), "tall": np.zeros((33, 64)), "planes": torch.zeros(3, 33, 64)}
+    empty = {"no rows": flat(size=(4, 0)), "no columns": np.zeros((4, 0, 3), np.uint8)}
+    records = [{"image": image, "caption": name} for name, image in {**sound, **large, **empty}.items()]
+    loader = Loader(records, 1, decoding=Decoding(max_pixels=2048), errors=ErrorBudget(share=1), **settings)
+    assert {batch["caption"][0] for batch in loader} == set(sound)
 
 
 @pytest.mark.filterwarnings("error")

@@ -16,7 +16,7 @@ class Decoding:
         background: The (red, green, blue) that shows through transparent pixels, each from 0 to 255.
         srgb: Whether to convert a picture that carries a colour profile to sRGB. A broken profile is ignored, with a
             warning.
-        max_pixels: A file whose header claims more pixels counts as damaged, and is never decoded.
+        max_pixels: A picture with more pixels counts as damaged, and is never decoded or copied.
 
     Example:
         ```python

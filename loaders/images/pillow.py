@@ -17,7 +17,7 @@ from loaders.images.decoding import Decoding
 from loaders.images.deep import Range
 from loaders.images.orientation import PNG_END_BYTES, UPRIGHT, Orientation, exif_orientation, png_end_orientation
 from loaders.images.plugins import open_image
-from loaders.images.unencoded import as_image
+from loaders.images.unencoded import as_image, size_of
 
 _TIFF_WIDTH, _TIFF_HEIGHT, _TIFF_ORIENTATION = 256, 257, 274
 _REMARK = "\0remark"  # a key of `Image.info` that no text in a file can have
@@ -46,7 +46,7 @@ def decode(data: Any, decoding: Decoding) -> tuple[np.ndarray, Orientation, str 
 def loaded(data: Any, decoding: Decoding) -> Iterator[tuple[Image.Image, Orientation]]:
     """`data` is a file's bytes, a PIL image or an array."""
     if not isinstance(data, bytes):
-        image = as_image(data)
+        image = as_image(data, decoding.max_pixels)
         yield image, _orientation(image)
         return
     with _failures_as_damage():
@@ -85,8 +85,7 @@ def inspect_png(data: bytes, decoding: Decoding) -> tuple[Size, Orientation, Con
 def read_header(data: Any) -> tuple[Size, Orientation]:
     """The size and orientation that `decode` would give."""
     if not isinstance(data, bytes):
-        image = as_image(data)
-        return Size(image.height, image.width), _orientation(image)
+        return size_of(data), _orientation(data) if isinstance(data, Image.Image) else UPRIGHT
     with _failures_as_damage():
         if deep := tiff.open_deep(data):
             return deep.size, UPRIGHT
