@@ -1,8 +1,11 @@
 """Real drivers against small servers on loopback that answer as the Hub, S3 or a web server would."""
 
+import base64
 import contextlib
 import email.utils
 import json
+import logging
+import re
 import time
 import urllib.parse
 
@@ -10,11 +13,12 @@ import fsspec
 import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
-from loaders.errors import StorageError
+from loaders.errors import SettingError, StorageError
 from loaders.sources.shards import opening
 from loaders.storage import remote
 from loaders.storage.shard_file import ShardFile
-from tests.servers import Scripted, storage_options
+from loaders.storage.urls import without_secrets
+from tests.servers import KEY, SECRET, Scripted, storage_options
 from tests.shards import make, numbers_in, write_tars
 
 
@@ -170,3 +174,126 @@ def test_an_object_is_known_by_its_hash_and_to_version_1_by_its_etag(hosted, mon
     before = stamps()
     monkeypatch.setattr(Hosted, "etag", "second")
     assert [stamp.split()[2] for stamp in (*before, *stamps())] == ["first", "hash", "second", "hash"]
+
+
+@pytest.fixture
+def configure(monkeypatch):
+    """Sets fsspec's configuration for a protocol, as its files and variables do."""
+    return lambda protocol, **options: monkeypatch.setitem(fsspec.config.conf, protocol, options)
+
+
+@pytest.mark.parametrize("own, timeout", [({}, 2), ({"read_timeout": 40}, 40)])
+def test_fsspecs_configuration_reaches_the_request(serve, configure, monkeypatch, own, timeout):
+    monkeypatch.setenv("LOADERS_READ_TIMEOUT", "2")
+    server = serve(lambda _, headers: ranged(headers["User-Agent"].encode()[-6:], headers))
+    configure("s3", config_kwargs={"user_agent_extra": "marked", **own}, **storage_options(server.server_port))
+    store = remote.Remote("s3a://data/a.tar", {})
+    assert store.read("s3a://data/a.tar", 0, 6) == b"marked"
+    assert store._system().s3.meta.config.read_timeout == timeout
+
+
+@pytest.mark.parametrize("scheme", ["http", "https"])
+@pytest.mark.parametrize("place", ["options", "fsspec", "AWS_ENDPOINT_URL", "AWS_ENDPOINT_URL_S3"])
+def test_the_endpoint_in_use_decides_what_is_encrypted(serve, configure, monkeypatch, place, scheme):
+    endpoint = serve(None).address.replace("http", scheme)
+    options = {"key": KEY, "secret": SECRET}
+    if place == "options":
+        options["endpoint_url"] = endpoint
+        monkeypatch.setenv("AWS_ENDPOINT_URL", serve(None).address)
+    elif place == "fsspec":
+        configure("s3", client_kwargs={"endpoint_url": endpoint})
+    else:
+        monkeypatch.setenv(place, endpoint)
+    assert remote.Remote("s3://data/a.tar", options).is_encrypted == (scheme == "https")
+
+
+@pytest.mark.tooling
+def test_a_hub_on_plain_http_is_not_encrypted(hub, configure):
+    configure("hf", endpoint=hub.address, token="dummy")
+    assert not remote.Remote("hf://datasets/us/set", {}).is_encrypted
+
+
+def test_a_configured_secret_stays_out_of_errors(serve, configure):
+    reply = f"<Error><Code>AccessDenied</Code><Message>no {KEY} with {SECRET} here</Message></Error>".encode()
+    configure("s3", **storage_options(serve(lambda *_: (403, {}, reply)).server_port))
+    with pytest.raises(StorageError, match=r"no \.\.\. with \.\.\. here"):
+        remote.Remote("s3://data/a.tar", {}).read("s3://data/a.tar", 0, 4)
+
+
+ODD_SECRETS = ["Xq7/Zk9", "/Xq7Zk9/", "Xq7?Zk9", "Xq7#Zk9", "Xq7 Zk9", "Xq7:/Zk9", "Xq7@Zk9", "Xq7/+@Zk9", "Xq7[/Zk9"]
+
+
+@pytest.mark.parametrize("secret", [*ODD_SECRETS, "Xq7@a/Zk9", "Xq7%2FZk9", "Xq7'\"/Zk9"])
+@pytest.mark.parametrize("user", ["me", "me@example.org"])
+@pytest.mark.parametrize(
+    "url", ["s3://bucket", "s3://bucket/{0..9}.tar", "https://example.org/a@b/c.tar", "sftp://host:22/a@b.tar"]
+)
+def test_a_login_is_hidden_whatever_it_holds(url, user, secret):
+    assert without_secrets(url.replace("://", f"://{user}:{secret}@")) == url
+
+
+@pytest.mark.parametrize(
+    "text, shown",
+    [
+        ("s3://key:123/abc@bucket/a.tar", "s3://bucket/a.tar"),
+        ("http://me:123/abc@host:80/a.tar", "http://host:80/a.tar"),
+        ("https://me:123/abc@example.org/a.tar", "https://example.org/a.tar"),
+        ("http://me:1234567/abc@host/a.tar", "http://host/a.tar"),
+        ("http://token@host/a@b.tar", "http://host/a@b.tar"),
+        ("http://host:80/a.tar?to=me@there:80/b", "http://host:80/a.tar"),
+        ("from 'http://a:b/c@one/x',ftp://d:e/f@two to me@three", "from 'http://one/x',ftp://two to me@three"),
+    ],
+)
+def test_where_a_login_ends(text, shown):
+    assert without_secrets(text) == shown
+
+
+@pytest.mark.parametrize(
+    "url",
+    [
+        "http://host:8080/a@b.tar",
+        "http://data.example.org:8080/me@example.org/a.tar",
+        "http://host:8080/set@v1.2/a.tar",
+        "http://[::1]:8080/a@b/c.tar",
+        "http://host:{80..81}/a@b/c.tar",
+        "hf://datasets/org/name@refs/convert/parquet/a.parquet",
+        "s3://bucket/12:30@site:1/a.tar",
+        "s3://arn:aws:s3:us-east-1:123456789012:accesspoint/set/a@b.tar",
+        "file:///C:/a@b/c.tar",
+    ],
+)
+def test_an_at_sign_in_a_path_is_no_login(url):
+    assert without_secrets(url) == url and without_secrets(f"see {url} now") == f"see {url} now"
+
+
+@pytest.mark.parametrize("secret", ODD_SECRETS)
+def test_an_odd_login_reaches_the_server_and_nothing_else(serve, slept, tmp_path, caplog, secret):
+    data = (write_tars(tmp_path / "set", 1, 4) / "000.tar").read_bytes()
+    login = "Basic " + base64.b64encode(f"me:{secret}".encode()).decode()
+
+    def answer(path, headers):
+        if headers["Authorization"] != login or path != "/000.tar":
+            return 500, {}, b""
+        return ranged(data, headers) if "Range" in headers else (200, {}, data)
+
+    caplog.set_level(logging.DEBUG)
+    folder = serve(answer).address.replace("://", f"://me:{secret}@")
+    loader = make(f"{folder}/000.tar", shards={"index": tmp_path / "index"})
+    assert numbers_in(loader) == list(range(4))
+    with pytest.raises(StorageError, match="cannot read http://127.0.0.1") as caught:
+        make(f"{folder}/001.tar")
+    seen = [str(caught.value), caplog.text, json.dumps(loader.state_dict()), repr(loader.sources)]
+    seen += [path.read_bytes().decode("latin-1") for path in (tmp_path / "index").rglob("*") if path.is_file()]
+    assert not re.search("Xq7|Zk9", " ".join(seen))
+
+
+def test_an_object_store_refuses_a_login_without_showing_it(serve):
+    with pytest.raises(SettingError, match=r"^cannot open s3://data/a.tar: s3:// takes no login .*Shards\(storage="):
+        make("s3://key:Xq7/Zk9@data/a.tar", shards={"storage": storage_options(serve(None).server_port)})
+
+
+def test_a_driver_that_quotes_a_part_of_the_login_is_censored(hosted, monkeypatch):
+    monkeypatch.setattr(Hosted, "_get_kwargs_from_urls", lambda url: {"port": urllib.parse.urlsplit(url).port})
+    with pytest.raises(SettingError, match="cannot open hosted://") as caught:
+        make(hosted.replace("://", "://me:Xq7/Zk9@"))
+    assert not re.search("Xq7|Zk9", str(caught.value))

@@ -9,13 +9,14 @@ import random
 import re
 import threading
 import time
+import urllib.parse
 from typing import Any, Callable, Iterator, Mapping, TypeVar
 
 from loaders.errors import SettingError, StorageError
 from loaders.extras import needs_extra
 from loaders.parallel.threads import read_timeout, with_progress
 from loaders.storage.replies import asked_wait, is_refusal, status_of
-from loaders.storage.urls import without_secrets
+from loaders.storage.urls import login_of, with_quoted_login, without_secrets
 
 log = logging.getLogger("loaders")
 
@@ -24,9 +25,9 @@ T = TypeVar("T")
 RETRY_DELAYS = (0.1, 0.3, 1, 2, 4, 8, 15, 30)  # long enough for a server to restart
 _EXTRAS = {"s3": "s3", "s3a": "s3", "gs": "gcs", "gcs": "gcs", "http": "http", "https": "http", "hf": "hub"}
 _MOST_THROTTLED_SECONDS = 900  # for one request: three of the Hub's windows
-_S3FS_TIMEOUT = 15  # its own default
 # GCS's etag also changes with an object's metadata, so its hash comes first.
 _VERSION_FIELDS = ("ETag", "md5Hash", "etag", "blob_id", "Last-Modified", "LastModified", "mtime")
+_ENDPOINT_ATTRIBUTES = ("endpoint", "base")  # of the Hub's driver, and of gcsfs
 _NEVER_BETTER = (400, 401, 403, 404, 410, 416)
 _SHORTEST_SECRET = 6
 
@@ -48,17 +49,31 @@ class Remote:
     def __init__(self, url: str, options: Mapping[str, Any]) -> None:
         self.protocol, self._options = url.partition("://")[0].lower(), dict(options)
         self.is_web = self.protocol in ("http", "https")
-        addresses = (url, *_texts(self._options), os.environ.get("AWS_ENDPOINT_URL", "") * (self.protocol[:2] == "s3"))
-        self.is_encrypted = not any(address.lower().startswith("http://") for address in addresses)
         self.passed_over_etags: dict[str, str] = {}  # by URL, where the version is a hash instead
         self._url, self._store = url, _EXTRAS.get(self.protocol)
         self._folders: dict[str, dict[str, Any]] = {}  # on the Hub: name -> details
         self._quiet_until = 0.0
         self._connection: tuple[int, Any, threading.Lock] | None = None
+        if self._store in ("s3", "gcs", "hub") and ":" in login_of(url):
+            raise SettingError(
+                f"cannot open {without_secrets(url)}: {self.protocol}:// takes no login in its URL; "
+                "give the keys in Shards(storage=...) or in the driver's environment variables"
+            )
         self._system()
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_connection": None, "_folders": {}, "passed_over_etags": {}}
+
+    @property
+    def is_encrypted(self) -> bool:
+        """Whether no request goes over plain HTTP. An endpoint can be set in many places, so the driver is asked."""
+        system = self._system()
+        if self._store == "s3":
+            addresses = [self._retried(lambda: system.s3.meta.endpoint_url, self._url)]
+        else:
+            endpoints = [getattr(system, name, None) for name in _ENDPOINT_ATTRIBUTES]
+            addresses = list(_texts([self._url, endpoints, self._configured_options()]))
+        return not any(address.lower().startswith("http://") for address in addresses)
 
     def read(self, url: str, start: int, stop: int) -> bytes:
         def read() -> bytes:
@@ -119,12 +134,12 @@ class Remote:
     def _call(self, method: str, url: str, **more: Any) -> Any:
         system = self._system()
         if method in ("find", "glob") and self._store in ("s3", "gcs"):
-            pass  # A listing has any number of pages, so `_with_timeouts` limits each instead.
+            pass  # A listing has any number of pages, so `_open` limits each instead.
         elif system.async_impl:
             more["timeout"] = read_timeout()
         elif method == "cat_file":
             more["cache_type"] = "none"  # such a driver opens a file, which would fetch megabytes more
-        return getattr(system, method)(url, **more)
+        return getattr(system, method)(with_quoted_login(url) if self.is_web else url, **more)
 
     def _system(self) -> Any:
         return self._connected()[1]
@@ -138,26 +153,39 @@ class Remote:
                     _inherited.append(self._connection)
                     # Older releases keep the parent's event loop, whose thread is gone.
                     getattr(fsspec.asyn, "reset_lock", lambda: None)()
-                options = {**self._with_timeouts(), "skip_instance_cache": True}
-                if self._store is None:  # Its URL may name a host or an account.
-                    system = fsspec.core.url_to_fs(self._url, **options)[0]
-                else:
-                    system = fsspec.filesystem(self.protocol, **options)
+                system = self._open()
             except ImportError as error:
                 extra, user = self._store, f"{self.protocol}://"
                 raise SettingError(needs_extra(user, extra) if extra else f"{user} needs a driver: {error}") from None
             except (OSError, TypeError, ValueError) as error:
-                raise SettingError(f"cannot open {self.protocol}://: {self._cleaned(error, '')}") from None
+                raise SettingError(f"cannot open {self.protocol}://: {self._cleaned(error, self._url)}") from None
             logging.getLogger("fsspec.http").addFilter(_clean_record)
             self._connection = os.getpid(), system, threading.Lock()
         return self._connection
 
-    def _with_timeouts(self) -> dict[str, Any]:
-        """The options, with the driver's own limit for one request, unless the user has set that."""
-        if self._store == "s3":
-            limit = {"read_timeout": min(read_timeout(), _S3FS_TIMEOUT)}
-            return {**self._options, "config_kwargs": {**limit, **(self._options.get("config_kwargs") or {})}}
-        return {"requests_timeout": read_timeout(), **self._options} if self._store == "gcs" else self._options
+    def _open(self) -> Any:
+        """A new driver, with a time limit for each request unless the user has set one."""
+        import fsspec
+
+        options = {**self._options, "skip_instance_cache": True}
+        if self._store is None:  # Its URL may name a host or an account.
+            return fsspec.core.url_to_fs(self._url, **options)[0]
+        if self._store == "gcs" and "requests_timeout" not in self._configured_options():
+            options["requests_timeout"] = read_timeout()
+        system = fsspec.filesystem(self.protocol, **options)
+        if self._store == "s3":  # An entry in `config_kwargs` would displace all the configured ones.
+            system.read_timeout = min(read_timeout(), system.read_timeout)
+        return system
+
+    def _configured_options(self) -> dict[str, Any]:
+        """The options as the driver gets them: on top of those from fsspec's files and variables."""
+        import fsspec.config
+
+        try:
+            driver = fsspec.get_filesystem_class(self.protocol)
+        except (ImportError, ValueError):  # Opening it reports that.
+            return self._options
+        return dict(fsspec.config.apply_config(driver, self._options))
 
     def _retried(self, action: Callable[[], T], url: str) -> T:
         read_timeout()  # a bad setting is not worth a retry
@@ -199,11 +227,13 @@ class Remote:
     def _cleaned(self, error: BaseException, url: str) -> str:
         if self.is_web and isinstance(error, FileNotFoundError) and error.__cause__:
             error = error.__cause__
-        text = without_secrets(" ".join(f"{type(error).__name__}: {error}".split()).rstrip(": "))
+        text = _without_login_parts(without_secrets(f"{type(error).__name__}: {error}"), login_of(url))
+        secrets = [*_texts(self._configured_options()), *re.findall(r"[?&][^=&]+=([^&]+)", url)]
+        for secret in sorted(secrets, key=len, reverse=True):  # One may be a part of another.
+            text = text.replace(secret, "...") if len(secret) >= _SHORTEST_SECRET else text
+        text = " ".join(text.split()).rstrip(": ")
         if text.endswith("TimeoutError"):
             text += f": no answer in {read_timeout():g} s; if the store is only slow, raise LOADERS_READ_TIMEOUT"
-        for secret in (*_texts(self._options), *re.findall(r"[?&][^=&]+=([^&]+)", url)):
-            text = text.replace(secret, "...") if len(secret) >= _SHORTEST_SECRET else text
         return text[:400]
 
 
@@ -213,6 +243,18 @@ def _texts(options: Any) -> Iterator[str]:
     elif isinstance(options, Mapping):
         for value in options.values():
             yield from _texts(value)
+    elif isinstance(options, (list, tuple)):
+        for value in options:
+            yield from _texts(value)
+
+
+def _without_login_parts(text: str, login: str) -> str:
+    """A driver that splits a URL at the wrong place quotes parts of the login, as a host, a port or a bucket."""
+    spellings = f"{login} {urllib.parse.unquote(login)} {urllib.parse.quote(login)}"
+    for part in sorted(set(re.findall(r"[^\W_]+", spellings)), key=len, reverse=True):
+        pattern = part if len(part) >= _SHORTEST_SECRET else rf"(?<![^\W_]){part}(?![^\W_])"
+        text = re.sub(pattern, "...", text, flags=re.IGNORECASE)
+    return text
 
 
 def _clean_record(record: logging.LogRecord) -> bool:

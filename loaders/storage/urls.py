@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import os
 import re
+import urllib.parse
 
 from loaders.storage.paths import full_path
 
 _SCHEME = re.compile(r"(?i)[a-z][a-z0-9+]+://")
-_LOGIN = re.compile(r"(?<=://)[^/\s]*@")
+_URL_IN_TEXT = re.compile(r"(?i)[a-z0-9+]{0,16}://\S*")
+_NEXT_URL = re.compile(r"(?i)(?<=[\s,;=:])(?=[a-z][a-z0-9+]{1,15}://)")
 _QUERY = re.compile(r"(?i)\b(https?://[^\s?]*)\?\S*")
+_WITHOUT_PORTS = ("s3", "s3a", "gs", "gcs", "hf")
+_NAME = r"(?:\[[0-9a-fA-F:.]+\]|[^/:@]*)"
+_PORT = r":(?:[0-9]{1,5}|[0-9]*\{[0-9.,]+\}[0-9]*)"  # A pattern may have braces in it.
+_HOST = re.compile(rf"{_NAME}(?P<port>{_PORT})?(?=/|$)")
+_HOST_WITH_PORT = re.compile(rf"{_NAME}{_PORT}/")
+_FULL_HOST = re.compile(rf"(?:localhost|(?:[a-z0-9-]+\.)+[a-z]{{2,}}|(?:[0-9]+\.){{3}}[0-9]+)(?:{_PORT})?/")
+_FILE_NAME = re.compile(r"[^/]*\.[^/]*$")
 
 
 def is_url(location: str) -> bool:
@@ -21,5 +30,61 @@ def absolute(location: str | os.PathLike[str]) -> str:
 
 
 def without_secrets(text: str) -> str:
-    """Any text, with the logins and query strings of its URLs taken out."""
-    return _QUERY.sub(r"\1", _LOGIN.sub("", text))
+    """Any text, with the logins and query strings of its URLs taken out.
+
+    A URL ends at a space, unless the text starts with it.
+    """
+    parts = _NEXT_URL.split(text)
+    if is_url(text):
+        parts[0] = _without_login(parts[0])
+    cleaned = (_URL_IN_TEXT.sub(lambda url: _without_login(url[0]), part) for part in parts)
+    return _QUERY.sub(r"\1", "".join(cleaned))
+
+
+def login_of(url: str) -> str:
+    """What stands between the scheme and the `@` before the host, such as `user:secret`. It is empty if nothing does.
+
+    Both a secret and a path may hold `/` and `@`, so the host is found by its form. In doubt, more counts as login.
+    """
+    scheme, _, rest = url.partition("://")
+    start = _host_start(scheme, rest)
+    return rest[: start - 1] if start else ""
+
+
+def with_quoted_login(url: str) -> str:
+    """The URL with its login percent-encoded, if it would otherwise have no valid host."""
+    login = login_of(url)
+    authority = re.split(r"[/?#]", url.partition("://")[2])[0]
+    if not login or _HOST.fullmatch(authority.rpartition("@")[2]):
+        return url
+    return url.replace(login, urllib.parse.quote(login, safe=":%"), 1)
+
+
+def _host_start(scheme: str, rest: str) -> int:
+    """Where the host starts in what follows `://`: at once, or after an `@`."""
+    after_ats = [at.end() for at in re.finditer("@", rest)]
+    could_be_login = re.match(r"[^/]*[:@]", rest) and not rest.startswith("arn:")  # S3's access points have colons.
+    if not after_ats or not could_be_login:
+        return 0
+    possible = [start for start in (0, *after_ats) if _is_host(scheme, rest, start)]
+    if not possible:
+        return after_ats[-1]
+    first = possible[0]
+    before_query = rest[:first] + rest[first:].partition("?")[0]
+    later = [start for start in possible[1:] if start < len(before_query) and not _FILE_NAME.match(before_query, start)]
+    # A port or a full name is hardly a part of a secret or a path. But `user:12/` looks like a host with a port too.
+    with_port = [start for start in (first, *later) if start and _HOST_WITH_PORT.match(rest, start)]
+    with_full_name = [start for start in (first, *later) if _FULL_HOST.match(rest, start)]
+    if with_port or with_full_name:
+        return (with_port or with_full_name)[0]
+    return later[-1] if first and later else first
+
+
+def _is_host(scheme: str, rest: str, start: int) -> bool:
+    host = _HOST.match(rest, start)
+    return host is not None and not (host["port"] and scheme.lower() in _WITHOUT_PORTS)
+
+
+def _without_login(url: str) -> str:
+    scheme, _, rest = url.partition("://")
+    return f"{scheme}://{rest[_host_start(scheme, rest) :]}"
