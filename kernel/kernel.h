@@ -114,6 +114,15 @@ bool write_picture(Workspace *workspace, const Job *job, Profile profile, const 
 bool decode_jpeg(Workspace *workspace, const Job *job, Decoded *decoded);
 bool decode_png(Workspace *workspace, const Job *job, Decoded *decoded);
 
+// What a JPEG's header says of its shape.
+typedef struct {
+    int height, width;     // These are as stored.
+    uint32_t orientation;  // This is EXIF's value, or 0 for none.
+} Shape;
+
+// False unless the segments lead to a scan. It takes any kind of JPEG, and checks nothing else.
+bool measure_jpeg(const uint8_t *data, size_t size, Shape *shape);
+
 // Whether the box lies in a picture of this size. A scaled box may stick out by a rounding error.
 bool box_fits(Box box, int height, int width);
 // The whole pixels that a part of an axis touches.

@@ -141,7 +141,23 @@ static PyObject *render(PyObject *Py_UNUSED(module), PyObject *arguments) {
     return result;
 }
 
-static PyMethodDef METHODS[] = {{"render", render, METH_VARARGS, "See loaders/images/_kernel.pyi."}, {0}};
+static PyObject *measure(PyObject *Py_UNUSED(module), PyObject *file) {
+    Py_buffer view;
+    Shape shape;
+    if (PyObject_GetBuffer(file, &view, PyBUF_SIMPLE) < 0) return NULL;
+    bool is_measured = measure_jpeg(view.buf, (size_t)view.len, &shape);
+    PyBuffer_Release(&view);
+    if (!is_measured) Py_RETURN_NONE;
+    bool is_turned = shape.orientation >= 2 && shape.orientation <= 8;
+    if (is_turned && shape.orientation >= 5) return Py_BuildValue("iiO", shape.width, shape.height, Py_True);
+    return Py_BuildValue("iiO", shape.height, shape.width, is_turned ? Py_True : Py_False);
+}
+
+static PyMethodDef METHODS[] = {
+    {"render", render, METH_VARARGS, "See loaders/images/_kernel.pyi."},
+    {"measure_jpeg", measure, METH_O, "See loaders/images/_kernel.pyi."},
+    {0},
+};
 static PyModuleDef MODULE = {PyModuleDef_HEAD_INIT, .m_name = "_kernel", .m_size = -1, .m_methods = METHODS};
 
 #ifdef __GNUC__

@@ -1,15 +1,17 @@
 import os
+import random
 import struct
 import zlib
 
 import pytest
 
-from loaders import Loader
-from loaders.images import header, survey
+from loaders import Loader, native
+from loaders.errors import DamagedContent
+from loaders.images import header, png, survey
 from loaders.storage import header_store
 from loaders.storage.header_store import load_headers
 from loaders.storage.headers import read_headers
-from tests.helpers import DATA, decode_upright, encoded, exif, picture, write_files, write_shapes
+from tests.helpers import DATA, decode_upright, encoded, exif, picture, using_routines, write_files, write_shapes
 
 
 def size_of(tmp_path, data):
@@ -136,3 +138,56 @@ def test_the_stored_samples_open(version):
         "1677 1798208573812603470 1798208573812603470 000.jpg": (48, 64),
         "1540 1798208573813438315 1798208573813438315 001.jpg": (80, 32),
     }
+
+
+def outcome(data):
+    try:
+        return header.measure_picture(data)
+    except DamagedContent as damage:
+        return str(damage)
+
+
+def altered(data):
+    """Copies that are cut, or have a byte changed or taken out, within the header."""
+    draws = random.Random(0)
+    for at in range(min(len(data), 420)):
+        yield data[:at]
+        yield data[:at] + data[at + 1 :]
+        for value in (0, 0xFF, data[at] ^ 1, draws.randrange(256)):
+            yield data[:at] + bytes([value]) + data[at + 1 :]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning")  # Pillow remarks on broken EXIF.
+def test_the_kernel_measures_any_jpeg_as_python_does():
+    little_endian = b"Exif\0\0II*\0\x08\0\0\0\2\0" + struct.pack("<HHII HHII", 1, 3, 1, 1, 0x0112, 4, 1, 8)
+    originals = [encoded(picture(24, 9), exif=exif(value), optimize=True) for value in range(10)]
+    originals += [encoded(picture(9, 24).convert("CMYK"), exif=little_endian, progressive=True)]
+    files = [*originals, *(each for data in originals[-5::2] for each in altered(data))]
+    with using_routines("off"):
+        expected = list(map(outcome, files))
+    assert list(map(outcome, files)) == expected
+    assert [native.pictures.measure_jpeg(data) for data in originals] == expected[: len(originals)]
+
+
+def chunk(name, body):
+    return struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+
+
+def test_the_quick_path_measures_any_png_as_pillow_does(monkeypatch):
+    bodies = {b"gAMA": bytes(4), b"cHRM": bytes(32), b"sRGB": b"\0", b"pHYs": bytes(9), b"tRNS": bytes(6)}
+    bodies.update(
+        {b"PLTE": bytes(9), b"tEXt": b"a\0b", b"iTXt": b"a\0\0\0\0\0b", b"iCCP": b"a\0\0" + zlib.compress(b"b")}
+    )
+    turning = [chunk(b"eXIf", exif(6)[6:]), chunk(b"tEXt", b"exif\0" + exif(6))]
+    files = []
+    for mode in ("RGB", "P", "1", "LA"):
+        data = encoded(picture(24, 9).convert(mode), "PNG")
+        ordinary = [data[:33] + chunk(name, body) + data[33:] for name, body in bodies.items()]
+        assert {png.plain_size(each) for each in (data, *ordinary)} == {(9, 24)}
+        odd = [chunk(name, each) for name, body in bodies.items() for each in altered(body)]
+        files += [data[:33] + each + data[33:] for each in (*odd, *turning)]
+        files += [data[:8] + chunk(b"IHDR", each) + data[33:] for each in altered(data[16:29])]
+        files += [data[:-12] + turning[0] + data[-12:], *altered(ordinary[0])]
+    quickly = list(map(outcome, files))
+    monkeypatch.setattr(png, "plain_size", lambda _: None)
+    assert quickly == list(map(outcome, files))

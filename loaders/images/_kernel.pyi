@@ -8,3 +8,6 @@ def render(jobs: tuple[Any, ...], portable: bool, /) -> tuple[list[bool], tuple[
     A job is (source, box, orientation, bicubic, profile's tables or None, target, values). Its source is a JPEG's
     (bytes, reduction), a `PngRows`, or (H, W, 3 or 4) pixels. A job that is declined leaves its target as it was.
     """
+
+def measure_jpeg(file: bytes, /) -> tuple[int, int, bool] | None:
+    """The upright height and width, and whether it has to be turned. None where `jpeg.read_header` would decline."""

@@ -6,8 +6,9 @@ import contextlib
 import functools
 from typing import Any, Callable
 
+from loaders import native
 from loaders.errors import DamagedContent
-from loaders.images import jpeg, pillow
+from loaders.images import jpeg, pillow, png
 from loaders.images.crop import Size
 from loaders.images.orientation import PNG_END_BYTES, UPRIGHT, Orientation, png_end_orientation
 from loaders.storage.files import MAX_IMAGE_BYTES, read_end, read_file, read_start
@@ -43,8 +44,13 @@ def read_header(path: str) -> tuple[Size, Orientation]:
 
 def measure_picture(data: bytes) -> tuple[int, int, bool]:
     """From a whole file in memory: the upright height and width, and whether it has to be turned."""
+    measured: tuple[int, int, bool] | None = native.pictures and native.pictures.measure_jpeg(data)
+    if measured:
+        return measured
     if not data:
         raise DamagedContent("the file is empty")
+    if plain_size := png.plain_size(data):
+        return (*plain_size, False)
     try:
         size, orientation = jpeg.read_header(data)[:2]
     except jpeg.UnusualJpeg:

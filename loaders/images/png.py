@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 import struct
 from typing import Iterator, NamedTuple
 
 from zlib_ng import zlib_ng
 
 from loaders.images.crop import Size
+from loaders.images.orientation import PNG_END_BYTES
 
 SIGNATURE = b"\x89PNG\r\n\x1a\n"
 _PALETTE = 3
@@ -20,6 +22,16 @@ _AFTER_PIXELS = (b"tEXt", b"tIME", b"eXIf", b"IEND")  # no content of these make
 _MOST_TEXT_BYTES = _PILLOWS_LARGEST_TEXT = 1 << 20
 _COMPRESSED = (b"zTXt", b"iTXt", b"iCCP")
 _BEST_COMPRESSION, _LARGEST_PROFILE = 1100, 1 << 24
+_START = SIGNATURE + b"\0\0\0\x0dIHDR"
+_CHUNK = struct.Struct(">I4s")  # a length and a name
+_WORD = struct.Struct(">I")
+_SIZE = struct.Struct(">II")
+_DEPTHS = {0: (1, 2, 4, 8, 16), 2: (8, 16), _PALETTE: (1, 2, 4, 8), 4: (8, 16), 6: (8, 16)}  # by colour type
+# The names and bodies of chunks that neither turn a picture nor make Pillow fail.
+_HARMLESS = re.compile(
+    rb"(?s)gAMA.{4}|cHRM.{32}|sRGB.|pHYs.{9}|PLTE.{3,768}|(?:bKGD|sBIT|tIME).*|tRNS.{6,256}"
+    rb"|tEXt(?!exif).*|iTXt[^\0]*\0\0.*|iCCP[^\0]+\0\0.*"
+)
 
 
 class UnusualPng(Exception):
@@ -57,6 +69,29 @@ def read_rows(data: bytes, size: Size, background: tuple[int, int, int]) -> PngR
     palette = _with_alpha(bytes(others.get(b"PLTE", b"")), alphas) if colour_type == _PALETTE else b""
     rows = _inflate(b"".join(compressed), size.height * (1 + size.width * _PIXEL_BYTES[colour_type]))
     return PngRows(rows, size, colour_type, palette, background)
+
+
+def plain_size(data: bytes) -> tuple[int, int] | None:
+    """The height and width of an upright PNG whose header Pillow would surely accept. None for any other file."""
+    if not data.startswith(_START) or len(data) < 33:
+        return None
+    width, height = _SIZE.unpack_from(data, 16)
+    depth, colour_type, _, filter_method = data[24:28]
+    if not width or not height or filter_method or depth not in _DEPTHS.get(colour_type, ()):
+        return None
+    at, last = len(SIGNATURE), min(len(data), _MOST_TEXT_BYTES) - 12
+    while at <= last:
+        length, name = _CHUNK.unpack_from(data, at)
+        if name == b"IDAT":
+            may_be_turned = data.rfind(b"eXIf", -PNG_END_BYTES) >= 0
+            return None if may_be_turned else (height, width)
+        end = at + 8 + length
+        if end > last or zlib_ng.crc32(data[at + 4 : end]) != _WORD.unpack_from(data, end)[0]:
+            return None
+        if at > len(SIGNATURE) and not _HARMLESS.fullmatch(data, at + 4, end):
+            return None
+        at = end + 4
+    return None
 
 
 def lightened(data: bytes) -> tuple[bytes, bytes | None]:

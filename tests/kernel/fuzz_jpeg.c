@@ -31,6 +31,8 @@ static void decode_with_libjpeg(const uint8_t *data, size_t size) {
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    Shape shape;
+    measure_jpeg(data, size, &shape);
     if (try_jpeg(data, size)) decode_with_libjpeg(data, size);
     return 0;
 }
