@@ -125,7 +125,7 @@ def test_files_with_other_tables_in_one_call_do_not_disturb_each_other():
     kinds = [("4:2:0", "short"), ("4:2:0", "long"), ("grey", 1), ("4:4:4", 2), ("4:2:0", "long")]
     files = [writers.jpeg(picture(40, 30, grain=2), SAMPLINGS[name], 2, 0, codes) for name, codes in kinds]
     files += [encoded(picture(40, 30, seed)) for seed in (1, 2)]
-    files.insert(3, files[0][:-40])
+    files.insert(3, files[0][:-40] + b"\xff\xd9")
     jobs = [
         render.Job(open_picture(file, Decoding()), Box(0, 0, 30, 40), render.Target.fresh(Size(30, 40)))
         for file in files
