@@ -223,7 +223,7 @@ def test_a_configured_secret_stays_out_of_errors(serve, configure):
 ODD_SECRETS = ["Xq7/Zk9", "/Xq7Zk9/", "Xq7?Zk9", "Xq7#Zk9", "Xq7 Zk9", "Xq7:/Zk9", "Xq7@Zk9", "Xq7/+@Zk9", "Xq7[/Zk9"]
 
 
-@pytest.mark.parametrize("secret", [*ODD_SECRETS, "Xq7@a/Zk9", "Xq7%2FZk9", "Xq7'\"/Zk9"])
+@pytest.mark.parametrize("secret", [*ODD_SECRETS, "Xq7@a/Zk9", "Xq7%2FZk9", "Xq7=ab://Zk9", "Xq7'\"/Zk9"])
 @pytest.mark.parametrize("user", ["me", "me@example.org"])
 @pytest.mark.parametrize(
     "url", ["s3://bucket", "s3://bucket/{0..9}.tar", "https://example.org/a@b/c.tar", "sftp://host:22/a@b.tar"]

@@ -11,6 +11,7 @@ from loaders.storage.paths import full_path
 _SCHEME = re.compile(r"(?i)[a-z][a-z0-9+]+://")
 _URL_IN_TEXT = re.compile(r"(?i)[a-z0-9+]{0,16}://\S*")
 _NEXT_URL = re.compile(r"(?i)(?<=[\s,;=:])(?=[a-z][a-z0-9+]{1,15}://)")
+_URL_AFTER_SPACE = re.compile(r"(?i)(?<=\s)(?=[a-z][a-z0-9+]{1,15}://)")
 _QUERY = re.compile(r"(?i)\b(https?://[^\s?]*)\?\S*")
 _WITHOUT_PORTS = ("s3", "s3a", "gs", "gcs", "hf")
 _NAME = r"(?:\[[0-9a-fA-F:.]+\]|[^/:@]*)"
@@ -34,9 +35,10 @@ def without_secrets(text: str) -> str:
 
     A URL ends at a space, unless the text starts with it.
     """
-    parts = _NEXT_URL.split(text)
     if is_url(text):
-        parts[0] = _without_login(parts[0])
+        first, *others = _URL_AFTER_SPACE.split(text)
+        text = _without_login(first) + "".join(others)
+    parts = _NEXT_URL.split(text)
     cleaned = (_URL_IN_TEXT.sub(lambda url: _without_login(url[0]), part) for part in parts)
     return _QUERY.sub(r"\1", "".join(cleaned))
 
