@@ -18,7 +18,7 @@ from .running.report import Report
 from .sources.captions import Captions
 from .sources.demo import demo_folder
 from .sources.picture import Picture
-from .sources.shards.settings import Shards
+from .sources.shard_settings import Shards
 from .sources.source import Source
 from .sources.synthetic import GeneratedData, SyntheticData
 

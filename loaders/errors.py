@@ -1,5 +1,7 @@
 """The exceptions that this package raises on purpose."""
 
+from typing import Any, Mapping
+
 from loaders.printable import printable
 
 __all__ = [
@@ -78,8 +80,22 @@ class MissingColumn(DatasetError):
     """A column that was asked for is not there."""
 
 
-class NoCaptions(DatasetError):
-    """The dataset has pictures, but no captions at all."""
+class Unclear(DatasetError):
+    """The dataset can be read in several ways, or only by a guess. Each choice holds arguments for `Source`."""
+
+    def __init__(self, message: str, *choices: Mapping[str, Any]) -> None:
+        super().__init__(message)
+        self.choices = choices
+
+
+class NoCaptions(Unclear):
+    """The dataset has pictures, but nothing that is known to be their captions."""
+
+    may_have_some = False  # Some column or file reads as if it held them.
+
+
+class MissingDecoder(DatasetError):
+    """A picture is in a format whose decoder is not installed. That is no fault of the file."""
 
 
 class StorageError(LoaderError, OSError):

@@ -33,9 +33,8 @@ from loaders.running.builder import Batch
 from loaders.running.cursor import Cursor
 from loaders.running.feed import Ranks, given_ranks
 from loaders.running.groups import ranks_in
+from loaders.sources.account import Skipped, summarize
 from loaders.sources.captions import Captions
-from loaders.sources.index import Skipped
-from loaders.sources.reasons import summarize
 from loaders.sources.source import Source
 from loaders.sources.synthetic import RandomData
 from loaders.tokenizers.encoder import text_encoders
@@ -108,8 +107,8 @@ class Loader(Preparable):
             `random` and NumPy do so only with `processes=True`, and otherwise get a warning. It runs on several threads
             at once, and is several times slower than a `Crop`.
         decoding: A `Decoding`, which sets the background colour, the use of colour profiles and the pixel limit.
-        errors: An `ErrorBudget`, which says how many damaged samples stop the run. Until then, each is logged and
-            another sample takes its row.
+        errors: An `ErrorBudget`, which says how many lost samples stop the run. Until then, another sample takes a
+            damaged one's row.
         tokenizer: "simple" for CLIP's BPE, the path of a YouTokenToMe model, a Hugging Face tokenizer, or any object
             whose `encode(text)` gives ids. A dict of name -> tokenizer gives a dict of tokens.
         text_len: The length that tokens are padded or cut to. With several tokenizers it may be a dict too.
@@ -135,8 +134,8 @@ class Loader(Preparable):
         group: The data-parallel process group or device mesh, where several ranks share one model and must get the same
             batches. It cannot go with `rank` and `world_size`.
         fixed: Whether every pass gives the same batches, with the same captions, crops and flips, as for validation.
-        exclude: The keys of samples to leave out. Other samples take their rows, so nothing else moves and saved state
-            still fits.
+        exclude: The keys of samples to leave out, or their pictures' paths. At least one must match. Other samples take
+            their rows, so nothing else moves and saved state still fits.
 
     `shuffle`, `drop_last` and `fixed` also take words such as "false", as config files give them.
 
@@ -205,7 +204,6 @@ class Loader(Preparable):
             transform=transform,
             decoding=decoding,
             errors=errors,
-            stops_if_mostly_damaged=True,
             exclude=checked_keys(() if exclude is None else exclude),
             captions=captions,
             device=select_device(device if accelerator is None else accelerator.device),
@@ -331,8 +329,8 @@ class Loader(Preparable):
             assert (found.layout, found.samples) == ("sidecar", 512)
             ```
         """
-        indexes = self._cursor.feed.builder.catalog.indexes if self._has_files else ()
-        return [SourceSummary(index.layout, index.count, index.notes) for index in indexes]
+        tables = self._cursor.feed.builder.catalog.tables if self._has_files else ()
+        return [SourceSummary(table.layout, table.count, tuple(map(str, table.account.notes))) for table in tables]
 
     @property
     def samples(self) -> int:
@@ -457,7 +455,7 @@ class Loader(Preparable):
     def _starved(self) -> list[Skipped]:
         catalog, starved = self._cursor.feed.builder.catalog, self._cursor.feed.plan.starved()
         reason = "its bucket does not fill one step, and drop_last is set"
-        return [Skipped(catalog.label(n, index.names[row]), reason) for n, index, row in catalog.find_all(starved)]
+        return [Skipped(catalog.label(n, table.keys[row]), reason) for n, table, row in catalog.find_all(starved)]
 
     def _warn_of_starved_buckets(self) -> None:
         global_batch = self._cursor.feed.plan.global_batch

@@ -19,7 +19,7 @@ from loaders.images.crop import Size
 from loaders.images.decoding import Decoding
 from loaders.images.header import read_size
 from loaders.images.latent import read_latent, read_latent_header
-from loaders.sources.captions import every_caption
+from loaders.sources.caption_reading import every_caption
 from loaders.sources.pack_list import read_pack_list
 from loaders.tokenizers import YttmTokenizer
 from tests import profiles
@@ -104,7 +104,7 @@ TARGETS = {
     "coco": (dataset("captions.json"), json.dumps(COCO).encode()),
     "imagefolder": (
         dataset("metadata.jsonl", ""),
-        json_lines({"file_name": "a.jpg", "b_file_name": "a.jpg", "x": "a"}).encode(),
+        json_lines({"file_name": "a.jpg", "b_file_name": "a.jpg", "text": "a"}).encode(),
     ),
     "img2dataset": (dataset("00000/000000001.json", "", SHARD), json.dumps(RECORD).encode()),
     "caption": (dataset("a.txt", ""), "\ufeffit’s\r\nb".encode()),

@@ -16,7 +16,7 @@ import psutil
 import torch
 from PIL import Image
 
-from loaders import Decoding, Loader, Source, native
+from loaders import Decoding, ErrorBudget, Loader, Source, native
 from loaders.building.opening import open_source
 from loaders.images.crop import whole_picture
 from loaders.images.decode import open_picture
@@ -28,6 +28,8 @@ DATA = ROOT / "tests" / "data"
 DOUBLE = ROOT / "tests" / "double"
 
 clip = functools.lru_cache(maxsize=None)(SimpleTokenizer)
+
+LENIENT = ErrorBudget(share=1)  # for sets that are mostly faults
 
 
 def hugging_face_clip(transformers, **options):

@@ -12,6 +12,7 @@ from loaders.errors import DatasetError, SettingError
 from loaders.images.crop import Box, Size
 from loaders.images.render import Target, render_pixels
 from tests.helpers import (
+    LENIENT,
     channels_last,
     encoded,
     epochs,
@@ -192,7 +193,7 @@ def test_substitutes_come_from_the_same_bucket_while_it_has_any(tmp_path, shapes
 
 def test_files_without_a_header_are_reported_at_the_start(tmp_path, caplog):
     write_files(write_shapes(tmp_path, SIZES[:3]), {"001.jpg": "", "002.jpg": "<html>"})
-    loader = make(tmp_path)
+    loader = make(tmp_path, errors=LENIENT)
     assert loader.buckets == {SQUARE: 1} and "skipping '002.jpg': unreadable header" in caplog.text
     assert dict(loader.skipped)["001.jpg"] == "unreadable header: the file is empty"
     with pytest.raises(DatasetError, match="no sample of .* can be used.*000.jpg: unreadable header"):

@@ -51,7 +51,7 @@ def test_images_without_captions_are_used_when_asked_and_counted(tmp_path):
     (batch,) = loader
     assert batch["caption"] == ["a dog", "", ""] and not batch["caption_dropped"].any()
     assert loader.stats.uncaptioned == 2 and not loader.skipped and not loader.damaged
-    with pytest.raises(DatasetError, match='missing="empty"'):
+    with pytest.raises(DatasetError, match="missing='empty'"):
         Loader(captioned(tmp_path / "bare", None), 1)
 
 

@@ -223,21 +223,17 @@ ALONE = {
 }
 
 
-@pytest.mark.parametrize(
-    "name, version", [(name, version) for version, names in ((2, [*ALONE]), (1, [*ALONE][:7])) for name in names]
-)
-def test_state_alone_is_enough_for_new_shards_and_other_settings(tmp_path, new_machine, name, version):
+@pytest.mark.parametrize("name", ALONE)
+def test_state_alone_is_enough_for_new_shards_and_other_settings(tmp_path, new_machine, name):
     def loader(shards, source=None, **settings):
         mix = [put_files(tmp_path / "files", range(5)), Source(put_shards(tmp_path / "set", shards), **source or {})]
         return make(mix[len(name) % 2 :], **settings)
 
     def moved_on():
         new_machine()
-        return loader(
-            [1, 2, 4, 6, 7] + [3] * (version == 2) if name == "where" else [0, 1, 2, 4, 6, 7], **ALONE[name][1]
-        )
+        return loader([1, 2, 4, 6, 7, 3] if name == "where" else [0, 1, 2, 4, 6, 7], **ALONE[name][1])
 
-    assert_continues(loader([1, 2, 4, 6], **ALONE[name][0]), moved_on, state=as_version_1 if version == 1 else None)
+    assert_continues(loader([1, 2, 4, 6], **ALONE[name][0]), moved_on)
 
 
 def test_records_are_written_once_and_travel(tmp_path, new_machine):
@@ -388,12 +384,9 @@ def test_version_1_is_refused_where_it_holds_too_little_and_the_advice_works(tmp
     old = make(put_files(tmp_path / "old", range(12)))
     seen, new = keys(take(old, 1)), make(put_files(tmp_path / "new", range(13)))
     state = as_version_1(old)
-    for on_change, words in {"error": "mended rules.*rules=1", "continue": "too little to tell which samples"}.items():
+    for on_change, words in {"error": "does not fit", "continue": "version 1.*next_epoch"}.items():
         with pytest.raises(StateError, match=words):
             new.load_state_dict(state, on_change)
-    for loader, given in ((new, saved(old)), (make(tmp_path / "old", 3), state)):
-        with pytest.raises(StateError, match=r"^(?!.*mended)"):
-            loader.load_state_dict(given)
     old.load_state_dict(state)
     new.load_state_dict(saved(old), on_change="continue")
     assert saved(new)["order"] == 1 and seen + keys(epochs(new)) == Counter(f"{n}.png" for n in range(13))

@@ -11,7 +11,7 @@ from PIL import Image
 
 from loaders import Cache, Captions, Crop, Encoder, GeneratedData, Loader, Picture, Source, Split
 from loaders.cli.main import main
-from loaders.sources.fragments import looks_cut_up
+from loaders.sources.prose import looks_cut_up
 from loaders.tokenizers import encoder as text_encoder
 from tests.helpers import DATA, clip, encoded, json_lines, npy, picture, write_files
 from tests.shards import tar_bytes, write_parquet, write_tars
@@ -86,7 +86,7 @@ def test_columns_a_join_and_a_limit(tmp_path, capsys):
     write_files(tmp_path / "set", pairs("cat/0", "cat/1", "dog/2", "dog/3"))
     table = "stem,score,kind\n" + "".join(f"{n},{n + 0.5},猫\n" for n in range(4))
     write_files(tmp_path, {"scores.csv": table.encode("gbk"), "set/cat/0.txt": "一只猫".encode("gbk")})
-    flags = ["--key", "stem", "--join", tmp_path / "scores.csv", "--encoding", "gbk", "--limit", 3, "--rules", 2]
+    flags = ["--key", "stem", "--join", tmp_path / "scores.csv", "--encoding", "gbk", "--limit", 3]
     flags += ["--columns", "label", "--columns", "score", "--columns", "kind", "--html", tmp_path / "a.html"]
     code, report = check(capsys, tmp_path / "set", *flags, "--strict")
     assert_adds_up(report, 8)
@@ -271,7 +271,7 @@ def test_a_held_out_folder_with_a_copy_of_a_training_picture(tmp_path, capsys):
 
 def test_held_out_names_in_training(tmp_path, capsys, check_loader):
     write_files(tmp_path, pairs("train/a", "val/b"))
-    _, report = check(capsys, tmp_path, "--rules", 1)
+    _, report = check_loader(lambda: Loader(Source(tmp_path, held_out=True), 1))
     assert (report["held_out"], findings(report)) == (["val/b.png"], [("held_out", 1)])
     mix = check_loader(lambda: Loader([tmp_path / "train", tmp_path / "val"], 1))[1]
     assert mix["held_out"] == [f"{tmp_path}/val/b.png"]
@@ -297,12 +297,12 @@ def test_masks_that_are_nearly_empty(tmp_path, capsys):
 def test_it_leads_with_what_to_do_the_most_serious_first(tmp_path, capsys):
     files = {**pairs("a", "b"), "a.jpg": encoded(picture(64, 64, 7)), "b.txt": textwrap.fill(PROSE, 60)}
     write_files(tmp_path / "set", {**files, "stray.txt": "a", "lone.png": png(9)})
-    _, report = check(capsys, tmp_path / "set", "--rules", 1)
+    _, report = check(capsys, tmp_path / "set", "--lines", "first")
     order = ["image with no caption", "caption_fragments", "shared_captions", "caption used by no image"]
     assert findings(report)[:4] == [(finding, 1) for finding in order]
     assert report["shared_captions"] == [{"path": "a.txt", "pictures": ["a.jpg", "a.png"]}]
     assert check(capsys, tmp_path / "set", "--lines", "all")[1]["caption_fragments"] == []
-    main(["check", str(tmp_path / "set"), "--rules", "1", "--html", str(tmp_path / "a.html")])
+    main(["check", str(tmp_path / "set"), "--lines", "first", "--html", str(tmp_path / "a.html")])
     lines = capsys.readouterr().out.splitlines()
     assert lines[:2] == ["What to do", "  1. error: pictures with no caption (1), such as lone.png"]
     assert lines[4].strip() == 'Set Captions(lines="all")'

@@ -193,31 +193,26 @@ def test_words_in_the_configs_mean_what_they_say(folder):
     )
 
 
-def test_a_low_error_budget_warns_of_its_count_and_can_do_without(tmp_path, caplog):
+def test_a_given_error_budget_decides_alone(tmp_path):
     write_pairs(tmp_path, 20, damaged={3, 8, 15})
-    assert len(epochs(get_data(dalle_configs(tmp_path, error_budget=0), None, 8))) == 10
-    assert caplog.text.count("Set error_count=0") == 1
-    assert len(epochs(get_data(dalle_configs(tmp_path, error_budget=0, error_count=50), None, 8))) == 10
-    with pytest.raises(DatasetError, match="1 samples are bad"):
-        epochs(get_data(dalle_configs(tmp_path, error_budget=0, error_count=0), None, 8))
-    assert caplog.text.count("Set error_count=0") == 1
+    for budget in (None, 0.15):
+        assert len(epochs(get_data(dalle_configs(tmp_path, error_budget=budget), None, 8))) == 10
+    for budget, count in ((0, 1), (0.1, 3)):
+        with pytest.raises(DatasetError, match=f"{count} samples are bad"):
+            epochs(get_data(dalle_configs(tmp_path, error_budget=budget), None, 8))
 
 
-def test_fractional_repeats_are_rounded_up_with_a_warning_or_taken_as_loader_takes_them(tmp_path, caplog):
-    def loader(**changes):
-        return get_data(dalle_configs(tmp_path, layout="everydream", batch_size=1, **changes), None, 8)
+def test_fractional_repeats_are_taken_as_loader_takes_them(tmp_path, caplog):
+    def loader():
+        return get_data(dalle_configs(tmp_path, layout="everydream", batch_size=1), None, 8)
 
     write_files(write_pairs(tmp_path, 20), {"multiply.txt": "0.25"})
-    assert len(loader()) == len(loader(round_repeats=True)) == 20 and caplog.text.count("round_repeats=False") == 1
-    exact, ours = (
-        loader(round_repeats=False),
-        Loader(Source(tmp_path, layout="everydream"), 1, image_size=8, dtype="uint8"),
-    )
-    assert len(exact) == 5 and [images for ((_, images),) in epochs(exact, 4)] == [
-        row["image"] for (row,) in epochs(ours, 4)
-    ]
-    rebuilt = torch.utils.data.DataLoader(exact.dataset, 1, sampler=loader(round_repeats=False).sampler)
-    assert epochs(rebuilt) == epochs(loader(round_repeats=False))
+    exact, ours = loader(), Loader(Source(tmp_path, layout="everydream"), 1, image_size=8, dtype="uint8")
+    assert len(exact) == len(exact.dataset) == 5 and not caplog.text
+    assert [images for ((_, images),) in epochs(exact, 4)] == [row["image"] for (row,) in epochs(ours, 4)]
+    assert len({exact.dataset[0][1].sum().item() for _ in range(40)}) > 5
+    rebuilt = torch.utils.data.DataLoader(exact.dataset, 1, sampler=loader().sampler)
+    assert epochs(rebuilt) == epochs(loader())
 
 
 class Letters:

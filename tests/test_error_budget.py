@@ -36,7 +36,7 @@ def test_both_the_count_and_the_share_must_be_passed(tmp_path, caplog):
 def test_missing_files_and_unreadable_headers_count_at_the_start(tmp_path, caplog):
     records = [{"image": f"{n:03d}.jpg", "text": "a"} for n in range(70)]
     manifest = write_files(write_pairs(tmp_path, 10), {"set.jsonl": json_lines(*records), "000.jpg": ""}) / "set.jsonl"
-    with pytest.raises(DatasetError, match=r"61 samples are bad, 87%.*no such file \(60\)"):
+    with pytest.raises(DatasetError, match=r"87% of its samples.*60 \(listed, but there is no such file"):
         make(manifest, buckets=True)
     assert "skipping '011.jpg': listed, but" in caplog.text and "skipping '000.jpg': unreadable" in caplog.text
     assert len(make(manifest, errors=ErrorBudget(share=1)).skipped) == 60
@@ -77,16 +77,16 @@ def test_bad_settings(folder):
 def test_a_small_set_that_is_mostly_bad_stops_under_the_default_count(tmp_path):
     write_pairs(tmp_path, 12, damaged=range(10))
     for settings in ({}, {"errors": ErrorBudget(share=0.5)}, {"rank": 1, "world_size": 3}):
-        with pytest.raises(DatasetError, match=r"mostly substitutes.*\d.jpg: .*ErrorBudget\(share=1\)"):
+        with pytest.raises(DatasetError, match=r"most of the set.*\d.jpg: .*ErrorBudget\(share=1\)"):
             epochs(make(tmp_path, **settings), 3)
 
 
-def test_a_budget_that_allows_for_it_goes_on_and_get_data_only_warns(tmp_path, caplog):
+def test_only_a_share_allows_most_of_a_set_to_be_lost(tmp_path):
     write_pairs(tmp_path, 12, damaged=range(10))
-    assert len(epochs(make(tmp_path, errors=ErrorBudget(share=1)), 3)) == 9 and "mostly" not in caplog.text
-    assert len(epochs(make(tmp_path, errors=ErrorBudget(count=20)), 3)) == 9
-    assert len(epochs(get_data(dalle_configs(tmp_path), None, 4), 3)) == 18
-    assert caplog.text.count("mostly substitutes") == 2
+    assert len(epochs(make(tmp_path, errors=ErrorBudget(share=0.9)), 3)) == 9
+    for loader in (make(tmp_path, errors=ErrorBudget(count=20)), get_data(dalle_configs(tmp_path), None, 4)):
+        with pytest.raises(DatasetError, match="most of the set"):
+            epochs(loader, 3)
 
 
 def test_it_is_the_whole_epoch_that_counts_and_not_one_ranks_slots(tmp_path):
@@ -94,7 +94,7 @@ def test_it_is_the_whole_epoch_that_counts_and_not_one_ranks_slots(tmp_path):
     unlucky = make([bad, good], shuffle=False, rank=0, world_size=5)
     assert len(epochs(unlucky, 5)) == 5 and unlucky.stats.replaced == unlucky.stats.samples
     for mix in ([Source(bad, weight=9), Source(good, weight=1)], [Source(bad, rows=3), Source(good, rows=1)]):
-        with pytest.raises(DatasetError, match="mostly substitutes: [34] samples"):
+        with pytest.raises(DatasetError, match="[34] samples are bad.*most of the set"):
             epochs(make(mix), 5)
 
 
@@ -102,7 +102,7 @@ def test_an_absent_shard_counts_as_an_average_one(tmp_path):
     write_tars(tmp_path, 20, 3)
     (tmp_path / "007.tar").unlink()
     assert len(make(f"{tmp_path}/{{000..019}}.tar", errors=ErrorBudget(0, 0.06))) == 15
-    with pytest.raises(DatasetError, match="3 samples are bad, 5% of the 60 .*007.tar"):
+    with pytest.raises(DatasetError, match="3 samples are bad, about 5% .*007.tar"):
         make(f"{tmp_path}/{{000..019}}.tar", errors=ErrorBudget(2, 0.04))
-    with pytest.raises(DatasetError, match="63 samples are bad"):
+    with pytest.raises(DatasetError, match="52% of its samples"):
         make([write_pairs(tmp_path / "loose", 4), f"{tmp_path}/{{000..039}}.tar"])

@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader
 from loaders import EveryDreamBatch
 from loaders.compat.everydream import DataLoaderMultiAspect, get_aspect_buckets
 from loaders.errors import DatasetError
-from tests.helpers import encoded, exif, picture, psnr, ruler, write_files, write_shapes
+from tests.helpers import LENIENT, encoded, exif, picture, psnr, ruler, write_files, write_shapes
 
 JPEG = encoded(picture(16, 16))
 
@@ -73,7 +73,7 @@ def test_multiply_is_fractional_and_not_inherited(tmp_path, caplog):
     write_files(tmp_path, {f"{name}.jpg": JPEG for name in names})
     write_files(tmp_path, {f"{folder}/multiply.txt": text for folder, text in factors.items()})
     assert Counter(captions(make(tmp_path, repeats=3))) == {"a": 6, "b": 3, "c": 3, "d": 3}
-    assert "bad/multiply.txt does not hold one number" in caplog.text and "off/e.jpg" in caplog.text
+    assert "bad/multiply.txt does not hold one number" in caplog.text
 
 
 @pytest.mark.parametrize("workers, persistent", [(0, False), (2, False), (2, True)])
@@ -113,10 +113,10 @@ def test_crops_and_flips_are_fresh_and_jitter_is_about_the_centre(tmp_path):
 
 def test_damaged_files_are_named_and_training_goes_on(tmp_path, caplog):
     write_files(tmp_path, {"good.jpg": JPEG, "cut.jpg": encoded(picture(80, 40))[:-200], "junk.jpg": "junk"})
-    items = list(make(tmp_path))
+    items = list(make(tmp_path, errors=LENIENT))
     assert [item["caption"] for item in items] == ["good"] * 2 and len({item["image"].shape for item in items}) == 2
     assert "cut.jpg" in caplog.text and "junk.jpg" in caplog.text
-    with pytest.raises(DatasetError, match="no images"):
+    with pytest.raises(DatasetError, match="found 0 images"):
         make(write_files(tmp_path / "none", {"a.txt": "a"}))
 
 

@@ -4,7 +4,8 @@ import pytest
 
 from loaders import Captions, Loader
 from loaders.errors import DamagedContent, DatasetError
-from loaders.sources.captions import MAX_CAPTION_BYTES, CaptionReader
+from loaders.sources.caption_cells import MAX_CAPTION_BYTES
+from loaders.sources.caption_reading import captions_of
 from tests.helpers import encoded, open_folder, picture, write_files
 
 BESIDE = {
@@ -31,9 +32,9 @@ BESIDE = {
     ],
 )
 def test_every_file_is_paired_or_reported(tmp_path, pairs, unused):
-    index = open_folder(write_files(tmp_path, dict.fromkeys([*pairs, *pairs.values(), *unused], "")))
-    assert list(zip(index.keys, index.captions)) == sorted(pairs.items())
-    reasons = dict(index.skipped)
+    table = open_folder(write_files(tmp_path, dict.fromkeys([*pairs, *pairs.values(), *unused], "")))
+    assert list(zip(table.names, table.caption_files)) == sorted(pairs.items())
+    reasons = dict(table.account.skipped)
     assert reasons.keys() == unused.keys()
     assert all(words in reasons[path] for path, words in unused.items())
 
@@ -45,9 +46,9 @@ def test_links_are_followed_survived_and_reported(tmp_path, caplog):
     for name, target in {"b.jpg": "../elsewhere/a.jpg", "d": "../elsewhere", "loop": ".", "e.jpg": "e.jpg"}.items():
         (root / name).symlink_to(target)
     os.mkfifo(root / "pipe.jpg")
-    index = open_folder(root)
-    assert list(index.keys) == ["b.jpg", "d/a.jpg"]
-    assert [path for path, _ in index.skipped] == [".git/", "e.jpg", "loop/", "pipe.jpg"]
+    table = open_folder(root)
+    assert list(table.names) == ["b.jpg", "d/a.jpg"]
+    assert [path for path, _ in table.account.skipped] == [".git/", "e.jpg", "loop/", "pipe.jpg"]
     assert "broken link, such as 'e.jpg'" in caplog.text
 
 
@@ -60,7 +61,7 @@ def test_a_name_that_is_not_utf8(tmp_path):
 
 def test_unusable_folders_say_what_was_found(tmp_path):
     write_files(tmp_path, {"a.jpg": "", "b.jpg": "", "c.txt": ""})
-    for path, words in {"": "found 2 images, 1 captions", "a.jpg": "not a folder", "no": "does not exist"}.items():
+    for path, words in {"": "found 2 images and 1 captions", "a.jpg": "not a folder", "no": "does not exist"}.items():
         with pytest.raises(DatasetError, match=words):
             open_folder(tmp_path / path)
 
@@ -73,23 +74,20 @@ def test_unusable_folders_say_what_was_found(tmp_path):
         "it’s\rNA".encode(),
         "it’s\nNA".encode("utf-16"),
         "\ufeffit’s\nNA".encode("utf-16-be"),
-        b"it\x92s\nNA",
     ],
 )
-def test_captions_come_out_clean(tmp_path, content, caplog):
-    index, reader = open_folder(write_files(tmp_path, {"a.jpg": "", "a.txt": content})), CaptionReader()
-    assert reader.variants(index, 0, Captions()) == reader.variants(index, 0, Captions()) == ["it’s", "NA"]
-    assert caplog.text.count("a.txt is not UTF-8") == (content == b"it\x92s\nNA")
+def test_captions_come_out_clean(tmp_path, content):
+    assert captions_of(open_folder(write_files(tmp_path, {"a.jpg": "", "a.txt": content})), 0) == ["it’s", "NA"]
 
 
 @pytest.mark.parametrize(
     "content, cause",
-    [(b" \n", "empty"), ("cat".encode("utf-16-le"), "NUL"), (b"\x81", "neither"), (b"\xff\xfea", "broken")]
+    [(b" \n", "empty"), ("cat".encode("utf-16-le"), "NUL"), (b"it\x92s", "encoding="), (b"\xff\xfea", "utf-16")]
     + [pytest.param(b"a" * (MAX_CAPTION_BYTES + 1), "limit", id="huge")],
 )
 def test_unusable_captions(tmp_path, content, cause):
     with pytest.raises(DamagedContent, match=cause):
-        CaptionReader().variants(open_folder(write_files(tmp_path, {"a.jpg": "", "a.txt": content})), 0, Captions())
+        captions_of(open_folder(write_files(tmp_path, {"a.jpg": "", "a.txt": content})), 0)
 
 
 @pytest.mark.parametrize("rule, expected", [("random", {"x", "y"}), ("first", {"x"}), ("all", {"x y"})])

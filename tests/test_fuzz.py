@@ -86,7 +86,10 @@ def test_any_captions_survive_a_csv_writer(scratch, captions, delimiter):
     out = io.StringIO()
     csv.writer(out, delimiter=delimiter).writerows([("image", "text"), *(("a.jpg", text) for text in captions)])
     table = read_table(write_files(scratch, {"round.csv": out.getvalue()}) / "round.csv", ["image"])
-    assert table.columns == {"image": ["a.jpg"] * len(captions), "text": [text.strip() for text in captions]}
+    assert {name: table[name].cells.tolist() for name in table.names} == {
+        "image": ["a.jpg"] * len(captions),
+        "text": [text.strip() for text in captions],
+    }
 
 
 @thorough

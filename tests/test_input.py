@@ -15,7 +15,7 @@ import torch
 from PIL import Image, ImageCms, ImageFile, PngImagePlugin, features
 
 from loaders import Captions, Decoding, ErrorBudget, EveryDreamBatch, Loader, T2IDatasetMS, TextImageDataset
-from loaders.errors import DamagedContent, SettingError
+from loaders.errors import DamagedContent, MissingDecoder, SettingError
 from loaders.images.header import read_size, record_size
 from loaders.images.unencoded import content_bytes
 from tests import profiles
@@ -93,8 +93,10 @@ def test_a_missing_decoder_names_its_extra(monkeypatch):
         monkeypatch.setitem(sys.modules, module, None)
     monkeypatch.setattr(features, "check_module", lambda name: False)
     for extra, data in files.items():
-        with pytest.raises(DamagedContent, match=f"needs the '{extra}' extra"):
+        with pytest.raises(MissingDecoder, match=f"needs the '{extra}' extra"):
             decode_upright(data)
+    with pytest.raises(MissingDecoder, match="JPEG XL needs"):
+        decode_upright(b"\xff\x0a" + bytes(20))
 
 
 @pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "TIFF"])
@@ -251,7 +253,6 @@ def test_pillows_own_limit_neither_applies_nor_changes(monkeypatch, kind):
     [
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "not an image"),
         (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
-        (b"\xff\x0a" + bytes(20), "JPEG XL needs"),
     ],
 )
 def test_what_is_no_picture_says_what_it_is(data, words):

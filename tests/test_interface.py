@@ -1,4 +1,4 @@
-"""Released programs must keep working: data/interface.json may grow, but nothing in it may go or change."""
+"""Released programs must keep working: data/interface.json may grow, and what goes must be in CHANGELOG.md."""
 
 import importlib
 import inspect

@@ -24,7 +24,7 @@ def test_items_are_sorted_aligned_and_the_callers_own(root, preload, caplog):
     dataset[1][0].zero_()
     assert [(int(xl.mean()), int(v1.float().mean())) for xl, v1 in dataset] == [(0, 0), (-1, 1), (-2, 2)]
     assert [(each.shape, each.dtype) for each in dataset[0]] == [((1, 5, 6), torch.float32), ((4, 3, 3), torch.float16)]
-    assert "no file of this name in xl_768px, such as 'v1_768px/lone.npy'" in caplog.text
+    assert "file whose sample has no first image, such as 'v1_768px/lone.npy'" in caplog.text
 
 
 def test_get_eval_says_when_it_uses_training_data(root, caplog):

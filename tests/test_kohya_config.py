@@ -1,12 +1,14 @@
 """kohya's dataset TOML, and its caption settings."""
 
+import json
+import random
 from collections import Counter
 
 import pytest
 
 from loaders import Captions, Source
 from loaders.errors import DatasetError
-from tests.helpers import assert_resumes_at_every_step, encoded, epochs, picture, valid_rows, write_files
+from tests.helpers import assert_resumes_at_every_step, encoded, epochs, picture, valid_rows, write_files, write_pairs
 from tests.sets import make
 
 CONFIG = """
@@ -15,7 +17,7 @@ shuffle_caption = true
 caption_extension = '.tags'
 keep_tokens = 1
 color_aug = false
-face_crop_aug_range = [1.0, 3.0]
+cache_info = true
 
 [[datasets]]
 resolution = [24, 16]
@@ -45,7 +47,6 @@ batch_size = 2
   metadata_file = 'more/meta.json'
   caption_prefix = 'art,'
   shuffle_caption = false
-  num_repeat = 2
   alpha_mask = true
 """.replace("\\\\", "\\")
 
@@ -71,11 +72,8 @@ def test_it_is_read_as_it_stands(config, caplog):
     assert all(row["is_reg"] == (row["caption"] == "dog") and not row["mask_present"] for row in found)
     assert loader.buckets == {(16, 24): 5, (16, 40): 1}
     assert len({row["image"] for row in found if row["caption"] == "sks dog"}) == 2
-    (warning,) = [text for text in caplog.messages if "not applied" in text]
-    assert all(
-        key in warning for key in ("face_crop_aug_range", "batch_size", "num_repeat (did you mean 'num_repeats'")
-    )
-    assert "color_aug" not in warning and "caption_extension passes over 1 files, such as 'b.txt'" in caplog.text
+    assert "another batch_size" in caplog.text
+    assert "caption_extension passes over 1 files, such as 'b.txt'" in caplog.text
     assert_resumes_at_every_step(make(config), lambda: make(config), 1)
 
 
@@ -89,11 +87,15 @@ def test_it_is_read_as_it_stands(config, caplog):
         ("bucket_reso_steps = 8", "bucket_reso_steps = 64", "bucket_reso_steps must be .* 32, not 64"),
         ("[24, 16]", "[24]", "resolution must be"),
         ("'dog'\n  class", '"C:\\Users"\n  class', "not valid TOML.*single quotes"),
+        ("color_aug = false", "color_aug = true", r"color_aug cannot be applied.*transform="),
+        ("num_repeats = 3", "num_repeat = 3", "subset 1: 'num_repeat' is no key.*did you mean 'num_repeats'"),
+        ("keep_tokens = 1", "keep_tokens =\xa01", "not valid TOML.*no-break space"),
+        ("[[datasets.subsets]]", "[[datasets.image_directory]]", "musubi-tuner's"),
         ("[[datasets", "[[sets", r"needs \[\[datasets\]\] tables"),
     ],
 )
 def test_a_fault_is_named_with_its_place(config, old, new, words):
-    config.write_text(CONFIG.replace("metadata_file", "# metadata_file").replace(old, new))
+    config.write_bytes(CONFIG.replace("metadata_file", "# metadata_file").replace(old, new).encode())
     with pytest.raises(DatasetError, match=words):
         make(config)
 
@@ -115,8 +117,49 @@ def test_kohyas_caption_settings():
     assert set(shuffled) == {"a, b, c, d.e, f", "a, b, d.e, c, f"}
 
 
-def test_a_key_that_is_not_honoured_is_named_even_if_it_is_zero(tmp_path, folder, caplog):
-    keys = "network_multiplier = 0\nflip_agu = false\ntoken_warmup_step = 0"
-    config = f"[[datasets]]\n{keys}\n[[datasets.subsets]]\nimage_dir = '{folder}'"
-    make(write_files(tmp_path, {"set.toml": config}) / "set.toml")
-    assert "not applied: network_multiplier, flip_agu (did you mean 'flip_aug'?)\n" in caplog.text
+def subsets(folder, *bodies, dataset=""):
+    text = f"[[datasets]]\n{dataset}\n" + "".join(f"[[datasets.subsets]]\n{body}\n" for body in bodies)
+    return write_files(folder, {"set.toml": text}) / "set.toml"
+
+
+def keys_of(source):
+    return sorted(row["key"] for row in valid_rows(epochs(make(source, image_size=4))))
+
+
+def test_a_validation_split_holds_out_the_pictures_that_kohya_does(tmp_path, caplog):
+    write_pairs(tmp_path / "a", 10)
+    config = subsets(tmp_path, "image_dir = 'a'", dataset="validation_split = 0.25\nvalidation_seed = 3")
+    names = [f"{n:03d}.jpg" for n in range(10)]
+    random.Random(3).shuffle(names)
+    assert keys_of(config) == sorted(names[:8]) and not caplog.text
+    assert keys_of(Source(config, where={"split": "validation"})) == sorted(names[8:])
+    assert keys_of(Source(config, held_out=True)) == sorted(names)
+
+
+def test_a_subset_that_is_all_validation_stays_out_until_it_is_asked_for(tmp_path):
+    write_pairs(tmp_path / "a", 2), write_pairs(tmp_path / "b", 3)
+    config = subsets(tmp_path, "image_dir = 'a'", "image_dir = 'b'\nvalidation_split = 1.0")
+    settings = ({}, {"where": {"split": "validation"}}, {"held_out": True})
+    assert [len(keys_of(Source(config, **each))) for each in settings] == [2, 3, 5]
+
+
+def test_caption_files_are_found_as_kohya_finds_them(tmp_path):
+    files = {"a.wd14.txt": "tags", "a.txt": "not asked for", "b.wd14.txt": "a face"}
+    write_files(
+        tmp_path / "x", {**files, **dict.fromkeys(["a.jpg", "b_0016_0016_0008_0008.jpg"], encoded(picture(8, 8)))}
+    )
+    config = subsets(tmp_path, "image_dir = 'x'\ncaption_extension = '.wd14.txt'", "image_dir = './x'\nnum_repeats = 9")
+    assert sorted(next(iter(make(config)))["caption"]) == ["a face", "tags"]
+
+
+def test_tags_follow_each_line_of_a_caption(tmp_path):
+    metadata = json.dumps({"a": {"caption": "one\ntwo", "tags": "red"}})
+    write_files(tmp_path, {"a.jpg": encoded(picture(8, 8)), "meta.json": metadata})
+    config = subsets(tmp_path, "metadata_file = 'meta.json'\nenable_wildcard = true")
+    assert {row["caption"] for row in valid_rows(epochs(make(config), 20))} == {"one,red", "two,red"}
+
+
+def test_bucket_limits_are_rounded_outwards(tmp_path):
+    write_files(tmp_path / "x", {"a.jpg": encoded(picture(200, 37)), "a.txt": "a"})
+    limits = "resolution = 512\nenable_bucket = true\nmin_bucket_reso = 200\nmax_bucket_reso = 1000"
+    assert list(make(subsets(tmp_path, "image_dir = 'x'", dataset=limits)).buckets) == [(192, 1024)]

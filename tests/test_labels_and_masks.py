@@ -10,7 +10,7 @@ from PIL import Image
 
 from loaders import Cache, Captions, Crop, Encoder, Picture, Source
 from loaders.errors import CacheError, DatasetError, SettingError
-from tests.helpers import encoded, epochs, npy, picture, write_files
+from tests.helpers import LENIENT, encoded, epochs, npy, picture, write_files
 from tests.sets import make
 from tests.shards import jpeg, tar_bytes
 
@@ -99,7 +99,7 @@ def test_a_subfolder_of_masks_may_lack_some_and_latents_may_lie_beside(tmp_path)
 
 def test_a_pattern_that_finds_nothing_or_too_much_is_reported(tmp_path):
     write_files(tmp_path, {name: jpeg(0) for name in ("a.jpg", "a_m.jpg", "b.jpg", "c.jpg", "c_m.jpg", "c_m.png")})
-    loader = make(Source(tmp_path, masks="{stem}_m.*", caption="x"))
+    loader = make(Source(tmp_path, masks="{stem}_m.*", caption="x"), errors=LENIENT)
     assert [row["key"] for row in epochs(loader)[0]] == ["a.jpg"]
     assert dict(loader.skipped) == {
         "b.jpg": "no file of this name: {stem}_m.*",

@@ -8,7 +8,7 @@ import torch
 
 from loaders import Crop, Loader, Packs, Source
 from loaders.errors import DatasetError, SettingError
-from tests.helpers import assert_resumes_at_every_step, clip, epochs, json_lines, npy, write_files
+from tests.helpers import LENIENT, assert_resumes_at_every_step, clip, epochs, json_lines, npy, write_files
 
 
 def latent(n, shape=(4, 6, 8)):
@@ -91,7 +91,7 @@ def test_nothing_is_unpickled(tmp_path):
             return open, (str(tmp_path / "unpickled"), "w")
 
     files = {"v1/0.npy": npy(np.array([Marker()]), allow_pickle=True), "xl/1.safetensors": "junk", "v1/2.npy": ""}
-    reasons = dict(make(write_files(write_latents(tmp_path, 4), files)).skipped)
+    reasons = dict(make(write_files(write_latents(tmp_path, 4), files), errors=LENIENT).skipped)
     assert reasons.keys() == files.keys() and "holds object values" in reasons["v1/0.npy"]
     assert not (tmp_path / "unpickled").exists()
 

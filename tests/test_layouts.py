@@ -62,6 +62,7 @@ def test_other_tools_files_are_not_samples(tmp_path):
 
 
 def test_kohya(tmp_path, caplog):
+    caplog.set_level("INFO", "loaders")
     dataset(tmp_path, "img/3_sks_dog x/a.png", "img/3_sks_dog x/b.png", "img/3_sks_dog x/old/c.png", "reg/1_dog/a.png")
     write_files(tmp_path, {"img/3_sks_dog x/b.caption": "first\nsecond", "img/0_off/d.png": JPEG})
     assert Counter(samples_of(tmp_path)) == {
@@ -69,9 +70,7 @@ def test_kohya(tmp_path, caplog):
         ("img/3_sks_dog x/b.png", "first"): 3,
         ("reg/1_dog/a.png", "dog"): 1,
     }
-    assert (
-        "kohya layout" in caplog.text and "2 images x 3 repeats, 1 captioned 'sks_dog x' from the folder" in caplog.text
-    )
+    assert "kohya layout" in caplog.text and "2 images x 3 repeats" in caplog.text
     assert opened(tmp_path)[2] == {
         "img/3_sks_dog x/old/c.png": "not directly in a folder named like 10_name",
         "img/0_off/d.png": "its folder has 0 repeats",
@@ -100,9 +99,9 @@ def test_everydream_by_its_control_files(tmp_path):
     dataset(tmp_path, "a/red car_003.jpg", "a/IMG_0042.jpg", "a/sub/b.jpg", "a/flip_p.txt", "a/local.yaml")
     write_files(tmp_path, {"a/multiply.txt": "2\n", "a/sub/b.txt": "one\ntwo"})
     layout, notes, skipped = opened(tmp_path)
-    assert Counter(caption for _, caption in samples_of(tmp_path)) == {"red car": 2, "IMG": 2, "one two": 1}
-    assert layout == "everydream" and "2 images x 2 repeats" in notes and "2 captions come from file names" in notes
-    assert "1 captions from file names describe nothing, such as 'IMG'" in notes
+    assert Counter(caption for _, caption in samples_of(tmp_path)) == {"red car": 2, "one two": 1}
+    assert layout == "everydream" and "2 images x 2 repeats" in notes
+    assert skipped.pop("a/IMG_0042.jpg") == "image with no caption"
     assert sorted(skipped) == ["a/flip_p.txt", "a/local.yaml"] and "not applied" in skipped["a/flip_p.txt"]
 
 
@@ -110,14 +109,16 @@ def test_names_become_captions_only_if_they_read_like_captions(tmp_path):
     assert samples_of(dataset(tmp_path / "a", "a red car_1.jpg")) == [("a red car_1.jpg", "a red car")]
     assert samples_of(tmp_path / "a", captions=Captions(missing="empty")) == [("a red car_1.jpg", "")]
     dataset(tmp_path / "b", "IMG_1.jpg", "Screenshot 2024-01-01 at 10.png", "Untitled design (3).png", "cat.jpg")
-    with pytest.raises(DatasetError, match='found 4 images, 0 captions.*layout="everydream"'):
+    with pytest.raises(DatasetError, match="(?s)found 4 images and 0 captions.*caption='{stem}'"):
         Loader(tmp_path / "b", 1)
 
 
 @pytest.mark.posix
-def test_a_name_that_is_not_utf8_still_makes_a_caption(tmp_path):
+def test_a_name_that_is_not_utf8_makes_a_caption_in_the_named_encoding(tmp_path):
     dataset(tmp_path, os.fsdecode(b"1_caf\xe9/a.jpg"))
-    assert [caption for _, caption in samples_of(tmp_path, tokenizer=clip())] == ["café"]
+    with pytest.raises(DatasetError, match="encoding="):
+        Loader(tmp_path, 1)
+    assert [caption for _, caption in samples_of(Source(tmp_path, encoding="cp1252"), tokenizer=clip())] == ["café"]
 
 
 def write_metadata(path, *records):
@@ -132,12 +133,15 @@ def write_metadata(path, *records):
 @pytest.mark.parametrize("name", ["metadata.jsonl", "metadata.csv", "metadata.parquet"])
 def test_imagefolder_paths_start_at_the_metadata_and_test_splits_stay_out(tmp_path, name):
     dataset(tmp_path, "train/x/1.jpg", "train/a test 2.jpg", "train/unlisted.jpg", "test/x/1.jpg")
-    rows = [{"file_name": "x/1.jpg", "id": 7, "blip": "a cat"}, {"file_name": "a test 2.jpg", "id": 8, "blip": "NA"}]
+    rows = [
+        {"file_name": "x/1.jpg", "id": 7, "blip_caption": "a cat"},
+        {"file_name": "a test 2.jpg", "id": 8, "blip_caption": "NA"},
+    ]
     write_metadata(tmp_path / "train" / name, *rows)
-    write_metadata(tmp_path / "test" / name, {"file_name": "x/1.jpg", "id": 9, "blip": "held out"})
+    write_metadata(tmp_path / "test" / name, {"file_name": "x/1.jpg", "id": 9, "blip_caption": "held out"})
     assert samples_of(tmp_path) == [("train/x/1.jpg", "a cat"), ("train/a test 2.jpg", "NA")]
     layout, notes, skipped = opened(tmp_path)
-    assert layout == "imagefolder" and "caption from 'blip'" in notes and "only the training split" in notes
+    assert layout == "imagefolder" and "the column 'blip_caption'" in notes and "only the training split" in notes
     assert skipped == {
         "train/unlisted.jpg": "image that no record lists",
         **dict.fromkeys(["test/x/1.jpg", f"test/{name}"], "in another split"),
@@ -169,7 +173,7 @@ def test_a_stray_metadata_file_does_not_hide_caption_files(tmp_path):
 @pytest.mark.parametrize(
     "files, words",
     [
-        ({"metadata_csv": "photo,text\na.jpg,a"}, "no column 'file_name', only"),
+        ({"metadata_csv": "photo,text\na.jpg,a"}, "usual name for images"),
         ({"metadata_jsonl": json_lines({"file_names": ["a.jpg"], "text": "a"})}, "lists several images"),
         ({"metadata_jsonl": json_lines({"file_name": "a.jpg", "x": "a", "y": "b"})}, "usual name for captions"),
         ({"train__metadata_csv": "file_name,text\na.jpg,a"}, "no such file, such as 'train/a.jpg'"),
@@ -193,8 +197,8 @@ def test_a_folder_finds_its_one_manifest(tmp_path):
         and sorted(skipped) == ["img/b.jpg", "loss.csv"]
     )
     assert samples_of(Source(tmp_path, text="alt")) == [("img/a.jpg", "cat")]
-    with pytest.raises(DatasetError, match=r"2 manifests \['labels.csv', 'more.tsv'\]"):
-        Loader(dataset(tmp_path, more_tsv="img/b.jpg\ta dog"), 1)
+    with pytest.raises(DatasetError, match="in two ways.*labels.csv and .*more.tsv"):
+        Loader(dataset(tmp_path, more_tsv="image\ttext\nimg/b.jpg\ta dog"), 1)
 
 
 def coco(*names, **changes):
@@ -312,7 +316,7 @@ def test_overrides_that_cannot_apply(tmp_path):
     with pytest.raises(SettingError, match="is a folder, but"):
         Loader(Source(tmp_path / "set.csv", layout="kohya"), 1)
     with pytest.raises(SettingError, match="no subfolders or columns to choose"):
-        Loader(Source(tmp_path, text="x", layout="sidecar"), 1)
-    with pytest.raises(DatasetError, match="no images to use.*not directly in a folder"):
+        Loader(Source(tmp_path, images="x", layout="sidecar"), 1)
+    with pytest.raises(DatasetError, match="no image-caption pairs.*not directly in a folder"):
         Loader(Source(tmp_path, layout="kohya"), 1)
     assert "must be unpacked" in opened(tmp_path)[2]["data.zip"]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from loaders import Cache, Captions, Crop, Encoder, Picture, Source, Split
 from loaders.errors import DatasetError, SettingError, StateError
-from tests.helpers import assert_resumes_at_every_step, epochs, take, write_files
+from tests.helpers import LENIENT, assert_resumes_at_every_step, epochs, take, write_files
 from tests.sets import LAYOUTS, Set, level, make, samples_in
 
 COUNT = 12
@@ -127,6 +127,7 @@ def test_a_bad_filter_key_or_template_is_named(data, changes, kind, words):
 
 
 def test_a_web_set_with_scores_in_another_table(data, tmp_path, caplog):
+    caplog.set_level("INFO", "loaders")
     scores = "id;aesthetic\n" + "".join(f"s{n:03d};{n}.5\n" for n in range(1, COUNT + 3))
     source = data.source(
         join=write_files(tmp_path, {"scores.csv": scores}) / "scores.csv",
@@ -153,7 +154,7 @@ def test_a_join_needs_no_key_where_the_table_names_the_files(tmp_path, layout):
 
 def test_a_json_list_is_joined_and_a_template_takes_all_of_a_files_lines(folder, tmp_path):
     join = write_files(tmp_path, {"x.json": '[\n{"key": "001", "by": "Ann"}\n]'}) / "x.json"
-    (batch,) = make(Source(folder, join=join, caption="{txt}, by {by}"))
+    (batch,) = make(Source(folder, join=join, caption="{txt}, by {by}"), errors=LENIENT)
     assert batch["caption"] == ["a photo 1 a picture 1 an image 1, by Ann"]
 
 

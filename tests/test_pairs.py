@@ -7,6 +7,7 @@ from PIL import Image
 from loaders import Captions, Crop, Loader, Packs, Source
 from loaders.errors import DatasetError, SettingError
 from tests.helpers import (
+    LENIENT,
     channels_last,
     encoded,
     epochs,
@@ -86,17 +87,18 @@ def test_damage_to_one_file_replaces_the_whole_sample(tmp_path):
 def test_parallel_folders_account_for_every_file(tmp_path):
     used = ["a/x/1.jpg", "b/x/1.PNG", "t/x/1.txt"]
     unused = {
-        "a/2.jpg": "no file of this name in b",
-        "b/y/1.jpg": "no file of this name in a",
-        **dict.fromkeys(["a/3.jpg", "a/3.png", "b/3.jpg"], "several files of this name in a"),
-        **dict.fromkeys(["a/4.jpg", "b/4.jpg"], "image with no caption"),
+        "a/2.jpg": "no file of this name: b",
+        "b/y/1.jpg": "file whose sample has no first image",
+        **dict.fromkeys(["a/3.jpg", "a/3.png"], "several files of this name: a"),
+        "a/4.jpg": "image with no caption",
+        **dict.fromkeys(["b/3.jpg", "b/4.jpg", "t/6.jpg"], "images that are no part of a sample"),
         **dict.fromkeys(["t/5.txt", "a/4.txt"], "caption used by no image"),
         "b/._1.jpg": "hidden or system file",
-        "t/6.jpg": "in the folder of captions",
     }
     write_files(tmp_path, {name: name if name.endswith("txt") else JPEG for name in [*used, *unused]})
     source = Source(tmp_path, images=["a", "b"], text="t/")
-    assert samples_of(source) == [("a/x/1.jpg", "t/x/1.txt")] and dict(Loader(source, 1).skipped) == unused
+    assert samples_of(source, errors=LENIENT) == [("a/x/1.jpg", "t/x/1.txt")]
+    assert dict(Loader(source, 1, errors=LENIENT).skipped) == unused
 
 
 def test_parallel_folders_with_nothing_usable(tmp_path):
@@ -117,7 +119,6 @@ CLEAN = json_lines({"image": "sub/b.jpg", "text": "it’s NA"}, {"image": "a.jpg
         "\ufeff" + CLEAN.replace("\n", "\r\n \r\n"),
         CLEAN.replace("\n", "\n\ufeff", 1).rstrip(),
         CLEAN.encode("utf-16"),
-        CLEAN.encode("cp1252"),
         CLEAN.replace("sub/", ".\\\\sub\\\\"),
         CLEAN.replace('"image"', '"File_Name"').replace('"007"', '" ", " 007 "'),
     ],
@@ -144,8 +145,12 @@ def test_paths_may_be_absolute_or_start_elsewhere(tmp_path):
 def test_unusable_records_are_reported_and_keep_their_numbers(tmp_path):
     records = [{"image": "gone.jpg", "text": "x"}, {"image": "a.jpg", "text": []}, {"text": "x"}]
     source = manifest(tmp_path, json_lines(*records, {"image": "sub/b.jpg", "text": "b"}))
-    assert samples_of(source) == samples_of(source, packs=Packs([[0, 3]])) == [("sub/b.jpg", "b")]
-    assert [path for path, _ in Loader(source, 1).skipped] == [
+    assert (
+        samples_of(source, errors=LENIENT)
+        == samples_of(source, errors=LENIENT, packs=Packs([[0, 3]]))
+        == [("sub/b.jpg", "b")]
+    )
+    assert [path for path, _ in Loader(source, 1, errors=LENIENT).skipped] == [
         "gone.jpg",
         "a.jpg",
         f"{tmp_path.as_posix()}/set.jsonl, line 3",
@@ -159,13 +164,13 @@ def test_unusable_records_are_reported_and_keep_their_numbers(tmp_path):
         (CLEAN + '\n{"image": ', {}, "set.jsonl, line 4: not valid JSON"),
         (CLEAN + "[1]", {}, "line 3: .*each line must be one"),
         (CLEAN + '{"a":' * 100_000, {}, "line 3: nested deeper"),
-        (CLEAN.replace('"it’s NA"', "7"), {}, "line 1: a caption must be a string or a list"),
+        (CLEAN.replace('"it’s NA"', "7"), {}, "line 1: the column 'text': a caption must be a string or a list"),
         (CLEAN.replace('"a.jpg"', '"a\\u0000"'), {}, "line 2: 'image' must be one file's path"),
         (CLEAN, {"images": "imag"}, r"no column 'imag'.* \['image', 'text'\]; did you mean 'image'"),
         (CLEAN.replace("image", "photo"), {}, "usual name for images"),
         (CLEAN.replace("text", "words"), {}, "usual name for captions"),
-        (CLEAN.replace("text", "prompt", 1), {}, r"any of the columns \['prompt', 'text'\]"),
-        (CLEAN.replace(".jpg", ".png"), {}, "no usable record: 2 .*no such file.* Paths start from"),
+        (CLEAN.replace("text", "prompt", 1), {}, r"any of the columns \['text', 'prompt'\]"),
+        (CLEAN.replace(".jpg", ".png"), {}, "no usable sample: 2 .*no such file.* Paths start from"),
         ("\n", {}, "no records"),
     ],
     ids=range(11),

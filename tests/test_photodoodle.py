@@ -73,7 +73,7 @@ def test_paths_may_start_from_the_working_folder(tmp_path, monkeypatch):
 def test_one_bad_record_does_not_stop_training(tmp_path, caplog, fault):
     dataset = make(tmp_path, {**RECORD, **fault}, RECORD)
     assert_is_the_pair(dataset[0])
-    assert len(dataset) == 2 and "replacing a damaged sample" in caplog.text
+    assert len(dataset) == 2 and len(caplog.messages) == 1
 
 
 @pytest.mark.parametrize(
@@ -86,7 +86,7 @@ def test_one_bad_record_does_not_stop_training(tmp_path, caplog, fault):
             {"caption_column": "b"},
             "source would be 'b', which is taken",
         ),
-        ({**RECORD, "caption": 5}, {}, "line 1: a caption must be"),
+        ({**RECORD, "caption": 5}, {}, "line 1: .*a caption must be"),
         (RECORD, {"train_data_dir": None}, "train_data_dir is required"),
     ],
 )

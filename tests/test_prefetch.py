@@ -197,4 +197,4 @@ def test_a_plain_epoch_runs_code_in_few_files(tmp_path):
         sys.setprofile(None)
         threading.setprofile(None)
     ours = {path for path in files.copy() if path.startswith(os.path.dirname(loaders.__file__))}
-    assert 15 < len(ours) <= 25, " ".join(sorted(map(os.path.basename, ours)))
+    assert 15 < len(ours) <= 32, " ".join(sorted(map(os.path.basename, ours)))

@@ -14,10 +14,10 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from PIL import Image, PngImagePlugin
 
-from loaders import Captions, Shards, Source, Split
+from loaders import Captions, ErrorBudget, Shards, Source, Split
 from loaders.errors import DatasetError
 from tests import profiles
-from tests.helpers import encoded, json_lines, picture, write_files
+from tests.helpers import LENIENT, encoded, json_lines, picture, write_files
 from tests.sets import make
 from tests.shards import jpeg, tar_bytes
 
@@ -51,8 +51,8 @@ def write(layout, folder, captions, **columns):
     return {"path": rows, "root": folder} if layout == "records" else {"path": folder}
 
 
-def captions_of(path, captions=None, **settings):
-    loader = make(Source(path, **settings), 99, image_size=4, workers=0, captions=captions)
+def captions_of(path, captions=None, errors=ErrorBudget(), **settings):
+    loader = make(Source(path, **settings), 99, image_size=4, workers=0, captions=captions, errors=errors)
     return sorted(text for batch in loader for text in batch["caption"])
 
 
@@ -65,10 +65,11 @@ def captions_of(path, captions=None, **settings):
         (["birds_train", "trainA"], ["birds_test", "testA"], "only the training split"),
         (["steam train", "test tube", "cat"], [], None),
         (["train", "bus"], [], None),
-        (["photos", "test"], [], "looks like a held-out split"),
+        (["photos"], ["test"], "only the training split"),
     ],
 )
 def test_one_rule_for_splits(tmp_path, caplog, layout, used, others, words):
+    caplog.set_level("INFO", "loaders")
     source = write(layout, tmp_path, {f"{folder}/1.jpg": folder for folder in used + others})
     assert captions_of(**source) == sorted(used)
     assert (words in caplog.text) if words else ("split" not in caplog.text.replace(str(tmp_path), ""))
@@ -81,7 +82,7 @@ def test_a_split_column(tmp_path, layout):
     source = write(layout, tmp_path, {f"{n}.jpg": name for n, name in enumerate(splits)}, split=splits)
     assert captions_of(**source) == ["restval", "train"]
     assert captions_of(**source, where={"split": "val"}) == ["val"]
-    assert captions_of(**source, rules=1) == sorted(splits)
+    assert captions_of(**source, held_out=True) == sorted(splits)
 
 
 NAMES = st.text("abé ü.-_(1", min_size=1, max_size=6).filter(lambda name: name.strip(" .") == name)
@@ -102,7 +103,7 @@ def test_hugging_faces_named_splits_and_configs(tmp_path, caplog):
     names = [f"{config}/{split}-00000-of-00001.tar" for config in ("full", "small") for split in ("train", "hard")]
     write_files(tmp_path, {name: tar_bytes({"0.jpg": JPEG, "0.txt": name[:9]}) for name in names})
     assert captions_of(tmp_path) == ["full/trai", "small/tra"] and "configs ['full', 'small']" in caplog.text
-    assert len(captions_of(tmp_path, rules=1)) == 4
+    assert len(captions_of(tmp_path, held_out=True)) == 4
 
 
 TURNS = [{"from": "human", "value": "<image> What?"}, {"from": "gpt", "value": "a fox"}, {"from": "gpt", "value": "no"}]
@@ -136,19 +137,19 @@ def test_a_table_is_read_from_its_folder_as_from_its_file(tmp_path, name, conten
 
 def test_what_has_two_readings_names_the_setting_that_settles_it(tmp_path):
     two_folders = write_files(tmp_path / "a", {"x/a.jpg": JPEG, "y/a.jpg": JPEG, "t.csv": "image,text\na.jpg,a fox\n"})
-    with pytest.raises(DatasetError, match="any of .*choose with root="):
+    with pytest.raises(DatasetError, match="(?s)any of .*root="):
         captions_of(two_folders / "t.csv")
     assert captions_of(two_folders / "t.csv", root=two_folders / "x") == ["a fox"]
     two_endings = write_files(tmp_path / "b", {"a.jpg": JPEG, "a_en.txt": "a fox", "a_de.txt": "ein Fuchs"})
-    with pytest.raises(DatasetError, match=r"\['{stem}_de.txt', '{stem}_en.txt'\]; choose one with text="):
+    with pytest.raises(DatasetError, match="text='{stem}_en.txt'"):
         captions_of(two_endings)
     assert captions_of(two_endings, text="{stem}_en.txt") == ["a fox"]
     unmatched = write_files(
         tmp_path / "c", {**{f"2_fox/{n}.jpg": JPEG for n in "ab"}, "2_fox/1.txt": "x", "2_fox/2.txt": "y"}
     )
-    with pytest.raises(DatasetError, match=r"none is named after an image.*Source\(caption=\)"):
+    with pytest.raises(DatasetError, match="(?s)none is named after an image.*caption="):
         captions_of(unmatched)
-    assert captions_of(unmatched, caption="a fox") == ["a fox"] * 4 and captions_of(unmatched, rules=1) == ["fox"] * 4
+    assert captions_of(unmatched, caption="a fox") == ["a fox"] * 4
 
 
 @pytest.mark.parametrize("layout", ["imagefolder", "parquet"])
@@ -159,7 +160,7 @@ def test_a_column_about_the_file_is_no_caption(tmp_path, layout, column):
         pyarrow.Table.from_pylist([row]), tmp_path / ("a.parquet" if "image" in row else "metadata.parquet")
     )
     write_files(tmp_path, {"a.jpg": JPEG} if layout == "imagefolder" else {})
-    with pytest.raises(DatasetError, match="choose one with text="):
+    with pytest.raises(DatasetError, match=f"text={column!r}"):
         captions_of(tmp_path)
     assert captions_of(tmp_path, text=column) == ["CC-BY"]
     if layout == "imagefolder":
@@ -173,7 +174,7 @@ def test_a_column_about_the_file_is_no_caption(tmp_path, layout, column):
             {"captions.json": '{"a": "a fox",}'},
             r"captions\.json mentions the images, but.*not valid JSON",
         ),
-        ({"a.json": '{"caption": "a fox",}'}, r"1 JSON files cannot be read, such as .*a\.json.*not valid JSON"),
+        ({"a.json": '{"caption": "a fox",}'}, r"a\.json.*not valid JSON"),
     ],
 )
 def test_captions_that_cannot_be_read_are_named_as_the_cause(tmp_path, files, words):
@@ -215,15 +216,14 @@ def test_names_that_differ_only_in_their_accents_form(tmp_path, layout):
 
 
 @pytest.mark.parametrize("layout", ["sidecar", "tar", "csv", "json"])
-def test_another_encoding_is_warned_of_and_can_be_named(tmp_path, caplog, layout):
+def test_another_encoding_is_refused_and_can_be_named(tmp_path, caplog, layout):
     texts = {"sidecar": "a.txt", "tar": "a.txt", "csv": "t.csv", "json": "t.json"}
     content = {"csv": "image,text\na.jpg,кошка", "json": '{"a.jpg": "кошка"}'}.get(layout, "кошка")
     files = {"a.jpg": JPEG, texts[layout]: content.encode("cp1251")}
     write_files(tmp_path, {"0.tar": tar_bytes(files)} if layout == "tar" else files)
-    assert captions_of(tmp_path, encoding="cp1251") == ["кошка"] and "encoding" not in caplog.text.replace(
-        str(tmp_path), ""
-    )
-    assert captions_of(tmp_path) != ["кошка"] and "Source(encoding=)" in caplog.text and texts[layout] in caplog.text
+    assert captions_of(tmp_path, encoding="cp1251") == ["кошка"] and not caplog.text
+    with pytest.raises(DatasetError, match=f"{texts[layout]}.*encoding="):
+        captions_of(tmp_path)
 
 
 def test_a_joined_table_has_its_sources_encoding(tmp_path):
@@ -256,10 +256,11 @@ def test_folders_that_link_to_each_other_are_read_once(tmp_path):
 
 
 def test_kohyas_folders(tmp_path, caplog):
+    caplog.set_level("INFO", "loaders")
     files = {"img/1000_sks dog/a.jpg": JPEG, "img/2_toy/b.jpg": JPEG, "reg/1_dog/c.jpg": JPEG, "masks/b.png": JPEG}
     write_files(tmp_path, files)
     assert set(captions_of(tmp_path, Captions(trigger="sks"))) == {"sks dog", "sks, toy", "dog"}
-    assert captions_of(tmp_path, images="img", masks="masks") == ["toy"] * 2
+    assert captions_of(tmp_path, errors=LENIENT, images="img", masks="masks") == ["toy"] * 2
     assert captions_of(tmp_path / "img" / "2_toy") == ["toy"] * 2
     assert (
         captions_of(write_files(tmp_path / "img" / "2_toy", {"b.txt": "a"})) == ["a"] and "as 2 repeats" in caplog.text
@@ -279,7 +280,7 @@ def test_a_tar_follows_a_folders_rules(tmp_path):
         link.type, link.linkname = tarfile.LNKTYPE, "a.jpg"
         archive.addfile(link)
     write_files(tmp_path, {"0.tar": out.getvalue()})
-    assert captions_of(tmp_path) == ["a", "linked"] and captions_of(tmp_path, rules=1) == ["old"]
+    assert captions_of(tmp_path) == ["a", "linked"]
     own = write_files(tmp_path, {"own.tar": tar_bytes({"0.img": JPEG, "0.cap": "b"})}) / "own.tar"
     assert captions_of(own, images="img", text="cap") == ["b"]
 
@@ -293,7 +294,7 @@ def test_a_tar_follows_a_folders_rules(tmp_path):
     ],
 )
 def test_a_gap_among_a_folders_shards(tmp_path, names, absent):
-    loader = make(write_files(tmp_path, dict.fromkeys(names, tar_bytes({"0.jpg": JPEG, "0.txt": "a"}))))
+    loader = make(write_files(tmp_path, dict.fromkeys(names, tar_bytes({"0.jpg": JPEG, "0.txt": "a"}))), errors=LENIENT)
     assert [path for path, reason in loader.skipped if "gap" in reason] == absent
 
 
@@ -304,7 +305,7 @@ def test_zeros_from_an_unfinished_download_are_reported(tmp_path, is_hole):
         offsets = [info.offset for info in archive]
     cut = slice(offsets[20], offsets[40] if is_hole else len(data))
     data[cut] = bytes(cut.stop - cut.start)
-    loader = make(write_files(tmp_path, {"0.tar": bytes(data)}))
+    loader = make(write_files(tmp_path, {"0.tar": bytes(data)}), errors=LENIENT)
     assert loader.sources[0].samples == (30 if is_hole else 10) and "are zeros" in loader.skipped[0].reason
 
 
@@ -391,15 +392,19 @@ def test_a_jpeg_that_lacks_only_its_end_marker(routines, mode, options):
 
 
 @pytest.mark.parametrize(
-    "text, rules, advice",
+    "text, rules, expected",
     [
-        (json.dumps({"scene": "a harbour", "subjects": ["a boat"]}, indent=2), {}, 'lines="all"'),
-        ("## Scene\n\nA harbour at dawn.", {"lines": "first"}, 'lines="all"'),
-        ("sks, dog ||| snow", {}, 'keep_separator="|||"'),
-        ("## Scene\n\nA harbour at dawn.", {"lines": "all"}, None),
-        ("a harbour at dawn\na green boat", {}, None),
+        (json.dumps({"scene": "a harbour"}, indent=2), {}, {'{ "scene": "a harbour" }'}),
+        ("## Scene\n\nA harbour at dawn.", {}, {"## Scene A harbour at dawn."}),
+        ("## Scene\n\nA harbour at dawn.", {"lines": "first"}, {"## Scene"}),
+        ("a harbour at dawn\na green boat", {}, {"a harbour at dawn", "a green boat"}),
     ],
 )
-def test_a_caption_that_would_be_cut_up_gets_one_warning(tmp_path, caplog, text, rules, advice):
-    captions_of(write_files(tmp_path, {"a.jpg": JPEG, "a.txt": text, "b.jpg": JPEG, "b.txt": text}), Captions(**rules))
-    assert [advice in message and ".txt" in message for message in caplog.messages] == [True] * bool(advice)
+def test_one_text_of_several_lines_stays_whole(tmp_path, caplog, text, rules, expected):
+    write_files(tmp_path, {"a.jpg": JPEG, "a.txt": text})
+    assert set(captions_of(tmp_path, Captions(**rules), repeats=30)) == expected and not caplog.text
+
+
+def test_kohyas_separator_is_pointed_out(tmp_path, caplog):
+    captions_of(write_files(tmp_path, {"a.jpg": JPEG, "a.txt": "sks, dog ||| snow"}))
+    assert ['keep_separator="|||"' in message and "a.txt" in message for message in caplog.messages] == [True]

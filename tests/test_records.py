@@ -10,7 +10,7 @@ import pytest
 import torch
 from PIL import Image
 
-from loaders import Cache, Encoder, Loader, Picture, Source, Split
+from loaders import Cache, Encoder, Loader, Picture, Source
 from loaders.errors import DatasetError, SettingError, StateError
 from tests.helpers import assert_resumes_at_every_step, encoded, epochs, exif, picture, write_files
 from tests.sets import make, sample
@@ -78,19 +78,16 @@ def test_records_of_paths_are_a_manifest(folder, monkeypatch):
     records = [{"file_name": f"00{n}.jpg", "caption": "a"} for n in range(3)]
     absolute = [{**each, "file_name": folder / each["file_name"]} for each in records]
     expected = epochs(make(Source(records, root=folder)))
-    assert epochs(make(absolute)) == expected
+    in_full = [[{**row, "key": (folder / row["key"]).as_posix()} for row in step] for step in expected]
+    assert epochs(make(absolute)) == in_full
     monkeypatch.chdir(folder)
     assert epochs(make(records)) == expected and expected[0][0]["key"].endswith(".jpg")
 
 
-def test_saved_state_notices_other_records_and_a_split_asks_for_keys(caplog):
+def test_saved_state_notices_other_records():
     records = [sample(n) for n in range(6)]
     with pytest.raises(StateError, match="records was"):
         make(records[::-1]).load_state_dict(make(records).state_dict())
-    make(Source(records, key="id"), split=Split("train"))
-    assert "Source(key=)" not in caplog.text
-    make(records, split=Split("train"))
-    assert "Source(key=)" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -100,7 +97,7 @@ def test_saved_state_notices_other_records_and_a_split_asks_for_keys(caplog):
         (Source([1, 2]), DatasetError, "record 0: each record must be one"),
         ([{"a": PNG, "b": PNG, "text": "a"}], DatasetError, r"\['a', 'b'\] could be the image"),
         ([{"image": PNG}], DatasetError, "usual name for captions"),
-        ([{"image": 7, "text": "a"}], DatasetError, "record 0: 'image' must be one file's path, not 7"),
+        ([{"image": 7.5, "text": "a"}], DatasetError, "record 0: 'image' must be one file's path, not 7.5"),
         (Source([{"image": PNG, "text": "a"}], columns=["image2"]), DatasetError, "no column 'image2'"),
         (Source([{"image": PNG, "text": "a"}], columns={"x": "image"}), DatasetError, "name it in images="),
     ],

@@ -36,7 +36,7 @@ BUILDERS = {
 def test_nothing_outlives_its_loader(tmp_path, kind):
     loader = BUILDERS[kind](tmp_path)
     builder = loader._cursor.feed.builder
-    fetcher = getattr(builder.catalog.indexes[0], "fetcher", None)
+    fetcher = builder.catalog.tables[0].reader.fetcher
     held = [weakref.ref(each) for each in (builder, builder.fields[0], fetcher) if each is not None]
     gc.collect()
     gc.disable()

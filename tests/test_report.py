@@ -20,7 +20,7 @@ from loaders.errors import SettingError, StateError
 from loaders.fields import picture as picture_field
 from loaders.running import advice, cursor, diagnosis, prefetch
 from loaders.running.report import make_report
-from loaders.sources.shards.reader import Reader
+from loaders.sources.shards.reader import ShardBytes
 from tests import shards
 from tests.gpu_model import Event, Gpus
 from tests.helpers import dalle_configs, encoded, eventually, picture, write_files, write_pairs
@@ -144,9 +144,9 @@ def test_where_the_system_does_not_tell_of_waits_for_a_core(photos, monkeypatch,
 def test_slow_remote_shards_are_storage_and_more_workers_would_not_help(tmp_path, monkeypatch, processes):
     for path in shards.write_tars(tmp_path / "set", 4, 4).iterdir():
         MemoryFileSystem().pipe(f"/{tmp_path.name}/{path.name}", path.read_bytes())
-    loader, fetch = shards.make(f"memory://{tmp_path.name}/", shuffle=False, processes=processes), Reader.fetch
+    loader, fetch = shards.make(f"memory://{tmp_path.name}/", shuffle=False, processes=processes), ShardBytes.fetch
     # All are asked for at once, and each shard arrives well after the one before.
-    monkeypatch.setattr(Reader, "fetch", lambda reader, rows: (time.sleep(rows[0] / 8), fetch(reader, rows))[1])
+    monkeypatch.setattr(ShardBytes, "fetch", lambda reader, rows: (time.sleep(rows[0] / 8), fetch(reader, rows))[1])
     report = report_after(loader)
     assert report.bottleneck == "storage"
     assert settings_in(report) == ['cache="DIR"', "a copy of the shards on a local SSD"]

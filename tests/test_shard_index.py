@@ -186,20 +186,22 @@ def test_a_stored_index_of_version_1_opens_whole_and_keeps_its_order(tmp_path, s
     assert not scanned
 
 
-def test_a_stored_index_of_version_2_opens_whole_with_its_columns_and_keeps_its_order(tmp_path, scanned):
-    stored = shutil.copytree(DATA / "index-v2", tmp_path / "stored")
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_index_opens_whole_with_its_columns_and_keeps_its_order(tmp_path, scanned, version):
+    stored = shutil.copytree(DATA / f"index-v{version}", tmp_path / "stored")
     for shard in (stored / "set").iterdir():
         os.utime(shard, (1e9 + 0.5,) * 2)
     source = Source(stored / "set", columns=["cls", "score"], shards=Shards(index=stored / "index"))
-    before = sorted((stored / "index").glob("set-*"))
-    for _ in range(2):  # from the whole index, then from its parts
+    before = sorted((stored / "index").glob("set-v3*"))
+    for _ in range(2):  # from the whole index if it is today's, then from its parts
         found = [
             [batch["key"], batch["caption"], batch["cls"].tolist(), batch["score"].tolist()]
             for batch in make(source, 2, tokenizer=None)
         ]
         assert found == json.loads((stored / "order.json").read_text())
-        assert sorted((stored / "index").glob("set-*[!k]")) == before
-        shutil.rmtree(before[0])
+        (whole,) = (stored / "index").glob("set-v3*[!k]")
+        assert before in ([], [whole])
+        shutil.rmtree(whole)
     assert not scanned
 
 

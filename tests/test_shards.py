@@ -11,6 +11,7 @@ from loaders import Captions, Crop, LoaderError, Shards, Source, Split, get_data
 from loaders.cli.main import main
 from loaders.errors import DatasetError, SettingError
 from tests.helpers import (
+    LENIENT,
     assert_resumes_at_every_step,
     dalle_configs,
     encoded,
@@ -117,6 +118,7 @@ def test_bad_filters(shards, folder):
 
 
 def test_replacement_captions_are_joined_by_key(shards, tmp_path, caplog):
+    caplog.set_level("INFO", "loaders")
     full_key = samples_of(shards)[3][0]
     table = tmp_path / "new.jsonl"
     records = [("00001", "new 101"), (full_key, ["new 103", "other 103"]), ("unknown", "nobody")]
@@ -165,8 +167,8 @@ def test_members_out_of_order_with_dots_and_strays(tmp_path):
         ("c.main.jpg", "from the record"),
     ]
     skipped = skipped_by(tmp_path)
-    inside = ["bare.jpg", "lone.txt", "broken.jpg", "twice.jpg", "pair.a.jpg", "pair.b.jpg"]
-    assert set(skipped) == {"README.txt", "cover.png", *(f"0.tar/{name}" for name in inside)}
+    inside = ["bare.jpg", "lone.txt", "broken.jpg", "twice.jpg", "pair.a.jpg"]
+    assert set(skipped) == {"0.tar", "README.txt", "cover.png", *(f"0.tar/{name}" for name in inside)}
     assert "choose among 'a.jpg', 'b.jpg' with images=" in skipped["0.tar/pair.a.jpg"]
     assert ("0.tar/bare.jpg", "") in samples_of(tmp_path, captions=Captions(missing="empty"))
     (batch,) = make(Source(tmp_path, images={"source": "a.jpg"}, masks="b.jpg"))
@@ -183,7 +185,7 @@ def test_a_cut_off_tar_gives_its_whole_samples_and_reports_the_loss(tmp_path_fac
         tmp_path_factory.mktemp("cut"), {"a.tar": WHOLE[:length], "b.tar": tar_bytes(sample_members([9]))}
     )
     whole = [n for n in range(4) if WHOLE.index(f"photo {n}".encode()) + 7 <= length]
-    loader = make(folder, tokenizer=None)
+    loader = make(folder, tokenizer=None, errors=LENIENT)
     assert numbers_in(loader) == [*whole, 9] and "cut-off" in dict(loader.skipped)["a.tar"]
 
 
@@ -227,6 +229,7 @@ def test_url_only_parquet_says_what_to_do(tmp_path, whole_folder):
 
 @pytest.mark.parametrize("kind", ["webdataset", "parquet"])
 def test_img2datasets_output(tmp_path, kind, caplog):
+    caplog.set_level("INFO", "loaders")
     sideways = json.dumps({"Image Orientation": "Rotated 90 CW"})
     records = [
         {"key": "000000000", "caption": "turned", "status": "success", "exif": sideways},
@@ -260,7 +263,7 @@ def test_parquet_splits_columns_and_damage(tmp_path):
     parquet(tmp_path / "data" / "test-00000.parquet", [row(5)])
     with pytest.raises(DatasetError, match=r"\['before', 'after'\] could be the image"):
         make(tmp_path)
-    loader = make(Source(tmp_path, images=["after", "before"]))
+    loader = make(Source(tmp_path, images=["after", "before"]), errors=LENIENT)
     assert numbers_in(loader) == [0, 2]
     reasons = {path[5:]: reason[:16] for path, reason in loader.skipped}
     assert reasons == {
@@ -282,7 +285,7 @@ def test_check_reports_on_shards(tmp_path, capsys):
     report = json.loads(capsys.readouterr().out)
     assert [file["path"] for file in report["damaged"]] == ["a.tar/00001.jpg", "b.tar"] and report["samples"] == 5
     assert report["duplicates"] == [["a.tar/00003.jpg", "a.tar/00004.jpg"]]
-    assert make(tmp_path / "set").damaged == {} and len(numbers_in(make(tmp_path / "set"))) == 6
+    assert make(tmp_path / "set").damaged == {} and len(numbers_in(make(tmp_path / "set", errors=LENIENT))) == 6
 
 
 @pytest.mark.tooling

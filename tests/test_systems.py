@@ -14,7 +14,7 @@ from loaders import Cache, Loader, Source, extras, system
 from loaders.cache.encoder import own_random_numbers
 from loaders.cli.inventory import held_in
 from loaders.errors import DeviceError, SettingError
-from loaders.sources.index import PathColumn
+from loaders.sources.strings import Strings
 from loaders.storage import files, locks
 from loaders.storage.spool import Spool
 from loaders.storage.writing import write_whole
@@ -78,8 +78,8 @@ def test_a_lock_has_one_holder_and_waiting_leaves_its_time_alone(tmp_path):
 
 def test_a_name_that_is_not_utf8_can_be_read_from_any_systems_index():
     names = ["caf\udce9.jpg", "写真/é.jpg"]
-    column = PathColumn(names)
-    assert list(column) == names and column._bytes.startswith(b"caf\xe9.jpg\0")
+    column = Strings(names)
+    assert list(column) == names and column.data.startswith(b"caf\xe9.jpg\0")
 
 
 def test_keys_have_forward_slashes_and_the_disks_spelling(tmp_path):
@@ -90,8 +90,8 @@ def test_keys_have_forward_slashes_and_the_disks_spelling(tmp_path):
     write_files(root, {"list.jsonl": json_lines(*({"image": each, "caption": "a"} for each in listed))})
     assert [key for key, _ in samples_of(root / "list.jsonl")] == [*keys, keys[2]]
     records = [{"image": root / key, "text": "a"} for key in keys]
-    assert [key for key, _ in samples_of(records)] == ["000.jpg", "001.jpg", "002.jpg"]
-    assert keys[1] not in dict(samples_of(root, exclude=[str(root / keys[1])]))
+    assert [key for key, _ in samples_of(records)] == [(root / key).as_posix() for key in keys]
+    assert keys[1] not in dict(samples_of(Source(root, layout="sidecar"), exclude=[str(root / keys[1])]))
 
 
 def test_a_cache_and_an_index_that_no_job_holds_can_be_removed(tmp_path):

@@ -8,7 +8,7 @@ import pytest
 
 from loaders import Loader, Source
 from loaders.errors import DatasetError
-from loaders.sources.captions import MAX_CAPTION_BYTES
+from loaders.sources.caption_cells import MAX_CAPTION_BYTES
 from loaders.sources.tables.lines import MAX_LINE_CHARACTERS
 from tests.helpers import encoded, json_lines, picture, samples_of, write_files
 
@@ -29,7 +29,6 @@ VARIANTS = {
     "pipes": TABBED.replace("\t", "|"),
     "BOM and CRLF": "\ufeff" + CLEAN.replace("\n", "\r\n"),
     "UTF-16": TABBED.encode("utf-16"),
-    "cp1252": CLEAN.encode("cp1252"),
     "header's case and spaces": CLEAN.replace("image,caption", " File Name , CAPTION "),
     "empty rows": CLEAN.replace("\n", "\n,\n\n"),
     "titles": "Image\nMy set, exported today; final\n\n" + CLEAN,
@@ -48,10 +47,10 @@ def test_csv_reads_as_the_clean_file(tmp_path, variant):
     assert samples_of(table(tmp_path, VARIANTS[variant])) == EXPECTED
 
 
-def test_one_legacy_line_does_not_garble_the_others(tmp_path, caplog):
+def test_a_line_in_another_encoding_is_named(tmp_path):
     content = "image,text\nb.jpg,café\n".encode() + "c.jpg,café\n".encode("cp1252")
-    assert samples_of(table(tmp_path, content)) == [("b.jpg", "café"), ("c.jpg", "café")]
-    assert caplog.text.count("set.csv, from line 3, is not UTF-8") == 1
+    with pytest.raises(DatasetError, match="set.csv, line 3: is not utf-8 text.*encoding="):
+        samples_of(table(tmp_path, content))
 
 
 def test_quotes_in_a_tsv_never_swallow_records(tmp_path):
@@ -64,7 +63,7 @@ def test_columns_are_chosen_or_reported(tmp_path, caplog):
     path = table(tmp_path, "Photos\nid;Photo Path;Alt Text;title\n1;b.jpg;a cat;Cat\n")
     assert samples_of(Source(path, images="photo_path", text="alt text")) == [("b.jpg", "a cat")] and not caplog.text
     assert samples_of(Source(path, images="Photo Path")) == [("b.jpg", "Cat")]
-    assert "manifest layout, 1 samples; columns: caption from 'title'" in caplog.text
+    assert "captions come from the column 'title'" in Loader(Source(path, images="Photo Path"), 1).sources[0].notes
 
 
 def test_json_lists_and_parquet(tmp_path, monkeypatch):

@@ -20,10 +20,12 @@ from loaders.plan.arrangement import Arrangement, Bucket, PackList, sort_into_bu
 from loaders.plan.buckets import misfit
 from loaders.plan.locality import Locality, joined_runs
 from loaders.plan.portions import describe_rows
-from loaders.sources.index import Catalog, Index, Skipped
+from loaders.sources.account import Skipped, Stage, summarize, warn_of_skipped
+from loaders.sources.catalog import Catalog
 from loaders.sources.pack_list import read_pack_list
-from loaders.sources.reasons import summarize, warn_of_skipped
+from loaders.sources.select.identity import in_part
 from loaders.sources.source import Source
+from loaders.sources.table import SampleTable
 
 log = logging.getLogger("loaders")
 
@@ -48,7 +50,7 @@ class Arranger:
     reports: bool = True  # False where an earlier set is arranged again
 
     def __post_init__(self) -> None:
-        self.skipped: list[Skipped] = []
+        self.stages: list[list[Stage]] = [[] for _ in self.sources]  # what each source has lost here
         self.array_headers: dict[Any, list[Any]] | None = None
         self.packs, self.split, self.workers = self.recipe.packs, self.recipe.split, self.recipe.workers
         self._holds_latents = not self.sources[0].pictures
@@ -105,36 +107,31 @@ class Arranger:
         }
 
     def _place(self, source: int) -> _Placed:
-        index = self.catalog.indexes[source]
-        rows = index.usable()
+        table = self.catalog.tables[source]
+        rows = table.usable()
         self._turn_to(source)
-        if self.split and index.is_numbered and index.ids is None:
-            log.warning(
-                "%s has no keys but its records' numbers, so the split moves if records are added, removed or "
-                "reordered; name a column with Source(key=)",
-                self._name(source),
-            )
         if self.split:
-            count, rows = len(rows), rows[self.split.holds(map(index.names.__getitem__, rows.tolist()))]
+            count = len(rows)
+            rows = rows[in_part(table, rows, self.split.holds)]
             if not len(rows) and len(self.sources) == 1:
                 raise DatasetError(f"none of the {count} samples in {self._name(source)} falls in {self.split}")
         survey = self._survey(source, rows)
         places, shape_numbers = self._assign_distinct(survey.shapes, survey.numbers)
-        small = [Skipped(index.keys[row], _TOO_SMALL) for row in np.delete(survey.rows, places).tolist()]
+        small = [Skipped(table.names[row], _TOO_SMALL) for row in np.delete(survey.rows, places).tolist()]
         if len(rows):
             self._report(source, len(survey.rows) - len(small), survey.skipped + small)
         return _Placed(survey.rows[places] + self.catalog.starts[source], shape_numbers)
 
     def _survey(self, source: int, rows: np.ndarray) -> Survey:
-        index, skipped = self.catalog.indexes[source], []
+        table, skipped = self.catalog.tables[source], []
         if names := list(self.sources[source].places_by_kind["latent"]):
-            arrays = survey_latents(index, rows, self.workers, names)
+            arrays = survey_latents(table, rows, self.workers, names)
             if self._holds_latents:
                 return arrays
             self._surveyed_arrays[source], rows, skipped = arrays, arrays.rows, arrays.skipped
         if not self.buckets:
             return Survey(rows, [self.size], np.zeros(len(rows), np.int8), skipped)
-        pictures = survey_images(index, rows, self.workers, self.recipe.decoding)
+        pictures = survey_images(table, rows, self.workers, self.recipe.decoding)
         return pictures._replace(skipped=skipped + pictures.skipped)
 
     def _array_headers(self, buckets: Sequence[Bucket]) -> dict[Any, list[Any]]:
@@ -189,11 +186,11 @@ class Arranger:
             raise DatasetError(f"no sample of any source falls in {self.split}")
         groups, totals = [], []
         own_repeats: list[list[Fraction]] = []
-        for source, (index, part) in enumerate(zip(self.catalog.indexes, placed)):
+        for source, (table, part) in enumerate(zip(self.catalog.tables, placed)):
             numbers: np.ndarray = np.zeros(len(part.units), np.int32)
             values, sizes = np.ones(1), np.array([len(part.units)])
-            if per_sample and index.repeats is not None:
-                factors = index.repeats[part.units - self.catalog.starts[source]]
+            if per_sample and table.repeats is not None:
+                factors = table.repeats[part.units - self.catalog.starts[source]]
                 values, numbers, sizes = np.unique(factors, return_inverse=True, return_counts=True)
             groups.append(numbers + sum(map(len, own_repeats)))
             own_repeats.append([Fraction(str(value)) for value in values.tolist()])
@@ -204,7 +201,7 @@ class Arranger:
             scales = [sum(totals) * weight / sum(weights) / (total or 1) for weight, total in zip(weights, totals)]
         repeats = [scale * factor for scale, own in zip(scales, own_repeats) for factor in own]
         for source, count in enumerate(counts):
-            if not count:
+            if not count and self.reports:
                 log.warning("no sample of %s falls in %s", self._name(source), self.split)
         units, shape_numbers = (np.concatenate(column) for column in zip(*placed))
         shapes = sorted(
@@ -220,19 +217,19 @@ class Arranger:
                 "Packs.batches fixes the samples of every batch, so it takes one source, one resolution and no split; "
                 "Packs(pixels=...) and Packs(tokens=...) work with all of these"
             )
-        index = self.catalog.indexes[0]
-        listed = read_pack_list(batches, index)
-        wanted = np.intersect1d(index.usable(), [sample for pack in listed for sample in pack])
+        table = self.catalog.tables[0]
+        listed = read_pack_list(batches, table)
+        wanted = np.intersect1d(table.usable(), [sample for pack in listed for sample in pack])
         survey = self._survey(0, wanted)
         shapes = dict(zip(survey.rows.tolist(), survey.each_shape()))
         packs = list(filter(None, ([sample for sample in pack if sample in shapes] for pack in listed)))
-        placed = self._assign([self._pack_shape(index, pack, shapes) for pack in packs])
+        placed = self._assign([self._pack_shape(table, pack, shapes) for pack in packs])
         used = [sample for pack in placed.units.tolist() for sample in packs[pack]]
         reasons = {
-            "in no listed pack": np.setdiff1d(index.usable(), wanted),
+            "in no listed pack": np.setdiff1d(table.usable(), wanted),
             _TOO_SMALL: np.setdiff1d(survey.rows, used),
         }
-        left_out = [Skipped(index.keys[row], reason) for reason, rows in reasons.items() for row in rows.tolist()]
+        left_out = [Skipped(table.names[row], reason) for reason, rows in reasons.items() for row in rows.tolist()]
         self._report(0, len(set(used)), survey.skipped + left_out)
         pack_list = PackList.of(packs)
         # Substitutes are samples, not packs.
@@ -241,12 +238,12 @@ class Arranger:
             for bucket in self._mixed([placed], per_sample=False)
         ], pack_list
 
-    def _pack_shape(self, index: Index, pack: list[int], shapes: dict[int, Any]) -> Any:
+    def _pack_shape(self, table: SampleTable, pack: list[int], shapes: dict[int, Any]) -> Any:
         """What the pack as a whole is bucketed as: for images, the one of median aspect."""
         if self._holds_latents:
             for sample in pack:
                 if shapes[sample] != shapes[pack[0]]:
-                    keys = f"{index.keys[pack[0]]} and {index.keys[sample]}"
+                    keys = f"{table.names[pack[0]]} and {table.names[sample]}"
                     raise DatasetError(f"Packs.batches puts {keys} in one batch, but they differ in shape")
             return shapes[pack[0]]
         if not self.buckets:
@@ -257,7 +254,7 @@ class Arranger:
         if misfit(sizes[worst], median) > _NOTABLE_MISFIT and not self._warned_of_mixed_pack:
             self._warned_of_mixed_pack = True
             log.warning(
-                "Packs.batches mixes shapes, so images such as %s lose much to the crop", index.keys[pack[worst]]
+                "Packs.batches mixes shapes, so images such as %s lose much to the crop", table.names[pack[worst]]
             )
         return median if self.buckets.enlarge else np.minimum(median, sizes.min(axis=0))
 
@@ -267,16 +264,16 @@ class Arranger:
             raise DatasetError(f"no sample of {self._name(source)} can be used: {summarize(skipped)}{detail}")
         if self.reports:
             warn_of_skipped(self._name(source), used, skipped)
-        self.skipped += [Skipped(self.catalog.label(source, path), reason) for path, reason in skipped]
+        self.stages[source].append(Stage(skipped, used))
 
     def _sides(self, shape: Any) -> tuple[int, int]:
         height, width = (1, *shape[0][1:])[-2:] if self._holds_latents else shape
         return height, width
 
     def _describe_latent(self, bucket: Bucket) -> str:
-        _, index, row = self.catalog.find(int(bucket.samples[0]))
+        _, table, row = self.catalog.find(int(bucket.samples[0]))
         shapes = (f"{header[1:]}{'' if header[0] else ' of integers'}" for header in bucket.shape)
-        return f"{index.key_path(row)}, {' with '.join(shapes)},"
+        return f"{table.first_path(row)}, {' with '.join(shapes)},"
 
     def _name(self, source: int) -> str:
         return self.sources[source].name
@@ -288,9 +285,9 @@ def _arrange_again(sources: Sequence[Source], catalog: Catalog, recipe: Recipe) 
 
 def _locality_of(catalog: Catalog) -> Locality | None:
     """None without shards. A loose file is a run of its own."""
-    indexes: Any = catalog.indexes
-    windows = [index.window for index in indexes if index.window]
+    tables: Any = catalog.tables
+    windows = [table.reader.window for table in tables if table.reader.window]
     if not windows:
         return None
-    parts = [index.runs if index.window else np.arange(len(index)) for index in indexes]
+    parts = [table.reader.runs if table.reader.window else np.arange(len(table)) for table in tables]
     return Locality(joined_runs(parts), max(windows))

@@ -27,16 +27,17 @@ from loaders.plan.arrangement import Arrangement
 from loaders.plan.buckets import Buckets
 from loaders.running.builder import RESERVED_NAMES
 from loaders.sources.captions import Captions
-from loaders.sources.index import Catalog, Index
+from loaders.sources.catalog import Catalog
 from loaders.sources.picture import Picture
 from loaders.sources.source import Source
+from loaders.sources.table import SampleTable
 
 log = logging.getLogger("loaders")
 
 
-def kinds_of(source: Source, index: Index) -> dict[str, str]:
+def kinds_of(source: Source, table: SampleTable) -> dict[str, str]:
     """A layout may have found more images in a sample than were named."""
-    kinds = {name: source.kinds.get(name, "image") for name in index.slots}
+    kinds = {name: source.kinds.get(name, "image") for name in table.slots}
     return dict(sorted(kinds.items(), key=lambda item: ("image", "mask", "latent").index(item[1])))
 
 
@@ -110,14 +111,14 @@ class FieldMaker:
 
     def fields(self) -> list[Field]:
         """The first decides a sample's bucket, and the second is the text."""
-        first, indexes = self.sources[0], self.catalog.indexes
-        kinds = kinds_of(first, indexes[0])
+        first, tables = self.sources[0], self.catalog.tables
+        kinds = kinds_of(first, tables[0])
         pictures = {name: kind for name, kind in kinds.items() if kind != "latent"}
         values = {
             name: Value(name, [each.columns_by_name[name] for each in self.sources], self.catalog)
             for name in first.columns_by_name
         }
-        rules = [each.for_index(index) for each, index in zip(self.rules, indexes)]
+        rules = [each.for_table(table) for each, table in zip(self.rules, tables)]
         content: list[Field] = [self._aligned(pictures)] if pictures else []
         content += [self._unaligned(name, kind) for name, kind in pictures.items() if not _look(first, name).aligned]
         content += [self._arrays([name for name in kinds if name not in pictures])] if kinds != pictures else []
@@ -154,12 +155,12 @@ class FieldMaker:
     def _unaligned(self, name: str, kind: str) -> Unaligned:
         first, recipe = self.sources[0], self.recipe
         look, step = _look(first, name), (recipe.buckets_of(first) or Buckets()).step
-        is_list = any(index.slots[name] != [name] for index in self.catalog.indexes)
+        is_list = any(table.slots[name] != [name] for table in self.catalog.tables)
         size = Size(*look.size) if isinstance(look.size, tuple) else None
         area = look.size**2 if isinstance(look.size, int) else math.prod(size or recipe.size_of(first))
         if size is None and not is_list:
             surveys = (
-                survey_images(each, _having(each, name), recipe.workers, name=name) for each in self.catalog.indexes
+                survey_images(each, _having(each, name), recipe.workers, name=name) for each in self.catalog.tables
             )
             sizes = {
                 own_size(survey.shapes[n], area, step) for survey in surveys for n in np.unique(survey.numbers).tolist()
@@ -188,6 +189,6 @@ class FieldMaker:
         return Array(names, dtype, files, self.array_headers)
 
 
-def _having(index: Index, name: str) -> np.ndarray:
-    rows = index.usable()
-    return rows[np.array(list(map(bool, index.files[name].take(rows))), bool)]
+def _having(table: SampleTable, name: str) -> np.ndarray:
+    rows = table.usable()
+    return rows[np.array(list(map(bool, table.files[name].take(rows))), bool)]

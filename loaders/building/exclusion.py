@@ -4,21 +4,24 @@ from __future__ import annotations
 
 import logging
 import os
+import posixpath
 from collections import Counter
 from numbers import Integral
 from typing import Any, Collection, Iterable, Iterator
-
-import numpy as np
 
 from loaders import system
 from loaders.errors import SettingError
 from loaders.plan.steps import Slots
 from loaders.running.builder import Builder
-from loaders.sources.index import Catalog, Index
+from loaders.sources.catalog import Catalog
+from loaders.sources.strings import Strings
+from loaders.sources.table import SampleTable
+from loaders.storage.paths import full_path
 
 log = logging.getLogger("loaders")
 
-_NAMES_AT_ONCE, _MOST_NAMED = 1 << 16, 20
+_NAMES_AT_ONCE = 1 << 16
+_MOST_NAMED = 20
 
 
 def checked_keys(given: Any) -> frozenset[str]:
@@ -29,31 +32,33 @@ def checked_keys(given: Any) -> frozenset[str]:
     for key in keys:
         if not isinstance(key, (str, os.PathLike, Integral)):
             raise SettingError(f'exclude must hold keys, as batch["key"] does, not {type(key).__name__}')
-    return frozenset(system.slashed(str(key)) if _is_path(key) else str(key) for key in keys)
-
-
-def _is_path(key: Any) -> bool:
-    """Other text may be a key from a column, whose backslashes must stay."""
-    return isinstance(key, os.PathLike) or os.path.isabs(str(key))
+    return frozenset(map(str, keys))
 
 
 def find_excluded(catalog: Catalog, keys: Collection[str]) -> tuple[frozenset[int], set[str]]:
-    """The samples' numbers, and how reports name them and any skipped files among the keys.
-
-    A key is a sample's name, with or without its source's root.
-    """
+    """Returns the samples' numbers, and how reports name them and any skipped files among the keys."""
     samples: list[int] = []
     labels: set[str] = set()
     sources_of: Counter[str] = Counter()
-    for source, index in enumerate(catalog.indexes if keys else ()):
-        wanted = {*keys, *(key[len(index.root) + 1 :] for key in keys if key.startswith(f"{index.root}/"))}
-        found = dict(_named(index, wanted))
-        names = {*found.values(), *(path for path, _ in index.skipped if path in wanted)}
-        samples += [catalog.starts[source] + row for row in found]
-        labels.update(catalog.label(source, name) for name in (*names, *map(index.keys.__getitem__, found)))
-        sources_of.update({key for name in names for key in (name, index.locate(name)) if key in keys})
+    for source, table in enumerate(catalog.tables if keys else ()):
+        meanings = {key: _meanings(key, catalog, source) for key in keys}
+        wanted = set().union(*meanings.values())
+        found: dict[str, list[int]] = {name: [] for name, _ in table.account.skipped if name in wanted}
+        for column in _identities(table):
+            for row, name in _rows_among(column, wanted):
+                found.setdefault(name, []).append(row)
+        for key, names in meanings.items():
+            if name := next(filter(found.__contains__, names), ""):
+                sources_of[key] += 1
+                samples += [catalog.starts[source] + row for row in found[name]]
+                labels.update(
+                    catalog.label(source, each) for each in (name, *map(table.names.__getitem__, found[name]))
+                )
     if unmatched := set(keys).difference(sources_of):
-        log.warning("exclude has %d keys that match no sample: %s", len(unmatched), _listed(unmatched))
+        problem = f"exclude has {len(unmatched)} keys that match no sample: {_listed(unmatched)}"
+        if not sources_of:
+            raise SettingError(f"{problem}. Keys are such as {catalog.tables[0].keys[0]!r}")
+        log.warning("%s", problem)
     if shared := [key for key, count in sources_of.items() if count > 1]:
         log.warning(
             "exclude drops %s from each source that has such a key; to name one source's, give its full path",
@@ -68,9 +73,23 @@ def check_substitutes(builder: Builder) -> None:
         builder.without_excluded(Slots.of([part.samples.item(0) for part in bucket.parts or [bucket]], number))
 
 
-def _named(index: Index, wanted: set[str]) -> Iterator[tuple[int, str]]:
-    for start in range(0, len(index), _NAMES_AT_ONCE):
-        names = index.names.take(np.arange(start, min(start + _NAMES_AT_ONCE, len(index))))
+def _meanings(key: str, catalog: Catalog, source: int) -> list[str]:
+    """Returns the names that a key may stand for, the surest first: itself, a report's label, or a file's path."""
+    start, end = catalog.label(source, "\0").replace(repr("\0"), "'\0'").split("\0")
+    labelled = key[len(start) : len(key) - len(end)] if key.startswith(start) and key.endswith(end) else key
+    root = f"{catalog.tables[source].root}/"
+    paths = key, posixpath.normpath(system.slashed(key)), full_path(key)
+    return [key, labelled, *paths, *(path[len(root) :] for path in paths if path.startswith(root))]
+
+
+def _identities(table: SampleTable) -> list[Strings]:
+    """Returns the keys, and also the files' names unless those only count the records."""
+    return [table.keys, table.names] if table.ids is not None and table.reader.names_last else [table.keys]
+
+
+def _rows_among(column: Strings, wanted: set[str]) -> Iterator[tuple[int, str]]:
+    for start in range(0, len(column), _NAMES_AT_ONCE):
+        names = column.between(start, min(start + _NAMES_AT_ONCE, len(column)))
         if not wanted.isdisjoint(names):
             yield from ((row, name) for row, name in enumerate(names, start) if name in wanted)
 

@@ -1,107 +1,119 @@
-"""A `Source` -> its index."""
+"""A `Source` -> its sample table."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import re
 
-from loaders.errors import MissingColumn, NoCaptions, SettingError
+from loaders.errors import DamagedContent, MissingColumn, NoCaptions, SettingError, StorageError, Unclear
 from loaders.images.header import measure_picture
 from loaders.images.latent import measure_latent
+from loaders.images.plugins import check_decoder
+from loaders.sources.account import log, log_notes, warn_of_skipped
+from loaders.sources.caption_reading import note_separators
 from loaders.sources.captions import Captions
-from loaders.sources.columns.lookup import CLASS_NAME
-from loaders.sources.columns.refine import refined, text_columns, wanted_columns
-from loaders.sources.detect import open_layout
-from loaders.sources.index import Index
-from loaders.sources.listing import NoSuchFolder, existing_folder
-from loaders.sources.patterns import with_patterns
+from loaders.sources.layouts.choice import read_source
+from loaders.sources.listing import existing_folder
 from loaders.sources.picture import is_place_pattern
-from loaders.sources.reasons import announce
-from loaders.sources.records.opening import open_records
+from loaders.sources.remedies import add_lines
 from loaders.sources.request import Request
+from loaders.sources.select.apply import CLASS_NAME, select, wanted_columns
+from loaders.sources.select.lookup import LABEL
 from loaders.sources.source import Source
-from loaders.sources.splits import without_held_out
-from loaders.storage.urls import absolute, without_secrets
+from loaders.sources.table import SampleTable
+from loaders.storage.files import read_start
+
+_NEEDS_A_DECODER = re.compile(rb"(?i)\.(?:hei[cf]|avif|jxl)\0")
+_FILES_TRIED = 32
 
 
 def open_source(
-    source: Source, captions: Captions = Captions(), sidecar_first: bool = False, found: Index | None = None
-) -> Index:
-    """With `sidecar_first`, other layouts are considered only if no image has a caption file.
+    source: Source, rules: Captions = Captions(), table: SampleTable | None = None, prefers_caption_files: bool = False
+) -> SampleTable:
+    """Reads a source, applies its settings and reports on it. `table` is what its layout lists, if that is known."""
+    request, aliases = _request(source, rules)
+    try:
+        if table is None:
+            table = read_source(source, dataclasses.replace(request, prefers_caption_files=prefers_caption_files))
+        if source.shards.chooses_samples and not table.reader.window:
+            raise SettingError(f"{source.name} is in the {table.layout} layout, so Shards' filters cannot apply to it")
+        select(table, source, request, rules)
+    except Unclear as error:
+        add_lines(error, source)
+        raise
+    for entry in set(aliases).difference(table.files):
+        table.add_alias(entry)
+    _check_decoders(table)
+    note_separators(table, rules)
+    log.info("%s: %d samples, in the %s layout", source.name, table.count, table.layout)
+    log_notes(source.name, table.account.notes)
+    warn_of_skipped(source.name, table.count, table.account.skipped)
+    return table
 
-    `found` is its index, if its layout has been read already.
+
+def open_for_loader(
+    source: Source, shared: Captions | None, needs_text: bool, table: SampleTable | None = None
+) -> tuple[SampleTable, Captions]:
+    """Returns a source's table and its rules for captions.
+
+    A set that is loaded for its columns needs no captions. If it has none, its classes' names stand in for them.
     """
-    request, aliases = _request(source, captions)
+    # Latents often come without text, unless the user has said where it is or what to do with it.
+    wants_text = bool(source.pictures or source.text or source.caption or needs_text)
+    rules = source.captions or shared or Captions(missing="skip" if wants_text else "empty")
+    lenient = dataclasses.replace(rules, missing="empty")
+    if source.caption == "":
+        rules = lenient
     try:
-        index = dataclasses.replace(found or _layout_index(source, request, sidecar_first), encoding=source.encoding)
-    except NoSuchFolder as error:
-        if not isinstance(source.text, str):
-            raise
-        try:  # In a folder, the captions' place may also be a file's ending, a pattern, or a field of its JSON.
-            return open_source(dataclasses.replace(source, text={source.text: 1}), captions, sidecar_first)
-        except MissingColumn:
-            raise error from None
-    if not index.window and source.shards.chooses_samples:
-        raise SettingError(f"{source.name} is in the {index.layout} layout, so Shards' filters cannot apply to it")
-    if index.is_loose and request.patterns:
-        index = with_patterns(index, request)
-    filtered = ["split"] if callable(source.where) else [*(source.where or ()), *source.shards.where]
-    index = index if found else without_held_out(index, request, filtered)
-    for name in aliases:
-        index = index.with_alias(name, next(iter(index.files))) if name not in index.files else index
-    name = source.name if source.holds_records else without_secrets(absolute(source.path))
-    return announce(name, refined(index, source, captions))
-
-
-def open_labelled(source: Source, captions: Captions, needs_text: bool) -> tuple[Index, Captions]:
-    """A set with columns needs no captions. If it has none, its classes' names stand in for them."""
-    try:
-        return open_source(source, captions), captions
+        return open_source(source, rules, table), rules
     except NoCaptions as error:
-        if not source.columns_by_name or source.text:
+        columns = source.columns_by_name.values()
+        if not columns or source.text or (error.may_have_some and LABEL not in columns):
             raise
         lacking = error
-    captions = dataclasses.replace(captions, missing="empty")
     try:
-        return open_source(dataclasses.replace(source, caption=CLASS_NAME), captions), captions
+        return open_source(dataclasses.replace(source, caption=CLASS_NAME), lenient), lenient
     except MissingColumn:
         if needs_text:
             raise lacking from None
-    return open_source(dataclasses.replace(source, caption=""), captions), captions
+    return open_source(dataclasses.replace(source, caption=""), lenient), lenient
 
 
-def _request(source: Source, captions: Captions) -> tuple[Request, list[str]]:
+def _request(source: Source, rules: Captions) -> tuple[Request, list[str]]:
     """Also returns the masks that are read from the first image's own file."""
     places = {name: place for places in source.places_by_kind.values() for name, place in places.items()}
     first, first_place = next(iter(places.items()))
-    aliases = [
-        name
-        for name, picture in source.pictures.items()
-        if picture.channel and picture.place in ("", first_place or first, first)
-    ]
-    reads_text = source.caption is None and not text_columns(source)
+    own_file = "", first, first_place
+    aliases = [name for name, picture in source.pictures.items() if picture.channel and picture.place in own_file]
+    pictures = {name: picture for name, picture in source.pictures.items() if name not in aliases}
+    text = source.text if isinstance(source.text, str) and source.join is None else None
+    reads_text = source.caption is None and source.text == text
     request = Request(
         places={name: place for name, place in places.items() if name not in aliases and not is_place_pattern(place)},
         patterns={name: place for name, place in places.items() if is_place_pattern(place)},
-        text=source.text if reads_text and isinstance(source.text, str) else None,
-        reads_text=reads_text,
-        keep_uncaptioned=captions.missing == "empty" or not reads_text,
-        root=None if source.root is None else existing_folder(source.root),
-        columns=wanted_columns(source),
-        optional=[name for name, picture in source.pictures.items() if picture.optional and name not in aliases],
-        unaligned=[name for name, picture in source.pictures.items() if not picture.aligned and name not in aliases],
+        optional=[name for name, picture in pictures.items() if picture.optional],
+        unaligned=[name for name, picture in pictures.items() if not picture.aligned],
         arrays=list(source.places_by_kind["latent"]),
-        measure=measure_picture,
-        measure_array=measure_latent,
+        text=text,
+        reads_text=reads_text,
+        keep_uncaptioned=rules.missing == "empty" or not reads_text,
+        columns=wanted_columns(source),
+        root=None if source.root is None else existing_folder(source.root),
         encoding=source.encoding,
         held_out=source.held_out,
-        rules=source.rules,
+        measure=measure_picture,
+        measure_array=measure_latent,
     )
     return request, aliases
 
 
-def _layout_index(source: Source, request: Request, sidecar_first: bool) -> Index:
-    if not source.holds_records:
-        return open_layout(absolute(source.path), source.layout, request, sidecar_first, source.shards)
-    if source.layout is not None:
-        raise SettingError(f"{source.name} are records already, so no layout applies to them")
-    return open_records(source.path, request)
+def _check_decoders(table: SampleTable) -> None:
+    """Stops now if loose files need a decoder that is not installed. Shards show that while they are indexed."""
+    for slot, names in table.files.items() if table.reader.is_loose else ():
+        ends = [found.start() for found in _NEEDS_A_DECODER.finditer(names.data)]
+        rows = names.starts.searchsorted(ends) - 1
+        rows = rows[table.is_usable()[rows]]
+        for path in table.loose_files(rows[:: 1 + len(rows) // _FILES_TRIED], slot):
+            with contextlib.suppress(DamagedContent, StorageError):  # The run reports those.
+                check_decoder(read_start(path, 64))

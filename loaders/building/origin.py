@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import ast
 import contextlib
+import copy
 import dataclasses
 import json
-import re
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from loaders.building.opening import open_labelled
+from loaders.building.opening import open_for_loader
 from loaders.building.recipe import Recipe
 from loaders.errors import SettingError, StateError
 from loaders.images.crop import Size
@@ -20,12 +19,13 @@ from loaders.plan.buckets import Buckets
 from loaders.plan.locality import Locality, joined_runs
 from loaders.plan.packs import Packs
 from loaders.plan.split import Split
-from loaders.sources.captions import Captions
-from loaders.sources.index import Catalog, Index
+from loaders.sources.catalog import Catalog
+from loaders.sources.select.apply import limit
 from loaders.sources.source import Source
+from loaders.sources.table import SampleTable
 
 _FUNCTION, _LISTED = "a function", "listed"
-_FILTERS = "where", "limit", "rules", "min_side", "max_aspect", "shards_where"
+_FILTERS = "where", "limit", "min_side", "max_aspect", "shards_where"
 
 
 class Origin:
@@ -45,29 +45,27 @@ class Origin:
         plain: dict[str, Any] = json.loads(json.dumps(settings, default=_plain))
         return plain
 
-    def reopened(self, settings: Mapping[str, Any], places: Sequence[int], catalog: Catalog) -> list[Index]:
-        """Each source's index under its earlier filters. A limit comes later, since it depends on the other shards."""
-        indexes, today = [], self.settings()["sources"]
+    def reopened(self, settings: Mapping[str, Any], places: Sequence[int], catalog: Catalog) -> list[SampleTable]:
+        """Each source's table under its earlier filters. A limit comes later, since it depends on the other shards."""
+        tables, today = [], self.settings()["sources"]
         with _from_state():
             for place, saved in zip(places, settings["sources"]):
                 if all({**saved, "limit": None}.get(name) == today[place].get(name) for name in _FILTERS):
-                    indexes.append(catalog.indexes[place])
+                    tables.append(catalog.tables[place])
                     continue
                 source = _filtered_as(saved, self._sources[place])
-                wants_text = source.pictures or source.text or source.caption or self._needs_text
-                rules = source.captions or self._recipe.captions or Captions(missing="skip" if wants_text else "empty")
-                indexes.append(open_labelled(source, rules, self._needs_text)[0])
-        return indexes
+                tables.append(open_for_loader(source, self._recipe.captions, self._needs_text)[0])
+        return tables
 
     def arranged(
         self,
         settings: Mapping[str, Any],
         places: Sequence[int],
-        indexes: Sequence[Index],
+        tables: Sequence[SampleTable],
         rows: Sequence[Sequence[range]],
         window: int,
     ) -> Arrangement:
-        """As if each index held only its `rows`."""
+        """As if each table held only its `rows`."""
         with _from_state():
             sources = [_weighed_as(saved, self._sources[place]) for place, saved in zip(places, settings["sources"])]
             packs, split = settings.get("packs"), settings.get("split")
@@ -78,10 +76,10 @@ class Origin:
                 packs=self._recipe.packs if packs == _LISTED else packs and Packs(**packs),
                 split=split and Split(**split),
             )
-        masks = [np.zeros(len(index), bool) for index in indexes]
+        masks = [np.zeros(len(table), bool) for table in tables]
         for mask, own in ((mask, own) for mask, ranges in zip(masks, rows) for own in ranges):
             mask[own.start : own.stop] = True
-        narrowed = [_limited(index.keeping(mask), source.limit) for index, mask, source in zip(indexes, masks, sources)]
+        narrowed = list(map(_narrowed, tables, masks, sources))
         found = self._arrange(sources, Catalog(narrowed), recipe)
         buckets, locality = found.buckets, found.locality
         if not all(mask.all() for mask in masks):
@@ -90,31 +88,9 @@ class Origin:
             )
             numbers -= 1
             buckets = tuple(bucket.renumbered(numbers) for bucket in buckets)
-            locality = locality and Locality(joined_runs(list(map(_runs_within, indexes, masks))), window)
+            locality = locality and Locality(joined_runs(list(map(_runs_within, tables, masks))), window)
         locality = locality and Locality(locality.runs, window)
         return Arrangement(buckets, found.packs, locality=locality, made_with=dict(settings))
-
-    def released_settings(self, fingerprint: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-        """What state of version 1 may have been saved with. Where its brief was cut short, today's value is tried."""
-        today = self.settings()
-        shared = {"image_size": fingerprint.get("image_size") or today["image_size"]}
-        for name, parse in (("buckets", _typed_fields), ("packs", _typed_fields), ("split", _typed_split)):
-            if fingerprint.get(name):
-                try:
-                    shared[name] = parse(fingerprint[name])
-                except (SyntaxError, TypeError, ValueError):
-                    shared[name] = today.get(name)
-        share = "weight" if "weights" in fingerprint else "repeats"
-        shares = fingerprint.get("weights") or fingerprint.get("repeats") or [1.0] * len(self._sources)
-        if not isinstance(shares, list):
-            shares = [own.get(share, 1.0) for own in today["sources"]]
-        sources = [
-            {**{name: own[name] for name in _FILTERS[2:] if name in own}, share: value}
-            for own, value in zip(today["sources"], shares)
-        ]
-        for own in (sources, [{**each, "rules": 1} for each in sources]):
-            for count in range(len(own), 0, -1):
-                yield {**shared, "sources": own[:count]}
 
 
 @contextlib.contextmanager
@@ -134,7 +110,6 @@ def _source_settings(source: Source) -> dict[str, Any]:
             "buckets": None if source.buckets is None else source.buckets and _fields(Buckets.parse(source.buckets)),
             "where": _FUNCTION if callable(source.where) else _conditions(source.where),
             "limit": source.limit,
-            "rules": source.rules,
             "min_side": source.shards.min_side or None,
             "max_aspect": source.shards.max_aspect,
             "shards_where": _conditions(source.shards.where),
@@ -152,7 +127,7 @@ def _filtered_as(saved: Mapping[str, Any], source: Source) -> Source:
         max_aspect=saved.get("max_aspect"),
         where=_rules(saved.get("shards_where")),
     )
-    return dataclasses.replace(source, where=where, limit=None, rules=saved["rules"], shards=shards)
+    return dataclasses.replace(source, where=where, limit=None, shards=shards)
 
 
 def _weighed_as(saved: Mapping[str, Any], source: Source) -> Source:
@@ -168,8 +143,11 @@ def _weighed_as(saved: Mapping[str, Any], source: Source) -> Source:
     )
 
 
-def _limited(index: Index, limit: int | None) -> Index:
-    return index.keeping(np.arange(len(index)) <= index.usable()[limit - 1]) if limit and limit < index.count else index
+def _narrowed(table: SampleTable, kept: np.ndarray, source: Source) -> SampleTable:
+    table = copy.copy(table)
+    table.keep(kept)
+    limit(table, source.limit)
+    return table
 
 
 def _buckets(saved: Any, today: Buckets | None) -> Any:
@@ -210,24 +188,11 @@ def _plain(value: Any) -> Any:
     return value.tolist() if isinstance(value, (np.generic, np.ndarray)) else type(value).__name__
 
 
-def _typed_fields(text: Any) -> Any:
-    """The reverse of `non_defaults`."""
-    if text in (True, _LISTED):
-        return {} if text is True else text
-    _, *words = re.split(r"(?:^| )(\w+)=", text)
-    return json.loads(json.dumps(dict(zip(words[::2], map(ast.literal_eval, words[1::2])))))
-
-
-def _typed_split(text: str) -> dict[str, Any]:
-    part, share = str(text).split()
-    return {"part": part, "validation": float(share)}
-
-
-def _runs_within(index: Any, mask: np.ndarray) -> np.ndarray:
-    """Numbered as they were when the index held only these rows."""
-    if not index.window:
+def _runs_within(table: Any, mask: np.ndarray) -> np.ndarray:
+    """Numbered as they were when the table held only these rows."""
+    if not table.reader.window:
         return np.arange(np.count_nonzero(mask))
-    runs = index.runs[mask]
+    runs = table.reader.runs[mask]
     runs[1:] = np.cumsum(runs[1:] != runs[:-1], dtype=runs.dtype)
     runs[0] = 0
     kept: np.ndarray = runs

@@ -12,7 +12,7 @@ from loaders.errors import DatasetError, SettingError
 from loaders.plan.arrangement import Bucket
 from loaders.plan.buckets import misfit
 from loaders.plan.shares import count_extras
-from loaders.sources.index import Catalog
+from loaders.sources.catalog import Catalog
 from loaders.sources.source import Source
 
 log = logging.getLogger("loaders")
@@ -49,7 +49,7 @@ def with_parts(buckets: Sequence[Bucket], catalog: Catalog, can_crop: bool) -> l
                     if can_crop
                     else f"no latent of the shape {bucket.shape[0][1:]}, and none can be cropped"
                 )
-                raise DatasetError(f"every batch needs rows from {catalog.indexes[source].root}, but it has {cause}")
+                raise DatasetError(f"every batch needs rows from {catalog.tables[source].root}, but it has {cause}")
             lender = (
                 number
                 if number in own

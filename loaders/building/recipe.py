@@ -35,8 +35,7 @@ class Recipe:
     crop: Crop = Crop()
     transform: Transform | None = None
     decoding: Decoding = Decoding()
-    errors: ErrorBudget = ErrorBudget(share=1)
-    stops_if_mostly_damaged: bool = False  # The drop-ins only warn.
+    errors: ErrorBudget = ErrorBudget()
     exclude: frozenset[str] = frozenset()
     captions: Captions | None = None
     encoders: Mapping[str, TextEncoder] = dataclasses.field(default_factory=dict)

@@ -76,8 +76,7 @@ class CachedPictures(CachedField):
         """What tells each row's entry from others of the same files."""
         shape = "{}x{}".format(*rows.shape)
         variants = [
-            f"{shape} turned {index.orientations[place]}" if place in index.orientations else shape
-            for _, index, place in rows.picks
+            f"{shape} turned {turn}" if (turn := table.turn(place)) else shape for _, table, place in rows.picks
         ]
         cropping = self.field.cropping
         return (
@@ -100,7 +99,7 @@ class CachedPictures(CachedField):
 
     def will_read(self, rows: Rows) -> Iterable[int]:
         """As far as that can be told without looking at files."""
-        versions = [index.version(place) for _, index, place in rows.picks]
+        versions = [table.reader.version(table, place) for _, table, place in rows.picks]
         keys = [indexed_key(variant, each) if each else None for variant, each in zip(self.variants(rows), versions)]
         return list(np.flatnonzero(self.shelf.records.find(keys)[:, LENGTH] == 0))
 
@@ -110,11 +109,11 @@ class CachedPictures(CachedField):
         found = list(map(statuses, paths))
 
         def shortcut(row: int) -> bytes | None:
-            _, index, place = rows.picks[row]
-            if version := index.version(place):
+            _, table, place = rows.picks[row]
+            if version := table.reader.version(table, place):
                 return indexed_key(variants[row], version)
             own = [column[row] for column in found]
-            is_reliable = index.is_loose and all(
+            is_reliable = table.reader.is_loose and all(
                 not column[row] or (status and status[0] <= settled) for column, status in zip(paths, own)
             )
             return status_key(variants[row], [column[row] for column in paths], own) if is_reliable else None
@@ -148,10 +147,12 @@ class CachedPictures(CachedField):
         files, start = self.field.read(rows, list(shortcuts)), perf_counter()
         keys: list[bytes | None] = [None] * len(rows)
         for row in list(files):
-            _, index, place = rows.picks[row]
+            _, table, place = rows.picks[row]
             try:
-                contents = [b"" if each is None else content_bytes(each) for each in files[row]]
-                keys[row] = content_key(index.keys[place] * index.keys_last, variants[row], contents)
+                contents = [
+                    b"" if each is None else content_bytes(each, self.field.decoding.max_pixels) for each in files[row]
+                ]
+                keys[row] = content_key(table.names[place] * table.reader.names_last, variants[row], contents)
             except DamagedContent as damage:
                 fail_on_file(rows, row, self.field.files[0], damage)
         self.shelf.records.refresh()

@@ -92,7 +92,7 @@ class LargerCopies(_CachedPixels):
         for bucket in buckets:
             picks = builder.catalog.find_all(spread_over(bucket.samples, max(4, _SAMPLES_TO_ESTIMATE // len(buckets))))
             sizes = [
-                (n, size) for n, index, row in picks for size in survey_images(index, np.array([row]), 0).each_shape()
+                (n, size) for n, table, row in picks for size in survey_images(table, np.array([row]), 0).each_shape()
             ]
             entries = [self._as_stored(n, Size(*size), bucket.shape) for n, size in sizes or [(0, bucket.shape)]]
             total += len(bucket.samples) * np.mean([disk_bytes([each.nbytes for each in entry]) for entry in entries])

@@ -13,7 +13,7 @@ import numpy as np
 
 from loaders.fields.field import COUNTS, MARKS, Rows
 from loaders.fields.text import Text, write_tokens
-from loaders.sources.index import Pick
+from loaders.sources.catalog import Pick
 from loaders.storage.files import Status, settled_before, statuses
 
 
@@ -67,12 +67,12 @@ class RememberedText(Text):
         return known
 
     def _learn(self, pick: Pick, status: Status | None, settled: int) -> tuple[Any, ...] | None:
-        source, index, place = pick
-        if index.captions[place] and not (status and status[0] <= settled):
+        source, table, place = pick
+        if table.caption_files[place] and not (status and status[0] <= settled):
             return None
         try:
             variants = self.variants(pick)
-            rules = self.rules[source].for_row(index, place)
+            rules = self.rules[source].for_row(table, place)
             packed = [self._packed(rules.compose(choice, 0)) for choice in rules.choices(variants)]
         except Exception:  # The usual way meets it too, and reports it.
             return None

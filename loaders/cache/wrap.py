@@ -66,7 +66,7 @@ def with_cache(builder: Builder, cache: Cache, device: str) -> Builder:
     elif cache.pixels and pictures.pixel_formats:
         fields[0] = (LargerCopies if pictures.cropping.varies else FinishedPixels)(pictures, folder, sizes)
     varies = any(rules.varies or rules.function for rules in text.rules)
-    if not (varies or any(index.chances for index in builder.catalog.indexes)):
+    if not (varies or any(table.chances for table in builder.catalog.tables)):
         fields[1] = RememberedText(**vars(text))
     if cache.embeddings:
         text = dataclasses.replace(text, fixed_draws=cache.variants or 0) if varies else fields[1]
@@ -122,5 +122,4 @@ class _Overview(Field):
         )
         if room < needed:
             message += f". There is room for about {100 * room // needed}%; the rest is prepared each time"
-        # It is shown by default only when much is about to be written.
-        log.log(logging.WARNING if room < needed or 2 * held < needed else logging.INFO, "%s", message)
+        log.log(logging.WARNING if room < needed else logging.INFO, "%s", message)

@@ -159,10 +159,10 @@ def _own(name: str, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     started = time.perf_counter()
     loader: Any = users_loader(name)
     setup_seconds, feed = time.perf_counter() - started, loader._cursor.feed
-    indexes, fields = feed.builder.catalog.indexes, feed.builder.fields
+    tables, fields = feed.builder.catalog.tables, feed.builder.fields
     is_ipu, is_random = isinstance(loader._device, IpuDevice), isinstance(fields[0], Generated)
     device = "ipu" if is_ipu else loader._device.name
-    data = "synthetic" if settings["synthetic_data"] else indexes[0].layout if is_random else "loader"
+    data = "synthetic" if settings["synthetic_data"] else tables[0].layout if is_random else "loader"
     caches = (str(field.folder.path) for field in fields if field.counts_as_cached and data == "loader")
     return loader, {
         "device": device,
@@ -170,7 +170,7 @@ def _own(name: str, settings: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         "note": _NO_IPU_MODEL if is_ipu else None,
         "data": data,
         "input_folder": None,
-        "layout": ", ".join(dict.fromkeys(index.layout for index in indexes)),
+        "layout": ", ".join(dict.fromkeys(table.layout for table in tables)),
         "dataset_size": feed.builder.arrangement.size,
         "cache": next(caches, None),
         "setup_seconds": setup_seconds,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +98,8 @@ def _entries(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
         raise SettingError(f"cannot read {path}: {error.strerror}") from error
     if len(content) > _MOST_BYTES:
         raise SettingError(f"{path} is over {_MOST_BYTES:,} bytes, which is too long for a config")
+    if re.search(rb"(?m)^[^#\n]*?(?:^|:) *\xc2\xa0|^[\w-]+\xc2\xa0", content):
+        raise SettingError(f"{path} holds a no-break space, as text from a web page may; retype the spaces")
     try:
         document = yaml.compose(content, Loader=yaml.SafeLoader)
     except RecursionError:

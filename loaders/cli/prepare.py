@@ -16,6 +16,7 @@ from loaders.cli.output import only_the_report_on_stdout
 from loaders.cli.terminal import printable
 from loaders.devices.cuda import use_local_gpu
 from loaders.errors import SettingError
+from loaders.running.budget import budget_of_share
 from loaders.sources.demo import demo_folder
 
 _LISTED = 10
@@ -62,7 +63,12 @@ def _loader(parsed: Any) -> Any:
         raise SettingError("prepare needs --cache DIR")
     if settings["generated_data"] or settings["synthetic_data"]:
         raise SettingError("generated and synthetic data have no files, so there is nothing to prepare")
-    source = Source(settings["input_folder"] or demo_folder(), layout=settings["layout"], shards=Shards(ray=parsed.ray))
+    source = Source(
+        settings["input_folder"] or demo_folder(),
+        layout=settings["layout"],
+        encoding=settings["encoding"],
+        shards=Shards(ray=parsed.ray),
+    )
     if not flags.boolean("--buckets", parsed.buckets):
         plain = {"input_folder": source, "layout": None, "device": "cpu", "batch_size": 1, "truncate_captions": True}
         return get_data({**settings, **plain}, None, settings["image_size"])
@@ -71,6 +77,7 @@ def _loader(parsed: Any) -> Any:
         1,
         image_size=settings["image_size"],
         buckets=True,
+        errors=budget_of_share(settings["error_budget"]),
         workers=settings["dataloader_workers"],
         processes=settings["worker_processes"],
         cache=Cache(settings["cache"], settings["cache_budget"]),

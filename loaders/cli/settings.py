@@ -12,7 +12,9 @@ from loaders.cli.flags import Parse, at_least, boolean, flag, path, share
 from loaders.devices.select import torch_device
 from loaders.errors import SettingError
 from loaders.running.budget import ErrorBudget
-from loaders.sources.detect import LAYOUTS
+from loaders.sources.source import LAYOUTS
+
+_DEFAULT_BUDGET = f"{ErrorBudget.share}, once that is over {ErrorBudget.count} samples or half of all"
 
 
 class Setting(NamedTuple):
@@ -28,6 +30,10 @@ def _seconds(name: str, text: str) -> float:
     return float(found[1]) / (1000 if found[2] == "ms" else 1)
 
 
+def _word(name: str, text: str) -> str:
+    return text.strip()
+
+
 def _device(name: str, text: str) -> str:
     chosen = text.lower()
     return chosen if torch_device(chosen) else one_of(name, chosen, ("ipu", "cuda", "cpu", "auto"))
@@ -39,9 +45,8 @@ SETTINGS = {
     ),
     "input_folder": Setting(path, None, "a dataset: a folder, a manifest, or shards (default: a demo set)"),
     "layout": Setting(partial(one_of, choices=LAYOUTS), None, f"{', '.join(LAYOUTS)} (default: detected)"),
-    "error_budget": Setting(share, ErrorBudget.share, "stop once more than this share is damaged; see --error-count"),
-    "error_count": Setting(at_least(0), None, f"and only once more than this many are (default: {ErrorBudget.count})"),
-    "round_repeats": Setting(boolean, None, "round fractional repeats up (default: true, with a warning)"),
+    "encoding": Setting(_word, None, "of captions and tables that are not UTF-8 or UTF-16, such as gbk or cp1252"),
+    "error_budget": Setting(share, None, f"stop once more than this share is lost (default: {_DEFAULT_BUDGET})"),
     "generated_data": Setting(boolean, False, "random samples, made on the host and delivered at every step"),
     "synthetic_data": Setting(boolean, False, "one batch again and again, with no loading; see --model"),
     "batch_size": Setting(at_least(1), 32, "samples a step; on an IPU, the micro-batch"),

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import dataclasses
+import math
 import os
 from collections import Counter
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 import torch
@@ -14,21 +16,25 @@ from PIL import Image
 
 from loaders import checks
 from loaders.building.build import build
+from loaders.building.losses import checked_loss
 from loaders.building.opening import open_source
 from loaders.building.recipe import Recipe
-from loaders.compat.items import checked_index, draw_below, seed_of
+from loaders.compat.items import SeededIndex, checked_index, draw_below, seed_of
 from loaders.errors import DamagedContent, SettingError
 from loaders.images.crop import Crop, Size
 from loaders.images.decoding import Decoding
 from loaders.images.format import PixelFormat
 from loaders.images.pillow import rgb_pixels
 from loaders.images.render import Target, render_pixels
-from loaders.running.builder import Builder
-from loaders.sources.captions import Captions, every_caption
-from loaders.sources.index import Index
+from loaders.running.budget import ErrorBudget
+from loaders.running.feed import Feed
+from loaders.sources.caption_reading import every_caption
+from loaders.sources.captions import Captions
+from loaders.sources.catalog import Catalog
 from loaders.sources.picture import Picture
 from loaders.sources.source import Source
 from loaders.sources.synthetic import GeneratedData, RandomData
+from loaders.sources.table import SampleTable
 from loaders.tokenizers.bpe import BpeTokenizer
 from loaders.tokenizers.encoder import TextEncoder
 from loaders.tokenizers.hugging_face import is_hugging_face
@@ -36,6 +42,7 @@ from loaders.tokenizers.hugging_face import is_hugging_face
 # Assigning to one of these takes effect at the next item.
 _SETTINGS = {"text_len", "truncate_captions", "resize_ratio", "bpe_path", "shuffle", "image_dtype", "image_transform"}
 _SETTINGS.add("tokenizer")
+_DRAWN = -1
 _ALPHA = Picture(channel="alpha")
 
 
@@ -64,6 +71,7 @@ class TextImageDataset(torch.utils.data.Dataset):
             `tokenize` method, or one that `Loader` takes.
         transparent: Whether images are RGBA, with four channels. It cannot go with `not_real_data` or an assigned
             `image_transform`.
+        errors: An `ErrorBudget`, which says how many lost samples stop the run. Each worker counts its own items.
 
     Attributes:
         image_transform (Callable): The function from a PIL image to a cropped and resized tensor.
@@ -85,7 +93,6 @@ class TextImageDataset(torch.utils.data.Dataset):
     """
 
     _feeds_a_loader = False
-    _repeated: Index | None = None  # the index as it was found, if it has repeats
 
     def __init__(
         self,
@@ -101,9 +108,12 @@ class TextImageDataset(torch.utils.data.Dataset):
         *,
         tokenizer: Any = None,
         transparent: bool = False,
+        errors: ErrorBudget = ErrorBudget(),
     ) -> None:
         if tokenizer is not None and bpe_path:
             raise SettingError("tokenizer and bpe_path both choose the tokenizer; give one")
+        checks.instance("errors", errors, ErrorBudget)
+        self._errors = errors
         self.tokenizer = tokenizer
         self._is_transparent = checks.truth("transparent", transparent)
         if self._is_transparent and checks.truth("not_real_data", not_real_data):
@@ -118,32 +128,37 @@ class TextImageDataset(torch.utils.data.Dataset):
         self.not_real_data = not_real_data
         self.image_dtype = image_dtype
         self._size = Size(*checks.image_size("image_size", image_size))
-        self._source: Index | RandomData
+        self._source: SampleTable | RandomData
+        self._captions = Captions()
         if checks.truth("not_real_data", not_real_data):
             self._source = GeneratedData()
         elif folder is None:
             raise SettingError("no input folder was given, and neither generated nor synthetic data was asked for")
         else:
             source = folder if isinstance(folder, Source) else Source(folder)
-            index = open_source(source, sidecar_first=True)
-            self._source, self._repeated = index.flattened(), None if index.repeats is None else index
+            self._captions = source.captions or Captions()
+            self._source = _first_images(open_source(source, self._captions, prefers_caption_files=True))
         (encoder,) = self._recipe.encoders.values()
-        if isinstance(self._source, Index) and not checks.truth("truncate_captions", truncate_captions):
-            _check_caption_lengths(self._source, encoder)
+        if isinstance(self._source, SampleTable):
+            checked_loss([source], Catalog([self._source]), [[]], (), errors)
+            if not checks.truth("truncate_captions", truncate_captions):
+                _check_caption_lengths(self._source, encoder)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTINGS:
             if self._feeds_a_loader:
                 raise SettingError(f"{name} cannot change once get_data has built its loader; use loaders.Loader")
             vars(self).pop("_recipe", None)
-            vars(self).pop("_builder", None)
+            vars(self).pop("_feed", None)
         super().__setattr__(name, value)
 
     def __len__(self) -> int:
-        return len(self._source)
+        return len(self._items)
 
     def __getitem__(self, ind: int) -> tuple[torch.Tensor, torch.Tensor]:
-        batch = self._builder.one(checked_index(ind, len(self)), seed_of(ind))
+        # A sampler's index, which carries its seed, is a sample's number already.
+        sample = int(ind) if isinstance(ind, SeededIndex) else self._sample_at(checked_index(ind, len(self)))
+        batch = self._feed.one(sample, seed_of(ind))
         tokens, image = batch.as_pair()
         return tokens[0], _with_alpha(image[0], batch.tensors["alpha"][0]) if self._is_transparent else image[0]
 
@@ -184,12 +199,30 @@ class TextImageDataset(torch.utils.data.Dataset):
     @property
     def layout(self) -> str | None:
         """The name of the folder's layout, or None for random data."""
-        return self._source.layout if isinstance(self._source, Index) else None
+        return self._source.layout if isinstance(self._source, SampleTable) else None
+
+    @cached_property
+    def _items(self) -> Sequence[int]:
+        """Each item's sample. What is left of fractional repeats takes further items, whose samples are drawn."""
+        table = self._source
+        if not isinstance(table, SampleTable) or (table.repeats is None and table.count == len(table)):
+            return range(len(table))
+        if table.repeats is None:
+            return list(table.usable().tolist())
+        whole = np.arange(len(table)).repeat(table.repeats.astype(int))
+        return [*whole.tolist(), *[_DRAWN] * math.ceil((table.repeats % 1).sum() - 1e-6)]
+
+    def _sample_at(self, item: int) -> int:
+        if (sample := self._items[item]) != _DRAWN:
+            return sample
+        repeats: Any = self._source.repeats  # type: ignore[union-attr]
+        return int(torch.multinomial(torch.from_numpy(repeats % 1), 1))
 
     @cached_property
     def keys(self) -> list[str]:
-        """Each item's name: its image's stem, or its relative path where images share a stem."""
-        paths = list(self._source.keys) if isinstance(self._source, Index) else []
+        """Each sample's name: its image's stem, or its relative path where images share a stem."""
+        table = self._source
+        paths = table.names.take(table.usable()) if isinstance(table, SampleTable) else []
         stems = [PurePosixPath(path).stem for path in paths]
         uses = Counter(stems + paths)
         return [stem if uses[stem] == 1 else path for stem, path in zip(stems, paths)]
@@ -197,15 +230,16 @@ class TextImageDataset(torch.utils.data.Dataset):
     @cached_property
     def image_files(self) -> dict[str, Path]:
         """The path of the image for each of `keys`."""
-        return self._files(Index.key_path)
+        return self._files(SampleTable.first_path)
 
     @cached_property
     def text_files(self) -> dict[str, Path]:
         """The path of the caption file for each of `keys`."""
-        return self._files(Index.caption_path)
+        return self._files(SampleTable.caption_path)
 
     def _files(self, path_of: Any) -> dict[str, Path]:
-        return {key: Path(path_of(self._source, sample)) for sample, key in enumerate(self.keys)}
+        rows = self._source.usable().tolist() if isinstance(self._source, SampleTable) else []
+        return {key: Path(path_of(self._source, row)) for row, key in zip(rows, self.keys)}
 
     @property
     def _crop(self) -> Crop:
@@ -221,7 +255,8 @@ class TextImageDataset(torch.utils.data.Dataset):
             PixelFormat.parse(str(self.image_dtype or torch.float32)),
             crop=Crop() if replaced else self._crop,
             transform=self.image_transform if replaced else None,
-            captions=Captions(truncate=self.truncate_captions),
+            captions=dataclasses.replace(self._captions, truncate=self.truncate_captions),
+            errors=self._errors,
             encoders={"": TextEncoder(self._own_tokenizer or self._bundled_tokenizer, self.text_len)},
             decoding=Decoding(background=(0, 0, 0)) if self._is_transparent else Decoding(),
             details=False,
@@ -229,11 +264,11 @@ class TextImageDataset(torch.utils.data.Dataset):
         )
 
     @cached_property
-    def _builder(self) -> Builder:
-        if self._is_transparent and isinstance(self._source, Index):
-            source = Source(self._source.root, masks={"alpha": _ALPHA})
-            return build(self._source.with_alias("alpha", "image"), self._recipe, source).builder
-        return build(self._source, self._recipe).builder
+    def _feed(self) -> Feed:
+        if self._is_transparent and isinstance(self._source, SampleTable):
+            self._source.add_alias("alpha")
+            return build(self._source, self._recipe, Source(self._source.root, masks={"alpha": _ALPHA}))
+        return build(self._source, self._recipe)
 
     @property
     def _bundled_tokenizer(self) -> Any:
@@ -270,6 +305,19 @@ class _ByTokenize:
         return list(np.trim_zeros(padded, "b").tolist())
 
 
+def _first_images(table: SampleTable) -> SampleTable:
+    """Returns each usable sample's first image. A loose file has a row for each repeat, if those are whole numbers."""
+    if list(table.files) != ["image"] and not table.reader.is_loose:
+        raise SettingError(
+            "this interface takes one image of each sample; name one with images=, or use loaders.Loader"
+        )
+    table = dataclasses.replace(table, files={"image": table.names}, aliases={}, columns=None)
+    rows = table.usable()
+    if table.repeats is not None and not (table.repeats[rows] % 1).any():
+        return dataclasses.replace(table.take(rows.repeat(table.repeats[rows].astype(int))), repeats=None)
+    return table.take(rows) if table.reader.is_loose and len(rows) < len(table) else table
+
+
 def _with_alpha(on_black: torch.Tensor, alpha: torch.Tensor) -> torch.Tensor:
     """Colours are resized while they are blended with black, so that hidden ones do not bleed, and then restored."""
     full = 255 if alpha.dtype == torch.uint8 else 1
@@ -277,9 +325,9 @@ def _with_alpha(on_black: torch.Tensor, alpha: torch.Tensor) -> torch.Tensor:
     return torch.cat([(colours.round() if full > 1 else colours).to(alpha.dtype), alpha])
 
 
-def _check_caption_lengths(index: Index, text: TextEncoder) -> None:
+def _check_caption_lengths(table: SampleTable, text: TextEncoder) -> None:
     """Raises now what would otherwise stop training mid-epoch."""
-    for path, lines in every_caption(index):
+    for path, lines in every_caption(table):
         if not isinstance(lines, DamagedContent):
             for line in lines:
                 text.refuse_if_long(line, path)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-import logging
 from typing import Any
 
 import torch
@@ -21,13 +20,11 @@ from loaders.devices.select import select_device
 from loaders.errors import SettingError
 from loaders.parallel.cpus import checked_workers
 from loaders.plan.split import Split
-from loaders.running.budget import ErrorBudget
+from loaders.running.budget import budget_of_share
 from loaders.running.cursor import Cursor
-from loaders.sources.index import Index
 from loaders.sources.source import Source
 from loaders.sources.synthetic import SyntheticData
-
-log = logging.getLogger("loaders")
+from loaders.sources.table import SampleTable
 
 
 def get_data(
@@ -45,9 +42,9 @@ def get_data(
     |---|---|---|
     | `batch_size`, `text_seq_len` | An error | The rows of a batch, or an IPU's micro-batch; the tokens in a row |
     | `input_folder` | An error, unless the data is random | A folder, a manifest or shards |
-    | `layout` | "sidecar", or detected if no image has a caption file | A layout's name, as in `Source` |
-    | `round_repeats` | True | Rounds fractional repeats up. False takes them as `Loader` does |
-    | `error_budget`, `error_count` | 0.1, 50 | The `share` and the `count` of an `ErrorBudget` |
+    | `layout` | "sidecar" if most images have a caption file, or else detected | A layout's name, as in `Source` |
+    | `encoding` | UTF-8 or UTF-16 | The encoding of captions and tables, as in `Source` |
+    | `error_budget` | The default `ErrorBudget` | The share of the samples that may be lost, however few they are |
     | `generated_data`, `synthetic_data` | False | Gives `GeneratedData` or `SyntheticData` instead of files |
     | `bpe_path` | CLIP's BPE | A YouTokenToMe model |
     | `truncate_captions` | False | If false, a caption that is too long is an error at the start |
@@ -107,9 +104,10 @@ def get_data(
     else:
         device = select_device(name if name != "auto" else "cuda" if cuda_is_available() else "cpu")
 
-    folder = setting("input_folder")
+    folder = setting("input_folder") or None
+    named = {name: setting(name) for name in ("layout", "encoding") if setting(name)}
     dataset = TextImageDataset(
-        Source(folder, layout=setting("layout")) if folder and setting("layout") else folder,
+        dataclasses.replace(folder, **named) if isinstance(folder, Source) else folder and Source(folder, **named),
         text_len,
         image_size,
         truncate_captions=is_set("truncate_captions"),
@@ -118,20 +116,19 @@ def get_data(
         shuffle=True,
         not_real_data=is_set("generated_data") or is_set("synthetic_data"),
         image_dtype=torch.uint8 if is_set("byteio") else torch.float16 if is_set("fp16") else torch.float32,
+        errors=budget_of_share(setting("error_budget")),
     )
-    errors = ErrorBudget(setting("error_count", ErrorBudget.count), setting("error_budget", ErrorBudget.share))
     recipe = dataclasses.replace(
         dataset._recipe, batch_size=batch_size, shuffle=train, drop_last=True, workers=workers, processes=processes
     )
-    _settle_repeats(dataset, setting("round_repeats"))
     source: Any = SyntheticData() if is_set("synthetic_data") else dataset._source
-    if isinstance(source, Index):
-        source = _leniently(source, errors) if setting("error_count") is None else source
-        recipe = dataclasses.replace(recipe, errors=errors, cache=cache, split=split)
+    if isinstance(source, SampleTable):
+        recipe = dataclasses.replace(recipe, cache=cache, split=split)
     feed = build(source, dataclasses.replace(recipe, device=device))
     if recipe.split:
         feed.builder.arrangement.settings["split"] = str(split)  # Saved state spells it this way.
-    dataset._builder, dataset._feeds_a_loader = feed.builder, True
+    dataset._feed = feed
+    dataset._feeds_a_loader = True
     seed = setting("random_seed", 0)
     if not isinstance(device, IpuDevice):
         return TorchDataLoader(device, dataset, Cursor(feed, seed))
@@ -142,32 +139,6 @@ def get_data(
     cursor = Cursor(feed, options.random_seed if options.exists("random_seed") else seed)
     chunk_rows = max(setting("gradient_accumulation", options.Training.gradient_accumulation) // 4, batch_size)
     return IpuDataLoader(device, dataset, cursor, batch_size, chunk_rows, truth("async_dataloader", async_dataloader))
-
-
-def _settle_repeats(dataset: TextImageDataset, rounded: Any) -> None:
-    """The dataset lists a sample once for each repeat, rounded up. The plan can take the fractions instead."""
-    index = dataset._repeated
-    if index is None or index.repeats is None:
-        return
-    if rounded is None and (index.repeats % 1).any():
-        log.warning(
-            "%s has fractional repeats, which get_data rounds up: an epoch holds %d samples where a Loader's holds "
-            "about %d. Set round_repeats=False to take them as they are, or True to keep this",
-            index.root, len(dataset), round(index.repeats[index.usable()].sum()),
-        )  # fmt: skip
-    if rounded is not None and not truth("round_repeats", rounded):
-        dataset._source = index.flattened(round_repeats=False)
-
-
-def _leniently(index: Index, errors: ErrorBudget) -> Index:
-    """Without `error_count`, the default count applies, and files that are absent at the start cost nothing."""
-    if errors.share < ErrorBudget.share:
-        log.warning(
-            "error_budget=%g stops a run only once more than %d samples are damaged as well. Set error_count=0 to "
-            "stop by the share alone, or error_count=%d to keep this",
-            errors.share, errors.count, errors.count,
-        )  # fmt: skip
-    return dataclasses.replace(index, skipped=())
 
 
 def _cache(given: Any, budget: Any) -> Cache | None:

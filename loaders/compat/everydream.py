@@ -14,7 +14,7 @@ from PIL import Image
 
 from loaders.building.build import build
 from loaders.building.recipe import Recipe
-from loaders.checks import number, whole_number
+from loaders.checks import instance, number, whole_number
 from loaders.compat.everydream_geometry import EveryDreamBuckets, EveryDreamCrop, get_aspect_buckets
 from loaders.compat.items import SIGNED_FLOATS, checked_index, seed_of
 from loaders.errors import SettingError
@@ -23,10 +23,12 @@ from loaders.images.crop import Size
 from loaders.parallel.cpus import default_workers
 from loaders.plan.randomness import MAX_SEED
 from loaders.plan.steps import Plan, Position
+from loaders.running.budget import ErrorBudget
 from loaders.running.builder import Batch
 from loaders.sources.captions import Captions
-from loaders.sources.index import Index, PathColumn
 from loaders.sources.source import Source
+from loaders.sources.strings import Strings
+from loaders.sources.table import Reader, SampleTable
 
 __all__ = ["DataLoaderMultiAspect", "EveryDreamBatch", "ImageTrainItem", "get_aspect_buckets"]
 
@@ -36,7 +38,7 @@ _DEBUG_FOLDER = Path("test", "output")
 
 
 class _WholeFile(Captions):
-    def variants(self, text: str) -> list[str]:
+    def variants(self, text: str, joins_prose: bool) -> list[str]:
         return [text.strip()] if text.strip() else []
 
 
@@ -61,6 +63,7 @@ class EveryDreamBatch(torch.utils.data.Dataset):
         crop_jitter: Moves the crop by up to this many of the source's pixels from the centre, in buckets that are not
             square.
         seed: It decides the order. With -1, one is drawn at random.
+        errors: An `ErrorBudget`, which says how many lost samples stop the run. Each worker counts its own items.
 
     Example:
         ```python
@@ -86,7 +89,10 @@ class EveryDreamBatch(torch.utils.data.Dataset):
         resolution: int = 512,
         crop_jitter: int = 20,
         seed: int = 555,
+        *,
+        errors: ErrorBudget = ErrorBudget(),
     ) -> None:
+        instance("errors", errors, ErrorBudget)
         self.data_root, self.debug_level, self.resolution = data_root, debug_level, resolution
         self.batch_size = whole_number("batch_size", batch_size)
         self.seed = secrets.randbelow(10_000) if seed == -1 else whole_number("seed", seed, 0, MAX_SEED)
@@ -96,10 +102,16 @@ class EveryDreamBatch(torch.utils.data.Dataset):
         captions = _WholeFile(missing="empty", dropout=number("conditional_dropout", conditional_dropout, 0, 1))
         side, buckets = get_aspect_buckets(resolution)[0][0], EveryDreamBuckets(resolutions=[resolution])
         recipe = Recipe(
-            Size(side, side), SIGNED_FLOATS, buckets, crop=crop, captions=captions, workers=default_workers()
+            Size(side, side),
+            SIGNED_FLOATS,
+            buckets,
+            crop=crop,
+            errors=errors,
+            captions=captions,
+            workers=default_workers(),
         )
-        self._builder = build(Source(data_root, layout="everydream", repeats=repeats), recipe).builder
-        arrangement = self._builder.arrangement
+        self._feed = build(Source(data_root, layout="everydream", repeats=repeats), recipe)
+        arrangement = self._feed.builder.arrangement
         self._plan = Plan(arrangement, self.batch_size, shuffle=True, drop_last=False, fill_last=True)
         # For each batch, the epoch in which it is next due. DataLoader's workers share it.
         self._due = torch.zeros(len(self._plan), dtype=torch.int32, device="cpu").share_memory_()
@@ -119,7 +131,7 @@ class EveryDreamBatch(torch.utils.data.Dataset):
         (buckets, samples), items = self._table(epoch), []
         for index in indices:
             step, row = divmod(checked_index(index, len(self)), self.batch_size)
-            batch = self._builder.one(samples.item(step, row), seed_of(index), buckets.item(step))
+            batch = self._feed.one(samples.item(step, row), seed_of(index), buckets.item(step))
             caption = " " if batch.tensors["caption_dropped"].item() else batch.lists["caption"][0]
             items.append({"image": _channels_last(batch, save=self.debug_level > 2), "caption": caption})
             if row == self.batch_size - 1:
@@ -187,13 +199,13 @@ class ImageTrainItem:
             crop_jitter: Moves the crop by up to this many of the source's pixels from the centre, unless it is square.
         """
         folder, name = os.path.split(os.path.abspath(self.pathname))
-        index = Index(folder, {"image": PathColumn([name])}, PathColumn([""]))
+        table = SampleTable(Reader(folder), {"image": Strings([name])})
         size, own_crop = (
             Size(self.target_wh[1], self.target_wh[0]),
             EveryDreamCrop(flip=self.flip_p, jitter=crop_jitter),
         )
         recipe = Recipe(size, SIGNED_FLOATS, crop=own_crop, captions=_WholeFile(missing="empty"))
-        self.image = _channels_last(build(index, recipe).builder.one(0, seed_of(None)), save)
+        self.image = _channels_last(build(table, recipe).one(0, seed_of(None)), save)
         return self
 
 
@@ -232,13 +244,13 @@ class DataLoaderMultiAspect:
 
     def get_all_images(self) -> list[ImageTrainItem]:
         """Returns the items, not yet loaded, in whole batches of one shape. Repeats fill each bucket's last batch."""
-        builder, items = self._dataset._builder, []
-        (index,), text = builder.catalog.indexes, builder.field(Text)
+        builder, items = self._dataset._feed.builder, []
+        (table,), text = builder.catalog.tables, builder.field(Text)
         for bucket, samples in zip(*self._dataset._table(0)):
             height, width = builder.arrangement.buckets[bucket].shape
             for sample in samples.tolist():
-                caption = "".join(text.variants((0, index, sample)))
-                items.append(ImageTrainItem(None, caption, [width, height], index.key_path(sample), self._flip_p))
+                caption = "".join(text.variants((0, table, sample)))
+                items.append(ImageTrainItem(None, caption, [width, height], table.first_path(sample), self._flip_p))
         return items
 
 

@@ -8,15 +8,21 @@ from typing import Mapping, Sequence
 
 import torch
 
+from loaders.building.losses import checked_loss
+from loaders.building.opening import open_source
+from loaders.checks import instance
 from loaders.compat.items import checked_index
 from loaders.errors import DamagedContent, DatasetError, SettingError
 from loaders.fields.array import ArrayFiles
 from loaders.images.survey import survey_latents
 from loaders.parallel.cpus import default_workers
-from loaders.sources.index import Index
-from loaders.sources.layouts.parallel import open_parallel
-from loaders.sources.reasons import warn_of_skipped
+from loaders.running.budget import ErrorBudget
+from loaders.sources.catalog import Catalog
+from loaders.sources.layouts.parallel import list_subfolders, read_parallel
+from loaders.sources.listing import existing_folder
 from loaders.sources.request import Request
+from loaders.sources.source import Source
+from loaders.sources.table import SampleTable
 from loaders.storage.paths import is_file
 
 __all__ = ["LatentDataset", "Shard"]
@@ -90,6 +96,7 @@ class LatentDataset(torch.utils.data.Dataset):
         res: The resolution in the folders' names.
         root: The folder that holds them.
         preload: Whether to read and check all latents at the start, and keep them in memory.
+        errors: An `ErrorBudget`, which says how many samples may lack a file.
 
     Raises:
         DatasetError: A folder is missing, no sample is complete, or a folder's shapes differ. A file that holds NaN or
@@ -107,35 +114,46 @@ class LatentDataset(torch.utils.data.Dataset):
     """
 
     def __init__(
-        self, specs: Sequence[str], res: int = 768, root: str | os.PathLike[str] = "latents", preload: bool = False
+        self,
+        specs: Sequence[str],
+        res: int = 768,
+        root: str | os.PathLike[str] = "latents",
+        preload: bool = False,
+        *,
+        errors: ErrorBudget = ErrorBudget(),
     ) -> None:
+        instance("errors", errors, ErrorBudget)
         if not isinstance(specs, (list, tuple)) or not specs:
             raise SettingError(f'specs must be a list of names, such as ["v1", "xl"], not {specs!r}')
         self.specs, self.res, self.root = specs, res, root
         folders = {spec: f"{spec}_{res}px" for spec in specs}
-        self._index = open_parallel(
-            root, Request(folders, keep_uncaptioned=True, arrays=list(folders)), recursive=False
-        )
-        warn_of_skipped(self._index.root, len(self._index), self._index.skipped)
+        request = Request(folders, reads_text=False, keep_uncaptioned=True, arrays=list(folders))
+        reading = read_parallel(list_subfolders(existing_folder(root), request, recursive=False), request)
+        if reading.refusal:
+            raise reading.refusal
+        source = Source(root, held_out=True)
+        self._table = open_source(source, table=reading.table)
+        self._table.columns = None
+        checked_loss([source], Catalog([self._table]), [[]], (), errors)
         self._store = ArrayFiles()
-        _check_headers(self._index)
+        _check_headers(self._table)
         if preload:
-            files = ((self._index.locate(path), spec) for spec, paths in self._index.files.items() for path in paths)
+            files = ((self._table.locate(path), spec) for spec, paths in self._table.files.items() for path in paths)
             _refuse(self._store.preload(files, default_workers()))
 
     def __len__(self) -> int:
-        return len(self._index)
+        return len(self._table)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
         row = checked_index(index, len(self))
-        return self._load(self._index.paths(row))
+        return self._load({spec: self._table.path(row, spec) for spec in self._table.files})
 
     def get_eval(self) -> tuple[torch.Tensor, ...]:
         """Returns a float32 (1, C, H, W) tensor for each spec, from the files `<root>/test_<spec>_<res>px.npy`.
 
         If one of them is missing, it warns and returns the first training sample instead.
         """
-        paths = {spec: self._index.locate(f"test_{spec}_{self.res}px.npy") for spec in self.specs}
+        paths = {spec: self._table.locate(f"test_{spec}_{self.res}px.npy") for spec in self.specs}
         missing = [path for path in paths.values() if not is_file(path)]
         if missing:
             log.warning("%s does not exist, so evaluation uses the first TRAINING sample", missing[0])
@@ -149,14 +167,14 @@ class LatentDataset(torch.utils.data.Dataset):
         return tuple(latents[spec] for spec in self.specs)  # a spec may be listed twice
 
 
-def _check_headers(index: Index) -> None:
-    survey = survey_latents(index, index.usable(), default_workers())
-    _refuse([f"{index.locate(path)}: {reason}" for path, reason in survey.skipped])
-    for paths, column in zip(index.files.values(), zip(*survey.each_shape())):
+def _check_headers(table: SampleTable) -> None:
+    survey = survey_latents(table, table.usable(), default_workers())
+    _refuse([f"{table.locate(path)}: {reason}" for path, reason in survey.skipped])
+    for paths, column in zip(table.files.values(), zip(*survey.each_shape())):
         for row, (_, *shape) in enumerate(column):
             if len(shape) != 3 or tuple(shape) != column[0][1:]:
                 wanted = "(C, H, W) or (1, C, H, W)" if len(shape) != 3 else f"{column[0][1:]}, like {paths[0]}"
-                raise DatasetError(f"{index.locate(paths[row])} has the shape {tuple(shape)}, not {wanted}")
+                raise DatasetError(f"{table.locate(paths[row])} has the shape {tuple(shape)}, not {wanted}")
 
 
 def _refuse(problems: Sequence[object]) -> None:

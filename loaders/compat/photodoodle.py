@@ -13,16 +13,18 @@ from loaders.building.recipe import Recipe
 from loaders.checks import whole_number
 from loaders.compat.configs import read_setting, required_setting
 from loaders.compat.items import SIGNED_FLOATS, checked_index, seed_of
+from loaders.compat.records import open_records
 from loaders.errors import DatasetError, SettingError
 from loaders.images.crop import Crop, Size
 from loaders.parallel.threads import watched
 from loaders.plan.arrangement import Arrangement
-from loaders.running.builder import Builder
+from loaders.running.budget import budget_of_share
+from loaders.running.feed import Feed
 from loaders.sources.captions import Captions
-from loaders.sources.layouts.records import index_records, path_column
-from loaders.sources.reasons import warn_of_skipped
+from loaders.sources.columns import Columns
+from loaders.sources.layouts.listed import listed_paths
+from loaders.sources.request import Request
 from loaders.sources.tables.read import read_json_lines
-from loaders.sources.tables.table import Table
 from loaders.storage.paths import files_among, full_path
 from loaders.tokenizers.encoder import text_encoders
 
@@ -56,6 +58,7 @@ def make_train_dataset(args: Any, tokenizer: Sequence[Any], accelerator: Any = N
     | `caption_column` | "caption", else the first column | A caption, or a list of which one is drawn |
     | `source_column` | "source", else the second column | The picture before the edit |
     | `target_column` | "target", else the third column | The picture after the edit |
+    | `error_budget` | The default `ErrorBudget` | The share of the records that may be lost, however few they are |
 
     Args:
         args: A namespace or a mapping with the settings above.
@@ -80,20 +83,20 @@ def make_train_dataset(args: Any, tokenizer: Sequence[Any], accelerator: Any = N
     size = Size(*[whole_number(side, read_setting(args, side, 512)) for side in ("height", "width")])
     lengths = {"token_ids_clip": 77, "token_ids_t5": read_setting(args, "max_sequence_length", 512)}
     encoders = text_encoders(dict(zip(lengths, tokenizer)), lengths)
-    table = read_json_lines(required_setting(args, "train_data_dir"))
-    caption, source, target = _columns(args, table)
+    records = read_json_lines(required_setting(args, "train_data_dir"))
+    caption, source, target = _columns(args, records)
     images = {"pixel_values": target, "cond_pixel_values": source}
-    index = index_records(table, images, caption, _root(table, target), keep_blank=True)
-    warn_of_skipped(table.path, len(index.usable()), index.skipped)
+    table = open_records(records, images, caption, _root(records, target))
     recipe = Recipe(
         size,
         SIGNED_FLOATS,
         crop=Crop(stretch=True),
         captions=Captions(missing="empty"),
         encoders=encoders,
-        arrangement=Arrangement.plain(len(index), size),  # Items are numbered as the file's records are.
+        errors=budget_of_share(read_setting(args, "error_budget")),
+        arrangement=Arrangement.plain(len(table), size),  # Items are numbered as the file's records are.
     )
-    return _Pairs(build(index, recipe).builder)
+    return _Pairs(build(table, recipe))
 
 
 def collate_fn(examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]:
@@ -123,42 +126,46 @@ def collate_fn(examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]
 
 
 class _Pairs(torch.utils.data.Dataset):
-    def __init__(self, builder: Builder) -> None:
-        self._builder = builder
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
 
     def __len__(self) -> int:
-        return self._builder.arrangement.size
+        return self._feed.builder.arrangement.size
 
     def __getitem__(self, index: int) -> dict[str, torch.Tensor]:
-        batch = self._builder.one(checked_index(index, len(self)), seed_of(index)).as_dict()
+        batch = self._feed.one(checked_index(index, len(self)), seed_of(index)).as_dict()
         entries = {**batch, **batch["tokens"]}
         return {key: entries[key][0] for key in _BATCH_KEYS}
 
 
-def _columns(args: Any, table: Table) -> list[str]:
-    existing, chosen = list(table.columns), []
+def _columns(args: Any, records: Columns) -> list[str]:
+    existing, chosen = records.names, []
     given = [read_setting(args, f"{role}_column") for role in _ROLES]
     for position, (role, name) in enumerate(zip(_ROLES, given)):
         if name is None and role not in existing and position >= len(existing):
-            raise DatasetError(f"{table.path} has only the columns {existing}; set {role}_column")
+            raise DatasetError(f"{records.path} has only the columns {existing}; set {role}_column")
         chosen.append(name or (role if role in existing else existing[position]))
-        table.column(chosen[-1])
+        records[chosen[-1]]
     for role, name, column in zip(_ROLES, given, chosen):
         if name is None and chosen.count(column) > 1:
             raise DatasetError(
-                f"{table.path}: {role} would be {column!r}, which is taken; set {role}_column to one of {existing}"
+                f"{records.path}: {role} would be {column!r}, which is taken; set {role}_column to one of {existing}"
             )
     return chosen
 
 
-def _root(table: Table, column: str) -> str:
+def _root(records: Columns, column: str) -> str:
     """The original's revisions start relative paths from different folders, so take the one that holds the files."""
-    beside, working = os.path.dirname(table.path), full_path(".")
+    beside, working = os.path.dirname(records.path), full_path(".")
     if watched(beside, os.path.samefile, beside, working):
         return beside
-    paths = [path for path in path_column(table, column) if path and not os.path.isabs(path)]
+    paths = [
+        path
+        for path in listed_paths({"image": records[column]}, Request())["image"]
+        if path and not os.path.isabs(path)
+    ]
     found_beside, found_working = (len(files_among(root, paths)) for root in (beside, working))
     root = working if found_working > found_beside else beside
     if found_beside and found_working:
-        log.warning("%s names files under both %s and %s; using %s", table.path, beside, working, root)
+        log.warning("%s names files under both %s and %s; using %s", records.path, beside, working, root)
     return root

@@ -14,22 +14,21 @@ from torch.utils.data import DataLoader
 
 from loaders.building.build import build
 from loaders.building.recipe import Recipe
-from loaders.checks import one_of, whole_number
+from loaders.checks import instance, one_of, whole_number
 from loaders.compat.configs import read_setting, required_setting
 from loaders.compat.items import SIGNED_FLOATS, checked_index, seed_of
+from loaders.compat.records import open_records
 from loaders.compat.tim_order import get_packed_batch_sampler, get_train_sampler
 from loaders.errors import DatasetError
 from loaders.images.crop import Crop, Size, whole_picture
 from loaders.images.pillow import rgb_pixels
 from loaders.images.render import Target, render_pixels
 from loaders.plan.arrangement import Arrangement, sort_into_buckets
+from loaders.running.budget import ErrorBudget, budget_of_share
 from loaders.sources.captions import Captions
-from loaders.sources.layouts.records import index_records
 from loaders.sources.listing import existing_folder
 from loaders.sources.pack_list import read_pack_list
-from loaders.sources.reasons import warn_of_skipped
 from loaders.sources.tables.read import read_json_lines
-from loaders.sources.tables.table import Table
 
 __all__ = [
     "T2IDatasetMS",
@@ -57,6 +56,7 @@ class T2IDatasetMS(torch.utils.data.Dataset):
         packed_json: A JSON file with a list of batches, each a list of the numbers of records that have one size.
         jsonl_dir: The JSON Lines file of records. Each has "image_file"; "captions", of which one is drawn; and
             "bucket", such as "512-400x650". That ends in height x width, which are rounded down to multiples of 32.
+        errors: An `ErrorBudget`, which says how many lost samples stop the run. Each worker counts its own items.
 
     Attributes:
         packed_dataset (list[list[int]]): The batches in `packed_json`.
@@ -75,14 +75,19 @@ class T2IDatasetMS(torch.utils.data.Dataset):
     """
 
     def __init__(
-        self, root_dir: str | os.PathLike[str], packed_json: str | os.PathLike[str], jsonl_dir: str | os.PathLike[str]
+        self,
+        root_dir: str | os.PathLike[str],
+        packed_json: str | os.PathLike[str],
+        jsonl_dir: str | os.PathLike[str],
+        *,
+        errors: ErrorBudget = ErrorBudget(),
     ) -> None:
+        instance("errors", errors, ErrorBudget)
         self.root_dir = root_dir
-        table = read_json_lines(jsonl_dir)
-        sizes = [_bucket_size(cell, table, record) for record, cell in enumerate(table.column("bucket"))]
-        index = index_records(table, {"image": "image_file"}, "captions", existing_folder(root_dir), keep_blank=True)
-        warn_of_skipped(table.path, len(index.usable()), index.skipped)
-        self.packed_dataset = read_pack_list(packed_json, index)
+        columns = read_json_lines(jsonl_dir)
+        sizes = [_bucket_size(cell, columns.place(row)) for row, cell in enumerate(columns["bucket"].texts())]
+        table = open_records(columns, {"image": "image_file"}, "captions", existing_folder(root_dir))
+        self.packed_dataset = read_pack_list(packed_json, table)
         for batch, records in enumerate(self.packed_dataset):
             for record in records:
                 if sizes[record] != sizes[records[0]]:
@@ -92,17 +97,17 @@ class T2IDatasetMS(torch.utils.data.Dataset):
                     )
         numbers = {size: number for number, size in enumerate(sorted(set(sizes)))}
         self._buckets = np.array([numbers[size] for size in sizes])
-        arrangement = Arrangement(sort_into_buckets(np.arange(len(index)), self._buckets, list(numbers)))
+        arrangement = Arrangement(sort_into_buckets(np.arange(len(table)), self._buckets, list(numbers)))
         crop, captions = Crop(stretch=True, interpolation="bicubic"), Captions(missing="empty")
-        recipe = Recipe(sizes[0], SIGNED_FLOATS, crop=crop, captions=captions, arrangement=arrangement)
-        self._builder = build(index, recipe).builder
+        recipe = Recipe(sizes[0], SIGNED_FLOATS, crop=crop, errors=errors, captions=captions, arrangement=arrangement)
+        self._feed = build(table, recipe)
 
     def __len__(self) -> int:
         return len(self._buckets)
 
     def __getitem__(self, idx: int) -> dict[str, Any]:
         record = checked_index(idx, len(self))
-        batch = self._builder.one(record, seed_of(idx), self._buckets.item(record))
+        batch = self._feed.one(record, seed_of(idx), self._buckets.item(record))
         return {"image": batch.tensors["image"][0], "caption": batch.lists["caption"][0]}
 
 
@@ -160,7 +165,7 @@ class T2ILoader:
     Args:
         data_config: A nested namespace or mapping. `data_type` must be "image_ms". `dataset` holds the three arguments
             of `T2IDatasetMS`. `dataloader` may hold `num_workers`, which is 0 by default, and `batch_size`, which only
-            gets a warning if the listed batches have another size.
+            gets a warning if the listed batches have another size. `error_budget` is as in `get_data`.
 
     Attributes:
         train_dataset (T2IDatasetMS): The dataset.
@@ -184,7 +189,8 @@ class T2ILoader:
         self.num_workers = whole_number("num_workers", read_setting(data_config, "dataloader.num_workers", 0), 0)
         self.batch_size = read_setting(data_config, "dataloader.batch_size")
         names = ("root_dir", "packed_json", "jsonl_dir")
-        self.train_dataset = T2IDatasetMS(*[required_setting(data_config, f"dataset.{name}") for name in names])
+        files = [required_setting(data_config, f"dataset.{name}") for name in names]
+        self.train_dataset = T2IDatasetMS(*files, errors=budget_of_share(read_setting(data_config, "error_budget")))
 
     def train_len(self) -> int:
         """Returns the number of records."""
@@ -233,12 +239,12 @@ class T2ILoader:
         return None
 
 
-def _bucket_size(cell: Any, table: Table, record: int) -> Size:
+def _bucket_size(cell: Any, place: str) -> Size:
     match = _BUCKET.fullmatch(cell) if isinstance(cell, str) else None
     size = Size(*[int(side) // _SIDE_STEP * _SIDE_STEP for side in match.groups()]) if match else Size(0, 0)
     if not all(size):
         raise DatasetError(
-            f'{table.where(record)}: "bucket" must be height x width, such as "512-400x650", '
+            f'{place}: "bucket" must be height x width, such as "512-400x650", '
             f"with sides of at least {_SIDE_STEP}, not {cell!r:.80}"
         )
     return size

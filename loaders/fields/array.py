@@ -13,7 +13,7 @@ from loaders.fields.field import Arrays, Entry, Field, Name, Rows, Stats
 from loaders.images.latent import as_latent, check_finite, read_latent
 from loaders.memory import as_array
 from loaders.parallel.spread import with_progress_bar
-from loaders.sources.index import Index
+from loaders.sources.table import SampleTable
 
 
 class ArrayFiles:
@@ -46,13 +46,13 @@ def _read(file: tuple[str, str]) -> torch.Tensor | DamagedContent:
         return DamagedContent(f"{file[0]}: {damage}")
 
 
-def read_stored(index: Index, row: int, name: str) -> torch.Tensor | DamagedContent:
-    if index.is_loose:
-        return _read((index.path(row, name), name))
+def read_stored(table: SampleTable, row: int, name: str) -> torch.Tensor | DamagedContent:
+    if table.reader.is_loose:
+        return _read((table.path(row, name), name))
     try:
-        return as_latent(index.read(row, name), name)
+        return as_latent(table.read(row, name), name)
     except DamagedContent as damage:
-        return DamagedContent(f"{index.path(row, name)}: {damage}")
+        return DamagedContent(f"{table.path(row, name)}: {damage}")
 
 
 class Array(Field):
@@ -90,8 +90,8 @@ class Array(Field):
         rows.stats.read += perf_counter() - start
 
     def _converted(self, rows: Rows, row: int, name: str, header: tuple[int, ...] | None) -> np.ndarray:
-        _, index, place = rows.picks[row]
-        stored = self._files.get(rows.slots.samples.item(row), name, lambda _: read_stored(index, place, name))
+        _, table, place = rows.picks[row]
+        stored = self._files.get(rows.slots.samples.item(row), name, lambda _: read_stored(table, place, name))
         try:
             if header and (stored.is_floating_point(), *stored.shape) != header:
                 raise DamagedContent(f"has changed since the start, to {stored.dtype} {tuple(stored.shape)}")
@@ -99,7 +99,7 @@ class Array(Field):
             if stored.is_floating_point() and converted.dtype != stored.dtype:
                 check_finite(converted, f" as {converted.dtype}")
         except DamagedContent as damage:
-            raise DamagedContent(f"{index.path(place, name)}: {damage}") from damage
+            raise DamagedContent(f"{table.path(place, name)}: {damage}") from damage
         return as_array(converted)
 
     def finish(self, arrays: Arrays, shape: Any, stats: Stats) -> None:

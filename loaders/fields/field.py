@@ -16,7 +16,7 @@ from loaders.images.format import PixelFormat
 from loaders.memory import Allocate, allocate_fresh, as_array, item_bytes
 from loaders.plan.randomness import Purpose, mix, uniform
 from loaders.plan.steps import Slots
-from loaders.sources.index import Catalog
+from loaders.sources.catalog import Catalog
 
 Name = Union[str, Tuple[str, str]]  # A pair is an entry within an entry, such as one tokenizer's tokens.
 Arrays = Dict[Name, np.ndarray]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 import math
 from functools import cached_property
 from time import perf_counter
@@ -26,10 +25,9 @@ from loaders.images.transform import Transform, apply_transform, settings_of
 from loaders.memory import keep_freed_memory
 from loaders.plan.buckets import misfit
 from loaders.plan.randomness import Purpose, mix, uniform
+from loaders.sources.account import warn_of_case
 from loaders.sources.picture import Picture
 from loaders.storage.files import MAX_IMAGE_BYTES, try_reading
-
-log = logging.getLogger("loaders")
 
 CONDITIONING = ("original_size", "crop_offset", "target_size")
 _PLAIN = Picture()
@@ -238,8 +236,8 @@ class Pictures(Field):
         """An alpha channel counts as a mask only if it hides something."""
         for name in self._optional:
             for row in rows.sound() if presence(name) in rows.arrays else ():
-                _, index, place = rows.picks[row]
-                is_present = bool(index.files[name][place])
+                _, table, place = rows.picks[row]
+                is_present = bool(table.files[name][place])
                 if is_present and self.looks[name].channel and name in rows.arrays:
                     is_present = (rows.arrays[name][row] != self.pixel_formats[name].values[-1]).any()
                 rows.arrays[presence(name)][row] = is_present
@@ -251,10 +249,10 @@ class Pictures(Field):
         for name in self.files:
             found = dict(zip(wanted, try_reading(rows.catalog.loose_files(samples, name), MAX_IMAGE_BYTES)))
             for row in rows.sound(wanted):
-                _, index, place = rows.picks[row]
+                _, table, place = rows.picks[row]
                 try:
-                    is_absent = name in self._optional and not index.files[name][place]
-                    files[row].append(found[row] or (None if is_absent else index.read(place, name)))
+                    is_absent = name in self._optional and not table.files[name][place]
+                    files[row].append(found[row] or (None if is_absent else table.read(place, name)))
                 except Exception as error:
                     fail_on_file(rows, row, name, error)
         rows.stats.read += perf_counter() - start
@@ -282,9 +280,9 @@ class Pictures(Field):
         self._run(rows, waiting)
 
     def _opening(self, rows: Rows, row: int, name: str) -> tuple[Decoding, Any]:
-        _, index, place = rows.picks[row]
+        _, table, place = rows.picks[row]
         is_mask = name in self.pixel_formats and self.pixel_formats[name].channels == 1
-        turn = lost_orientation(index, place) if place in index.orientations else None
+        turn = lost_orientation(table, place) if table.reader.turns is not None else None
         return self.decoding.for_masks() if is_mask else self.decoding, turn
 
     def _job(
@@ -343,7 +341,7 @@ class Pictures(Field):
     def _warn_of(self, colour: Conversion, rows: Rows, row: int, name: str) -> None:
         if colour.fault and (path := _path(rows, row, name)) not in self._warned:
             self._warned.add(path)
-            log.warning("%s: %s", path, colour.fault)
+            warn_of_case(len(self._warned), f"{path}: {colour.fault}", "pictures with such colours")
 
 
 def presence(name: str) -> str:
@@ -359,17 +357,17 @@ def write_conditioning(rows: Rows, found: Mapping[int, Sequence[int]]) -> None:
     if found and CONDITIONING[0] in rows.arrays:
         places = slice(None) if list(found) == list(range(len(rows))) else list(found)
         values = np.array(list(found.values()))
-        if any(index.originals is not None for index in rows.catalog.indexes):
-            for own, (_, index, place) in zip(values, map(rows.picks.__getitem__, found)):
-                if index.originals is not None and index.originals.item(place, 0):
-                    own[:2] = index.originals[place]
+        if any(table.reader.originals is not None for table in rows.catalog.tables):
+            for own, (_, table, place) in zip(values, map(rows.picks.__getitem__, found)):
+                if table.reader.originals is not None and table.reader.originals.item(place, 0):
+                    own[:2] = table.reader.originals[place]
         for name, pairs in zip(CONDITIONING, (values[:, :2], values[:, 2:], rows.shape)):
             rows.arrays[name][places] = pairs
 
 
 def _path(rows: Rows, row: int, name: str) -> str:
-    _, index, place = rows.picks[row]
-    return index.path(place, name)
+    _, table, place = rows.picks[row]
+    return table.path(place, name)
 
 
 def fail_on_file(rows: Rows, row: int, name: str, error: Exception) -> None:

@@ -17,8 +17,10 @@ from loaders.fields.value import Value
 from loaders.fields.wording import SlotDraws, Wording, chosen_group, rewritten
 from loaders.images.transform import settings_of
 from loaders.plan.randomness import Purpose, uniform
-from loaders.sources.captions import MAX_CAPTION_BYTES, CaptionReader, Captions
-from loaders.sources.index import Catalog, Pick
+from loaders.sources.caption_cells import MAX_CAPTION_BYTES
+from loaders.sources.caption_reading import caption_groups, captions_of
+from loaders.sources.captions import Captions
+from loaders.sources.catalog import Catalog, Pick
 from loaders.storage.files import try_reading
 from loaders.tokenizers.encoder import TextEncoder
 
@@ -36,7 +38,6 @@ class Text(Field):
     details: bool = True
     values: Mapping[str, Value] = dataclasses.field(default_factory=dict)
     fixed_draws: int | None = None
-    _reader: CaptionReader = dataclasses.field(default_factory=CaptionReader)
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
         return text_entries({name: encoder.length for name, encoder in self.encoders.items()}, self.details)
@@ -65,17 +66,17 @@ class Text(Field):
         rows.stats.tokenize += perf_counter() - chosen if self.encoders else 0
 
     def variants(self, pick: Pick) -> list[str]:
-        return self._reader.variants(pick[1], pick[2], self.rules[pick[0]])
+        return captions_of(pick[1], pick[2], self.rules[pick[0]])
 
     def possible_captions(self, catalog: Catalog, sample: int) -> list[Wording]:
         """Without dropout, and with tags unshuffled unless the draws are fixed. A damaged caption has none."""
-        source, index, place = catalog.find(sample)
-        rules, turns = self.rules[source].for_row(index, place), np.arange(self.fixed_draws or 0)
+        source, table, place = catalog.find(sample)
+        rules, turns = self.rules[source].for_row(table, place), np.arange(self.fixed_draws or 0)
         try:
-            choices = [each for group in self._reader.groups(index, place, rules) for each in rules.choices(group)]
+            choices = [each for group in caption_groups(table, place, rules) for each in rules.choices(group)]
         except DamagedContent:
             return []
-        seeds = fixed_seeds([index.names[place]] * len(turns), turns)
+        seeds = fixed_seeds([table.keys[place]] * len(turns), turns)
         draws: list[SlotDraws | None] = [SlotDraws(seeds, turn) for turn in turns.tolist()] or [None]
         captions = [
             (rules.compose(choice, 0, each), each) for choice in list(filter(None, choices)) or [[]] for each in draws
@@ -94,17 +95,18 @@ class Text(Field):
         """Returns the texts of the rows that have one for each tokenizer."""
         captions, wordings = rows.arrays["caption"], {}
         files = try_reading(rows.catalog.loose_files(rows.slots.samples, None), MAX_CAPTION_BYTES)
+        texts = rows.catalog.texts(rows.slots.samples)
         draws, seeds = self.draws(rows), rows.slots.seeds
         if self.fixed_draws:
             seeds = rows.fixed_seeds(self.fixed_draws, Purpose.TAGS)
         for row in rows.sound():
-            source, index, place = rows.picks[row]
+            source, table, place = rows.picks[row]
             rules = self.rules[source]
             try:
-                groups = self._reader.groups(index, place, rules, files[row])
-                variants = chosen_group(groups, index.chances, rows.slots.seeds[[row]]) if groups[1:] else groups[0]
+                groups = caption_groups(table, place, rules, files[row], texts[row])
+                variants = chosen_group(groups, table.chances, rows.slots.seeds[[row]]) if groups[1:] else groups[0]
                 own = SlotDraws(seeds, row) if self.fixed_draws != 0 and (rules.varies or rules.function) else None
-                caption: Wording = rules.for_row(index, place).compose(variants, draws[row], own)
+                caption: Wording = rules.for_row(table, place).compose(variants, draws[row], own)
                 if rules.function:
                     start = perf_counter()
                     caption = self._rewritten(rules, str(caption), rows.slots.samples.item(row), own)
@@ -146,9 +148,9 @@ class Text(Field):
             try:
                 ids[row] = encoder.all_ids(captions[row])
                 if len(ids[row]) > encoder.length:
-                    source, index, place = rows.picks[row]
+                    source, table, place = rows.picks[row]
                     if not self.rules[source].truncate:
-                        encoder.refuse_if_long(captions[row], index.caption_path(place))
+                        encoder.refuse_if_long(captions[row], table.caption_path(place))
                     ids[row] = encoder.cut(ids[row])
                     rows.count("truncated", [row])
             except Exception as error:

@@ -63,11 +63,11 @@ class Unaligned(Field):
     def fill(self, rows: Rows) -> None:
         flips, draws = self.cropping.flips(rows), self.cropping.draws(rows, Purpose.OWN_CROP)
         for row in rows.sound():
-            _, index, place = rows.picks[row]
+            _, table, place = rows.picks[row]
             made = []
             try:
-                for slot in index.slots[self.name]:
-                    if index.files[slot][place]:
+                for slot in table.slots[self.name]:
+                    if table.files[slot][place]:
                         made.append(self._made(rows, row, slot, draws[row], flips[row]))
             except Exception as error:
                 fail_on_file(rows, row, slot, error)
@@ -78,8 +78,8 @@ class Unaligned(Field):
             rows.arrays[self.name][row] = made if self.is_list else made[0] if made else blank
 
     def _made(self, rows: Rows, row: int, slot: str, draws: Sequence[float], flip: bool) -> np.ndarray:
-        (_, index, place), start = rows.picks[row], perf_counter()
-        content, read = index.read(place, slot), perf_counter()
+        (_, table, place), start = rows.picks[row], perf_counter()
+        content, read = table.read(place, slot), perf_counter()
         decoding = self.decoding.for_masks() if self.pixels.channels == 1 else self.decoding
         alpha = open_alpha(content, decoding) if self.look.channel else None
         picture = alpha or open_picture(content, decoding)

@@ -12,9 +12,9 @@ import xxhash
 
 from loaders.errors import DatasetError
 from loaders.fields.field import Entry, Field, Name, Rows
-from loaders.sources.columns.lookup import Column, translated
-from loaders.sources.index import Catalog
-from loaders.sources.records.readers import Content
+from loaders.sources.catalog import Catalog
+from loaders.sources.columns import Column, translated, typed
+from loaders.sources.tables.records import Content
 
 _DTYPES = {"b": np.bool_, "i": np.int64, "f": np.float64}  # by NumPy's letter for a kind of number
 _SCALAR_FORMS = {bool: ("b", ()), float: ("f", ()), str: None, type(None): None}
@@ -29,23 +29,24 @@ class Value(Field):
 
     def __init__(self, name: str, columns: Sequence[str], catalog: Catalog) -> None:
         self.name, self._columns = name, list(columns)
-        found: list[Column] = [index.records[column] for index, column in zip(catalog.indexes, columns)]
+        found: list[Column] = [table.columns[column] for table, column in zip(catalog.tables, columns)]
         self.classes = _shared_classes(found)
-        cells: list[Any] = []
-        samples: list[int] = []
-        for start, index, column in zip(catalog.starts, catalog.indexes, found):
-            own, usable = _renumbered(column, self.classes), index.usable()
-            cells += map(own.__getitem__, usable.tolist())
-            samples += (start + usable).tolist()
+        usable = [table.usable() for table in catalog.tables]
+        samples = np.concatenate([start + rows for start, rows in zip(catalog.starts, usable)])
+        parts = [_renumbered(column, self.classes)[rows] for column, rows in zip(found, usable)]
+        is_of_one_type = len({part.dtype for part in parts}) == 1
+        cells = np.concatenate(parts if is_of_one_type else [part.astype(object) for part in parts])
 
         def where(cell: int) -> str:
-            source, _, row = catalog.find(samples[cell])
+            source, _, row = catalog.find(samples.item(cell))
             return found[source].where(row)
 
-        values = _typed(cells, where)
+        values = _checked(_typed(cells.tolist(), where) if cells.dtype == object else cells, cells, where)
         self._values = np.zeros((catalog.starts[-1], *values.shape[1:]), values.dtype)
         self._values[samples] = values
-        self._digest = xxhash.xxh3_64_hexdigest(_spelled(cells) if values.dtype == object else values.tobytes())[:8]
+        self._digest = xxhash.xxh3_64_hexdigest(
+            _spelled(cells.tolist()) if values.dtype == object else values.tobytes()
+        )[:8]
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
         if self._values.dtype == object:
@@ -75,10 +76,10 @@ def _shared_classes(columns: Sequence[Column]) -> list[str] | None:
     return named[0] if all(each == named[0] for each in named) else sorted(set().union(*named))
 
 
-def _renumbered(column: Column, classes: list[str] | None) -> Sequence[Any]:
+def _renumbered(column: Column, classes: list[str] | None) -> np.ndarray:
     if classes is None or list(column.classes or ()) == classes:
         return column.values()
-    return translated(column.texts(), {name: number for number, name in enumerate(classes)})
+    return typed(translated(column.texts(), {name: number for number, name in enumerate(classes)}))
 
 
 def _spelled(cells: list[Any]) -> bytes:
@@ -113,9 +114,13 @@ def _typed(cells: list[Any], where: Callable[[int], str]) -> np.ndarray:
     dtype = (np.float32 if first_shape else np.float64) if "f" in kinds else _DTYPES[first_kind]
     with np.errstate(over="ignore"):
         values: np.ndarray = np.array(cells, dtype)
-    if "f" in kinds:
+    return values
+
+
+def _checked(values: np.ndarray, cells: np.ndarray, where: Callable[[int], str]) -> np.ndarray:
+    if values.dtype.kind == "f":
         for place in np.flatnonzero(~(np.abs(values.reshape(len(cells), -1)) <= _LARGEST_FLOAT32).all(axis=1)).tolist():
-            raise DatasetError(f"{where(place)} holds {cells[place]!r:.40}, which is no finite float32")
+            raise DatasetError(f"{where(place)} holds {cells.item(place)!r:.40}, which is no finite float32")
     return values
 
 

@@ -9,7 +9,7 @@ from typing import Any, Iterator
 import numpy as np
 from PIL import Image, ImageFile
 
-from loaders.errors import DamagedContent
+from loaders.errors import DamagedContent, MissingDecoder
 from loaders.images import png, tiff
 from loaders.images.colour import UNCHANGED, Conversion, conversion_for
 from loaders.images.crop import Size
@@ -189,7 +189,7 @@ def _opened(stream: io.BytesIO, profile: bytes | None = None) -> Iterator[Image.
 def _failures_as_damage() -> Iterator[None]:
     try:
         yield
-    except (DamagedContent, MemoryError):
+    except (DamagedContent, MissingDecoder, MemoryError):
         raise
     except Exception as error:  # Pillow's parsers raise a dozen unrelated types on bad bytes
         raise DamagedContent(str(error).strip() or type(error).__name__) from error

@@ -9,7 +9,7 @@ from typing import IO, Any
 
 from PIL import Image, features
 
-from loaders.errors import DamagedContent
+from loaders.errors import DamagedContent, MissingDecoder
 from loaders.extras import import_extra
 
 _PLUGINS = ("JPEG", "PNG", "WEBP", "BMP", "GIF", "TIFF", "PPM", "JPEG2000", "QOI", "JXL")
@@ -25,6 +25,11 @@ def open_image(stream: IO[bytes]) -> Image.Image:
     return image
 
 
+def check_decoder(start: bytes) -> None:
+    """Raises `MissingDecoder` if a file that starts so needs a decoder that is not installed."""
+    _opener(start)
+
+
 def _opener(start: bytes) -> Any:
     Image.init()
     if start[4:8] == b"ftyp":
@@ -33,17 +38,17 @@ def _opener(start: bytes) -> Any:
             if "avif" in features.modules and features.check_module("avif"):
                 return Image.OPEN["AVIF"][0]
             return import_extra(
-                "pillow_avif.AvifImagePlugin", "avif", "AVIF", DamagedContent
+                "pillow_avif.AvifImagePlugin", "avif", "AVIF", MissingDecoder
             ).AvifImagePlugin.AvifImageFile
         if start[8:12] in _HEIC_BRANDS:
-            heif = import_extra("pillow_heif", "heic", "HEIC", DamagedContent)
+            heif = import_extra("pillow_heif", "heic", "HEIC", MissingDecoder)
             return lambda stream, _: heif.HeifImageFile(stream)
     for name in _PLUGINS:
         opener, accepts = Image.OPEN.get(name, (None, None))
         if accepts and accepts(start) is True:
             return opener
     if start.startswith(_JPEG_XL):
-        raise DamagedContent("JPEG XL needs a Pillow plug-in: install pillow-jxl-plugin, and import pillow_jxl")
+        raise MissingDecoder("JPEG XL needs a Pillow plug-in: install pillow-jxl-plugin, and import pillow_jxl")
     if start.startswith(b"version https://git-lfs"):
         raise DamagedContent("not an image but a Git LFS pointer; run git lfs pull")
     raise DamagedContent("not an image in a known format")

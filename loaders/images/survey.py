@@ -15,8 +15,8 @@ from loaders.images.header import read_header, read_size, record_size
 from loaders.images.latent import measure_latent, read_latent_header
 from loaders.images.orientation import BY_EXIF_VALUE, UPRIGHT, Orientation
 from loaders.parallel.spread import with_progress_bar
-from loaders.sources.index import Index, Skipped
-from loaders.sources.reasons import UNREADABLE_HEADER
+from loaders.sources.account import UNREADABLE_HEADER, Skipped
+from loaders.sources.table import SampleTable
 from loaders.storage.headers import read_headers
 
 
@@ -31,11 +31,12 @@ class Survey(NamedTuple):
 
 
 def survey_images(
-    index: Index, rows: np.ndarray, workers: int, decoding: Decoding = Decoding(), name: str | None = None
+    table: SampleTable, rows: np.ndarray, workers: int, decoding: Decoding = Decoding(), name: str | None = None
 ) -> Survey:
     """Shapes are the upright (height, width) of the named entry, or else of the first."""
-    name = name or next(iter(index.files))
-    if known := index.headers(name):
+    name = name or next(iter(table.files))
+    slot = table.aliases.get(name, name)
+    if known := table.reader.headers(slot):
         # The list of shapes is shared with the shards' other entries.
         sizes, numbers, skipped = (
             [size if len(size) == 2 and min(size) else (1, 1) for size in known[0]],
@@ -45,12 +46,14 @@ def survey_images(
     else:
 
         def of_record(row: int) -> Size:
-            return record_size(functools.partial(index.read_start, row, name), functools.partial(index.read, row, name))
+            return record_size(
+                functools.partial(table.reader.read_start, row, slot), functools.partial(table.read, row, name)
+            )
 
-        found = _survey(index, rows, {name: _Reader("image", read_size, of_record)}, workers)
+        found = _survey(table, rows, {name: _Reader("image", read_size, of_record)}, workers)
         rows, sizes, numbers, skipped = found.rows, [size for (size,) in found.shapes], found.numbers, found.skipped
-        for place in np.flatnonzero(np.isin(rows, list(index.orientations))).tolist():
-            if (turn := lost_orientation(index, rows.item(place))) and turn.transpose:
+        for place in () if table.reader.turns is None else np.flatnonzero(table.reader.turns[rows]).tolist():
+            if (turn := lost_orientation(table, rows.item(place))) and turn.transpose:
                 sizes.append(sizes[numbers[place]][::-1])
                 numbers[place] = len(sizes) - 1
     faults = {}
@@ -62,25 +65,25 @@ def survey_images(
     if not faults:
         return Survey(rows, sizes, numbers, skipped)
     bad = np.isin(numbers, list(faults))
-    skipped += [Skipped(index.keys[row], faults[each]) for row, each in zip(rows[bad].tolist(), numbers[bad].tolist())]
+    skipped += [Skipped(table.names[row], faults[each]) for row, each in zip(rows[bad].tolist(), numbers[bad].tolist())]
     return Survey(rows[~bad], sizes, numbers[~bad], skipped)
 
 
-def lost_orientation(index: Index, row: int) -> Orientation | None:
+def lost_orientation(table: SampleTable, row: int) -> Orientation | None:
     """What the dataset's records say of an image that has no orientation of its own."""
-    if row in index.orientations and (not index.is_loose or read_header(index.key_path(row))[1] == UPRIGHT):
-        return BY_EXIF_VALUE[index.orientations[row]]
+    if table.turn(row) and (not table.reader.is_loose or read_header(table.first_path(row))[1] == UPRIGHT):
+        return BY_EXIF_VALUE[table.turn(row)]
     return None
 
 
-def survey_latents(index: Index, rows: np.ndarray, workers: int, names: Sequence[str] = ()) -> Survey:
+def survey_latents(table: SampleTable, rows: np.ndarray, workers: int, names: Sequence[str] = ()) -> Survey:
     """Shapes hold the header of each named entry, or else of all."""
 
     def reader(name: str) -> _Reader:
         of_file = functools.partial(read_latent_header, name=name)
-        return _Reader(f"latent {name}", of_file, lambda row: measure_latent(index.read(row, name), name))
+        return _Reader(f"latent {name}", of_file, lambda row: measure_latent(table.read(row, name), name))
 
-    return _survey(index, rows, {name: reader(name) for name in names or index.files}, workers)
+    return _survey(table, rows, {name: reader(name) for name in names or table.files}, workers)
 
 
 class _Reader(NamedTuple):
@@ -95,14 +98,14 @@ class _Reader(NamedTuple):
             return DamagedContent(str(damage))
 
 
-def _survey(index: Index, rows: np.ndarray, readers: dict[str, _Reader], workers: int) -> Survey:
+def _survey(table: SampleTable, rows: np.ndarray, readers: dict[str, _Reader], workers: int) -> Survey:
     columns: list[Any] = []
     skipped, readable = [], np.ones(len(rows), bool)
     for name, reader in readers.items():
-        paths = index.files[name].take(rows)
-        if index.is_loose:
-            headers = read_headers(index.root, paths, reader.kind, reader.of_file, workers)
-        elif known := index.headers(name):
+        paths = table.files[name].take(rows)
+        if table.reader.is_loose:
+            headers = read_headers(table.root, paths, reader.kind, reader.of_file, workers)
+        elif known := table.reader.headers(name):
             headers = list(map(known[0].__getitem__, known[1][rows].tolist()))
         else:
             headers = list(with_progress_bar(reader.tried, rows.tolist(), workers, "reading headers", per_task=256))

@@ -89,7 +89,7 @@ class Adviser:
 
     @property
     def _reads_ahead(self) -> bool:
-        return any(index.reads_ahead for index in self._feed.builder.catalog.indexes)
+        return any(table.reader.fetcher for table in self._feed.builder.catalog.tables)
 
     def _nearer_storage(self) -> Iterator[str]:
         shares = self._found.stage_shares

@@ -1,34 +1,43 @@
-"""How much damage a run puts up with."""
+"""How much loss a run puts up with."""
 
 from __future__ import annotations
 
-import logging
 from collections import Counter
 from dataclasses import dataclass
-from typing import Callable, Mapping
+from fractions import Fraction
+from typing import Any, Callable, Mapping, NamedTuple
 
 from loaders.checks import number, whole_number
 from loaders.errors import DatasetError
 
-log = logging.getLogger("loaders")
-
+GO_ON = "To go on regardless, pass errors=ErrorBudget(share=1), or error_budget=1 to get_data and the command"
 _EXAMPLES = 5
-_MOST = 0.5
+
+
+class Loss(NamedTuple):
+    """The samples that are known to be absent or damaged."""
+
+    problems: Mapping[str, str] = {}  # sample or shard -> "file: cause"
+    samples: int = 0
+    share: Fraction = Fraction()
+
+
+_NO_LOSS = Loss()
 
 
 @dataclass(frozen=True)
 class ErrorBudget:
-    """How many damaged samples a run puts up with, for `Loader(errors=...)`.
+    """How many lost samples a run puts up with, for `Loader(errors=...)`.
 
-    A damaged sample is logged, and another takes its row. The run stops with a `DatasetError` once it is past both
-    limits. Each rank counts its own batches, and files that are absent at the start are judged by the same limits.
-    `ErrorBudget(0, 0)` stops at the first bad sample, and `ErrorBudget(share=1)` stops only if no sound sample can be
-    found for a row.
+    Samples are lost if they are absent, cut off or damaged, whether that shows at the start or during the run. There,
+    another sample takes a damaged one's row. The run stops with a `DatasetError` once it is past both limits. It also
+    stops once more than half of a set is lost or has no caption, unless `share` allows that much. Each rank counts its
+    own batches. `ErrorBudget(0, 0)` stops at the first lost sample, and `ErrorBudget(share=1)` stops only if no sound
+    sample can be found for a row.
 
     Args:
-        count: The number of different samples that may be bad. While it has its default, a set that is too small to
-            pass it also stops, once most of an epoch is known to be bad.
-        share: The share of the rows so far, from 0 to 1, that may have needed another sample.
+        count: The number of different samples that may be lost.
+        share: The share of the samples, from 0 to 1, that may be lost.
 
     Example:
         ```python
@@ -45,55 +54,66 @@ class ErrorBudget:
         object.__setattr__(self, "count", whole_number("ErrorBudget.count", self.count, 0))
         object.__setattr__(self, "share", number("ErrorBudget.share", self.share, 0, 1))
 
-    def enforce(self, problems: Mapping[str, str], bad: int, total: int, different: int | None = None) -> None:
-        """`problems` is sample -> "file: cause". `bad` of the `total` met were among them.
+    @property
+    def most(self) -> Fraction:
+        """The share that may be lost however few samples that is."""
+        return Fraction(str(max(0.5, self.share)))
 
-        `different` counts the bad samples where one problem can stand for many.
+    def allows(self, loss: Loss) -> bool:
+        """Returns whether a run may go on.
+
+        Args:
+            loss: What it has lost so far.
         """
-        different = len(problems) if different is None else different
-        if different > self.count and bad > self.share * total:
+        return loss.share <= (self.most if loss.samples <= self.count else Fraction(str(self.share)))
+
+    def enforce(self, loss: Loss) -> None:
+        """Raises a `DatasetError` unless a run may go on.
+
+        Args:
+            loss: What it has lost so far.
+        """
+        if not self.allows(loss):
+            causes = Counter(problem.rpartition(": ")[2] for problem in loss.problems.values())
+            limit = f"past {self}" if loss.samples > self.count else "most of the set"
             raise DatasetError(
-                f"{different:,} samples are bad, {bad / total:.0%} of the {total:,} met, which is past {self}. "
-                f"{_described(problems)}; to go on regardless, raise the error budget"
+                f"{loss.samples:,} samples are bad, about {float(loss.share):.0%} of all, which is {limit}. "
+                f"Commonest causes: {'; '.join(f'{cause} ({times})' for cause, times in causes.most_common(3))}. "
+                f"First files: {'; '.join(list(loss.problems.values())[:_EXAMPLES])}. "
+                f"`loaders check --deep` lists them all. {GO_ON}"
             )
+
+
+def budget_of_share(share: Any) -> ErrorBudget:
+    """Returns the budget for an `error_budget` setting. If one is given, it decides alone."""
+    return ErrorBudget() if share is None else ErrorBudget(0, number("error_budget", share, 0, 1))
 
 
 class DamageLedger:
-    """Adds up batches in their order, so the step at which a run stops does not depend on the workers.
+    """Adds a run's damage to what was lost at its start. It takes batches in their order, whatever the workers do.
 
-    damaged_share: how much of a whole epoch the samples that were found bad take up. One rank's own slots cannot say,
-        since it may meet the same few in every epoch.
-    stops: whether a set that is mostly bad ends the run, or gets a warning.
+    `known_share` tells how much of a whole epoch the samples that were found damaged take up.
     """
 
-    def __init__(
-        self, budget: ErrorBudget, damaged_share: Callable[[], float] | None = None, stops: bool = False
-    ) -> None:
-        self._budget, self._damaged_share = budget, damaged_share
-        self._stops = stops and budget.count == ErrorBudget.count
-        self._problems: dict[str, str] = {}
-        self._replaced = self.samples = 0
+    def __init__(self, budget: ErrorBudget, start: Loss = _NO_LOSS, known_share: Callable[[], float] = float) -> None:
+        self._budget = budget
+        self._start = start
+        self._known_share = known_share
+        self._problems = dict(start.problems)
+        self._rows = self._replaced = 0
 
-    def add(self, problems: Mapping[str, str], replaced: int) -> None:
-        self._problems.update(problems)
+    def add(self, rows: int, replaced: int, problems: Mapping[str, str]) -> None:
+        self._rows += rows
+        if not problems:
+            return
         self._replaced += replaced
-        self._budget.enforce(self._problems, self._replaced, self.samples)
-        limit = max(_MOST, self._budget.share)
-        is_suspect = len(self._problems) <= ErrorBudget.count and self._replaced > limit * self.samples
-        if is_suspect and self._damaged_share and (share := self._damaged_share()) > limit:
-            message = (
-                f"this run is mostly substitutes: {len(self._problems)} samples are bad, and they are {share:.0%} of "
-                f"an epoch. {_described(self._problems)}"
-            )
-            if self._stops:
-                raise DatasetError(f"{message}; to go on regardless, pass errors=ErrorBudget(share=1)")
-            log.warning("%s; to stop such a run, lower the error budget's count", message)
-            self._damaged_share = None
+        self._problems.update(problems)
+        found = len(self._problems) - len(self._start.problems)
+        loss = self._with_start(found, Fraction(self._replaced, self._rows))
+        # A few samples say little of the others, and one rank may meet the same few in every epoch.
+        if not self._budget.allows(loss) and found <= (self._budget.count or ErrorBudget.count):
+            loss = self._with_start(found, Fraction(self._known_share()).limit_denominator(1 << 40))
+        self._budget.enforce(loss)
 
-
-def _described(problems: Mapping[str, str]) -> str:
-    causes = Counter(problem.rpartition(": ")[2] for problem in problems.values())
-    return (
-        f"Commonest causes: {'; '.join(f'{cause} ({times})' for cause, times in causes.most_common(3))}. "
-        f"First files: {'; '.join(list(problems.values())[:_EXAMPLES])}. `loaders check --deep` lists them all"
-    )
+    def _with_start(self, found: int, share: Fraction) -> Loss:
+        return Loss(self._problems, self._start.samples + found, 1 - (1 - self._start.share) * (1 - share))

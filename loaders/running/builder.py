@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import itertools
-import logging
 from time import perf_counter, thread_time
 from typing import Any, Callable, Iterator, Mapping, Sequence, TypeVar
 
@@ -21,10 +20,9 @@ from loaders.plan.arrangement import Arrangement, Bucket
 from loaders.plan.randomness import substitutes
 from loaders.plan.steps import Slots
 from loaders.running.failures import naming_sample
-from loaders.sources.index import Catalog, Skipped
+from loaders.sources.account import Skipped, warn_of_case
+from loaders.sources.catalog import Catalog
 from loaders.storage.files import versions
-
-log = logging.getLogger("loaders")
 
 Kind = TypeVar("Kind")
 
@@ -146,17 +144,25 @@ class Builder:
         del tensors[MARKS]
         vars(stats).update(zip(COUNTS, arrays.pop(MARKS).sum(axis=0).tolist()), samples=len(slots))
         met = list(itertools.chain.from_iterable(filter(None, arrays.pop(_DAMAGE).tolist())))
+        met = [each for each in met if not self._is_known_loss(each[0])]
         damage = {label: problem for _, label, problem in met}
         if met and self.substitute:
             self.damaged_samples.update(sample for sample, _, _ in met)
         for label, problem in damage.items():
             if self.substitute and label not in self.damaged:
                 self.damaged[label] = problem
-                log.warning("replacing a damaged sample: %s", problem)
+                warn_of_case(
+                    len(self.damaged), f"replacing a damaged sample: {problem}", "damaged samples (see loader.damaged)"
+                )
         for field in self.fields:
             field.finish(arrays, self.arrangement.buckets[slots.bucket].shape, stats)
         lists = {name: array.tolist() for name, array in arrays.items() if name not in tensors}
         return Batch(tensors, lists, stats, damage, slots.leads_on)
+
+    def _is_known_loss(self, sample: int) -> bool:
+        """A drop-in keeps an item for an unusable record, which was reported and counted at the start."""
+        _, table, row = self.catalog.find(sample)
+        return row in table.unusable
 
     def one(self, sample: int, seed: int = 0, bucket: int = 0) -> Batch:
         """A batch of one sample, made on the calling thread."""
@@ -191,8 +197,8 @@ class Builder:
         for row, sample in enumerate(samples.tolist()):
             if sample in self.excluded:
                 if (other := next(self._substitutes(slots[row : row + 1]), None)) is None:
-                    source, index, place = self.catalog.find(sample)
-                    key = self.catalog.label(source, index.names[place])
+                    source, table, place = self.catalog.find(sample)
+                    key = self.catalog.label(source, table.keys[place])
                     raise DatasetError(f"exclude leaves no sample that can stand in for {key!r}")
                 samples[row] = other
         return dataclasses.replace(slots, samples=samples)
@@ -210,7 +216,7 @@ class Builder:
 
     def outside_state(self, slots: Slots, settled: int) -> Any:
         """It differs once these rows would come out differently, as far as that can be told."""
-        names = (*dict.fromkeys(name for index in self.catalog.indexes for name in index.files), None)
+        names = (*dict.fromkeys(name for table in self.catalog.tables for name in table.files), None)
         paths = [path for name in names for path in self.catalog.loose_files(slots.samples, name)]
         return versions(paths, settled), [field.outside_state() for field in self.fields]
 
@@ -220,10 +226,10 @@ class Builder:
         arrays["valid"][:], arrays[MARKS][:] = slots.valid, False
         if self.details:
             arrays["source_index"][:] = [source for source, _, _ in rows.picks]
-        for row, (_, index, place) in enumerate(rows.picks):
-            if place in index.unusable:
-                path, reason = index.unusable[place]
-                rows.fail(row, DamagedContent(f"{index.locate(path)}: {reason}"))
+        for row, (_, table, place) in enumerate(rows.picks):
+            if place in table.unusable:
+                path, reason = table.unusable[place]
+                rows.fail(row, DamagedContent(f"{table.locate(path)}: {reason}"))
         for field in self.fields:
             field.fill(rows)
         return rows
@@ -234,10 +240,10 @@ class Builder:
         failure, pick, candidates = rows.failures.get(row), rows.picks[row], self._substitutes(slot)
         met = rows.arrays[_DAMAGE][row] = []
         while failure is not None:
-            source, index, place = pick
+            source, table, place = pick
             if not isinstance(failure, DamagedContent):
-                raise naming_sample(index, place, failure)
-            label = self.catalog.label(source, index.names[place])
+                raise naming_sample(table, place, failure)
+            label = self.catalog.label(source, table.keys[place])
             met.append((self.catalog.starts[source] + place, label, str(failure)))
             if not self.substitute:
                 break

@@ -12,7 +12,7 @@ from loaders.plan.steps import Plan, Position
 from loaders.running.earlier_sets import EarlierSets
 from loaders.running.matching import Numbering, check_keys_last
 from loaders.running.sets import Sketch
-from loaders.sources.index import Catalog
+from loaders.sources.catalog import Catalog
 
 
 class Stretch(NamedTuple):

@@ -8,16 +8,16 @@ import pickle
 import traceback
 
 from loaders.errors import LoaderError, SampleError, StorageError
-from loaders.sources.index import Index
+from loaders.sources.table import SampleTable
 
 MOST_BYTES = 1 << 16
 _MOST_CHARACTERS = MOST_BYTES // 16  # in the message, and in the traceback
 
 
-def naming_sample(index: Index, place: int, cause: Exception) -> Exception:
-    if isinstance(cause, StorageError) or (isinstance(cause, LoaderError) and index.caption_path(place) in str(cause)):
+def naming_sample(table: SampleTable, place: int, cause: Exception) -> Exception:
+    if isinstance(cause, StorageError) or (isinstance(cause, LoaderError) and table.caption_path(place) in str(cause)):
         return cause
-    error = SampleError(f"sample {index.key_path(place)}: {type(cause).__name__}: {cause}")
+    error = SampleError(f"sample {table.first_path(place)}: {type(cause).__name__}: {cause}")
     error.__cause__ = cause
     return error
 

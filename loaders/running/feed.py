@@ -130,7 +130,7 @@ class Feed:
         steps = map(self.builder.without_excluded, steps)  # This comes first, so that they are not fetched.
         allocate = allocate or self._allocator
         with contextlib.ExitStack() as stack:
-            if any(index.reads_ahead for index in self.builder.catalog.indexes):
+            if any(table.reader.fetcher for table in self.builder.catalog.tables):
                 steps = read_ahead(self.builder, steps, self.batch_size, self.ranks.world_size)
                 stack.callback(steps.close)
             if self.processes and self.workers:
@@ -143,10 +143,12 @@ class Feed:
             stack.callback(batches.close)
             yield from map(self._within_budget, batches)
 
+    def one(self, sample: int, seed: int = 0, bucket: int = 0) -> Batch:
+        """Returns a batch of one sample, for datasets that are read item by item."""
+        return self._within_budget(self.builder.one(sample, seed, bucket))
+
     def _within_budget(self, batch: Batch) -> Batch:
-        self.ledger.samples += batch.stats.samples
-        if batch.damage:
-            self.ledger.add(batch.damage, batch.stats.replaced)
+        self.ledger.add(batch.stats.samples, batch.stats.replaced, batch.damage)
         return batch
 
 

@@ -13,7 +13,7 @@ from loaders.errors import StateError
 from loaders.plan.randomness import mix
 from loaders.plan.rest import occurrences
 from loaders.running.sets import NUMBERED, KnownSet, Sketch, SourceSketch, key_hashes
-from loaders.sources.index import Catalog
+from loaders.sources.catalog import Catalog
 
 log = logging.getLogger("loaders")
 
@@ -41,17 +41,17 @@ def source_ids(now: Sketch, earlier: Sequence[Sketch], catalog: Catalog) -> list
         for old, new in groups.values():
             if old and new and len(old) != len(new) and number % 2:
                 raise StateError(
-                    f"several sources are named like {catalog.indexes[new[0]].root}, and it is unclear which of them "
+                    f"several sources are named like {catalog.tables[new[0]].root}, and it is unclear which of them "
                     "is which; change the list of sources and their samples in separate steps"
                 )
             for own, place in zip(old, new):
                 ids[place] = own
                 if unmatched.pop(own).path != now.sources[place].path:
-                    log.warning("%s is taken for an earlier source of that name", catalog.indexes[place].root)
-    for place, index in enumerate(catalog.indexes):
+                    log.warning("%s is taken for an earlier source of that name", catalog.tables[place].root)
+    for place, table in enumerate(catalog.tables):
         if place not in ids:
             ids[place] = next(unused)
-            log.warning("%s is a new source, so none of its samples counts as seen", index.root)
+            log.warning("%s is a new source, so none of its samples counts as seen", table.root)
     return [ids[place] for place in range(len(now.sources))]
 
 
@@ -73,7 +73,7 @@ class Numbering:
     """One number for each sample of any set: its own if it is in today's, or else one past those."""
 
     def __init__(self, now: Sketch, catalog: Catalog) -> None:
-        self._today = dict(zip(now.ids, zip(now.sources, catalog.indexes, catalog.starts)))
+        self._today = dict(zip(now.ids, zip(now.sources, catalog.tables, catalog.starts)))
         self._gone: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # by source: keys, and their numbers
         self.count = catalog.starts[-1]
 
@@ -106,9 +106,14 @@ class Numbering:
         keys = keys[order]
         _look_up(keys, gone_keys, gone_numbers, numbers)
         if candidates:
-            _, index, first = self._today[source]
+            _, table, first = self._today[source]
             own = np.concatenate([np.arange(first + rows.start, first + rows.stop) for rows in candidates])
-            _look_up(keys, _distinct(key_hashes(index, candidates)), own, numbers)
+            _look_up(keys, _distinct(key_hashes(table, candidates)), own, numbers)
+            if table.layout == "records" and "key" not in table.settings and numbers.max() < 0:
+                raise StateError(
+                    "none of the records has the path that it had, so those that were seen cannot be told; a run that "
+                    "names a column with Source(key=) can continue after its files have moved"
+                )
         missing = np.flatnonzero(numbers < 0)
         numbers[missing] = np.arange(self.count, self.count + len(missing))
         self.count += len(missing)

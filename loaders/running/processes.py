@@ -55,9 +55,9 @@ class Processes:
             try:  # row by row, so that a sample that kills its worker can be named
                 (batch,) = self._run([undelivered.popleft()], 1, 1, allocate)
             except WorkerGone as gone:
-                fate, (_, index, place) = gone.args[0], self._builder.catalog.find(gone.args[1])
+                fate, (_, table, place) = gone.args[0], self._builder.catalog.find(gone.args[1])
                 raise SampleError(
-                    f"{index.key_path(place)}: a worker process {fate} while loading it, right after "
+                    f"{table.first_path(place)}: a worker process {fate} while loading it, right after "
                     "another had died. The cause may be this file, a transform, too little memory, or a script "
                     'that lacks `if __name__ == "__main__":`'
                 ) from None

@@ -9,7 +9,7 @@ from typing import Any, Generator, Iterable, Iterator, NamedTuple, Sequence
 
 from loaders.plan.steps import Slots
 from loaders.running.builder import Builder
-from loaders.sources.index import Catalog
+from loaders.sources.catalog import Catalog
 
 _REQUESTED_SHARE = 4  # of the steps that are known, the first quarter are asked for
 
@@ -25,13 +25,15 @@ def read_ahead(builder: Builder, steps: Iterable[Slots], batch_size: int, ranks:
 def fetched_bytes(catalog: Catalog, slots: Slots) -> dict[int, Any]:
     """What has been read ahead of these, by source, for a worker process."""
     return {
-        number: index.fetcher.export([row for source, _, row in catalog.find_all(slots.samples) if source == number])
-        for number, index in _fetched_sources(catalog).items()
+        number: table.reader.fetcher.export(
+            [row for source, _, row in catalog.find_all(slots.samples) if source == number]
+        )
+        for number, table in _fetched_sources(catalog).items()
     }
 
 
 def _fetched_sources(catalog: Catalog) -> dict[int, Any]:
-    return {source: index for source, index in enumerate(catalog.indexes) if index.reads_ahead}
+    return {source: table for source, table in enumerate(catalog.tables) if table.reader.fetcher}
 
 
 class _Step(NamedTuple):
@@ -46,7 +48,7 @@ class _ReadAhead:
     def __init__(self, builder: Builder, samples_ahead: int) -> None:
         self._builder, self._catalog, self._samples_ahead = builder, builder.catalog, samples_ahead
         self._sources = _fetched_sources(builder.catalog)
-        self._bytes_ahead = min(index.fetcher.capacity for index in self._sources.values()) // 2
+        self._bytes_ahead = min(table.reader.fetcher.capacity for table in self._sources.values()) // 2
         self._waiting: dict[tuple[int, int], list[int]] = defaultdict(list)
         self._futures: deque[Future[None]] = deque()
 
@@ -78,11 +80,11 @@ class _ReadAhead:
         step = self._builder.rows(slots, {})
         samples = slots.samples[sorted({row for field in self._builder.fields for row in field.will_read(step)})]
         runs, nbytes = [], 0
-        for source, index in self._sources.items():
+        for source, table in self._sources.items():
             start, stop = self._catalog.starts[source : source + 2]
             rows = samples[(start <= samples) & (samples < stop)] - start
-            nbytes += int(index.reader.places["length"][rows].sum())
-            for row, run in zip(rows.tolist(), index.runs[rows].tolist()):
+            nbytes += int(table.reader.bytes.places["length"][rows].sum())
+            for row, run in zip(rows.tolist(), table.reader.runs[rows].tolist()):
                 self._waiting[source, run].append(row)
                 runs.append((source, run))
         return _Step(slots, runs, nbytes)
@@ -90,6 +92,6 @@ class _ReadAhead:
     def _request(self, runs: Sequence[tuple[int, int]]) -> None:
         for key in runs:
             if key in self._waiting:
-                self._futures += self._sources[key[0]].fetcher.request(self._waiting.pop(key))
+                self._futures += self._sources[key[0]].reader.fetcher.request(self._waiting.pop(key))
         while self._futures and self._futures[0].done():
             self._futures.popleft()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
+import operator
 import posixpath
 import re
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
@@ -12,9 +14,13 @@ import xxhash
 
 from loaders.plan.arrangement import Arrangement
 from loaders.plan.randomness import mix
-from loaders.sources.index import Catalog, Index, PathColumn
+from loaders.sources.catalog import Catalog
+from loaders.sources.strings import Strings
+from loaders.sources.table import SampleTable
 
-NUMBERED = "#"  # in place of a key column, where the keys only count the records
+# In place of a key column: the keys only count the records, or are the paths that the records give.
+NUMBERED = "#"
+BY_PATH = "/"
 _COUNT_OF_RECORDS = re.compile(r" of [\d,]+ records>$")  # in the name of a source that has no path
 _HASHED_AT_ONCE = 1 << 15  # These stay in the CPU's cache.
 _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
@@ -83,16 +89,35 @@ class KnownSet(NamedTuple):
 
 def sketch_of(catalog: Catalog, arrangement: Arrangement) -> Sketch:
     sources = []
-    for number, index in enumerate(catalog.indexes):
-        key = index.settings.get("key", "").rpartition(" ")[0] or NUMBERED * index.is_numbered
+    for number, table in enumerate(catalog.tables):
+        key = table.settings.get("key", "").rpartition(" ")[0] or _kind_of_key(table)
         # Generated data has no keys to look at.
-        blocks, key = (blocks_of(index), key) if arrangement.made_with else (f"{len(index)}:", NUMBERED)
-        root = _COUNT_OF_RECORDS.sub("", index.root)
+        blocks, key = (blocks_of(table), key) if arrangement.made_with else (f"{len(table)}:", NUMBERED)
+        root = _COUNT_OF_RECORDS.sub("", table.root)
         path, name = (_digest(ascii(text).encode())[:8] for text in (root, posixpath.basename(root)))
         sources.append(SourceSketch(number, path, name, blocks, key))
     packs = arrangement.packs
     listed = _digest(np.concatenate((packs.starts, packs.samples)).astype("<i8").tobytes()) if packs else ""
     return Sketch(tuple(sources), *describe_arrangement(arrangement), listed, json.dumps(arrangement.made_with))
+
+
+def _kind_of_key(table: SampleTable) -> str:
+    if table.ids is not None:
+        return BY_PATH
+    return NUMBERED if table.is_numbered else ""
+
+
+def keyed_as(saved: Sequence[Sketch], catalog: Catalog) -> Catalog:
+    """Returns the catalog with the keys that saved state means. Unless it says so, it knows records by their names."""
+    if any(source.key == BY_PATH for sketch in saved for source in sketch.sources):
+        return catalog
+    tables = [
+        table
+        if table.ids is None or "key" in table.settings
+        else dataclasses.replace(table, ids=None, is_numbered=not table.reader.is_loose)
+        for table in catalog.tables
+    ]
+    return catalog if all(map(operator.is_, tables, catalog.tables)) else Catalog(tables)
 
 
 def describe_arrangement(arrangement: Arrangement) -> tuple[str, int]:
@@ -101,36 +126,36 @@ def describe_arrangement(arrangement: Arrangement) -> tuple[str, int]:
     return arrangement.digest + (locality.digest if locality else ""), locality.window if locality else 0
 
 
-def shard_edges(index: Index) -> list[int]:
+def shard_edges(table: SampleTable) -> list[int]:
     """The rows where its blocks begin, and its length."""
-    if not index.window:
-        return [0, len(index)]
-    shards = index.reader.stored.array("shard")  # type: ignore[attr-defined]
+    if not table.reader.window:
+        return [0, len(table)]
+    shards = table.reader.stored.array("shard")  # type: ignore[attr-defined]
     edges: list[int] = np.unique(shards.searchsorted(np.arange(shards[-1] + 2, dtype=shards.dtype))).tolist()
     return edges
 
 
-def blocks_of(index: Index) -> str:
-    edges = shard_edges(index)
+def blocks_of(table: SampleTable) -> str:
+    edges = shard_edges(table)
     return " ".join(
-        f"{stop - start}:{_digest(packed(index.names, start, stop))}" for start, stop in zip(edges, edges[1:])
+        f"{stop - start}:{_digest(packed(table.keys, start, stop))}" for start, stop in zip(edges, edges[1:])
     )
 
 
-def packed(column: PathColumn, start: int, stop: int) -> memoryview:
+def packed(column: Strings, start: int, stop: int) -> memoryview:
     """These rows' bytes, each with a zero after it."""
-    return memoryview(column._bytes)[column._starts[start] : column._starts[stop]]
+    return memoryview(column.data)[column.starts[start] : column.starts[stop]]
 
 
-def key_hashes(index: Index, rows: Sequence[range]) -> np.ndarray:
+def key_hashes(table: SampleTable, rows: Sequence[range]) -> np.ndarray:
     """64 bits for each key, made eight bytes at a time for many keys at once. Records of sets store them."""
     hashes, done = np.empty(sum(map(len, rows)), np.uint64), 0
     for some in (
         each[start : start + _HASHED_AT_ONCE] for each in rows for start in range(0, len(each), _HASHED_AT_ONCE)
     ):
-        data = b"".join([packed(index.names, some.start, some.stop), bytes(8)])
+        data = b"".join([packed(table.keys, some.start, some.stop), bytes(8)])
         words = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
-        starts = index.names._starts[some.start : some.stop + 1]
+        starts = table.keys.starts[some.start : some.stop + 1]
         places, left = starts[:-1] - starts[0], np.diff(starts) - 1
         own, done = hashes[done : done + len(some)], done + len(some)
         own[:] = left
@@ -143,8 +168,8 @@ def key_hashes(index: Index, rows: Sequence[range]) -> np.ndarray:
     return hashes
 
 
-def all_key_hashes(indexes: Sequence[Index], rows: Sequence[Sequence[range]] | None = None) -> np.ndarray:
-    parts = list(map(key_hashes, indexes, rows or [[range(len(index))] for index in indexes]))
+def all_key_hashes(tables: Sequence[SampleTable], rows: Sequence[Sequence[range]] | None = None) -> np.ndarray:
+    parts = list(map(key_hashes, tables, rows or [[range(len(table))] for table in tables]))
     return parts[0] if len(parts) == 1 else np.concatenate(parts)
 
 

@@ -21,7 +21,8 @@ from loaders.running.earlier_sets import EarlierSets
 from loaders.running.feed import Feed
 from loaders.running.matching import source_ids
 from loaders.running.set_records import SetRecords
-from loaders.running.sets import KnownSet, Sketch, sketch_of
+from loaders.running.sets import KnownSet, Sketch, keyed_as, sketch_of
+from loaders.sources.catalog import Catalog
 
 log = logging.getLogger("loaders")
 
@@ -29,10 +30,6 @@ STATE_VERSION = 2
 _LONGEST_VALUE = 72
 _OF_THE_SAMPLES = "dataset", "arrangement"
 _OF_THE_STEPS = "global batch", "shuffle", "drop_last", "rows"
-_MENDED_RULES = (
-    "This release finds samples by mended rules, so if the files are as they were, Source(..., rules=1) keeps the "
-    "old set. "
-)
 
 
 class _Saved(NamedTuple):
@@ -54,12 +51,17 @@ class Saver:
     records: SetRecords = dataclasses.field(default_factory=SetRecords)
     _earlier: Sequence[Stretch] = ()  # what led to the feed's `rest`
     _set: Sketch | None = None
+    _keyed: Catalog | None = None  # with the keys that the loaded state means
     _is_recorded: bool = False
+
+    @property
+    def _catalog(self) -> Catalog:
+        return self._keyed or self.feed.builder.catalog
 
     @property
     def _today(self) -> Sketch:
         if self._set is None:
-            self._set = sketch_of(self.feed.builder.catalog, self.feed.builder.arrangement)
+            self._set = sketch_of(self._catalog, self.feed.builder.arrangement)
         return self._set
 
     def dump(self, position: Position) -> dict[str, Any]:
@@ -85,16 +87,14 @@ class Saver:
         one_of("on_change", on_change, ("error", "next_epoch", "continue"))
         saved, fingerprint = _parse(state), _fingerprint(self.feed)
         changes = _changes(saved.fingerprint, fingerprint)
+        if saved.set and (saved.earlier or (changes and on_change == "continue")) and not self._earlier:
+            self._use_keys_of([saved.set, *(stretch.set for stretch in saved.earlier)])
         seed, epoch, step = saved.position
         if not changes:
             return self._resume(saved)
-        has_other_samples = saved.fingerprint.get("dataset") != fingerprint["dataset"]
-        if fingerprint.keys() == saved.fingerprint.keys() and changes.startswith("arrangement"):
-            has_other_samples = True  # No setting explains it.
-        hint = _MENDED_RULES * (saved.set is None and has_other_samples)
         if on_change == "error":
             raise StateError(
-                f"the state does not fit this loader: {changes}. {hint}To go on with the samples not yet seen, call "
+                f"the state does not fit this loader: {changes}. To go on with the samples not yet seen, call "
                 'load_state_dict(state, on_change="continue"), or on_change="next_epoch" to start the next epoch'
             )
         if on_change == "next_epoch" or not (step or saved.earlier):
@@ -105,9 +105,14 @@ class Saver:
             return self._continue(saved, fingerprint, changes)
         except StateError as error:
             raise StateError(
-                f"epoch {epoch} cannot be continued exactly ({changes}): {error}. {hint}"
+                f"epoch {epoch} cannot be continued exactly ({changes}): {error}. "
                 'To start the next epoch instead, pass on_change="next_epoch"'
             ) from error
+
+    def _use_keys_of(self, saved: Sequence[Sketch]) -> None:
+        catalog = keyed_as(saved, self.feed.builder.catalog)
+        if catalog is not self._catalog:
+            self._keyed, self._set, self._is_recorded = catalog, None, False
 
     def copy_records(self, position: Position, folder: Path) -> None:
         for sketch, make in self._sets_at(position):
@@ -145,11 +150,13 @@ class Saver:
 
         sets, before, now, earlier = self._sets(), saved.set, self._today, list(saved.earlier)
         if before is None:
-            before = now if are_same(*_OF_THE_SAMPLES, "window") else sets.released(saved.fingerprint, now)
-        now = now.with_ids(source_ids(now, [*(stretch.set for stretch in earlier), before], self.feed.builder.catalog))
+            if not are_same(*_OF_THE_SAMPLES, "window"):
+                raise StateError("the state has version 1, which does not tell which samples it had")
+            before = now
+        now = now.with_ids(source_ids(now, [*(stretch.set for stretch in earlier), before], self._catalog))
         if (before.name, before.ids) == (now.name, now.ids) and are_same(*_OF_THE_STEPS):
             position = self._resume(saved)
-            log.warning("%s; going on with the same steps of epoch %d", changes, position.epoch)
+            log.info("%s; going on with the same steps of epoch %d", changes, position.epoch)
             return position
         if "rows" in fingerprint or "rows" in saved.fingerprint:
             raise StateError(
@@ -162,7 +169,7 @@ class Saver:
         seed, epoch, step = rest.start
         steps = len(self.feed.plan) - step
         note = f" (the samples of {gone:,} rows that were delivered are gone)" * bool(gone)
-        log.warning("%s; epoch %d goes on with what was not yet seen, in %d steps%s", changes, epoch, steps, note)
+        log.info("%s; epoch %d goes on with what was not yet seen, in %d steps%s", changes, epoch, steps, note)
         if not steps:
             return self._settle(saved, Position(seed, epoch + 1, 0))
         return self._settle(saved, rest.start, rest, earlier, now)
@@ -171,10 +178,10 @@ class Saver:
         self, saved: _Saved, earlier: Sequence[Stretch], now: Sketch, sets: EarlierSets | None = None
     ) -> tuple[Rest, int]:
         whole = dataclasses.replace(self.feed.plan, order_version=saved.order_version)
-        return rest_after(earlier, now, whole, saved.position, self.feed.builder.catalog, sets or self._sets())
+        return rest_after(earlier, now, whole, saved.position, self._catalog, sets or self._sets())
 
     def _sets(self) -> EarlierSets:
-        return EarlierSets(self.feed.builder, self.records)
+        return EarlierSets(self._catalog, self.feed.builder.arrangement, self.records)
 
     def _settle(
         self,

@@ -69,7 +69,7 @@ def _serve(builder: Builder, lanes: Sequence[socket.socket]) -> None:
                 lane = chosen.data
                 slots, fetched = pickle.loads(receive(lane, []))
                 for source, handed in fetched.items():
-                    builder.catalog.indexes[source].fetcher.handed = handed
+                    builder.catalog.tables[source].reader.fetcher.handed = handed
                 _, arrays = builder.empty(slots, allocate)
                 try:
                     stats = on_watched_thread(builder.fill, slots, arrays)

@@ -1,1 +1,1 @@
-"""Layouts on disk, and synthetic data -> an index."""
+"""Datasets on disk, in shards or in memory -> one table of samples. docs/architecture.md follows the steps."""

@@ -1,30 +1,20 @@
-"""A sample's caption file or record -> its variants -> the one caption that a slot gets."""
+"""`Captions`: a sample's captions -> the one text that a slot gets."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-import json
-import logging
 import random
 import re
 from dataclasses import dataclass
-from typing import Any, Callable, Iterator, Mapping, Protocol, Sequence
-
-import numpy as np
+from typing import Any, Callable, Mapping, Protocol, Sequence
 
 from loaders.checks import number, one_of, switch, truth, whole_number
-from loaders.errors import DamagedContent, SettingError, StorageError
-from loaders.parallel.spread import with_progress_bar
-from loaders.sources.fragments import looks_cut_up
-from loaders.sources.index import Index
-from loaders.storage.files import NOT_UNICODE, decode_text, read_file
+from loaders.errors import SettingError
+from loaders.sources.prose import lines_of
+from loaders.sources.table import SampleTable
 
-log = logging.getLogger("loaders")
-
-MAX_CAPTION_BYTES = 1 << 20
-_FILES_JUDGED = 128
-_KOHYAS_KEEP_SEPARATOR = "|||"
+KOHYAS_KEEP_SEPARATOR = "|||"
 _WILDCARD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
@@ -46,7 +36,7 @@ class Captions:
 
     Args:
         lines: "random" draws one line at each use, "first" takes the first, and "all" joins them with spaces. The
-            default is the layout's own rule.
+            default is the layout's own rule, but it joins the lines of paragraphs, Markdown or JSON.
         truncate: Whether a caption of more than `text_len` tokens is cut, and counted in `loader.stats.truncated`.
             Otherwise it is a `SampleError` that names its file.
         missing: "skip" reports a sample with no caption and does not use it. "empty" gives it the caption "".
@@ -118,17 +108,18 @@ class Captions:
         """Whether one line can become different captions, leaving `function` aside."""
         return self.shuffle_tags or bool(self.tag_dropout) or self.wildcards
 
-    def for_index(self, index: Index) -> Captions:
-        """With `lines` settled, as None where it is random."""
-        lines = self.lines or index.lines
+    def for_table(self, table: SampleTable) -> Captions:
+        """Returns a copy with `lines` settled, as None where it is random."""
+        lines = self.lines or table.lines
         return dataclasses.replace(self, lines=None if lines == "random" else lines)
 
-    def for_row(self, index: Index, row: int) -> Captions:
+    def for_row(self, table: SampleTable, row: int) -> Captions:
         """A regularisation picture shows what the trigger is not, so it never gets it."""
-        return dataclasses.replace(self, trigger=None) if self.trigger and row in index.regularising else self
+        return dataclasses.replace(self, trigger=None) if self.trigger and row in table.regularising else self
 
-    def variants(self, text: str) -> list[str]:
-        return list(filter(None, map(str.strip, text.split("\n"))))
+    def variants(self, text: str, joins_prose: bool) -> list[str]:
+        """Returns the captions in a caption file's text."""
+        return lines_of(text, joins_prose and self.lines != "all")
 
     def compose(self, variants: list[str], draw: float, draws: Draws | None = None) -> str:
         """Everything but `function` and dropout. With no `draws`, tags stay in order and wildcards take the first."""
@@ -150,7 +141,7 @@ class Captions:
         return caption
 
     def _with_tags_drawn(self, caption: str, draws: Draws | None) -> str:
-        parts = caption.split(self.keep_separator or _KOHYAS_KEEP_SEPARATOR, 2)
+        parts = caption.split(self.keep_separator or KOHYAS_KEEP_SEPARATOR, 2)
         first, *rest = ([tag for tag in map(str.strip, part.split(self.separator)) if tag] for part in parts)
         kept, free, *last = (first, *rest) if rest else (first[: self.keep_tags], first[self.keep_tags :])
         if draws and self.shuffle_tags:
@@ -173,65 +164,4 @@ def _without_wildcards(caption: str, draw: Callable[[], float]) -> str:
     return _WILDCARD.sub(chosen, caption)
 
 
-class CaptionReader:
-    """Reads captions, and warns once about each file that is not Unicode."""
-
-    def __init__(self) -> None:
-        self._warned: set[str] = set()
-
-    def variants(self, index: Index, sample: int, rules: Captions, data: bytes | None = None) -> list[str]:
-        """Stripped and not blank; none only if the rules allow it. `data` is the caption file, if it has been read."""
-        return list(itertools.chain.from_iterable(self.groups(index, sample, rules, data)))
-
-    def groups(self, index: Index, sample: int, rules: Captions, data: bytes | None = None) -> list[list[str]]:
-        """The same, in a list for each of the index's caption columns."""
-        try:
-            if data is None and not index.captions[sample]:
-                variants = [] if index.texts is None else json.loads(index.texts[sample])
-            else:
-                variants = rules.variants(self.text(index.caption_path(sample), data, index.encoding))
-            if not variants and rules.missing == "skip":
-                raise DamagedContent("the caption is empty")
-        except DamagedContent as damage:
-            raise DamagedContent(f"{index.caption_path(sample)}: {damage}") from damage
-        return variants if index.chances and variants else [variants]
-
-    def text(self, path: str, data: bytes | None = None, encoding: str | None = None) -> str:
-        text, legacy = decode_text(data or read_file(path, MAX_CAPTION_BYTES), encoding)
-        if legacy and path not in self._warned:
-            self._warned.add(path)
-            log.warning(NOT_UNICODE, path)
-        return text
-
-
-def warn_of_misread_captions(index: Index, rules: Captions) -> None:
-    """Looks at some of the caption files, for text that would be trained on in a form that nobody meant."""
-    rows = np.arange(0, len(index) if index.is_loose else 0, -(-len(index) // _FILES_JUDGED))
-    for path in filter(None, index.loose_files(index.captions.take(rows))):
-        try:
-            lines = rules.variants(decode_text(read_file(path, MAX_CAPTION_BYTES), index.encoding)[0])
-        except DamagedContent:
-            continue
-        except StorageError:  # The run reports it, if it comes to this file.
-            return
-        if rules.lines != "all" and looks_cut_up(lines):
-            log.warning(
-                '%s is one text of several lines, but gives one line at a time; Captions(lines="all") joins them', path
-            )
-            return
-        if not (rules.varies or rules.keep_separator) and _KOHYAS_KEEP_SEPARATOR in "".join(lines):
-            log.warning('%s holds "|||", which stays in the caption; Captions(keep_separator="|||") takes it out', path)
-            return
-
-
-def every_caption(index: Index) -> Iterator[tuple[str, list[str] | DamagedContent]]:
-    """Each sample's caption file, with its lines or what is wrong with it."""
-    reader, rules = CaptionReader(), Captions()
-
-    def read(sample: int) -> tuple[str, list[str] | DamagedContent]:
-        try:
-            return index.caption_path(sample), reader.variants(index, sample, rules)
-        except DamagedContent as damage:
-            return index.caption_path(sample), damage
-
-    return with_progress_bar(read, range(len(index)), 1, "reading captions", per_task=256)
+NO_CAPTIONS = {"captions": Captions(missing="empty")}  # the choice that a refusal offers to those who need none

@@ -1,18 +1,16 @@
-"""Walks a folder tree, and accounts for every entry in it."""
+"""Walks a folder tree, and knows which of its files can be no sample."""
 
 from __future__ import annotations
 
 import heapq
 import os
 import re
-from typing import Collection, Iterable
+from typing import Collection, Iterable, Iterator
 
 from loaders.errors import DatasetError
 from loaders.parallel.threads import watched, with_progress
-from loaders.sources.index import Skipped
-from loaders.sources.litter import is_trainers_picture, litter_name
-from loaders.sources.pairing import CAPTION_EXTENSIONS
-from loaders.sources.reasons import ARCHIVE, BROKEN_LINK, LINK_LOOP, OTHER_KIND, SECOND_PATH, TRAINER_FILE
+from loaders.sources import account
+from loaders.sources.account import Skipped
 from loaders.storage.files import list_folder
 from loaders.storage.paths import exists, full_path, is_folder, real_path
 
@@ -21,88 +19,139 @@ IMAGE_EXTENSIONS = frozenset(
 )
 LATENT_EXTENSIONS = frozenset({"npy", "safetensors"})
 ARRAY_EXTENSIONS = LATENT_EXTENSIONS | {"npz"}  # Other trainers keep their caches in .npz, so it must be asked for.
-_COUNTED = re.compile(r"(?:^|/)[0-9]+_[^/]*/$")
-_ARCHIVE_EXTENSIONS = frozenset({"zip", "tar", "tgz", "7z", "rar"})
+CAPTION_EXTENSIONS = ("txt", "caption")  # in order of preference
+
+_REASONS_BY_EXTENSION = {
+    **dict.fromkeys(CAPTION_EXTENSIONS, account.UNUSED_CAPTION),
+    **dict.fromkeys(("zip", "tar", "tgz", "7z", "rar"), account.ARCHIVE),
+    **dict.fromkeys(("mp4", "mov", "mkv", "webm", "avi", "m4v"), account.VIDEO),
+}
+_LITTER = re.compile(
+    r"(?P<system>\..*[^.]|__MACOSX|Thumbs\.db|desktop\.ini|@eaDir|\$RECYCLE\.BIN|lost\+found)"
+    r"|_latent_cache|_t_e_cache|_clip_vision_cache|_controls",
+    re.DOTALL,
+)
+_TRAINERS_PICTURE = re.compile(r"-(?:mask|cond)label[0-9]*\.\w+$")
+_MASK = re.compile(r"(?i)[-_.]mask[-_]?[0-9]*\.\w+$")
+_COUNTED_FOLDER = re.compile(r"(?:^|/)[0-9]+_[^/]*/$")
 
 
-class NoSuchFolder(DatasetError):
-    pass
+def extension_of(path: str) -> str:
+    return path.rpartition(".")[2].lower()
+
+
+def stem_of(path: str) -> str:
+    """Returns a path without its extension."""
+    return path.rpartition(".")[0]
+
+
+def folder_of(path: str) -> str:
+    return path.rpartition("/")[0]
+
+
+def is_litter(path: str) -> bool:
+    """Whether a file is hidden, or is a system's or a trainer's own, by its name or a folder's."""
+    return any(map(_LITTER.fullmatch, path.split("/")))
+
+
+def is_trainers_picture(path: str) -> bool:
+    """Whether it is one of OneTrainer's masks. A pattern may still ask for it."""
+    return "label" in path and bool(_TRAINERS_PICTURE.search(path))
+
+
+def masks_among(paths: Iterable[str], pictures: Iterable[str]) -> set[str]:
+    """Returns the paths that are named as the mask of one of the pictures, as "a_mask.png" is for "a.jpg"."""
+    owners = {path: path[: found.start()] for path in paths if (found := _MASK.search(path))}
+    stems = set(map(stem_of, pictures)) if owners else ()
+    return {path for path, owner in owners.items() if owner in stems}
+
+
+def reason_by_extension(path: str) -> str:
+    """Returns why a file that is no picture, and that nothing has read, is not used."""
+    return _REASONS_BY_EXTENSION.get(extension_of(path), account.OTHER_KIND)
 
 
 def existing_folder(folder: str | os.PathLike[str]) -> str:
     root = full_path(folder)
     if not is_folder(root):
-        raise NoSuchFolder(f"{os.fspath(folder)} {'is not a folder' if exists(root) else 'does not exist'}")
+        raise DatasetError(f"{os.fspath(folder)} {'is not a folder' if exists(root) else 'does not exist'}")
     return root
 
 
 class Listing:
-    """Paths relative to `root`, in no particular order. `elsewhere` names subfolders that are listed separately."""
+    """The files under `root`, by their paths from there, in no particular order.
+
+    It walks the subfolders `tops`, where "" is the root, and enters none of those `elsewhere`.
+    """
 
     def __init__(
         self,
         root: str,
         extensions: Collection[str] = IMAGE_EXTENSIONS,
+        tops: Collection[str] = ("",),
         recursive: bool = True,
         elsewhere: Collection[str] = (),
-        caption_extensions: Collection[str] = CAPTION_EXTENSIONS,
-        rules: int = 2,
     ) -> None:
         self.root = root
-        self.samples: list[str] = []
-        self.captions: list[str] = []
+        self.pictures: list[str] = []  # those with one of the `extensions`
         self.others: list[str] = []
-        self.ignored: list[Skipped] = []  # a folder's path ends with a slash
-        self.samples_per_folder: dict[str, int] = {}
-        self._kinds = {**dict.fromkeys(caption_extensions, self.captions), **dict.fromkeys(extensions, self.samples)}
-        watched(root, self._walk, recursive, elsewhere, rules)
+        self.ignored: list[Skipped] = []  # A folder's path ends with a slash.
+        self.folders: set[str] = set()  # those that were read
+        self.tops = list(tops)
+        self.held_out: set[str] = set()  # the files that a layout has found to belong to other splits
+        self._extensions = extensions
+        for top in tops:
+            watched(root, self._walk, top and f"{top}/", recursive, {*tops, *elsewhere})
+        if "" not in tops:  # A table may lie beside the subfolders.
+            watched(root, self._add_files, "")
 
-    def _walk(self, recursive: bool, elsewhere: Collection[str], rules: int) -> None:
-        """A folder is read once, by the path with the fewest links. A link named like kohya's adds its own repeats."""
-        root, walked = self.root, set()
-        waiting: list[tuple[int, str, frozenset[str]]] = [(0, "", frozenset())]
+    def unused(self, used: Collection[str], picture_reason: str) -> Iterator[Skipped]:
+        """Yields every entry that is not among the `used`, with the reason."""
+        yield from (file for file in self.ignored if file.path not in used)
+        yield from (Skipped(path, picture_reason) for path in self.pictures if path not in used)
+        yield from (Skipped(path, reason_by_extension(path)) for path in self.others if path not in used)
+
+    def _walk(self, top: str, recursive: bool, elsewhere: Collection[str]) -> None:
+        """Reads each folder once, by the path with the fewest links. A link named like kohya's adds its own repeats."""
+        walked = set()
+        waiting: list[tuple[int, str, frozenset[str]]] = [(0, top, frozenset())]
         while waiting:
             links, prefix, ancestors = heapq.heappop(waiting)
-            target = real_path(f"{root}/{prefix}")
-            is_repeat = target in walked and rules > 1 and not (links == 1 and _COUNTED.search(prefix))
-            if target in ancestors or is_repeat:
-                self.ignored.append(Skipped(prefix, LINK_LOOP if target in ancestors else SECOND_PATH))
-                continue
-            walked.add(target)
-            for name, is_link in self._add_files(prefix):
-                if not recursive:
-                    self.ignored.append(Skipped(f"{prefix}{name}/", OTHER_KIND))
-                elif f"{root}/{prefix}{name}" not in elsewhere:
-                    heapq.heappush(waiting, (links + is_link, f"{prefix}{name}/", ancestors | {target}))
-
-    def leftovers(self, metadata: Iterable[str] = ()) -> list[Skipped]:
-        """What is neither a sample nor a caption, apart from the `metadata` that a layout has read."""
-        unread = set(self.others).difference(metadata)
-        return self.ignored + [
-            Skipped(path, ARCHIVE if path.rpartition(".")[2].lower() in _ARCHIVE_EXTENSIONS else OTHER_KIND)
-            for path in unread
-        ]
+            target = real_path(os.path.join(self.root, prefix))
+            if target in ancestors:
+                self.ignored.append(Skipped(prefix, account.LINK_LOOP))
+            elif target in walked and not (links == 1 and _COUNTED_FOLDER.search(prefix)):
+                self.ignored.append(Skipped(prefix, account.SECOND_PATH))
+            else:
+                walked.add(target)
+                for path, is_link in self._add_files(prefix):
+                    if not recursive:
+                        self.ignored.append(Skipped(f"{path}/", account.OTHER_KIND))
+                    elif path not in elsewhere:
+                        heapq.heappush(waiting, (links + is_link, f"{path}/", ancestors | {target}))
 
     def _add_files(self, prefix: str) -> list[tuple[str, bool]]:
-        """Returns the folder's subfolders, each with whether it is a link."""
-        path, subfolders, samples_before = f"{self.root}/{prefix}", [], len(self.samples)
-        for entry in with_progress(list_folder(path)):
+        """Sorts one folder's files, and returns its subfolders, each with whether it is a link."""
+        self.folders.add(prefix[:-1])
+        subfolders = []
+        for entry in with_progress(list_folder(os.path.join(self.root, prefix))):
             name = entry.name
-            stem, _, extension = name.rpartition(".")
-            if reason := litter_name(name):
-                slash = "/" * entry.is_dir(follow_symlinks=False)
-                self.ignored.append(Skipped(prefix + name + slash, reason))
+            path = prefix + name
+            is_picture = name.rpartition(".")[2].lower() in self._extensions
+            if litter := _LITTER.fullmatch(name):
+                reason = account.SYSTEM if litter["system"] else account.TRAINER_FILE
+                self.ignored.append(Skipped(path + "/" * entry.is_dir(follow_symlinks=False), reason))
             elif entry.is_symlink() and not exists(entry.path):
-                self.ignored.append(Skipped(prefix + name, BROKEN_LINK))
+                self.ignored.append(Skipped(path, account.BROKEN_LINK))
             elif not entry.is_file():
                 if entry.is_dir():
-                    subfolders.append((name, entry.is_symlink()))
+                    subfolders.append((path, entry.is_symlink()))
                 else:
-                    self.ignored.append(Skipped(prefix + name, OTHER_KIND))
+                    self.ignored.append(Skipped(path, account.OTHER_KIND))
             elif is_trainers_picture(name):
-                self.ignored.append(Skipped(prefix + name, TRAINER_FILE))
+                self.ignored.append(Skipped(path, account.TRAINER_FILE))
+            elif is_picture and "." in name:
+                self.pictures.append(path)
             else:
-                self._kinds.get(stem and extension.lower(), self.others).append(prefix + name)
-        if len(self.samples) > samples_before:
-            self.samples_per_folder[prefix[:-1]] = len(self.samples) - samples_before
+                self.others.append(path)
         return subfolders

@@ -9,13 +9,13 @@ from typing import Any
 import numpy as np
 
 from loaders.errors import DatasetError
-from loaders.sources.index import Index
+from loaders.sources.table import SampleTable
 from loaders.sources.tables.json_text import read_json
 
 _LISTS = (list, tuple, np.ndarray)
 
 
-def read_pack_list(batches: Any, index: Index) -> list[list[int]]:
+def read_pack_list(batches: Any, table: SampleTable) -> list[list[int]]:
     """`batches` is a list of lists of sample numbers or keys, or a JSON file of one."""
     where = "Packs.batches"
     if isinstance(batches, (str, os.PathLike)):
@@ -27,14 +27,14 @@ def read_pack_list(batches: Any, index: Index) -> list[list[int]]:
     def sample(member: Any, batch: int) -> int:
         if isinstance(member, str):
             if not rows_by_key:
-                for row, key in enumerate(index.keys):
+                for row, key in enumerate(table.names):
                     rows_by_key.setdefault(key, []).append(row)
             rows = rows_by_key.get(member, [])
             if len(rows) != 1:
                 raise DatasetError(f"{where}, batch {batch}: {len(rows)} samples have the key {member!r}")
             return rows[0]
-        if not isinstance(member, numbers.Integral) or isinstance(member, bool) or not 0 <= int(member) < len(index):
-            raise DatasetError(f"{where}, batch {batch}: {member!r:.80} is no sample number from 0 to {len(index) - 1}")
+        if not isinstance(member, numbers.Integral) or isinstance(member, bool) or not 0 <= int(member) < len(table):
+            raise DatasetError(f"{where}, batch {batch}: {member!r:.80} is no sample number from 0 to {len(table) - 1}")
         return int(member)
 
     packs = []

@@ -1,94 +1,177 @@
-"""Matches images with caption files, and never guesses between two candidates."""
+"""Finds the files that belong to a sample by its name. Folders and tars, captions and columns all pair this way."""
 
 from __future__ import annotations
 
-from collections import Counter, defaultdict
-from typing import Hashable, Iterator
+import os
+import posixpath
+import re
+import unicodedata
+from collections import defaultdict
+from typing import Collection, Iterable, Iterator, Sequence
 
-from loaders.sources.index import Skipped
-from loaders.sources.reasons import AMBIGUOUS_CAPTION, NO_CAPTION, UNUSED_CAPTION
+from loaders.sources import account
+from loaders.sources.listing import Listing, extension_of, folder_of, stem_of
+from loaders.sources.picture import PATTERN_FIELD
+from loaders.sources.request import Request
+from loaders.sources.table import MOST_SLOTS, SampleTable
+from loaders.storage.files import list_folder
+from loaders.storage.paths import is_folder
 
-CAPTION_EXTENSIONS = ("txt", "caption")  # in order of preference
+_STAR = "\x1f"  # stands for a pattern's star, since a name may hold a real one
 
 
-def pair_files(images: list[str], captions: list[str]) -> tuple[dict[str, str], list[Skipped], list[str]]:
-    """Image -> caption: from the same folder, else a mirrored path, else by a stem unique in the tree.
+def one_form(name: str) -> str:
+    """Joins accents with their letters, which macOS keeps apart."""
+    return name if name.isascii() else unicodedata.normalize("NFC", name)
 
-    Then the files left over, and the images that needed the last two rules.
+
+class Files:
+    """A set of paths, in which neither an accent's form nor an extension's letter case counts.
+
+    With a `root`, a folder there is listed when a path in it is first looked for.
     """
-    preferred = preferred_captions(captions)
-    pairs = {image: beside for image in images if (beside := caption_beside(image, preferred))}
 
-    lone_images = [image for image in images if image not in pairs]
-    spare_captions = sorted(set(preferred.values()) - set(pairs.values())) if lone_images else []
-    if spare_captions:
-        # A caption among other images has lost its own image; it does not mirror anything.
-        image_folders = {_folder(image) for image in images}
-        pairs.update(_mirrored(lone_images, [path for path in spare_captions if _folder(path) not in image_folders]))
-        image_stems = Counter(map(_stem, images))
-        caption_stems = Counter(map(_stem, preferred.values()))
-        unique = {_stem(path): path for path in spare_captions if caption_stems[_stem(path)] == 1}
-        for image in lone_images:
-            if image_stems[_stem(image)] == 1 and _stem(image) in unique:
-                pairs.setdefault(image, unique[_stem(image)])
+    def __init__(self, paths: Iterable[str] = (), root: str | None = None) -> None:
+        self._root = root
+        self._listed: set[str] = set()
+        self._paths: dict[str, str] = {}  # each spelling -> the real one
+        self.extensions: set[str] = set()
+        self._add(list(paths))
 
-    unused = set(captions) - set(pairs.values())
-    unused_stems = set(map(_stem, unused))
-    skipped = [Skipped(path, UNUSED_CAPTION) for path in unused]
-    for image in lone_images:
-        if image not in pairs:
-            ambiguous = _stem(image) in unused_stems
-            skipped.append(Skipped(image, AMBIGUOUS_CAPTION if ambiguous else NO_CAPTION))
-    return pairs, skipped, [image for image in lone_images if image in pairs]
+    @classmethod
+    def of(cls, listing: Listing) -> Files:
+        """Returns a listing's files that are no pictures. It is for captions and columns."""
+        files = cls(listing.others, listing.root)
+        files._listed = set(listing.folders)
+        return files
+
+    def _add(self, paths: list[str]) -> None:
+        self._paths.update(zip(paths, paths))
+        extensions = {path.rpartition(".")[2] for path in paths}
+        self.extensions.update(map(str.lower, extensions))
+        if not (extensions <= self.extensions and all(map(str.isascii, paths))):
+            for path in sorted(paths):
+                self._paths.setdefault(f"{one_form(stem_of(path))}.{extension_of(path)}", path)
+
+    def _list(self, paths: Iterable[str]) -> None:
+        """Makes sure that the folders of these paths have been listed."""
+        for folder in set(map(folder_of, paths)) - self._listed if self._root else ():
+            self._listed.add(folder)
+            if is_folder(place := os.path.join(str(self._root), folder)):
+                self._add([posixpath.join(folder, entry.name) for entry in list_folder(place) if entry.is_file()])
+
+    def _by_ending(self, stems: Sequence[str], endings: Iterable[str]) -> Iterator[list[str]]:
+        """Yields, for each ending that any file has, the path that it makes with each stem, or ""."""
+        self._list(stems)
+        get = self._paths.get
+        for ending in endings:
+            if extension_of(ending) in self.extensions:
+                ending = f"{stem_of(ending)}.{extension_of(ending)}"
+                yield [
+                    get(stem + ending) or ("" if stem.isascii() else get(one_form(stem) + ending, "")) for stem in stems
+                ]
+
+    def first(self, stems: Sequence[str], endings: Iterable[str]) -> list[str]:
+        """Returns, for each stem, its file with the first of the endings that it has, or ""."""
+        found = [""] * len(stems)
+        for paths in self._by_ending(stems, endings):
+            found = [earlier or path for earlier, path in zip(found, paths)]
+        return found
+
+    def every(self, stems: Sequence[str], endings: Iterable[str]) -> list[list[str]]:
+        """Returns, for each stem, all its files with any of the endings."""
+        return [sorted(filter(None, paths)) for paths in zip([""] * len(stems), *self._by_ending(stems, endings))]
+
+    def matching(self, pattern: str, firsts: Sequence[str], extensions: Collection[str]) -> list[list[str]]:
+        """Returns, for each of the samples' first files, the others that a pattern finds from it, in natural order."""
+        if "/" not in pattern:
+            pattern = f"{{folder}}/{pattern}"
+        wanted = [_filled(pattern, first) for first in firsts]
+        stem, _, extension = pattern.rpartition(".")
+        if "*" in stem or (extension != "*" and "*" in extension):
+            found = self._starred(wanted, extensions)
+        elif PATTERN_FIELD.search(extension):  # It ends in {name}, which brings its own extension.
+            found = [self.every([stem_of(path)], [f".{extension_of(path)}"])[0] for path in wanted]
+        else:
+            endings = extensions if extension == "*" else [extension]
+            found = self.every(list(map(stem_of, wanted)), [f".{each}" for each in endings])
+        return [[path for path in paths if path != first] for first, paths in zip(firsts, found)]
+
+    def _starred(self, wanted: Sequence[str], extensions: Collection[str]) -> list[list[str]]:
+        """Matches patterns whose stars stand for any part of a name that has no dot.
+
+        Trying each file on each pattern would take quadratic time. So a pattern is known by its rarest piece between
+        stars, and is tried only on the files that hold this piece.
+        """
+        self._list(wanted)
+        pieces = [_comparable(path).rpartition("/")[2].split(_STAR) for path in wanted]
+        rarest = max(range(len(pieces[0])), key=lambda number: len({own[number] for own in pieces}))
+        rows = defaultdict(list)
+        for row, own in enumerate(pieces):
+            rows[one_form(folder_of(wanted[row])), own[rarest]].append(row)
+        lengths = {len(piece) for _, piece in rows}
+        found: list[list[str]] = [[] for _ in wanted]
+        for path in sorted({path for path in self._paths.values() if extension_of(path) in extensions}, key=_natural):
+            folder, _, name = _comparable(path).rpartition("/")
+            held = {name[start : start + length] for start in range(len(name) if rarest else 1) for length in lengths}
+            for row in (row for piece in held for row in rows.get((folder, piece), ())):
+                if _fits(name, pieces[row]):
+                    found[row].append(path)
+        return found
 
 
-def preferred_captions(captions: list[str]) -> dict[str, str]:
-    """Path without its extension -> the caption file to use for it."""
-    preferred = {without_extension(caption): caption for caption in captions}
-    if len(preferred) < len(captions):
-        preferred = {without_extension(caption): caption for caption in sorted(captions, key=_preference, reverse=True)}
-    return preferred
+def _filled(pattern: str, first: str) -> str:
+    """Returns the path that a pattern gives for a sample. Its stars become `_STAR`."""
+    folder, name = posixpath.split(first)
+    fields = {"folder": folder or ".", "name": name, "stem": stem_of(name)}
+    return posixpath.normpath(PATTERN_FIELD.sub(lambda field: fields[field[1]], pattern.replace("*", _STAR)))
 
 
-def caption_beside(path: str, preferred: dict[str, str]) -> str | None:
-    return preferred.get(path) or preferred.get(without_extension(path))
+def _comparable(path: str) -> str:
+    stem, dot, extension = one_form(path).rpartition(".")
+    return stem + dot + (extension.lower() if dot else extension)
 
 
-def _mirrored(images: list[str], captions: list[str]) -> dict[str, str]:
-    by_pattern = defaultdict(list)
-    for caption in captions:
-        for pattern in _patterns(caption):
-            by_pattern[pattern].append(caption)
-    # Two matches per pattern are enough to show that an image is ambiguous.
-    matches = {
-        image: {caption for pattern in _patterns(image) for caption in by_pattern.get(pattern, [])[:2]}
-        for image in images
-    }
-    sole = {image: found.pop() for image, found in matches.items() if len(found) == 1}
-    claims = Counter(sole.values())
-    return {image: caption for image, caption in sole.items() if claims[caption] == 1}
+def _fits(name: str, pieces: Sequence[str]) -> bool:
+    """Whether a name is these pieces, with text that has no dot between them."""
+    if name.count(".") != "".join(pieces).count(".") or not name.startswith(pieces[0]):
+        return False
+    done = len(pieces[0])
+    for piece in pieces[1:-1]:
+        if (start := name.find(piece, done)) < 0:
+            return False
+        done = start + len(piece)
+    return name.endswith(pieces[-1], done)
 
 
-def _patterns(path: str) -> Iterator[Hashable]:
-    """Two paths share a pattern if they differ in one folder's name, or by one extra folder."""
-    parts = tuple(without_extension(path).split("/"))
-    for depth in range(len(parts)):
-        yield depth, parts
-        if depth < len(parts) - 1:
-            yield depth, parts[:depth] + parts[depth + 1 :]
+def _natural(name: str) -> list[str]:
+    """A sort key that puts 9 before 10."""
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"([0-9]+)", name)]
 
 
-def _preference(caption: str) -> tuple[int, str]:
-    return caption.rpartition(".")[2].lower() != CAPTION_EXTENSIONS[0], caption
+def stems_of(path: str, marks: str = ".") -> list[str]:
+    """Returns the path cut at each of the `marks` in its file's name, the longest first."""
+    return [path[:end] for end in range(len(path) - 1, path.rfind("/") + 1, -1) if path[end] in marks]
 
 
-def without_extension(path: str) -> str:
-    return path.rpartition(".")[0]
+def add_partners(table: SampleTable, entry: str, found: Sequence[Sequence[str]], request: Request) -> None:
+    """Gives an entry the files that were found for each row, and loses the rows that have too few or too many."""
+    place = request.patterns.get(entry) or request.places[entry]
+    is_list = entry in request.unaligned and "*" in stem_of(place)
+    for row, paths in enumerate(found):
+        if not paths and entry not in request.optional:
+            table.lose([row], f"{account.NO_PARTNER}: {place}")
+        elif len(paths) > (MOST_SLOTS if entry in request.unaligned else 1):
+            table.lose([row], f"{account.SEVERAL_PARTNERS}: {len(paths)} match {place}")
+    table.put_files(entry, found, is_list)
 
 
-def _folder(path: str) -> str:
-    return path.rpartition("/")[0]
-
-
-def _stem(path: str) -> str:
-    return without_extension(path).rpartition("/")[2]
+def add_patterns(table: SampleTable, files: Files, request: Request) -> set[str]:
+    """Adds the entries that patterns name, and returns every file that they found. None of those is a sample."""
+    names = list(table.names)
+    taken: set[str] = set()
+    for entry, pattern in request.patterns.items():
+        found = files.matching(pattern, names, request.extensions(entry))
+        add_partners(table, entry, found, request)
+        taken.update(*found)
+    return taken

@@ -6,21 +6,20 @@ import os
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Callable, Mapping, Sequence, Union
+from pathlib import Path
+from typing import Any, Callable, Iterable, Mapping, Sequence, Union
 
 from loaders import system
 from loaders.checks import instance, number, one_of, switch, whole_number
 from loaders.errors import SettingError
 from loaders.sources.captions import Captions
-from loaders.sources.conditions import check_conditions
-from loaders.sources.detect import LAYOUTS
-from loaders.sources.layouts.custom import ReadRecords
 from loaders.sources.picture import Picture, is_place_pattern
-from loaders.sources.records.opening import check_records, describe_records
-from loaders.sources.request import LATEST_RULES
-from loaders.sources.shards.settings import Shards
+from loaders.sources.shard_settings import Shards, check_conditions
 from loaders.storage.urls import without_secrets
 
+LAYOUTS = ("sidecar", "kohya", "everydream", "imagefolder", "coco", "img2dataset", "manifest", "parallel", "shards")
+
+ReadRecords = Callable[[Path], Iterable[Mapping[str, Any]]]
 Places = Union[str, Sequence[str], Mapping[str, str], None]
 Pictures = Union[str, Picture, Sequence[Union[str, Picture]], Mapping[str, Union[str, Picture]], None]
 
@@ -68,7 +67,7 @@ class Source:
             "label" also finds class folders. Whole numbers arrive as int64, other numbers as float32, truth values as
             bool, arrays of one shape as one tensor, and anything else as a list.
         key: The column that identifies a sample in batches, splits, joins and `exclude`. Its values are text or whole
-            numbers, and none may be missing or repeated.
+            numbers. None may be missing, and only rows of one picture may share one.
         where: The samples to keep, as a dict of column -> condition. A condition is a (low, high) tuple with both ends
             included and None for no bound, a list of allowed values, or one value. It may also be a function that gets
             the whole columns as NumPy arrays and returns a mask.
@@ -80,9 +79,8 @@ class Source:
         buckets: The buckets for this source, instead of the loader's.
         rows: Gives this source exactly so many rows of every rank's batch, in the sources' order. All sources then need
             `rows`, which must add up to the batch size. It cannot go with `weight`.
-        encoding: The encoding of captions and tables that are not Unicode, such as "gbk".
-        held_out: Whether to keep the validation and test splits that lie beside a training split.
-        rules: With 1, samples are found as the first release found them, so that a run which it saved still resumes.
+        encoding: The encoding of captions and tables that are not UTF-8 or UTF-16, such as "gbk" or "cp1252".
+        held_out: Whether to keep the validation and test splits too.
 
     Example:
         ```python
@@ -124,16 +122,14 @@ class Source:
     rows: int | None = None
     encoding: str | None = None
     held_out: bool = False
-    rules: int = LATEST_RULES
 
     def __post_init__(self) -> None:
         if not self.holds_records and not os.fspath(self.path):
             raise SettingError(f"a source must be the path of a folder or a manifest, not {self.path!r}")
         if self.holds_records:
-            check_records("a source", self.path)
+            _check_records("a source", self.path)
         self._check_share()
         switch("Source.held_out", self.held_out)
-        whole_number("Source.rules", self.rules, 1, LATEST_RULES)
         if self.layout is not None and not callable(self.layout):
             one_of("layout", self.layout, LAYOUTS)
         instance("Source.shards", self.shards, Shards)
@@ -180,7 +176,7 @@ class Source:
         if self.where is not None and not callable(self.where):
             check_conditions("Source.where", self.where)
         if self.join is not None and not isinstance(self.join, (str, os.PathLike)):
-            check_records("Source.join", self.join)
+            _check_records("Source.join", self.join)
         if self.limit is not None:
             object.__setattr__(self, "limit", whole_number("Source.limit", self.limit))
 
@@ -209,7 +205,7 @@ class Source:
     @property
     def name(self) -> str:
         """The path, fit to be shown."""
-        return describe_records(self.path) if self.holds_records else without_secrets(os.fspath(self.path))
+        return describe(self.path)
 
     @cached_property
     def kinds(self) -> dict[str, str]:
@@ -251,6 +247,25 @@ class Source:
             next(iter(_named("latent", self.latents).values()))
         )
         return {"image": ""} if kind == "image" and (self.masks is not None or not are_alone) else {}
+
+
+def describe(given: Any) -> str:
+    """Returns the name of a path or of records, fit to be shown."""
+    if isinstance(given, (str, os.PathLike)):
+        return without_secrets(os.fspath(given))
+    return f"<{type(given).__name__} of {len(given):,} records>"
+
+
+def _check_records(name: str, records: Any) -> None:
+    if isinstance(records, Mapping) and hasattr(records, "column_names"):
+        raise SettingError(f"{name} has the splits {list(records)}; choose one, as in dataset[{next(iter(records))!r}]")
+    if isinstance(records, (bytes, Mapping)) or not (hasattr(records, "__len__") and hasattr(records, "__getitem__")):
+        found = repr(records)[:80]
+        if hasattr(records, "features"):
+            found = f"{type(records).__name__}. A streamed set has no order to resume; give its shards' URL"
+        raise SettingError(
+            f"{name} must be the path of a folder or a manifest, or records with len() and indexing, not {found}"
+        )
 
 
 def _named(kind: str, places: Any) -> dict[str, Any]:

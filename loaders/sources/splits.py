@@ -1,160 +1,145 @@
-"""Tells a dataset's splits apart, by its paths or by a column. Every layout uses these rules."""
+"""Tells from names and from a dataset's own declarations which of its parts are held out."""
 
 from __future__ import annotations
 
-import dataclasses
+import contextlib
+import fnmatch
 import posixpath
 import re
-from typing import Collection, Iterable, NamedTuple
+from typing import Any, Callable, Collection, Iterable, Iterator
 
-import numpy as np
+import yaml
+from braceexpand import braceexpand
 
-from loaders.sources.index import Index, Skipped
-from loaders.sources.reasons import OTHER_SPLIT
-from loaders.sources.request import Request
+from loaders.errors import DatasetError
+from loaders.storage.files import read_start
+from loaders.storage.paths import is_file
 
-_TRAIN_WORDS, _HELD_OUT_WORDS = "train(?:ing)?", "validation|valid|dev|val|test|testing|eval|evaluation"
-_TRAIN = re.compile(rf"(?i)(?:^|[-._ 0-9/]){_TRAIN_WORDS}[-._ 0-9/]")
-_HELD_OUT = re.compile(rf"(?i)(?:^|[-._ 0-9/])(?:{_HELD_OUT_WORDS})[-._ 0-9/]")
+HF_CARD = "README.md"
+ENERGON_SPLITS = ".nv-meta/split.yaml"
+
+LARGEST_DECLARATION = 1 << 26  # bytes
 _WORD = re.compile(
-    rf"(?i)(?<![a-z])(?:({_TRAIN_WORDS})|{_HELD_OUT_WORDS}|hold[-_ ]?out|held[-_ ]?out)(?-i:[AB]?)(?![a-z])"
+    r"(?i)(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<sure>validation|val|hold[-_ ]?out|held[-_ ]?out)"
+    r"|valid|dev|test(?:ing)?|eval(?:uation)?)(?-i:[AB]?)(?![a-z])"
 )
-_FILLER = re.compile(r"(?i)(?:images?|imgs?|photos|data(?:set)?|set|split|captions?|text|[-._ 0-9])*")
-_NAMED_SHARD = re.compile(r"(.+)-[0-9]{5}-of-[0-9]{5}.*")
-_HOW = "to load another, give its folder, or keep all with Source(held_out=True)"
+_FILLER = re.compile(r"(?i)images?|imgs?|photos|data(?:set)?|set|split|captions?|text|shards?|part|-of-|[-._ 0-9]")
+_NAMED_SHARD = re.compile(r".+-[0-9]{5}-of-[0-9]{5}")  # Hugging Face names a shard after its split.
+_NOT_A_DATASETS = re.compile(r"^/(?:dev|(?:home|Users)/[^/]+)(?=/|$)")
 
 
-class HeldOut(NamedTuple):
-    paths: Collection[str]
-    notes: list[str]
+def _subject(name: str) -> str:
+    """Returns what a name says besides its split, as "birds" for "birds_test" and "" for "val2017"."""
+    return _FILLER.sub("", _WORD.sub("", name)).lower()
 
 
-def is_split_folder(name: str) -> bool:
-    """It names a split and nothing else, as "val2017" does and "test tube" does not."""
-    found = _WORD.search(name)
-    return bool(found and _FILLER.fullmatch(name[: found.start()] + name[found.end() :]))
+def mentions_a_split(path: str) -> bool:
+    return bool(_WORD.search(path))
 
 
-def is_held_out(path: str) -> bool:
-    """By its own folders' names alone."""
-    return {_is_training(name) for name in path.split("/")[:-1] if is_split_folder(name)} == {False}
+def is_training(name: str) -> bool:
+    return any(word["train"] for word in _WORD.finditer(name))
 
 
-def _is_training(name: str) -> bool:
-    return any(found[1] for found in _WORD.finditer(name))
+def is_split_name(name: str) -> bool:
+    """Whether it names a split and nothing else, as "val2017" does and "test tube" does not."""
+    return bool(_WORD.search(name)) and not _subject(name)
 
 
-def held_out_folders(folders: Iterable[str], request: Request) -> HeldOut:
-    """Those that are held out beside a training split. Without one, they are only pointed out."""
-    folders = sorted(set(folders))
-    if request.held_out:
-        return HeldOut((), [])
-    if request.rules == 1:
-        return _by_words({folder: f"{folder}/" for folder in folders})
-    names = {name for folder in folders for name in folder.split("/") if _WORD.search(name)}
-    # "birds_test" is a split if "birds_train" is there too.
-    subjects = {_WORD.sub("", name).lower() for name in names if _is_training(name)}
-    twins = {_WORD.sub("", name).lower() for name in names if not _is_training(name)} & subjects
-    kinds = {
-        name: _is_training(name) for name in names if is_split_folder(name) or _WORD.sub("", name).lower() in twins
-    }
-    found = (
-        {folder: {kinds[name] for name in folder.split("/") if name in kinds} for folder in folders} if kinds else {}
-    )
-    held_out = [folder for folder, own in found.items() if own == {False}]
-    if held_out and any(True in own for own in found.values()):
-        return HeldOut(set(held_out), [f"only the training split is used, and not such as {held_out[0]!r}; {_HOW}"])
-    if held_out and (len(held_out) < len(folders) or len({_WORD.search(name)[0].lower() for name in kinds}) > 1):  # type: ignore[index]
-        return HeldOut(
-            (), [f"{held_out[0]!r} looks like a held-out split, but no folder is named train, so it is used"]
-        )
-    return HeldOut((), [])
+def _last_word(name: str) -> Any:
+    """Returns the match of a split's word that only numbers or the like follow, or None."""
+    return next((word for word in _WORD.finditer(name) if not _subject(name[word.end() :])), None)
 
 
-def _by_words(paths: dict[str, str]) -> HeldOut:
-    """Any split's word in a path counts."""
-    has_training = any(map(_TRAIN.search, paths.values()))
-    held_out = {
-        name for name, path in paths.items() if has_training and _HELD_OUT.search(path) and not _TRAIN.search(path)
-    }
-    return HeldOut(
-        held_out, ["only the training split is used; to load another, give its folder or a glob"] * bool(held_out)
-    )
+def held_out_names(names: Collection[str], are_splits: bool = False) -> set[str]:
+    """Returns the names of held-out splits, among those of folders or of files without their extension.
+
+    A word such as "test" may be part of a subject. It tells a split if it stands alone, or if the same subject is
+    there without it, as "birds_test" beside "birds_train". If the names `are_splits` in any case, the word is enough.
+    """
+    suspects = {name for name in names if _WORD.search(name) and not is_training(name)}
+    if are_splits:
+        return suspects
+    subjects = {"", *(_subject(name) for name in names if suspects and name not in suspects)}
+    return {name for name in suspects if _subject(name) in subjects or ((word := _last_word(name)) and word["sure"])}
 
 
-def held_out_shards(names: list[str], request: Request) -> HeldOut:
-    """A shard's own name is never a subject's, so a word in it is enough."""
-    if request.held_out or request.rules == 1:
-        return HeldOut((), []) if request.held_out else _by_words({name: name for name in names})
-    folders, notes = held_out_folders(map(posixpath.dirname, names), request)
-    bases = {name: posixpath.basename(name) for name in names if posixpath.dirname(name) not in folders}
-    # Hugging Face names a shard after its split, whatever that is called.
-    named = {name: found[1] for name, base in bases.items() if (found := _NAMED_SHARD.fullmatch(base))}
-    training = [name for name, base in bases.items() if _is_training(base)]
-    others = [name for name, base in bases.items() if not _is_training(base) and (_WORD.search(base) or name in named)]
-    if (
-        others
-        and not training
-        and 0 < len(worded := [name for name in others if _WORD.search(bases[name])]) < len(bases)
-    ):
-        notes = [*notes, f"{worded[0]!r} looks like a held-out split, but no shard is named train, so it is used"]
-    if others and training:
-        notes = [
-            *notes,
-            f"only the training split is used, and not such as {others[0]!r}; to load another, give a glob",
-        ]
-    if len(configs := sorted({posixpath.dirname(name) for name in training if name in named})) > 1:
-        notes = [
-            *notes,
-            f"the configs {configs} are all used, and may repeat each other; for one alone, give its folder",
-        ]
-    return HeldOut({*(name for name in names if name not in bases), *(others if training else ())}, notes)
+def held_out_folders(folders: Collection[str]) -> set[str]:
+    """Returns those that lie in a held-out split. What all their paths start with is the user's own choice."""
+    shared = len(posixpath.commonprefix([folder.split("/") for folder in folders]))
+    skip = {folder: max(shared, _system_depth(folder)) for folder in folders}
+    own = {folder: folder.split("/")[skip[folder] :] for folder in folders}
+    held_out = held_out_names(set().union(*own.values()))
+    return {folder for folder in folders if not held_out.isdisjoint(own[folder])}
 
 
-def without_held_out(index: Index, request: Request, filtered_columns: Collection[str]) -> Index:
-    """A `split` column beats the folders' names. One that the user filters by is left to that filter."""
-    if request.rules == 1 or request.held_out:
-        return index
-    table = index.records
-    name = table and table.find("split")
-    splits = [cell.strip() if isinstance(cell, str) else "" for cell in table.columns[name]] if name else []
-    if name and any(map(is_split_folder, set(splits))):
-        held_out = {split for split in set(splits) if is_split_folder(split) and not _is_training(split)}
-        if name in map(table.find, filtered_columns) or not held_out or len(set(splits)) == 1:
-            return index
-        if held_out == set(splits):
-            return _noted(
-                index, [f"the column {name!r} holds only the held-out splits {sorted(held_out)}, and all are used"]
-            )
-        note = (
-            f"the splits {sorted(held_out)} are not used; choose with where={{{name!r}: ...}}, or Source(held_out=True)"
-        )
-        return _leaving_out(index, np.array([split in held_out for split in splits]), (), [note])
-    if index.window or index.is_numbered:
-        return index
-    folders = [key.rpartition("/")[0] for key in index.keys.take(np.arange(len(index)))]
-    found, notes = held_out_folders(folders, request)
-    return (
-        _leaving_out(index, np.array([each in found for each in folders]), found, notes)
-        if found
-        else _noted(index, notes)
-    )
+def _system_depth(folder: str) -> int:
+    """Counts the parts at the start of a path that name no dataset, as in /dev/shm and /home/test."""
+    start = _NOT_A_DATASETS.match(folder)
+    return len(start[0].split("/")) if start else 0
 
 
-def _noted(index: Index, notes: list[str]) -> Index:
-    return dataclasses.replace(index, notes=tuple(dict.fromkeys((*index.notes, *notes)))) if notes else index
+def held_out_files(paths: Collection[str]) -> set[str]:
+    """Returns the shards or tables that hold another split than the training one, by their folders or names."""
+    folders = held_out_folders(set(map(posixpath.dirname, paths)))
+    stems = {path: posixpath.splitext(posixpath.basename(path))[0] for path in paths}
+    names = set(stems.values())
+    held_out = held_out_names(names)
+    if any((word := _last_word(name)) and word[0].lower() == "train" for name in names):
+        held_out |= {name for name in names if not is_training(name) and (_last_word(name) or _NAMED_SHARD.match(name))}
+    return {path for path in paths if stems[path] in held_out or posixpath.dirname(path) in folders}
 
 
-def _leaving_out(index: Index, is_held_out: np.ndarray, folders: Collection[str], notes: list[str]) -> Index:
-    rows = np.flatnonzero(is_held_out)
-    if index.is_loose:
-        paths = {path for column in (*index.files.values(), index.captions) for path in column.take(rows) if path}
-        paths.update(path for path, _ in index.skipped if posixpath.dirname(path) in folders)
-        paths.difference_update(index.keys.take(np.flatnonzero(~is_held_out)))
-        skipped = [
-            *(file for file in index.skipped if file.path not in paths),
-            *(Skipped(path, OTHER_SPLIT) for path in sorted(paths)),
-        ]
-    else:
-        skipped = [*index.skipped, Skipped(".", f"{OTHER_SPLIT}: {len(rows):,}")]
-    return _noted(dataclasses.replace(index, skipped=tuple(skipped)).keeping(~is_held_out), notes)
+def local_file(root: str) -> Callable[[str], bytes | None]:
+    """Returns what `declared_held_out` takes, for a folder."""
+    return lambda name: read_start(f"{root}/{name}", LARGEST_DECLARATION) if is_file(f"{root}/{name}") else None
+
+
+def declared_held_out(read: Callable[[str], bytes | None]) -> Callable[[str], Any] | None:
+    """Returns a test for the paths that a Hugging Face card or Energon's split file keeps out of training, if any.
+
+    `read` gives a file of the dataset by its name, or None if there is no such file.
+    """
+    patterns: list[str] = []
+    front_matter = re.match(rb"(?s)(?:\xef\xbb\xbf)?---\s*?\n(.*?)\n---", read(HF_CARD) or b"")
+    if front_matter and b"data_files" in front_matter[1]:
+        with _understood(HF_CARD):
+            patterns += _held_out_patterns(list(_card_splits(yaml.safe_load(front_matter[1]))))
+    if content := read(ENERGON_SPLITS):
+        with _understood(ENERGON_SPLITS):
+            declared = yaml.safe_load(content)
+            parts = [*declared["split_parts"].items(), ("holdout", declared.get("exclude"))]
+            patterns += [each for pattern in _held_out_patterns(parts) for each in braceexpand(pattern)]
+    # As in a glob, "**/" also stands for no folder at all.
+    forms = {posixpath.normpath(form) for pattern in patterns for form in (pattern, pattern.replace("**/", ""))}
+    return re.compile("|".join(map(fnmatch.translate, forms))).match if forms else None
+
+
+def _card_splits(card: Any) -> Iterator[tuple[str, Any]]:
+    for config in card.get("configs") or ():
+        files = config.get("data_files")
+        folder = config.get("data_dir", "")
+        if isinstance(files, dict):
+            files = [{"split": split, "path": paths} for split, paths in files.items()]
+        for each in files if isinstance(files, list) else ():
+            if isinstance(each, dict):
+                paths = [each["path"]] if isinstance(each["path"], str) else each["path"]
+                yield each["split"], [posixpath.join(folder, path) for path in paths]
+
+
+def _held_out_patterns(splits: Iterable[tuple[str, Any]]) -> list[str]:
+    """Beside a training split, all others are held out. Without one, only those with such a name are."""
+    has_training = any(is_training(name) for name, _ in splits)
+    held_out = (paths for name, paths in splits if not is_training(name) and (has_training or _WORD.search(name)))
+    return [path for paths in held_out for path in paths or ()]
+
+
+@contextlib.contextmanager
+def _understood(name: str) -> Iterator[None]:
+    try:
+        yield
+    except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise DatasetError(
+            f"the dataset's {name} declares its splits, but cannot be read ({' '.join(str(error).split())}). "
+            "Mend it, or use all splits with Source(held_out=True)"
+        ) from error

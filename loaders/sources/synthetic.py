@@ -5,8 +5,11 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar
 
+import numpy as np
+
 from loaders.checks import whole_number
-from loaders.sources.index import Index, PathColumn
+from loaders.sources.strings import Blanks, Strings
+from loaders.sources.table import Reader, SampleTable
 
 
 @dataclass(frozen=True)
@@ -26,23 +29,27 @@ class RandomData:
     def __len__(self) -> int:
         return self.length
 
-    def index(self) -> Index:
-        return _FilelessIndex("", {"image": _Numbered(self)}, PathColumn.blank(self.length), layout=self.label)
+    def table(self) -> SampleTable:
+        reader = Reader("")
+        reader.is_loose = False
+        return SampleTable(reader, {"image": _Numbered(self)}, self.label)
 
 
-class _FilelessIndex(Index):
-    is_loose = False
-
-
-class _Numbered(PathColumn):
+class _Numbered(Blanks):
     """Keys that are made when they are asked for, since there may be billions."""
 
     def __init__(self, data: RandomData) -> None:
-        super().__init__(())
+        super().__init__(data.length)
         self._label = data.label
 
     def __getitem__(self, row: int) -> str:
         return f"{self._label}/{row}"
+
+    def take(self, rows: np.ndarray) -> list[str]:
+        return list(map(self.__getitem__, rows.tolist()))
+
+    def digest(self) -> bytes:
+        return Strings().digest()
 
 
 class GeneratedData(RandomData):

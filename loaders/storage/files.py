@@ -24,10 +24,7 @@ _READING = os.O_RDONLY | system.BINARY
 RETRY_DELAYS = (0.05, 0.2, 0.8)
 # A file can change again within one tick of its clock, and some file systems tick every two seconds.
 _SETTLED_NANOSECONDS = 2_500_000_000
-NOT_UNICODE = (
-    "%s is not UTF-8; reading it as Windows-1252. If it is in another encoding, name that with Source(encoding=)"
-)
-UTF16_MARKS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 
 
 def read_file(path: str, limit: int) -> bytes:
@@ -73,24 +70,27 @@ def versions(paths: list[str], settled: int) -> list[Any]:
     return found
 
 
-def decode_text(data: bytes, encoding: str | None = None) -> tuple[str, bool]:
-    """The text with "\\n" line ends, and whether it had to be read as Windows-1252. A BOM beats `encoding`."""
-    encoding = None if data.startswith(codecs.BOM_UTF8) else encoding
-    utf16 = data.startswith(UTF16_MARKS)
+def text_encoding(start: bytes, encoding: str | None) -> str:
+    """Returns the encoding of a file that starts so: its byte-order mark's, else `encoding`, else UTF-8."""
+    return _MARKS.get(start[:2]) or _MARKS.get(start[:3]) or encoding or "utf-8"
+
+
+def decode_text(data: bytes, encoding: str | None = None) -> str:
+    """Returns a file's text, with "\\n" line ends."""
+    encoding = text_encoding(data, encoding)
     try:
-        text, legacy = data.decode("utf-16" if utf16 else encoding or "utf-8").lstrip("\ufeff"), False
-    except UnicodeDecodeError as error:
-        if utf16 or encoding or data.startswith(codecs.BOM_UTF8):
-            raise DamagedContent(f"broken text: {error}") from error
-        try:
-            text, legacy = data.decode("cp1252"), True
-        except UnicodeDecodeError as second_error:
-            raise DamagedContent(
-                "neither UTF-8 nor Windows-1252 text; name its encoding with Source(encoding=)"
-            ) from second_error
+        text = data.decode(encoding).lstrip("\ufeff")
+    except UnicodeError as error:
+        raise not_text(encoding) from error
     if "\0" in text:
         raise DamagedContent("holds NUL bytes, so it is not text; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n"), legacy
+    return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def not_text(encoding: str) -> DamagedContent:
+    return DamagedContent(
+        f'is not {encoding} text. If it is whole, name its encoding, as in Source(encoding="cp1252") or "gbk"'
+    )
 
 
 def read_start(path: str, count: int) -> bytes:

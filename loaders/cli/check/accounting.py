@@ -6,9 +6,10 @@ import os
 from collections import Counter
 from typing import Collection, Iterable, Iterator, Mapping, NamedTuple
 
-from loaders.sources.index import Catalog, Index, Skipped
-from loaders.sources.listing import IMAGE_EXTENSIONS, LATENT_EXTENSIONS, Listing
-from loaders.sources.reasons import FILTERED, OTHER_KIND, OTHER_SPLIT, UNLISTED, UNUSED_CAPTION, kind_of
+from loaders.sources.account import FILTERED, OTHER_KIND, OTHER_SPLIT, UNLISTED, Skipped, kind_of
+from loaders.sources.catalog import Catalog
+from loaders.sources.listing import IMAGE_EXTENSIONS, LATENT_EXTENSIONS, Listing, extension_of
+from loaders.sources.table import SampleTable
 from loaders.storage.paths import normal_path
 
 COMPANION = "belongs to a skipped sample"
@@ -31,13 +32,17 @@ def account_for(
     or record as a file.
     """
     ledger = _Ledger(catalog)
-    for source, index in enumerate(catalog.indexes):
+    for source, table in enumerate(catalog.tables):
         start = catalog.starts[source]
-        ledger.add_metadata(source, index)
-        for row in range(len(index)):
-            is_filtered = index.kept is not None and not index.kept[row] and row not in index.unusable
-            reason = FILTERED if is_filtered else OTHER_SPLIT if start + row in split_off else None
-            ledger.add_sample(source, index, row, start + row in used, reason)
+        ledger.add_metadata(source, table)
+        held_out = set(map(int, table.account.held_out))
+        for row in range(len(table)):
+            reason = None
+            if row in held_out or start + row in split_off:
+                reason = OTHER_SPLIT
+            elif table.kept is not None and not table.kept[row]:
+                reason = FILTERED
+            ledger.add_sample(source, table, row, start + row in used, reason)
     return ledger.closed(folder, reported)
 
 
@@ -46,7 +51,7 @@ class _Ledger:
 
     def __init__(self, catalog: Catalog) -> None:
         self._catalog = catalog
-        self._root = catalog.indexes[0].root if len(catalog.indexes) == 1 else "/"
+        self._root = catalog.tables[0].root if len(catalog.tables) == 1 else "/"
         self._used: dict[str, str] = {}  # loose file -> its kind
         self._listed: dict[str, str] = {}  # loose file -> why it is not used, unless another sample uses it
         self._claimed: set[str] = set()  # what the layouts of loose files have skipped
@@ -54,20 +59,20 @@ class _Ledger:
         self._inner_skipped: list[Skipped] = []
         self._totals: set[str] = set()  # These stand for all of a source's filtered samples, which are listed instead.
 
-    def add_metadata(self, source: int, index: Index) -> None:
+    def add_metadata(self, source: int, table: SampleTable) -> None:
         self._totals.add(self._catalog.label(source, "."))
-        if index.is_loose:
-            self._used.update((self._name(index.locate(path)), "metadata") for path in index.metadata)
-            self._claimed.update(self._name(index.locate(path)) for path, _ in index.skipped)
+        if table.reader.is_loose:
+            self._used.update((self._name(table.locate(path)), "metadata") for path in table.account.metadata)
+            self._claimed.update(self._name(table.locate(path)) for path, _ in table.account.skipped)
         else:
-            self._inner_used["metadata"] += len(index.metadata)
+            self._inner_used["metadata"] += len(table.account.metadata)
 
-    def add_sample(self, source: int, index: Index, row: int, is_used: bool, reason: str | None) -> None:
-        paths = [column[row] for column in index.files.values() if column[row]]
-        if index.is_loose:
-            files = {self._name(index.locate(path)): "samples" for path in paths}
-            if index.captions[row]:
-                files[self._name(index.caption_path(row))] = "captions"
+    def add_sample(self, source: int, table: SampleTable, row: int, is_used: bool, reason: str | None) -> None:
+        paths = [column[row] for column in table.files.values() if column[row]]
+        if table.reader.is_loose:
+            files = {self._name(table.locate(path)): "samples" for path in paths}
+            if table.caption_files[row]:
+                files[self._name(table.caption_path(row))] = "captions"
             self._listed.update(dict.fromkeys(files, reason or COMPANION))
             self._used.update(files if is_used else {})
         elif is_used:
@@ -78,7 +83,7 @@ class _Ledger:
     def closed(self, folder: str | None, reported: Iterable[Skipped]) -> Accounts:
         reasons, inner = {}, self._inner_skipped
         for path, reason in reported:
-            if kind_of(reason) == FILTERED and path in self._totals:
+            if kind_of(reason) in (FILTERED, OTHER_SPLIT) and path in self._totals:
                 continue
             name = self._name(path)
             if name in self._listed or name in self._claimed:
@@ -140,12 +145,10 @@ def _of_folder(path: str, reasons: Mapping[str, str]) -> str | None:
 
 def _walk(folder: str, recursive: bool) -> Iterator[Skipped]:
     """Every file, with the reason to give if the loader has none."""
-    listing = Listing(folder, IMAGE_EXTENSIONS | LATENT_EXTENSIONS, recursive)
-    for paths, reason in ((listing.samples, UNLISTED), (listing.captions, UNUSED_CAPTION)):
-        for path in paths:
-            is_latent = path.rpartition(".")[2].lower() in LATENT_EXTENSIONS
-            yield Skipped(f"{folder}/{path}", OTHER_KIND if is_latent else reason)
-    for path, reason in listing.leftovers():
+    listing = Listing(folder, IMAGE_EXTENSIONS | LATENT_EXTENSIONS, recursive=recursive)
+    for path, reason in listing.unused((), UNLISTED):
+        if reason == UNLISTED and extension_of(path) in LATENT_EXTENSIONS:
+            reason = OTHER_KIND
         full_path = f"{folder}/{path}".rstrip("/")
         if recursive or not path.endswith("/"):
             yield from _every_file(full_path, reason) if path.endswith("/") else [Skipped(full_path, reason)]

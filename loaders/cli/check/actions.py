@@ -7,7 +7,7 @@ from typing import Any, Iterator, Sequence
 
 from loaders.cli.check.accounting import COMPANION
 from loaders.cli.check.report import DAMAGE
-from loaders.sources import reasons
+from loaders.sources import account
 
 # Finding -> what it is, and what to do. Errors come first, then what spoils training silently, then what is only lost.
 _ERRORS = {
@@ -18,16 +18,17 @@ _ERRORS = {
     ),
     "damaged": ("damaged files", "Replace or remove them; `loaders check --deep --json` lists them all"),
     "missing": ("files that are listed, but absent", "Restore them, or say where paths start with Source(root=)"),
-    reasons.NO_CAPTION: (
+    account.NO_CAPTION: (
         "pictures with no caption",
         'Write their captions, give all one with Source(caption=), or keep them with Captions(missing="empty")',
     ),
-    reasons.AMBIGUOUS_CAPTION: (
+    account.AMBIGUOUS_CAPTION: (
         "pictures with several possible caption files",
         "Put each caption beside its picture, or name their folder with Source(text=)",
     ),
-    reasons.NO_PARTNER: ("files that lack a partner", "Add the partners, or set Picture(optional=True)"),
-    reasons.SEVERAL_PARTNERS: (
+    account.NO_PARTNER: ("files that lack a partner", "Add the partners, or set Picture(optional=True)"),
+    account.NO_FIRST_FILE: ("files whose sample has no first image", "Add those images, or remove the files"),
+    account.SEVERAL_PARTNERS: (
         "files with several possible partners",
         'Keep one of each name, or choose with a pattern such as Picture("{stem}.png")',
     ),
@@ -54,18 +55,18 @@ _WARNINGS = {
         "caption files that different pictures share",
         "Give each its own, as in a.jpg.txt, or drop the spare pictures with Loader(exclude=)",
     ),
-    reasons.UNUSED_CAPTION: (
+    account.UNUSED_CAPTION: (
         "caption files that no picture uses",
         "Name them as their pictures are, or choose them with Source(text=) or Source(layout=)",
     ),
-    reasons.UNLISTED: ("pictures that no record lists", "Add records for them, or choose another Source(layout=)"),
+    account.UNLISTED: ("pictures that no record lists", "Add records for them, or choose another Source(layout=)"),
     "other_files": ("files that are skipped for other reasons", "`loaders check --json` gives each one's reason"),
     "long_captions": ("captions that are cut short", "Raise text_len, or shorten them with Captions(function=)"),
     "duplicates": ("pictures with exact copies", "Remove the copies, or drop them with Loader(exclude=)"),
     "tiny": ("tiny pictures", "Remove them, or keep them small with Buckets(enlarge=False)"),
     "messages": ("other warnings", "Follow each; `loaders check --json` lists them all"),
 }
-_FOLLOWS_FROM_ANOTHER = (*reasons.HARMLESS, *DAMAGE, reasons.MISSING_SHARD, COMPANION)
+_FOLLOWS_FROM_ANOTHER = (*account.HARMLESS, *DAMAGE, account.MISSING_SHARD, COMPANION)
 
 
 def actions_for(report: dict[str, Any]) -> list[dict[str, Any]]:
@@ -92,7 +93,7 @@ def _examples(report: dict[str, Any]) -> dict[str, list[str]]:
     for name, is_cut in (("long_captions", True), ("refused_captions", False)):
         found[name] = [each["path"] for each in report["long_captions"] if each["truncated"] == is_cut]
     for file in report["skipped_files"]:
-        if (kind := reasons.kind_of(file["reason"])) not in _FOLLOWS_FROM_ANOTHER:
+        if (kind := account.kind_of(file["reason"])) not in _FOLLOWS_FROM_ANOTHER:
             found[kind if kind in found else "other_files"].append(file["path"])
     return found
 

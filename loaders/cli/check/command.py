@@ -18,7 +18,7 @@ from loaders.cli.check.subject import Subject
 from loaders.cli.check.text import format_text
 from loaders.cli.output import only_the_report_on_stdout, write_result
 from loaders.errors import SettingError
-from loaders.sources import reasons
+from loaders.sources import account
 
 
 def main(arguments: Sequence[str]) -> int:
@@ -57,7 +57,7 @@ def _collected_warnings() -> Iterator[list[str]]:
 
     class Collector(logging.Handler):
         def emit(self, record: logging.LogRecord) -> None:
-            if record.name != reasons.log.name:
+            if record.name != account.log.name:
                 messages.append(record.getMessage())
 
     log, collector = logging.getLogger("loaders"), Collector(logging.WARNING)

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import itertools
 import posixpath
 from collections import defaultdict
 from typing import Any, Iterable, NamedTuple, Sequence
 
+import numpy as np
 import xxhash
 
 from loaders.cli.check.subject import Subject
@@ -16,7 +16,9 @@ from loaders.images.unencoded import content_bytes
 from loaders.memory import as_array
 from loaders.parallel.spread import with_progress_bar
 from loaders.plan.split import Split
-from loaders.sources.splits import is_held_out
+from loaders.sources.select.identity import in_part
+from loaders.sources.shards.table import ShardReader
+from loaders.sources.splits import held_out_folders
 from loaders.storage.files import read_file, status
 
 
@@ -41,9 +43,13 @@ class _Content(NamedTuple):
 
 
 def used_files(subject: Subject, samples: Sequence[int], validation: float | None) -> list[File]:
-    names = (index.names[row] for _, index, row in map(subject.catalog.find, samples))
-    held_out = Split("validation", validation).holds(names).tolist() if validation else itertools.repeat(False)
-    return [File(subject.label(sample), sample, True, held) for sample, held in zip(samples, held_out)]
+    held_out = np.zeros(subject.catalog.starts[-1], bool)
+    for source, table in enumerate(subject.catalog.tables if validation else ()):
+        rows = subject.rows_of(source)
+        held_out[subject.catalog.starts[source] + rows] = in_part(
+            table, rows, Split("validation", validation or 0).holds
+        )
+    return [File(subject.label(sample), sample, True, held_out.item(sample)) for sample in samples]
 
 
 def find_copies(subject: Subject, files: Sequence[File]) -> Copies:
@@ -72,11 +78,10 @@ def held_out_by_name(subject: Subject, samples: Sequence[int]) -> list[str]:
     """Those whose folder or shard is named as held out. If all are, that split was asked for."""
     picks = map(subject.catalog.find, samples)
     # The end of a root may name its split. What lies above, such as /home/dev, says nothing.
-    ends = ["/".join(index.root.split("/")[-2:]) for index in subject.catalog.indexes]
-    folders = [posixpath.dirname(posixpath.join(ends[source], index.keys[row])) + "/" for source, index, row in picks]
+    ends = ["/".join(table.root.split("/")[-2:]) for table in subject.catalog.tables]
+    folders = [posixpath.dirname(posixpath.join(ends[source], table.names[row])) for source, table, row in picks]
     distinct = set(folders)
-    shared = posixpath.commonprefix(list(distinct)).rfind("/") + 1
-    held_out = {folder for folder in distinct if is_held_out(folder[shared:])}
+    held_out = held_out_folders(distinct)
     found = (subject.label(sample) for sample, folder in zip(samples, folders) if folder in held_out)
     return [] if held_out == distinct else sorted(set(found))
 
@@ -90,14 +95,15 @@ def _content(subject: Subject, file: File) -> _Content | None:
     try:
         if isinstance(file.where, str):
             return _Content(status(file.where).st_size, None, file.where)
-        _, index, row = subject.catalog.find(file.where)
-        if index.is_loose:
-            return _Content(status(index.key_path(row)).st_size, None, index.key_path(row))
-        if index.fetcher:
-            place = index.fetcher.reader.places[row, 0]
+        _, table, row = subject.catalog.find(file.where)
+        if table.reader.is_loose:
+            return _Content(status(table.first_path(row)).st_size, None, table.first_path(row))
+        if isinstance(table.reader, ShardReader):
+            place = table.reader.bytes.places[row, 0]
             return _Content(int(place["length"]), int(place["checksum"]))
-        cell: Any = index.read(row, next(iter(index.files)))
-        data = content_bytes(cell) if subject.aligned or isinstance(cell, bytes) else _array_bytes(cell)
+        cell: Any = table.read(row, next(iter(table.files)))
+        is_picture = subject.aligned or isinstance(cell, bytes)
+        data = content_bytes(cell, subject.decoding.max_pixels) if is_picture else _array_bytes(cell)
         return _Content(len(data), xxhash.xxh3_64_intdigest(data))
     except (DamagedContent, StorageError):
         return None
@@ -108,7 +114,7 @@ def _array_bytes(cell: Any) -> bytes:
 
 
 def _digest(content: _Content) -> int | None:
-    """The same hash as in a shards' index, so that a file is found in a shard too."""
+    """The same hash as in a shards' table, so that a file is found in a shard too."""
     if content.digest is not None:
         return content.digest
     try:

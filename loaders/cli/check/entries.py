@@ -53,5 +53,5 @@ def _share_present(subject: Subject, name: str, samples: Sequence[Sample]) -> fl
         having = [sample.masks[name] is not None for sample in samples if sample.masks]
     else:
         picks = (subject.catalog.find(sample.number) for sample in samples)
-        having = [any(index.files[slot][row] for slot in index.slots[name]) for _, index, row in picks]
+        having = [any(table.files[slot][row] for slot in table.slots[name]) for _, table, row in picks]
     return sum(having) / (len(having) or 1)

@@ -17,9 +17,9 @@ from loaders.images.survey import survey_images
 from loaders.parallel.on_ray import spread_on_ray
 from loaders.parallel.spread import with_progress_bar
 from loaders.printable import printable
-from loaders.sources.fragments import looks_cut_up
-from loaders.sources.index import Index, Skipped
-from loaders.sources.reasons import DAMAGED
+from loaders.sources.account import DAMAGED, Skipped
+from loaders.sources.prose import looks_cut_up
+from loaders.sources.table import SampleTable
 
 _MOST_UNREADABLE = 10  # each takes a second of retries, and so many mean that the storage has gone
 _FEWEST_ROWS_ON_RAY, _MOST_TASKS = 64, 1024
@@ -75,13 +75,13 @@ class Inspector:
     def _with_sound_headers(self, source: int, found: Findings) -> np.ndarray:
         """Returns those rows, and adds the other rows' files to `found`."""
         subject = self._subject
-        index, start, rows = subject.catalog.indexes[source], subject.catalog.starts[source], subject.rows_of(source)
-        for position, slot in enumerate(self._picture_slots(index)):
-            having = rows[np.array(list(map(bool, index.files[slot].take(rows))), bool)]
-            survey = survey_images(index, having, subject.workers, subject.decoding, slot)
+        table, start, rows = subject.catalog.tables[source], subject.catalog.starts[source], subject.rows_of(source)
+        for position, slot in enumerate(self._picture_slots(table)):
+            having = rows[np.array(list(map(bool, table.files[slot].take(rows))), bool)]
+            survey = survey_images(table, having, subject.workers, subject.decoding, slot)
             spoiled = np.setdiff1d(having, survey.rows).tolist()
             # A picture that is too large is reported under its sample's key, though it may be another of its files.
-            own_file = {index.keys[row]: index.files[slot][row] for row in spoiled}
+            own_file = {table.names[row]: table.files[slot][row] for row in spoiled}
             for path, reason in survey.skipped:
                 found.damaged.append(Skipped(subject.catalog.label(source, own_file.get(path, path)), reason))
             sizes = zip(survey.rows.tolist(), (Size(*size) for size in survey.each_shape()))
@@ -92,32 +92,32 @@ class Inspector:
                     try:
                         subject.check_pair(source, self._sizes[start + row], size)
                     except DamagedContent as damage:
-                        file = Skipped(subject.catalog.label(source, index.files[slot][row]), f"{DAMAGED}: {damage}")
+                        file = Skipped(subject.catalog.label(source, table.files[slot][row]), f"{DAMAGED}: {damage}")
                         found.damaged.append(file)
                         found.unusable_pairs.append(file)
                         spoiled.append(row)
             rows = np.setdiff1d(rows, spoiled)
         return rows
 
-    def _picture_slots(self, index: Index) -> Iterator[str]:
-        return (slot for name in self._subject.formats for slot in index.slots[name])
+    def _picture_slots(self, table: SampleTable) -> Iterator[str]:
+        return (slot for name in self._subject.formats for slot in table.slots[name])
 
     def _inspect_all(self, samples: list[int]) -> list[Sample | Skipped]:
         return list(map(self._inspect, samples))
 
     def _inspect(self, sample: int) -> Sample | Skipped:
         subject, masks = self._subject, {}
-        source, index, row = subject.catalog.find(sample)
+        source, table, row = subject.catalog.find(sample)
         try:
             lines, texts = subject.wordings(sample)
-            if self._deep or sample in self._decoded_for_masks or self._may_be_cut_off(index, row):
+            if self._deep or sample in self._decoded_for_masks or self._may_be_cut_off(table, row):
                 loaded = subject.load(sample)
                 masks = {name: self._mean(name, loaded) for name in self._masks}
         except (DamagedContent, StorageError) as problem:
             self._unreadable += isinstance(problem, StorageError)
             if isinstance(problem, StorageError) and self._unreadable > _MOST_UNREADABLE:
                 raise
-            path, cause = _blamed(index, row, str(problem))
+            path, cause = _blamed(table, row, str(problem))
             return Skipped(subject.catalog.label(source, path), f"{DAMAGED}: {cause}")
         lengths = []
         for (name, tokenizer), wording in itertools.product(subject.tokenizers.items(), texts):
@@ -126,17 +126,17 @@ class Inspector:
             lengths.append(Length(name, count, text * (count > tokenizer.length)))
         return Sample(sample, self._sizes.get(sample), lengths, lines[0] if looks_cut_up(lines) else None, masks)
 
-    def _may_be_cut_off(self, index: Index, row: int) -> bool:
-        paths = (index.path(row, slot) for slot in self._picture_slots(index) if index.files[slot][row])
-        return index.is_loose and not all(map(ends_as_it_should, paths))
+    def _may_be_cut_off(self, table: SampleTable, row: int) -> bool:
+        paths = (table.path(row, slot) for slot in self._picture_slots(table) if table.files[slot][row])
+        return table.reader.is_loose and not all(map(ends_as_it_should, paths))
 
     def _mean(self, name: str, loaded: Mapping[str, Any]) -> float | None:
         masks = self._subject.planes(name, loaded[name]) if loaded.get(presence(name), True) else []
         return min((mask.mean().item() for mask in masks), default=None)
 
 
-def _blamed(index: Index, row: int, message: str) -> tuple[str, str]:
+def _blamed(table: SampleTable, row: int, message: str) -> tuple[str, str]:
     """The sample's file that a message names, or else its first, and the rest of the message."""
-    paths = filter(None, (column[row] for column in (*index.files.values(), index.captions)))
-    path = max(paths, key=lambda path: len(path) * (printable(index.locate(path)) in printable(message)))
-    return path, message.replace(f"{index.locate(path)}: ", "", 1)
+    paths = filter(None, (column[row] for column in (*table.files.values(), table.caption_files)))
+    path = max(paths, key=lambda path: len(path) * (printable(table.locate(path)) in printable(message)))
+    return path, message.replace(f"{table.locate(path)}: ", "", 1)

@@ -13,8 +13,7 @@ from loaders.cli.imports import import_function, users_loader
 from loaders.errors import SettingError
 from loaders.extras import import_extra
 from loaders.sources.demo import demo_folder
-from loaders.sources.detect import LAYOUTS
-from loaders.sources.request import LATEST_RULES
+from loaders.sources.source import LAYOUTS
 from loaders.storage.urls import absolute
 
 _NUMBERS = {
@@ -26,7 +25,6 @@ _NUMBERS = {
     "seed": (0, 0, "of the page's batches"),
     "workers": (0, None, "threads (default: one for each usable CPU)"),
     "limit": (1, None, "keep only the first so many samples"),
-    "rules": (1, LATEST_RULES, "1 finds the samples by the first release's rules"),
 }
 _GO_WITH_LOADER = ("loader", "deep", "ray", "strict", "json", "html", "tiny", "validation", "workers")
 
@@ -114,7 +112,7 @@ def _from_flags(parsed: argparse.Namespace) -> Loader:
         root,
         shards=Shards(ray=parsed.ray),
         join=join,
-        **{name: getattr(parsed, name) for name in ("columns", "key", "caption", "limit", "encoding", "rules")},
+        **{name: getattr(parsed, name) for name in ("columns", "key", "caption", "limit", "encoding")},
     )
     keeps_uncaptioned = parsed.keep_uncaptioned or not (source.pictures or parsed.text)
     return Loader(

@@ -14,13 +14,19 @@ from loaders.cli.check.entries import describe_entries
 from loaders.cli.check.inspection import Inspector, Sample
 from loaders.cli.check.subject import Subject
 from loaders.plan.buckets import misfit
-from loaders.sources import reasons
+from loaders.sources import account
 from loaders.storage.urls import without_secrets
 
 REPORT_VERSION = 2
-_LOST_IMAGES = (reasons.NO_CAPTION, reasons.AMBIGUOUS_CAPTION, reasons.NO_PARTNER, reasons.SEVERAL_PARTNERS)
-DAMAGE = (reasons.DAMAGED, reasons.UNREADABLE_HEADER, reasons.BROKEN_RECORD, reasons.BROKEN_LINK, reasons.CUT_SHARD)
-_ORPHANS = (*_LOST_IMAGES, reasons.UNUSED_CAPTION, reasons.UNLISTED)
+_LOST_IMAGES = (
+    account.NO_CAPTION,
+    account.AMBIGUOUS_CAPTION,
+    account.NO_PARTNER,
+    account.NO_FIRST_FILE,
+    account.SEVERAL_PARTNERS,
+)
+DAMAGE = (account.DAMAGED, account.UNREADABLE_HEADER, account.BROKEN_RECORD, account.BROKEN_LINK, account.CUT_SHARD)
+_ORPHANS = (*_LOST_IMAGES, account.UNUSED_CAPTION, account.UNLISTED)
 _WARNINGS = (
     *("missing", "duplicates", "tiny", "long_captions", "messages"),
     *("held_out", "split_duplicates", "shared_captions", "caption_fragments", "empty_masks"),
@@ -52,11 +58,11 @@ def build_report(subject: Subject, options: Options) -> dict[str, Any]:
     return {
         "version": REPORT_VERSION,
         "dataset": without_secrets(options.dataset),
-        "layout": ", ".join(dict.fromkeys(index.layout for index in catalog.indexes)),
-        "notes": list(dict.fromkeys(note for index in catalog.indexes for note in index.notes)),
+        "layout": ", ".join(dict.fromkeys(table.layout for table in catalog.tables)),
+        "notes": list(dict.fromkeys(note for table in catalog.tables for note in table.account.notes)),
         "sources": [
-            {"root": without_secrets(index.root), "layout": index.layout, "samples": sound[source]}
-            for source, index in enumerate(catalog.indexes)
+            {"root": without_secrets(table.root), "layout": table.layout, "samples": sound[source]}
+            for source, table in enumerate(catalog.tables)
         ],
         "deep": options.deep,
         "latents": not subject.aligned,
@@ -78,7 +84,7 @@ def build_report(subject: Subject, options: Options) -> dict[str, Any]:
 
 
 def add_verdict(report: dict[str, Any], strict: bool) -> None:
-    notable = sum(count for reason, count in report["skipped_by_reason"].items() if reason not in reasons.HARMLESS)
+    notable = sum(count for reason, count in report["skipped_by_reason"].items() if reason not in account.HARMLESS)
     report["errors"] += sum(not caption["truncated"] for caption in report["long_captions"])
     report["warnings"] = notable + sum(len(report[name]) for name in _WARNINGS) - report["errors"]
     report["ok"] = not (report["errors"] or (strict and report["warnings"]))
@@ -87,9 +93,9 @@ def add_verdict(report: dict[str, Any], strict: bool) -> None:
 def _split_off(subject: Subject) -> list[int]:
     """The samples that are in no epoch for no fault of their own: the other part of the loader's `Split`."""
     catalog, faulty, found = subject.catalog, {path for path, _ in subject.skipped}, []
-    for source, index in enumerate(catalog.indexes):
-        for row in np.setdiff1d(index.usable(), subject.rows_of(source)).tolist():
-            if faulty.isdisjoint(catalog.label(source, column[row]) for column in index.files.values() if column[row]):
+    for source, table in enumerate(catalog.tables):
+        for row in np.setdiff1d(table.usable(), subject.rows_of(source)).tolist():
+            if faulty.isdisjoint(catalog.label(source, column[row]) for column in table.files.values() if column[row]):
                 found.append(catalog.starts[source] + row)
     return found
 
@@ -103,20 +109,20 @@ def _files(accounts: Accounts) -> dict[str, Any]:
         "used": sum(accounts.used.values()),
         "skipped": len(accounts.skipped),
         "used_by_kind": accounts.used,
-        "skipped_by_reason": dict(Counter(reasons.kind_of(reason) for _, reason in accounts.skipped).most_common()),
+        "skipped_by_reason": dict(Counter(account.kind_of(reason) for _, reason in accounts.skipped).most_common()),
         "errors": len(skipped(DAMAGE + _LOST_IMAGES)) + len(accounts.missing),
         "damaged": skipped(DAMAGE),
         "missing": [file._asdict() for file in accounts.missing],
         "orphans": skipped(_ORPHANS),
-        "shard_gaps": [file["path"] for file in skipped([reasons.MISSING_SHARD])],
+        "shard_gaps": [file["path"] for file in skipped([account.MISSING_SHARD])],
         "skipped_files": [file._asdict() for file in accounts.skipped],
     }
 
 
 def _pictures(subject: Subject, samples: Sequence[Sample], tiny_side: int) -> dict[str, Any]:
     def mask_file(sample: int, name: str) -> str:
-        source, index, row = subject.catalog.find(sample)
-        return str(subject.catalog.label(source, index.files[index.slots[name][0]][row]))
+        source, table, row = subject.catalog.find(sample)
+        return str(subject.catalog.label(source, table.files[table.slots[name][0]][row]))
 
     return {
         "tiny_side": tiny_side,
@@ -142,9 +148,9 @@ def _captions(subject: Subject, samples: Sequence[Sample]) -> dict[str, Any]:
     counts = Counter(each.tokens for sample in samples for each in sample.lengths if each.tokenizer == first)
     long, fragments, pictures = [], {}, defaultdict(set)
     for sample in samples:
-        source, index, row = subject.catalog.find(sample.number)
-        path = subject.catalog.label(source, index.captions[row] or index.keys[row])
-        if index.captions[row]:
+        source, table, row = subject.catalog.find(sample.number)
+        path = subject.catalog.label(source, table.caption_files[row] or table.names[row])
+        if table.caption_files[row]:
             pictures[path].add(subject.label(sample.number))
         if sample.fragment is not None:
             fragments[path] = {"path": path, "first_line": sample.fragment[:_CAPTION_SHOWN]}

@@ -22,9 +22,8 @@ from loaders.images.decoding import Decoding
 from loaders.images.format import PixelFormat
 from loaders.running.budget import DamageLedger, ErrorBudget
 from loaders.running.failures import naming_sample
-from loaders.sources.index import Skipped
+from loaders.sources.account import FILTERED, Skipped
 from loaders.sources.picture import Picture
-from loaders.sources.reasons import FILTERED
 
 
 class BucketFacts(NamedTuple):
@@ -93,8 +92,8 @@ class Subject:
 
     def label(self, sample: int) -> str:
         """Its first file, as reports name it."""
-        source, index, row = self.catalog.find(sample)
-        return str(self.catalog.label(source, index.keys[row]))
+        source, table, row = self.catalog.find(sample)
+        return str(self.catalog.label(source, table.names[row]))
 
     def entries(self) -> dict[str, list[Entry]]:
         """Each entry of a batch, with its form in every bucket."""
@@ -121,15 +120,15 @@ class Subject:
         return {name: cells[0] for name, cells in batch.as_dict().items()}
 
     def wordings(self, sample: int) -> Wordings:
-        source, index, row = pick = self.catalog.find(sample)
-        rules, lines = self._text.rules[source].for_row(index, row), self._text.variants(pick)
+        source, table, row = pick = self.catalog.find(sample)
+        rules, lines = self._text.rules[source].for_row(table, row), self._text.variants(pick)
         texts: list[Any] = [rules.compose(choice, 0) for choice in rules.choices(lines) if choice or rules.lines]
-        if rules.function or index.chances:
+        if rules.function or table.chances:
             try:
                 texts = self._text.possible_captions(self.catalog, sample)
             except Exception as error:
-                raise naming_sample(index, row, error) from error
-        return Wordings(lines if index.captions[row] and rules.lines != "all" else [], texts)
+                raise naming_sample(table, row, error) from error
+        return Wordings(lines if table.caption_files[row] and rules.lines != "all" else [], texts)
 
     def truncates(self, source: int) -> bool:
         return self._text.rules[source].truncate

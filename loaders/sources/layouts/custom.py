@@ -3,50 +3,47 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import os
 from pathlib import Path
-from typing import Any, Callable, Iterable, Mapping
+from typing import Mapping
 
 import numpy as np
 
 from loaders.checks import number
 from loaders.errors import DatasetError, SettingError
-from loaders.sources.index import Index
-from loaders.sources.layouts.records import index_records, path_column, spread_lists, with_rest_of_folder
+from loaders.sources.columns import Column, Columns
+from loaders.sources.layouts.listed import add_captions, listed_paths, table_of_files, within
 from loaders.sources.listing import Listing
 from loaders.sources.request import Request
-from loaders.sources.tables.table import Table
+from loaders.sources.source import ReadRecords
+from loaders.sources.table import SampleTable
 from loaders.storage.paths import is_folder
 
-ReadRecords = Callable[[Path], Iterable[Mapping[str, Any]]]
 
-
-def open_custom(read: ReadRecords, path: str, request: Request) -> Index:
-    holds_files = is_folder(path)
-    root = request.root or (path if holds_files else os.path.dirname(path))
-    table = Table(f"{getattr(read, '__name__', 'layout')}({path})", "record")
+def custom_table(read: ReadRecords, path: str, request: Request) -> SampleTable:
+    root = request.root or (path if is_folder(path) else os.path.dirname(path))
     # The function may hand out one dict again and again, so each is copied as it comes.
     records = (dict(each) if isinstance(each, Mapping) else each for each in read(Path(path)))
-    table.filled(zip(records, itertools.count(1)))
-    columns = {name: table.checked().name(place or name) for name, place in request.places.items()}
-    columns = spread_lists(table, columns, request)
-    for column in columns.values():
-        paths = path_column(table, column)
-        table.columns[column] = [each[len(root) + 1 :] if each.startswith(f"{root}/") else each for each in paths]
+    columns = Columns.of_records(f"{getattr(read, '__name__', 'layout')}({path})", "record", enumerate(records, 1))
+    chosen = {entry: columns[place or entry] for entry, place in request.places.items()}
+    slots = within(root, listed_paths(chosen, request))
     # The function may well follow a directory listing, whose order differs between machines.
-    table = table.reordered(sorted(range(len(table)), key=table.columns[next(iter(columns.values()))].__getitem__))
-    text = request.text or ("caption" if "caption" in table.columns or not request.keep_uncaptioned else None)
-    text = text if request.reads_text else None
-    index = index_records(table, columns, text, root, request)
-    if "repeats" in table.columns:
-        index = dataclasses.replace(index, repeats=np.array([_repeats(table, record) for record in range(len(table))]))
-    return with_rest_of_folder(index, Listing(root)) if holds_files and root == path else index
+    order = sorted(range(columns.count), key=next(iter(slots.values())).__getitem__)
+    columns = columns.take(np.array(order))
+    table = table_of_files(
+        columns, {slot: [names[row] for row in order] for slot, names in slots.items()}, root, request
+    )
+    table.layout = "custom"
+    if repeats := columns.find("repeats"):
+        table.repeats = np.array([_repeats(repeats, row) for row in range(len(table))])
+    text = request.text or columns.name_of("caption")
+    add_captions(table, dataclasses.replace(request, text=text), Listing(root) if root == path else None)
+    return table
 
 
-def _repeats(table: Table, record: int) -> float:
-    cell = table.columns["repeats"][record]
+def _repeats(column: Column, row: int) -> float:
+    cell = column.cells.item(row)
     try:
         return number("repeats", 1 if cell is None else cell, 1e-6, 1e6)
     except SettingError as error:
-        raise DatasetError(f"{table.where(record)}: {error}") from None
+        raise DatasetError(f"{column.place(row)}: {error}") from None

@@ -3,126 +3,105 @@
 from __future__ import annotations
 
 import dataclasses
-import itertools
 import posixpath
 import re
-from typing import Any
 
-from loaders.errors import DatasetError
-from loaders.sources.index import Index
-from loaders.sources.layouts.records import (
-    USUAL_FILE_COLUMNS,
-    column_notes,
-    file_column,
-    index_table,
-    path_column,
-    spread_lists,
-    with_rest_of_folder,
-)
-from loaders.sources.listing import Listing
-from loaders.sources.reasons import OTHER_SPLIT
+import numpy as np
+
+from loaders.errors import DatasetError, Unclear
+from loaders.sources.columns import USUAL_FILE_COLUMNS, Column, Columns, plain_name, stacked
+from loaders.sources.layouts.listed import add_captions, image_column, listed_paths, table_of_files
+from loaders.sources.layouts.manifest import weigh
+from loaders.sources.layouts.reading import Reading
+from loaders.sources.listing import Listing, folder_of
 from loaders.sources.request import Request
 from loaders.sources.splits import held_out_folders
+from loaders.sources.table import SampleTable
 from loaders.sources.tables.read import glimpse, read_table
-from loaders.sources.tables.table import Table, plain_name
 
-_METADATA_ENDINGS = ("/metadata.jsonl", "/metadata.csv", "/metadata.parquet")
+_METADATA = ("metadata.jsonl", "metadata.csv", "metadata.parquet")
 _SUFFIX = "_file_name"
 _FILE_NAME = re.compile(rb"(?i)file[ _-]name")
 
 
-def is_imagefolder(listing: Listing, request: Request) -> bool:
-    """Beside caption files, a metadata file counts only if it looks like Hugging Face's."""
-    paths = [f"{listing.root}/{path}" for path in _metadata_files(listing)]
-    return any(not listing.captions or _FILE_NAME.search(glimpse(path)) for path in paths)
+def metadata_files(listing: Listing) -> list[str]:
+    return sorted(path for path in listing.others if path.endswith(_METADATA) and posixpath.basename(path) in _METADATA)
 
 
-def open_imagefolder(listing: Listing, request: Request) -> Index:
-    found = _metadata_files(listing)
-    table = _joined(listing, found, request) if found else _from_folder_names(listing)
-    file_columns = _file_columns(table)
-    if not file_columns and not request.places.get("image") and (usual := file_column(table)):
-        file_columns = {"image": usual}
-    if not file_columns and not request.places.get("image"):
-        raise DatasetError(
-            f"{table.where(0)}: there is no column 'file_name', only {list(table.columns)}. Choose one with images=, "
-            'or pass over this file with layout="sidecar"'
-        )
-    columns = {
-        name: file_columns.get(place) or table.find(f"{place}{_SUFFIX}s") or table.name(place)
-        for name, place in request.places.items()
+def read_imagefolder(listing: Listing, request: Request) -> Reading:
+    """With no metadata file, each picture's caption is its folder's name."""
+    paths = metadata_files(listing)
+    folders = list(map(folder_of, paths))
+    starts: list[str] = []  # each record's folder
+
+    def read() -> Columns:
+        if not paths:
+            names = sorted(listing.pictures)
+            starts.extend([""] * len(names))
+            records = ({"file_name": name, "text": posixpath.basename(folder_of(name))} for name in names)
+            return Columns.of_records(listing.root, "image", enumerate(records, 1))
+        if twins := [path for path in paths if folders.count(folder_of(path)) > 1]:
+            choices = ({"path": f"{listing.root}/{path}", "layout": "manifest"} for path in twins)
+            raise Unclear(f"{listing.root} has {' and '.join(twins[:2])} in one folder", *choices)
+        parts = [read_table(f"{listing.root}/{path}", USUAL_FILE_COLUMNS, request.encoding) for path in paths]
+        starts.extend(folder for folder, part in zip(folders, parts) for _ in range(part.count))
+        return dataclasses.replace(stacked(parts), path=listing.root) if parts[1:] else parts[0]
+
+    def make(columns: Columns) -> SampleTable:
+        return _table(columns, starts, listing, request)
+
+    reading = weigh("metadata", read, make, request, {"layout": "imagefolder"})
+    if reading.table:
+        reading.table.account.metadata.update(set(paths).difference(listing.held_out))
+    return reading._replace(is_declared=any(_FILE_NAME.search(glimpse(f"{listing.root}/{path}")) for path in paths))
+
+
+def _table(columns: Columns, starts: list[str], listing: Listing, request: Request) -> SampleTable:
+    slots = listed_paths(_chosen(columns, request), request)
+    present = set(listing.pictures)
+    for slot, names in slots.items():
+        joined = [name and posixpath.join(start, name) for start, name in zip(starts, names)]
+        # Where only that fits, a folder's names start from the dataset's top.
+        fitting = {start for start, path in zip(starts, joined) if path in present}
+        slots[slot] = [
+            name if name in present and start not in fitting and name.startswith(start) else path
+            for start, name, path in zip(starts, names, joined)
+        ]
+
+    # The rows of other splits' folders have no numbers, unless a column tells the splits.
+    folders = list(map(folder_of, next(iter(slots.values()))))
+    held_out = set() if request.held_out or columns.name_of("split") else held_out_folders({*folders, *starts})
+    rows = np.flatnonzero([folder not in held_out for folder in folders])
+    if 0 < len(rows) < columns.count:
+        listing.held_out.update(path for path in (*listing.pictures, *listing.others) if folder_of(path) in held_out)
+        columns = columns.take(rows)
+        slots = {slot: [names[row] for row in rows] for slot, names in slots.items()}
+    table = table_of_files(columns, slots, listing.root, request)
+    table.layout = "imagefolder"
+    add_captions(table, request, listing)
+    return table
+
+
+def _chosen(columns: Columns, request: Request) -> dict[str, Column]:
+    """Returns each entry's column. Unless the images are named, each `x_file_name` column is a further one."""
+    names = {plain_name(name): name for name in columns.names}
+    single = {"image": names["file_name"]} if "file_name" in names else {}
+    for plain, name in names.items():
+        if plain.endswith(_SUFFIX):
+            entry = plain[: -len(_SUFFIX)]
+            single[entry if entry and entry not in single else plain] = name
+    named = {
+        entry: single.get(place) or columns.name_of(f"{place}{_SUFFIX}s") or place
+        for entry, place in request.places.items()
         if place
     }
     inferred = {}
     if request.places.get("image") == "":
-        inferred = {name: column for name, column in file_columns.items() if column not in columns.values()}
-    columns = spread_lists(table, {**inferred, **columns}, request)
-    for column in set(columns.values()):
-        starts = (posixpath.dirname(part) for part in table.parts_by_record(listing.root))
-        paths = path_column(table, column)
-        table.columns[column] = [path and posixpath.join(folder, path) for folder, path in zip(starts, paths)]
-
-    paths_held = {*file_columns.values(), *columns.values()}
-    spare = [name for name, cells in table.columns.items() if name not in paths_held and _holds_text(cells)]
-    folders = list(map(posixpath.dirname, table.columns[next(iter(columns.values()))]))
-    every_folder = [*folders, *listing.samples_per_folder, *map(posixpath.dirname, [*found, *listing.captions])]
-    has_splits = request.rules > 1 and table.find("split")
-    held_out, remarks = ((), []) if has_splits else held_out_folders(every_folder, request)
-    held_out = held_out if any(folder in held_out for folder in folders) else ()
-    table = table.without({record for record, folder in enumerate(folders) if folder in held_out})
-    index, text = index_table(table, columns, listing.root, request, last_resort=spare)
-    notes = [*table.notes, *(column_notes(inferred, text, request) if found else ()), *index.notes]
-    used = [path for path in found if posixpath.dirname(path) not in held_out]
-    index = dataclasses.replace(index, notes=(*notes, *(remarks if held_out else ())), metadata=tuple(used))
-    return with_rest_of_folder(
-        index, listing, lambda path: OTHER_SPLIT if posixpath.dirname(path) in held_out else None
-    )
-
-
-def _metadata_files(listing: Listing) -> list[str]:
-    return sorted(path for path in listing.others if f"/{path}".endswith(_METADATA_ENDINGS))
-
-
-def _joined(listing: Listing, paths: list[str], request: Request) -> Table:
-    folders = [posixpath.dirname(path) for path in paths]
-    if len(set(folders)) < len(folders):
-        twins = [path for path in paths if folders.count(posixpath.dirname(path)) > 1]
-        raise DatasetError(
-            f"{listing.root} has {' and '.join(twins[:2])} in one folder; give the path of the right one"
-        )
-    return Table.joined(
-        [
-            read_table(f"{listing.root}/{path}", ("file_name", *USUAL_FILE_COLUMNS), request.columns, request.encoding)
-            for path in paths
-        ]
-    )
-
-
-def _from_folder_names(listing: Listing) -> Table:
-    records = (
-        {"file_name": path, "text": posixpath.basename(posixpath.dirname(path))} for path in sorted(listing.samples)
-    )
-    table = Table(f"{listing.root}/.", "image").filled(zip(records, itertools.count(1)))
-    table.notes.append("there is no metadata file, so each image's caption is its folder's name")
-    return table.checked()
-
-
-def _file_columns(table: Table) -> dict[str, str]:
-    """Batch entry -> column, with `file_name` first."""
-    names = {plain_name(column): column for column in table.columns}
-    lists = [column for name, column in names.items() if name.endswith("file_names")]
-    single = {"image": names["file_name"]} if "file_name" in names else {}
-    for name, column in names.items():
-        if name.endswith(_SUFFIX):
-            entry = name[: -len(_SUFFIX)]
-            single[entry if entry and entry not in single else name] = column
-    if lists and not single:
-        raise DatasetError(
-            f"{table.where(0)}: {lists[0]!r} lists several images, and a batch needs a name for each; "
-            "use columns such as source_file_name and target_file_name"
-        )
-    return single
-
-
-def _holds_text(cells: list[Any]) -> bool:
-    return any(isinstance(cell, (str, list)) and any(map(str.isalpha, str(cell))) for cell in cells[:100])
+        if not single and (lists := [name for plain, name in names.items() if plain.endswith("file_names")]):
+            raise DatasetError(
+                f"{columns.place(0)}: {lists[0]!r} lists several images, and a batch needs a name for each; "
+                "use columns such as source_file_name and target_file_name"
+            )
+        single = single or {"image": image_column(columns)}
+        inferred = {entry: name for entry, name in single.items() if name not in named.values()}
+    return {entry: columns[name] for entry, name in {**inferred, **named}.items()}

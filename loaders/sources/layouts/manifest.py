@@ -2,125 +2,114 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import os
 import posixpath
 import re
+from typing import Callable, Collection, Iterator, Sequence
 
-from loaders.errors import DatasetError
-from loaders.sources.caption_choice import text_column
-from loaders.sources.index import Index
-from loaders.sources.layouts.records import (
-    USUAL_FILE_COLUMNS,
-    column_notes,
-    file_column,
-    index_table,
-    spread_lists,
-    with_rest_of_folder,
-)
-from loaders.sources.listing import Listing
-from loaders.sources.pairing import without_extension
+from loaders.errors import DatasetError, NoCaptions, Unclear
+from loaders.sources.caption_cells import USUAL_TEXT_COLUMNS, caption_names, reads_as_words
+from loaders.sources.columns import USUAL_FILE_COLUMNS, Columns, plain_name
+from loaders.sources.layouts.listed import add_captions, chosen_columns, listed_paths, table_of_files
+from loaders.sources.layouts.reading import Reading, Sureness
+from loaders.sources.listing import Listing, stem_of
+from loaders.sources.pairing import one_form
 from loaders.sources.request import Request
-from loaders.sources.splits import held_out_shards
+from loaders.sources.splits import held_out_files
+from loaders.sources.table import SampleTable
 from loaders.sources.tables.read import TABLE_ENDINGS, glimpse, read_table
-from loaders.sources.tables.table import Table
 
-_ENDINGS = (".jsonl", ".ndjson", ".csv", ".tsv")
-_MOST_TRIED = 20
-
-
-def has_manifest(listing: Listing, request: Request) -> bool:
-    """Whether a table names images, most of which have no caption file."""
-    if 2 * len(listing.captions) >= len(listing.samples) and (
-        request.rules == 1 or len(listing.captions) > _MOST_TRIED
-    ):
-        return False
-    stems = set(map(without_extension, listing.samples))
-    paired = sum(without_extension(path) in stems for path in listing.captions) if request.rules > 1 else 0
-    return 2 * paired < len(listing.samples) and bool(_manifests(listing, request))
+_MOST_TRIED = 100
+_NAMED_FOR_CAPTIONS = re.compile("(?i)caption|prompt")
+_NAMED_FOR_DATA = re.compile("(?i)caption|prompt|text|token|descri|annot|label|meta|data|train|pair|manifest")
 
 
-def open_folder_manifest(listing: Listing, request: Request) -> Index:
-    found = _manifests(listing, request)
-    held_out, notes = held_out_shards(found, request) if request.rules > 1 and found[1:] else ((), [])
-    found = [path for path in found if path not in held_out]
-    if len(found) != 1:
-        raise DatasetError(f"{listing.root} has {len(found)} manifests {found}; give the path of the one to use")
-    index = open_manifest(read_manifest(f"{listing.root}/{found[0]}", request), request, listing.root)
-    notes = [f"records come from {found[0]}", *(note.replace("a glob", "its path") for note in notes), *index.notes]
-    return with_rest_of_folder(dataclasses.replace(index, notes=tuple(notes), metadata=tuple(found)), listing)
+def expected_columns(request: Request) -> Sequence[str]:
+    """Returns the columns by which a table's header is known."""
+    return [*filter(None, request.places.values())] or USUAL_FILE_COLUMNS
 
 
-def _manifests(listing: Listing, request: Request) -> list[str]:
-    """CSV and JSON Lines at the top need only mention images. Any other table must prove to hold captions."""
-    tables = sorted(path for path in listing.others if "/" not in path and path.lower().endswith(_ENDINGS))
-    endings = {f".{path.rpartition('.')[2]}".encode() for path in listing.samples}
-    found = [path for path in tables if any(ending in glimpse(f"{listing.root}/{path}") for ending in endings)]
-    if found or request.rules == 1:
-        return found
-    return [path for path in _naming_images(listing) if _holds_captions(f"{listing.root}/{path}", request)]
+def manifest_table(columns: Columns, request: Request, listing: Listing | None = None) -> SampleTable:
+    """Returns a manifest's samples. Their paths start from the `listing`'s folder, or else from the manifest's."""
+    chosen = chosen_columns(columns, request)
+    if embedded := [column.name for column in chosen.values() if column.name in columns.embedded]:
+        raise DatasetError(f"{columns.path} holds its images inside it, in {embedded[0]!r}, so it is no manifest")
+    root = request.root or (listing.root if listing else os.path.dirname(columns.path))
+    table = table_of_files(columns, listed_paths(chosen, request), root, request)
+    table.layout = "manifest"
+    table.account.metadata.add(columns.path)
+    table.account.notes.append(f"records come from {os.path.basename(columns.path)}")
+    add_captions(table, request, listing)
+    return table
 
 
-def _naming_images(listing: Listing) -> list[str]:
-    """The tables near the top whose start mentions one of the images."""
-    stems = set(map(without_extension, listing.samples))
-    others = [
-        path
-        for path in (*listing.others, *listing.captions)
-        if path.count("/") < 2 and path.lower().endswith(TABLE_ENDINGS) and without_extension(path) not in stems
-    ]
-    names = set(map(posixpath.basename, stems)) if 0 < len(others) <= _MOST_TRIED else set()
-    return [path for path in sorted(others) if names and _mentions(f"{listing.root}/{path}", names)]
+def read_manifests(listing: Listing, request: Request, used: Collection[str]) -> Iterator[Reading]:
+    """Yields a reading for each table near the top that mentions the pictures. `used` files are no such tables."""
+    paths = [path for path in listing.others if path not in used and path.count("/") < 2]
+    paths = [path for path in paths if path.lower().endswith(TABLE_ENDINGS)]
+    stems = set(map(stem_of, listing.pictures)) if paths else set()
+    paths = sorted((path for path in paths if stem_of(path) not in stems), key=_likeliest_first)[:_MOST_TRIED]
+    names = set(map(one_form, map(posixpath.basename, stems)))
+    paths = [path for path in paths if names and _mentions(f"{listing.root}/{path}", names)]
+    held_out = set() if request.held_out else held_out_files(paths)
+    for path in paths:
+        full_path = f"{listing.root}/{path}"
+
+        def read(path: str = full_path) -> Columns:
+            return read_table(path, expected_columns(request), request.encoding)
+
+        reading = weigh(
+            path, read, lambda columns: manifest_table(columns, request, listing), request, {"path": full_path}
+        )
+        if path in held_out and not held_out.issuperset(paths):
+            listing.held_out.update([path, *(reading.table.names if reading.table and reading.sureness else ())])
+        else:
+            yield reading._replace(is_declared=bool(held_out) and reading.sureness > Sureness.NAMES)
+
+
+def _likeliest_first(path: str) -> tuple[bool, bool, str]:
+    return not _NAMED_FOR_DATA.search(path), path.lower().endswith(".txt"), path
 
 
 def _mentions(path: str, stems: set[str]) -> bool:
-    words = re.split(r'["\'/\\\t\r\n,;|#]+', glimpse(path).decode("utf-8", "replace"))
-    forms = (form for word in words for form in (word.strip(), word.strip().split(" ")[0]))
-    return path.endswith(".parquet") or not stems.isdisjoint(
-        each for form in forms for each in (form, without_extension(form))
-    )
+    """Whether a table's start names one of the pictures."""
+    words = re.split(r'["\'/\\\t\r\n,;|#]+', one_form(glimpse(path).decode("utf-8", "replace")))
+    forms = (form for word in words for form in (word.strip(), word.strip().split(" ")[0].rstrip(":")))
+    return path.endswith(".parquet") or any(form in stems or stem_of(form) in stems for form in forms)
 
 
-def _holds_captions(path: str, request: Request) -> bool:
-    with contextlib.suppress(DatasetError):
-        table = read_manifest(path, request)
-        strict = dataclasses.replace(request, keep_uncaptioned=False, reads_text=True)
-        return bool(file_column(table) and text_column(table, strict))
-    return False
+def weigh(
+    name: str,
+    read: Callable[[], Columns],
+    make: Callable[[Columns], SampleTable],
+    request: Request,
+    choice: dict[str, str],
+) -> Reading:
+    """Returns the reading of a table that was found in a folder, and that may be about something else."""
+    sureness = Sureness.RARE_COLUMN if _NAMED_FOR_CAPTIONS.search(name) else Sureness.NONE
+    try:
+        columns = read()
+        sureness = _sureness(columns, name)
+        if not (sureness or columns.has_header):
+            if not reads_as_words(columns["caption"]):
+                return Reading(None, Sureness.NONE, choice)
+            raise NoCaptions(f"{name} has no header, and nothing says that its texts are captions", {})
+        return Reading(make(columns), sureness, choice)
+    except Unclear as error:
+        error.choices = tuple({**choice, **each} for each in error.choices)
+        return Reading(None, sureness, choice, error)
+    except DatasetError as error:
+        return Reading(None, sureness, choice, DatasetError(f"{name} mentions the images, but cannot be used: {error}"))
 
 
-def unreadable_table(listing: Listing, request: Request) -> str | None:
-    """What is wrong with a table that mentions the images, and so may have been meant to caption them."""
-    for path in _naming_images(listing):
-        try:
-            read_manifest(f"{listing.root}/{path}", request)
-        except DatasetError as error:
-            return f"{path} mentions the images, but cannot be read: {error}"
-    return None
-
-
-def read_manifest(path: str, request: Request) -> Table:
-    expected = [*filter(None, request.places.values())] or USUAL_FILE_COLUMNS
-    return read_table(path, expected, request.columns, request.encoding)
-
-
-def open_manifest(table: Table, request: Request, top: str | None = None) -> Index:
-    """Infers the columns that the request leaves open. `top` is the dataset's folder, if the table lies deeper."""
-    columns = {
-        name: table.name(place) if place else file_column(table) or _no_images(table)
-        for name, place in request.places.items()
-    }
-    slots = spread_lists(table, columns, request)
-    index, text = index_table(table, slots, request.root or top or os.path.dirname(table.path), request)
-    inferred = {name: column for name, column in columns.items() if not request.places[name]}
-    notes = (*table.notes, *column_notes(inferred, text, request), *index.notes)
-    return dataclasses.replace(index, notes=notes, metadata=(table.path,))
-
-
-def _no_images(table: Table) -> str:
-    has_urls = table.usual_column(("url",), "") or table.usual_column(("image_url",), "")
-    remedy = "it lists URLs: download them first, as img2dataset does" if has_urls else "choose one with images="
-    raise DatasetError(
-        f"{table.where(0)}: none of the columns {list(table.columns)} has a usual name for images; {remedy}"
-    )
+def _sureness(columns: Columns, name: str) -> Sureness:
+    is_named = _NAMED_FOR_DATA.search(name)
+    if not columns.has_header:
+        is_text = reads_as_words(columns["caption"]) or _NAMED_FOR_CAPTIONS.search(name)
+        return Sureness.RARE_COLUMN if is_named and is_text else Sureness.NONE
+    names = next(filter(None, caption_names(columns)), None)
+    if not names:
+        return Sureness.NONE
+    if plain_name(names[0]) in USUAL_TEXT_COLUMNS:
+        return Sureness.USUAL
+    return Sureness.RARE_COLUMN if is_named else Sureness.STRAY_COLUMN

@@ -1,107 +1,122 @@
-"""Folders whose files line up by name, one folder for each entry of a sample -> an index."""
+"""Subfolders whose files line up by name, one for each entry of a sample."""
 
 from __future__ import annotations
 
+import dataclasses
 import os
-from collections import defaultdict
-from typing import Collection, Iterator
+import posixpath
+from collections import Counter
+from typing import Collection
 
-from loaders import system
 from loaders.errors import DatasetError, NoCaptions
-from loaders.sources.index import Index, PathColumn, Skipped
-from loaders.sources.listing import Listing, existing_folder
-from loaders.sources.names import one_form
-from loaders.sources.pairing import caption_beside, preferred_captions, without_extension
-from loaders.sources.reasons import NO_CAPTION, NO_PARTNER, SEVERAL_PARTNERS, UNCAPTIONED_HINT, UNUSED_CAPTION
+from loaders.sources import account
+from loaders.sources.caption_cells import Texts, give_captions
+from loaders.sources.captions import NO_CAPTIONS
+from loaders.sources.layouts.caption_files import captions_beside
+from loaders.sources.layouts.named import doubt_about_kohya
+from loaders.sources.layouts.paired import compacted, picture_table, read_paired
+from loaders.sources.layouts.reading import Reading, Sureness
+from loaders.sources.listing import Listing, existing_folder, extension_of, folder_of, stem_of
+from loaders.sources.pairing import Files, add_partners, add_patterns
 from loaders.sources.request import Request
-from loaders.storage.paths import normal_path
+from loaders.sources.strings import Strings
+from loaders.sources.table import SampleTable
+from loaders.storage.paths import is_folder, normal_path, relative_path
 
 
-def open_parallel(folder: str | os.PathLike[str], request: Request, recursive: bool = True) -> Index:
-    """Captions lie in the request's subfolder of text, or else beside a sample's files."""
-    root, text = existing_folder(folder), request.text and normal_path(request.text)
-    subfolders = {name: normal_path(place) for name, place in request.places.items()}
-    places = {
-        sub: existing_folder(system.slashed(os.path.join(root, sub)))
-        for sub in (*subfolders.values(), *filter(None, [text]))
-    }
-    kinds = {
-        sub: {ending for name in subfolders if subfolders[name] == sub for ending in request.extensions(name)}
-        for sub in places
-    }
-    listings = {
-        sub: Listing(place, kinds[sub] or request.extensions(), recursive, set(places.values()), rules=request.rules)
-        for sub, place in places.items()
-    }
-    found = {sub: _Subfolder(sub, listings[sub], request.extensions()) for sub in places}
-    members = [
-        _Subfolder(sub, listings[sub], request.extensions(name), name in request.optional)
-        for name, sub in subfolders.items()
-    ]
-    for member in members[1:] if request.rules > 1 else ():
-        member.spell_like(members[0])
-    caption_holders = [found[text]] if text else members
-    skipped = [file for each in found.values() for file in each.skipped]
-
-    rows, unused_captions = [], {path for each in found.values() for path in each.caption_paths}
-    complete = 0
-    for stem in sorted({stem for member in members for stem in member.files}):
-        paths = [member.prefix + path for member in members for path in member.files.get(stem, ())]
-        reason = next(_faults(stem, members), None)
-        if reason is None:
-            complete += 1
-            names = [member.files[stem][0] for member in members if stem in member.files]
-            caption = next(filter(None, (each.caption(name) for each in caption_holders for name in names)), "")
-            if caption or request.keep_uncaptioned:
-                files = (member.prefix + member.files[stem][0] if stem in member.files else "" for member in members)
-                rows.append((*files, caption))
-                unused_captions.discard(caption)
-                continue
-        skipped += [Skipped(path, reason or NO_CAPTION) for path in set(paths)]
-    skipped += [Skipped(path, UNUSED_CAPTION) for path in unused_captions]
-    if text and text not in subfolders.values():
-        spare = (path for paths in found[text].files.values() for path in paths)
-        skipped += [Skipped(found[text].prefix + path, "in the folder of captions") for path in spare]
-
-    if not rows:
-        counts = ", ".join(f"{sum(map(len, member.files.values()))} files in {member.name}" for member in members)
-        cause = "no name is in every folder"
-        if complete:
-            cause = f"none has a caption file; Source(text=...) names the captions' folder{UNCAPTIONED_HINT}"
-        raise (NoCaptions if complete else DatasetError)(f"no samples in {root}: found {counts}, but {cause}")
-    skipped.sort()
-    *columns, captions = map(PathColumn, zip(*rows))
-    return Index(root, dict(zip(subfolders, columns)), captions, tuple(skipped))
+def _top(place: str) -> str:
+    """Returns a subfolder as `Listing` spells it."""
+    return "" if normal_path(place) == "." else normal_path(place)
 
 
-class _Subfolder:
-    def __init__(self, name: str, listing: Listing, extensions: Collection[str], is_optional: bool = False) -> None:
-        self.name, self.is_optional = name, is_optional
-        self.prefix = "" if name == "." else f"{name}/"
-        self.skipped = [Skipped(self.prefix + path, reason) for path, reason in listing.leftovers()]
-        self.caption_paths = [self.prefix + path for path in listing.captions]
-        self._captions = preferred_captions(listing.captions)
-        self._other_forms = {one_form(stem): path for stem, path in self._captions.items() if not stem.isascii()}
-        self.files: dict[str, list[str]] = defaultdict(list)
-        for path in listing.samples:
-            if path.rpartition(".")[2].lower() in extensions:
-                self.files[without_extension(path)].append(path)
-
-    def spell_like(self, other: _Subfolder) -> None:
-        """For names whose accents are stored in another form."""
-        forms = {one_form(stem): stem for stem in other.files if stem not in self.files}
-        for stem in [stem for stem in self.files if forms and stem not in other.files and one_form(stem) in forms]:
-            self.files[forms[one_form(stem)]] += self.files.pop(stem)
-
-    def caption(self, sample_path: str) -> str | None:
-        caption = caption_beside(sample_path, self._captions) or caption_beside(
-            one_form(sample_path), self._other_forms
-        )
-        return caption and self.prefix + caption
+def names_subfolders(root: str, request: Request) -> bool:
+    """Whether the request's places are subfolders, and not columns."""
+    places = [*filter(None, request.places.values())] or filter(None, [request.text])
+    return {is_folder(os.path.join(root, place)) for place in places} == {True}
 
 
-def _faults(stem: str, members: list[_Subfolder]) -> Iterator[str]:
-    for member in members:
-        count = len(member.files.get(stem, ()))
-        if count > 1 or not (count or member.is_optional):
-            yield f"{SEVERAL_PARTNERS if count else NO_PARTNER} in {member.name}"
+def list_subfolders(root: str, request: Request, recursive: bool = True) -> Listing:
+    tops = [_top(place) for place in request.places.values()]
+    for top in tops:
+        existing_folder(os.path.join(root, top))
+    if request.text and is_folder(os.path.join(root, request.text)):
+        tops.append(_top(request.text))
+    extensions = {extension for entry in request.places for extension in request.extensions(entry)}
+    return Listing(root, extensions, list(dict.fromkeys(tops)), recursive)
+
+
+def read_parallel(listing: Listing, request: Request) -> Reading:
+    """Captions lie in the request's subfolder of text, or else beside any of a sample's files."""
+    tops = {entry: _top(place) for entry, place in request.places.items()}
+    text = _top(request.text) if request.text and _top(request.text) in listing.tops else None
+    members = {entry: _under(listing, top, request.extensions(entry)) for entry, top in tops.items()}
+    inner = sorted(members[request.first], key=stem_of)
+    table = picture_table(listing, [posixpath.join(tops[request.first], name) for name in inner], request.first)
+    table.layout = "parallel"
+    uses = Counter(map(stem_of, inner))
+    twins = (row for row, name in enumerate(inner) if uses[stem_of(name)] > 1)
+    table.lose(twins, f"{account.SEVERAL_PARTNERS}: {tops[request.first] or '.'}")
+
+    pictures = Files(listing.pictures)
+    for entry, top in list(tops.items())[1:]:
+        stems = [posixpath.join(top, stem_of(name)) for name in inner]
+        found = pictures.every(stems, [f".{extension}" for extension in request.extensions(entry)])
+        add_partners(table, entry, found, request)
+        lone = {posixpath.join(top, name) for name in members[entry]}.difference(*found)
+        table.account.skip(lone if entry not in request.optional else (), account.NO_FIRST_FILE)
+    complete = table.count
+
+    paths = [""] * len(table)
+    if request.reads_text and (request.text is None or text is not None):
+        others = Files.of(listing)
+        for entry, top in tops.items():
+            start = len(top and f"{top}/")
+            names = [
+                name and posixpath.join(top if text is None else text, name[start:]) for name in table.files[entry]
+            ]
+            paths = [earlier or path for earlier, path in zip(paths, captions_beside(others, names))]
+        table.caption_files = Strings(paths)
+        give_captions(table, Texts([""] * len(table), {}), request.keep_uncaptioned)
+    refusal = None if table.count else _refusal(listing, request, members, complete)
+    sureness = Sureness.USUAL if 2 * sum(map(bool, paths)) >= len(paths) > 0 else Sureness.BARE_PICTURES
+    return Reading(compacted(table), sureness, {"layout": "parallel"}, refusal)
+
+
+def _under(listing: Listing, top: str, extensions: Collection[str]) -> list[str]:
+    """Returns the paths, from a subfolder, of its files that have one of the extensions."""
+    prefix = top and f"{top}/"
+    deeper = tuple(f"{other}/" for other in listing.tops if other != top and other.startswith(prefix))
+    paths = (path for path in listing.pictures if path.startswith(prefix) and not path.startswith(deeper))
+    return [path[len(prefix) :] for path in paths if extension_of(path) in extensions]
+
+
+def _refusal(listing: Listing, request: Request, members: dict[str, list[str]], complete: int) -> DatasetError:
+    counts = ", ".join(f"{len(members[entry])} files in {place or '.'}" for entry, place in request.places.items())
+    start = f"no samples in {listing.root}: found {counts}"
+    if not complete:
+        return DatasetError(f"{start}, but no name is in every folder")
+    return NoCaptions(f"{start}, but none has a caption file; Source(text=) names the captions' folder", NO_CAPTIONS)
+
+
+def read_kohya_with_flat_folders(listing: Listing, request: Request) -> SampleTable | None:
+    """kohya keeps all masks in one folder, whichever numbered folders their images are in."""
+    first, *others = listing.tops
+    if (
+        not others
+        or request.text
+        or request.arrays
+        or "" in others
+        or not set(map(folder_of, listing.pictures)) >= {*others}
+    ):
+        return None
+    root = normal_path(listing.root, first)
+    folders = {entry: relative_path(normal_path(listing.root, place), root) for entry, place in request.places.items()}
+    del folders[request.first]
+    numbered = Listing(root, elsewhere=folders.values())
+    if "" in map(folder_of, numbered.pictures) or doubt_about_kohya(numbered, 1, 0) is not None:
+        return None
+    table = read_paired(numbered, request, "kohya").table
+    assert table is not None
+    patterns = {entry: f"{folder}/{{stem}}.*" for entry, folder in folders.items()}
+    add_patterns(table, Files(root=root), dataclasses.replace(request, patterns=patterns))
+    return table

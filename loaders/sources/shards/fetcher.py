@@ -12,7 +12,7 @@ import numpy as np
 
 from loaders.parallel.threads import Pool
 from loaders.sources.shards.locate import REQUESTS_AT_ONCE
-from loaders.sources.shards.reader import Reader
+from loaders.sources.shards.reader import ShardBytes
 from loaders.storage.spool import Spool
 
 _LOCAL_THREADS = 2
@@ -21,7 +21,7 @@ _LOCAL_THREADS = 2
 class Fetcher:
     """Whatever it has not fetched, or has lost again, is read on the spot. So it changes only the speed."""
 
-    def __init__(self, reader: Reader, folder: str | None, capacity: int) -> None:
+    def __init__(self, reader: ShardBytes, folder: str | None, capacity: int) -> None:
         self.reader, self._folder, self.capacity = reader, folder, capacity
         self._owner: int | None = None
         self.handed: dict[tuple[int, int], bytes] = {}  # in a worker process, by the loader's
@@ -77,7 +77,7 @@ class Fetcher:
         return bool(position and self._spool.holds(position - 1, margin))
 
 
-def _fetch(reader: Reader, rows: Sequence[int], spool: Spool, positions: np.ndarray) -> None:
+def _fetch(reader: ShardBytes, rows: Sequence[int], spool: Spool, positions: np.ndarray) -> None:
     for row, data in zip(rows, reader.fetch(rows)):
         position = spool.write(data)
         positions[row] = 0 if position is None else position + 1

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
+import fnmatch
 import glob
 import math
 import os
 import posixpath
 import re
 from collections import defaultdict
-from typing import NamedTuple, Optional, Tuple
+from typing import Any, Callable, Collection, Iterator, NamedTuple, Optional, Tuple
 
 from braceexpand import braceexpand
 
 from loaders.errors import DatasetError
 from loaders.parallel.spread import on_threads
 from loaders.parallel.threads import watched
-from loaders.sources.index import Skipped
-from loaders.sources.listing import Listing
-from loaders.sources.litter import litter_name
-from loaders.sources.reasons import ARCHIVE, MISSING_SHARD, OTHER_KIND, OTHER_SPLIT, SYSTEM
-from loaders.sources.request import Request
-from loaders.sources.shards.settings import Shards
-from loaders.sources.splits import held_out_shards
+from loaders.sources import account
+from loaders.sources.account import Account, Caution
+from loaders.sources.listing import Listing, is_litter
+from loaders.sources.shard_settings import Shards
+from loaders.sources.splits import LARGEST_DECLARATION, declared_held_out, held_out_files, is_training
 from loaders.storage.files import status
 from loaders.storage.paths import exists, files_matching, is_folder
 from loaders.storage.remote import NoSuchObject, Remote
@@ -34,7 +33,8 @@ UNPACK = "is compressed, so its samples cannot be reached one by one; decompress
 REQUESTS_AT_ONCE = 16
 _PATTERN = re.compile(r"[*?\[{]")
 _RANGE, _CHOICES = re.compile(r"\{(-?[0-9]+)\.\.(-?[0-9]+)\}"), re.compile(r"\{[^{}]*\}")
-_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})(-of-[0-9]{1,9})?(\.[a-zA-Z]+)")
+_COUNTED = re.compile(r"(.*?)([0-9]{1,9})(-of-[0-9]{1,9})(-[0-9a-f]+)?(\.[a-zA-Z]+)")
+_NUMBERED = re.compile(r"(.*?)([0-9]{1,9})()()(\.[a-zA-Z]+)")
 _MOST_SHARDS = 1_000_000
 
 _Details = Optional[Tuple[int, str]]
@@ -43,8 +43,8 @@ _Details = Optional[Tuple[int, str]]
 class Located(NamedTuple):
     root: str  # fit to be shown
     shards: list[ShardFile]
-    skipped: list[Skipped]
-    notes: list[str]
+    account: Account
+    absent: list[str]  # shards that a pattern or the others' names announce
 
 
 def is_pattern(path: str) -> bool:
@@ -61,46 +61,89 @@ def _split(path: str) -> tuple[str, str]:
     return "", path
 
 
-def locate_shards(path: str, settings: Shards, request: Request = Request()) -> Located:
+def locate_shards(path: str, settings: Shards, keeps_held_out: bool) -> Located:
     remote = Remote(path, settings.storage) if is_url(path) else None
     shown = without_secrets(path).rstrip("/") if remote else path
-    patterned, (literal, rest) = is_pattern(shown), _split(shown)
+    patterned = is_pattern(shown)
+    literal, rest = _split(shown)
     is_whole_folder = not patterned and (not shown.lower().endswith(SHARD_ENDINGS) if remote else is_folder(path))
     root = shown if is_whole_folder else posixpath.dirname(literal + _PATTERN.split(rest)[0] if patterned else shown)
-    found, skipped = _find(path, remote, patterned, is_whole_folder)
-    names = {location: _relative(location, root, remote) for location in found}
-    reasons, notes = _reasons(sorted(names.values()), is_whole_folder, request)
-    wanted = sorted((name, location) for location, name in names.items() if name not in reasons)
+    own = Account()
+    searches = [_list_folder(path, remote, own)] if is_whole_folder else list(_expand(path, remote, patterned))
+    found = {
+        _relative(location, root, remote): (location, details)
+        for each in searches
+        for location, details in each.found.items()
+    }
+    names = _shards_among(sorted(found), own)
 
-    def describe(item: tuple[str, str]) -> ShardFile | Skipped:
-        name, location = item
+    # A shard that the user spells out is never held out, and nor are those of a search that finds no others.
+    searches = [each for each in searches if each.pattern]
+    others = set()
+    if searches and not keeps_held_out:
+        held_out = _held_out(names, root, remote)
+        for search in searches:
+            matched = {_relative(location, root, remote) for location in search.found}.intersection(names)
+            others |= matched & held_out if matched - held_out else set()
+    names = [name for name in names if name not in others]
+    own.skip(others, account.OTHER_SPLIT)
+    if others:
+        own.notes.append(
+            f"only the training split is used, and not such as {min(others)!r}; to load another, give a glob"
+        )
+    configs = sorted(
+        {
+            posixpath.dirname(name)
+            for name in names
+            if _COUNTED.fullmatch(name) and is_training(posixpath.basename(name))
+        }
+    )
+    if is_whole_folder and configs[1:]:
+        own.notes.append(
+            Caution(f"the configs {configs} are all used, and may repeat each other; for one alone, give its folder")
+        )
+
+    def describe(name: str) -> ShardFile | None:
+        location, details = found[name]
         try:
-            return ShardFile(name, location, *(found[location] or _details(location, remote)), remote)
+            return ShardFile(name, location, *(details or _details(location, remote)), remote)
         except NoSuchObject:
-            return Skipped(name, MISSING_SHARD)
+            return None
 
-    described = list(on_threads(describe, wanted, REQUESTS_AT_ONCE))
-    skipped += [*map(Skipped._make, reasons.items()), *(each for each in described if isinstance(each, Skipped))]
-    shards = [each for each in described if isinstance(each, ShardFile)]
-    if not shards:
-        packed = next((name for name in sorted(names.values()) if name.lower().endswith(COMPRESSED)), None)
-        if packed:
-            raise DatasetError(f"{root}/{packed} {UNPACK}")
-        detail = "does not exist" if wanted and not patterned else "has no .tar or .parquet shards"
-        raise DatasetError(f"{shown} {detail}" + ". Loose files must be given as a local folder" * (not wanted))
-    skipped += _gaps([name for name, _ in wanted]) if is_whole_folder else []
-    return Located(root, shards, sorted(skipped), notes)
+    described = list(on_threads(describe, names, REQUESTS_AT_ONCE))
+    if not any(described):
+        if packed := [name for name in sorted(found) if name.lower().endswith(COMPRESSED)]:
+            raise DatasetError(f"{root}/{packed[0]} {UNPACK}")
+        detail = "does not exist" if names and not patterned else "has no .tar or .parquet shards"
+        raise DatasetError(f"{shown} {detail}" + ". Loose files must be given as a local folder" * (not names))
+    patterns = [_relative(search.pattern, root, remote) for search in searches]
+    absent = [name for name, shard in zip(names, described) if shard is None]
+    absent += [
+        name
+        for name in _gaps(names, _COUNTED)
+        if any(fnmatch.fnmatchcase(name, each.replace("**/", "*")) for each in patterns)
+    ]
+    own.skip(absent, account.MISSING_SHARD)
+    if is_whole_folder:  # Such a gap may be meant, so it counts as one sample.
+        plain = [name for name in names if not _COUNTED.fullmatch(name)]
+        own.skip(_gaps(plain, _NUMBERED), f"{account.MISSING_SHARD}: the folder has no such file")
+    return Located(root, list(filter(None, described)), own, absent)
 
 
-def _find(
-    path: str, remote: Remote | None, patterned: bool, is_whole_folder: bool
-) -> tuple[dict[str, _Details], list[Skipped]]:
-    if is_whole_folder and remote:
-        return remote.listing(path, False), []
-    if is_whole_folder:
-        listing = Listing(path)
-        files = (*listing.samples, *listing.captions, *listing.others)
-        return {f"{path}/{name}": None for name in files}, listing.ignored
+class _Search(NamedTuple):
+    pattern: str  # a glob, or "" for one file that is spelled out
+    found: dict[str, _Details]  # by location
+
+
+def _list_folder(path: str, remote: Remote | None, own: Account) -> _Search:
+    if remote:
+        return _Search("*", remote.listing(path, False))
+    listing = Listing(path)
+    own.skipped += listing.ignored
+    return _Search("*", {f"{path}/{name}": None for name in (*listing.pictures, *listing.others)})
+
+
+def _expand(path: str, remote: Remote | None, patterned: bool) -> Iterator[_Search]:
     literal, rest = _split(path)
     ranges = (abs(int(last[:30]) - int(first[:30])) + 1 for first, last in _RANGE.findall(rest))
     if patterned and math.prod([*ranges, *(each.count(",") + 1 for each in _CHOICES.findall(rest))]) > _MOST_SHARDS:
@@ -111,15 +154,13 @@ def _find(
         expanded = list(braceexpand(rest, escape=False)) if patterned else [rest]
     except ValueError:
         raise DatasetError(f"{without_secrets(path)} does not exist, and its braces do not match") from None
-    found: dict[str, _Details] = {}
     for each in expanded:
         if not (patterned and glob.has_magic(without_secrets(each))):
-            found[literal + each] = None
+            yield _Search("", {literal + each: None})
         elif remote:
-            found.update(remote.listing(each, True))
+            yield _Search(each, remote.listing(each, True))
         else:
-            found.update(dict.fromkeys(files_matching(glob.escape(literal) + each)))
-    return found, []
+            yield _Search(literal + each, dict.fromkeys(files_matching(glob.escape(literal) + each)))
 
 
 def _relative(location: str, root: str, remote: Remote | None) -> str:
@@ -136,36 +177,48 @@ def _details(location: str, remote: Remote | None) -> tuple[int, str]:
     return found.st_size, str(found.st_mtime_ns // 1000)  # some file systems keep no more
 
 
-def _reasons(names: list[str], is_whole_folder: bool, request: Request) -> tuple[dict[str, str], list[str]]:
-    """Why each name that is no shard is left out."""
-    visible = [name for name in names if not any(map(litter_name, name.split("/")))]
+def _shards_among(names: list[str], own: Account) -> list[str]:
+    """Returns the shards, and accounts for the other files."""
+    visible = [name for name in names if not is_litter(name)]
     # Beside tars, Parquet files hold img2dataset's copy of the metadata.
-    ending = ".tar" if any(name.lower().endswith((".tar", *COMPRESSED)) for name in visible) else ".parquet"
-    shards = [name for name in visible if name.lower().endswith(ending)]
-    held_out, notes = held_out_shards(shards, request)
-    if held_out and not is_whole_folder:  # A pattern says which shards are meant.
-        held_out, notes = (), [f"the pattern takes in {min(held_out)!r}, which looks like a held-out split"]
-    reasons = dict.fromkeys(names, SYSTEM)
-    reasons.update({name: ARCHIVE if name.lower().endswith(COMPRESSED) else OTHER_KIND for name in visible})
-    reasons.update(dict.fromkeys(held_out, OTHER_SPLIT))
-    for name in set(shards).difference(held_out):
-        del reasons[name]
-    return reasons, notes
+    ending = ".tar" if any(name.lower().endswith(".tar") for name in visible) else ".parquet"
+    own.skip(set(names).difference(visible), account.SYSTEM)
+    for name in visible:
+        if not name.lower().endswith(ending):
+            own.skip([name], account.ARCHIVE if name.lower().endswith(COMPRESSED) else account.OTHER_KIND)
+    return [name for name in visible if name.lower().endswith(ending)]
 
 
-def _gaps(names: list[str]) -> list[Skipped]:
-    """In a folder's numbering. Numbers that lie far apart are dates or a chosen few, unless the names give a total."""
+def _held_out(names: Collection[str], root: str, remote: Remote | None) -> set[str]:
+    """Returns the shards that their names, or a declaration in the root or the folder above, keep out of training."""
+    held_out = held_out_files(names)
+    above, inner = posixpath.split(root)
+    for folder, prefix in [(root, ""), *[(above, f"{inner}/")] * (remote is None)]:
+        if declared := declared_held_out(_file_reader(folder, remote)):
+            held_out.update(name for name in names if declared(prefix + name))
+    return held_out
+
+
+def _file_reader(folder: str, remote: Remote | None) -> Callable[[str], bytes | None]:
+    def read(name: str) -> bytes | None:
+        try:
+            file = ShardFile(name, f"{folder}/{name}", *_details(f"{folder}/{name}", remote), remote)
+            return file.read(0, min(file.size, LARGEST_DECLARATION))
+        except NoSuchObject:
+            return None
+
+    return read
+
+
+def _gaps(names: list[str], form: Any) -> Iterator[str]:
+    """Yields the names that a numbering lacks. Without a total, numbers far apart are dates or a chosen few."""
     series = defaultdict(set)
-    for found in filter(None, map(_NUMBERED.fullmatch, names)):
-        series[found[1], len(found[2]), found[3] or "", found[4]].add(int(found[2]))
-    gaps = []
+    for found in filter(None, map(form.fullmatch, names)):
+        series[found[1], len(found[2]), found[3], found[5]].add(int(found[2]))
     for (start, width, total, end), numbers in series.items():
-        first, last = (
-            (0, int(total[4:]) - 1) if total and int(total[4:]) not in numbers else (min(numbers), max(numbers))
-        )
-        if last - first < (_MOST_SHARDS if total else 2 * len(numbers)):
-            absent = (
-                f"{start}{number:0{width}d}{total}{end}" for number in range(first, last + 1) if number not in numbers
-            )
-            gaps += [Skipped(name, f"{MISSING_SHARD}: the folder has no such file") for name in absent]
-    return gaps
+        wanted = range(min(numbers), max(numbers) + 1)
+        if total:
+            is_from_one = int(total[4:]) in numbers or (0 not in numbers and len(total[4:]) != 5)
+            wanted = range(is_from_one, is_from_one + int(total[4:]))
+        if len(wanted) <= (_MOST_SHARDS if total else 2 * len(numbers)):
+            yield from (f"{start}{number:0{width}d}{total}{end}" for number in wanted if number not in numbers)

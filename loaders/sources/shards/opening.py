@@ -6,106 +6,210 @@ import contextlib
 import dataclasses
 import json
 import os
-from typing import Any, Iterator
+from typing import Any, Callable, Iterator, Sequence
 
+import numpy as np
 import xxhash
 
-from loaders.errors import DatasetError, NoCaptions, SettingError, StorageError
+from loaders.errors import DatasetError, SettingError, StorageError
 from loaders.parallel.cpus import default_workers
 from loaders.parallel.spread import on_threads
-from loaders.sources.index import Skipped
-from loaders.sources.reasons import NO_CAPTION, UNCAPTIONED_HINT, summarize
+from loaders.sources import account
+from loaders.sources.account import Account, Skipped, kind_of
+from loaders.sources.caption_cells import first_texts, no_caption_column, usual_names
+from loaders.sources.columns import KEY_COLUMNS, Columns
 from loaders.sources.request import Request
-from loaders.sources.shards.columns import shard_table
-from loaders.sources.shards.fetcher import Fetcher
-from loaders.sources.shards.index import ShardIndex, shard_index
-from loaders.sources.shards.locate import REQUESTS_AT_ONCE, Located, locate_shards
-from loaders.sources.shards.part import INDEX_VERSION, ordered_slots
-from loaders.sources.shards.reader import Reader
+from loaders.sources.select.closing import nothing_usable
+from loaders.sources.select.filters import meeting
+from loaders.sources.select.identity import spelled_keys
+from loaders.sources.select.join import Join, read_joined
+from loaders.sources.select.lookup import Lookup
+from loaders.sources.shard_settings import CHOICES, Shards
+from loaders.sources.shards.locate import REQUESTS_AT_ONCE, SHARD_ENDINGS, Located, locate_shards
+from loaders.sources.shards.older_parts import older_names
+from loaders.sources.shards.parquet import holds_samples
+from loaders.sources.shards.part import INDEX_VERSION
+from loaders.sources.shards.pieces import pieces_of_parts, pieces_of_rows
 from loaders.sources.shards.scanning import Scan, scan_missing
-from loaders.sources.shards.selection import Selection, describe_selection
-from loaders.sources.shards.settings import Shards
 from loaders.sources.shards.stored import Stored, open_stored, write_stored
+from loaders.sources.shards.table import ShardReader, table_of
+from loaders.sources.table import BETWEEN_CAPTIONS, SampleTable
+from loaders.sources.tables.json_text import existing_file
+from loaders.storage.files import status
 from loaders.storage.last_use import mark_used
 from loaders.storage.locks import taking_turns
-from loaders.storage.paths import exists
+from loaders.storage.paths import exists, is_folder
 from loaders.storage.shard_file import ShardFile
+from loaders.storage.streams import file_digest
 from loaders.storage.user_cache import cache_folder
 
-_FEWEST_RUNS_MIXED = 16
+
+def is_shard(path: str, request: Request) -> bool:
+    """Whether a local file is a tar, or Parquet that holds its pictures."""
+    if path.lower().endswith(".parquet"):
+        return holds_samples(ShardFile(path, path, status(path).st_size, ""), request)
+    return path.lower().endswith(SHARD_ENDINGS)
 
 
-def open_shards(path: str, request: Request, settings: Shards) -> ShardIndex:
+def shards_table(path: str, request: Request, settings: Shards) -> SampleTable:
     if request.root is not None:
         raise SettingError("shards hold their own files, so root= cannot apply to them")
-    located = locate_shards(path, settings, request)
-    stored, scans = _stored_index(located, request, settings)
-    skipped = (*located.skipped, *map(Skipped._make, stored.facts["skipped"]))
-    runs = stored.array("run")
-    if not len(runs):
-        own = skipped[len(located.skipped) :]
-        detail = f". {own[0].path}: {own[0].reason}" if own else ""
-        hint = UNCAPTIONED_HINT * any(reason == NO_CAPTION for _, reason in own)
-        raise (NoCaptions if hint else DatasetError)(
-            f"{located.root} has no usable sample: {summarize(own) or 'its shards are empty'}{detail}{hint}"
-        )
-    spool = os.path.expanduser(settings.spool) if settings.spool else None
-    fetcher = Fetcher(Reader(stored, located.shards), spool, int(settings.spool_size))
-    window = max(settings.window, _FEWEST_RUNS_MIXED * len(runs) // (int(runs[-1]) + 1))
-    index = shard_index(fetcher, stored.facts.get("slots") or list(request.places), located.root)
-    table = shard_table(stored, scans, located.root, request.columns) if "metadata" in stored.facts else None
-    notes = (*located.notes, *stored.facts["notes"])
-    return dataclasses.replace(index, skipped=skipped, notes=notes, window=window, records=table)
+    located = locate_shards(path, settings, request.held_out)
+    index = _Index(located, request, settings)
+    table = index.table(index.filtered() if settings.chooses_samples else index.whole())
+    table.has_captions = request.reads_text
+    table.account = _account(located, table.reader.stored.facts)  # type: ignore[attr-defined]
+    return table
 
 
-def _stored_index(located: Located, request: Request, settings: Shards) -> tuple[Stored, list[Scan]]:
-    """Every name here follows from the shards' stamps and the settings, never from where the shards are."""
-    folder = os.path.abspath(os.path.expanduser(settings.index or cache_folder() / "indexes"))
-    # With replacement captions, the shards need none of their own. A tar's are read in any case.
-    keep_uncaptioned = request.keep_uncaptioned or settings.captions is not None
-    is_parquet, selection = located.shards[0].is_parquet, describe_selection(settings, request.keep_uncaptioned)
-    scanned = dataclasses.replace(request, keep_uncaptioned=keep_uncaptioned)
-    wanted = [list(request.places.items()), request.text], is_parquet and keep_uncaptioned
-    further = request.beyond_places(), request.rules, is_parquet and request.reads_text
-    stamps = list(on_threads(_stamps, located.shards, REQUESTS_AT_ONCE))
-    earlier = [_name("shard", 1, stamp, *wanted) for stamp, _ in stamps]
-    names = [_name("shard", INDEX_VERSION, stamp, *wanted, *further) for _, stamp in stamps]
-    paths = [
-        os.path.join(folder, _name("set", version, [shard.name for shard in located.shards], each, selection))
-        for version, each in ((1, earlier), (INDEX_VERSION, names))
-    ]
-    # Version 1 kept too little for columns, and knew of nothing but pictures.
-    is_plain = not (request.columns and set(request.columns) != {request.text}) and not request.beyond_places()
-    is_plain = is_plain and request.reads_text
-    scans = [
-        Scan(shard, scanned, f"{folder}/{name}.npz", f"{folder}/{old}.npz" if is_plain else None)
-        for shard, name, old in zip(located.shards, names, earlier)
-    ]
-    if is_plain and any(exists(scan.earlier or "") for scan in scans):
-        paths[1] += "-from-v1"
-    stored = (is_plain and open_stored(paths[0])) or open_stored(paths[1])
-    if not stored:
-        with _writing_to(folder):
-            chosen = Selection(
-                settings, request.keep_uncaptioned
-            )  # This comes first, so that a bad table fails at once.
-            scan_missing(scans, default_workers(processes=True), settings.ray)
-            with taking_turns(f"{paths[1]}.lock"):
-                if open_stored(paths[1]) is None:
-                    met = {slot for scan in scans if request.unaligned for slot in scan.part().entries}
-                    parts = ((scan.shard.name, scan.part()) for scan in scans)
-                    write_stored(paths[1], located.root, parts, ordered_slots(request, met), chosen)
-            stored = Stored(paths[1])
-    # The parts are what spares a second reading when a shard is added, so they are in use too.
-    mark_used([path for scan in scans for path in (scan.path, scan.earlier) if path])
-    return stored, scans
+class _Index:
+    """The stored indexes of some shards. Their names follow from stamps and settings, never from where shards are."""
+
+    def __init__(self, located: Located, request: Request, settings: Shards) -> None:
+        self._located = located
+        self._settings = settings
+        self._needs_text = not request.keep_uncaptioned
+        # With replacement captions, the shards need none of their own.
+        self._request = dataclasses.replace(request, keep_uncaptioned=not self._needs_text or bool(settings.captions))
+        own = str(cache_folder() / "indexes")
+        given = os.path.abspath(os.path.expanduser(settings.index or own))
+        # An index that is only there to be read may be an earlier release's, so what is new goes to the user's cache.
+        self._folders = [given, own] if is_folder(given) and not os.access(given, os.W_OK) else [given]
+        self._scans = list(on_threads(self._scan_of, located.shards, REQUESTS_AT_ONCE))
+        parts = [[scan.shard.name, *map(os.path.basename, (scan.path, *scan.older))] for scan in self._scans]
+        self._facts = [parts, request.text, request.reads_text, self._request.keep_uncaptioned]
+        # The parts are what spares a second reading when a shard is added, so they are in use too.
+        mark_used([path for scan in self._scans for path in (scan.path, *scan.older)])
+
+    def _scan_of(self, shard: ShardFile) -> Scan:
+        request = self._request
+        stamps = _stamps(shard)
+        entries = [*request.places.items(), *request.patterns.items()]
+        kinds = map(sorted, (request.optional, request.unaligned, request.arrays))
+        text = [] if shard.is_parquet else [request.text, request.encoding]
+        path = self._path(_name("shard", INDEX_VERSION, stamps[1], entries, *kinds, *text) + ".npz")
+        names = older_names(stamps, shard.is_parquet, request, request.keep_uncaptioned)
+        older = (f"{self._folders[0]}/{_name('shard', *name)}.npz" for name in names)
+        return Scan(shard, request, path, list(filter(exists, older)))
+
+    def _path(self, name: str) -> str:
+        paths = [f"{folder}/{name}" for folder in self._folders]
+        return next(filter(exists, paths[:-1]), paths[-1])
+
+    def _stored(self, facts: list[Any], make: Callable[[dict[str, Any]], Iterator[dict[str, Any]]]) -> Stored:
+        """Returns the index that these facts name. If it is missing or damaged, `make` gives its pieces."""
+        path = self._path(_name("set", INDEX_VERSION, *facts))
+        if stored := open_stored(path):
+            return stored
+        with _writing_to(os.path.dirname(path)):
+            described: dict[str, Any] = {}
+            pieces = make(described)
+            with taking_turns(f"{path}.lock"):
+                if open_stored(path) is None:
+                    write_stored(path, pieces, described, self._located.shards[0].is_parquet)
+            return Stored(path)
+
+    def whole(self) -> Stored:
+        """Returns the index of all captioned samples."""
+
+        def make(facts: dict[str, Any]) -> Iterator[dict[str, Any]]:
+            scan_missing(self._scans, default_workers(processes=True), self._settings.ray)
+            return pieces_of_parts(self._scans, self._request, facts)
+
+        return self._stored(self._facts, make)
+
+    def filtered(self) -> Stored:
+        """Returns the index of the samples that `Shards` chooses, through the filter and the join of any source.
+
+        The others have no row there, so runs are as long as ever, and a later opening has nothing to compute.
+        """
+        settings = self._settings
+
+        def make(facts: dict[str, Any]) -> Iterator[dict[str, Any]]:
+            replacements = settings.captions and _read_captions(settings.captions, self._request.encoding)
+            whole = self.whole()
+            table = self.table(whole)
+            lookup = Lookup(table)
+            facts.update({name: value for name, value in whole.facts.items() if name != "seal"})
+            sizes, numbers = whole.facts["headers"], whole.array("header0")
+            fits = [
+                _fits(size if self._request.first not in self._request.arrays else (1, 1), settings) for size in sizes
+            ]
+            passes = np.array(fits)[numbers] & meeting(settings.where, lookup, table.is_usable(), table.root)
+            texts = None
+            if replacements:
+                join = Join(replacements, table, lookup, None)
+                join.check()
+                found = zip(join.rows.tolist(), join.peek("caption").cells, table.texts)  # type: ignore[union-attr]
+                texts = [old if row < 0 else new for row, new, old in found]
+                used = len(set(join.rows.tolist()) - {-1})
+                facts["notes"].append(
+                    f"{used:,} captions were replaced, and {replacements.count - used:,} keys matched nothing"
+                )
+            shards = [shard.name for shard in self._located.shards]
+            return pieces_of_rows(whole, shards, passes, texts, self._needs_text, facts)
+
+        where = {
+            name: sorted(map(repr, rule)) if isinstance(rule, CHOICES) else repr(rule)
+            for name, rule in settings.where.items()
+        }
+        captions = settings.captions and file_digest(existing_file(settings.captions))
+        choice = [settings.min_side, settings.max_aspect, sorted(where.items()), captions, self._needs_text]
+        return self._stored([*self._facts, self._request.encoding, choice], make)
+
+    def table(self, stored: Stored) -> SampleTable:
+        root = self._located.root
+        if len(stored.array("run")):
+            return table_of(ShardReader(root, stored, self._scans, self._settings))
+        skipped = list(map(Skipped._make, stored.facts["skipped"]))
+        if any(reason == account.NO_CAPTION for _, reason in skipped) and not self._settings.captions:
+            part = next(part for part in map(Scan.part, self._scans) if len(part))
+            error = no_caption_column(part.columns(root), self._request)
+            error.args = (f"{nothing_usable(root, skipped).args[0]}. {error.args[0]}",)
+            raise error
+        raise nothing_usable(root, skipped)
 
 
 def _stamps(shard: ShardFile) -> tuple[str, str]:
-    """Version 1 knew some stores' objects by another field."""
-    first, second = shard.stamps()
+    """Returns what told a shard's content apart in version 1, which went by an ETag, and what does so since."""
     etag = shard.remote and shard.remote.passed_over_etags.get(shard.location)
-    return dataclasses.replace(shard, version=etag).stamps()[0] if etag else first, second
+    stamps = shard.stamps()
+    return (dataclasses.replace(shard, version=etag).stamps()[0], stamps[1]) if etag else stamps
+
+
+def _fits(size: Sequence[int], settings: Shards) -> bool:
+    shorter, longer = min(size, default=0), max(size, default=0)
+    return shorter >= settings.min_side and (settings.max_aspect is None or longer <= settings.max_aspect * shorter)
+
+
+def _read_captions(path: Any, encoding: str | None) -> Columns:
+    """Returns a table of replacement captions with one row for each key. A key that comes again has several."""
+    columns = read_joined(path, None, encoding)
+    names = list(usual_names(columns))
+    found = first_texts(columns, names or [columns["caption"].name])
+    for place, damage in found.faults.values():
+        raise DatasetError(f"{place}: {damage}")
+    captions: dict[str, list[str]] = {}
+    for key, text in zip(spelled_keys(columns[(columns.named(KEY_COLUMNS) or ["key"])[0]]), found.texts):
+        captions.setdefault(key, []).extend(filter(None, [text]))
+    cells = {"key": list(captions), "caption": list(map(BETWEEN_CAPTIONS.join, captions.values()))}
+    return Columns.of_cells(columns.path, cells, lambda _: columns.path)
+
+
+def _account(located: Located, facts: dict[str, Any]) -> Account:
+    """Adds what the index has skipped. A shard that is absent or cut off has lost what an average one holds."""
+    own = located.account
+    own.skipped += map(Skipped._make, facts["skipped"])
+    own.notes += facts["notes"]
+    own.dropped = facts["dropped"]
+    held = dict(zip((shard.name for shard in located.shards), facts["held"]))
+    own.metadata.update(held)
+    cut = {path for path, reason in own.skipped if kind_of(reason) == account.CUT_SHARD}
+    whole = [count for name, count in held.items() if count and name not in cut]
+    own.has_whole_shard = bool(whole)
+    average = -(-sum(whole) // len(whole)) if whole else max(held.values())
+    own.weights = {name: max(1, average - held.get(name, 0)) for name in (*cut, *located.absent)}
+    return own
 
 
 def _name(kind: str, version: int, *facts: Any) -> str:

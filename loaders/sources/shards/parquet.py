@@ -5,31 +5,31 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
-from typing import Any, ContextManager, Iterator, Mapping, Sequence
+from collections import defaultdict
+from typing import Any, ContextManager, Iterator, Sequence
 
 import numpy as np
 
-from loaders.errors import DamagedContent, DatasetError, SettingError, StorageError
-from loaders.sources import reasons
-from loaders.sources.caption_choice import caption_cells, caption_variants, text_column
-from loaders.sources.index import MOST_SLOTS, SLOT_MARK, Skipped
-from loaders.sources.layouts.records import USUAL_FILE_COLUMNS, column_notes
+from loaders.errors import DamagedContent, DatasetError, SettingError, StorageError, Unclear
+from loaders.sources import account
+from loaders.sources.account import Skipped
+from loaders.sources.columns import USUAL_FILE_COLUMNS, Columns, no_column, plain_name
+from loaders.sources.img2dataset import has_failed
 from loaders.sources.listing import IMAGE_EXTENSIONS
 from loaders.sources.request import Request
-from loaders.sources.shards.part import PartMaker, inspect_file, ordered_slots
+from loaders.sources.shards.part import NO_FILE, File, Part, inspect_file, make_part
+from loaders.sources.table import MOST_SLOTS, SLOT_MARK, entry_of
 from loaders.sources.tables import arrow_cells
 from loaders.sources.tables.parquet_file import import_pyarrow, open_parquet
-from loaders.sources.tables.table import Table, plain_name
 from loaders.storage.shard_file import ShardFile
 
 _ROWS_AT_ONCE = 256
 _TRIES = 3
 _USUAL_IMAGE_COLUMNS = ("image", "images", *IMAGE_EXTENSIONS)
-_ID_COLUMNS = ("key", "__key__", "id", "uid", "image_id", "file_name")
 
 
 def holds_samples(shard: ShardFile, request: Request) -> bool:
-    """A manifest may have bytes too, such as a hash, beside its column of paths."""
+    """Whether a Parquet file is a shard. A manifest may have bytes too, such as a hash, beside its column of paths."""
     with contextlib.suppress(DamagedContent), _opened(shard) as file:
         schema, found = file.schema_arrow, _file_columns(file.schema_arrow, bool(request.arrays))
         if first := next(iter(request.places.values())):
@@ -45,24 +45,26 @@ def holds_samples(shard: ShardFile, request: Request) -> bool:
     return False
 
 
-def scan_parquet(shard: ShardFile, request: Request) -> bytes:
+def scan_parquet(shard: ShardFile, request: Request) -> Part:
     if request.patterns:
         raise SettingError(f"{shard.label} holds its pictures in columns, so a pattern finds none; name a column")
-    maker = PartMaker(request)
     try:
         with _opened(shard, merge_reads=shard.remote is not None) as file:
-            _scan(file, shard.label, request, maker)
+            return _scan(file, shard.label, request)
     except DamagedContent as damage:
-        maker.part.skipped.append(Skipped("", f"{reasons.CUT_SHARD}: {damage}"))
-    return maker.to_bytes()
+        return _empty(request, f"{account.CUT_SHARD}: {damage}")
+
+
+def _empty(request: Request, reason: str) -> Part:
+    return make_part(request, {}, {}, {-1: Skipped("", reason)})
 
 
 class RowGroup:
     """Its files by slot. A slot's column is named "refs#2" if it is a place in a list, and "" if the shard has none."""
 
     def __init__(self, shard: ShardFile, columns: Sequence[str], group: int) -> None:
-        self._slots = [column.rpartition(SLOT_MARK) if _is_slot(column) else (column, "", "") for column in columns]
-        names = list(dict.fromkeys(name for name, _, _ in self._slots if name))
+        self._slots = [(entry_of(column), column[len(entry_of(column)) + 1 :]) for column in columns]
+        names = list(dict.fromkeys(name for name, _ in self._slots if name))
         for _ in range(_TRIES):  # A reply can be garbled on its way.
             try:
                 with _opened(shard, _footer(shard)) as file:
@@ -76,7 +78,7 @@ class RowGroup:
         raise StorageError(f"{shard.label} has changed since it was indexed: {problem}")
 
     def file(self, row: int, slot: int) -> bytes:
-        name, _, place = self._slots[slot]
+        name, place = self._slots[slot]
         for batch in self._batches if name else ():
             if row < batch.num_rows:
                 with contextlib.suppress(DamagedContent, LookupError):
@@ -87,17 +89,16 @@ class RowGroup:
 
 
 def read_column(shard: ShardFile, name: str) -> list[Any]:
-    """One that is too bulky for the index."""
+    """Reads a column that the index lacks: a bulky one, or an embedded file's path."""
     try:
         with _opened(shard) as file:
-            batches = file.iter_batches(columns=[name], use_threads=False)
-            return [cell for batch in batches for cell in arrow_cells.cells_of(batch.column(name))]
+            if name in file.schema_arrow.names:
+                batches = file.iter_batches(columns=[name], use_threads=False)
+                return [cell for batch in batches for cell in arrow_cells.cells_of(batch.column(name))]
+            found = file.read([name], use_threads=False).flatten()
+            return found[name].to_pylist() if name in found.column_names else [None] * file.metadata.num_rows
     except DamagedContent as damage:
         raise StorageError(f"{shard.label} has changed since it was indexed: {damage}") from damage
-
-
-def _is_slot(column: str) -> bool:
-    return SLOT_MARK in column and column.rpartition(SLOT_MARK)[2].isdecimal()
 
 
 def _files_in(cell: Any) -> list[bytes | None]:
@@ -111,95 +112,107 @@ def _files_in(cell: Any) -> list[bytes | None]:
     return [each if isinstance(each, bytes) else None for each in files if each is not None]
 
 
-def _scan(file: Any, label: str, request: Request, maker: PartMaker) -> None:
-    schema, part = file.schema_arrow, maker.part
-    table = Table(label, "row").filled([(dict.fromkeys(schema.names), 1)])
-    chosen = _choose_files(table, schema, request)
+def _scan(file: Any, label: str, request: Request) -> Part:
+    schema = file.schema_arrow
+    if not _file_columns(schema, bool(request.arrays)):
+        has_urls = any("url" in plain_name(name).split("_") for name in schema.names)
+        remedy = "it lists URLs only: download them first, as img2dataset does"
+        remedy = remedy if has_urls else "if it lists files, give its own path as a manifest"
+        return _empty(request, f"{account.OTHER_KIND}: it holds no images; {remedy}")
+    chosen = _choose_files(schema, label, request)
     plain = [field.name for field in schema if _is_plain(field.type)]
-    part.classes = table.classes = arrow_cells.class_names(schema)
-    part.unread = [field.name for field in schema if arrow_cells.holds_numbers(field.type)]
     lists = {entry for entry, name in chosen.items() if _holds_lists(schema, name) and entry in request.unaligned}
-    maker.slots.update(f"{entry}{SLOT_MARK}0" for entry in lists)
-    text, row = None, 0
-    for group, first, batch in _batches(file, [*dict.fromkeys([*chosen.values(), *plain])]):
-        table.columns = {name: batch.column(name).to_pylist() for name in plain}
-        if not row:
-            strings = [name for name in plain if str(schema.field(name).type).endswith(("string", "string>"))]
-            text = text_column(table, request, strings)
-            part.notes += column_notes({n: c for n, c in chosen.items() if not request.places[n]}, text, request)
-        captions = caption_cells(table, text) if text else [None] * batch.num_rows
-        ids = next((table.columns[name] for name in _ID_COLUMNS if name in plain), None)
-        for place, caption in enumerate(captions):
-            record, cell = (
-                {name: cells[place] for name, cells in table.columns.items()},
-                batch.column(next(iter(chosen.values())))[place],
-            )
-            has_path = cell.is_valid and arrow_cells.is_struct(cell.type) and cell.type.get_field_index("path") >= 0
-            own_id = ids[place] if ids else cell["path"].as_py() if has_path else None
-            own_id = str(row if own_id is None else own_id)
-            try:
-                found = _files(batch, place, chosen, lists, request)
-                names = {slot: f"{row}.{_column_of(slot, chosen)}" if n else str(row) for n, slot in enumerate(found)}
-                files = {
-                    slot: inspect_file(request, slot, names[slot], group, row - first, found[slot]) for slot in found
-                }
-                maker.add(own_id, files, caption_variants(caption), {"__key__": own_id, **record})
-            except DamagedContent as damage:
-                failed = record.get("status") not in (None, "success")
-                broken = Skipped(str(row), f"{reasons.BROKEN_RECORD}: {damage}")
-                part.skipped.append(Skipped("", reasons.FAILED_DOWNLOADS) if failed else broken)
-            row += 1
-        part.columns = [_column_of(slot, chosen) for slot in ordered_slots(request, maker.slots)]
+    first = chosen[request.first]
+    cells: dict[str, list[Any]] = defaultdict(list)
+    found: dict[str, list[list[File]]] = {entry: [] for entry in chosen}  # each row's files
+    faults: dict[int, str] = {}
+    for group, offset, batch in _batches(file, [*dict.fromkeys([*chosen.values(), *plain])]):
+        for name in plain:
+            cells[name] += batch.column(name).to_pylist()
+        if (paths := arrow_cells.leaf(batch.column(first), "path")) is not None:
+            cells[f"{first}.path"] += paths.to_pylist()
+        for entry, name in chosen.items():
+            rows = found[entry]
+            for place, contents in enumerate(_contents(batch.column(name)), offset):
+                row = len(rows)
+                if fault := _fault(contents, name, entry in request.optional, entry in lists):
+                    faults.setdefault(row, fault)
+                    contents = []
+                label = str(row) if entry == request.first else f"{row}.{name}"
+                rows.append([inspect_file(request, entry, label, group, place, data) for data in contents])
+
+    files, columns = {}, {}
+    for entry, rows in found.items():
+        for number in range(max(map(len, rows), default=0) or 1):
+            mark = f"{SLOT_MARK}{number}" * (entry in lists)
+            own = [each[number] if number < len(each) else NO_FILE for each in rows]
+            files[entry + mark] = [each._replace(name=each.name and each.name + mark) for each in own] if mark else own
+            columns[entry + mark] = chosen[entry] + mark
+    statuses = cells.get("status")
+    skipped = {
+        row: Skipped("", account.FAILED_DOWNLOADS)
+        if statuses and has_failed(statuses[row])
+        else Skipped(str(row), f"{account.BROKEN_RECORD}: {fault}")
+        for row, fault in faults.items()
+    }
+    part = make_part(request, files, {name: dict(enumerate(values)) for name, values in cells.items()}, skipped)
+    part.file_columns = columns
+    part.classes = arrow_cells.class_names(schema)
+    part.unread = [field.name for field in schema if arrow_cells.holds_numbers(field.type)]
+    return part
+
+
+def _contents(column: Any) -> Iterator[Any]:
+    """Yields each row's files, with None for one that is only a path, or else what is wrong with its array."""
+    if arrow_cells.holds_bytes(column.type) and all(contents := arrow_cells.leaf(column, "bytes").to_pylist()):
+        yield from zip(contents)
+        return
+    for cell in column:
+        try:
+            yield _files_in(cell)
+        except DamagedContent as damage:
+            yield str(damage)
+
+
+def _fault(contents: Any, column: str, is_optional: bool, is_list: bool) -> str | None:
+    if isinstance(contents, str):
+        return contents
+    if None in contents or not (contents or is_optional):
+        return "it has no image bytes, and a path alone is not followed"
+    if len(contents) > (MOST_SLOTS if is_list else 1):
+        return f"{column!r} lists {len(contents)} pictures; Picture(aligned=False) takes up to {MOST_SLOTS}"
+    return None
 
 
 def _batches(file: Any, columns: list[str]) -> Iterator[tuple[int, int, Any]]:
-    """Each with its row group's number and first row."""
-    first = 0
+    """Yields the rows in batches, each after its row group's number and its first row there."""
     for group in range(file.num_row_groups):
+        offset = 0
         for batch in file.iter_batches(_ROWS_AT_ONCE, [group], columns, use_threads=False):
-            yield group, first, batch
-        first += file.metadata.row_group(group).num_rows
+            yield group, offset, batch
+            offset += batch.num_rows
 
 
-def _files(batch: Any, row: int, chosen: Mapping[str, str], lists: set[str], request: Request) -> dict[str, bytes]:
-    found: dict[str, Any] = {}
-    for entry, name in chosen.items():
-        files = _files_in(batch.column(name)[row])
-        if None in files or not (files or entry in request.optional):
-            raise DamagedContent("it has no image bytes, and a path alone is not followed")
-        if len(files) > (MOST_SLOTS if entry in lists else 1):
-            raise DamagedContent(
-                f"{name!r} lists {len(files)} pictures; Picture(aligned=False) takes up to {MOST_SLOTS}"
-            )
-        slots = [f"{entry}{SLOT_MARK}{number}" for number in range(len(files))] if entry in lists else [entry]
-        found.update(zip(slots, files))
-    return found
-
-
-def _column_of(slot: str, chosen: Mapping[str, str]) -> str:
-    entry, mark, number = (slot, "", "") if slot in chosen else slot.rpartition(SLOT_MARK)
-    return f"{chosen[entry]}{mark}{number}"
-
-
-def _choose_files(table: Table, schema: Any, request: Request) -> dict[str, str]:
-    """Entry -> column."""
-    found = _file_columns(schema, False)
-    named = {entry: table.name(place) for entry, place in request.places.items() if place and (found or request.arrays)}
-    if not found and not named:
-        has_urls = any("url" in plain_name(name).split("_") for name in table.columns)
-        remedy = "it lists URLs only: download them first, as img2dataset does"
-        remedy = remedy if has_urls else "if it lists files, give its own path as a manifest"
-        raise DatasetError(f"{table.path} holds no images; {remedy}")
-    for entry, column in named.items():
-        kind, able = ("latents", _file_columns(schema, True)) if entry in request.arrays else ("images", found)
-        if column not in able:
-            raise DatasetError(f"{table.path}: {column!r} holds no {kind}; those that do are {able}")
-    spare = [name for name in found if name not in named.values()]
+def _choose_files(schema: Any, label: str, request: Request) -> dict[str, str]:
+    """Returns each entry's column."""
+    columns = Columns(label, 0, dict.fromkeys(schema.names, list), str)
+    pictures = _file_columns(schema, False)
+    named = {}
+    for entry, place in request.places.items():
+        kind, able = ("latents", _file_columns(schema, True)) if entry in request.arrays else ("images", pictures)
+        if place and columns.name_of(place) is None:
+            raise no_column(label, place, schema.names)
+        if place and columns.name_of(place) not in able:
+            raise DatasetError(f"{label}: {place!r} holds no {kind}; those that do are {able}")
+        named[entry] = place and str(columns.name_of(place))
+    spare = [name for name in pictures if name not in named.values()]
     usual = [name for name in spare if plain_name(name) in _USUAL_IMAGE_COLUMNS] or spare
     usual = [name for name in usual if not _holds_lists(schema, name)] or usual
-    if "" in request.places.values() and len(usual) != 1:
-        raise DatasetError(f"{table.path}: any of the columns {found} could be the image; choose with images=")
-    return {entry: named.get(entry) or usual[0] for entry in request.places}
+    if not all(named.values()) and len(usual) != 1:
+        raise Unclear(
+            f"{label}: any of the columns {pictures} could be the image", *({"images": name} for name in usual)
+        )
+    return {entry: name or usual[0] for entry, name in named.items()}
 
 
 def _holds_lists(schema: Any, name: str) -> bool:

@@ -17,7 +17,9 @@ _SMALL_GAP = 8 << 10  # a caption, a record and their headers
 _TRIES = 3
 
 
-class Reader:
+class ShardBytes:
+    """Reads by the stored index's rows and slots."""
+
     def __init__(self, stored: Stored, shards: Sequence[ShardFile]) -> None:
         self.stored, self.shards = stored, shards
         self.shard_of = stored.array("shard")
@@ -25,7 +27,7 @@ class Reader:
         self._recent = threading.local()  # each thread's last row group
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
-        return Reader, (self.stored, self.shards)
+        return ShardBytes, (self.stored, self.shards)
 
     def matches(self, row: int, entry: int, data: bytes) -> bool:
         _, length, _, checksum = self.places.item(row, entry)

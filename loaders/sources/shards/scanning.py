@@ -13,6 +13,7 @@ from loaders.parallel.on_ray import spread_on_ray
 from loaders.parallel.spread import spread_locally
 from loaders.sources.request import Request
 from loaders.sources.shards.locate import REQUESTS_AT_ONCE
+from loaders.sources.shards.older_parts import upgraded
 from loaders.sources.shards.parquet import scan_parquet
 from loaders.sources.shards.part import Part, load_part, part_digest
 from loaders.sources.shards.tars import scan_tar
@@ -29,22 +30,29 @@ class Scan(NamedTuple):
     shard: ShardFile
     request: Request
     path: str  # of its part
-    earlier: str | None = None  # of a part of version 1, which will do as well
+    older: Sequence[str] = ()  # the parts of earlier releases that exist, and may do as well
 
     def part(self) -> Part:
-        """Scans again if the stored one is damaged."""
-        part = (self.earlier and load_part(self.earlier)) or load_part(self.path)
+        """Returns the stored part. The shard is scanned again if that is damaged or outdated."""
+        part = next((each for each in map(self._load, (self.path, *self.older)) if each is not None), None)
         if part is None:
             with taking_turns(f"{self.path}.lock"):
-                if load_part(self.path) is None:
+                if self._load(self.path) is None:
                     write_whole(self.path, _scan(None, self))
-            part = load_part(self.path)
+            part = self._load(self.path)
         assert part is not None
         return part
 
+    def _load(self, path: str) -> Part | None:
+        return load_part(path, lambda old: upgraded(old, self.request))
+
+    @property
+    def is_missing(self) -> bool:
+        return not exists(self.path) and not any(self._load(path) is not None for path in self.older)
+
 
 def scan_missing(scans: Sequence[Scan], workers: int, ray: str | None) -> None:
-    missing = [scan for scan in scans if not any(map(exists, filter(None, (scan.path, scan.earlier))))]
+    missing = [scan for scan in scans if scan.is_missing]
     if not missing:
         return
     sizes = {"total": len(scans), "initial": len(scans) - len(missing)}
@@ -86,7 +94,7 @@ def _scan(_: None, scan: Scan) -> bytes:
     """Without encryption, nothing shows that a reply was garbled, so two passes must then agree."""
     read, remote, seen = scan_parquet if scan.shard.is_parquet else scan_tar, scan.shard.remote, set()
     for _try in range(_MOST_PASSES):
-        data = read(scan.shard, scan.request)
+        data = read(scan.shard, scan.request).to_bytes()
         if remote is None or remote.is_encrypted or (digest := part_digest(data)) in seen:
             return data
         seen.add(digest)

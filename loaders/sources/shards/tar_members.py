@@ -24,8 +24,8 @@ class Member(NamedTuple):
 
 
 class TarWalk:
-    def __init__(self, shard: ShardFile, follow_links: bool = True) -> None:
-        self._shard, self._follow_links = shard, follow_links
+    def __init__(self, shard: ShardFile) -> None:
+        self._shard = shard
         self._members: dict[str, Member] = {}
         self.blanks: list[tuple[int, int]] = []  # stretches of zeros that are no archive's padding
         self._file: Any = io.BufferedReader(shard.open(), _READ_BYTES if shard.remote else 1 << 18)
@@ -71,7 +71,7 @@ class TarWalk:
 
     def _resolved(self, member: Member, info: tarfile.TarInfo) -> Member:
         """tar stores a file's second name as a link to its first."""
-        if self._follow_links and (info.islnk() or info.issym()):
+        if info.islnk() or info.issym():
             target = posixpath.normpath(posixpath.join(posixpath.dirname(member.name) * info.issym(), info.linkname))
             member = self._members.get(target, member)._replace(name=member.name)
         self._members[member.name] = member

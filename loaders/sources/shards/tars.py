@@ -2,24 +2,33 @@
 
 from __future__ import annotations
 
+import itertools
 import json
-import posixpath
 import zlib
 from collections import Counter, defaultdict
-from typing import Any, Iterator
+from typing import Any
 
 from loaders.errors import DamagedContent
-from loaders.sources import patterns, reasons
-from loaders.sources.caption_choice import caption_in, caption_variants, is_caption_name
-from loaders.sources.captions import MAX_CAPTION_BYTES
-from loaders.sources.index import Skipped
-from loaders.sources.listing import ARRAY_EXTENSIONS, IMAGE_EXTENSIONS
-from loaders.sources.litter import is_trainers_picture, litter_in
-from loaders.sources.names import one_form
-from loaders.sources.picture import PATTERN_FIELD
+from loaders.sources import account
+from loaders.sources.account import Skipped
+from loaders.sources.caption_cells import MAX_CAPTION_BYTES, USUAL_TEXT_COLUMNS, Texts, first_texts, usual_names
+from loaders.sources.listing import (
+    ARRAY_EXTENSIONS,
+    IMAGE_EXTENSIONS,
+    extension_of,
+    is_litter,
+    is_trainers_picture,
+    masks_among,
+    reason_by_extension,
+    stem_of,
+)
+from loaders.sources.pairing import Files, add_partners, add_patterns, one_form, stems_of
+from loaders.sources.prose import lines_of
 from loaders.sources.request import Request
-from loaders.sources.shards.part import File, PartMaker, inspect_file
+from loaders.sources.shards.part import NO_FILE, File, Part, inspect_file, make_part
 from loaders.sources.shards.tar_members import Member, TarWalk
+from loaders.sources.strings import Strings
+from loaders.sources.table import Reader, SampleTable
 from loaders.storage.files import MAX_IMAGE_BYTES, decode_text
 from loaders.storage.shard_file import ShardFile
 
@@ -29,208 +38,185 @@ _MOST_ENDINGS = 64
 _BINARY_EXTENSIONS = {*ARRAY_EXTENSIONS, "pt", "pth", "pkl", "pickle", "pyd", "bin"}
 
 
-def scan_tar(shard: ShardFile, request: Request) -> bytes:
-    scan, walk = _Scan(request), TarWalk(shard, follow_links=request.rules > 1)
+def tar_captions(part: Part, label: str, request: Request) -> Texts:
+    """Returns each sample's text member, or else the field of its JSON that has a usual name."""
+    columns = part.columns(label)
+    if request.text:
+        return first_texts(columns, [request.text, f"{request.text}.txt"])
+    members = [*_CAPTION_ENDINGS, *(f"{name}.txt" for name in USUAL_TEXT_COLUMNS)]
+    return first_texts(
+        columns, itertools.chain(filter(part.spelled.__contains__, members), ["txt"], usual_names(columns))
+    )
+
+
+def scan_tar(shard: ShardFile, request: Request) -> Part:
+    scan = _Scan(request)
+    walk = TarWalk(shard)
     for member in walk:
-        scan.take(member, walk)
+        if not is_litter(member.name):
+            scan.take(member, walk)
+    causes = [f"bytes {start:,} to {stop:,} are zeros, as after an unfinished download" for start, stop in walk.blanks]
     if walk.broken_at is not None:
         scan.lose_last_sample(walk.cut_member)
-        scan.skip("", f"{reasons.CUT_SHARD}: whatever followed byte {walk.broken_at:,} of {shard.size:,} is lost")
-    for start, stop in walk.blanks:
-        scan.skip("", f"{reasons.CUT_SHARD}: bytes {start:,} to {stop:,} are zeros, as after an unfinished download")
+        causes.append(f"whatever followed byte {walk.broken_at:,} of {shard.size:,} is lost")
+    scan.skipped += [Skipped("", f"{account.CUT_SHARD}: {cause}") for cause in causes[-1:]]
     return scan.finish()
 
 
 class _Scan:
-    def __init__(self, request: Request) -> None:
-        self._maker, self._request = PartMaker(request), request
-        self._first = next(iter(request.places))
-        self._endings = {entry: f".{place}".lower() for entry, place in request.places.items() if place}
-        self._text_endings = (request.text.lower(),) if request.text else _CAPTION_ENDINGS
-        self._files: dict[str, File] = {}
-        self._entries: dict[str, str | None] = {}  # of the files that an ending or a pattern claims
-        self._texts: dict[str, bytes] = {}  # by name, with the extension in lower case
-        self._seen: Counter[str] = Counter()
-        self._in_order: list[str] = []
+    """Takes the members one by one, and then pairs them."""
 
-    def skip(self, name: str, reason: str) -> None:
-        self._maker.part.skipped.append(Skipped(name, reason))
+    def __init__(self, request: Request) -> None:
+        self._request = request
+        self.skipped: list[Skipped] = []
+        self._endings = {entry: f".{place}".lower() for entry, place in request.places.items() if place}
+        self._caption_endings = (request.text.lower(),) if request.text else _CAPTION_ENDINGS
+        self._files: dict[str, File] = {}
+        self._entries: dict[str, str] = {}  # of the files that an ending claims
+        self._texts: dict[str, bytes] = {}  # by name, in one form and with the extension in lower case
+        self._seen: Counter[str] = Counter()
+        self._sample_sizes: Counter[str] = Counter()
 
     def take(self, member: Member, walk: TarWalk) -> None:
-        name, request = member.name, self._request
-        if litter_in(name, request.rules):
-            return
-        self._in_order.append(name)
-        entry, plain = self._entry_of(name), name[:-3] if name.lower().endswith(".txt.gz") else name
-        stem, _, extension = plain.rpartition(".")
-        extension = extension.lower()
-        is_file = entry is not None or extension in IMAGE_EXTENSIONS
-        is_text = extension == "json" or plain.lower().endswith(tuple(f".{each}" for each in self._text_endings))
+        name = member.name
+        plain = name[:-3] if name.lower().endswith(".txt.gz") else name
+        extension = extension_of(plain)
+        text_name = f"{one_form(stem_of(plain))}.{extension}"
+        entry = self._entry_of(name)
+        is_file = bool(entry) or extension in IMAGE_EXTENSIONS
+        is_text = plain.lower().endswith(tuple(f".{each}" for each in (*self._caption_endings, "json")))
+        self._sample_sizes[stem_of(name)] += 1
         if not (is_file or is_text):
-            if member.is_plain and member.size <= _LARGEST_OTHER_TEXT and extension not in _BINARY_EXTENSIONS:
-                self._texts[f"{stem}.{extension}"] = walk.read(member)
+            if reason_by_extension(name) == account.VIDEO:
+                self.skipped.append(Skipped(name, account.VIDEO))
+            elif member.is_plain and member.size <= _LARGEST_OTHER_TEXT and extension not in _BINARY_EXTENSIONS:
+                self._texts[text_name] = walk.read(member)
         elif not member.is_plain or member.size > (MAX_IMAGE_BYTES if is_file else MAX_CAPTION_BYTES):
             cause = f"it has {member.size:,} bytes" if member.is_plain else "it is a link or a sparse file"
-            self.skip(name, f"{reasons.BROKEN_RECORD}: {cause}")
+            self.skipped.append(Skipped(name, f"{account.BROKEN_RECORD if is_file else account.DAMAGED}: {cause}"))
         elif is_file:
-            self._files[name] = inspect_file(request, entry or "", name, 0, member.offset, walk.read(member))
+            self._files[name] = inspect_file(self._request, entry, name, 0, member.offset, walk.read(member))
             self._entries[name] = entry
             self._seen[name] += 1
         else:
-            self._texts[f"{stem}.{extension}"] = walk.read(member) if plain is name else _unzipped(walk.read(member))
-            self._seen[f"{stem}.{extension}"] += 1
+            self._texts[text_name] = walk.read(member) if plain is name else _unzipped(walk.read(member))
+            self._seen[text_name] += 1
 
-    def _entry_of(self, name: str) -> str | None:
-        """A place is the end of a member's name, such as "jpg" or "mask.png". The longest that fits counts."""
-        for entry in self._request.patterns.keys() & self._request.arrays:
-            parts = PATTERN_FIELD.sub("*", posixpath.basename(self._request.patterns[entry])).split("*")
-            if name.lower().endswith(parts[-1].lower()) and name.rpartition(".")[2].lower() in ARRAY_EXTENSIONS:
-                return entry
+    def _entry_of(self, name: str) -> str:
+        """Returns the entry whose place, such as "jpg" or "mask.png", is the longest that a member's name ends in."""
+        request = self._request
+        if extension_of(name) in ARRAY_EXTENSIONS:
+            for entry in request.patterns.keys() & request.arrays:
+                if name.lower().endswith(request.patterns[entry].rpartition("}")[2].rpartition("*")[2].lower()):
+                    return entry
         fitting = [entry for entry, ending in self._endings.items() if name.lower().endswith(ending)]
-        return max(fitting, key=lambda entry: len(self._endings[entry]), default=None)
+        return max(fitting, key=lambda entry: len(self._endings[entry]), default="")
 
     def lose_last_sample(self, cut_member: str | None) -> None:
         """Unless it has as many members as the one before, its caption or record may be among what was lost."""
-        sizes = Counter(map(_group, self._in_order))
-        *_, before, last = (None, None, *sizes)
-        doubtful = {cut_member and _group(cut_member), last if sizes[last or ""] < sizes[before or ""] else None}
-        for name in [name for name in self._files if _group(name) in doubtful]:
+        sizes = self._sample_sizes
+        *_, before, last = ("", "", *sizes)
+        doubtful = {cut_member and stem_of(cut_member), last if sizes[last] < sizes[before] else None}
+        for name in [name for name in self._files if stem_of(name) in doubtful]:
             del self._files[name]
-            self.skip(name, f"{reasons.BROKEN_RECORD}: the rest of its sample was cut off")
+            self.skipped.append(Skipped(name, f"{account.BROKEN_RECORD}: the rest of its sample was cut off"))
 
-    def finish(self) -> bytes:
-        forms = {one_form(_group(name)): _group(name) for name in self._files if not name.isascii()}
-        for name in [name for name in self._texts if self._request.rules > 1 and one_form(_group(name)) in forms]:
-            respelled = forms[one_form(_group(name))] + name[len(_group(name)) :]
-            if respelled not in self._texts:  # Its accents are stored in another form than its picture's.
-                self._texts[respelled] = self._texts.pop(name)
-        samples = dict(self._samples())
-        texts: dict[str, dict[str, str]] = defaultdict(dict)  # stem -> ending -> name
-        for name in self._texts:
-            if stem := next(filter(samples.__contains__, _stems(name)[1:]), None):
-                texts[stem][name[len(stem) + 1 :]] = name
-        for stem, files in samples.items():
-            try:
-                names = [*(each.name for each in files.values()), *self._companions(stem)]
-                if repeated := next((name for name in names if self._seen[name] > 1), None):
-                    raise DamagedContent(f"the tar holds {repeated} {self._seen[repeated]} times")
-                record = self._record(stem)
-                captions = self._captions(texts[stem], record)
-                self._maker.add(stem, files, captions, {**self._as_columns(texts[stem]), "__key__": stem, **record})
-            except DamagedContent as damage:
-                self.skip(next(iter(files.values())).name, f"{reasons.BROKEN_RECORD}: {damage}")
-        stems = {stem for name in self._files for stem in _stems(name)}
-        for name in self._texts:
-            if name in self._seen and name[-5:] != ".json" and stems.isdisjoint(_stems(name)):
-                self.skip(name, reasons.UNUSED_CAPTION)
-        return self._maker.to_bytes()
+    def finish(self) -> Part:
+        request = self._request
+        files = Files(self._files)
+        firsts = self._firsts(files)
+        table = SampleTable(Reader(""), {request.first: Strings(firsts.values())})
+        for entry in list(request.places)[1:]:
+            add_partners(table, entry, files.every(list(firsts), [self._endings[entry]]), request)
+        if firsts:
+            add_patterns(table, files, request)
+        unused = self._files.keys() - {name for column in table.files.values() for name in column}
+        self.skipped += [Skipped("", account.OTHER_MEMBERS)] * len(unused.difference(path for path, _ in self.skipped))
 
-    def _samples(self) -> Iterator[tuple[str, dict[str, File]]]:
-        """Each stem that has all of its files, with those by slot."""
-        named: dict[str, dict[str, File]] = defaultdict(dict)
-        for name, file in self._files.items():
-            if (entry := self._entries[name]) in self._endings:
-                named[name[: -len(self._endings[entry])]][self._endings[entry]] = file
-        matched = self._matched()
-        claimed = {name for found in matched.values() for names in found.values() for name in names}
-        spare = [file for name, file in self._files.items() if not self._entries[name] and name not in claimed]
-        if self._request.rules > 1:
-            spare = [file for file in spare if not is_trainers_picture(file.name)]
-        firsts = {} if self._first in self._endings else dict(self._inferred(spare))
-        self._maker.part.skipped += [Skipped("", reasons.OTHER_MEMBERS)] * (len(spare) * (self._first in self._endings))
-        for stem in dict.fromkeys([*firsts, *named]):
-            own = named.get(stem, {})
-            found = {entry: own.get(self._endings.get(entry, "")) for entry in self._request.places}
-            found[self._first] = firsts.get(stem) or found[self._first]
-            files, faults = {slot: file for slot, file in found.items() if file}, []
-            for entry in found.keys() - files.keys() - set(self._request.optional):
-                faults.append(f"{reasons.NO_PARTNER}: {stem}{self._endings.get(entry, '.jpg')}")
-            first = files.get(self._first)
-            for entry, names in matched.get(first.name if first else "", {}).items():
-                pattern = self._request.patterns[entry]
-                faults += filter(None, [patterns.fault_in(names, entry, pattern, self._request)])
-                files.update(
-                    zip(
-                        patterns.slots_of(entry, pattern, self._request, len(names)),
-                        map(self._files.__getitem__, names),
-                    )
-                )
-            if not faults:
-                yield stem, files
-            for file in files.values() if faults else ():
-                self.skip(file.name, min(faults))
+        values, spelled = self._columns(list(map(one_form, firsts)), table)
+        for column in table.files.values():
+            for row, name in enumerate(column):
+                if self._seen[name] > 1:
+                    table.lose([row], f"{account.BROKEN_RECORD}: the tar holds {name} {self._seen[name]} times")
+        found = {slot: [self._files.get(name, NO_FILE) for name in column] for slot, column in table.files.items()}
+        part = make_part(request, found, {**values, "__key__": dict(enumerate(firsts))}, table.unusable)
+        part.skipped += self.skipped
+        part.spelled = spelled
+        return part
 
-    def _matched(self) -> dict[str, dict[str, list[str]]]:
-        """File -> entry -> the files that its pattern finds from there."""
-        if not self._request.patterns:
-            return {}
-        folders: dict[str, list[str]] = defaultdict(list)
-        for name in sorted(self._files):
-            folders[posixpath.dirname(name)].append(posixpath.basename(name))
-        return {
-            name: {
-                entry: patterns.matches(pattern, name, folders.__getitem__, self._request.extensions(entry))
-                for entry, pattern in self._request.patterns.items()
-            }
-            for name in self._files
-            if self._entries[name] in (None, self._first)
-        }
-
-    def _inferred(self, pictures: list[File]) -> Iterator[tuple[str, File]]:
-        """A picture's stem is the longest that has a caption or a record, so names may hold dots."""
-        samples: dict[str, list[File]] = defaultdict(list)
-        for picture in pictures:
-            samples[next(filter(self._companions, _stems(picture.name)), _group(picture.name))].append(picture)
-        for stem, own in samples.items():
-            chosen = [each for each in own if _group(each.name) == stem] or own
+    def _firsts(self, files: Files) -> dict[str, str]:
+        """Returns each sample's stem, with its first file."""
+        request = self._request
+        if ending := self._endings.get(request.first):
+            return {name[: -len(ending)]: name for name in self._files if self._entries[name] == request.first}
+        spare = [name for name in self._files if not (self._entries[name] or is_trainers_picture(name))]
+        claimed = masks_among([name for name in spare if not self._has_text(stem_of(name))], spare)
+        for entry, pattern in request.patterns.items() if spare else ():
+            claimed.update(*files.matching(pattern, spare, request.extensions(entry)))
+        # A picture's stem is the longest that has a caption or a record, so names may hold dots.
+        samples = defaultdict(list)
+        for name in spare:
+            if name not in claimed:
+                samples[next(filter(self._has_text, [name, *stems_of(name)]), stem_of(name))].append(name)
+        firsts = {}
+        for stem, names in samples.items():
+            chosen = [name for name in names if stem_of(name) == stem] or names
             if len(chosen) > 1 and self._endings:
-                chosen = [each for each in chosen if each.name.lower().endswith(".jpg")] or chosen
+                chosen = [name for name in chosen if extension_of(name) == "jpg"] or chosen
             if len(chosen) == 1:
-                yield stem, chosen[0]
-                self._maker.part.skipped += [Skipped("", reasons.OTHER_MEMBERS)] * (len(own) - 1)
+                firsts[stem] = chosen[0]
             else:
-                choices = ", ".join(repr(each.name[len(stem) + 1 :]) for each in own)
-                for each in own:
-                    self.skip(each.name, f"{reasons.SEVERAL_PARTNERS}: choose among {choices} with images=")
+                choices = ", ".join(repr(name[len(stem) + 1 :]) for name in names)
+                self.skipped.append(
+                    Skipped(names[0], f"{account.SEVERAL_PARTNERS}: choose among {choices} with images=")
+                )
+        return firsts
 
-    def _companions(self, stem: str) -> list[str]:
-        return [name for ending in (*self._text_endings, "json") if (name := f"{stem}.{ending}") in self._texts]
+    def _has_text(self, stem: str) -> bool:
+        return any(f"{one_form(stem)}.{ending}" in self._texts for ending in (*self._caption_endings, "json"))
 
-    def _record(self, stem: str) -> dict[str, Any]:
-        try:
-            record = json.loads(self._texts.get(f"{stem}.json", b"{}"))
-        except (ValueError, RecursionError) as error:
-            raise DamagedContent(f"{stem}.json is not JSON: {error}") from error
-        return record if isinstance(record, dict) else {}
-
-    def _captions(self, texts: dict[str, str], record: dict[str, Any]) -> list[str]:
-        endings = [ending for ending in self._text_endings if ending in texts]
-        if not self._request.text and self._request.rules > 1:  # WebDataset's key ends at the first dot.
-            endings += [ending for ending in texts if ending[-4:] == ".txt" and is_caption_name(ending[:-4])]
-        elif self._request.text and f"{self._request.text}.txt" in texts:
-            endings.append(f"{self._request.text}.txt")
-        if endings:
-            return caption_variants(self._text(texts[endings[0]], is_caption=True))
-        return caption_variants(caption_in(record, self._request.text, self._request.rules))
-
-    def _text(self, name: str, is_caption: bool = False) -> str:
-        """A file is one caption, since a web page's text may hold line breaks."""
-        text, is_legacy = decode_text(self._texts[name], self._request.encoding)
-        if is_legacy and is_caption:
-            self._maker.part.legacy.append(name)
-        return " ".join(filter(None, map(str.strip, text.split("\n"))))
-
-    def _as_columns(self, texts: dict[str, str]) -> dict[str, str]:
-        columns, spelled = {}, self._maker.part.spelled
-        for ending in texts.keys() - {"json"}:
-            try:
-                columns[ending] = self._text(texts[ending])
-            except DamagedContent:  # It is no text, and so no column.
+    def _columns(self, stems: list[str], table: SampleTable) -> tuple[dict[str, dict[int, Any]], list[str]]:
+        """Returns each text member's ending and each JSON field with its values by row, and then those endings."""
+        rows = dict(zip(stems, range(len(stems))))
+        members: dict[str, dict[int, Any]] = defaultdict(dict)
+        fields: dict[str, dict[int, Any]] = defaultdict(dict)
+        with_files = {stem for name in self._files for stem in [name, *stems_of(one_form(name))]}
+        for name, data in self._texts.items():
+            stem = next(filter(rows.__contains__, stems_of(name)), None)
+            if stem is None:
+                if name in self._seen and extension_of(name) != "json" and with_files.isdisjoint(stems_of(name)):
+                    self.skipped.append(Skipped(name, account.UNUSED_CAPTION))
                 continue
-            if ending not in spelled and len(spelled) < _MOST_ENDINGS:
-                spelled.append(ending)
-        spelled.sort()
-        return dict(sorted(columns.items()))
+            row, ending = rows[stem], name[len(stem) + 1 :]
+            try:
+                if self._seen[name] > 1:
+                    raise DamagedContent(f"is in the tar {self._seen[name]} times")
+                text = decode_text(data, self._request.encoding)
+                if ending == "json":
+                    for field, value in _record(text).items():
+                        fields[field][row] = value
+                else:  # A file is one caption, since a web page's text may hold line breaks.
+                    members[ending][row] = " ".join(lines_of(text, False))
+            except DamagedContent as damage:
+                if ending in (*self._caption_endings, "json") or ending[:-4] in (
+                    *USUAL_TEXT_COLUMNS,
+                    self._request.text,
+                ):
+                    table.lose([row], f"{account.BROKEN_RECORD}: {name} {damage}")
+                elif ending.endswith(".txt"):  # It stops a run only if it is asked for.
+                    members[ending][row] = {name: str(damage)}
+        for ending, cells in members.items():
+            fields[ending].update(cells)
+        spelled = sorted(members, key=lambda ending: -len(members[ending]))[:_MOST_ENDINGS]
+        return {name: dict(sorted(cells.items())) for name, cells in sorted(fields.items())}, spelled
+
+
+def _record(text: str) -> dict[str, Any]:
+    try:
+        record = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise DamagedContent(f"is not JSON: {error}") from error
+    return {name: value for name, value in record.items() if value is not None} if isinstance(record, dict) else {}
 
 
 def _unzipped(data: bytes) -> bytes:
@@ -238,14 +224,3 @@ def _unzipped(data: bytes) -> bytes:
         return zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(data, MAX_CAPTION_BYTES + 1)
     except zlib.error:
         return b"\0"  # This is refused as no text, which names its sample.
-
-
-def _stems(name: str) -> list[str]:
-    """The longest first."""
-    folder, slash, base = name.rpartition("/")
-    words = base.split(".")
-    return [folder + slash + ".".join(words[:count]) for count in range(len(words), 0, -1)]
-
-
-def _group(name: str) -> str:
-    return name.rpartition(".")[0]

@@ -1,1 +1,1 @@
-"""Manifest files -> columns of values."""
+"""Tables in files, and records in memory -> columns."""

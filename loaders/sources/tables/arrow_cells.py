@@ -9,9 +9,10 @@ from typing import Any, Mapping
 import numpy as np
 
 from loaders.errors import DamagedContent
+from loaders.sources.columns import IN_LISTS
 from loaders.sources.tables.parquet_file import import_pyarrow
 
-IN_LISTS = "[]"
+_NUMPY_TYPES = {"bool": np.bool_, "float": np.float64, "double": np.float64, "int32": np.int64, "int64": np.int64}
 
 
 def content_of(cell: Any) -> Any:
@@ -83,8 +84,33 @@ def holds_numbers(kind: Any) -> bool:
     return is_list(kind) and bool(types.is_integer(inner) or types.is_floating(inner) or types.is_boolean(inner))
 
 
-def cells_of(column: Any) -> list[Any]:
-    """Lists of numbers become arrays, which take a tenth of the memory."""
+def bulky_columns(schema: Any) -> list[str]:
+    """Returns the columns of files or arrays, which are read only if they are asked for by name."""
+    return [field.name for field in schema if holds_files(field.type) or holds_numbers(field.type)]
+
+
+def leaf(column: Any, name: str) -> Any:
+    """Returns a field of a column of `{bytes, path}`, or None. A column of bytes alone is its own "bytes"."""
+    if not is_struct(column.type):
+        return column if name == "bytes" else None
+    return dict(zip([field.name for field in column.type], column.flatten())).get(name)
+
+
+def lengths_and_paths(column: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each embedded file's length, or 0, and its path, or None."""
+    import pyarrow.compute
+
+    lengths = np.asarray(pyarrow.compute.binary_length(leaf(column, "bytes")).fill_null(0))
+    paths = leaf(column, "path")
+    return lengths, np.full(len(column), None) if paths is None else np.asarray(paths, object)
+
+
+def cells_of(column: Any) -> Any:
+    """Returns a column's cells for `typed`. Lists of numbers become arrays, which take a tenth of the memory."""
+    if str(column.type) in _NUMPY_TYPES and not column.null_count:
+        return np.asarray(column).astype(_NUMPY_TYPES[str(column.type)], copy=False)
+    if str(column.type) in ("string", "large_string"):
+        return np.asarray(column, object)
     if holds_numbers(column.type):
         with contextlib.suppress(DamagedContent):
             return list(map(content_of, column))

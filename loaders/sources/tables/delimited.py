@@ -3,20 +3,23 @@
 from __future__ import annotations
 
 import csv
+import dataclasses
 import itertools
 import re
 from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 from loaders.errors import DatasetError
-from loaders.sources.listing import IMAGE_EXTENSIONS
+from loaders.sources.columns import MAX_COLUMNS, Columns, plain_name
+from loaders.sources.listing import IMAGE_EXTENSIONS, extension_of
 from loaders.sources.tables.lines import read_lines
-from loaders.sources.tables.table import MAX_COLUMNS, Table, plain_name
 
 _DELIMITERS = "\t,;|"
 # Flickr8k numbers an image's captions, as in "a.jpg#0".
 _NAMED_LINE = re.compile(
     rf'(?i)"?(.{{1,4096}}?\.(?:{"|".join(sorted(IMAGE_EXTENSIONS))}))(?:#[0-9]+)?"?(\s*[\t,;|:]\s*|\s+|$)'
 )
+_ID_LINE = re.compile(r"([^\s.,;|#]{1,255})(?:#[0-9]+)?( *\t\s*)")  # The name may lack its extension before a tab.
+_ID = re.compile(r"[^\s.]*[0-9][^\s.]*")
 _LINES_SEARCHED = 30
 _CHARACTERS_SEARCHED = 1 << 16
 
@@ -32,7 +35,7 @@ class _BadQuotes(DatasetError):
     pass
 
 
-def read_delimited(path: str, expected: Sequence[str], encoding: str | None = None) -> Table:
+def read_delimited(path: str, expected: Sequence[str], encoding: str | None = None) -> Columns:
     """The header is the first line with one of the `expected` columns."""
     header = _find_header(path, {plain_name(name) for name in expected}, encoding)._replace(encoding=encoding)
     if not path.lower().endswith((".csv", ".tsv")) and not _is_named(header, expected):
@@ -49,29 +52,26 @@ def _is_named(header: _Header, expected: Sequence[str]) -> bool:
     return bool(header.lines) and not set(map(plain_name, expected)).isdisjoint(map(plain_name, header.names))
 
 
-def _read_named_lines(path: str, encoding: str | None) -> Table:
+def _read_named_lines(path: str, encoding: str | None) -> Columns:
     """A text file whose lines each start with an image's name. All that follows it is the caption."""
 
-    def records() -> Iterator[tuple[dict[str, str], int]]:
+    def records() -> Iterator[tuple[int, dict[str, str]]]:
         for number, line in enumerate(map(str.strip, read_lines(path, encoding)), 1):
-            if line.startswith("#") and not _NAMED_LINE.match(line.split(" ")[0]):
+            if not line or (line.startswith("#") and not _NAMED_LINE.match(line.split(" ")[0])):
                 continue
-            if line and not (found := _NAMED_LINE.match(line)):
+            if not (found := _ID_LINE.match(line) or _NAMED_LINE.match(line)):
                 raise DatasetError(
                     f"{path}, line {number}: it has no header, so each line must start with an image's name"
                 )
-            if line and found:
-                text = line[found.end() :]
-                is_quoted = found[2].strip() == "," and len(text) > 1 and text[0] == text[-1] == '"'
-                yield {"image": found[1], "caption": text[1:-1].replace('""', '"') if is_quoted else text}, number
+            text = line[found.end() :]
+            is_quoted = found[2].strip() == "," and len(text) > 1 and text[0] == text[-1] == '"'
+            yield number, {"image": found[1], "caption": text[1:-1].replace('""', '"') if is_quoted else text}
 
-    table = Table(path).filled(records())
-    table.notes.append("each line is taken to be an image's name and its caption")
-    return table
+    return dataclasses.replace(Columns.of_records(path, "line", records()), has_header=False)
 
 
 def _find_header(path: str, expected: set[str], encoding: str | None) -> _Header:
-    start = itertools.islice(read_lines(path, encoding, warn=False), _LINES_SEARCHED)
+    start = itertools.islice(read_lines(path, encoding), _LINES_SEARCHED)
     candidates = [
         max((_Header(each, _cells(line[:_CHARACTERS_SEARCHED], each), number) for each in _DELIMITERS), key=_width)
         for number, line in enumerate(start, 1)
@@ -85,9 +85,12 @@ def _find_header(path: str, expected: set[str], encoding: str | None) -> _Header
     if named:
         return max(named, key=lambda header: min(_width(header), 2))  # a title may be just "Image"
     first = next((header for header in candidates if _width(header) > 1), max(candidates, key=_width))
-    line = next(itertools.islice(read_lines(path, encoding, warn=False), first.lines - 1, None))
+    line = next(itertools.islice(read_lines(path, encoding), first.lines - 1, None))
     for delimiter in _DELIMITERS:
-        are_files = list(map(_names_an_image, _cells(line, delimiter)))
+        cells = _cells(line, delimiter)
+        are_files = list(map(_names_an_image, cells))
+        if are_files == [False, False] and _ID.fullmatch(cells[0]) and " " in cells[1]:
+            are_files[0] = True
         if sorted(are_files) == [False, True]:
             return _Header(delimiter, ["image" if is_file else "caption" for is_file in are_files], 0)
     return first
@@ -101,25 +104,22 @@ def _cells(line: str, delimiter: str) -> list[str]:
 
 
 def _names_an_image(cell: str) -> bool:
-    return "." in cell and cell.rpartition(".")[2].lower() in IMAGE_EXTENSIONS
+    return "." in cell and extension_of(cell) in IMAGE_EXTENSIONS
 
 
 def _width(header: _Header) -> int:
     return sum(map(bool, header.names))
 
 
-def _read_rows(path: str, header: _Header, quoting: int) -> Table:
+def _read_rows(path: str, header: _Header, quoting: int) -> Columns:
     names = [name for name in header.names if name]
     if len(set(names)) < len(names) or len(header.names) > MAX_COLUMNS:
         raise DatasetError(f"{path}, line {header.lines}: columns must have different names, but are {names!r:.300}")
-    table = Table(path)
-    table.holds_only_text = True
-    if not header.lines:
-        table.notes.append(f"there is no header line, so the columns are taken to be {names}")
-    return table.filled(_records(path, header, quoting, names))
+    columns = Columns.of_records(path, "line", _records(path, header, quoting, names))
+    return dataclasses.replace(columns, spelled=columns.names, has_header=bool(header.lines))
 
 
-def _records(path: str, header: _Header, quoting: int, names: list[str]) -> Iterator[tuple[dict[str, Any], int]]:
+def _records(path: str, header: _Header, quoting: int, names: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
     columns, known = header.names, {plain_name(name): name for name in names}
     lowered, width = {name.lower() for name in names}, _last_named(columns)
     for number, cells in _rows(path, header, quoting):
@@ -135,7 +135,7 @@ def _records(path: str, header: _Header, quoting: int, names: list[str]) -> Iter
                 f"a cell that holds {header.delimiter!r} needs double quotes around it"
             )
         if any(cells):
-            yield {name: cell for name, cell in itertools.zip_longest(columns, cells) if name}, number
+            yield number, {name: cell for name, cell in itertools.zip_longest(columns, cells) if name}
 
 
 def _last_named(columns: list[str]) -> int:

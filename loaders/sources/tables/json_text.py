@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import json
-import logging
 import os
 from typing import Any
 
 import numpy as np
 
 from loaders.errors import DamagedContent, DatasetError
-from loaders.storage.files import NOT_UNICODE, decode_text, read_file
+from loaders.storage.files import decode_text, read_file
 from loaders.storage.paths import exists, full_path, is_file
-
-log = logging.getLogger("loaders")
 
 MAX_JSON_BYTES = 1 << 31
 MAX_NESTING = 100
@@ -30,11 +27,9 @@ class SeveralValues(DatasetError):
 def read_json(path: str | os.PathLike[str], encoding: str | None = None) -> Any:
     path = existing_file(path)
     try:
-        text, legacy = decode_text(read_file(path, MAX_JSON_BYTES), encoding)
+        text = decode_text(read_file(path, MAX_JSON_BYTES), encoding)
     except DamagedContent as damage:
         raise DatasetError(f"{path}: {damage}") from damage
-    if legacy:
-        log.warning(NOT_UNICODE, path)
     return parse_json(text, path, 1)
 
 

@@ -1,0 +1,78 @@
+"""Adds up what the sources have lost by the time they are open, and holds it against the error budget."""
+
+from __future__ import annotations
+
+from fractions import Fraction
+from typing import Collection, Sequence
+
+from loaders.errors import DatasetError, Unclear
+from loaders.running.budget import GO_ON, ErrorBudget, Loss
+from loaders.sources import account
+from loaders.sources.account import Skipped, Stage, kind_of, summarize
+from loaders.sources.captions import NO_CAPTIONS
+from loaders.sources.catalog import Catalog
+from loaders.sources.remedies import add_lines
+from loaders.sources.source import Source
+
+_UNUSABLE = (*account.LOST, *account.UNCAPTIONED, account.NO_FIRST_FILE)
+
+
+def checked_loss(
+    sources: Sequence[Source],
+    catalog: Catalog,
+    surveys: Sequence[Sequence[Stage]],
+    excluded: Collection[str],
+    budget: ErrorBudget,
+) -> Loss:
+    """Returns the loss of all sources together. Files that the user has `excluded` cost nothing.
+
+    `surveys` has each source's further stages, in which headers were read.
+    """
+    problems: dict[str, str] = {}
+    count = used = 0
+    announced = Fraction()
+    for number, (source, table) in enumerate(zip(sources, catalog.tables)):
+        stages = [
+            Stage(
+                [file for file in _of_kinds(skipped, _UNUSABLE) if catalog.label(number, file.path) not in excluded],
+                passed,
+            )
+            for skipped, passed in (*table.account.stages, *surveys[number])
+        ]
+        files = [file for stage in stages for file in stage.skipped]
+        weights = table.account.weights
+        usable = _share_left(stages, _UNUSABLE, weights)
+        if 1 - usable > budget.most or (not table.account.has_whole_shard and budget.share < 1):
+            raise _mostly_lost(source, files, usable)
+        for path, reason in _of_kinds(files, account.LOST):
+            problems[catalog.label(number, path)] = f"{catalog.label(number, path)}: {reason}"
+            count += weights.get(path, 1)
+        used += table.count
+        announced += table.count / _share_left(stages, account.LOST, weights)
+    loss = Loss(problems, count, 1 - used / announced)
+    budget.enforce(loss)
+    return loss
+
+
+def _of_kinds(skipped: Sequence[Skipped], kinds: Collection[str]) -> list[Skipped]:
+    return [file for file in skipped if kind_of(file.reason) in kinds]
+
+
+def _share_left(stages: Sequence[Stage], kinds: Collection[str], weights: dict[str, int]) -> Fraction:
+    """Each stage sees only what earlier filters have let through, so their shares multiply."""
+    share = Fraction(1)
+    for skipped, passed in stages:
+        if lost := sum(weights.get(path, 1) for path, _ in _of_kinds(skipped, kinds)):
+            share *= Fraction(passed, passed + lost)
+    return share
+
+
+def _mostly_lost(source: Source, files: list[Skipped], usable: Fraction) -> DatasetError:
+    extent = (
+        f"{float(1 - usable):.0%} of its samples cannot be used" if 2 * usable < 1 else "none of its shards is whole"
+    )
+    example = "".join([f". {path}: {reason}" for path, reason in files if ": " in reason][:1])
+    message = f"too much of {source.name} is lost: {extent}. Skipped: {summarize(files)}{example}. {GO_ON}"
+    if _of_kinds(files, account.UNCAPTIONED):
+        return add_lines(Unclear(f"{message}. Pictures can also be used without captions", NO_CAPTIONS), source)
+    return DatasetError(message)

@@ -1,0 +1,134 @@
+"""The account of a dataset: what is not used and why, and what was inferred."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, Iterable, NamedTuple, Sequence
+
+log = logging.getLogger("loaders.sources")
+
+MOST_STRAY_TEXTS = 20  # such as a licence and a README. More are taken for captions.
+_CASES_LOGGED = 5
+
+# Left out on purpose, or no sample at all. What follows a colon in a reason is about one file.
+SYSTEM = "hidden or system file"
+OTHER_KIND = "neither a sample nor a caption"
+TRAINER_FILE = "another trainer's cache or mask"
+OTHER_SPLIT = "in another split"
+FILTERED = "samples that the filters leave out"
+FAILED_DOWNLOADS = "rows whose download failed"
+HARMLESS = (SYSTEM, OTHER_KIND, TRAINER_FILE, OTHER_SPLIT, FILTERED, FAILED_DOWNLOADS)
+
+# Not used either, which `check` points out, but a run need not.
+UNLISTED = "image that no record lists"
+OTHER_MEMBERS = "images that are no part of a sample"
+UNUSED_CAPTION = "caption used by no image"
+NO_REPEATS = "its folder has 0 repeats"
+SECOND_PATH = "a link to a folder that is read already"
+_QUIET = (*HARMLESS, UNLISTED, OTHER_MEMBERS, UNUSED_CAPTION, NO_REPEATS, SECOND_PATH)
+
+# Samples that are lost. They count against the error budget.
+MISSING_FILE = "listed, but there is no such file"
+MISSING_SHARD = "a gap in the shards' numbering"
+BROKEN_LINK = "broken link"
+CUT_SHARD = "cut-off or damaged shard"
+UNREADABLE_HEADER = "unreadable header"
+BROKEN_RECORD = "unusable record"
+NO_PARTNER = "no file of this name"
+SEVERAL_PARTNERS = "several files of this name"
+LOST = (
+    *(MISSING_FILE, MISSING_SHARD, BROKEN_LINK, CUT_SHARD),
+    *(UNREADABLE_HEADER, BROKEN_RECORD, NO_PARTNER, SEVERAL_PARTNERS),
+)
+
+# Pictures with no caption. They count only towards the rule that half of a set must be usable.
+NO_CAPTION = "image with no caption"
+AMBIGUOUS_CAPTION = "image with an ambiguous caption"
+UNCAPTIONED = (NO_CAPTION, AMBIGUOUS_CAPTION)
+NO_FIRST_FILE = "file whose sample has no first image"  # So does this, which may belong to another split.
+
+DAMAGED = "damaged"
+NOT_COUNTED = "not directly in a folder named like 10_name"
+NOT_APPLIED = "an EveryDream 2 setting or YAML caption, which is not applied"
+LINK_LOOP = "link loop"
+ARCHIVE = "an archive, which must be unpacked to be read"
+VIDEO = "a video, which cannot be loaded"
+
+
+class Skipped(NamedTuple):
+    """A file that was found but is not used."""
+
+    path: str
+    reason: str
+
+
+class Caution(str):
+    """A note that the user should act on. It is logged as a warning, and any other note as information."""
+
+
+class Stage(NamedTuple):
+    """One step of opening a dataset: the files that it left out, and how many samples it passed on."""
+
+    skipped: Sequence[Skipped]
+    passed: int
+
+
+@dataclass
+class Account:
+    """What became of the files that were found. Paths are as in the sample table."""
+
+    skipped: list[Skipped] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what was inferred
+    metadata: set[str] = field(default_factory=set)  # files that were read, but are no sample's picture or caption
+    weights: dict[str, int] = field(default_factory=dict)  # path -> the samples lost with it, where that is not one
+    dropped: int = 0  # samples that were left out on purpose, and have no row
+    has_whole_shard: bool = True
+    held_out: Any = ()  # the rows of other splits
+    held_out_folders: set[str] = field(default_factory=set)
+    listing: Any = None  # the folder's `Listing`, until every file in it is accounted for
+    stages: list[Stage] = field(default_factory=list)  # for the error budget
+
+    def skip(self, paths: Iterable[str], reason: str) -> None:
+        self.skipped += [Skipped(path, reason) for path in paths]
+
+
+def kind_of(reason: str) -> str:
+    return reason.partition(": ")[0]
+
+
+def summarize(skipped: Iterable[Skipped]) -> str:
+    """Returns a count and an example for each kind of reason."""
+    counts: Counter[str] = Counter()
+    examples: dict[str, str] = {}
+    for path, reason in skipped:
+        counts[kind_of(reason)] += 1
+        examples.setdefault(kind_of(reason), path)
+    return "; ".join(f"{count} ({kind}, such as {examples[kind]!r})" for kind, count in counts.most_common())
+
+
+def warn_of_case(number: int, message: str, kind: str) -> None:
+    """Logs one of many alike cases, numbered from 1. The first few are warnings, and then a count at each tenfold."""
+    log.log(logging.WARNING if number <= _CASES_LOGGED else logging.INFO, "%s", message)
+    if number > _CASES_LOGGED and str(number).rstrip("0") == "1":
+        log.warning("%d %s so far", number, kind)
+
+
+def log_notes(name: str, notes: Sequence[str]) -> None:
+    """Logs the notes, of which only the first few cautions are warnings."""
+    cautions = [note for note in notes if isinstance(note, Caution)]
+    for note in notes:
+        log.log(logging.WARNING if note in cautions[:_CASES_LOGGED] else logging.INFO, "%s: %s", name, note)
+    if cautions[_CASES_LOGGED:]:
+        log.warning("%s: and %d more, which loader.sources lists", name, len(cautions) - _CASES_LOGGED)
+
+
+def warn_of_skipped(name: str, used: int, skipped: Sequence[Skipped]) -> None:
+    """Logs the first few losses, and then a count of all that the user should know about."""
+    notable = [file for file in skipped if kind_of(file.reason) not in _QUIET]
+    shown = [file for file in notable if kind_of(file.reason) in LOST][:_CASES_LOGGED]
+    for path, reason in shown:
+        log.warning("%s: skipping %r: %s", name, path, reason)
+    if len(notable) > len(shown):
+        log.warning("%s: using %d samples, skipping %s", name, used, summarize(notable))

@@ -1,0 +1,72 @@
+"""Reads a sample's captions, from its file or from the sample table."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from typing import Iterator
+
+import numpy as np
+
+from loaders.errors import DamagedContent, StorageError
+from loaders.parallel.spread import with_progress_bar
+from loaders.sources.account import Caution
+from loaders.sources.caption_cells import MAX_CAPTION_BYTES
+from loaders.sources.captions import KOHYAS_KEEP_SEPARATOR, Captions
+from loaders.sources.table import BETWEEN_CAPTIONS, BETWEEN_COLUMNS, SampleTable
+from loaders.storage.files import decode_text, read_file
+
+_FILES_JUDGED = 32
+
+
+def read_text(path: str, encoding: str | None) -> str:
+    return decode_text(read_file(path, MAX_CAPTION_BYTES), encoding)
+
+
+def caption_groups(
+    table: SampleTable, row: int, rules: Captions, file: bytes | None = None, text: str | None = None
+) -> list[list[str]]:
+    """Returns a row's captions, in a list for each caption column. It has none only if the rules allow that.
+
+    A caller that has the row's caption `file` or its `text` already may give them.
+    """
+    try:
+        if file is None and table.caption_files[row]:
+            file = read_file(table.caption_path(row), MAX_CAPTION_BYTES)
+        if file is None:
+            columns = (table.texts[row] if text is None else text).split(BETWEEN_COLUMNS)
+            groups = [column.split(BETWEEN_CAPTIONS) if column else [] for column in columns]
+        else:
+            groups = [rules.variants(decode_text(file, table.encoding), table.joins_prose)]
+        if not any(groups) and rules.missing == "skip":
+            raise DamagedContent("the caption is empty")
+    except DamagedContent as damage:
+        raise DamagedContent(f"{table.caption_path(row)}: {damage}") from damage
+    return groups
+
+
+def captions_of(table: SampleTable, row: int, rules: Captions = Captions()) -> list[str]:
+    """Returns all of a row's captions."""
+    return list(itertools.chain.from_iterable(caption_groups(table, row, rules)))
+
+
+def every_caption(table: SampleTable) -> Iterator[tuple[str, list[str] | DamagedContent]]:
+    """Yields each usable sample's caption file, with its captions or what is wrong with them."""
+
+    def read(row: int) -> tuple[str, list[str] | DamagedContent]:
+        try:
+            return table.caption_path(row), captions_of(table, row)
+        except DamagedContent as damage:
+            return table.caption_path(row), damage
+
+    return with_progress_bar(read, table.usable().tolist(), 1, "reading captions", per_task=256)
+
+
+def note_separators(table: SampleTable, rules: Captions) -> None:
+    """Looks at some caption files for kohya's separator, which only some rules take out."""
+    rows = np.arange(0, len(table), 1 + len(table) // _FILES_JUDGED)
+    paths = () if rules.varies or rules.keep_separator else filter(None, table.loose_files(rows, None))
+    with contextlib.suppress(DamagedContent, StorageError):  # The run reports those, if it comes to the file.
+        if path := next((path for path in paths if KOHYAS_KEEP_SEPARATOR in read_text(path, table.encoding)), None):
+            advice = 'which stays in the caption; Captions(keep_separator="|||") takes it out'
+            table.account.notes.append(Caution(f'{path} holds "|||", {advice}'))

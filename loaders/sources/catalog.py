@@ -1,0 +1,76 @@
+"""`Catalog`: the sample tables of a loader's sources, with their rows numbered through."""
+
+from __future__ import annotations
+
+import bisect
+import dataclasses
+import hashlib
+import itertools
+from collections import Counter
+from functools import cached_property
+from typing import Any, Callable, Sequence, Tuple
+
+import numpy as np
+
+from loaders.sources.table import SampleTable
+
+Pick = Tuple[int, SampleTable, int]  # a source's number, its table, and a sample's row there
+
+
+class Catalog:
+    """Gives a task the keys, places and captions of all its samples at once."""
+
+    def __init__(self, tables: Sequence[SampleTable]) -> None:
+        self.tables = tuple(tables)
+        self.starts = [0, *itertools.accumulate(map(len, tables))]
+        self._uses_of_root = Counter(table.root for table in tables)
+
+    def find(self, sample: int) -> Pick:
+        source = bisect.bisect_right(self.starts, sample) - 1
+        return source, self.tables[source], sample - self.starts[source]
+
+    def find_all(self, samples: np.ndarray) -> list[Pick]:
+        if len(self.tables) > 1:
+            return list(map(self.find, samples.tolist()))
+        return list(zip(itertools.repeat(0), itertools.repeat(self.tables[0]), samples.tolist()))
+
+    def keys(self, samples: np.ndarray) -> list[str]:
+        return self._gather(samples, lambda table, rows: table.keys.take(rows))
+
+    def texts(self, samples: np.ndarray) -> list[str]:
+        """Returns each sample's captions as `SampleTable.texts` holds them."""
+        return self._gather(samples, lambda table, rows: table.texts.take(rows))
+
+    def loose_files(self, samples: np.ndarray, slot: str | None) -> list[str]:
+        """Returns each sample's file in a slot, or with None its caption file. It is "" where there is none."""
+        return self._gather(samples, lambda table, rows: table.loose_files(rows, slot))
+
+    def _gather(self, samples: np.ndarray, take: Callable[[SampleTable, np.ndarray], list[str]]) -> list[str]:
+        if len(self.tables) == 1:
+            return take(self.tables[0], samples)
+        return [take(table, np.array([row]))[0] for _, table, row in self.find_all(samples)]
+
+    def without_columns(self) -> Catalog:
+        """Returns a copy for the workers. Columns are large, and are needed only while the fields are made."""
+        return Catalog([dataclasses.replace(table, columns=None) for table in self.tables])
+
+    def label(self, source: int, name: str) -> str:
+        """Returns how reports name a file: in full where several sources' names could clash."""
+        table = self.tables[source]
+        if len(self.tables) == 1:
+            return name
+        is_unclear = not table.reader.names_last and self._uses_of_root[table.root] > 1  # Records have no path.
+        return table.locate(name) + f" of source {source}" * is_unclear
+
+    def settings(self) -> dict[str, Any]:
+        """Returns the settings of all the tables, with a list of each where there are several."""
+        names = dict.fromkeys(name for table in self.tables for name in table.settings)
+        found = {name: [table.settings.get(name) for table in self.tables] for name in names}
+        return {name: values if len(values) > 1 else values[0] for name, values in found.items()}
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """It covers the names only, so that moving the folder or repairing a file keeps saved state valid."""
+        columns = (column for table in self.tables for column in (*table.files.values(), table.caption_files))
+        digest = hashlib.sha256(b"".join(column.digest() for column in columns))
+        return f"{self.starts[-1]} samples, names {digest.hexdigest()[:16]}"

@@ -1,1 +1,0 @@
-"""What a source's columns decide: keys, joins, filters and captions. It works alike for every layout."""

@@ -1,0 +1,116 @@
+"""Finds loose pictures' caption files: beside them, in a tree of their own, or by a suffix."""
+
+from __future__ import annotations
+
+import contextlib
+import posixpath
+import re
+from collections import Counter, defaultdict
+from typing import Hashable, Iterator, NamedTuple, Sequence
+
+from loaders.errors import StorageError, Unclear
+from loaders.sources.listing import CAPTION_EXTENSIONS, Listing, extension_of, folder_of, stem_of
+from loaders.sources.pairing import Files, stems_of
+from loaders.sources.table import SampleTable
+from loaders.storage.files import read_start
+
+CAPTION_ENDINGS = tuple(f".{extension}" for extension in CAPTION_EXTENSIONS)
+_FILES_TRIED = 3
+_BOX = re.compile(rb"\s*[0-9]+(?: +[01](?:\.[0-9]+(?:e-[0-9]+)?)?){4}[ 0-9.e-]*(?:\r?\n|$)")
+
+
+class CaptionFiles(NamedTuple):
+    paths: list[str]  # each picture's, or ""
+    from_afar: list[int] = []  # the rows whose file lies in another folder
+    ambiguous: list[int] = []  # the rows that have none, though unused files are named like them
+
+
+def captions_beside(files: Files, names: Sequence[str], endings: Sequence[str] = CAPTION_ENDINGS) -> list[str]:
+    """Returns each picture's caption file in its own folder, where `a.jpg.txt` comes before `a.txt`."""
+    by_stem = files.first(list(map(stem_of, names)), endings)
+    return [own or shared for own, shared in zip(files.first(names, endings), by_stem)]
+
+
+def find_caption_files(table: SampleTable, listing: Listing | None) -> CaptionFiles:
+    """Looks beside each picture, then along a mirrored path, and then for a stem that is unique. It never guesses."""
+    names = list(table.names)
+    paths = captions_beside(Files.of(listing) if listing else Files(root=table.root), names)
+    if all(paths) or not listing:
+        return CaptionFiles(paths)
+    captions = {stem_of(path): path for path in sorted(listing.others) if extension_of(path) in CAPTION_EXTENSIONS}
+    # A caption among other pictures has lost its own, and belongs to no picture elsewhere.
+    picture_folders = set(map(folder_of, listing.pictures))
+    apart = [path for path in captions.values() if folder_of(path) not in picture_folders]
+    lone = [name for name, path in zip(names, paths) if not path] if apart else []
+    found = _mirrored(lone, apart)
+    found = {**_by_unique_stem(lone, apart, names, {**dict(zip(names, paths)), **found}), **found}
+    if not (found or any(paths)):
+        return CaptionFiles(_by_suffix(table.root, names, list(captions.values())))
+    spare = set(map(_base, set(apart).difference(found.values())))
+    return CaptionFiles(
+        [path or found.get(name, "") for name, path in zip(names, paths)],
+        [row for row, name in enumerate(names) if name in found],
+        [row for row, name in enumerate(names) if not (paths[row] or name in found) and _base(name) in spare],
+    )
+
+
+def _base(path: str) -> str:
+    return posixpath.basename(stem_of(path))
+
+
+def _mirrored(pictures: list[str], captions: list[str]) -> dict[str, str]:
+    """Pairs paths that differ in one folder's name, or by one extra folder, where only one of each kind fits."""
+    by_form = defaultdict(list)
+    for caption in captions:
+        for form in _forms(caption):
+            by_form[form].append(caption)
+    # Two matches for a form are enough to show that a picture is ambiguous.
+    matches = {name: {caption for form in _forms(name) for caption in by_form.get(form, [])[:2]} for name in pictures}
+    sole = {name: found.pop() for name, found in matches.items() if len(found) == 1}
+    claims = Counter(sole.values())
+    return {name: caption for name, caption in sole.items() if claims[caption] == 1}
+
+
+def _forms(path: str) -> Iterator[Hashable]:
+    parts = tuple(stem_of(path).split("/"))
+    for depth in range(len(parts)):
+        yield depth, parts
+        if depth < len(parts) - 1:
+            yield depth, parts[:depth] + parts[depth + 1 :]
+
+
+def _by_unique_stem(lone: list[str], captions: list[str], names: list[str], paired: dict[str, str]) -> dict[str, str]:
+    """Pairs stems that only one picture and one caption have, unless each of their folders is paired with another."""
+    folders = {(folder_of(name), folder_of(path)) for name, path in paired.items() if path and lone}
+    taken = {folder for pair in folders for folder in pair}
+    uses = Counter(map(_base, [*names, *captions] if lone else ()))
+    unique = {_base(path): path for path in captions if uses[_base(path)] == 2}
+    found = {name: unique[_base(name)] for name in lone if _base(name) in unique}
+    return {
+        name: path
+        for name, path in found.items()
+        if (pair := (folder_of(name), folder_of(path))) in folders or not taken.issuperset(pair)
+    }
+
+
+def _by_suffix(root: str, names: list[str], captions: list[str]) -> list[str]:
+    """Returns files such as `a_caption.txt` for `a.png`, if most pictures have one with the same suffix."""
+    stems = list(map(stem_of, names))
+    known = set(stems)
+    owners = ((path, next(filter(known.__contains__, stems_of(path, "-_. ")), None)) for path in captions)
+    counts = Counter(path[len(stem) :] for path, stem in owners if stem)
+    suffixes = sorted(suffix for suffix, count in counts.items() if 2 * count > len(names))
+    if len(suffixes) > 1:
+        patterns = [f"{{stem}}{suffix}" for suffix in suffixes]
+        raise Unclear(f"the captions in {root} could be any of {patterns}", *({"text": each} for each in patterns))
+    return Files(captions).first(stems, suffixes)
+
+
+def hold_boxes(root: str, paths: Sequence[str]) -> bool:
+    """Whether these are YOLO's label files, which lie where captions would."""
+    present = list(filter(None, paths))
+    starts = []
+    for path in present[:: max(1, len(present) // _FILES_TRIED)][:_FILES_TRIED]:
+        with contextlib.suppress(StorageError):
+            starts.append(read_start(f"{root}/{path}", 256))
+    return any(starts) and all(_BOX.match(start) for start in starts if start)

@@ -1,0 +1,76 @@
+"""Tells one text of several lines from several captions, each on its own line."""
+
+from __future__ import annotations
+
+import re
+
+_LINES_SEEN, _CHARACTERS_SEEN = 40, 1000
+_NARROWEST_WRAP, _WIDEST_WRAP = 30, 130
+_SHORTEST_PARAGRAPH = 80
+_MOST_SHARED_WORDS = 0.25  # Two descriptions of one picture share more than two parts of one description.
+
+_JSON = re.compile(r'[\[{]\s*(?:$|["\[]|\{\s*(?:$|"))')
+_MARKDOWN = re.compile(r"#{1,6} \S|```|\*\*[^*]+\*\*(?::|$)|\*\*[^*]+:\*\*|\|.*\|$|(?:---+|===+)$")
+_LIST_ITEM = re.compile(r"(?:[-*•]|\d{1,2}[.)]) \S")
+_SENTENCE_END = re.compile(r"[.!?。！？][\"'”’)]?$")
+_SENTENCE_BREAK = re.compile(r"[a-z]{2}[.!?][\"”]? [A-Z]|[。！？].")
+_DANGLING = re.compile(r" (?:a|an|the|and|or|of|its|their|whose|which)$")
+_REFERS_BACK = re.compile(
+    r"(?:It|Its|He|His|She|Her|They|Their|Overall|Additionally|Also|Finally|Furthermore|Meanwhile|In addition|"
+    r"Behind (?:it|him|her|them)|(?:In the|The) (?:background|foreground|lighting|overall|mood|composition))\b"
+)
+_LONG_WORD = re.compile(r"\w{5,}")
+
+
+def lines_of(text: str, joins_prose: bool) -> list[str]:
+    """Returns a caption file's lines, stripped and without the blank ones. Those of one text may be joined."""
+    lines = list(filter(None, map(str.strip, text.split("\n"))))
+    return [" ".join(lines)] if joins_prose and looks_cut_up(lines) else lines
+
+
+def looks_cut_up(lines: list[str]) -> bool:
+    """Whether a caption file's lines are paragraphs, hard-wrapped prose, Markdown or JSON, and not alternatives.
+
+    It looks at a bounded part of them, and says no when in doubt.
+    """
+    lines = [_shortened(line.strip()) for line in lines[:_LINES_SEEN] if line.strip()]
+    if len(lines) < 2:
+        return False
+    return bool(_JSON.match(lines[0])) or _is_markdown(lines) or _is_wrapped(lines) or _are_paragraphs(lines)
+
+
+def _shortened(line: str) -> str:
+    half = _CHARACTERS_SEEN // 2
+    return line if len(line) <= _CHARACTERS_SEEN else line[:half] + line[-half:]
+
+
+def _is_markdown(lines: list[str]) -> bool:
+    introduces = any(line.endswith(":") for line in lines[:-1])
+    return introduces or any(map(_MARKDOWN.match, lines)) or sum(map(bool, map(_LIST_ITEM.match, lines))) > 1
+
+
+def _is_wrapped(lines: list[str]) -> bool:
+    """Lines break in mid-sentence, just where the next word would not have fitted."""
+    width = max(map(len, lines))
+    breaks = [(line, after) for line, after in zip(lines, lines[1:]) if not _SENTENCE_END.search(line)]
+    full = [(line, after) for line, after in breaks if len(line) + 1 + len(after.split()[0]) > width]
+    if not _NARROWEST_WRAP <= width <= _WIDEST_WRAP or not full or len(full) < len(breaks):
+        return False
+    if any(_DANGLING.search(line) for line, _ in full):
+        return True
+    running_on = sum(after[0].islower() for _, after in full)
+    return lines[0][0].isupper() and bool(_SENTENCE_END.search(lines[-1])) and 2 * running_on > len(lines) - 1
+
+
+def _are_paragraphs(lines: list[str]) -> bool:
+    """A later one leans on the first, or several long ones are about different things."""
+    if max(map(len, lines)) < _SHORTEST_PARAGRAPH // 2 or not all(map(_SENTENCE_END.search, lines[:-1])):
+        return False
+    leaning = sum(map(bool, map(_REFERS_BACK.match, lines[1:])))
+    if leaning and (2 * leaning >= len(lines) - 1 or len(lines[0]) >= _SHORTEST_PARAGRAPH):
+        return True
+    long = [line for line in lines if len(line) >= _SHORTEST_PARAGRAPH]
+    if len(long) < 2 or not any(map(_SENTENCE_BREAK.search, long)) or 2 * len(long) <= len(lines):
+        return False
+    first, *rest = (set(_LONG_WORD.findall(line.lower())) for line in long)
+    return all(len(first & words) <= _MOST_SHARED_WORDS * min(len(first), len(words)) for words in rest)

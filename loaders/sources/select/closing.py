@@ -1,0 +1,84 @@
+"""Closes a table's account: every file is then used, left out on purpose, or lost."""
+
+from __future__ import annotations
+
+import re
+
+from loaders.errors import DatasetError, Unclear
+from loaders.sources import account
+from loaders.sources.account import Caution, Skipped, Stage, kind_of, summarize
+from loaders.sources.captions import NO_CAPTIONS
+from loaders.sources.listing import IMAGE_EXTENSIONS, extension_of, folder_of, stem_of
+from loaders.sources.table import SampleTable
+
+_DIGIT = re.compile("[0-9]")
+
+
+def close_account(table: SampleTable, name: str) -> None:
+    """Completes `table.account`, and refuses a table that has no usable row."""
+    own = table.account
+    unused = _unused_files(table)
+    held_out = own.listing.held_out if own.listing else ()
+    for place, (path, _) in enumerate(unused):
+        if path in held_out or folder_of(path) in own.held_out_folders:
+            unused[place] = Skipped(path, account.OTHER_SPLIT)
+    if held_out:
+        own.notes.append(
+            f"only the training split is used, and not such as {min(held_out)!r}; to load another, give its path"
+        )
+    _note_orphans(table, unused)
+    unusable = [file for row, file in sorted(table.unusable.items()) if table.kept is None or table.kept[row]]
+    # A broken link costs a sample only if it is named like a picture.
+    costly = [
+        file for file in unused if file.reason != account.BROKEN_LINK or extension_of(file.path) in IMAGE_EXTENSIONS
+    ]
+    own.stages = [Stage(costly, len(table) + own.dropped - len(own.held_out)), Stage(unusable, table.count)]
+    own.skipped = [*unusable, *sorted([*unused, *_held_out_files(table)])]
+    own.listing = None
+    if not table.count:
+        raise nothing_usable(name, own.skipped, table.root if table.reader.is_loose else None)
+
+
+def nothing_usable(name: str, skipped: list[Skipped], root: str | None = None) -> DatasetError:
+    lost = [file for file in skipped if kind_of(file.reason) in (*account.LOST, *account.UNCAPTIONED)]
+    message = f"{name} has no usable sample: {summarize(lost or skipped) or 'it is empty'}"
+    for path, reason in [file for file in lost or skipped if ": " in file.reason][:1]:
+        message += f". {path}: {reason}"
+    if root and any(reason == account.MISSING_FILE for _, reason in lost):
+        message += f". Paths start from {root}"
+    return Unclear(message, *[NO_CAPTIONS] * any(reason == account.NO_CAPTION for _, reason in lost))
+
+
+def _unused_files(table: SampleTable) -> list[Skipped]:
+    """Returns what the layout skipped and nothing has used since, and all else in the folder that nothing has read."""
+    own = table.account
+    if not own.listing:
+        return own.skipped
+    used = own.metadata.union(table.caption_files, *table.files.values())
+    skipped = [file for file in own.skipped if file.path not in used]
+    used.update(path for path, _ in skipped)
+    start = f"{table.root}/"
+    used.update([path[len(start) :] for path in used if path.startswith(start)] if table.columns.own else ())
+    unlisted = account.UNLISTED if table.columns.own else account.OTHER_MEMBERS
+    return [*skipped, *own.listing.unused(used, unlisted)]
+
+
+def _held_out_files(table: SampleTable) -> list[Skipped]:
+    """Millions of a shard's or a `Dataset`'s rows can be held out, so those are only counted."""
+    rows = table.account.held_out
+    if not len(rows):
+        return []
+    if not table.reader.is_loose:
+        return [Skipped(".", f"{account.OTHER_SPLIT}: {len(rows):,}")]
+    paths = set().union(*(column.take(rows) for column in (*table.files.values(), table.caption_files)))
+    return [Skipped(path, account.OTHER_SPLIT) for path in paths.difference([""], table.names.take(table.usable()))]
+
+
+def _note_orphans(table: SampleTable, unused: list[Skipped]) -> None:
+    """Points out captions whose pictures are gone. They are named like the samples, or are too many to be strays."""
+    explained = {stem_of(path) for path, reason in unused if reason != account.UNUSED_CAPTION}
+    orphans = [path for path, reason in unused if reason == account.UNUSED_CAPTION and stem_of(path) not in explained]
+    if orphans:
+        forms = {_DIGIT.sub("0", stem_of(name)) for name in table.names.between(0, min(len(table), 1000))}
+        if len(orphans) > account.MOST_STRAY_TEXTS or any(_DIGIT.sub("0", stem_of(path)) in forms for path in orphans):
+            table.account.notes.append(Caution(f"{len(orphans):,} captions have no picture, such as {min(orphans)!r}"))

@@ -1,0 +1,88 @@
+"""What identifies a sample: the user's key, or else its picture's path, or else its picture's content."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from typing import Any, Callable, Iterable
+
+import numpy as np
+
+from loaders.errors import DatasetError
+from loaders.sources.columns import Column
+from loaders.sources.table import SampleTable
+
+
+def spelled_keys(column: Column) -> list[str]:
+    """Returns each cell as a key, or "". A whole number is the same key whether a table holds it as such or as text."""
+    cells = column.cells.tolist()
+    kinds = set(map(type, cells))
+    if kinds == {int} or (kinds == {str} and "\0" not in "".join(cells)):
+        return list(map(str.strip, map(str, cells)))
+    keys = []
+    for row, cell in enumerate(cells):
+        if isinstance(cell, float) and (cell.is_integer() or cell != cell):  # pandas writes ids with a gap so.
+            cell = int(cell) if cell == cell else None
+        if cell is not None and (isinstance(cell, bool) or not isinstance(cell, (str, int)) or "\0" in str(cell)):
+            raise DatasetError(f"{column.where(row)} holds {cell!r:.40}, but a key must be text or a whole number")
+        keys.append("" if cell is None else str(cell).strip())
+    return keys
+
+
+def pictures_of(table: SampleTable, rows: np.ndarray) -> list[str]:
+    """Returns what tells these rows' pictures apart: each one's path, or else a hash of its content."""
+    pictures = table.reader.picture_paths(table, rows)
+    if not all(pictures):
+        unnamed = [place for place, path in enumerate(pictures) if not path]
+        for place, digest in zip(unnamed, table.reader.content_digests(table, rows[unnamed])):
+            pictures[place] = f"content {digest:016x}"  # Changing this would move pictures across users' splits.
+    return pictures
+
+
+def first_clash(groups: Iterable[Any], values: Iterable[Any]) -> tuple[int, int] | None:
+    """Returns the first two places that are in one group but differ in their value."""
+    firsts: dict[Any, tuple[int, Any]] = {}
+    for place, (group, value) in enumerate(zip(groups, values)):
+        first, own = firsts.setdefault(group, (place, value))
+        if own != value:
+            return first, place
+    return None
+
+
+def clash_of_pictures(table: SampleTable, rows: np.ndarray, groups: list[Any]) -> list[int]:
+    """Returns two of the rows that are in one group but have different pictures, or no rows."""
+    if len(set(groups)) == len(groups):
+        return []
+    places = defaultdict(list)
+    for place, group in enumerate(groups):
+        places[group].append(place)
+    shared = [place for own in places.values() if own[1:] for place in own]
+    clash = first_clash(map(groups.__getitem__, shared), pictures_of(table, rows[shared]))
+    return [rows.item(shared[place]) for place in clash or ()]
+
+
+def check_keys(table: SampleTable, column: Column, keys: list[str]) -> None:
+    """Makes sure that each usable row has a key, and that only rows of one picture share it."""
+    rows = table.usable()
+    own = keys if len(rows) == len(keys) else list(map(keys.__getitem__, rows.tolist()))
+    if not all(own):
+        raise DatasetError(f"{column.where(rows.item(own.index('')))} has no value, so it cannot be the key")
+    if clash := clash_of_pictures(table, rows, own):
+        raise DatasetError(
+            f"{column.where(clash[1])} holds {keys[clash[1]]!r}, as does {column.place(clash[0])}; "
+            "the keys of different pictures must differ"
+        )
+
+
+def in_part(table: SampleTable, rows: np.ndarray, holds: Callable[[Iterable[str]], np.ndarray]) -> np.ndarray:
+    """Returns whether each row is in one part of a split, which `holds` tells from a sample's identity."""
+    pictures = pictures_of(table, rows)
+    if "key" not in table.settings:
+        return holds(pictures)
+    sides = holds(table.keys.take(rows))
+    if len(set(pictures)) < len(pictures) and (clash := first_clash(pictures, sides.tolist())):
+        one, other = table.keys.take(rows[list(clash)])
+        raise DatasetError(
+            f"the keys {one!r} and {other!r} would put one picture, {table.first_path(rows.item(clash[0]))}, on both "
+            "sides of the split. Give key= a column that names the picture, or leave it out"
+        )
+    return sides

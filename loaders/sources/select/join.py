@@ -1,0 +1,158 @@
+"""Adds another table's columns to the samples, by their identity or by a column that both sides have."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import posixpath
+from typing import Any, Iterable, Iterator
+
+import numpy as np
+
+from loaders.errors import DatasetError
+from loaders.sources.account import Caution
+from loaders.sources.columns import KEY_COLUMNS, USUAL_FILE_COLUMNS, Column, Columns
+from loaders.sources.select.identity import clash_of_pictures, spelled_keys
+from loaders.sources.select.lookup import Lookup
+from loaders.sources.table import SampleTable
+from loaders.sources.tables.read import read_table
+from loaders.sources.tables.records import open_records
+
+_IDS = ("id", "uid")
+_OWN_NAMES = (*KEY_COLUMNS, "image_id", "file_name")  # what shards call their samples
+
+
+def read_joined(given: Any, key: str | None, encoding: str | None) -> Columns:
+    if isinstance(given, (str, os.PathLike)):
+        return read_table(given, _usual(key), encoding)
+    return open_records(given).columns()
+
+
+def _usual(key: str | None) -> tuple[str, ...]:
+    return (*filter(None, [key]), *KEY_COLUMNS, *USUAL_FILE_COLUMNS)
+
+
+class Join:
+    """Matches a table's rows with the samples, and is then a layer of their `Lookup`.
+
+    `key` is the user's. Without one, a column is chosen that the samples have too, or else one that names their files.
+    """
+
+    def __init__(self, other: Columns, table: SampleTable, lookup: Lookup, key: str | None) -> None:
+        self._other = other
+        self._table = table
+        self.names = other.names
+        self.used: dict[str, Column] = {}
+        candidates = list(dict.fromkeys(filter(None, map(other.name_of, _usual(key)))))
+        if not candidates:
+            raise DatasetError(
+                f"{other.path} needs a column of keys, named {_usual(key)[0]!r}, but has {other.names}; "
+                "Source(key=) names a column that both sides have"
+            )
+        if key is None:  # A bare id may only count the table's own rows, so it is the last resort.
+            candidates.sort(key=lambda name: (not lookup.stored(name), name.lower() in _IDS))
+        self._column = other[candidates[0]]
+        self._keys = spelled_keys(self._column)
+        self.rows = self._matched(lookup, key)  # the other table's row for each sample, or -1
+
+    def _rows_by_key(self) -> dict[str, int]:
+        keys = self._keys
+        rows = dict(zip(keys, range(len(keys))))
+        if "" in rows:
+            raise DatasetError(f"{self._column.where(rows[''])} has no value; a joined table needs a key in each row")
+        if len(rows) < len(keys):
+            row = next(row for row, text in enumerate(keys) if rows[text] != row)
+            raise DatasetError(
+                f"{self._column.where(rows[keys[row]])} holds {keys[row]!r}, as does {self._other.place(row)}; "
+                "a joined table needs one row for each key"
+            )
+        return rows
+
+    def _matched(self, lookup: Lookup, key: str | None) -> np.ndarray:
+        table = self._table
+        rows = self._rows_by_key()
+
+        def matched(spellings: Iterable[str]) -> np.ndarray:
+            return np.fromiter(map(rows.get, spellings, itertools.repeat(-1)), np.int64, len(table))
+
+        by_key = matched([""] * len(table) if table.is_numbered and not key else table.keys)
+        if key:
+            return by_key
+
+        def with_keys(found: np.ndarray) -> np.ndarray:
+            """A sample's full key always counts, and its row then serves no other."""
+            return np.where(by_key >= 0, by_key, np.where(np.isin(found, by_key), -1, found))
+
+        name = self._column.name
+        is_content = lookup.own and lookup.own.name_of(name) in lookup.own.embedded
+        best = by_key
+        if not is_content and (own := lookup.stored(name)):
+            best = matched(spelled_keys(own))
+            if name.lower() in KEY_COLUMNS and _count(best):
+                return best if name.lower() in _IDS else with_keys(best)
+            best = with_keys(best)
+        for spellings in self._spellings(lookup):
+            if _count(best) >= min(len(rows), len(table)):
+                break
+            best = max(best, with_keys(matched(spellings)), key=_count)
+        return best
+
+    def _spellings(self, lookup: Lookup) -> Iterator[Iterable[str]]:
+        """Yields the ways in which a table may name the samples. A row's number is none of them."""
+        table = self._table
+        paths = table.reader.picture_paths(table, np.arange(len(table)))
+        for spellings in (paths, table.names if table.reader.is_loose else paths, list(map(posixpath.basename, paths))):
+            yield spellings
+            yield (posixpath.splitext(each)[0] for each in spellings)
+        if table.reader.window:
+            names = _OWN_NAMES if self._column.name.lower() not in _IDS else ["__key__"]
+            yield from map(spelled_keys, itertools.islice(filter(None, map(lookup.own.find, names)), 2))
+
+    def check(self) -> list[str]:
+        """Refuses a join that is ambiguous or matches nothing. Returns notes on what it did not match."""
+        table, other, column = self._table, self._other, self._column
+        is_usable = table.is_usable()
+        matched = np.flatnonzero(is_usable & (self.rows >= 0))
+        lacking = np.flatnonzero(is_usable & (self.rows < 0))
+        uses = np.bincount(self.rows[matched], minlength=other.count)
+        if len(lacking) and not len(matched):
+            raise DatasetError(
+                f"no key in {other.path}, such as {self._keys[0]!r}, belongs to a sample, such as "
+                f"{table.keys[lacking[0]]!r}. A row's number is no key; Source(key=) names the column to join by"
+            )
+        shared = matched[uses[self.rows[matched]] > 1]
+        if clash := clash_of_pictures(table, shared, self.rows[shared].tolist()):
+            row = self.rows.item(clash[0])
+            both = " or ".join(map(table.names.__getitem__, clash))
+            raise DatasetError(
+                f"{column.where(row)} holds {self._keys[row]!r}, which could mean {both}; write it in full"
+            )
+        notes: list[str] = []
+        if len(lacking):
+            notes.append(
+                Caution(f"{len(lacking):,} samples have no row in {other.path}, such as {table.keys[lacking[0]]!r}")
+            )
+        if len(spare := np.flatnonzero(uses == 0)):
+            example = f"{other.place(spare[0])}, {self._keys[spare[0]]!r}"
+            notes.append(f"{len(spare):,} joined rows match no sample, such as {example}")
+        return notes
+
+    def find(self, name: str) -> Column | None:
+        if column := self.peek(name):
+            outer = name if self._other.name_of(name) or "." not in name else name.rpartition(".")[0]
+            self.used[outer] = column if outer == name else self.peek(outer) or column
+        return column
+
+    def peek(self, name: str) -> Column | None:
+        """Like `find`, but saved state does not come to depend on the column."""
+        column = self._other.find(name)
+        return column and column.take(self.rows, self._place)
+
+    def _place(self, row: int) -> str:
+        if self.rows[row] < 0:
+            return f"{self._table.first_path(row)}, which has no joined row"
+        return self._other.place(self.rows.item(row))
+
+
+def _count(rows: np.ndarray) -> int:
+    return int(np.count_nonzero(rows >= 0))

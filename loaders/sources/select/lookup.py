@@ -1,0 +1,85 @@
+"""Finds a column by name: in a joined table, in the dataset's own, in files beside the samples, or in their paths."""
+
+from __future__ import annotations
+
+import posixpath
+from typing import Any, Callable
+
+from loaders.errors import MissingColumn
+from loaders.sources.columns import Column, are_of, no_column, typed
+from loaders.sources.select.beside import Beside
+from loaders.sources.splits import is_split_name
+from loaders.sources.table import SampleTable
+
+LABEL = "label"
+LABEL_NAME = "label_name"
+_CLASS_COLUMNS = ("cls", "class", "cls2")
+_FROM_PATH: dict[str, Callable[[str], str]] = {
+    "key": str,
+    "stem": lambda path: posixpath.splitext(posixpath.basename(path))[0],
+    "folder": lambda path: posixpath.basename(posixpath.dirname(path)),
+}
+
+
+class Lookup:
+    """All the columns of one sample table. Each of its layers has `names` and `find`."""
+
+    def __init__(self, table: SampleTable) -> None:
+        self._table = table
+        self.own = table.columns
+        self.beside = Beside(table) if table.reader.is_loose else None
+        self.joined: Any = None
+        self.key: Any = None  # the column that `key=` names
+        self._found: dict[tuple[str, bool], Column | None] = {}
+
+    def __getitem__(self, name: str) -> Column:
+        column = self.find(name)
+        if column is None:
+            raise no_column(self.own.place(0) if self.own else self._table.root, name, self.names)
+        if are_of(column.cells, type(None)).all():
+            raise MissingColumn(f"{column.place(0)}: no record has a value for {name!r}, here or below")
+        return column
+
+    @property
+    def names(self) -> list[str]:
+        layers = filter(None, (self.joined, self.own or self.beside))
+        return list(dict.fromkeys([*(name for layer in layers for name in layer.names), *_FROM_PATH]))
+
+    def find(self, name: str) -> Column | None:
+        """Returns a stored column, or else one that follows from the samples' paths."""
+        table = self._table
+        if column := self.stored(name):
+            return column
+        if name in _FROM_PATH:
+            paths = table.names if table.settings.get("key") else table.keys
+            return Column(name, typed(list(map(_FROM_PATH[name], paths))), table.first_path)
+        if name == LABEL_NAME and (label := self.find(LABEL)) and label.classes:
+            return Column(name, typed(label.texts()), label.place)
+        return self._label() if name == LABEL else None
+
+    def stored(self, name: str) -> Column | None:
+        """Returns a column that a table or a file holds."""
+        key = name, self.joined is None
+        if key not in self._found:
+            found = (layer.find(name) for layer in filter(None, (self.joined, self.own, self.beside)))
+            self._found[key] = next(filter(None, found), None)
+        return self._found[key]
+
+    def _label(self) -> Column | None:
+        """Returns a lone ClassLabel, a `.cls` file, or else the class folders as torchvision numbers them."""
+        labelled = [name for name in self.own.classes if name in self.own.names] if self.own else []
+        for name in labelled if len(labelled) == 1 else _CLASS_COLUMNS:
+            if column := self.stored(name):
+                return column
+        paths = [name.split("/")[:-1] for name in self._table.names] if self.beside else []
+        depth = 0
+        while any(path[depth + 1 :] for path in paths):  # A level of splits holds no classes, nor does a lone folder.
+            names = {"".join(path[depth : depth + 1]) for path in paths}
+            if len(names) > 1 and not all(map(is_split_name, names)):
+                break
+            depth += 1
+        folders = ["".join(path[depth : depth + 1]) for path in paths]
+        classes = sorted(set(folders) - {""})
+        numbers = {name: number for number, name in enumerate(classes)}
+        cells = typed(list(map(numbers.get, folders)))
+        return Column(LABEL, cells, self._table.first_path, classes=classes) if classes else None
