@@ -14,13 +14,12 @@ import shutil
 import statistics
 import sys
 import tempfile
-import threading
 from pathlib import Path
 from time import perf_counter
 from typing import Any, NamedTuple
 
 from benchmarks import ours, shard_data
-from benchmarks.harness import Build, in_fresh_process, spread, verdict
+from benchmarks.harness import Build, in_fresh_process, private_peak, spread, verdict
 from loaders.storage.user_cache import cache_folder
 
 SHARDS = 100
@@ -64,27 +63,17 @@ def half_way(folder: Path, setup: Setup) -> tuple[dict[str, Any], float]:
     return {**loader.state_dict(), "step": len(loader) // 2}, perf_counter() - start
 
 
-def private_bytes() -> int:
-    return 1024 * int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0])
-
-
 def start_up(folder: Path, setup: Setup, state: dict[str, Any] | None) -> tuple[float, int]:
     """Seconds to the first batch, and the most private bytes gained until then."""
-    readings, done = [private_bytes()], threading.Event()
-
-    def watch() -> None:
-        while not done.wait(0.005):
-            readings.append(private_bytes())
-
-    threading.Thread(target=watch, daemon=True).start()
-    start = perf_counter()
-    loader = loader_of(folder, setup)
-    if state:
-        loader.load_state_dict(state, on_change="continue")
-    batches = iter(loader)
-    next(batches)
-    done.set()
-    return perf_counter() - start, max(*readings, private_bytes()) - readings[0]
+    with private_peak() as peak:
+        start = perf_counter()
+        loader = loader_of(folder, setup)
+        if state:
+            loader.load_state_dict(state, on_change="continue")
+        batches = iter(loader)
+        next(batches)
+        seconds = perf_counter() - start
+    return seconds, peak[0]
 
 
 def measure(folder: Path, name: str, samples: int, rounds: int) -> list[bool]:

@@ -15,6 +15,7 @@ import multiprocessing
 import os
 import platform
 import statistics
+import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, wait
 from importlib import metadata
@@ -161,6 +162,26 @@ def peak_memory(builder: Build, epochs: int = 1) -> list[float]:
             epoch.result()
             peaks.append(peak / 1e6)
     return peaks
+
+
+@contextlib.contextmanager
+def private_peak() -> Iterator[list[int]]:
+    """Yields a list that afterwards holds the most private bytes that this process gained meanwhile."""
+
+    def private_bytes() -> int:
+        return 1024 * int(Path("/proc/self/status").read_text().partition("RssAnon:")[2].split()[0])
+
+    def watch() -> None:
+        while not done.wait(0.005):
+            readings.append(private_bytes())
+
+    readings, done, peak = [private_bytes()], threading.Event(), []
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield peak
+    finally:
+        done.set()
+    peak.append(max(*readings, private_bytes()) - readings[0])
 
 
 class _Host:

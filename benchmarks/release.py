@@ -1,8 +1,8 @@
-"""This checkout beside release 3695c95, which has no native kernel. Exits with 1 if a target is missed.
+"""This checkout beside release ec51e6a, in samples a second and in memory. Exits with 1 if a target is missed.
 
 python -m benchmarks.release --coco DIR --photos DIR --web DIR --png DIR
 
-The release's code is taken from this checkout's git history.
+The release's code is taken from this checkout's git history, and its kernel is compiled.
 """
 
 from __future__ import annotations
@@ -21,7 +21,8 @@ from PIL import Image
 
 from benchmarks.harness import TURN_SECONDS, Build, interleaved, peak_memory, ratios, spread, start_run, verdict
 
-RELEASE = "3695c95"
+RELEASE = "ec51e6a"
+NOISE = 0.05  # Two runs of the same code differ by this much.
 CHECKOUT = Path(__file__).resolve().parent.parent
 _DISTINCT_PHOTOS = 80
 _CONVERTED_FILES = 800
@@ -39,6 +40,11 @@ def as_tars(folder: Path, scratch: Path, per_shard: int = 500) -> Path:
                 for path in (photo, photo.with_suffix(".txt")):
                     archive.add(path, path.name)
     return scratch
+
+
+def as_parquet(folder: Path, scratch: Path) -> Path:
+    Build("benchmarks.shard_data:pack_photos", folder, scratch / "tars", scratch / "parquet")()
+    return scratch / "parquet"
 
 
 def as_pairs(folder: Path, scratch: Path) -> Path:
@@ -71,31 +77,32 @@ def saved_as(suffix: str, folder: Path, scratch: Path, **options: Any) -> Path:
 class Work(NamedTuple):
     folder: str
     size: int
-    target: float
     kind: str = "plain"  # see benchmarks.workloads
     prepare: Callable[[Path, Path], Path] = as_it_is
 
 
 WORK = {
-    "coco": Work("coco", 256, 2),
-    "web": Work("web", 256, 2),
-    "photos": Work("photos", 512, 2),
-    "png": Work("png", 512, 3),
-    "random-crops": Work("coco", 256, 2, "random crops"),
-    "buckets": Work("photos", 512, 2, "buckets"),
-    "pairs": Work("coco", 256, 2, "pairs", as_pairs),
-    "tars": Work("coco", 256, 2, prepare=as_tars),
-    "float32": Work("coco", 256, 2, "float32"),
-    "processes": Work("coco", 256, 2, "processes"),
-    "get_data": Work("coco", 256, 2, "get_data"),
-    "progressive": Work("coco", 256, 1, prepare=functools.partial(saved_as, ".jpg", progressive=True)),
-    "webp": Work("coco", 256, 1, prepare=functools.partial(saved_as, ".webp")),
+    "coco": Work("coco", 256),
+    "web": Work("web", 256),
+    "photos": Work("photos", 512),
+    "png": Work("png", 512),
+    "random-crops": Work("coco", 256, "random crops"),
+    "buckets": Work("photos", 512, "buckets"),
+    "pairs": Work("coco", 256, "pairs", as_pairs),
+    "tars": Work("coco", 256, prepare=as_tars),
+    "parquet": Work("coco", 256, prepare=as_parquet),
+    "float32": Work("coco", 256, "float32"),
+    "processes": Work("coco", 256, "processes"),
+    "get_data": Work("coco", 256, "get_data"),
+    "progressive": Work("coco", 256, prepare=functools.partial(saved_as, ".jpg", progressive=True)),
+    "webp": Work("coco", 256, prepare=functools.partial(saved_as, ".webp")),
 }
 
 
 def unpack_release(folder: Path) -> Path:
-    archive = subprocess.run(["git", "archive", RELEASE, "loaders"], cwd=CHECKOUT, check=True, stdout=subprocess.PIPE)
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=CHECKOUT, check=True, stdout=subprocess.PIPE)
     subprocess.run(["tar", "x"], cwd=folder, check=True, input=archive.stdout)
+    subprocess.run([sys.executable, "setup.py", "build_ext", "--inplace"], cwd=folder, check=True, capture_output=True)
     return folder
 
 
@@ -109,8 +116,8 @@ def compare(name: str, work: Work, source: Path, release: Path, rounds: int) -> 
     before, now = (statistics.median(turn.rate for turn in turns[label]) for label in builders)
     memory_before, memory_now = (peak_memory(builder)[0] for builder in builders.values())
     print(f"\n{name}: {before:,.0f} -> {now:,.0f} samples/s, {memory_before:,.0f} -> {memory_now:,.0f} MB")
-    fast = verdict(f"over the release, {spread(gains, 2)}", statistics.median(gains), work.target)
-    return verdict("memory over the release", memory_now / memory_before, 1, at_most=True) and fast
+    fast = verdict(f"over the release, {spread(gains, 2)}", statistics.median(gains), 1 - NOISE)
+    return verdict("memory over the release", memory_now / memory_before, 1 + NOISE, at_most=True) and fast
 
 
 def main() -> int:

@@ -17,7 +17,7 @@ def package(code: Path) -> Any:
     loaders = importlib.import_module("loaders")
     if code not in Path(loaders.__file__).parents:
         raise SystemExit(f"loaders came from {loaders.__file__}, not from {code}")
-    logging.getLogger("loaders").setLevel(logging.ERROR)  # Every manifest would name its columns.
+    logging.getLogger("loaders").setLevel(logging.ERROR)  # The release names every manifest's columns.
     return loaders
 
 

@@ -190,5 +190,4 @@ class FieldMaker:
 
 
 def _having(table: SampleTable, name: str) -> np.ndarray:
-    rows = table.usable()
-    return rows[np.array(list(map(bool, table.files[name].take(rows))), bool)]
+    return np.flatnonzero(table.is_usable() & ~table.files[name].are_blank())

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import logging
 import os
 import posixpath
 from collections import Counter
 from numbers import Integral
-from typing import Any, Collection, Iterable, Iterator
+from typing import Any, Collection, Iterable
 
 from loaders import system
 from loaders.errors import SettingError
@@ -20,7 +21,6 @@ from loaders.storage.paths import full_path
 
 log = logging.getLogger("loaders")
 
-_NAMES_AT_ONCE = 1 << 16
 _MOST_NAMED = 20
 
 
@@ -45,7 +45,7 @@ def find_excluded(catalog: Catalog, keys: Collection[str]) -> tuple[frozenset[in
         wanted = set().union(*meanings.values())
         found: dict[str, list[int]] = {name: [] for name, _ in table.account.skipped if name in wanted}
         for column in _identities(table):
-            for row, name in _rows_among(column, wanted):
+            for row, name in itertools.compress(enumerate(column), map(wanted.__contains__, column)):
                 found.setdefault(name, []).append(row)
         for key, names in meanings.items():
             if name := next(filter(found.__contains__, names), ""):
@@ -85,13 +85,6 @@ def _meanings(key: str, catalog: Catalog, source: int) -> list[str]:
 def _identities(table: SampleTable) -> list[Strings]:
     """Returns the keys, and also the files' names unless those only count the records."""
     return [table.keys, table.names] if table.ids is not None and table.reader.names_last else [table.keys]
-
-
-def _rows_among(column: Strings, wanted: set[str]) -> Iterator[tuple[int, str]]:
-    for start in range(0, len(column), _NAMES_AT_ONCE):
-        names = column.between(start, min(start + _NAMES_AT_ONCE, len(column)))
-        if not wanted.isdisjoint(names):
-            yield from ((row, name) for row, name in enumerate(names, start) if name in wanted)
 
 
 def _listed(keys: Collection[str]) -> str:

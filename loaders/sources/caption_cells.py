@@ -6,6 +6,8 @@ import itertools
 import re
 from typing import Any, Iterable, Iterator, Mapping, NamedTuple, Sequence
 
+import numpy as np
+
 from loaders.errors import DamagedContent, DatasetError, NoCaptions, Unclear
 from loaders.sources import account
 from loaders.sources.captions import NO_CAPTIONS
@@ -144,10 +146,10 @@ def give_captions(table: SampleTable, found: Texts, keep_uncaptioned: bool, are_
         if is_usable[row] and not (are_own_files or isinstance(damage, TooLong)):
             raise DatasetError(f"{place}: {damage}")
         table.lose([row], f"{account.BROKEN_RECORD}: {damage}")
-    if not (keep_uncaptioned or all(found.texts)):
-        pairs = enumerate(zip(found.texts, table.caption_files))
-        table.lose((row for row, (text, file) in pairs if not (text or file) and is_usable[row]), account.NO_CAPTION)
     table.texts = Strings(found.texts)
+    if not keep_uncaptioned:
+        lacking = is_usable & table.texts.are_blank() & table.caption_files.are_blank()
+        table.lose(np.flatnonzero(lacking), account.NO_CAPTION)
     table.has_captions = True
 
 

@@ -35,12 +35,12 @@ _READERS = 8
 
 
 def is_img2dataset(listing: Listing) -> bool:
-    return any(_STATS.fullmatch(path) or _RECORD.fullmatch(path) for path in listing.others if path.endswith(".json"))
+    return any(_STATS.fullmatch(path) or _RECORD.fullmatch(path) for path in listing.others("json"))
 
 
 def add_records(table: SampleTable, listing: Listing) -> None:
     """Gives a folder's table its pictures' lost orientations and original sizes. Each record is read only once."""
-    present = set(listing.others)
+    present = set(listing.others("json"))
     paths = {row: path for row, name in enumerate(table.names) if (path := f"{stem_of(name)}.json") in present}
     found = read_headers(table.root, list(paths.values()), "img2dataset sizes", _read_record, _READERS)
     facts = np.zeros((len(table), 4), np.uint32)
@@ -53,7 +53,7 @@ def add_records(table: SampleTable, listing: Listing) -> None:
     turns = table.reader.turns = facts[:, 0] * (facts[:, 0] > 1)
     table.reader.originals = np.where(turns[:, None] >= FIRST_TRANSPOSING_EXIF, facts[:, :1:-1], facts[:, 2:])
     table.account.notes += notes_on(int(np.count_nonzero(turns)), int(facts[:, 1].sum()))
-    stats = list(filter(_STATS.fullmatch, listing.others))
+    stats = list(filter(_STATS.fullmatch, sorted(present)))
     table.account.metadata.update(stats)
     if failures := sum(_failures(table.locate(path)) for path in stats):
         table.account.notes.append(f"{failures:,} downloads failed, according to the stats files")

@@ -5,7 +5,8 @@ from __future__ import annotations
 import heapq
 import os
 import re
-from typing import Collection, Iterable, Iterator
+from collections import Counter, defaultdict
+from typing import Collection, Iterable, Iterator, Sequence
 
 from loaders.errors import DatasetError
 from loaders.parallel.threads import watched, with_progress
@@ -49,6 +50,20 @@ def folder_of(path: str) -> str:
     return path.rpartition("/")[0]
 
 
+def within(root: str, paths: Iterable[str]) -> list[str]:
+    """Returns the paths, with those that lie under the root starting from there."""
+    start = f"{root.rstrip('/')}/"
+    return [path[len(start) :] if path.startswith(start) else path for path in paths]
+
+
+def without(paths: Iterable[str], groups: Iterable[Iterable[str]]) -> set[str]:
+    """Returns the paths that are in none of the groups. Those may be long, so only the paths become a set."""
+    left = set(paths)
+    for group in groups:
+        left.difference_update(group if left else ())
+    return left
+
+
 def is_litter(path: str) -> bool:
     """Whether a file is hidden, or is a system's or a trainer's own, by its name or a folder's."""
     return any(map(_LITTER.fullmatch, path.split("/")))
@@ -56,7 +71,7 @@ def is_litter(path: str) -> bool:
 
 def is_trainers_picture(path: str) -> bool:
     """Whether it is one of OneTrainer's masks. A pattern may still ask for it."""
-    return "label" in path and bool(_TRAINERS_PICTURE.search(path))
+    return bool(_TRAINERS_PICTURE.search(path))
 
 
 def masks_among(paths: Iterable[str], pictures: Iterable[str]) -> set[str]:
@@ -94,7 +109,8 @@ class Listing:
     ) -> None:
         self.root = root
         self.pictures: list[str] = []  # those with one of the `extensions`
-        self.others: list[str] = []
+        self.counts: Counter[str] = Counter()  # of the pictures in each folder that has any
+        self._others: dict[str, list[str]] = defaultdict(list)  # by extension
         self.ignored: list[Skipped] = []  # A folder's path ends with a slash.
         self.folders: set[str] = set()  # those that were read
         self.tops = list(tops)
@@ -105,11 +121,16 @@ class Listing:
         if "" not in tops:  # A table may lie beside the subfolders.
             watched(root, self._add_files, "")
 
-    def unused(self, used: Collection[str], picture_reason: str) -> Iterator[Skipped]:
-        """Yields every entry that is not among the `used`, with the reason."""
-        yield from (file for file in self.ignored if file.path not in used)
-        yield from (Skipped(path, picture_reason) for path in self.pictures if path not in used)
-        yield from (Skipped(path, reason_by_extension(path)) for path in self.others if path not in used)
+    def others(self, *extensions: str) -> list[str]:
+        """Returns the files that are no pictures: all, or those with one of these extensions."""
+        return [path for extension in extensions or self._others for path in self._others.get(extension, ())]
+
+    def unused(self, picture_reason: str, used: Sequence[Iterable[str]] = ()) -> Iterator[Skipped]:
+        """Yields every entry that is in none of the `used` groups of paths, with the reason."""
+        ignored = without(dict(self.ignored), used)
+        yield from (file for file in self.ignored if file.path in ignored)
+        yield from (Skipped(path, picture_reason) for path in sorted(without(self.pictures, used)))
+        yield from (Skipped(path, reason_by_extension(path)) for path in sorted(without(self.others(), used)))
 
     def _walk(self, top: str, recursive: bool, elsewhere: Collection[str]) -> None:
         """Reads each folder once, by the path with the fewest links. A link named like kohya's adds its own repeats."""
@@ -134,10 +155,11 @@ class Listing:
         """Sorts one folder's files, and returns its subfolders, each with whether it is a link."""
         self.folders.add(prefix[:-1])
         subfolders = []
+        before = len(self.pictures)
         for entry in with_progress(list_folder(os.path.join(self.root, prefix))):
             name = entry.name
             path = prefix + name
-            is_picture = name.rpartition(".")[2].lower() in self._extensions
+            stem, _, extension = name.lower().rpartition(".")
             if litter := _LITTER.fullmatch(name):
                 reason = account.SYSTEM if litter["system"] else account.TRAINER_FILE
                 self.ignored.append(Skipped(path + "/" * entry.is_dir(follow_symlinks=False), reason))
@@ -148,10 +170,12 @@ class Listing:
                     subfolders.append((path, entry.is_symlink()))
                 else:
                     self.ignored.append(Skipped(path, account.OTHER_KIND))
-            elif is_trainers_picture(name):
+            elif "label" in name and is_trainers_picture(name):
                 self.ignored.append(Skipped(path, account.TRAINER_FILE))
-            elif is_picture and "." in name:
+            elif stem and extension in self._extensions:
                 self.pictures.append(path)
             else:
-                self.others.append(path)
+                self._others[extension].append(path)
+        if len(self.pictures) > before:
+            self.counts[prefix[:-1]] = len(self.pictures) - before
         return subfolders

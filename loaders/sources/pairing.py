@@ -13,10 +13,12 @@ from loaders.sources import account
 from loaders.sources.listing import Listing, extension_of, folder_of, stem_of
 from loaders.sources.picture import PATTERN_FIELD
 from loaders.sources.request import Request
+from loaders.sources.strings import Strings
 from loaders.sources.table import MOST_SLOTS, SampleTable
 from loaders.storage.files import list_folder
 from loaders.storage.paths import is_folder
 
+_TWO_DOTS = re.compile(r"\.[^./]*\.")
 _STAR = "\x1f"  # stands for a pattern's star, since a name may hold a real one
 
 
@@ -36,20 +38,23 @@ class Files:
         self._listed: set[str] = set()
         self._paths: dict[str, str] = {}  # each spelling -> the real one
         self.extensions: set[str] = set()
+        self.has_inner_dots = False  # as in a.jpg.txt
         self._add(list(paths))
 
     @classmethod
     def of(cls, listing: Listing) -> Files:
         """Returns a listing's files that are no pictures. It is for captions and columns."""
-        files = cls(listing.others, listing.root)
+        files = cls(listing.others(), listing.root)
         files._listed = set(listing.folders)
         return files
 
     def _add(self, paths: list[str]) -> None:
         self._paths.update(zip(paths, paths))
+        joined = "/".join(paths)
+        self.has_inner_dots |= bool(_TWO_DOTS.search(joined))
         extensions = {path.rpartition(".")[2] for path in paths}
         self.extensions.update(map(str.lower, extensions))
-        if not (extensions <= self.extensions and all(map(str.isascii, paths))):
+        if not (extensions <= self.extensions and joined.isascii()):
             for path in sorted(paths):
                 self._paths.setdefault(f"{one_form(stem_of(path))}.{extension_of(path)}", path)
 
@@ -60,7 +65,7 @@ class Files:
             if is_folder(place := os.path.join(str(self._root), folder)):
                 self._add([posixpath.join(folder, entry.name) for entry in list_folder(place) if entry.is_file()])
 
-    def _by_ending(self, stems: Sequence[str], endings: Iterable[str]) -> Iterator[list[str]]:
+    def _by_ending(self, stems: Iterable[str], endings: Iterable[str]) -> Iterator[list[str]]:
         """Yields, for each ending that any file has, the path that it makes with each stem, or ""."""
         self._list(stems)
         get = self._paths.get
@@ -71,7 +76,7 @@ class Files:
                     get(stem + ending) or ("" if stem.isascii() else get(one_form(stem) + ending, "")) for stem in stems
                 ]
 
-    def first(self, stems: Sequence[str], endings: Iterable[str]) -> list[str]:
+    def first(self, stems: Sequence[str] | Strings, endings: Iterable[str]) -> list[str]:
         """Returns, for each stem, its file with the first of the endings that it has, or ""."""
         found = [""] * len(stems)
         for paths in self._by_ending(stems, endings):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 from typing import Any, Iterable, Iterator
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from loaders.system import NAME_ENCODING
 
 ENCODING = "utf-8", NAME_ENCODING[1]  # A file's name need not be valid text.
+_ROWS_AT_ONCE = 1 << 14
 
 
 class Strings:
@@ -31,16 +33,22 @@ class Strings:
         return text
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.between(0, len(self)))
+        return itertools.chain.from_iterable(map(_unpacked, self.blocks()))
 
-    def between(self, start: int, stop: int) -> list[str]:
-        """Returns the rows from `start` up to `stop`."""
-        return _unpacked(self.data[self.starts[start] : self.starts[stop]])
+    def blocks(self) -> Iterator[bytes]:
+        """Yields the buffer in pieces of whole rows."""
+        edges = [*self.starts[:-1:_ROWS_AT_ONCE].tolist(), self.starts.item(-1)]
+        return (self.data[start:stop] for start, stop in zip(edges, edges[1:]))
 
     def take(self, rows: np.ndarray) -> list[str]:
         """Returns any rows, several times as fast as one by one."""
+        if len(rows) > _ROWS_AT_ONCE and (np.diff(rows) == 1).all():
+            return _unpacked(self.data[self.starts[rows[0]] : self.starts[rows[-1] + 1]])
         ranges = zip(self.starts[rows].tolist(), self.starts[rows + 1].tolist())
         return _unpacked(b"".join([self.data[start:stop] for start, stop in ranges]))
+
+    def are_blank(self) -> np.ndarray:
+        return np.diff(self.starts) == 1
 
     def digest(self) -> bytes:
         """Returns a hash of all rows. Saved state holds it."""
@@ -59,11 +67,14 @@ class Blanks(Strings):
     def __getitem__(self, row: int) -> str:
         return ""
 
-    def between(self, start: int, stop: int) -> list[str]:
-        return [""] * (stop - start)
+    def blocks(self) -> Iterator[bytes]:
+        yield bytes(self.count)
 
     def take(self, rows: np.ndarray) -> list[str]:
         return [""] * len(rows)
+
+    def are_blank(self) -> np.ndarray:
+        return np.ones(self.count, bool)
 
     def digest(self) -> bytes:
         return b""

@@ -146,7 +146,7 @@ def _of_folder(path: str, reasons: Mapping[str, str]) -> str | None:
 def _walk(folder: str, recursive: bool) -> Iterator[Skipped]:
     """Every file, with the reason to give if the loader has none."""
     listing = Listing(folder, IMAGE_EXTENSIONS | LATENT_EXTENSIONS, recursive=recursive)
-    for path, reason in listing.unused((), UNLISTED):
+    for path, reason in listing.unused(UNLISTED):
         if reason == UNLISTED and extension_of(path) in LATENT_EXTENSIONS:
             reason = OTHER_KIND
         full_path = f"{folder}/{path}".rstrip("/")

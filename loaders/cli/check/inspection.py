@@ -77,7 +77,7 @@ class Inspector:
         subject = self._subject
         table, start, rows = subject.catalog.tables[source], subject.catalog.starts[source], subject.rows_of(source)
         for position, slot in enumerate(self._picture_slots(table)):
-            having = rows[np.array(list(map(bool, table.files[slot].take(rows))), bool)]
+            having = rows[~table.files[slot].are_blank()[rows]]
             survey = survey_images(table, having, subject.workers, subject.decoding, slot)
             spoiled = np.setdiff1d(having, survey.rows).tolist()
             # A picture that is too large is reported under its sample's key, though it may be another of its files.

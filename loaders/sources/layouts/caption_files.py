@@ -9,8 +9,9 @@ from collections import Counter, defaultdict
 from typing import Hashable, Iterator, NamedTuple, Sequence
 
 from loaders.errors import StorageError, Unclear
-from loaders.sources.listing import CAPTION_EXTENSIONS, Listing, extension_of, folder_of, stem_of
+from loaders.sources.listing import CAPTION_EXTENSIONS, Listing, folder_of, stem_of
 from loaders.sources.pairing import Files, stems_of
+from loaders.sources.strings import Strings
 from loaders.sources.table import SampleTable
 from loaders.storage.files import read_start
 
@@ -25,22 +26,27 @@ class CaptionFiles(NamedTuple):
     ambiguous: list[int] = []  # the rows that have none, though unused files are named like them
 
 
-def captions_beside(files: Files, names: Sequence[str], endings: Sequence[str] = CAPTION_ENDINGS) -> list[str]:
+def captions_beside(
+    files: Files, names: Sequence[str] | Strings, endings: Sequence[str] = CAPTION_ENDINGS
+) -> list[str]:
     """Returns each picture's caption file in its own folder, where `a.jpg.txt` comes before `a.txt`."""
     by_stem = files.first(list(map(stem_of, names)), endings)
+    if not files.has_inner_dots:
+        return by_stem
     return [own or shared for own, shared in zip(files.first(names, endings), by_stem)]
 
 
 def find_caption_files(table: SampleTable, listing: Listing | None) -> CaptionFiles:
     """Looks beside each picture, then along a mirrored path, and then for a stem that is unique. It never guesses."""
-    names = list(table.names)
-    paths = captions_beside(Files.of(listing) if listing else Files(root=table.root), names)
+    # A table may list pictures that lie outside its folder.
+    files = Files(listing.others(*CAPTION_EXTENSIONS)) if listing and not table.columns else Files(root=table.root)
+    paths = captions_beside(files, table.names)
     if all(paths) or not listing:
         return CaptionFiles(paths)
-    captions = {stem_of(path): path for path in sorted(listing.others) if extension_of(path) in CAPTION_EXTENSIONS}
+    names = list(table.names)
+    captions = {stem_of(path): path for path in sorted(listing.others(*CAPTION_EXTENSIONS))}
     # A caption among other pictures has lost its own, and belongs to no picture elsewhere.
-    picture_folders = set(map(folder_of, listing.pictures))
-    apart = [path for path in captions.values() if folder_of(path) not in picture_folders]
+    apart = [path for path in captions.values() if folder_of(path) not in listing.counts]
     lone = [name for name, path in zip(names, paths) if not path] if apart else []
     found = _mirrored(lone, apart)
     found = {**_by_unique_stem(lone, apart, names, {**dict(zip(names, paths)), **found}), **found}

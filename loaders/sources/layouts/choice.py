@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Sequence
+import itertools
+from typing import Any, Iterable, Iterator, Sequence
 
 from loaders.errors import DamagedContent, DatasetError, NoCaptions, SettingError, Unclear
 from loaders.sources.caption_reading import captions_of
@@ -11,7 +12,7 @@ from loaders.sources.layouts import coco, imagefolder, manifest, parallel, recor
 from loaders.sources.layouts.custom import custom_table
 from loaders.sources.layouts.paired import PAIRED_LAYOUTS, read_paired
 from loaders.sources.layouts.reading import Reading, Sureness
-from loaders.sources.listing import Listing
+from loaders.sources.listing import Listing, extension_of
 from loaders.sources.request import Request
 from loaders.sources.select.lookup import Lookup
 from loaders.sources.shards.locate import SHARD_ENDINGS, is_pattern
@@ -25,6 +26,7 @@ from loaders.storage.urls import absolute, is_url
 
 _CAPTIONS_COMPARED = 20
 _SHARDS_TRIED = 20
+_SHARD_EXTENSIONS = sorted(set(map(extension_of, SHARD_ENDINGS)))
 
 
 def read_source(source: Source, request: Request) -> SampleTable:
@@ -83,7 +85,7 @@ def _read_folder(path: str, layout: str | None, source: Source, request: Request
     if is_parallel and layout is None and (table := parallel.read_kohya_with_flat_folders(listing, request)):
         return table
     # A published set of shards often has a picture or two for its page.
-    shards = [] if layout or is_parallel else sorted(filter(_may_be_shard, listing.others))
+    shards = [] if layout or is_parallel else sorted(filter(_may_be_shard, listing.others(*_SHARD_EXTENSIONS)))
     has_shards = len(shards) >= max(1, len(listing.pictures))
     if has_shards and not listing.pictures:
         return shards_table(path, request, source.shards)
@@ -122,14 +124,14 @@ def _readings(listing: Listing, layout: str | None, is_parallel: bool, request: 
     has_places = any(request.places.values())
     metadata = imagefolder.metadata_files(listing)
     captions = [] if has_places or layout not in (None, "coco") else coco.coco_files(listing)
-    used = {*metadata, *captions} if layout is None else set()
+    used: Iterable[str] = [] if layout else [*metadata, *captions]
     if layout == "imagefolder" or (layout is None and metadata):
         yield imagefolder.read_imagefolder(listing, request)
     if layout == "coco" or captions:
         yield coco.read_coco(listing, request)
     if is_parallel or (layout in (None, *PAIRED_LAYOUTS) and not has_places):
         paired = parallel.read_parallel(listing, request) if is_parallel else read_paired(listing, request, layout)
-        used.update(paired.table.caption_files if paired.table else ())
+        used = itertools.chain(used, paired.table.caption_files if paired.table else ())
         yield paired
     if layout in (None, "manifest"):
         yield from manifest.read_manifests(listing, request, used)

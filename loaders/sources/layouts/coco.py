@@ -27,7 +27,7 @@ _IMAGES_TRIED = 200
 
 
 def coco_files(listing: Listing) -> list[str]:
-    named = sorted(path for path in listing.others if path.endswith(".json") and _FILE_NAME.fullmatch(path))
+    named = sorted(filter(_FILE_NAME.fullmatch, listing.others("json")))
     return [path for path in named if _OPENING.match(read_start(f"{listing.root}/{path}", 256))]
 
 
@@ -38,7 +38,7 @@ def holds_coco(content: Any) -> bool:
 def read_coco(listing: Listing, request: Request) -> Reading:
     """Of several caption files, it takes the only one whose images are there, or else the training one."""
     found = coco_files(listing)
-    folders = {posixpath.basename(folder_of(path)) for path in listing.pictures}
+    folders = set(map(posixpath.basename, listing.counts))
     present = [path for path in found if _split(path) in folders] or found
     chosen = present if len(present) == 1 else [path for path in present if is_training(_split(path))]
     if len(chosen) != 1:
@@ -47,8 +47,7 @@ def read_coco(listing: Listing, request: Request) -> Reading:
     path = f"{listing.root}/{chosen[0]}"
     table = coco_table(path, read_json(path, request.encoding), request, listing)
     own = folder_of(table.names[0])
-    others = {folder for folder in map(folder_of, listing.pictures) if folder != own}
-    others = {folder for folder in others if is_split_name(posixpath.basename(folder))}
+    others = {folder for folder in listing.counts if folder != own and is_split_name(posixpath.basename(folder))}
     listing.held_out.update(set(found) - {*chosen}, (path for path in listing.pictures if folder_of(path) in others))
     return Reading(table, Sureness.USUAL, {"path": path}, is_declared=True)
 

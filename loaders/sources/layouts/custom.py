@@ -12,8 +12,8 @@ import numpy as np
 from loaders.checks import number
 from loaders.errors import DatasetError, SettingError
 from loaders.sources.columns import Column, Columns
-from loaders.sources.layouts.listed import add_captions, listed_paths, table_of_files, within
-from loaders.sources.listing import Listing
+from loaders.sources.layouts.listed import add_captions, listed_paths, table_of_files
+from loaders.sources.listing import Listing, within
 from loaders.sources.request import Request
 from loaders.sources.source import ReadRecords
 from loaders.sources.table import SampleTable
@@ -26,7 +26,7 @@ def custom_table(read: ReadRecords, path: str, request: Request) -> SampleTable:
     records = (dict(each) if isinstance(each, Mapping) else each for each in read(Path(path)))
     columns = Columns.of_records(f"{getattr(read, '__name__', 'layout')}({path})", "record", enumerate(records, 1))
     chosen = {entry: columns[place or entry] for entry, place in request.places.items()}
-    slots = within(root, listed_paths(chosen, request))
+    slots = {slot: within(root, paths) for slot, paths in listed_paths(chosen, request).items()}
     # The function may well follow a directory listing, whose order differs between machines.
     order = sorted(range(columns.count), key=next(iter(slots.values())).__getitem__)
     columns = columns.take(np.array(order))

@@ -25,7 +25,7 @@ _FILE_NAME = re.compile(rb"(?i)file[ _-]name")
 
 
 def metadata_files(listing: Listing) -> list[str]:
-    return sorted(path for path in listing.others if path.endswith(_METADATA) and posixpath.basename(path) in _METADATA)
+    return sorted(path for path in listing.others("jsonl", "csv", "parquet") if posixpath.basename(path) in _METADATA)
 
 
 def read_imagefolder(listing: Listing, request: Request) -> Reading:
@@ -73,7 +73,7 @@ def _table(columns: Columns, starts: list[str], listing: Listing, request: Reque
     held_out = set() if request.held_out or columns.name_of("split") else held_out_folders({*folders, *starts})
     rows = np.flatnonzero([folder not in held_out for folder in folders])
     if 0 < len(rows) < columns.count:
-        listing.held_out.update(path for path in (*listing.pictures, *listing.others) if folder_of(path) in held_out)
+        listing.held_out.update(path for path in (*listing.pictures, *listing.others()) if folder_of(path) in held_out)
         columns = columns.take(rows)
         slots = {slot: [names[row] for row in rows] for slot, names in slots.items()}
     table = table_of_files(columns, slots, listing.root, request)

@@ -6,14 +6,13 @@ import math
 import random
 from typing import Any
 
-from loaders.sources import account
 from loaders.sources.account import Caution
 from loaders.sources.caption_cells import Texts, give_captions
 from loaders.sources.columns import USUAL_FILE_COLUMNS
 from loaders.sources.layouts.caption_files import CAPTION_ENDINGS, captions_beside
 from loaders.sources.layouts.manifest import manifest_table
 from loaders.sources.layouts.paired import compacted, drop_masks, picture_table
-from loaders.sources.listing import Listing, existing_folder, reason_by_extension, stem_of
+from loaders.sources.listing import CAPTION_EXTENSIONS, Listing, existing_folder, stem_of
 from loaders.sources.pairing import Files
 from loaders.sources.prose import lines_of
 from loaders.sources.request import Request
@@ -42,9 +41,7 @@ def folder_subset(folder: str, ending: str | None, class_tokens: str | None) -> 
             f"are captioned {class_tokens!r}" if class_tokens else "get no caption, since there are no class_tokens"
         )
         note = f"{lacking:,} images have no {ending or 'caption'} file, and {instead}"
-        others = [
-            path for path in set(listing.others) - {*paths} if reason_by_extension(path) == account.UNUSED_CAPTION
-        ]
+        others = set(listing.others(*CAPTION_EXTENSIONS)).difference(paths)
         if ending and any(captions_beside(Files(others), names)):
             note = Caution(f"{note}; caption_extension passes over {len(others):,} files, such as {min(others)!r}")
         table.account.notes.append(note if class_tokens else Caution(note))

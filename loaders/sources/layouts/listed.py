@@ -108,15 +108,6 @@ def _can_be_a_path(text: str) -> bool:
         return False
 
 
-def within(root: str, slots: Mapping[str, list[str]]) -> dict[str, list[str]]:
-    """Returns the paths from the root, of those that lie under it."""
-    start = f"{root.rstrip('/')}/"
-    return {
-        slot: [path[len(start) :] if path.startswith(start) else path for path in paths]
-        for slot, paths in slots.items()
-    }
-
-
 def table_of_files(columns: Columns, slots: Mapping[str, list[str]], root: str, request: Request) -> SampleTable:
     """Returns a row for each record, with its files as the disk spells them."""
     files, present, notes = {}, {""}, []

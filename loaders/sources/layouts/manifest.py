@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 import posixpath
 import re
-from typing import Callable, Collection, Iterator, Sequence
+from typing import Callable, Iterable, Iterator, Sequence
 
 from loaders.errors import DatasetError, NoCaptions, Unclear
 from loaders.sources.caption_cells import USUAL_TEXT_COLUMNS, caption_names, reads_as_words
 from loaders.sources.columns import USUAL_FILE_COLUMNS, Columns, plain_name
 from loaders.sources.layouts.listed import add_captions, chosen_columns, listed_paths, table_of_files
 from loaders.sources.layouts.reading import Reading, Sureness
-from loaders.sources.listing import Listing, stem_of
+from loaders.sources.listing import Listing, extension_of, stem_of, without
 from loaders.sources.pairing import one_form
 from loaders.sources.request import Request
 from loaders.sources.splits import held_out_files
@@ -43,16 +43,16 @@ def manifest_table(columns: Columns, request: Request, listing: Listing | None =
     return table
 
 
-def read_manifests(listing: Listing, request: Request, used: Collection[str]) -> Iterator[Reading]:
+def read_manifests(listing: Listing, request: Request, used: Iterable[str]) -> Iterator[Reading]:
     """Yields a reading for each table near the top that mentions the pictures. `used` files are no such tables."""
-    paths = [path for path in listing.others if path not in used and path.count("/") < 2]
-    paths = [path for path in paths if path.lower().endswith(TABLE_ENDINGS)]
+    paths = without(listing.others(*map(extension_of, TABLE_ENDINGS)), [used])
     stems = set(map(stem_of, listing.pictures)) if paths else set()
-    paths = sorted((path for path in paths if stem_of(path) not in stems), key=_likeliest_first)[:_MOST_TRIED]
-    names = set(map(one_form, map(posixpath.basename, stems)))
-    paths = [path for path in paths if names and _mentions(f"{listing.root}/{path}", names)]
-    held_out = set() if request.held_out else held_out_files(paths)
-    for path in paths:
+    near = [path for path in paths if path.count("/") < 2 and stem_of(path) not in stems]
+    names = set(map(one_form, map(posixpath.basename, stems if near else ())))
+    tried = sorted(near, key=_likeliest_first)[:_MOST_TRIED]
+    tables = [path for path in tried if names and _mentions(f"{listing.root}/{path}", names)]
+    held_out = set() if request.held_out else held_out_files(tables)
+    for path in tables:
         full_path = f"{listing.root}/{path}"
 
         def read(path: str = full_path) -> Columns:
@@ -61,7 +61,7 @@ def read_manifests(listing: Listing, request: Request, used: Collection[str]) ->
         reading = weigh(
             path, read, lambda columns: manifest_table(columns, request, listing), request, {"path": full_path}
         )
-        if path in held_out and not held_out.issuperset(paths):
+        if path in held_out and not held_out.issuperset(tables):
             listing.held_out.update([path, *(reading.table.names if reading.table and reading.sureness else ())])
         else:
             yield reading._replace(is_declared=bool(held_out) and reading.sureness > Sureness.NAMES)

@@ -6,7 +6,6 @@ import contextlib
 import os
 import posixpath
 import re
-from collections import Counter
 from typing import Callable, NamedTuple
 
 from loaders.errors import DamagedContent
@@ -42,7 +41,7 @@ def _counted(folder: str) -> re.Match[str] | None:
 
 def doubt_about_kohya(listing: Listing, captioned: int, from_afar: int) -> str | None:
     """Returns None if the folders are kohya's, "" if they are nothing like it, and else why they may not be."""
-    counts = Counter(map(folder_of, listing.pictures))
+    counts = listing.counts
     named = {folder: match for folder in counts if (match := _counted(folder))}
     is_own = not named and "" in counts
     if is_own and (match := _counted(listing.root)):
@@ -72,7 +71,7 @@ def doubt_about_kohya(listing: Listing, captioned: int, from_afar: int) -> str |
 
 def kohya(listing: Listing, notes: Account) -> Naming:
     """`10_sks dog` repeats its pictures ten times, and captions those that have no caption file."""
-    counts = Counter(map(folder_of, listing.pictures))
+    counts = listing.counts
     named = {folder: match for folder in sorted(counts) if (match := _counted(folder or listing.root))}
     notes.notes += [
         f"{match[0]!r}: {counts[folder]:,} images x {int(match[1]):,} repeats" for folder, match in named.items()
@@ -84,7 +83,9 @@ def kohya(listing: Listing, notes: Account) -> Naming:
 
 def controls_of(listing: Listing) -> list[str]:
     """Returns EveryDream's control files."""
-    return sorted(path for path in listing.others if path.endswith(_CONTROLS) and os.path.basename(path) in _CONTROLS)
+    return sorted(
+        path for path in listing.others("txt") if path.endswith(_CONTROLS) and os.path.basename(path) in _CONTROLS
+    )
 
 
 def are_named_by_phrases(listing: Listing) -> bool:
@@ -96,7 +97,7 @@ def everydream(listing: Listing, notes: Account, is_asked_for: bool) -> Naming:
 
     A camera's name, such as IMG_0042, is a caption only if this layout `is_asked_for`, since EveryDream takes it so.
     """
-    counts = Counter(map(folder_of, listing.pictures))
+    counts = listing.counts
     repeats: dict[str, float] = dict.fromkeys(counts, 1)
     controls = controls_of(listing)
     for path in (path for path in controls if path.endswith(_MULTIPLY)):
@@ -110,10 +111,9 @@ def everydream(listing: Listing, notes: Account, is_asked_for: bool) -> Naming:
             notes.notes.append(f"{path}: {counts[folder_of(path)]:,} images x {factor:g} repeats")
         notes.metadata.add(path)
     stems = set(map(stem_of, listing.pictures))
-    yaml_files = [path for path in listing.others if path.lower().endswith((".yaml", ".yml"))]
     unapplied = [
         path
-        for path in yaml_files
+        for path in listing.others("yaml", "yml")
         if stem_of(path) in stems or posixpath.basename(stem_of(path)) in ("local", "global")
     ]
     notes.skip([*unapplied, *(path for path in controls if not path.endswith(_MULTIPLY))], account.NOT_APPLIED)

@@ -18,10 +18,17 @@ from loaders.sources.columns import Columns
 from loaders.sources.layouts import named
 from loaders.sources.layouts.caption_files import CaptionFiles, find_caption_files, hold_boxes
 from loaders.sources.layouts.reading import Reading, Sureness
-from loaders.sources.listing import Listing, extension_of, folder_of, masks_among, reason_by_extension, stem_of
+from loaders.sources.listing import (
+    CAPTION_EXTENSIONS,
+    Listing,
+    folder_of,
+    masks_among,
+    stem_of,
+)
 from loaders.sources.pairing import Files
 from loaders.sources.request import Request
 from loaders.sources.select.beside import Beside
+from loaders.sources.select.identity import hashes_of, repeated
 from loaders.sources.strings import Strings
 from loaders.sources.table import Reader, SampleTable
 from loaders.storage.files import decode_text
@@ -160,10 +167,8 @@ def _refuse_if_passed_over(table: SampleTable, unnamed: int) -> None:
     stems = set(map(stem_of, [*table.names, *named.controls_of(table.account.listing)]))
     orphans = [
         path
-        for path in table.account.listing.others
-        if reason_by_extension(path) == account.UNUSED_CAPTION
-        and folder_of(path) in folders
-        and stem_of(path) not in stems
+        for path in table.account.listing.others(*CAPTION_EXTENSIONS)
+        if folder_of(path) in folders and stem_of(path) not in stems
     ]
     forms = Counter(re.sub("[0-9]+", "0", path.rpartition("/")[2]) for path in orphans)
     alike = len(orphans) if len(orphans) > account.MOST_STRAY_TEXTS else max(forms.values(), default=0)
@@ -177,13 +182,12 @@ def _refuse_if_passed_over(table: SampleTable, unnamed: int) -> None:
 
 def drop_masks(table: SampleTable, request: Request) -> None:
     """Leaves out the pictures that are named as another's mask and have no caption, unless a pattern asks for them."""
-    uncaptioned = [name for name, path in zip(table.names, table.caption_files) if not path]
-    masks = masks_among(uncaptioned, table.names)
-    for entry, pattern in (
-        request.patterns.items() if masks and request.keep_uncaptioned or table.repeats is not None else ()
-    ):
+    uncaptioned = table.names.take(np.flatnonzero(table.caption_files.are_blank()))
+    if not (masks := masks_among(uncaptioned, table.names)):
+        return
+    for entry, pattern in request.patterns.items() if request.keep_uncaptioned or table.repeats is not None else ():
         masks = masks.difference(*Files(masks).matching(pattern, list(table.names), request.extensions(entry)))
-    table.lose((row for row, name in enumerate(table.names if masks else ()) if name in masks), account.TRAINER_FILE)
+    table.lose((row for row, name in enumerate(table.names) if name in masks), account.TRAINER_FILE)
 
 
 def compacted(table: SampleTable) -> SampleTable:
@@ -193,9 +197,8 @@ def compacted(table: SampleTable) -> SampleTable:
 
 
 def _note_shared_captions(table: SampleTable) -> None:
-    files = list(filter(None, table.caption_files if table.has_captions else ()))
-    if len(set(files)) < len(files):
-        shared = [path for path, count in Counter(files).items() if count > 1]
+    if table.has_captions and len(repeated(hashes_of(filter(None, table.caption_files)))):
+        shared = [path for path, count in Counter(filter(None, table.caption_files)).items() if count > 1]
         names = [name for name, path in zip(table.names, table.caption_files) if path == shared[0]]
         advice = f"if those differ, give each its own, as in {names[0] + '.txt'!r}"
         note = f"{len(shared):,} caption files serve several images, such as {shared[0]!r} for {names}; {advice}"
@@ -216,11 +219,11 @@ def _mark_regularisation(table: SampleTable) -> None:
 
 def _refusal(table: SampleTable, listing: Listing, doubt: str | None) -> DatasetError:
     """Returns the error for a folder in which nothing pairs, with what was found and what would load it."""
-    unused = [*table.unusable.values(), *listing.unused(set(table.names), "")]
+    unused = [*table.unusable.values(), *listing.unused("", [table.names])]
     kinds = Counter(account.kind_of(reason) for _, reason in unused)
     notable = [file for file in unused if account.kind_of(file.reason) in _WORTH_NAMING]
     causes = [*table.account.notes, *(f"{path}: {reason}" for path, reason in notable[:1] if ": " in reason)]
-    if "mds" in map(extension_of, listing.others):
+    if listing.others("mds"):
         causes.append("the .mds files are MosaicML's shards, which cannot be read; convert them to tars or Parquet")
     message = (
         f"no image-caption pairs in {listing.root}: found {len(listing.pictures)} images and "
@@ -231,7 +234,7 @@ def _refusal(table: SampleTable, listing: Listing, doubt: str | None) -> Dataset
         return DatasetError(message)
     choices: list[dict[str, Any]] = text_choices(text_fields(Beside(table).records))
     choices += [{"layout": "kohya"}] * bool(doubt) + [{"caption": "{stem}"}]
-    choices += [{"caption": "{folder}"}] * all(map(folder_of, listing.pictures))
+    choices += [{"caption": "{folder}"}] * all(listing.counts)
     error = NoCaptions(message, *choices, NO_CAPTIONS)
     error.may_have_some = 2 * kinds[account.UNUSED_CAPTION] >= max(len(listing.pictures), account.MOST_STRAY_TEXTS)
     return error

@@ -16,7 +16,7 @@ from loaders.sources.layouts.caption_files import captions_beside
 from loaders.sources.layouts.named import doubt_about_kohya
 from loaders.sources.layouts.paired import compacted, picture_table, read_paired
 from loaders.sources.layouts.reading import Reading, Sureness
-from loaders.sources.listing import Listing, existing_folder, extension_of, folder_of, stem_of
+from loaders.sources.listing import Listing, existing_folder, extension_of, stem_of
 from loaders.sources.pairing import Files, add_partners, add_patterns
 from loaders.sources.request import Request
 from loaders.sources.strings import Strings
@@ -101,19 +101,13 @@ def _refusal(listing: Listing, request: Request, members: dict[str, list[str]], 
 def read_kohya_with_flat_folders(listing: Listing, request: Request) -> SampleTable | None:
     """kohya keeps all masks in one folder, whichever numbered folders their images are in."""
     first, *others = listing.tops
-    if (
-        not others
-        or request.text
-        or request.arrays
-        or "" in others
-        or not set(map(folder_of, listing.pictures)) >= {*others}
-    ):
+    if not others or request.text or request.arrays or "" in others or not listing.counts.keys() >= {*others}:
         return None
     root = normal_path(listing.root, first)
     folders = {entry: relative_path(normal_path(listing.root, place), root) for entry, place in request.places.items()}
     del folders[request.first]
     numbered = Listing(root, elsewhere=folders.values())
-    if "" in map(folder_of, numbered.pictures) or doubt_about_kohya(numbered, 1, 0) is not None:
+    if "" in numbered.counts or doubt_about_kohya(numbered, 1, 0) is not None:
         return None
     table = read_paired(numbered, request, "kohya").table
     assert table is not None

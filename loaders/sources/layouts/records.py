@@ -17,10 +17,10 @@ from loaders.extras import import_extra
 from loaders.parallel.spread import with_progress_bar
 from loaders.sources.columns import Column, Columns, typed
 from loaders.sources.layouts import listed
-from loaders.sources.listing import IMAGE_EXTENSIONS
+from loaders.sources.listing import IMAGE_EXTENSIONS, within
 from loaders.sources.request import Request
 from loaders.sources.strings import Strings
-from loaders.sources.table import BETWEEN_CAPTIONS, SLOT_MARK, Reader, SampleTable
+from loaders.sources.table import SLOT_MARK, Reader, SampleTable
 from loaders.sources.tables.records import Content, Embedded, Records, digest_of, open_records
 from loaders.storage.files import MAX_IMAGE_BYTES, read_file
 from loaders.storage.paths import full_path, is_file
@@ -154,12 +154,14 @@ def _lengths(cells: Any) -> np.ndarray:
 
 def _texts_digest(table: SampleTable) -> bytes:
     """Hashes each row's captions as a JSON list, which is how saved state knows them."""
-    texts = list(table.texts)
-    for row in table.unusable:
-        texts[row] = ""
-    quoted = "]\0[".join(map(json.encoder.encode_basestring_ascii, texts))
-    lists = f"[{quoted}]\0".replace('[""]\0', "[]\0").replace(json.dumps(BETWEEN_CAPTIONS)[1:-1], '", "')
-    return hashlib.sha256(lists.encode()).digest()
+    texts: Any = table.texts
+    if table.unusable:
+        texts = Strings("" if row in table.unusable else text for row, text in enumerate(texts))
+    digest = hashlib.sha256()
+    for data in texts.blocks():
+        lists = "[" + json.dumps(data.decode()).replace("\\u0000", '"]\0["')[: -len('[""')]
+        digest.update(lists.replace('[""]\0', "[]\0").replace("\\u001f", '", "').encode())
+    return digest.digest()
 
 
 def _of_paths(columns: Columns, chosen: Mapping[str, Column], request: Request) -> SampleTable:
@@ -170,7 +172,8 @@ def _of_paths(columns: Columns, chosen: Mapping[str, Column], request: Request) 
     if are_absolute:
         with contextlib.suppress(ValueError):  # They are on several drives.
             root = system.slashed(os.path.commonpath(list(set(map(os.path.dirname, paths)))))
-    table = listed.table_of_files(columns, listed.within(root, slots), root.rstrip("/") or "/.", request)
+    slots = {slot: within(root, names) for slot, names in slots.items()}
+    table = listed.table_of_files(columns, slots, root.rstrip("/") or "/.", request)
     if are_absolute:
         table.reader = _AbsoluteReader(table.root)
         table.ids = Strings(table.reader.picture_paths(table, np.arange(len(table))))
@@ -186,7 +189,7 @@ def _of_contents(
     first = chosen[request.first]
     own = cells[first]
     paths = own.paths if isinstance(own, Embedded) else [getattr(cell, "path", cell) for cell in own]
-    paths = [path.replace("://", ":/") if isinstance(path, str) else "" for path in paths]
+    paths = [path.replace("://", ":/") if type(path) is str else "" for path in paths]
     numbers = records.numbers()
     are_named = all(paths) and len(set(paths)) == len(set(numbers))
     names = paths if are_named else list(map(str, numbers))

@@ -43,7 +43,11 @@ def select(table: SampleTable, source: Source, request: Request, rules: Captions
     if table.reader.is_loose and request.patterns:
         _add_patterns(table, request)
     lookup = table.columns = table.columns if isinstance(table.columns, Lookup) else Lookup(table)
-    keys = _set_keys(table, lookup, source.key)
+    if source.key is not None:
+        lookup.keys = spelled_keys(lookup[source.key])
+        table.ids = Strings(lookup.keys)
+        table.settings["key"] = f"{source.key} {table.ids.digest().hex()[:12]}"
+        key_column = lookup[source.key]  # before a joined one hides it
     if source.join is not None:
         lookup.joined = Join(read_joined(source.join, source.key, source.encoding), table, lookup, source.key)
 
@@ -54,7 +58,7 @@ def select(table: SampleTable, source: Source, request: Request, rules: Captions
     if not source.held_out:
         leave_out_held_out(table, lookup, {**dict.fromkeys(arrays.asked), **conditions, **source.shards.where})
     if source.key is not None:
-        check_keys(table, lookup.key, keys)
+        check_keys(table, key_column, lookup.keys)
     if lookup.joined:
         table.account.notes += lookup.joined.check()
 
@@ -95,16 +99,6 @@ def _add_patterns(table: SampleTable, request: Request) -> None:
             raise DatasetError(f"no file in {table.root} fits {pattern!r}, for {table.names[0]!r} or any other sample")
     table.account.metadata.update(taken.difference(*table.files.values()))
     table.keep(np.array([name not in taken for name in table.names]))
-
-
-def _set_keys(table: SampleTable, lookup: Lookup, key: str | None) -> list[str]:
-    if key is None:
-        return []
-    lookup.key = lookup[key]
-    keys = spelled_keys(lookup.key)
-    table.ids = Strings(keys)
-    table.settings["key"] = f"{key} {table.ids.digest().hex()[:12]}"
-    return keys
 
 
 def _make_captions(table: SampleTable, source: Source, lookup: Lookup, rules: Captions) -> None:

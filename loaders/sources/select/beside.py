@@ -52,7 +52,7 @@ class Beside:
 
     def may_tell_splits(self) -> bool:
         """Whether any sample has a `split`. What a JSON file holds is remembered, so it is read only once."""
-        if not self._listing or {"json", "split"}.isdisjoint(map(extension_of, self._listing.others)):
+        if not (self._listing and self._listing.others("json", "split")):
             return False
         paths = list(filter(None, self._files.first(self._stems, [".json"])))
         found = read_headers(self._table.root, paths, "has a split", _has_split, _READERS) if paths else []

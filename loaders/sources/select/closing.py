@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+from typing import Any
 
 from loaders.errors import DatasetError, Unclear
 from loaders.sources import account
 from loaders.sources.account import Caution, Skipped, Stage, kind_of, summarize
 from loaders.sources.captions import NO_CAPTIONS
-from loaders.sources.listing import IMAGE_EXTENSIONS, extension_of, folder_of, stem_of
+from loaders.sources.listing import IMAGE_EXTENSIONS, extension_of, folder_of, stem_of, within, without
 from loaders.sources.table import SampleTable
 
 _DIGIT = re.compile("[0-9]")
@@ -54,13 +56,13 @@ def _unused_files(table: SampleTable) -> list[Skipped]:
     own = table.account
     if not own.listing:
         return own.skipped
-    used = own.metadata.union(table.caption_files, *table.files.values())
-    skipped = [file for file in own.skipped if file.path not in used]
-    used.update(path for path, _ in skipped)
-    start = f"{table.root}/"
-    used.update([path[len(start) :] for path in used if path.startswith(start)] if table.columns.own else ())
+    used: list[Any] = [own.metadata, table.caption_files, *table.files.values()]
+    if table.columns.own:  # A table may give full paths.
+        used = [within(table.root, paths) for paths in used]
+    unread = without(dict(own.skipped), used)
+    skipped = [file for file in own.skipped if file.path in unread]
     unlisted = account.UNLISTED if table.columns.own else account.OTHER_MEMBERS
-    return [*skipped, *own.listing.unused(used, unlisted)]
+    return [*skipped, *own.listing.unused(unlisted, [*used, unread])]
 
 
 def _held_out_files(table: SampleTable) -> list[Skipped]:
@@ -79,6 +81,6 @@ def _note_orphans(table: SampleTable, unused: list[Skipped]) -> None:
     explained = {stem_of(path) for path, reason in unused if reason != account.UNUSED_CAPTION}
     orphans = [path for path, reason in unused if reason == account.UNUSED_CAPTION and stem_of(path) not in explained]
     if orphans:
-        forms = {_DIGIT.sub("0", stem_of(name)) for name in table.names.between(0, min(len(table), 1000))}
+        forms = {_DIGIT.sub("0", stem_of(name)) for name in itertools.islice(table.names, 1000)}
         if len(orphans) > account.MOST_STRAY_TEXTS or any(_DIGIT.sub("0", stem_of(path)) in forms for path in orphans):
             table.account.notes.append(Caution(f"{len(orphans):,} captions have no picture, such as {min(orphans)!r}"))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from typing import Any, Callable, Iterable
 
 import numpy as np
@@ -17,7 +16,7 @@ def spelled_keys(column: Column) -> list[str]:
     cells = column.cells.tolist()
     kinds = set(map(type, cells))
     if kinds == {int} or (kinds == {str} and "\0" not in "".join(cells)):
-        return list(map(str.strip, map(str, cells)))
+        return list(map(str.strip if kinds == {str} else str, cells))
     keys = []
     for row, cell in enumerate(cells):
         if isinstance(cell, float) and (cell.is_integer() or cell != cell):  # pandas writes ids with a gap so.
@@ -48,14 +47,22 @@ def first_clash(groups: Iterable[Any], values: Iterable[Any]) -> tuple[int, int]
     return None
 
 
+def hashes_of(keys: Iterable[Any]) -> np.ndarray:
+    """Returns numbers that are equal for equal keys. Sorting them is several times as fast as filling a dict."""
+    return np.fromiter(map(hash, keys), np.int64)
+
+
+def repeated(hashes: np.ndarray) -> np.ndarray:
+    """Returns the places of those that come more than once."""
+    rising = np.sort(hashes)
+    return np.flatnonzero(np.isin(hashes, rising[1:][rising[1:] == rising[:-1]]))
+
+
 def clash_of_pictures(table: SampleTable, rows: np.ndarray, groups: list[Any]) -> list[int]:
     """Returns two of the rows that are in one group but have different pictures, or no rows."""
-    if len(set(groups)) == len(groups):
+    shared = repeated(hashes_of(groups)).tolist()
+    if not shared:
         return []
-    places = defaultdict(list)
-    for place, group in enumerate(groups):
-        places[group].append(place)
-    shared = [place for own in places.values() if own[1:] for place in own]
     clash = first_clash(map(groups.__getitem__, shared), pictures_of(table, rows[shared]))
     return [rows.item(shared[place]) for place in clash or ()]
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from loaders.errors import DatasetError
 from loaders.sources.account import Caution
-from loaders.sources.columns import KEY_COLUMNS, USUAL_FILE_COLUMNS, Column, Columns
-from loaders.sources.select.identity import clash_of_pictures, spelled_keys
+from loaders.sources.columns import KEY_COLUMNS, USUAL_FILE_COLUMNS, Column, Columns, typed
+from loaders.sources.select.identity import clash_of_pictures, first_clash, hashes_of, repeated, spelled_keys
 from loaders.sources.select.lookup import Lookup
 from loaders.sources.table import SampleTable
 from loaders.sources.tables.read import read_table
@@ -53,31 +53,38 @@ class Join:
             candidates.sort(key=lambda name: (not lookup.stored(name), name.lower() in _IDS))
         self._column = other[candidates[0]]
         self._keys = spelled_keys(self._column)
-        self.rows = self._matched(lookup, key)  # the other table's row for each sample, or -1
+        self._hashes = hashes_of(self._keys)
+        self._check_keys()
+        self.rows = self._rows_of(lookup.keys) if key else self._matched(lookup)  # for each sample, or -1
 
-    def _rows_by_key(self) -> dict[str, int]:
+    def _check_keys(self) -> None:
         keys = self._keys
-        rows = dict(zip(keys, range(len(keys))))
-        if "" in rows:
-            raise DatasetError(f"{self._column.where(rows[''])} has no value; a joined table needs a key in each row")
-        if len(rows) < len(keys):
-            row = next(row for row, text in enumerate(keys) if rows[text] != row)
+        if not all(keys):
+            where = self._column.where(keys.index(""))
+            raise DatasetError(f"{where} has no value; a joined table needs a key in each row")
+        rows = repeated(self._hashes).tolist()
+        if clash := first_clash(map(keys.__getitem__, rows), rows):
+            first, row = (rows[place] for place in clash)
             raise DatasetError(
-                f"{self._column.where(rows[keys[row]])} holds {keys[row]!r}, as does {self._other.place(row)}; "
+                f"{self._column.where(row)} holds {keys[row]!r}, as does {self._other.place(first)}; "
                 "a joined table needs one row for each key"
             )
+
+    def _rows_of(self, spellings: Iterable[str]) -> np.ndarray:
+        """Returns the row that has each of these keys, or -1."""
+        wanted = typed(list(spellings))
+        hashes = hashes_of(wanted)
+        ours, theirs = np.argsort(hashes), np.argsort(self._hashes)
+        rows = np.empty(len(wanted), np.int64)
+        rows[ours] = theirs[self._hashes[theirs].searchsorted(hashes[ours]).clip(max=len(theirs) - 1)]
+        rows[self._hashes[rows] != hashes] = -1
+        for place in np.flatnonzero((rows >= 0) & (typed(self._keys)[rows] != wanted)):  # Two keys share a hash.
+            rows[place] = self._keys.index(wanted[place]) if wanted[place] in self._keys else -1
         return rows
 
-    def _matched(self, lookup: Lookup, key: str | None) -> np.ndarray:
+    def _matched(self, lookup: Lookup) -> np.ndarray:
         table = self._table
-        rows = self._rows_by_key()
-
-        def matched(spellings: Iterable[str]) -> np.ndarray:
-            return np.fromiter(map(rows.get, spellings, itertools.repeat(-1)), np.int64, len(table))
-
-        by_key = matched([""] * len(table) if table.is_numbered and not key else table.keys)
-        if key:
-            return by_key
+        by_key = np.full(len(table), -1) if table.is_numbered else self._rows_of(table.keys)
 
         def with_keys(found: np.ndarray) -> np.ndarray:
             """A sample's full key always counts, and its row then serves no other."""
@@ -87,14 +94,14 @@ class Join:
         is_content = lookup.own and lookup.own.name_of(name) in lookup.own.embedded
         best = by_key
         if not is_content and (own := lookup.stored(name)):
-            best = matched(spelled_keys(own))
+            best = self._rows_of(spelled_keys(own))
             if name.lower() in KEY_COLUMNS and _count(best):
                 return best if name.lower() in _IDS else with_keys(best)
             best = with_keys(best)
         for spellings in self._spellings(lookup):
-            if _count(best) >= min(len(rows), len(table)):
+            if _count(best) >= min(len(self._keys), len(table)):
                 break
-            best = max(best, with_keys(matched(spellings)), key=_count)
+            best = max(best, with_keys(self._rows_of(spellings)), key=_count)
         return best
 
     def _spellings(self, lookup: Lookup) -> Iterator[Iterable[str]]:

@@ -6,7 +6,7 @@ import posixpath
 from typing import Any, Callable
 
 from loaders.errors import MissingColumn
-from loaders.sources.columns import Column, are_of, no_column, typed
+from loaders.sources.columns import Column, no_column, typed
 from loaders.sources.select.beside import Beside
 from loaders.sources.splits import is_split_name
 from loaders.sources.table import SampleTable
@@ -29,14 +29,14 @@ class Lookup:
         self.own = table.columns
         self.beside = Beside(table) if table.reader.is_loose else None
         self.joined: Any = None
-        self.key: Any = None  # the column that `key=` names
+        self.keys: list[str] = []  # those that `key=` gives
         self._found: dict[tuple[str, bool], Column | None] = {}
 
     def __getitem__(self, name: str) -> Column:
         column = self.find(name)
         if column is None:
             raise no_column(self.own.place(0) if self.own else self._table.root, name, self.names)
-        if are_of(column.cells, type(None)).all():
+        if all(cell is None for cell in column.cells):
             raise MissingColumn(f"{column.place(0)}: no record has a value for {name!r}, here or below")
         return column
 

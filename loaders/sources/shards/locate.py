@@ -140,7 +140,7 @@ def _list_folder(path: str, remote: Remote | None, own: Account) -> _Search:
         return _Search("*", remote.listing(path, False))
     listing = Listing(path)
     own.skipped += listing.ignored
-    return _Search("*", {f"{path}/{name}": None for name in (*listing.pictures, *listing.others)})
+    return _Search("*", {f"{path}/{name}": None for name in (*listing.pictures, *listing.others())})
 
 
 def _expand(path: str, remote: Remote | None, patterned: bool) -> Iterator[_Search]:

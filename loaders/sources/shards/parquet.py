@@ -5,10 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import io
+import itertools
 from collections import defaultdict
 from typing import Any, ContextManager, Iterator, Sequence
 
 import numpy as np
+import xxhash
 
 from loaders.errors import DamagedContent, DatasetError, SettingError, StorageError, Unclear
 from loaders.sources import account
@@ -17,10 +19,11 @@ from loaders.sources.columns import USUAL_FILE_COLUMNS, Columns, no_column, plai
 from loaders.sources.img2dataset import has_failed
 from loaders.sources.listing import IMAGE_EXTENSIONS
 from loaders.sources.request import Request
-from loaders.sources.shards.part import NO_FILE, File, Part, inspect_file, make_part
+from loaders.sources.shards.part import PLACE, Found, Part, header_reader, make_part
 from loaders.sources.table import MOST_SLOTS, SLOT_MARK, entry_of
 from loaders.sources.tables import arrow_cells
 from loaders.sources.tables.parquet_file import import_pyarrow, open_parquet
+from loaders.storage.files import MAX_IMAGE_BYTES
 from loaders.storage.shard_file import ShardFile
 
 _ROWS_AT_ONCE = 256
@@ -56,7 +59,13 @@ def scan_parquet(shard: ShardFile, request: Request) -> Part:
 
 
 def _empty(request: Request, reason: str) -> Part:
-    return make_part(request, {}, {}, {-1: Skipped("", reason)})
+    part = make_part(request, {request.first: _no_files(0)}, {}, {})
+    part.skipped.append(Skipped("", reason))
+    return part
+
+
+def _no_files(count: int) -> Found:
+    return Found([], np.zeros(count, PLACE), [()] * count)
 
 
 class RowGroup:
@@ -124,30 +133,30 @@ def _scan(file: Any, label: str, request: Request) -> Part:
     lists = {entry for entry, name in chosen.items() if _holds_lists(schema, name) and entry in request.unaligned}
     first = chosen[request.first]
     cells: dict[str, list[Any]] = defaultdict(list)
-    found: dict[str, list[list[File]]] = {entry: [] for entry in chosen}  # each row's files
+    files: dict[str, Found] = defaultdict(lambda: _no_files(file.metadata.num_rows))
+    columns = {}
     faults: dict[int, str] = {}
+    rows = slice(0)
     for group, offset, batch in _batches(file, [*dict.fromkeys([*chosen.values(), *plain])]):
+        rows = slice(rows.stop, rows.stop + batch.num_rows)
         for name in plain:
             cells[name] += batch.column(name).to_pylist()
         if (paths := arrow_cells.leaf(batch.column(first), "path")) is not None:
             cells[f"{first}.path"] += paths.to_pylist()
         for entry, name in chosen.items():
-            rows = found[entry]
-            for place, contents in enumerate(_contents(batch.column(name)), offset):
-                row = len(rows)
-                if fault := _fault(contents, name, entry in request.optional, entry in lists):
-                    faults.setdefault(row, fault)
-                    contents = []
-                label = str(row) if entry == request.first else f"{row}.{name}"
-                rows.append([inspect_file(request, entry, label, group, place, data) for data in contents])
+            by_place, own_faults = _contents(batch.column(name), name, entry in request.optional, entry in lists)
+            faults.update({rows.start + row: fault for row, fault in own_faults if rows.start + row not in faults})
+            for number, contents in enumerate(by_place):
+                mark = f"{SLOT_MARK}{number}" if entry in lists else ""
+                columns[entry + mark] = name + mark
+                files[entry + mark].places[rows] = _places(contents, group, offset)
+                files[entry + mark].headers[rows] = map(header_reader(request, entry), contents)
+    if not files:
+        return _empty(request, f"{account.OTHER_KIND}: it has no rows")
+    for slot, found in files.items():
+        ending = "" if slot == request.first else f".{columns[slot]}"
+        found.names.extend(f"{row}{ending}" if header else "" for row, header in enumerate(found.headers))
 
-    files, columns = {}, {}
-    for entry, rows in found.items():
-        for number in range(max(map(len, rows), default=0) or 1):
-            mark = f"{SLOT_MARK}{number}" * (entry in lists)
-            own = [each[number] if number < len(each) else NO_FILE for each in rows]
-            files[entry + mark] = [each._replace(name=each.name and each.name + mark) for each in own] if mark else own
-            columns[entry + mark] = chosen[entry] + mark
     statuses = cells.get("status")
     skipped = {
         row: Skipped("", account.FAILED_DOWNLOADS)
@@ -155,33 +164,41 @@ def _scan(file: Any, label: str, request: Request) -> Part:
         else Skipped(str(row), f"{account.BROKEN_RECORD}: {fault}")
         for row, fault in faults.items()
     }
-    part = make_part(request, files, {name: dict(enumerate(values)) for name, values in cells.items()}, skipped)
+    part = make_part(request, files, cells, skipped)
     part.file_columns = columns
     part.classes = arrow_cells.class_names(schema)
     part.unread = [field.name for field in schema if arrow_cells.holds_numbers(field.type)]
     return part
 
 
-def _contents(column: Any) -> Iterator[Any]:
-    """Yields each row's files, with None for one that is only a path, or else what is wrong with its array."""
+def _contents(column: Any, name: str, is_optional: bool, is_list: bool) -> tuple[list[Any], list[tuple[int, str]]]:
+    """Returns the rows' files for each place in their lists, with None where one has none. Then come the faults."""
     if arrow_cells.holds_bytes(column.type) and all(contents := arrow_cells.leaf(column, "bytes").to_pylist()):
-        yield from zip(contents)
-        return
-    for cell in column:
+        return [contents], []
+    rows, faults = [], []
+    for row, cell in enumerate(column):
         try:
-            yield _files_in(cell)
+            files = _files_in(cell)
+            if None in files or not (files or is_optional):
+                raise DamagedContent("it has no image bytes, and a path alone is not followed")
+            if len(files) > (MOST_SLOTS if is_list else 1):
+                raise DamagedContent(f"{name!r} lists {len(files)} pictures; Picture(aligned=False) takes {MOST_SLOTS}")
         except DamagedContent as damage:
-            yield str(damage)
+            files = []
+            faults.append((row, str(damage)))
+        rows.append(files or [None])
+    return list(itertools.zip_longest(*rows)), faults
 
 
-def _fault(contents: Any, column: str, is_optional: bool, is_list: bool) -> str | None:
-    if isinstance(contents, str):
-        return contents
-    if None in contents or not (contents or is_optional):
-        return "it has no image bytes, and a path alone is not followed"
-    if len(contents) > (MOST_SLOTS if is_list else 1):
-        return f"{column!r} lists {len(contents)} pictures; Picture(aligned=False) takes up to {MOST_SLOTS}"
-    return None
+def _places(contents: Sequence[bytes | None], group: int, offset: int) -> np.ndarray:
+    rows = [row for row, data in enumerate(contents) if data is not None]
+    files: Any = list(map(contents.__getitem__, rows))
+    places = np.zeros(len(contents), PLACE)
+    places["group"][rows] = group
+    places["offset"][rows] = offset + np.array(rows)
+    places["length"][rows] = np.minimum(list(map(len, files)), MAX_IMAGE_BYTES)
+    places["checksum"][rows] = np.fromiter(map(xxhash.xxh3_64_intdigest, files), np.uint64)
+    return places
 
 
 def _batches(file: Any, columns: list[str]) -> Iterator[tuple[int, int, Any]]:

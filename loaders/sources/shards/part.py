@@ -5,13 +5,13 @@ from __future__ import annotations
 import dataclasses
 import functools
 import io
+import itertools
 import json
 import zipfile
 from dataclasses import field
-from typing import Any, Callable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple
 
 import numpy as np
-import xxhash
 
 from loaders.errors import DamagedContent
 from loaders.parallel.threads import watched
@@ -20,7 +20,6 @@ from loaders.sources.columns import Columns
 from loaders.sources.img2dataset import FIRST_TRANSPOSING_EXIF, RECORDED, record_facts
 from loaders.sources.request import Request
 from loaders.sources.table import entry_of
-from loaders.storage.files import MAX_IMAGE_BYTES
 
 INDEX_VERSION = 3
 # In a tar, `offset` is in bytes. In Parquet, it is the row within row group `group`.
@@ -28,25 +27,27 @@ PLACE = np.dtype([("group", "<i4"), ("length", "<u4"), ("offset", "<i8"), ("chec
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile)
 
 
-class File(NamedTuple):
-    """One picture's or array's place, and its header or what is wrong with that."""
+class Found(NamedTuple):
+    """One slot's files in a shard, with a row for each sample."""
 
-    name: str
-    place: tuple[int, int, int, int]
-    header: Any
-
-
-NO_FILE = File("", (0, 0, 0, 0), ())
+    names: list[str]
+    places: np.ndarray  # PLACE
+    headers: list[Any]  # as `header_reader` gives them
 
 
-def inspect_file(request: Request, slot: str, name: str, group: int, offset: int, data: bytes) -> File:
-    place = group, min(len(data), MAX_IMAGE_BYTES), offset, xxhash.xxh3_64_intdigest(data)
-    assert request.measure and request.measure_array
-    try:
-        is_array = request.arrays and entry_of(slot) in request.arrays
-        return File(name, place, request.measure_array(data, slot) if is_array else request.measure(data))
-    except DamagedContent as damage:
-        return File(name, place, str(damage))
+def header_reader(request: Request, slot: str) -> Callable[[bytes | None], Any]:
+    """Returns what gives a file's header, or what is wrong with it as text. No file has the header ()."""
+    is_array = entry_of(slot) in request.arrays
+    measure: Any = request.measure_array if is_array else request.measure
+    arguments = [slot] if is_array else []
+
+    def header(data: bytes | None) -> Any:
+        try:
+            return () if data is None else measure(data, *arguments)
+        except DamagedContent as damage:
+            return str(damage)
+
+    return header
 
 
 @dataclasses.dataclass
@@ -93,50 +94,54 @@ class Part:
 
 def make_part(
     request: Request,
-    files: Mapping[str, Sequence[File]],
-    values: Mapping[str, Mapping[int, Any]],
+    files: Mapping[str, Found],
+    values: Mapping[str, list[Any]],
     skipped: dict[int, Skipped],
 ) -> Part:
-    """Takes each slot's `files` and each column's `values` by row. Rows are left out if `skipped` or unreadable."""
-    for column in files.values():
-        for row, file in enumerate(column):
-            if isinstance(file.header, str):
-                skipped.setdefault(row, Skipped(file.name, f"{UNREADABLE_HEADER}: {file.header}"))
-    count = len(next(iter(files.values()), ()))
-    rows = [row for row in range(count) if row not in skipped]
-    files = {slot: [column[row] for row in rows] for slot, column in files.items()}
-    numbers = dict(zip(rows, range(count)))
-
-    def packed(cells: Mapping[int, Any]) -> bytes:
-        kept = {numbers[row]: cell for row, cell in cells.items() if row in numbers} if skipped else cells
-        return json.dumps([[] if len(kept) == len(rows) else list(kept), list(kept.values())], default=float).encode()
-
-    facts = np.zeros((len(rows), 6), "<u4")
-    facts[:, :3] = 1
-    if request.first not in request.arrays and rows:
-        facts[:, :3] = [file.header for file in files[request.first]]
-    is_turned = facts[:, 2].astype(bool)
-    facts[:, 2] = 0
-    recorded = {name: values[name] for name in RECORDED if name in values}
-    for number, row in enumerate(rows if recorded.keys() - {"width", "height"} else ()):
-        lost, reshaped, *original = record_facts({name: cells.get(row) for name, cells in recorded.items()})
-        lost = 0 if lost == 1 or is_turned[number] else lost
-        order = -1 if lost >= FIRST_TRANSPOSING_EXIF else 1
-        facts[number] = (*facts[number, :2][::order], lost, reshaped, *original[::order])
+    """Takes each slot's `files` and each column's `values`. Rows are left out if `skipped` or unreadable."""
+    for names, _, headers in files.values():
+        for row in (row for row, header in enumerate(headers) if type(header) is str):
+            skipped.setdefault(row, Skipped(names[row], f"{UNREADABLE_HEADER}: {headers[row]}"))
+    rows = np.delete(np.arange(len(files[request.first].names)), list(skipped))
+    values = {name: at(cells, rows) for name, cells in values.items()}
+    headers_by_slot = {
+        slot: at(found.headers, rows) if slot in request.arrays else [header[:2] for header in at(found.headers, rows)]
+        for slot, found in files.items()
+        if slot != request.first or slot in request.arrays
+    }
+    is_picture = request.first not in request.arrays
     return Part(
-        {slot: [file.name for file in column] for slot, column in files.items()},
-        {
-            slot: [file.header[: None if slot in request.arrays else 2] for file in column]
-            for slot, column in files.items()
-            if slot != request.first or slot in request.arrays
-        },
-        np.array([[file.place for file in column] for column in files.values()], PLACE)
-        .reshape(len(files), len(rows))
-        .T,
-        facts,
-        {name: packed(cells) for name, cells in values.items()},
+        {slot: at(found.names, rows) for slot, found in files.items()},
+        headers_by_slot,
+        np.stack([found.places[rows] for found in files.values()], axis=1),
+        _facts(at(files[request.first].headers, rows) if is_picture else [(1, 1, True)] * len(rows), values),
+        {name: _packed(cells) for name, cells in values.items()},
         list(skipped.values()),
     )
+
+
+def at(cells: list[Any], rows: np.ndarray) -> list[Any]:
+    """Returns the cells in some rows, which rise."""
+    return cells if len(rows) == len(cells) else list(map(cells.__getitem__, rows.tolist()))
+
+
+def _packed(cells: list[Any]) -> bytes:
+    rows = [row for row, cell in enumerate(cells) if cell is not None] if None in cells else []
+    return json.dumps([rows, [cell for cell in cells if cell is not None]], default=float).encode()
+
+
+def _facts(headers: list[Any], values: Mapping[str, list[Any]]) -> np.ndarray:
+    """Returns `Part.facts`, from the first pictures' headers and what img2dataset has recorded of them."""
+    measured = np.fromiter(itertools.chain.from_iterable(headers), "<u4").reshape(-1, 3)
+    facts = np.pad(measured[:, :2], ((0, 0), (0, 4)))
+    recorded = {name: values[name] for name in RECORDED if name in values}
+    for row, record in enumerate(zip(*recorded.values()) if recorded.keys() - {"width", "height"} else ()):
+        lost, reshaped, *original = record_facts(dict(zip(recorded, record)))
+        if lost == 1 or measured[row, 2]:  # A picture's own orientation counts first.
+            lost = 0
+        order = -1 if lost >= FIRST_TRANSPOSING_EXIF else 1
+        facts[row] = (*facts[row, :2][::order], lost, reshaped, *original[::order])
+    return facts
 
 
 def part_digest(data: bytes) -> tuple[int, ...]:

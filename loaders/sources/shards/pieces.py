@@ -13,7 +13,7 @@ from loaders.sources.account import Skipped
 from loaders.sources.caption_cells import Texts, caption_column, no_caption_column, texts_of
 from loaders.sources.img2dataset import notes_on
 from loaders.sources.request import Request
-from loaders.sources.shards.part import PLACE, Part
+from loaders.sources.shards.part import PLACE, Part, at
 from loaders.sources.shards.scanning import Scan
 from loaders.sources.shards.stored import Stored, StoredStrings
 from loaders.sources.shards.tars import tar_captions
@@ -57,21 +57,27 @@ def pieces_of_parts(scans: Sequence[Scan], request: Request, facts: dict[str, An
         totals += np.count_nonzero(part.facts[rows, 2:4], axis=0)
 
         piece: dict[str, Any] = {"places": np.zeros((len(rows), len(slots)), PLACE), "row": rows}
-        piece.update(turn=part.facts[rows, 2], original=part.facts[rows, 4:], texts=_at(found.texts, rows))
+        piece.update(turn=part.facts[rows, 2], original=part.facts[rows, 4:], texts=at(found.texts, rows))
         for number, slot in enumerate(slots):
             names = part.names.get(slot, [""] * len(part))
-            sizes = part.headers.get(slot, part.facts[:, :2].tolist() if slot == request.first else [()] * len(part))
-            numbers = [headers.setdefault(size, len(headers)) for size in map(tuple, _at(sizes, rows))]
-            piece[f"names{number}"] = [name and f"{shard}/{name}" for name in _at(names, rows)]
-            piece[f"header{number}"] = np.array(numbers, int)
+            distinct, own = _distinct_headers(part, slot, request)
+            numbers = np.array([headers.setdefault(header, len(headers)) for header in distinct], int)
+            piece[f"names{number}"] = [name and f"{shard}/{name}" for name in at(names, rows)]
+            piece[f"header{number}"] = numbers[own[rows]]
             if slot in part.names:
                 piece["places"][:, number] = part.places[rows, list(part.names).index(slot)]
         yield piece
     facts.update(headers=list(headers), notes=notes_on(*totals.tolist()), is_turned=bool(totals[0]), dropped=0)
 
 
-def _at(cells: list[Any], rows: np.ndarray) -> list[Any]:
-    return cells if len(rows) == len(cells) else list(map(cells.__getitem__, rows.tolist()))
+def _distinct_headers(part: Part, slot: str, request: Request) -> tuple[list[tuple[int, ...]], np.ndarray]:
+    """Returns a slot's different headers, and each row's number among them."""
+    if slot == request.first and slot not in part.headers:
+        sizes, numbers = np.unique(part.facts[:, 0].astype(np.int64) << 32 | part.facts[:, 1], return_inverse=True)
+        return [divmod(size, 1 << 32) for size in sizes.tolist()], numbers
+    distinct: dict[tuple[int, ...], int] = {}
+    own = [distinct.setdefault(tuple(header), len(distinct)) for header in part.headers.get(slot, [()] * len(part))]
+    return list(distinct), np.array(own, int)
 
 
 def _captions(part: Part, scan: Scan, request: Request) -> Texts:
@@ -118,4 +124,4 @@ def pieces_of_rows(
         facts["skipped"] += _listed(shard, skipped)
         piece: dict[str, Any] = {name: column.take(rows[has_text]) for name, column in stored.items()}
         piece.update({name: whole.array(name).reshape(len(passes), -1)[rows[has_text]] for name in arrays})
-        yield {**piece, "texts": _at(own, np.flatnonzero(has_text))}
+        yield {**piece, "texts": at(own, np.flatnonzero(has_text))}

@@ -8,6 +8,9 @@ import zlib
 from collections import Counter, defaultdict
 from typing import Any
 
+import numpy as np
+import xxhash
+
 from loaders.errors import DamagedContent
 from loaders.sources import account
 from loaders.sources.account import Skipped
@@ -25,7 +28,7 @@ from loaders.sources.listing import (
 from loaders.sources.pairing import Files, add_partners, add_patterns, one_form, stems_of
 from loaders.sources.prose import lines_of
 from loaders.sources.request import Request
-from loaders.sources.shards.part import NO_FILE, File, Part, inspect_file, make_part
+from loaders.sources.shards.part import PLACE, Found, Part, header_reader, make_part
 from loaders.sources.shards.tar_members import Member, TarWalk
 from loaders.sources.strings import Strings
 from loaders.sources.table import Reader, SampleTable
@@ -35,6 +38,7 @@ from loaders.storage.shard_file import ShardFile
 _CAPTION_ENDINGS = ("txt", "text", "caption")
 _LARGEST_OTHER_TEXT = 1 << 14  # A member of any other kind may be a column, such as "cls".
 _MOST_ENDINGS = 64
+_NO_FILE = (0, 0, 0, 0), ()
 _BINARY_EXTENSIONS = {*ARRAY_EXTENSIONS, "pt", "pth", "pkl", "pickle", "pyd", "bin"}
 
 
@@ -71,7 +75,7 @@ class _Scan:
         self.skipped: list[Skipped] = []
         self._endings = {entry: f".{place}".lower() for entry, place in request.places.items() if place}
         self._caption_endings = (request.text.lower(),) if request.text else _CAPTION_ENDINGS
-        self._files: dict[str, File] = {}
+        self._files: dict[str, tuple[Any, Any]] = {}  # each one's place and header
         self._entries: dict[str, str] = {}  # of the files that an ending claims
         self._texts: dict[str, bytes] = {}  # by name, in one form and with the extension in lower case
         self._seen: Counter[str] = Counter()
@@ -95,7 +99,9 @@ class _Scan:
             cause = f"it has {member.size:,} bytes" if member.is_plain else "it is a link or a sparse file"
             self.skipped.append(Skipped(name, f"{account.BROKEN_RECORD if is_file else account.DAMAGED}: {cause}"))
         elif is_file:
-            self._files[name] = inspect_file(self._request, entry, name, 0, member.offset, walk.read(member))
+            data = walk.read(member)
+            place = 0, len(data), member.offset, xxhash.xxh3_64_intdigest(data)
+            self._files[name] = place, header_reader(self._request, entry)(data)
             self._entries[name] = entry
             self._seen[name] += 1
         else:
@@ -138,11 +144,15 @@ class _Scan:
             for row, name in enumerate(column):
                 if self._seen[name] > 1:
                     table.lose([row], f"{account.BROKEN_RECORD}: the tar holds {name} {self._seen[name]} times")
-        found = {slot: [self._files.get(name, NO_FILE) for name in column] for slot, column in table.files.items()}
-        part = make_part(request, found, {**values, "__key__": dict(enumerate(firsts))}, table.unusable)
+        found = {slot: self._found(list(column)) for slot, column in table.files.items()}
+        part = make_part(request, found, {**values, "__key__": list(firsts)}, table.unusable)
         part.skipped += self.skipped
         part.spelled = spelled
         return part
+
+    def _found(self, names: list[str]) -> Found:
+        files = [self._files.get(name, _NO_FILE) for name in names]
+        return Found(names, np.array([place for place, _ in files], PLACE), [header for _, header in files])
 
     def _firsts(self, files: Files) -> dict[str, str]:
         """Returns each sample's stem, with its first file."""
@@ -175,8 +185,8 @@ class _Scan:
     def _has_text(self, stem: str) -> bool:
         return any(f"{one_form(stem)}.{ending}" in self._texts for ending in (*self._caption_endings, "json"))
 
-    def _columns(self, stems: list[str], table: SampleTable) -> tuple[dict[str, dict[int, Any]], list[str]]:
-        """Returns each text member's ending and each JSON field with its values by row, and then those endings."""
+    def _columns(self, stems: list[str], table: SampleTable) -> tuple[dict[str, list[Any]], list[str]]:
+        """Returns each text member's ending and each JSON field with its cells, and then those endings."""
         rows = dict(zip(stems, range(len(stems))))
         members: dict[str, dict[int, Any]] = defaultdict(dict)
         fields: dict[str, dict[int, Any]] = defaultdict(dict)
@@ -208,7 +218,7 @@ class _Scan:
         for ending, cells in members.items():
             fields[ending].update(cells)
         spelled = sorted(members, key=lambda ending: -len(members[ending]))[:_MOST_ENDINGS]
-        return {name: dict(sorted(cells.items())) for name, cells in sorted(fields.items())}, spelled
+        return {name: list(map(cells.get, range(len(stems)))) for name, cells in sorted(fields.items())}, spelled
 
 
 def _record(text: str) -> dict[str, Any]:
