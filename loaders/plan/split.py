@@ -15,8 +15,9 @@ from loaders.checks import number, one_of
 class Split:
     """The training part or the validation part of a dataset, for `Loader(split=...)`.
 
-    A sample's part depends on its key alone. So adding or removing files, or changing the seed, moves no other sample,
-    though renaming a file can move it.
+    A sample's part depends on that sample alone: on its `Source(key=)`, or else its picture's path, or else its
+    picture's content. So adding, removing or reordering samples, or changing the seed, moves no other sample, though
+    renaming a file can move it. Rows of one picture are never parted.
 
     Args:
         part: "train" or "validation".

@@ -6,17 +6,30 @@ from typing import Any, Sequence
 
 from loaders.sources.columns import Columns, plain_name
 
+_FIELDS_OF_A_RECORD = ("caption", "captions", "text", "prompt", "annotations")
+
 
 def columns_of_value(path: str, content: Any, expected: Sequence[str]) -> Columns:
     """Reads a JSON file's value. `expected` are the columns that name files."""
-    records = content if isinstance(content, list) else [content]
+    records: list[Any] | None = content if isinstance(content, list) else [content]
     if isinstance(content, dict) and content:
         records = _records_in(content, expected)
+    if records is None:
+        return _of_map(path, content, expected[0])
     return Columns.of_records(path, "record", enumerate(records, 1))
 
 
-def _records_in(content: dict[str, Any], expected: Sequence[str]) -> list[Any]:
-    """Tells an object's shape: pandas' columns, Karpathy's list, a map from names as kohya's, or one record."""
+def _of_map(path: str, content: dict[str, Any], file_column: str) -> Columns:
+    """Reads a map from files' names to records, as kohya's, or to bare values, which may be captions."""
+    records = [cell if isinstance(cell, dict) else {"caption": cell} for cell in content.values()]
+    named = ({**record, file_column: name} for name, record in zip(content, records))
+    columns = Columns.of_records(path, "record", enumerate(named, 1))
+    columns.has_header = any(isinstance(cell, dict) for cell in content.values())
+    return columns
+
+
+def _records_in(content: dict[str, Any], expected: Sequence[str]) -> list[Any] | None:
+    """Returns the records of pandas' columns, of Karpathy's list or of one record, or None for a map from names."""
     wanted = set(map(plain_name, expected))
     names = set(map(plain_name, content))
     values = content.values()
@@ -29,9 +42,7 @@ def _records_in(content: dict[str, Any], expected: Sequence[str]) -> list[Any]:
         return [{name: cells.get(row) for name, cells in columns.items()} for row in next(iter(columns.values()))]
     if len(lists) == 1 and len(content) < 10 and wanted.intersection(map(plain_name, lists[0][0])):
         return lists[0]
-    is_record = names & {*wanted, "caption", "captions", "text", "prompt", "annotations"}
-    if is_record or len(set(map(type, values)) - {type(None)}) > 2:
+    has_mixed_values = len(set(map(type, values)) - {type(None)}) > 2
+    if has_mixed_values or not names.isdisjoint([*wanted, *_FIELDS_OF_A_RECORD]):
         return [content]
-    return [
-        {**(cell if isinstance(cell, dict) else {"caption": cell}), expected[0]: name} for name, cell in content.items()
-    ]
+    return None

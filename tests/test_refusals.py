@@ -1,0 +1,145 @@
+"""A dataset that cannot be read for sure is refused with its cause, and each line that the error prints works."""
+
+import json
+from typing import NamedTuple
+
+import pytest
+
+import loaders
+from loaders import Loader, Source
+from loaders.errors import DatasetError
+from tests import forms
+from tests.forms import Sample, csv_text, delivered, parquet_bytes
+from tests.helpers import json_lines, write_files
+from tests.shards import tar_bytes
+
+SAMPLES = [Sample(number, f"a {colour} thing") for number, colour in enumerate(["red", "green", "blue", "pale"])]
+CAPTIONS = [sample.caption for sample in SAMPLES]
+PICTURES = forms.pictures(SAMPLES)
+
+
+class Case(NamedTuple):
+    files: dict
+    cause: str  # what the error must name
+    captions: list = CAPTIONS  # what one of the lines must give
+    path: str = ""
+
+
+def rows(image="image", **columns):
+    """Each further column is a format for the caption."""
+    return [
+        {image: sample.path, **{name: form.format(sample.caption) for name, form in columns.items()}}
+        for sample in SAMPLES
+    ]
+
+
+def embedded(**columns):
+    return [{**row, "image": sample.png} for row, sample in zip(rows(**columns), SAMPLES)]
+
+
+def named(form):
+    return {form.format(n=sample.number, name=sample.caption.replace(" ", "_")): sample.png for sample in SAMPLES}
+
+
+def beside(ending, form):
+    return {f"images/{sample.id}{ending}": form.replace("@", sample.caption) for sample in SAMPLES}
+
+
+def lines(form):
+    return "".join(form.format(sample.path, sample.caption) + "\n" for sample in SAMPLES)
+
+
+CASES = {
+    "an unknown column": Case({**PICTURES, "a.csv": csv_text(rows(blurb="{}"))}, "blurb", path="a.csv"),
+    "an unknown column in a folder": Case({**PICTURES, "a.csv": csv_text(rows(blurb="{}"))}, "blurb"),
+    "an unknown column in Parquet": Case({"0.parquet": parquet_bytes(embedded(blurb="{}"))}, "blurb"),
+    "an unknown field in a tar": Case({"0.tar": tar_bytes({**PICTURES, **beside(".json", '{"blurb": "@"}')})}, "blurb"),
+    "an unknown field beside pictures": Case({**PICTURES, **beside(".json", '{"blurb": "@"}')}, "caption"),
+    "a nested field": Case({**PICTURES, **beside(".json", '{"meta": {"blurb": "@"}}')}, "caption"),
+    "two usual columns": Case(
+        {**PICTURES, "a.jsonl": json_lines(*rows(caption="{}", text="no {}"))}, "text", path="a.jsonl"
+    ),
+    "an unknown column of images": Case(
+        {**PICTURES, "a.csv": csv_text(rows("snap", caption="{}"))}, "snap", path="a.csv"
+    ),
+    "a table with no header": Case({**PICTURES, "things.txt": lines("{} {}")}, "no header"),
+    "a map with no header": Case(
+        {**PICTURES, "things.json": json.dumps({s.path: s.caption for s in SAMPLES})}, "no header"
+    ),
+    "two tables that differ": Case(
+        {**PICTURES, "a.csv": csv_text(rows(caption="{}")), "b.csv": csv_text(rows(caption="no {}"))}, "two ways"
+    ),
+    "a table and caption files that differ": Case(
+        {**PICTURES, **beside(".txt", "@"), "a.csv": csv_text(rows(caption="no {}"))}, "two ways"
+    ),
+    "two metadata files": Case(
+        {
+            **PICTURES,
+            "metadata.csv": csv_text(rows("file_name", text="{}")),
+            "metadata.jsonl": json_lines(*rows("file_name", text="no {}")),
+        },
+        "in one folder",
+    ),
+    "two suffixes": Case({**PICTURES, **beside("_en.txt", "@"), **beside("_de.txt", "ein Ding")}, "_de.txt"),
+    "two roots": Case(
+        {
+            **forms.pictures(SAMPLES, "a/images/"),
+            **forms.pictures(SAMPLES, "b/images/"),
+            "a.csv": csv_text(rows(caption="{}")),
+        },
+        "could be in any",
+        path="a.csv",
+    ),
+    "shards and pairs": Case(
+        {"a.png": SAMPLES[0].png, "a.txt": "a cover", "0.tar": tar_bytes(forms.members(SAMPLES))}, "both shards"
+    ),
+    "a camera's folders": Case(named("100_FUJI/DSCF000{n}.png"), "camera", ["100_FUJI"] * 4),
+    "names with underscores": Case(
+        named("{name}.png"), "no image-caption pairs", [c.replace(" ", "_") for c in CAPTIONS]
+    ),
+    "class folders": Case(named("fox/{n}.png"), "no image-caption pairs", ["fox"] * 4),
+    "few captions": Case({**PICTURES, "images/s000.txt": "a fox"}, "75%", ["a fox", "", "", ""]),
+    "captions that fit no picture": Case(
+        {**named("1_fox/{n}.png"), **{f"1_fox/caption {n}.txt": "a" for n in range(4)}},
+        "none is named",
+        ["a photo"] * 4,
+    ),
+}
+
+
+def offered(error):
+    """Returns the sources that an error's lines spell out."""
+    names = {name: getattr(loaders, name) for name in ("Source", "Captions", "Shards", "Picture")}
+    return [eval(line, names) for line in map(str.strip, str(error).splitlines()[1:])]
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_each_printed_line_loads_the_dataset(tmp_path, name):
+    case = CASES[name]
+    folder = write_files(tmp_path / "it's a set", case.files)
+    with pytest.raises(DatasetError) as refusal:
+        Loader(folder / case.path, 2)
+    assert case.cause in str(refusal.value).splitlines()[0].replace(str(tmp_path), "")
+    outcomes = [[caption for _, caption in delivered(source)] for source in offered(refusal.value)]
+    assert case.captions in outcomes
+
+
+def test_a_printed_line_keeps_the_other_settings(tmp_path):
+    write_files(tmp_path, {**PICTURES, "a.csv": csv_text(rows(blurb="{}"))})
+    with pytest.raises(DatasetError) as refusal:
+        Loader(Source(tmp_path / "a.csv", limit=2), 2)
+    assert delivered(offered(refusal.value)[0]) == [(0, "a red thing"), (1, "a green thing")]
+
+
+@pytest.mark.parametrize(
+    "files, cause",
+    [
+        ({"index.json": "{}", "shard.00000.mds": b"\0"}, "MosaicML"),
+        ({"a.mp4": b"\0", "a.txt": "a clip"}, "video"),
+        ({"photos.zip": b"PK"}, "must be unpacked"),
+        ({**PICTURES, "metadata.jsonl": json_lines(*rows("file_name", text=""))}, "no caption"),
+    ],
+)
+def test_what_cannot_be_loaded_is_named(tmp_path, files, cause):
+    with pytest.raises(DatasetError, match=cause):
+        Loader(write_files(tmp_path, files), 2)
