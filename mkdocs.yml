@@ -40,7 +40,7 @@ plugins:
 
 nav:
   - Start: [index.md, tutorial.md, recipes.md, examples.md, moving.md, systems.md]
-  - Load your data: [datasets.md, shards.md, samples.md, mixing.md, check.md]
+  - Load your data: [datasets.md, layouts.md, shards.md, samples.md, pictures.md, mixing.md, check.md]
   - Shape the batches: [loader.md, buckets.md, captions.md]
   - Train: [resume.md, trainers.md, devices.md, faults.md]
   - Go faster: [bottlenecks.md, caches.md, performance.md]
