@@ -121,6 +121,7 @@ def test_presets_have_mini_dalles_batch_shapes():
         ("steps: [1]", "single value"),
         ("fp16: maybe", "true or false"),
         ("steps: 1\n\tfp16: true", "line 2: not valid YAML"),
+        ("steps:\xa01", "no-break space"),
         ("- 1", "must hold lines"),
         ("", "must hold lines"),
         (b"# it\x92s\nsteps: 1", "save it as UTF-8"),

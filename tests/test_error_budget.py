@@ -2,10 +2,10 @@ import shutil
 
 import pytest
 
-from loaders import ErrorBudget, Loader, Source, get_data
+from loaders import ErrorBudget, EveryDreamBatch, Loader, Source, TextImageDataset, get_data
 from loaders.errors import DatasetError, SettingError, StorageError
 from loaders.storage import files as storage
-from tests.helpers import dalle_configs, epochs, json_lines, worker_threads, write_files, write_pairs
+from tests.helpers import dalle_configs, epochs, json_lines, worker_threads, write_files, write_pairs, write_shapes
 from tests.shards import write_tars
 
 
@@ -106,3 +106,41 @@ def test_an_absent_shard_counts_as_an_average_one(tmp_path):
         make(f"{tmp_path}/{{000..019}}.tar", errors=ErrorBudget(2, 0.04))
     with pytest.raises(DatasetError, match="52% of its samples"):
         make([write_pairs(tmp_path / "loose", 4), f"{tmp_path}/{{000..039}}.tar"])
+
+
+def test_shards_that_are_announced_or_cut_count_by_their_samples(tmp_path):
+    whole = (write_tars(tmp_path / "whole", 1, 20) / "000.tar").read_bytes()
+    write_files(tmp_path / "one of three", {"train-00000-of-00003.tar": whole})
+    with pytest.raises(DatasetError, match="67% of its samples"):
+        make(tmp_path / "one of three")
+    write_files(tmp_path / "cut", {f"{number}.tar": whole[: len(whole) * 2 // 3] for number in range(2)})
+    with pytest.raises(DatasetError, match="none of its shards is whole"):
+        make(tmp_path / "cut")
+    assert make(tmp_path / "one of three", errors=ErrorBudget(share=1)).samples == 20
+
+
+def _dalle(folder, **errors):
+    return TextImageDataset(folder, 8, 4, truncate_captions=True, **errors)
+
+
+def _everydream(folder, **errors):
+    return EveryDreamBatch(folder, repeats=1, resolution=256, **errors)
+
+
+@pytest.mark.parametrize("dataset_of", [_dalle, _everydream])
+def test_the_map_style_drop_ins_have_the_budget_too(tmp_path, dataset_of):
+    write_shapes(tmp_path, [(48, 48)] * 6, damaged=range(4))
+
+    def read_all(dataset):
+        return [dataset[item] for item in range(len(dataset))]
+
+    with pytest.raises(DatasetError, match="most of the set"):
+        read_all(dataset_of(tmp_path))
+    assert len(read_all(dataset_of(tmp_path, errors=ErrorBudget(share=1)))) == 6
+
+
+def test_many_alike_warnings_become_a_count(tmp_path, caplog):
+    write_pairs(tmp_path, 40, damaged=range(12))
+    epochs(make(tmp_path))
+    assert len(caplog.messages) == 6
+    assert caplog.messages[-1].startswith("10 damaged")

@@ -20,6 +20,7 @@ from loaders.images.header import read_size, record_size
 from loaders.images.unencoded import content_bytes
 from tests import profiles
 from tests.helpers import channels_last, decode_upright, encoded, epochs, exif, json_lines, picture, psnr, write_files
+from tests.shards import tar_bytes
 
 pytestmark = pytest.mark.usefixtures("routines")
 COLOUR = (70, 160, 90)
@@ -97,6 +98,16 @@ def test_a_missing_decoder_names_its_extra(monkeypatch):
             decode_upright(data)
     with pytest.raises(MissingDecoder, match="JPEG XL needs"):
         decode_upright(b"\xff\x0a" + bytes(20))
+
+
+@pytest.mark.parametrize("is_packed", [False, True], ids=["folder", "tar"])
+def test_a_missing_decoder_stops_the_run_at_the_start(tmp_path, monkeypatch, is_packed):
+    files = {"a.jpg": encoded(flat()), "a.txt": "a", "b.jpg": encoded(flat()), "b.txt": "b"}
+    files.update({"c.heic": heic(flat()), "c.txt": "c"})
+    write_files(tmp_path, {"0.tar": tar_bytes(files)} if is_packed else files)
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    with pytest.raises(MissingDecoder, match="needs the 'heic' extra"):
+        Loader(tmp_path, 2)
 
 
 @pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "TIFF"])

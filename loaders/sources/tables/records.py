@@ -20,6 +20,7 @@ from loaders.sources.source import describe
 from loaders.sources.tables import arrow_cells
 
 _LARGEST_KEPT = 4096  # numbers in a cell of a column
+_MOST_READ = 100_000_000  # records that are read one by one
 
 
 class Content:
@@ -52,6 +53,11 @@ class Records:
         return {name: value for name, value in vars(self).items() if name != "_turn"}
 
     def columns(self) -> Columns:
+        if len(self.records) > _MOST_READ:
+            raise DatasetError(
+                f"{self.name} is past the limit of {_MOST_READ:,} records, since each is read at the start. For an "
+                "endless stream, give the real length and use loader.forever(); for so many samples, use shards"
+            )
         rows = tqdm(range(len(self.records)), "reading records", leave=False, disable=None, delay=1)
         columns = Columns.of_records(self.name, "record", ((row, self._first_reading(row)) for row in rows))
         firsts = {
@@ -116,7 +122,12 @@ class Records:
             record = self._record(row)
         except Exception as error:
             raise DatasetError(f"{self.name}, record {row}: {type(error).__name__}: {error}") from error
-        return {name: _light(cell) for name, cell in record.items()} if isinstance(record, Mapping) else record
+        if not isinstance(record, Mapping):
+            return record
+        try:
+            return {name: _light(cell) for name, cell in record.items()}
+        except RecursionError:
+            raise DatasetError(f"{self.name}, record {row}: it holds itself, or is nested too deeply") from None
 
 
 class CopiedRecords(Records):
