@@ -217,7 +217,7 @@ def test_names_that_differ_only_in_their_accents_form(tmp_path, layout):
 
 @pytest.mark.parametrize("layout", ["sidecar", "tar", "csv", "json"])
 def test_another_encoding_is_refused_and_can_be_named(tmp_path, caplog, layout):
-    texts = {"sidecar": "a.txt", "tar": "a.txt", "csv": "t.csv", "json": "t.json"}
+    texts = {"sidecar": "a.txt", "tar": "a.txt", "csv": "t.csv", "json": "captions.json"}
     content = {"csv": "image,text\na.jpg,кошка", "json": '{"a.jpg": "кошка"}'}.get(layout, "кошка")
     files = {"a.jpg": JPEG, texts[layout]: content.encode("cp1251")}
     write_files(tmp_path, {"0.tar": tar_bytes(files)} if layout == "tar" else files)

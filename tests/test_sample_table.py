@@ -215,3 +215,10 @@ def test_a_clean_dataset_gives_no_warning(tmp_path, caplog, recwarn, form):
         assert len(delivered(source_in(form, samples, tmp_path))) == len(samples)
     assert caplog.messages == []
     assert [str(warning.message) for warning in recwarn] == []
+
+
+@pytest.mark.parametrize("name, other", [("img", "mask"), ("image", "jpg"), ("images", "thumbnail"), ("webp", "depth")])
+def test_records_and_parquet_take_the_same_column_for_the_picture(tmp_path, name, other):
+    rows = [{other: Sample(9, "").png, name: each.png, "caption": each.caption} for each in plain_samples(2)]
+    write_files(tmp_path, {"0.parquet": parquet_bytes(rows)})
+    assert delivered(rows) == delivered(tmp_path) == [(0, "a photo of thing 0"), (1, "a photo of thing 1")]

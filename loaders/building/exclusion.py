@@ -88,4 +88,5 @@ def _identities(table: SampleTable) -> list[Strings]:
 
 
 def _listed(keys: Collection[str]) -> str:
-    return ", ".join(map(repr, sorted(keys)[:_MOST_NAMED])) + " and more" * (len(keys) > _MOST_NAMED)
+    shown = ", ".join(map(repr, sorted(keys)[:_MOST_NAMED]))
+    return f"{shown} and more" if len(keys) > _MOST_NAMED else shown

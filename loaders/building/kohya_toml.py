@@ -60,8 +60,8 @@ def read_datasets(path: str, encoding: str | None, batch_size: int) -> list[dict
     for number, dataset in enumerate(_tables(path, content, "datasets"), 1):
         subsets = enumerate(_tables(path, dataset, "datasets.subsets"), 1)
         datasets.append({f"{path}, dataset {number}, subset {n}": {**general, **dataset, **own} for n, own in subsets})
-    for key in content:
-        raise DatasetError(f"{path}: {key} stands outside every table; put it under [general]")
+    if content:
+        raise DatasetError(f"{path}: {next(iter(content))} stands outside every table; put it under [general]")
     every = [each for subsets in datasets for each in subsets.items()]
     for where, settings in every:
         _check_keys(where, settings)

@@ -8,7 +8,7 @@ from typing import Collection, Sequence
 from loaders.errors import DatasetError, Unclear
 from loaders.running.budget import GO_ON, ErrorBudget, Loss
 from loaders.sources import account
-from loaders.sources.account import Skipped, Stage, kind_of, summarize
+from loaders.sources.account import Skipped, Stage, example, kind_of, summarize
 from loaders.sources.captions import NO_CAPTIONS
 from loaders.sources.catalog import Catalog
 from loaders.sources.remedies import add_lines
@@ -32,13 +32,12 @@ def checked_loss(
     count = used = 0
     announced = Fraction()
     for number, (source, table) in enumerate(zip(sources, catalog.tables)):
-        stages = [
-            Stage(
-                [file for file in _of_kinds(skipped, _UNUSABLE) if catalog.label(number, file.path) not in excluded],
-                passed,
-            )
-            for skipped, passed in (*table.account.stages, *surveys[number])
-        ]
+        stages = []
+        for skipped, passed in (*table.account.stages, *surveys[number]):
+            costly = [
+                file for file in _of_kinds(skipped, _UNUSABLE) if catalog.label(number, file.path) not in excluded
+            ]
+            stages.append(Stage(costly, passed))
         files = [file for stage in stages for file in stage.skipped]
         weights = table.account.weights
         usable = _share_left(stages, _UNUSABLE, weights)
@@ -68,11 +67,10 @@ def _share_left(stages: Sequence[Stage], kinds: Collection[str], weights: dict[s
 
 
 def _mostly_lost(source: Source, files: list[Skipped], usable: Fraction) -> DatasetError:
-    extent = (
-        f"{float(1 - usable):.0%} of its samples cannot be used" if 2 * usable < 1 else "none of its shards is whole"
-    )
-    example = "".join([f". {path}: {reason}" for path, reason in files if ": " in reason][:1])
-    message = f"too much of {source.name} is lost: {extent}. Skipped: {summarize(files)}{example}. {GO_ON}"
+    extent = "none of its shards is whole"
+    if 2 * usable < 1:
+        extent = f"{float(1 - usable):.0%} of its samples cannot be used"
+    message = f"too much of {source.name} is lost: {extent}. Skipped: {summarize(files)}{example(files)}. {GO_ON}"
     if _of_kinds(files, account.UNCAPTIONED):
         return add_lines(Unclear(f"{message}. Pictures can also be used without captions", NO_CAPTIONS), source)
     return DatasetError(message)

@@ -44,7 +44,8 @@ def open_source(
         raise
     for entry in set(aliases).difference(table.files):
         table.add_alias(entry)
-    _check_decoders(table)
+    if table.reader.is_loose:
+        _check_decoders(table)
     note_separators(table, rules)
     log.info("%s: %d samples, in the %s layout", source.name, table.count, table.layout)
     log_notes(source.name, table.account.notes)
@@ -110,7 +111,7 @@ def _request(source: Source, rules: Captions) -> tuple[Request, list[str]]:
 
 def _check_decoders(table: SampleTable) -> None:
     """Stops now if loose files need a decoder that is not installed. Shards show that while they are indexed."""
-    for slot, names in table.files.items() if table.reader.is_loose else ():
+    for slot, names in table.files.items():
         ends = [found.start() for found in _NEEDS_A_DECODER.finditer(names.data)]
         rows = names.starts.searchsorted(ends) - 1
         rows = rows[table.is_usable()[rows]]

@@ -108,6 +108,11 @@ def summarize(skipped: Iterable[Skipped]) -> str:
     return "; ".join(f"{count} ({kind}, such as {examples[kind]!r})" for kind, count in counts.most_common())
 
 
+def example(skipped: Iterable[Skipped]) -> str:
+    """Returns a further sentence for a message, on the first file whose reason gives details, if there is one."""
+    return next((f". {path}: {reason}" for path, reason in skipped if ": " in reason), "")
+
+
 def warn_of_case(number: int, message: str, kind: str) -> None:
     """Logs one of many alike cases, numbered from 1. The first few are warnings, and then a count at each tenfold."""
     log.log(logging.WARNING if number <= _CASES_LOGGED else logging.INFO, "%s", message)

@@ -60,7 +60,7 @@ class Catalog:
         if len(self.tables) == 1:
             return name
         is_unclear = not table.reader.names_last and self._uses_of_root[table.root] > 1  # Records have no path.
-        return table.locate(name) + f" of source {source}" * is_unclear
+        return f"{table.locate(name)} of source {source}" if is_unclear else table.locate(name)
 
     def settings(self) -> dict[str, Any]:
         """Returns the settings of all the tables, with a list of each where there are several."""

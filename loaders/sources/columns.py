@@ -16,6 +16,7 @@ import numpy as np
 
 from loaders.checks import suggestion
 from loaders.errors import DatasetError, MissingColumn
+from loaders.sources.listing import IMAGE_EXTENSIONS
 
 MAX_COLUMNS = 1000
 IN_LISTS = "[]"  # ends the name under which the classes of a column of lists are kept
@@ -33,6 +34,7 @@ FIRST_FILE_COLUMNS = (
 )
 RARER_FILE_COLUMNS = ("image_name", "image_filename", "img", "img_path", "img_name")
 USUAL_FILE_COLUMNS = (*FIRST_FILE_COLUMNS, *RARER_FILE_COLUMNS)
+USUAL_PICTURE_COLUMNS = ("images", "img", "picture", "photo", *sorted(IMAGE_EXTENSIONS))  # after "image"
 
 _BLOCK_RECORDS = 256
 _DTYPES = {bool: np.bool_, int: np.int64, float: np.float64}
@@ -217,6 +219,14 @@ def stacked(parts: Sequence[Columns]) -> Columns:
 
     readers: Any = {name: functools.partial(read, name) for part in parts for name in part.readers}
     return dataclasses.replace(parts[0], count=starts.item(-1), readers=readers, place=place, loaded={})
+
+
+def picture_columns(names: Sequence[str]) -> list[str]:
+    """Returns those that are likeliest to be the samples' pictures, of some columns that hold files."""
+    for usual in (["image"], USUAL_PICTURE_COLUMNS):
+        if found := [name for name in names if plain_name(name) in usual]:
+            return found
+    return list(names)
 
 
 def no_column(place: str, wanted: str, names: list[str]) -> MissingColumn:

@@ -162,7 +162,7 @@ class Listing:
             stem, _, extension = name.lower().rpartition(".")
             if litter := _LITTER.fullmatch(name):
                 reason = account.SYSTEM if litter["system"] else account.TRAINER_FILE
-                self.ignored.append(Skipped(path + "/" * entry.is_dir(follow_symlinks=False), reason))
+                self.ignored.append(Skipped(f"{path}/" if entry.is_dir(follow_symlinks=False) else path, reason))
             elif entry.is_symlink() and not exists(entry.path):
                 self.ignored.append(Skipped(path, account.BROKEN_LINK))
             elif not entry.is_file():

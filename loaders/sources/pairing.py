@@ -60,9 +60,11 @@ class Files:
 
     def _list(self, paths: Iterable[str]) -> None:
         """Makes sure that the folders of these paths have been listed."""
-        for folder in set(map(folder_of, paths)) - self._listed if self._root else ():
+        if not self._root:
+            return
+        for folder in set(map(folder_of, paths)) - self._listed:
             self._listed.add(folder)
-            if is_folder(place := os.path.join(str(self._root), folder)):
+            if is_folder(place := os.path.join(self._root, folder)):
                 self._add([posixpath.join(folder, entry.name) for entry in list_folder(place) if entry.is_file()])
 
     def _by_ending(self, stems: Iterable[str], endings: Iterable[str]) -> Iterator[list[str]]:

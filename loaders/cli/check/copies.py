@@ -114,7 +114,7 @@ def _array_bytes(cell: Any) -> bytes:
 
 
 def _digest(content: _Content) -> int | None:
-    """The same hash as in a shards' table, so that a file is found in a shard too."""
+    """The same hash as in a shards' index, so that a file is found in a shard too."""
     if content.digest is not None:
         return content.digest
     try:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from typing import Any, Iterable, Iterator, Sequence
+from typing import Any, Iterable, Iterator, NamedTuple, Sequence
 
 from loaders.errors import DamagedContent, DatasetError, NoCaptions, SettingError, Unclear
 from loaders.sources.caption_reading import captions_of
@@ -102,7 +102,8 @@ def _read_folder(path: str, layout: str | None, source: Source, request: Request
         if layout:
             raise DatasetError(f"{path} has no table that names its images; give the manifest's own path")
         parallel.list_subfolders(path, request)  # It names the subfolder that is missing.
-    return _best(path, readings, request, [{"layout": "shards"}] * bool(shards))
+    other_choices = [{"layout": "shards"}] if shards else []
+    return _best(path, readings, request, other_choices)
 
 
 def _with_caption_files(listing: Listing, readings: Sequence[Reading], request: Request) -> SampleTable | None:
@@ -140,21 +141,10 @@ def _readings(listing: Listing, layout: str | None, is_parallel: bool, request: 
 def _best(path: str, readings: Sequence[Reading], request: Request, other_choices: list[Any]) -> SampleTable:
     """Returns the best reading's table. It stops if that one will not do, or if another is as good and differs."""
     readings = [reading for reading in readings if reading.table is not None or reading.refusal]
-    paired = max((each.sureness for each in readings if each.table and not each.table.columns), default=Sureness.NONE)
-
-    def rank(reading: Reading) -> tuple[Any, ...]:
-        sureness = reading.sureness
-        if reading.is_declared and not sureness:  # It has no captions of its own, and is as good as the caption files.
-            sureness = (
-                paired if reading.table else Sureness.USUAL if not isinstance(reading.refusal, NoCaptions) else sureness
-            )
-        counts = reading.refusal is None or sureness > Sureness.NAMES
-        return counts, _named_columns(reading, request) if readings[1:] else 0, sureness
-
-    ranks = list(map(rank, readings))
-    peers = [reading for reading, own in zip(readings, ranks) if own == max(ranks)]
-    if not max(ranks)[0]:
+    ranks = _ranks(readings, request)
+    if not max(ranks).counts:
         raise _all_refusals(readings, other_choices)
+    peers = [reading for reading, rank in zip(readings, ranks) if rank == max(ranks)]
     best = max(peers, key=lambda reading: (reading.is_declared, _covered(reading) if peers[1:] else 0))
     if best.refusal:
         raise best.refusal
@@ -170,6 +160,30 @@ def _best(path: str, readings: Sequence[Reading], request: Request, other_choice
                 peer.choice,
             )
     return best.table
+
+
+class _Rank(NamedTuple):
+    """How good a reading is. Earlier fields weigh more."""
+
+    counts: bool  # It loads, or its captions are so sure that its refusal must not be passed over.
+    named_columns: int
+    sureness: Sureness
+
+
+def _ranks(readings: Sequence[Reading], request: Request) -> list[_Rank]:
+    without_table = [each.sureness for each in readings if each.table and not each.table.columns]
+    ranks = []
+    for reading in readings:
+        sureness = reading.sureness
+        if reading.is_declared and not sureness:  # The dataset's own metadata, with no usual column of captions.
+            if reading.table:
+                sureness = max(without_table, default=Sureness.NONE)  # It takes those readings' caption files.
+            elif not isinstance(reading.refusal, NoCaptions):
+                sureness = Sureness.USUAL  # It is broken, which the user must hear of.
+        counts = reading.refusal is None or sureness > Sureness.NAMES
+        named_columns = _named_columns(reading, request) if len(readings) > 1 else 0
+        ranks.append(_Rank(counts, named_columns, sureness))
+    return ranks
 
 
 def _named_columns(reading: Reading, request: Request) -> int:

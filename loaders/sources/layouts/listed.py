@@ -88,7 +88,7 @@ def _paths(cells: list[Any], column: Column) -> list[str]:
     for row, cell in enumerate(cells):
         path = str(cell) if isinstance(cell, os.PathLike) or type(cell) is int else cell
         if path is not None and not (isinstance(path, str) and _can_be_a_path(path)):
-            advice = "; Picture(aligned=False) takes a list" * isinstance(cell, list)
+            advice = "; Picture(aligned=False) takes a list" if isinstance(cell, list) else ""
             raise DatasetError(
                 f"{column.place(row)}: {column.name!r} must be one file's path, not {cell!r:.80}{advice}"
             )
@@ -156,7 +156,8 @@ def add_captions(table: SampleTable, request: Request, listing: Listing | None =
     if not request.reads_text:
         return
     if column := caption_column(columns, request.text):
-        table.account.notes += [f"captions come from the column {column.name!r}"] * (request.text is None)
+        if request.text is None:
+            table.account.notes.append(f"captions come from the column {column.name!r}")
         give_captions(table, texts_of(column), request.keep_uncaptioned)
     elif table.reader.is_loose and any(files := find_caption_files(table, listing).paths):
         table.account.notes.append("no column has a usual name for captions, so they come from caption files")

@@ -91,7 +91,8 @@ def weigh(
         columns = read()
         sureness = _sureness(columns, name)
         if not (sureness or columns.has_header):
-            if not (reads_as_words(columns["caption"]) or _NAMED_FOR_DATA.search(name)):
+            texts = columns["caption"]
+            if not (reads_as_words(texts) or any(isinstance(cell, str) and cell.isalpha() for cell in texts.cells)):
                 return Reading(None, Sureness.NONE, choice)
             raise NoCaptions(f"{name} has no header, and nothing says that its texts are captions", {})
         return Reading(make(columns), sureness, choice)

@@ -35,6 +35,7 @@ from loaders.storage.files import decode_text
 
 PAIRED_LAYOUTS = ("sidecar", "img2dataset", "kohya", "everydream")
 IS_REG = "is_reg"
+_WORTH_NAMING = (account.ARCHIVE, account.VIDEO, account.NOT_COUNTED, account.AMBIGUOUS_CAPTION, *account.LOST)
 _REGULARISATION = re.compile(r"(?i)(?:^|/)reg(?:ulari[sz]ation)?(?:[-_ ]?(?:images?|imgs?|data))?/")
 
 
@@ -68,12 +69,10 @@ def read_paired(listing: Listing, request: Request, layout: str | None) -> Readi
     table.layout = layout or _layout_of(listing, request, doubt is None, captioned)
     table.lines = "all" if table.layout == "img2dataset" else "random"  # A web page's caption may hold line breaks.
     table.caption_files = Strings(found.paths)
-    if table.layout in ("kohya", "everydream"):
-        is_kohya = table.layout == "kohya"
-        naming = (
-            named.kohya(listing, table.account) if is_kohya else named.everydream(listing, table.account, bool(layout))
-        )
-        texts = _with_names(table, naming, found, texts, request)
+    if table.layout == "kohya":
+        texts = _with_names(table, named.kohya(listing, table.account), found, texts, request)
+    elif table.layout == "everydream":
+        texts = _with_names(table, named.everydream(listing, table.account, bool(layout)), found, texts, request)
     elif reads_text:
         table.lose(found.ambiguous, account.AMBIGUOUS_CAPTION)
         if found.from_afar:
@@ -105,11 +104,9 @@ def _layout_of(listing: Listing, request: Request, is_kohya: bool, captioned: in
     if is_kohya:
         return "kohya"
     needs_names = 2 * captioned < len(listing.pictures) and not (request.keep_uncaptioned or request.text)
-    return (
-        "everydream"
-        if named.controls_of(listing) or (needs_names and named.are_named_by_phrases(listing))
-        else "sidecar"
-    )
+    if named.controls_of(listing) or (needs_names and named.are_named_by_phrases(listing)):
+        return "everydream"
+    return "sidecar"
 
 
 def _from_json(table: SampleTable, caption_files: list[str]) -> list[str]:
@@ -149,10 +146,9 @@ def _with_names(
     if request.reads_text and request.text is None and unnamed:
         _refuse_if_passed_over(table, len(unnamed))
         for row in unnamed:
+            encoding = None if names[row].isprintable() else table.encoding  # A name's odd bytes are not printable.
             try:
-                texts[row] = decode_text(
-                    os.fsencode(naming.caption(names[row])), table.encoding if not names[row].isprintable() else None
-                ).strip()
+                texts[row] = decode_text(os.fsencode(naming.caption(names[row])), encoding).strip()
             except DamagedContent as damage:
                 table.lose([row], f"{account.BROKEN_RECORD}: its name {damage}")
         table.account.notes.append(
@@ -185,8 +181,9 @@ def drop_masks(table: SampleTable, request: Request) -> None:
     uncaptioned = table.names.take(np.flatnonzero(table.caption_files.are_blank()))
     if not (masks := masks_among(uncaptioned, table.names)):
         return
-    for entry, pattern in request.patterns.items() if request.keep_uncaptioned or table.repeats is not None else ():
-        masks = masks.difference(*Files(masks).matching(pattern, list(table.names), request.extensions(entry)))
+    if request.keep_uncaptioned or table.repeats is not None:
+        for entry, pattern in request.patterns.items():
+            masks = masks.difference(*Files(masks).matching(pattern, list(table.names), request.extensions(entry)))
     table.lose((row for row, name in enumerate(table.names) if name in masks), account.TRAINER_FILE)
 
 
@@ -225,19 +222,20 @@ def _refusal(table: SampleTable, listing: Listing, doubt: str | None) -> Dataset
     causes = [*table.account.notes, *(f"{path}: {reason}" for path, reason in notable[:1] if ": " in reason)]
     if listing.others("mds"):
         causes.append("the .mds files are MosaicML's shards, which cannot be read; convert them to tars or Parquet")
-    message = (
-        f"no image-caption pairs in {listing.root}: found {len(listing.pictures)} images and "
-        f"{kinds[account.UNUSED_CAPTION]} captions{f', and {summarize(notable)}' * bool(notable)}. "
-        "An image such as cat.jpg needs a caption file named cat.txt" + "".join(f". Also, {cause}" for cause in causes)
-    )
+    found = f"{len(listing.pictures)} images and {kinds[account.UNUSED_CAPTION]} captions"
+    if notable:
+        found += f", and {summarize(notable)}"
+    problem = f"no image-caption pairs in {listing.root}: found {found}"
+    message = ". Also, ".join([f"{problem}. An image such as cat.jpg needs a caption file named cat.txt", *causes])
     if not kinds[account.NO_CAPTION]:
         return DatasetError(message)
+
     choices: list[dict[str, Any]] = text_choices(text_fields(Beside(table).records))
-    choices += [{"layout": "kohya"}] * bool(doubt) + [{"caption": "{stem}"}]
-    choices += [{"caption": "{folder}"}] * all(listing.counts)
+    if doubt:
+        choices.append({"layout": "kohya"})
+    choices.append({"caption": "{stem}"})
+    if "" not in listing.counts:
+        choices.append({"caption": "{folder}"})
     error = NoCaptions(message, *choices, NO_CAPTIONS)
     error.may_have_some = 2 * kinds[account.UNUSED_CAPTION] >= max(len(listing.pictures), account.MOST_STRAY_TEXTS)
     return error
-
-
-_WORTH_NAMING = (account.ARCHIVE, account.VIDEO, account.NOT_COUNTED, account.AMBIGUOUS_CAPTION, *account.LOST)

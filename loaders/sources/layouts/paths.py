@@ -125,7 +125,9 @@ def _move(paths: list[str], root: str, table: str, finder: _Finder, folders: Ite
 
 def _folders_near(root: str) -> Iterator[str]:
     """Beside the table's folder lie other datasets, unless its name says that it holds only tables."""
-    waiting = [".", *[".."] * (os.path.basename(root).lower() in _FOLDERS_OF_TABLES)]
+    waiting = ["."]
+    if os.path.basename(root).lower() in _FOLDERS_OF_TABLES:
+        waiting.append("..")
     for count, folder in enumerate(waiting):
         yield folder
         if count < _MOST_FOLDERS_TRIED and folder.count("/") < 3 and is_folder(f"{root}/{folder}"):

@@ -6,7 +6,7 @@ import contextlib
 import hashlib
 import json
 import os
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, Collection, Mapping, Sequence
 
 import numpy as np
 import xxhash
@@ -15,9 +15,9 @@ from loaders import system
 from loaders.errors import DamagedContent, DatasetError, SettingError, Unclear
 from loaders.extras import import_extra
 from loaders.parallel.spread import with_progress_bar
-from loaders.sources.columns import Column, Columns, typed
+from loaders.sources.columns import USUAL_PICTURE_COLUMNS, Column, Columns, picture_columns, typed
 from loaders.sources.layouts import listed
-from loaders.sources.listing import IMAGE_EXTENSIONS, within
+from loaders.sources.listing import within
 from loaders.sources.request import Request
 from loaders.sources.strings import Strings
 from loaders.sources.table import SLOT_MARK, Reader, SampleTable
@@ -25,7 +25,6 @@ from loaders.sources.tables.records import Content, Embedded, Records, digest_of
 from loaders.storage.files import MAX_IMAGE_BYTES, read_file
 from loaders.storage.paths import full_path, is_file
 
-_USUAL_CONTENT_COLUMNS = ("img", "picture", "photo", *sorted(IMAGE_EXTENSIONS))
 _RECORDS_TRIED = 16
 
 
@@ -67,9 +66,8 @@ class RecordReader(Reader):
             return digest_of(self.read(table, row, slot))
 
         digests = list(with_progress_bar(digest, rows.tolist(), 2, "hashing pictures", per_task=256))
-        if "key" not in table.settings and digests[:_RECORDS_TRIED] != list(
-            map(digest, rows[:_RECORDS_TRIED].tolist())
-        ):
+        again = map(digest, rows[:_RECORDS_TRIED].tolist())
+        if "key" not in table.settings and digests[:_RECORDS_TRIED] != list(again):
             raise DatasetError(f"the pictures of {self.root} differ at each reading, so a split needs Source(key=)")
         return digests
 
@@ -127,16 +125,14 @@ def records_table(given: Any, request: Request, name: str | None = None) -> Samp
     return table
 
 
-def _image_column(columns: Columns, taken: Iterable[str]) -> str:
+def _image_column(columns: Columns, taken: Collection[str]) -> str:
+    """Returns the column named "image", else the likeliest that holds files, else one that is named for paths."""
     spare = [name for name in columns.embedded if name not in taken]
-    found = columns.named(["image"]) or spare * (len(spare) == 1) or columns.named(_USUAL_CONTENT_COLUMNS)
-    if not (found or spare):
+    found = columns.named(["image"]) or picture_columns(spare) or columns.named(USUAL_PICTURE_COLUMNS)
+    if not found:
         return listed.image_column(columns)
-    if len(found) != 1:
-        raise Unclear(
-            f"{columns.path}: any of the columns {found or spare} could be the image",
-            *listed.image_choices(found or spare),
-        )
+    if len(found) > 1:
+        raise Unclear(f"{columns.path}: any of the columns {found} could be the image", *listed.image_choices(found))
     return found[0]
 
 

@@ -46,8 +46,8 @@ class Beside:
             texts = self._read(paths, lambda _, path: read_text(path, self._table.encoding).strip() or None)
             return Column(name, typed(texts), functools.partial(self._place, paths), is_spelled=True, has_lines=True)
         column = self.records.find(name)
-        for cause in self.unreadable.values():
-            raise DatasetError(cause)
+        if self.unreadable:
+            raise DatasetError(self.unreadable[min(self.unreadable)])
         return column
 
     def may_tell_splits(self) -> bool:

@@ -8,7 +8,7 @@ from typing import Any
 
 from loaders.errors import DatasetError, Unclear
 from loaders.sources import account
-from loaders.sources.account import Caution, Skipped, Stage, kind_of, summarize
+from loaders.sources.account import Caution, Skipped, Stage, example, kind_of, summarize
 from loaders.sources.captions import NO_CAPTIONS
 from loaders.sources.listing import IMAGE_EXTENSIONS, extension_of, folder_of, stem_of, within, without
 from loaders.sources.table import SampleTable
@@ -42,13 +42,13 @@ def close_account(table: SampleTable, name: str) -> None:
 
 
 def nothing_usable(name: str, skipped: list[Skipped], root: str | None = None) -> DatasetError:
+    """Returns the error for a dataset of which nothing is left. `root` is where its loose files' paths start."""
     lost = [file for file in skipped if kind_of(file.reason) in (*account.LOST, *account.UNCAPTIONED)]
-    message = f"{name} has no usable sample: {summarize(lost or skipped) or 'it is empty'}"
-    for path, reason in [file for file in lost or skipped if ": " in file.reason][:1]:
-        message += f". {path}: {reason}"
-    if root and any(reason == account.MISSING_FILE for _, reason in lost):
+    reasons = {reason for _, reason in lost}
+    message = f"{name} has no usable sample: {summarize(lost or skipped) or 'it is empty'}{example(lost or skipped)}"
+    if root and account.MISSING_FILE in reasons:
         message += f". Paths start from {root}"
-    return Unclear(message, *[NO_CAPTIONS] * any(reason == account.NO_CAPTION for _, reason in lost))
+    return Unclear(message, NO_CAPTIONS) if account.NO_CAPTION in reasons else Unclear(message)
 
 
 def _unused_files(table: SampleTable) -> list[Skipped]:

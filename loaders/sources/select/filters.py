@@ -42,10 +42,10 @@ def meets(cells: np.ndarray, rule: Any) -> np.ndarray:
     comparable = cells[passes]
     if is_range:
         low, high = values
+        low = -np.inf if low is None else low
+        high = np.inf if high is None else high
         with np.errstate(invalid="ignore"):
-            passes[passes] = (comparable >= (-np.inf if low is None else low)) & (
-                comparable <= (np.inf if high is None else high)
-            )
+            passes[passes] = (comparable >= low) & (comparable <= high)
     else:
         passes[passes] = list(map(set(values).__contains__, comparable.tolist()))
     return passes

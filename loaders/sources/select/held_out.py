@@ -36,7 +36,8 @@ def leave_out_held_out(table: SampleTable, lookup: Lookup, filtered: Mapping[str
         rows = np.flatnonzero(sides == 0)
         paths = table.reader.picture_paths(table, rows)
         held_paths = _held_out_paths(table, [*paths, *lost])
-        sides[rows] = [_HELD_OUT * (path in held_paths) for path in paths] if held_paths else 0
+        if held_paths:
+            sides[rows[[path in held_paths for path in paths]]] = _HELD_OUT
     is_held_out = sides == _HELD_OUT
     if not (is_held_out.any() or held_paths) or (is_held_out.all() and set(lost) <= set(held_paths)):
         return  # If all is held out, that is what the user asked for.

@@ -115,7 +115,8 @@ def locate_shards(path: str, settings: Shards, keeps_held_out: bool) -> Located:
         if packed := [name for name in sorted(found) if name.lower().endswith(COMPRESSED)]:
             raise DatasetError(f"{root}/{packed[0]} {UNPACK}")
         detail = "does not exist" if names and not patterned else "has no .tar or .parquet shards"
-        raise DatasetError(f"{shown} {detail}" + ". Loose files must be given as a local folder" * (not names))
+        advice = "" if names else ". Loose files must be given as a local folder"
+        raise DatasetError(f"{shown} {detail}{advice}")
     patterns = [_relative(search.pattern, root, remote) for search in searches]
     absent = [name for name, shard in zip(names, described) if shard is None]
     absent += [
@@ -192,8 +193,11 @@ def _shards_among(names: list[str], own: Account) -> list[str]:
 def _held_out(names: Collection[str], root: str, remote: Remote | None) -> set[str]:
     """Returns the shards that their names, or a declaration in the root or the folder above, keep out of training."""
     held_out = held_out_files(names)
-    above, inner = posixpath.split(root)
-    for folder, prefix in [(root, ""), *[(above, f"{inner}/")] * (remote is None)]:
+    prefixes = {root: ""}  # folder -> the path from there to the root
+    if remote is None:
+        above, inner = posixpath.split(root)
+        prefixes[above] = f"{inner}/"
+    for folder, prefix in prefixes.items():
         if declared := declared_held_out(_file_reader(folder, remote)):
             held_out.update(name for name in names if declared(prefix + name))
     return held_out

@@ -31,7 +31,7 @@ def older_names(stamps: tuple[str, str], is_parquet: bool, request: Request, kee
     names = [(2, stamps[1], *wanted, further, 2, is_parquet and request.reads_text)]
     # Version 1 kept too little for columns, and knew of nothing but pictures.
     is_plain = set(request.columns) <= {request.text} and request.reads_text and not further
-    return names + [(1, stamps[0], *wanted)] * is_plain
+    return [*names, (1, stamps[0], *wanted)] if is_plain else names
 
 
 def upgraded(old: dict[str, Any], request: Request) -> Part | None:

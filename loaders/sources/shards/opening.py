@@ -187,7 +187,8 @@ def _read_captions(path: Any, encoding: str | None) -> Columns:
     columns = read_joined(path, None, encoding)
     names = list(usual_names(columns))
     found = first_texts(columns, names or [columns["caption"].name])
-    for place, damage in found.faults.values():
+    if found.faults:
+        place, damage = found.faults[min(found.faults)]
         raise DatasetError(f"{place}: {damage}")
     captions: dict[str, list[str]] = {}
     for key, text in zip(spelled_keys(columns[(columns.named(KEY_COLUMNS) or ["key"])[0]]), found.texts):

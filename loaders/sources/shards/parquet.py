@@ -15,9 +15,15 @@ import xxhash
 from loaders.errors import DamagedContent, DatasetError, SettingError, StorageError, Unclear
 from loaders.sources import account
 from loaders.sources.account import Skipped
-from loaders.sources.columns import USUAL_FILE_COLUMNS, Columns, no_column, plain_name
+from loaders.sources.columns import (
+    USUAL_FILE_COLUMNS,
+    USUAL_PICTURE_COLUMNS,
+    Columns,
+    no_column,
+    picture_columns,
+    plain_name,
+)
 from loaders.sources.img2dataset import has_failed
-from loaders.sources.listing import IMAGE_EXTENSIONS
 from loaders.sources.request import Request
 from loaders.sources.shards.part import PLACE, Found, Part, header_reader, make_part
 from loaders.sources.table import MOST_SLOTS, SLOT_MARK, entry_of
@@ -28,7 +34,6 @@ from loaders.storage.shard_file import ShardFile
 
 _ROWS_AT_ONCE = 256
 _TRIES = 3
-_USUAL_IMAGE_COLUMNS = ("image", "images", *IMAGE_EXTENSIONS)
 
 
 def holds_samples(shard: ShardFile, request: Request) -> bool:
@@ -42,7 +47,8 @@ def holds_samples(shard: ShardFile, request: Request) -> bool:
         found = _file_columns(schema, False)
         lists_files = any(plain_name(name) in USUAL_FILE_COLUMNS for name in schema.names if name not in found)
         surely = any(
-            plain_name(name) in _USUAL_IMAGE_COLUMNS or arrow_cells.is_struct(schema.field(name).type) for name in found
+            plain_name(name) in ("image", *USUAL_PICTURE_COLUMNS) or arrow_cells.is_struct(schema.field(name).type)
+            for name in found
         )
         return surely or (bool(found) and not lists_files)
     return False
@@ -223,7 +229,7 @@ def _choose_files(schema: Any, label: str, request: Request) -> dict[str, str]:
             raise DatasetError(f"{label}: {place!r} holds no {kind}; those that do are {able}")
         named[entry] = place and str(columns.name_of(place))
     spare = [name for name in pictures if name not in named.values()]
-    usual = [name for name in spare if plain_name(name) in _USUAL_IMAGE_COLUMNS] or spare
+    usual = picture_columns(spare)
     usual = [name for name in usual if not _holds_lists(schema, name)] or usual
     if not all(named.values()) and len(usual) != 1:
         raise Unclear(
