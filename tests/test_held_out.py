@@ -64,7 +64,7 @@ TOLD = {
 def test_it_stays_out_until_it_is_asked_for(tmp_path, way):
     write_files(tmp_path, TOLD[way])
     assert numbers(tmp_path) == [0, 1, 2, 3]
-    assert numbers(Source(tmp_path, where=lambda columns: columns["stem"] != "")) == [0, 1, 2, 3]
+    assert numbers(Source(tmp_path, where=lambda columns: columns["key"] != "")) == [0, 1, 2, 3]
     assert len(get_data(dalle_configs(tmp_path, batch_size=1), None, 2)) == 4
     assert numbers(Source(tmp_path, held_out=True)) == [0, 1, 2, 3, 4, 5]
 

@@ -56,7 +56,8 @@ def find_excluded(catalog: Catalog, keys: Collection[str]) -> tuple[frozenset[in
                 )
     if unmatched := set(keys).difference(sources_of):
         problem = f"exclude has {len(unmatched)} keys that match no sample: {_listed(unmatched)}"
-        if not sources_of:
+        may_be_filtered = any(table.account.dropped for table in catalog.tables)  # Such samples have no row.
+        if not (sources_of or may_be_filtered):
             raise SettingError(f"{problem}. Keys are such as {catalog.tables[0].keys[0]!r}")
         log.warning("%s", problem)
     if shared := [key for key, count in sources_of.items() if count > 1]:

@@ -237,7 +237,7 @@ def no_column(place: str, wanted: str, names: list[str]) -> MissingColumn:
 
 def _spelled_list(cell: Any) -> Any:
     """Parses a list of texts, which pandas writes into a CSV cell as Python spells it."""
-    if cell and _SPELLED_LIST.fullmatch(cell):
+    if isinstance(cell, str) and _SPELLED_LIST.fullmatch(cell):
         for parse in (json.loads, ast.literal_eval):
             with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
                 if all(isinstance(each, str) for each in parse(cell)):
@@ -247,7 +247,7 @@ def _spelled_list(cell: Any) -> Any:
 
 def _parsed(column: Column) -> np.ndarray:
     """Parses text if most of it spells values, unless an id such as 007 must keep its zeros."""
-    texts = list(filter(None, column.cells))
+    texts = [cell for cell in column.cells if cell and isinstance(cell, str)]  # A tar's JSON may add other values.
     if 2 * sum(map(bool, map(_SPELLED_VALUE.fullmatch, texts))) <= len(texts) or any(map(_LEADING_ZERO.match, texts)):
         return column.cells
     pointed = [text for text in texts if "." in text]
@@ -255,9 +255,9 @@ def _parsed(column: Column) -> np.ndarray:
     values: list[Any] = []
     for row, cell in enumerate(column.cells):
         try:
-            if may_be_thousands and "." in (cell or ""):
+            if may_be_thousands and isinstance(cell, str) and "." in cell:
                 raise ValueError
-            value = _spelled_list(cell or "null")
+            value = None if cell == "" else _spelled_list(cell)
             if isinstance(value, str):
                 value = json.loads(value.lower() if value.isalpha() else value)  # Spreadsheets write TRUE.
             values.append(value)

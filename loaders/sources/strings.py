@@ -80,5 +80,13 @@ class Blanks(Strings):
         return b""
 
 
+def can_hold(text: str) -> bool:
+    """Whether `Strings` can hold a text. Like a path, it must have no zero, and no half of a surrogate pair."""
+    try:
+        return b"\0" not in text.encode(*ENCODING)
+    except UnicodeEncodeError:
+        return False
+
+
 def _unpacked(data: bytes) -> list[str]:
     return data.decode(*ENCODING).split("\0")[:-1]

@@ -59,10 +59,10 @@ class Reader:
 
     def picture_paths(self, table: SampleTable, rows: np.ndarray) -> list[str]:
         """Returns the paths that the dataset gives to these rows' first pictures, with "" where it gives none."""
-        return table.names.take(rows)
+        return (table.names if table.paths is None else table.paths).take(rows)
 
     def content_digests(self, table: SampleTable, rows: np.ndarray) -> Sequence[int]:
-        """Returns a hash of each row's first picture. Only readers whose pictures may lack a path have it."""
+        """Returns a hash of each row's first picture. Only readers of pictures that are not loose have it."""
         raise NotImplementedError
 
 
@@ -79,6 +79,7 @@ class SampleTable:
     layout: str = ""
     aliases: dict[str, str] = field(default_factory=dict)  # slot -> another, whose file it reads
     ids: Strings | None = None  # the keys, where they are not the first files' names
+    paths: Strings | None = None  # the first pictures' paths as the dataset gives them, where those are not their names
     is_numbered: bool = False  # The keys only count the records.
     columns: Any = None  # the dataset's own `Columns`, and after `select` the `Lookup` of all. Workers get none.
 
@@ -170,7 +171,7 @@ class SampleTable:
         reader.turns = taken(self.reader.turns)
         reader.originals = taken(self.reader.originals)
         files = {slot: taken(column) for slot, column in self.files.items()}
-        columns = {name: taken(getattr(self, name)) for name in ("ids", "caption_files", "texts", "repeats")}
+        columns = {name: taken(getattr(self, name)) for name in ("ids", "paths", "caption_files", "texts", "repeats")}
         if isinstance(self.caption_files, Blanks):
             columns["caption_files"] = Blanks(len(rows))
         return dataclasses.replace(

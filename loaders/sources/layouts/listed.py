@@ -23,7 +23,7 @@ from loaders.sources.layouts.caption_files import find_caption_files
 from loaders.sources.layouts.paths import resolved
 from loaders.sources.listing import Listing
 from loaders.sources.request import Request
-from loaders.sources.strings import Strings
+from loaders.sources.strings import Strings, can_hold
 from loaders.sources.table import MOST_SLOTS, SLOT_MARK, Reader, SampleTable, entry_of
 from loaders.storage.urls import is_url
 
@@ -82,12 +82,12 @@ def listed_paths(chosen: Mapping[str, Column], request: Request) -> dict[str, li
 def _paths(cells: list[Any], column: Column) -> list[str]:
     if set(map(type, cells)) == {str}:  # Most columns need no change, which shows in all their cells at once.
         joined = "\n" + "\n".join(cells)
-        if _can_be_a_path(joined) and not any(odd in joined for odd in ("\\", "://", "\n./")):
+        if can_hold(joined) and not any(odd in joined for odd in ("\\", "://", "\n./")):
             return cells
     paths = []
     for row, cell in enumerate(cells):
         path = str(cell) if isinstance(cell, os.PathLike) or type(cell) is int else cell
-        if path is not None and not (isinstance(path, str) and _can_be_a_path(path)):
+        if path is not None and not (isinstance(path, str) and can_hold(path)):
             advice = "; Picture(aligned=False) takes a list" if isinstance(cell, list) else ""
             raise DatasetError(
                 f"{column.place(row)}: {column.name!r} must be one file's path, not {cell!r:.80}{advice}"
@@ -99,13 +99,6 @@ def _paths(cells: list[Any], column: Column) -> list[str]:
             )
         paths.append(path[2:] if path.startswith("./") else path)
     return paths
-
-
-def _can_be_a_path(text: str) -> bool:
-    try:
-        return b"\0" not in os.fsencode(text)
-    except UnicodeEncodeError:
-        return False
 
 
 def table_of_files(columns: Columns, slots: Mapping[str, list[str]], root: str, request: Request) -> SampleTable:

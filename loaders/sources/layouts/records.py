@@ -19,6 +19,7 @@ from loaders.sources.columns import USUAL_PICTURE_COLUMNS, Column, Columns, pict
 from loaders.sources.layouts import listed
 from loaders.sources.listing import within
 from loaders.sources.request import Request
+from loaders.sources.select.identity import clash_of_pictures, hashes_of, repeated
 from loaders.sources.strings import Strings
 from loaders.sources.table import SLOT_MARK, Reader, SampleTable
 from loaders.sources.tables.records import Content, Embedded, Records, digest_of, open_records
@@ -34,12 +35,11 @@ class RecordReader(Reader):
     is_loose = False
     names_last = False
 
-    def __init__(self, records: Records, columns: Mapping[str, str], base: str, paths: Strings) -> None:
+    def __init__(self, records: Records, columns: Mapping[str, str], base: str) -> None:
         super().__init__(records.name)
         self.records = records
         self._columns = columns
         self._base = base  # where relative paths start
-        self._paths = paths
 
     def locate(self, name: str) -> str:
         return f"{self.root}, {name!r}"
@@ -56,9 +56,6 @@ class RecordReader(Reader):
     def read_start(self, row: int, slot: str, count: int) -> bytes | None:
         return self.records.start_of(row, self._columns[slot], count) if slot in self._columns else None
 
-    def picture_paths(self, table: SampleTable, rows: np.ndarray) -> list[str]:
-        return self._paths.take(rows)
-
     def content_digests(self, table: SampleTable, rows: np.ndarray) -> Sequence[int]:
         slot = next(iter(table.files))
 
@@ -70,13 +67,6 @@ class RecordReader(Reader):
         if "key" not in table.settings and digests[:_RECORDS_TRIED] != list(again):
             raise DatasetError(f"the pictures of {self.root} differ at each reading, so a split needs Source(key=)")
         return digests
-
-
-class _AbsoluteReader(Reader):
-    """For records of absolute paths. Their names start from their common folder, which any record can change."""
-
-    def picture_paths(self, table: SampleTable, rows: np.ndarray) -> list[str]:
-        return table.loose_files(rows, next(iter(table.files)))
 
 
 def is_saved_dataset(path: str) -> bool:
@@ -94,6 +84,12 @@ def saved_dataset_table(path: str, request: Request) -> SampleTable:
         raise DatasetError(f"{path} cannot be loaded as a saved dataset: {error}") from error
     if not isinstance(records, Mapping):
         return records_table(records, request, path)
+    if request.held_out:
+        try:
+            together = datasets.concatenate_datasets(list(records.values()))
+        except ValueError as error:
+            raise DatasetError(f"the splits of {path} have different columns, so give each one's folder") from error
+        return records_table(together, request, path)
     if "train" not in records and len(records) != 1:
         raise Unclear(f"{path} has the splits {list(records)}", *({"path": f"{path}/{name}"} for name in records))
     split = "train" if "train" in records else next(iter(records))
@@ -161,18 +157,19 @@ def _texts_digest(table: SampleTable) -> bytes:
 
 
 def _of_paths(columns: Columns, chosen: Mapping[str, Column], request: Request) -> SampleTable:
+    """Without a root, an absolute path is its record's key. Its name starts from a folder that other records decide."""
     slots = listed.listed_paths(chosen, request)
     paths = {path for names in slots.values() for path in names if path}
+    are_absolute = [request.root is None and os.path.isabs(path) for path in next(iter(slots.values()))]
     root = request.root or full_path(".")
-    are_absolute = request.root is None and paths and all(map(os.path.isabs, paths))
-    if are_absolute:
+    if any(are_absolute) and all(map(os.path.isabs, paths)):
         with contextlib.suppress(ValueError):  # They are on several drives.
             root = system.slashed(os.path.commonpath(list(set(map(os.path.dirname, paths)))))
     slots = {slot: within(root, names) for slot, names in slots.items()}
     table = listed.table_of_files(columns, slots, root.rstrip("/") or "/.", request)
-    if are_absolute:
-        table.reader = _AbsoluteReader(table.root)
-        table.ids = Strings(table.reader.picture_paths(table, np.arange(len(table))))
+    if any(are_absolute):
+        table.paths = Strings(table.locate(name) if whole else name for name, whole in zip(table.names, are_absolute))
+        table.ids = table.paths
     return table
 
 
@@ -196,14 +193,24 @@ def _of_contents(
         return labels if isinstance(cells[name], Embedded) else list(map(_labelled, cells[name], labels))
 
     slots = listed.listed_paths({entry: _column(name, named(name), columns) for entry, name in chosen.items()}, request)
-    reader = RecordReader(records, chosen, request.root or full_path("."), Strings(paths))
-    reader.may_name_splits = any(paths)
+    reader = RecordReader(records, chosen, request.root or full_path("."))
     table = listed.table_of_names(columns, slots, reader, request)
-    # Rows of one picture share its path as their key. A path that different pictures share names none of them.
-    if not are_named and all(paths) and len(set(zip(paths, _sizes(own)))) == len(set(paths)):
-        table.ids = Strings(paths)
+    opened_from = [""] * len(paths) if isinstance(own, Embedded) else [getattr(cell, "filename", "") for cell in own]
+    table.paths = Strings(path or file for path, file in zip(paths, opened_from))
+    reader.may_name_splits = not table.paths.are_blank().all()
+    if not are_named and all(paths) and _name_their_pictures(paths, _sizes(own), table):
+        table.ids = table.paths  # Rows of one picture share its path as their key.
     table.is_numbered = not are_named and table.ids is None
     return table
+
+
+def _name_their_pictures(paths: list[str], sizes: list[int], table: SampleTable) -> bool:
+    """Whether rows that share a path hold one picture. Sizes tell that, except in a format where all have one size."""
+    if len(set(zip(paths, sizes))) > len(set(paths)):
+        return False
+    rows = repeated(hashes_of(paths)).tolist()
+    tried = np.array(sorted(rows, key=paths.__getitem__)[:_RECORDS_TRIED], int)
+    return not clash_of_pictures(table, tried, [paths[row] for row in tried])
 
 
 def _sizes(cells: Any) -> list[int]:

@@ -107,6 +107,8 @@ def _make_captions(table: SampleTable, source: Source, lookup: Lookup, rules: Ca
         chances = table.settings["text"] = {source.text: 1} if isinstance(source.text, str) else dict(source.text or {})
         table.chances = tuple(map(float, chances.values())) if len(chances) > 1 else ()
         texts = from_columns(chances, table, lookup)
+        if source.shards.captions and isinstance(source.text, str):  # The table holds only the replacements so far.
+            texts.texts[:] = [replacement or text for replacement, text in zip(table.texts, texts.texts)]
     else:
         table.settings["text"] = source.caption
         texts = from_template(source.caption, table, lookup, rules.wildcards)

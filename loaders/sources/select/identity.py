@@ -8,6 +8,7 @@ import numpy as np
 
 from loaders.errors import DatasetError
 from loaders.sources.columns import Column
+from loaders.sources.strings import can_hold
 from loaders.sources.table import SampleTable
 
 
@@ -15,13 +16,13 @@ def spelled_keys(column: Column) -> list[str]:
     """Returns each cell as a key, or "". A whole number is the same key whether a table holds it as such or as text."""
     cells = column.cells.tolist()
     kinds = set(map(type, cells))
-    if kinds == {int} or (kinds == {str} and "\0" not in "".join(cells)):
+    if kinds == {int} or (kinds == {str} and "".join(cells).isprintable()):
         return list(map(str.strip if kinds == {str} else str, cells))
     keys = []
     for row, cell in enumerate(cells):
         if isinstance(cell, float) and (cell.is_integer() or cell != cell):  # pandas writes ids with a gap so.
             cell = int(cell) if cell == cell else None
-        if cell is not None and (isinstance(cell, bool) or not isinstance(cell, (str, int)) or "\0" in str(cell)):
+        if cell is not None and (isinstance(cell, bool) or not isinstance(cell, (str, int)) or not can_hold(str(cell))):
             raise DatasetError(f"{column.where(row)} holds {cell!r:.40}, but a key must be text or a whole number")
         keys.append("" if cell is None else str(cell).strip())
     return keys
@@ -35,6 +36,17 @@ def pictures_of(table: SampleTable, rows: np.ndarray) -> list[str]:
         for place, digest in zip(unnamed, table.reader.content_digests(table, rows[unnamed])):
             pictures[place] = f"content {digest:016x}"  # Changing this would move pictures across users' splits.
     return pictures
+
+
+def _told_apart(table: SampleTable, rows: np.ndarray) -> list[str]:
+    """Like `pictures_of`, but looks into embedded pictures that share a path, which may be no more than "0.jpg"."""
+    paths = table.reader.picture_paths(table, rows)
+    if table.reader.is_loose:
+        return paths
+    places = np.union1d(repeated(hashes_of(paths)), np.flatnonzero([not path for path in paths]))
+    for place, digest in zip(places.tolist(), table.reader.content_digests(table, rows[places])):
+        paths[place] += f" {digest:016x}"
+    return paths
 
 
 def first_clash(groups: Iterable[Any], values: Iterable[Any]) -> tuple[int, int] | None:
@@ -63,7 +75,7 @@ def clash_of_pictures(table: SampleTable, rows: np.ndarray, groups: list[Any]) -
     shared = repeated(hashes_of(groups)).tolist()
     if not shared:
         return []
-    clash = first_clash(map(groups.__getitem__, shared), pictures_of(table, rows[shared]))
+    clash = first_clash(map(groups.__getitem__, shared), _told_apart(table, rows[shared]))
     return [rows.item(shared[place]) for place in clash or ()]
 
 
@@ -82,10 +94,10 @@ def check_keys(table: SampleTable, column: Column, keys: list[str]) -> None:
 
 def in_part(table: SampleTable, rows: np.ndarray, holds: Callable[[Iterable[str]], np.ndarray]) -> np.ndarray:
     """Returns whether each row is in one part of a split, which `holds` tells from a sample's identity."""
-    pictures = pictures_of(table, rows)
     if "key" not in table.settings:
-        return holds(pictures)
+        return holds(pictures_of(table, rows))
     sides = holds(table.keys.take(rows))
+    pictures = _told_apart(table, rows)
     if len(set(pictures)) < len(pictures) and (clash := first_clash(pictures, sides.tolist())):
         one, other = table.keys.take(rows[list(clash)])
         raise DatasetError(

@@ -49,13 +49,41 @@ class Join:
                 f"{other.path} needs a column of keys, named {_usual(key)[0]!r}, but has {other.names}; "
                 "Source(key=) names a column that both sides have"
             )
-        if key is None:  # A bare id may only count the table's own rows, so it is the last resort.
-            candidates.sort(key=lambda name: (not lookup.stored(name), name.lower() in _IDS))
-        self._column = other[candidates[0]]
+        if key is None:
+            self.rows = self._best_match(candidates, lookup)  # for each sample, or -1
+        else:
+            self._go_by(candidates[0])
+            self.rows = self._rows_of(lookup.keys)
+
+    def _go_by(self, name: str) -> None:
+        """Takes one of the table's columns for its keys."""
+        self._column = self._other[name]
         self._keys = spelled_keys(self._column)
         self._hashes = hashes_of(self._keys)
         self._check_keys()
-        self.rows = self._rows_of(lookup.keys) if key else self._matched(lookup)  # for each sample, or -1
+
+    def _best_match(self, candidates: list[str], lookup: Lookup) -> np.ndarray:
+        """Goes by the first column that matches any sample, or by a later one that agrees with it and matches more.
+
+        A bare id may only count the table's own rows, so it comes last.
+        """
+        candidates.sort(key=lambda name: (name.lower() in _IDS, not lookup.stored(name)))
+        best = np.full(len(self._table), -1)
+        chosen = None
+        for name in candidates:
+            try:
+                self._go_by(name)
+            except DatasetError:  # It cannot serve as a key.
+                continue
+            rows = self._matched(lookup)
+            if _count(rows) > _count(best) and ((best < 0) | (best == rows)).all():
+                best = rows
+                chosen = name
+            if _count(best) >= min(self._other.count, len(self._table)):
+                break
+        if name != chosen:
+            self._go_by(chosen or candidates[0])
+        return best
 
     def _check_keys(self) -> None:
         keys = self._keys

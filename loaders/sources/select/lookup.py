@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import posixpath
-from typing import Any, Callable
+from typing import Any
+
+import numpy as np
 
 from loaders.errors import MissingColumn
 from loaders.sources.columns import Column, no_column, typed
+from loaders.sources.listing import folder_of
 from loaders.sources.select.beside import Beside
 from loaders.sources.splits import is_split_name
 from loaders.sources.table import SampleTable
@@ -14,11 +17,7 @@ from loaders.sources.table import SampleTable
 LABEL = "label"
 LABEL_NAME = "label_name"
 _CLASS_COLUMNS = ("cls", "class", "cls2")
-_FROM_PATH: dict[str, Callable[[str], str]] = {
-    "key": str,
-    "stem": lambda path: posixpath.splitext(posixpath.basename(path))[0],
-    "folder": lambda path: posixpath.basename(posixpath.dirname(path)),
-}
+_FROM_PATH = ("key", "stem", "folder")
 
 
 class Lookup:
@@ -51,8 +50,7 @@ class Lookup:
         if column := self.stored(name):
             return column
         if name in _FROM_PATH:
-            paths = table.names if table.settings.get("key") else table.keys
-            return Column(name, typed(list(map(_FROM_PATH[name], paths))), table.first_path)
+            return Column(name, typed(self._from_path(name)), table.first_path)
         if name == LABEL_NAME and (label := self.find(LABEL)) and label.classes:
             return Column(name, typed(label.texts()), label.place)
         return self._label() if name == LABEL else None
@@ -64,6 +62,16 @@ class Lookup:
             found = (layer.find(name) for layer in filter(None, (self.joined, self.own, self.beside)))
             self._found[key] = next(filter(None, found), None)
         return self._found[key]
+
+    def _from_path(self, name: str) -> list[str | None]:
+        """A picture that has no path has no stem, since a row's number would be joined on. Its folder is its shard."""
+        table = self._table
+        if name == "key":
+            return list(table.names if table.settings.get("key") else table.keys)
+        paths = table.reader.picture_paths(table, np.arange(len(table)))
+        if name == "stem":
+            return [posixpath.splitext(posixpath.basename(path))[0] or None for path in paths]
+        return [posixpath.basename(folder_of(path or own)) for path, own in zip(paths, table.names)]
 
     def _label(self) -> Column | None:
         """Returns a lone ClassLabel, a `.cls` file, or else the class folders as torchvision numbers them."""

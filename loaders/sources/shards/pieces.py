@@ -13,6 +13,7 @@ from loaders.sources.account import Skipped
 from loaders.sources.caption_cells import Texts, caption_column, no_caption_column, texts_of
 from loaders.sources.img2dataset import notes_on
 from loaders.sources.request import Request
+from loaders.sources.shards.parquet import read_column
 from loaders.sources.shards.part import PLACE, Part, at
 from loaders.sources.shards.scanning import Scan
 from loaders.sources.shards.stored import Stored, StoredStrings
@@ -42,8 +43,8 @@ def pieces_of_parts(scans: Sequence[Scan], request: Request, facts: dict[str, An
             lost = {**{row: account.NO_CAPTION for row, text in enumerate(found.texts) if not text}, **lost}
         skipped = [*part.skipped, *((firsts[row], reason) for row, reason in lost.items())]
         rows = np.delete(np.arange(len(part)), list(lost))
-        paths = part.cells(f"{part.file_columns[request.first]}.path") if part.file_columns else firsts
-        facts["names_splits"] |= any(map(mentions_a_split, set(map(posixpath.dirname, filter(None, paths)))))
+        folders = set(map(posixpath.dirname, filter(None, _picture_paths(part, scan, request))))
+        facts["names_splits"] |= any(map(mentions_a_split, folders))
         facts["skipped"] += _listed(shard, skipped)
         facts["held"].append(
             len(rows) + sum(bool(name) and account.kind_of(why) in _OF_SAMPLES for name, why in skipped)
@@ -68,6 +69,14 @@ def pieces_of_parts(scans: Sequence[Scan], request: Request, facts: dict[str, An
                 piece["places"][:, number] = part.places[rows, list(part.names).index(slot)]
         yield piece
     facts.update(headers=list(headers), notes=notes_on(*totals.tolist()), is_turned=bool(totals[0]), dropped=0)
+
+
+def _picture_paths(part: Part, scan: Scan, request: Request) -> list[Any]:
+    """Returns the paths that a shard gives its pictures. An earlier release's part of Parquet lacks them."""
+    if not part.file_columns:
+        return part.names.get(request.first, [])
+    column = f"{part.file_columns[request.first]}.path"
+    return read_column(scan.shard, column) if column in part.unread else part.cells(column)
 
 
 def _distinct_headers(part: Part, slot: str, request: Request) -> tuple[list[tuple[int, ...]], np.ndarray]:

@@ -13,6 +13,7 @@ import xxhash
 from PIL import Image
 from tqdm import tqdm
 
+from loaders import system
 from loaders.errors import DatasetError
 from loaders.memory import widened
 from loaders.sources.columns import Columns, typed
@@ -26,9 +27,10 @@ _MOST_READ = 100_000_000  # records that are read one by one
 class Content:
     """Stands for a cell that is too large to keep, such as a picture, and is fetched when it is needed."""
 
-    def __init__(self, length: int = 0, path: str | None = None) -> None:
+    def __init__(self, length: int = 0, path: str | None = None, filename: str = "") -> None:
         self.length = length
-        self.path = path
+        self.path = path  # what its record calls it
+        self.filename = filename  # where a PIL image was opened
 
     def __repr__(self) -> str:
         return "<a picture or an array>"
@@ -166,7 +168,7 @@ def _light(cell: Any) -> Any:
             return Content(len(cell["bytes"]), cell.get("path")) if cell["bytes"] else cell.get("path")
         return {name: _light(inner) for name, inner in cell.items()}
     if isinstance(cell, Image.Image):
-        return Content(cell.width * cell.height)
+        return Content(cell.width * cell.height, filename=system.slashed(os.fsdecode(getattr(cell, "filename", ""))))
     if hasattr(cell, "shape") and hasattr(cell, "tolist"):
         count = int(np.prod(cell.shape))
         if count > _LARGEST_KEPT:
