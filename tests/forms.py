@@ -64,7 +64,7 @@ def pictures(samples, folder="images/"):
 
 
 def captions(samples, folder="images/"):
-    return {f"{folder}{sample.id}.txt": sample.caption for sample in samples}
+    return {f"{folder}{sample.id}.txt": sample.caption for sample in samples if sample.caption}
 
 
 def members(samples, folder="images/"):

@@ -5,6 +5,7 @@ import pytest
 from loaders import ErrorBudget, EveryDreamBatch, Loader, Source, TextImageDataset, get_data
 from loaders.errors import DatasetError, SettingError, StorageError
 from loaders.storage import files as storage
+from tests.forms import Sample, delivered, source_in
 from tests.helpers import dalle_configs, epochs, json_lines, worker_threads, write_files, write_pairs, write_shapes
 from tests.shards import write_tars
 
@@ -144,3 +145,22 @@ def test_many_alike_warnings_become_a_count(tmp_path, caplog):
     epochs(make(tmp_path))
     assert len(caplog.messages) == 6
     assert caplog.messages[-1].startswith("10 damaged")
+
+
+@pytest.mark.parametrize("form", ["sidecar", "jsonl", "parquet shard", "tar"])
+def test_only_the_samples_that_a_filter_asks_for_count(tmp_path, form):
+    few = [Sample(number, "" if number else "a fox", artist="Bo") for number in range(4)]
+    many = [Sample(number, "a fox", artist="Cy") for number in range(4, 40)]
+    with pytest.raises(DatasetError, match="75% of its samples"):
+        delivered(source_in(form, few + many, tmp_path / "a", where={"artist": "Bo"}))
+    uncaptioned = [sample._replace(caption="") for sample in many]
+    assert delivered(source_in(form, few[:1] + uncaptioned, tmp_path / "b", where={"artist": "Bo"})) == [(0, "a fox")]
+
+
+@pytest.mark.parametrize("sign", ["0000{}_stats.json", "0000{}.tar.part"])
+def test_a_download_that_stopped_announces_its_other_shards(tmp_path, sign):
+    (write_tars(tmp_path, 1) / "000.tar").rename(tmp_path / "00000.tar")
+    write_files(tmp_path, {sign.format(number): "{}" for number in (1, 2, 3)})
+    with pytest.raises(DatasetError, match="75% of its samples"):
+        make(tmp_path)
+    assert make(f"{tmp_path}/*.tar").samples == 10

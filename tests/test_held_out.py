@@ -5,8 +5,9 @@ import json
 import pytest
 
 from loaders import Shards, Source, get_data
+from loaders.errors import DatasetError
 from tests import forms
-from tests.forms import delivered, parquet_bytes, plain_samples
+from tests.forms import csv_text, delivered, parquet_bytes, plain_samples
 from tests.helpers import dalle_configs, json_lines, write_files
 from tests.shards import tar_bytes
 
@@ -40,10 +41,21 @@ def table(samples):
     return json_lines(*({"image": sample.path, "caption": sample.caption} for sample in samples))
 
 
+def names(samples, form="{}.png"):
+    return "".join(form.format(sample.id) + "\n" for sample in samples)
+
+
+def with_column(name, training, held_out):
+    sides = [training] * len(TRAINING) + [held_out] * len(HELD_OUT)
+    rows = [{"image": each.path, "caption": each.caption, name: side} for each, side in zip(ALL, sides)]
+    return {**forms.pictures(ALL), "set.csv": csv_text(rows)}
+
+
 def numbers(source):
     return [number for number, _ in delivered(source)]
 
 
+PAIRS = pairs(ALL, "images/")
 TOLD = {
     "a folder beside any other": {**pairs(TRAINING, "photos/"), **pairs(HELD_OUT, "test/")},
     "a folder among loose pairs": {**pairs(TRAINING, ""), **pairs(HELD_OUT, "val/")},
@@ -56,6 +68,24 @@ TOLD = {
         "1.tar": tar(HELD_OUT),
         ".nv-meta/split.yaml": "split_parts:\n  train: [0.tar]\n  val: [1.tar]\n",
     },
+    "a name beside train": {**pairs(TRAINING, "train/"), **pairs(HELD_OUT, "test_seen/")},
+    "joined words": {**pairs(TRAINING, "TrainSet/"), **pairs(HELD_OUT, "TestSet/")},
+    "numbered folders": {**pairs(TRAINING, "1_train/"), **pairs(HELD_OUT, "1_test/")},
+    "the Hub's hashes": {
+        "data/train-00000-of-00001-9f3c2ab1.parquet": parquet(TRAINING),
+        "data/test-00000-of-00001-e07d44c5.parquet": parquet(HELD_OUT),
+    },
+    "lists of paths": {**PAIRS, "train.txt": names(TRAINING, "images/{}.png 3"), "test.txt": names(HELD_OUT)},
+    "lists of stems": {**PAIRS, "sets/main/test.txt": names(HELD_OUT, "{}")},
+    "a map of lists": {**PAIRS, "splits.json": json.dumps({"train": ["s000.png"], "test": ["s004.png", "s005.png"]})},
+    "tables": {**forms.pictures(ALL), "train.jsonl": table(TRAINING), "test.jsonl": table(HELD_OUT)},
+    "a table beside a full one": {**forms.pictures(ALL), "captions.jsonl": table(ALL), "test.jsonl": table(HELD_OUT)},
+    "COCO's files": {
+        **forms.pictures(TRAINING, "train2017/"),
+        **forms.pictures(HELD_OUT, "test2017/"),
+        "annotations/captions_train2017.json": forms.coco(TRAINING),
+        "annotations/captions_test2017.json": forms.coco(HELD_OUT),
+    },
     **{f"a column, as {form}": forms.FOLDERS[form](ALL) for form in ("sidecar", "csv", "parquet shard", "tar")},
 }
 
@@ -67,6 +97,7 @@ def test_it_stays_out_until_it_is_asked_for(tmp_path, way):
     assert numbers(Source(tmp_path, where=lambda columns: columns["key"] != "")) == [0, 1, 2, 3]
     assert len(get_data(dalle_configs(tmp_path, batch_size=1), None, 2)) == 4
     assert numbers(Source(tmp_path, held_out=True)) == [0, 1, 2, 3, 4, 5]
+    assert numbers(Source(tmp_path, where={"split": ["test", "val", "validation"]})) == [4, 5]
 
 
 def test_a_glob_does_not_ask_for_it_but_its_own_path_does(tmp_path):
@@ -110,3 +141,81 @@ def test_a_subjects_name_is_no_split(tmp_path):
     write_files(tmp_path / "a", {"weight-training-0.tar": tar(TRAINING), "dev-boards-0.tar": tar(HELD_OUT)})
     write_files(tmp_path / "b", {**pairs(TRAINING, "beaker/"), **pairs(HELD_OUT, "test tube/")})
     assert numbers(tmp_path / "a") == numbers(tmp_path / "b") == [0, 1, 2, 3, 4, 5]
+
+
+@pytest.mark.parametrize("name, training, held_out", [("set", "train", "val"), ("Usage", "Training", "PublicTest")])
+def test_a_column_of_another_name_tells_it(tmp_path, name, training, held_out):
+    write_files(tmp_path, with_column(name, training, held_out))
+    assert numbers(tmp_path) == [0, 1, 2, 3]
+    assert numbers(Source(tmp_path, where={name: held_out})) == [4, 5]
+
+
+def test_a_table_of_splits_tells_it_for_another_tables_samples(tmp_path):
+    sides = csv_text([{"image": sample.path, "split": sample.split} for sample in ALL])
+    write_files(tmp_path, {**forms.pictures(ALL), "captions.jsonl": table(ALL), "splits.csv": sides})
+    assert numbers(tmp_path) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {**PAIRS, "valid_images.txt": names(ALL[:5])},
+        {**PAIRS, "test_scores.csv": names(HELD_OUT, "{}.png,0.5"), "scores.csv": names(ALL, "{}.png,0.5")},
+        {**pairs(TRAINING, "1_anna/"), **pairs(HELD_OUT, "1_val/")},
+        {**pairs(TRAINING, "flux/"), **pairs(HELD_OUT, "flux_dev/")},
+        with_column("set", "garden", "test track"),
+    ],
+)
+def test_what_only_looks_like_a_split(tmp_path, files):
+    assert numbers(write_files(tmp_path, files)) == [0, 1, 2, 3, 4, 5]
+
+
+def test_a_list_does_not_hold_out_a_training_picture_of_the_same_name(tmp_path):
+    files = {**pairs(TRAINING, "photos/"), **pairs(TRAINING[:2], "test/"), "test.txt": names(TRAINING[:2])}
+    assert numbers(write_files(tmp_path, files)) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {**pairs(TRAINING, "train/"), **forms.pictures(HELD_OUT), "val.jsonl": table(HELD_OUT)},
+        {
+            **pairs(TRAINING, "photos/"),
+            **forms.pictures(HELD_OUT, "test/images/"),
+            "test/metadata.jsonl": table(HELD_OUT),
+        },
+        {"train.parquet": parquet(TRAINING), **pairs(HELD_OUT, "val/")},
+    ],
+)
+def test_a_surer_reading_of_the_held_out_part_does_not_win(tmp_path, files):
+    assert numbers(write_files(tmp_path, files)) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"train.zip": b"PK", **pairs(HELD_OUT, "val/")},
+        {**forms.pictures(HELD_OUT), "train.jsonl": table(TRAINING), "test.jsonl": table(HELD_OUT)},
+    ],
+)
+def test_it_does_not_stand_in_for_a_training_split_that_cannot_be_read(tmp_path, files):
+    with pytest.raises(DatasetError, match="only held-out samples"):
+        numbers(write_files(tmp_path, files))
+
+
+def test_a_filter_that_happens_to_leave_only_it_does_not_ask_for_it(tmp_path):
+    write_files(tmp_path, forms.FOLDERS["parquet shard"](ALL))
+    for settings in ({"where": {"id": "s005"}}, {"shards": Shards(where={"id": "s005"})}):
+        with pytest.raises(DatasetError):
+            numbers(Source(tmp_path, **settings))
+
+
+def test_a_class_named_train_does_not_ask_for_it(tmp_path):
+    write_files(tmp_path, {**pairs(TRAINING, "train/train/"), **pairs(HELD_OUT, "test/train/")})
+    assert numbers(Source(tmp_path, where={"folder": "train"})) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("form", ["sidecar", "jsonl", "parquet shard", "tar"])
+def test_its_missing_captions_cost_nothing(tmp_path, form):
+    samples = [ALL[0], *(sample._replace(split="test", caption="") for sample in ALL[1:])]
+    assert numbers(write_files(tmp_path, forms.FOLDERS[form](samples))) == [0]

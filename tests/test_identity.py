@@ -4,8 +4,9 @@ import itertools
 import random
 
 import pytest
+from PIL import Image
 
-from loaders import Loader, Source, Split
+from loaders import Loader, Shards, Source, Split
 from loaders.errors import DatasetError, SettingError
 from tests import forms
 from tests.forms import delivered, plain_samples
@@ -123,3 +124,61 @@ def test_records_that_are_too_many_are_refused_at_once():
 
     with pytest.raises(DatasetError, match="limit of"):
         Loader(Endless(), 1)
+
+
+def as_records(rows, _):
+    return rows
+
+
+def as_parquet(rows, folder):
+    return write_files(folder, {"0.parquet": forms.parquet_bytes(rows)})
+
+
+@pytest.mark.parametrize("form", [as_records, as_parquet])
+def test_embedded_pictures_may_share_a_name(tmp_path, form):
+    rows = [each.record(image={"bytes": each.png, "path": f"{each.number % 2}.png"}) for each in SAMPLES]
+    given = form(rows, tmp_path)
+    assert len(set(keys(given))) == 8
+    parts = [delivered(Source(given, key="id"), split=Split(part, 0.5)) for part in ("train", "validation")]
+    assert sorted(parts[0] + parts[1]) == PAIRS
+    with pytest.raises(DatasetError, match="'0.png', which could mean"):
+        delivered(Source(given, join=[{"file_name": "0.png", "own": 0}], columns=["own"]))
+
+
+@pytest.mark.parametrize("form", [as_records, as_parquet])
+def test_a_stem_is_the_pictures_and_never_a_rows_number(tmp_path, form):
+    named = form(forms.embedded(SAMPLES[2:4]), tmp_path / "a")
+    assert delivered(Source(named, caption="{folder} {stem}")) == [(2, "images s002"), (3, "images s003")]
+    with pytest.raises(DatasetError, match="no record has a value for 'stem'"):
+        delivered(Source(form(forms.embedded(SAMPLES, False), tmp_path / "b"), key="stem"))
+
+
+def test_a_join_prefers_file_names_to_an_id_that_counts_rows(tmp_path):
+    records = [{**each.record(), "id": each.number} for each in SAMPLES]
+    joined = [{"id": n, "file_name": each.path, "own": each.number} for n, each in enumerate(SAMPLES[::-1])]
+    source = Source(records, root=write_files(tmp_path, forms.pictures(SAMPLES)), join=joined, columns=["own"])
+    assert delivered(source, ["own"]) == [(*pair, pair[0]) for pair in PAIRS]
+
+
+def test_a_side_does_not_depend_on_other_records_or_on_loading_a_picture(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_files(tmp_path, forms.pictures(plain_samples(30))))
+    records = [{"image": str(tmp_path / each.path), "caption": "a"} for each in plain_samples(30)]
+    half = Split("validation", 0.5)
+    before = delivered(records, split=half)
+    assert set(delivered([*records, {"image": SAMPLES[0].path, "caption": "b"}], split=half)) - {(0, "b")} == set(
+        before
+    )
+    opened = [{"image": Image.open(record["image"]), "caption": "a"} for record in records]
+    assert delivered(opened, split=half) == before
+    for record in opened:
+        record["image"].load()
+    assert delivered(opened, split=half) == before
+
+
+def test_replaced_captions_outlast_a_join(tmp_path):
+    write_files(
+        tmp_path, {"set/0.parquet": forms.parquet_bytes(forms.embedded(SAMPLES[:2])), "new.csv": "key,text\ns001,new"}
+    )
+    joined = [{"id": each.id, "own": 1} for each in SAMPLES]
+    source = Source(tmp_path / "set", text="caption", join=joined, shards=Shards(captions=tmp_path / "new.csv"))
+    assert delivered(source) == [PAIRS[0], (1, "new")]

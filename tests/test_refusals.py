@@ -98,6 +98,17 @@ CASES = {
         named("{name}.png"), "no image-caption pairs", [c.replace(" ", "_") for c in CAPTIONS]
     ),
     "class folders": Case(named("fox/{n}.png"), "no image-caption pairs", ["fox"] * 4),
+    "a folder for each sample": Case(
+        {**named("{n}/image.png"), **{f"{sample.number}/caption.txt": sample.caption for sample in SAMPLES}},
+        "4 captions",
+    ),
+    "COCO's file under another name": Case({**PICTURES, "labels.json": forms.coco(SAMPLES)}, "no image-caption pairs"),
+    "metadata for a few of the pairs": Case(
+        {**PICTURES, **beside(".txt", "@"), "metadata.jsonl": json_lines(rows("file_name", text="{}")[0])}, "two ways"
+    ),
+    "titles that are files' names": Case(
+        {**PICTURES, **beside(".json", '{"title": "DSC_0042"}')}, "no image-caption pairs", [""] * 4
+    ),
     "few captions": Case({**PICTURES, "images/s000.txt": "a fox"}, "75%", ["a fox", "", "", ""]),
     "captions that fit no picture": Case(
         {**named("1_fox/{n}.png"), **{f"1_fox/caption {n}.txt": "a" for n in range(4)}},
@@ -136,6 +147,9 @@ def test_a_printed_line_keeps_the_other_settings(tmp_path):
     [
         ({"index.json": "{}", "shard.00000.mds": b"\0"}, "MosaicML"),
         ({"a.mp4": b"\0", "a.txt": "a clip"}, "video"),
+        ({"0.parquet": "version https://git-lfs.github.com/spec/v1\noid sha256:ab\n"}, "git lfs pull"),
+        ({**PICTURES, **beside(".txt", "Car 0.00 0 -1.58 587.01 173.33")}, "boxes"),
+        ({**named("1_fox/{n}.png"), "set.csv": "image,caption\n1_fox/0.png,caf\xe9".encode("cp1252")}, "encoding="),
         ({"photos.zip": b"PK"}, "must be unpacked"),
         ({**PICTURES, "metadata.jsonl": json_lines(*rows("file_name", text=""))}, "no caption"),
     ],
@@ -143,3 +157,31 @@ def test_a_printed_line_keeps_the_other_settings(tmp_path):
 def test_what_cannot_be_loaded_is_named(tmp_path, files, cause):
     with pytest.raises(DatasetError, match=cause):
         Loader(write_files(tmp_path, files), 2)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        beside(".png.json", '{"caption": "@"}'),
+        beside(".txt", "@\nNegative prompt: blurry\nSteps: 20, Sampler: Euler a"),
+        {**forms.captions(SAMPLES, "text/"), **forms.pictures(SAMPLES, "masks/"), **forms.pictures(SAMPLES, "thumbs/")},
+        {**forms.captions(SAMPLES, "text/"), **{f"licenses/{sample.id}.txt": "CC BY" for sample in SAMPLES}},
+        {**forms.captions(SAMPLES, "text/"), **{f"labels/{sample.id}.txt": "0 0.5 0.5 0.2 0.2" for sample in SAMPLES}},
+        {**beside(".txt", "@"), "metadata.jsonl": json_lines(*rows("file_name", text="{}"))},
+        {**beside(".json", '{"title": "My day out"}'), "captions.csv": csv_text(rows(caption="{}"))},
+    ],
+)
+def test_what_is_sure_enough_loads_with_no_warning(tmp_path, caplog, files):
+    assert [caption for _, caption in delivered(write_files(tmp_path, {**PICTURES, **files}))] == CAPTIONS
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize(
+    "text, caption",
+    [
+        ("1girl\nsolo\nlong_hair\nsmile\n", "1girl, solo, long_hair, smile"),
+        ("Subject: fox\nStyle: ink", "Subject: fox Style: ink"),
+    ],
+)
+def test_lines_of_tags_or_fields_are_one_caption(tmp_path, text, caption):
+    assert delivered(write_files(tmp_path, {"a.png": SAMPLES[0].png, "a.txt": text})) == [(0, caption)]

@@ -150,6 +150,10 @@ def stray_files(paths):
         "attribution.csv": csv_text(credits),
         "download.log": lines("saved {path}"),
         "errors.txt": lines("{path}: retried after a timeout"),
+        "caption_log.txt": lines("{path} was done in {n} seconds"),
+        "data_licenses.txt": lines("{path} Creative Commons Attribution"),
+        "caption_scores.json": json.dumps({score["image"]: score["aesthetic"] for score in scores}),
+        "ocr.csv": "image,text\n" + lines("{path},STOP"),
         "dataset_info.json": json.dumps({"description": "Photos of things", "size": len(paths)}),
         ".DS_Store": b"\0\0\0\1Bud1",
     }

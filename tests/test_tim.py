@@ -83,7 +83,6 @@ def test_a_resumed_run_has_the_same_batches_and_captions(tmp_path, caplog):
 )
 def test_batches_keep_their_size_and_the_true_cause_is_logged(tmp_path, caplog, changes, cause):
     dataset = T2IDatasetMS(**write_set(tmp_path, **changes))
-    caplog.clear()
     batch = bucket_collate_fn([dataset[0], dataset[3]])
     assert batch["image"].shape == (2, 3, 32, 64) and [caption[0] for caption in batch["caption"]] == ["0", "0"]
     assert cause in caplog.text

@@ -20,7 +20,7 @@ from loaders.sources.layouts.kohya_subsets import folder_subset, metadata_subset
 from loaders.sources.layouts.paired import IS_REG
 from loaders.sources.picture import INTERPOLATIONS, Picture
 from loaders.sources.select.filters import meets
-from loaders.sources.select.held_out import SPLIT
+from loaders.sources.select.lookup import SPLIT
 from loaders.sources.source import Source
 from loaders.sources.strings import Strings
 from loaders.sources.table import SampleTable

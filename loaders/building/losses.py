@@ -14,7 +14,7 @@ from loaders.sources.catalog import Catalog
 from loaders.sources.remedies import add_lines
 from loaders.sources.source import Source
 
-_UNUSABLE = (*account.LOST, *account.UNCAPTIONED, account.NO_FIRST_FILE)
+_UNUSABLE = (*account.OF_SAMPLES, account.NO_FIRST_FILE)
 
 
 def checked_loss(

@@ -19,6 +19,7 @@ from loaders.sources.picture import is_place_pattern
 from loaders.sources.remedies import add_lines
 from loaders.sources.request import Request
 from loaders.sources.select.apply import CLASS_NAME, select, wanted_columns
+from loaders.sources.select.held_out import asks_for_held_out
 from loaders.sources.select.lookup import LABEL
 from loaders.sources.source import Source
 from loaders.sources.table import SampleTable
@@ -90,6 +91,7 @@ def _request(source: Source, rules: Captions) -> tuple[Request, list[str]]:
     pictures = {name: picture for name, picture in source.pictures.items() if name not in aliases}
     text = source.text if isinstance(source.text, str) and source.join is None else None
     reads_text = source.caption is None and source.text == text
+    conditions = {} if callable(source.where) else source.where or {}
     request = Request(
         places={name: place for name, place in places.items() if name not in aliases and not is_place_pattern(place)},
         patterns={name: place for name, place in places.items() if is_place_pattern(place)},
@@ -102,7 +104,7 @@ def _request(source: Source, rules: Captions) -> tuple[Request, list[str]]:
         columns=wanted_columns(source),
         root=None if source.root is None else existing_folder(source.root),
         encoding=source.encoding,
-        held_out=source.held_out,
+        held_out=source.held_out or asks_for_held_out({**conditions, **source.shards.where}),
         measure=measure_picture,
         measure_array=measure_latent,
     )

@@ -47,7 +47,8 @@ LOST = (
 NO_CAPTION = "image with no caption"
 AMBIGUOUS_CAPTION = "image with an ambiguous caption"
 UNCAPTIONED = (NO_CAPTION, AMBIGUOUS_CAPTION)
-NO_FIRST_FILE = "file whose sample has no first image"  # So does this, which may belong to another split.
+OF_SAMPLES = (*LOST, *UNCAPTIONED)
+NO_FIRST_FILE = "file whose sample has no first image"  # It counts like them, since it may be held out.
 
 DAMAGED = "damaged"
 NOT_COUNTED = "not directly in a folder named like 10_name"
@@ -86,7 +87,11 @@ class Account:
     dropped: int = 0  # samples that were left out on purpose, and have no row
     has_whole_shard: bool = True
     held_out: Any = ()  # the rows of other splits
-    held_out_folders: set[str] = field(default_factory=set)
+    held_out_paths: set[str] = field(default_factory=set)  # of the pictures that their place holds out
+    held_out_shards: dict[str, str] = field(default_factory=dict)  # those that were asked for -> their split
+    has_dropped_training: bool = False  # whether samples for training are among the `dropped`
+    tables: list[str] = field(default_factory=list)  # the full paths of the tables that list the samples
+    unnumbered: Any = None  # a `SampleTable` of the samples that are too faulty to have a row, until they are judged
     listing: Any = None  # the folder's `Listing`, until every file in it is accounted for
     stages: list[Stage] = field(default_factory=list)  # for the error budget
 

@@ -27,6 +27,7 @@ _SAYS_CAPTION = re.compile(
 )
 _TAGS = re.compile(r"(?i)(?:^|[-_. ])(?:tags?|keywords)(?:$|[-_. ])")
 _WORDS = re.compile(r"[^\W\d_]{2}\S* +\S*[^\W\d_]|[^\W\d_] +[^\W\d_]{2}|[\u3040-\u9fff]{2}")
+_FILE_NAME = re.compile(r"(?ai)[\w-]*[0-9][\w-]*|.*\.(?:jpe?g|png|webp|heic)")
 _RESERVED = re.compile("[\0\x1e\x1f]")  # They pack the captions.
 _MODEL_TURNS = ("gpt", "assistant")
 _ROWS_LOOKED_AT = 100
@@ -46,8 +47,10 @@ class Fault(NamedTuple):
 
 def caption_names(columns: Columns) -> Iterator[list[str]]:
     """Yields groups of columns that may hold the captions, the likeliest first. Those of a group are equally likely."""
-    for names in (USUAL_TEXT_COLUMNS, _RARER_TEXT_COLUMNS, *([name] for name in _LATER_TEXT_COLUMNS)):
-        yield columns.named(names)
+    yield columns.named(USUAL_TEXT_COLUMNS)
+    yield [name for name in columns.named(_RARER_TEXT_COLUMNS) if not _holds_names(columns[name])]
+    for name in _LATER_TEXT_COLUMNS:
+        yield columns.named([name])
     fields = text_fields(columns)
     yield [name for name in fields if "." in name and plain_name(name.rpartition(".")[2]) in USUAL_TEXT_COLUMNS][:1]
     yield [name for name in fields if _SAYS_CAPTION.fullmatch(plain_name(name)) and reads_as_words(columns[name])]
@@ -99,6 +102,12 @@ def reads_as_words(column: Column) -> bool:
     """Whether half of a column's first cells hold several words, which scores, checksums and paths do not."""
     cells = [str(cell)[:200] for cell in column.cells[:_ROWS_LOOKED_AT] if cell is not None]
     return 2 * sum(map(bool, map(_WORDS.search, cells))) >= len(cells) > 0
+
+
+def _holds_names(column: Column) -> bool:
+    """Whether most of a column's first cells are such as DSC_0042 or a.jpg, which photo sites give as titles."""
+    cells = [cell for cell in column.cells[:_ROWS_LOOKED_AT] if isinstance(cell, str) and cell]
+    return 2 * sum(bool(_FILE_NAME.fullmatch(cell[:200])) for cell in cells) > len(cells)
 
 
 def texts_of(column: Column, joins_prose: bool = True) -> Texts:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from loaders.errors import DamagedContent, DatasetError
-from loaders.sources.account import Caution
+from loaders.sources.account import MISSING_SHARD, Caution
 from loaders.sources.listing import Listing, stem_of
 from loaders.sources.table import SampleTable
 from loaders.sources.tables.json_text import read_json
@@ -55,8 +55,12 @@ def add_records(table: SampleTable, listing: Listing) -> None:
     table.account.notes += notes_on(int(np.count_nonzero(turns)), int(facts[:, 1].sum()))
     stats = list(filter(_STATS.fullmatch, sorted(present)))
     table.account.metadata.update(stats)
-    if failures := sum(_failures(table.locate(path)) for path in stats):
+    counts = {path[: -len("_stats.json")]: _counts(table.locate(path)) for path in stats}
+    if failures := sum(failed for _, failed in counts.values()):
         table.account.notes.append(f"{failures:,} downloads failed, according to the stats files")
+    absent = {folder: saved for folder, (saved, _) in counts.items() if saved and folder not in listing.counts}
+    table.account.skip(absent, MISSING_SHARD)
+    table.account.weights.update(absent)
 
 
 def notes_on(turned: int, reshaped: int) -> list[str]:
@@ -96,8 +100,9 @@ def record_facts(record: Any) -> list[int]:
     return [orientation, int(reshaped), *original]
 
 
-def _failures(path: str) -> int:
+def _counts(path: str) -> tuple[int, int]:
+    """Returns how many of a shard's pictures were saved, and how many failed."""
     with contextlib.suppress(TypeError, ValueError, KeyError, OverflowError):
         stats = read_json(path)
-        return int(stats["count"] - stats["successes"])
-    return 0
+        return max(0, int(stats["successes"])), int(stats["count"] - stats["successes"])
+    return 0, 0

@@ -34,6 +34,14 @@ _LITTER = re.compile(
 )
 _TRAINERS_PICTURE = re.compile(r"-(?:mask|cond)label[0-9]*\.\w+$")
 _MASK = re.compile(r"(?i)[-_.]mask[-_]?[0-9]*\.\w+$")
+_STRAY = re.compile(
+    r"(?i)(?<![a-z])(?:licen[cs]e|credit|attribution|author|log|error|fail(?:ed|ure)|score|checksum|(?:md|sha)[0-9]+"
+    r"(?:sum)?|url|ocr)s?(?![a-z])"
+)
+_DERIVED = re.compile(
+    r"(?i)(?<![a-z])(?:mask|thumb(?:nail)?|seg(?:mentation)?|trimap|depth|preview|sample|original|control"
+    r"|cond(?:itioning)?|reg(?:ulari[sz]ation)?)s?(?![a-z])"
+)
 _COUNTED_FOLDER = re.compile(r"(?:^|/)[0-9]+_[^/]*/$")
 
 
@@ -67,6 +75,16 @@ def without(paths: Iterable[str], groups: Iterable[Iterable[str]]) -> set[str]:
 def is_litter(path: str) -> bool:
     """Whether a file is hidden, or is a system's or a trainer's own, by its name or a folder's."""
     return any(map(_LITTER.fullmatch, path.split("/")))
+
+
+def is_stray(name: str) -> bool:
+    """Whether a file's or folder's name says that its texts are about files, as licences, scores and logs are."""
+    return bool(_STRAY.search(name))
+
+
+def may_be_derived(folder: str) -> bool:
+    """Whether a folder's name says that it may hold no samples, but masks, thumbnails or the like."""
+    return bool(_DERIVED.search(folder))
 
 
 def is_trainers_picture(path: str) -> bool:
@@ -120,6 +138,10 @@ class Listing:
             watched(root, self._walk, top and f"{top}/", recursive, {*tops, *elsewhere})
         if "" not in tops:  # A table may lie beside the subfolders.
             watched(root, self._add_files, "")
+
+    def count_of_samples(self) -> int:
+        """Counts the pictures that are likely to be samples."""
+        return sum(count for folder, count in self.counts.items() if not may_be_derived(folder)) or len(self.pictures)
 
     def others(self, *extensions: str) -> list[str]:
         """Returns the files that are no pictures: all, or those with one of these extensions."""

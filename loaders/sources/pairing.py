@@ -38,7 +38,7 @@ class Files:
         self._listed: set[str] = set()
         self._paths: dict[str, str] = {}  # each spelling -> the real one
         self.extensions: set[str] = set()
-        self.has_inner_dots = False  # as in a.jpg.txt
+        self._has_inner_dots = False  # as in a.jpg.txt
         self._add(list(paths))
 
     @classmethod
@@ -51,7 +51,7 @@ class Files:
     def _add(self, paths: list[str]) -> None:
         self._paths.update(zip(paths, paths))
         joined = "/".join(paths)
-        self.has_inner_dots |= bool(_TWO_DOTS.search(joined))
+        self._has_inner_dots |= bool(_TWO_DOTS.search(joined))
         extensions = {path.rpartition(".")[2] for path in paths}
         self.extensions.update(map(str.lower, extensions))
         if not (extensions <= self.extensions and joined.isascii()):
@@ -84,6 +84,13 @@ class Files:
         for paths in self._by_ending(stems, endings):
             found = [earlier or path for earlier, path in zip(found, paths)]
         return found
+
+    def beside(self, names: Sequence[str] | Strings, endings: Sequence[str]) -> list[str]:
+        """Returns each picture's file in its own folder, or "". `a.jpg.txt` comes before `a.txt`."""
+        by_stem = self.first(list(map(stem_of, names)), endings)
+        if not self._has_inner_dots:
+            return by_stem
+        return [own or shared for own, shared in zip(self.first(names, endings), by_stem)]
 
     def every(self, stems: Sequence[str], endings: Iterable[str]) -> list[list[str]]:
         """Returns, for each stem, all its files with any of the endings."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import itertools
 import re
+from typing import Sequence
 
 _LINES_SEEN, _CHARACTERS_SEEN = 40, 1000
 _NARROWEST_WRAP, _WIDEST_WRAP = 30, 130
@@ -19,13 +21,36 @@ _REFERS_BACK = re.compile(
     r"(?:It|Its|He|His|She|Her|They|Their|Overall|Additionally|Also|Finally|Furthermore|Meanwhile|In addition|"
     r"Behind (?:it|him|her|them)|(?:In the|The) (?:background|foreground|lighting|overall|mood|composition))\b"
 )
+_FIELD = re.compile(r"([^\W\d][^\d:,.]{0,30}): \S")
+_SETTINGS = re.compile(r"Negative prompt: |Steps: [0-9]+, Sampler: ")  # Stable Diffusion's web UI adds these lines.
+_FEWEST_TAGS = 4
+_NUMBER = r"-?[0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?"
+_BOX = re.compile(rf"\s*(?:\S{{1,40}} )?{_NUMBER}(?:[ ,] ?{_NUMBER}){{3}}(?:[ ,\r\n]|$)")
 _LONG_WORD = re.compile(r"\w{5,}")
 
 
 def lines_of(text: str, joins_prose: bool) -> list[str]:
     """Returns a caption file's lines, stripped and without the blank ones. Those of one text may be joined."""
     lines = list(filter(None, map(str.strip, text.split("\n"))))
-    return [" ".join(lines)] if joins_prose and looks_cut_up(lines) else lines
+    if len(lines) < 2 or not joins_prose:
+        return lines
+    if _SETTINGS.match(lines[-1]):
+        prompt = " ".join(itertools.takewhile(lambda line: not _SETTINGS.match(line), lines))
+        return [prompt] if prompt else []
+    if _are_tags(lines):
+        return [", ".join(line.rstrip(",") for line in lines)]
+    return [" ".join(lines)] if looks_cut_up(lines) else lines
+
+
+def are_boxes(texts: Sequence[str]) -> bool:
+    """Whether some files' texts are boxes for object detection, as YOLO and KITTI write them, or else empty."""
+    return any(map(_BOX.match, texts)) and all(_BOX.match(text) for text in texts if text.strip())
+
+
+def _are_tags(lines: list[str]) -> bool:
+    """Downloaders write one tag to a line."""
+    single_words = sum(" " not in line and line.isascii() for line in lines)
+    return len(lines) >= _FEWEST_TAGS and 2 * single_words > len(lines)
 
 
 def looks_cut_up(lines: list[str]) -> bool:
@@ -36,7 +61,15 @@ def looks_cut_up(lines: list[str]) -> bool:
     lines = [_shortened(line.strip()) for line in lines[:_LINES_SEEN] if line.strip()]
     if len(lines) < 2:
         return False
-    return bool(_JSON.match(lines[0])) or _is_markdown(lines) or _is_wrapped(lines) or _are_paragraphs(lines)
+    is_marked_up = bool(_JSON.match(lines[0])) or _is_markdown(lines) or _are_fields(lines)
+    return is_marked_up or _is_wrapped(lines) or _are_paragraphs(lines)
+
+
+def _are_fields(lines: list[str]) -> bool:
+    """Each line is about something else, as in "Style: photo"."""
+    if ": " not in lines[0]:
+        return False
+    return len({field[1] for field in map(_FIELD.match, lines) if field}) == len(lines)
 
 
 def _shortened(line: str) -> str:

@@ -6,6 +6,7 @@ import contextlib
 import fnmatch
 import posixpath
 import re
+from collections import defaultdict
 from typing import Any, Callable, Collection, Iterable, Iterator
 
 import yaml
@@ -19,11 +20,17 @@ HF_CARD = "README.md"
 ENERGON_SPLITS = ".nv-meta/split.yaml"
 
 LARGEST_DECLARATION = 1 << 26  # bytes
+# A word ends at a character that is no letter, or as in "PublicTest" and "testImages".
 _WORD = re.compile(
-    r"(?i)(?<![a-z])(?:(?P<train>train(?:ing)?)|(?P<sure>validation|val|hold[-_ ]?out|held[-_ ]?out)"
-    r"|valid|dev|test(?:ing)?|eval(?:uation)?)(?-i:[AB]?)(?![a-z])"
+    r"(?i)(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z])))"
+    r"(?P<word>(?P<train>train(?:ing|val)?)|(?P<sure>validation|(?:mini)?val|hold[-_ ]?out|held[-_ ]?out)"
+    r"|valid|dev|test(?:ing|dev)?|eval(?:uation)?)"
+    r"(?:set)?(?-i:[AB]?)(?:(?![a-z])|(?-i:(?=[A-Z][a-z])))"
 )
-_FILLER = re.compile(r"(?i)images?|imgs?|photos|data(?:set)?|set|split|captions?|text|shards?|part|-of-|[-._ 0-9]")
+_IN_EVERY_WORD = ("train", "val", "hold", "held", "dev", "test")
+_FILLER = re.compile(
+    r"(?i)images?|imgs?|photos|data(?:set)?|set|split|captions?|text|shards?|part|-of-[0-9]+(?:-[0-9a-f]+\b)?|[-._ 0-9]"
+)
 _NAMED_SHARD = re.compile(r".+-[0-9]{5}-of-[0-9]{5}")  # Hugging Face names a shard after its split.
 _NOT_A_DATASETS = re.compile(r"^/(?:dev|(?:home|Users)/[^/]+)(?=/|$)")
 
@@ -35,6 +42,22 @@ def _subject(name: str) -> str:
 
 def mentions_a_split(path: str) -> bool:
     return bool(_WORD.search(path))
+
+
+def may_name_a_split(paths: Iterable[str]) -> bool:
+    """A quick test of many paths at once. It is true if any of them mentions a split, and now and then otherwise."""
+    return any(map("\n".join(paths).lower().__contains__, _IN_EVERY_WORD))
+
+
+def split_in(path: str) -> str:
+    """Returns the last word in a path that may name a held-out split, in lower case, or ""."""
+    words = [word["word"].lower() for word in _WORD.finditer(path) if not word["train"]]
+    return words[-1] if words else ""
+
+
+def is_numbered(name: str) -> bool:
+    """Whether it is such as "00017", "shard-0003" or "train", as shards are named."""
+    return not _subject(name) and (is_training(name) or any(map(str.isdigit, name)))
 
 
 def is_training(name: str) -> bool:
@@ -52,25 +75,48 @@ def _last_word(name: str) -> Any:
 
 
 def held_out_names(names: Collection[str], are_splits: bool = False) -> set[str]:
-    """Returns the names of held-out splits, among those of folders or of files without their extension.
+    """Returns the names of held-out splits, among those of sibling folders, or of files without their extension.
 
-    A word such as "test" may be part of a subject. It tells a split if it stands alone, or if the same subject is
-    there without it, as "birds_test" beside "birds_train". If the names `are_splits` in any case, the word is enough.
+    If the names `are_splits` in any case, a word such as "test" is enough. Otherwise it may be part of a subject, and
+    tells a split only if:
+
+    - it stands alone, or is as sure as "validation" and comes last,
+    - the same subject is there for training, as with "birds_test" beside "birds_train" or "birds", or
+    - nearly all the names are about splits, as with "test_seen" beside "train".
     """
-    suspects = {name for name in names if _WORD.search(name) and not is_training(name)}
-    if are_splits:
+    training = set(filter(is_training, names))
+    suspects = {name for name in names if _WORD.search(name)} - training
+    if are_splits or not suspects:
         return suspects
-    subjects = {"", *(_subject(name) for name in names if suspects and name not in suspects)}
-    return {name for name in suspects if _subject(name) in subjects or ((word := _last_word(name)) and word["sure"])}
+    for_training = {"", *map(_subject, training)}
+    plain = set(map(_subject, set(names) - training - suspects))
+    are_splits = any(map(_WORD.match, training)) and 2 * len(training | suspects) > len(names)
+
+    def is_held_out(name: str) -> bool:
+        last = _last_word(name)
+        if _subject(name) in for_training or (last and last["sure"]):
+            return True
+        if are_splits and _WORD.match(name) and " " not in name:
+            return True
+        return _subject(name) in plain and split_in(name) != "dev"
+
+    return set(filter(is_held_out, suspects))
 
 
-def held_out_folders(folders: Collection[str]) -> set[str]:
-    """Returns those that lie in a held-out split. What all their paths start with is the user's own choice."""
+def held_out_folders(folders: Collection[str]) -> dict[str, str]:
+    """Returns the split of each that lies in a held-out one. What all their paths start with is the user's choice."""
+    if not may_name_a_split(folders):
+        return {}
     shared = len(posixpath.commonprefix([folder.split("/") for folder in folders]))
-    skip = {folder: max(shared, _system_depth(folder)) for folder in folders}
-    own = {folder: folder.split("/")[skip[folder] :] for folder in folders}
-    held_out = held_out_names(set().union(*own.values()))
-    return {folder for folder in folders if not held_out.isdisjoint(own[folder])}
+    steps: dict[str, list[tuple[str, str]]] = {}  # folder -> each name on the way to it, after that name's parent
+    siblings = defaultdict(set)
+    for folder in folders:
+        parts = folder.split("/")
+        steps[folder] = [("/".join(parts[:n]), parts[n]) for n in range(max(shared, _system_depth(folder)), len(parts))]
+        for parent, name in steps[folder]:
+            siblings[parent].add(name)
+    held_out = {(parent, name) for parent, names in siblings.items() for name in held_out_names(names)}
+    return {folder: split_in(step[1]) for folder in folders for step in steps[folder] if step in held_out}
 
 
 def _system_depth(folder: str) -> int:
@@ -79,15 +125,26 @@ def _system_depth(folder: str) -> int:
     return len(start[0].split("/")) if start else 0
 
 
-def held_out_files(paths: Collection[str]) -> set[str]:
-    """Returns the shards or tables that hold another split than the training one, by their folders or names."""
+def held_out_files(paths: Collection[str]) -> dict[str, str]:
+    """Returns the split of each shard or table that holds another than the training one, by its folder or name."""
     folders = held_out_folders(set(map(posixpath.dirname, paths)))
     stems = {path: posixpath.splitext(posixpath.basename(path))[0] for path in paths}
     names = set(stems.values())
     held_out = held_out_names(names)
-    if any((word := _last_word(name)) and word[0].lower() == "train" for name in names):
+    if any((word := _last_word(name)) and word["word"].lower() == "train" for name in names):
         held_out |= {name for name in names if not is_training(name) and (_last_word(name) or _NAMED_SHARD.match(name))}
-    return {path for path in paths if stems[path] in held_out or posixpath.dirname(path) in folders}
+    splits = {path: folders[posixpath.dirname(path)] for path in paths if posixpath.dirname(path) in folders}
+    splits.update((path, split_in(stem) or stem.partition("-")[0]) for path, stem in stems.items() if stem in held_out)
+    return splits
+
+
+def held_out_tables(root: str, paths: Collection[str]) -> dict[str, str]:
+    """Like `held_out_files`, for a local folder whose card may declare them too."""
+    # The folder itself stands among them, so that a lone table in test/ is held out too.
+    splits = held_out_files([*paths, ""])
+    if paths and (declared := declared_held_out(local_file(root))):
+        splits.update((path, split) for path in paths if (split := declared(path)))
+    return splits
 
 
 def local_file(root: str) -> Callable[[str], bytes | None]:
@@ -95,24 +152,27 @@ def local_file(root: str) -> Callable[[str], bytes | None]:
     return lambda name: read_start(f"{root}/{name}", LARGEST_DECLARATION) if is_file(f"{root}/{name}") else None
 
 
-def declared_held_out(read: Callable[[str], bytes | None]) -> Callable[[str], Any] | None:
-    """Returns a test for the paths that a Hugging Face card or Energon's split file keeps out of training, if any.
+def declared_held_out(read: Callable[[str], bytes | None]) -> Callable[[str], str] | None:
+    """Returns what gives a path's split, or "" unless a Hugging Face card or Energon's split file holds it out.
 
-    `read` gives a file of the dataset by its name, or None if there is no such file.
+    It returns None if the dataset declares no such split. `read` gives one of its files by name, or None.
     """
-    patterns: list[str] = []
+    patterns: dict[str, str] = {}  # -> the split
     front_matter = re.match(rb"(?s)(?:\xef\xbb\xbf)?---\s*?\n(.*?)\n---", read(HF_CARD) or b"")
     if front_matter and b"data_files" in front_matter[1]:
         with _understood(HF_CARD):
-            patterns += _held_out_patterns(list(_card_splits(yaml.safe_load(front_matter[1]))))
+            patterns.update(_held_out_patterns(list(_card_splits(yaml.safe_load(front_matter[1])))))
     if content := read(ENERGON_SPLITS):
         with _understood(ENERGON_SPLITS):
             declared = yaml.safe_load(content)
             parts = [*declared["split_parts"].items(), ("holdout", declared.get("exclude"))]
-            patterns += [each for pattern in _held_out_patterns(parts) for each in braceexpand(pattern)]
-    # As in a glob, "**/" also stands for no folder at all.
-    forms = {posixpath.normpath(form) for pattern in patterns for form in (pattern, pattern.replace("**/", ""))}
-    return re.compile("|".join(map(fnmatch.translate, forms))).match if forms else None
+            for pattern, split in _held_out_patterns(parts).items():
+                patterns.update(dict.fromkeys(braceexpand(pattern), split))
+    forms: dict[str, list[str]] = defaultdict(list)
+    for pattern, split in patterns.items():  # As in a glob, "**/" also stands for no folder at all.
+        forms[split] += [fnmatch.translate(posixpath.normpath(each)) for each in {pattern, pattern.replace("**/", "")}]
+    tests = {split: re.compile("|".join(own)).match for split, own in forms.items()}
+    return (lambda path: next((split for split, test in tests.items() if test(path)), "")) if tests else None
 
 
 def _card_splits(card: Any) -> Iterator[tuple[str, Any]]:
@@ -127,11 +187,11 @@ def _card_splits(card: Any) -> Iterator[tuple[str, Any]]:
                 yield each["split"], [posixpath.join(folder, path) for path in paths]
 
 
-def _held_out_patterns(splits: Iterable[tuple[str, Any]]) -> list[str]:
+def _held_out_patterns(splits: Iterable[tuple[str, Any]]) -> dict[str, str]:
     """Beside a training split, all others are held out. Without one, only those with such a name are."""
     has_training = any(is_training(name) for name, _ in splits)
-    held_out = (paths for name, paths in splits if not is_training(name) and (has_training or _WORD.search(name)))
-    return [path for paths in held_out for path in paths or ()]
+    others = [(name, paths) for name, paths in splits if not is_training(name)]
+    return {path: name for name, paths in others if has_training or _WORD.search(name) for path in paths or ()}
 
 
 @contextlib.contextmanager

@@ -83,7 +83,7 @@ def decode_text(data: bytes, encoding: str | None = None) -> str:
     except UnicodeError as error:
         raise not_text(encoding) from error
     if "\0" in text:
-        raise DamagedContent("holds NUL bytes, so it is not text; save it as UTF-8")
+        raise DamagedContent('holds NUL bytes; save it as UTF-8, or name it, as in Source(encoding="utf-16-le")')
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 

@@ -9,15 +9,15 @@ from collections import Counter, defaultdict
 from typing import Hashable, Iterator, NamedTuple, Sequence
 
 from loaders.errors import StorageError, Unclear
-from loaders.sources.listing import CAPTION_EXTENSIONS, Listing, folder_of, stem_of
+from loaders.sources.listing import CAPTION_EXTENSIONS, Listing, folder_of, is_stray, may_be_derived, stem_of
 from loaders.sources.pairing import Files, stems_of
-from loaders.sources.strings import Strings
+from loaders.sources.prose import are_boxes
 from loaders.sources.table import SampleTable
 from loaders.storage.files import read_start
 
 CAPTION_ENDINGS = tuple(f".{extension}" for extension in CAPTION_EXTENSIONS)
-_FILES_TRIED = 3
-_BOX = re.compile(rb"\s*[0-9]+(?: +[01](?:\.[0-9]+(?:e-[0-9]+)?)?){4}[ 0-9.e-]*(?:\r?\n|$)")
+_FILES_TRIED = 12
+_LABELS = re.compile("(?i)label|annot")
 
 
 class CaptionFiles(NamedTuple):
@@ -26,30 +26,23 @@ class CaptionFiles(NamedTuple):
     ambiguous: list[int] = []  # the rows that have none, though unused files are named like them
 
 
-def captions_beside(
-    files: Files, names: Sequence[str] | Strings, endings: Sequence[str] = CAPTION_ENDINGS
-) -> list[str]:
-    """Returns each picture's caption file in its own folder, where `a.jpg.txt` comes before `a.txt`."""
-    by_stem = files.first(list(map(stem_of, names)), endings)
-    if not files.has_inner_dots:
-        return by_stem
-    return [own or shared for own, shared in zip(files.first(names, endings), by_stem)]
-
-
 def find_caption_files(table: SampleTable, listing: Listing | None) -> CaptionFiles:
     """Looks beside each picture, then along a mirrored path, and then for a stem that is unique. It never guesses."""
     # A table may list pictures that lie outside its folder.
     files = Files(listing.others(*CAPTION_EXTENSIONS)) if listing and not table.columns else Files(root=table.root)
-    paths = captions_beside(files, table.names)
+    paths = files.beside(table.names, CAPTION_ENDINGS)
     if all(paths) or not listing:
         return CaptionFiles(paths)
     names = list(table.names)
     captions = {stem_of(path): path for path in sorted(listing.others(*CAPTION_EXTENSIONS))}
     # A caption among other pictures has lost its own, and belongs to no picture elsewhere.
-    apart = [path for path in captions.values() if folder_of(path) not in listing.counts]
+    apart = _may_be_captions([path for path in captions.values() if folder_of(path) not in listing.counts], listing)
     lone = [name for name, path in zip(names, paths) if not path] if apart else []
-    found = _mirrored(lone, apart)
-    found = {**_by_unique_stem(lone, apart, names, {**dict(zip(names, paths)), **found}), **found}
+    found = _from_afar(lone, apart, dict(zip(names, paths)))
+    derived = set(filter(may_be_derived, listing.counts))
+    if derived and len(found) < len(lone):  # Masks that are named like the samples have no claim to their captions.
+        others = {name: path for name, path in zip(names, paths) if folder_of(name) not in derived}
+        found = {**_from_afar([name for name in lone if name in others], apart, others), **found}
     if not (found or any(paths)):
         return CaptionFiles(_by_suffix(table.root, names, list(captions.values())))
     spare = set(map(_base, set(apart).difference(found.values())))
@@ -58,6 +51,26 @@ def find_caption_files(table: SampleTable, listing: Listing | None) -> CaptionFi
         [row for row, name in enumerate(names) if name in found],
         [row for row, name in enumerate(names) if not (paths[row] or name in found) and _base(name) in spare],
     )
+
+
+def _may_be_captions(paths: list[str], listing: Listing) -> list[str]:
+    """Leaves out the files in folders of licences or the like, and of boxes. Pictures' folders may have any name."""
+    own = {name for folder in listing.counts for name in folder.split("/")}
+    by_name = defaultdict(list)
+    for path in paths:
+        for name in set(folder_of(path).split("/")) - own:
+            by_name[name].append(path)
+    stray = {path for name, files in by_name.items() if is_stray(name) for path in files}
+    labels = (files for name, files in by_name.items() if _LABELS.search(name))
+    boxes = {path for files in labels if hold_boxes(listing.root, files) for path in files}
+    paths = [path for path in paths if path not in stray]
+    return [path for path in paths if path not in boxes] or paths  # If there are only boxes, the refusal names them.
+
+
+def _from_afar(lone: list[str], captions: list[str], paired: dict[str, str]) -> dict[str, str]:
+    """Returns the captions of the `lone` pictures. `paired` has every picture, with the caption beside it or ""."""
+    mirrored = _mirrored(lone, captions)
+    return {**_by_unique_stem(lone, captions, list(paired), {**paired, **mirrored}), **mirrored}
 
 
 def _base(path: str) -> str:
@@ -105,7 +118,7 @@ def _by_suffix(root: str, names: list[str], captions: list[str]) -> list[str]:
     known = set(stems)
     owners = ((path, next(filter(known.__contains__, stems_of(path, "-_. ")), None)) for path in captions)
     counts = Counter(path[len(stem) :] for path, stem in owners if stem)
-    suffixes = sorted(suffix for suffix, count in counts.items() if 2 * count > len(names))
+    suffixes = sorted(suffix for suffix, count in counts.items() if 2 * count > len(names) and not is_stray(suffix))
     if len(suffixes) > 1:
         patterns = [f"{{stem}}{suffix}" for suffix in suffixes]
         raise Unclear(f"the captions in {root} could be any of {patterns}", *({"text": each} for each in patterns))
@@ -113,10 +126,10 @@ def _by_suffix(root: str, names: list[str], captions: list[str]) -> list[str]:
 
 
 def hold_boxes(root: str, paths: Sequence[str]) -> bool:
-    """Whether these are YOLO's label files, which lie where captions would."""
+    """Whether these are the labels for object detection, which lie where captions would. Many may be empty."""
     present = list(filter(None, paths))
     starts = []
     for path in present[:: max(1, len(present) // _FILES_TRIED)][:_FILES_TRIED]:
         with contextlib.suppress(StorageError):
-            starts.append(read_start(f"{root}/{path}", 256))
-    return any(starts) and all(_BOX.match(start) for start in starts if start)
+            starts.append(read_start(f"{root}/{path}", 256).decode("latin-1"))
+    return are_boxes(starts)

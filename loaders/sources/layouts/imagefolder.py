@@ -50,9 +50,11 @@ def read_imagefolder(listing: Listing, request: Request) -> Reading:
     def make(columns: Columns) -> SampleTable:
         return _table(columns, starts, listing, request)
 
-    reading = weigh("metadata", read, make, request, {"layout": "imagefolder"})
+    first = f"{listing.root}/{paths[0]}" if paths else ""
+    reading = weigh("metadata", first, read, make, request, {"layout": "imagefolder"})
     if reading.table:
         reading.table.account.metadata.update(set(paths).difference(listing.held_out))
+        reading.table.account.tables = [f"{listing.root}/{path}" for path in paths]
     return reading._replace(is_declared=any(_FILE_NAME.search(glimpse(f"{listing.root}/{path}")) for path in paths))
 
 
@@ -70,7 +72,7 @@ def _table(columns: Columns, starts: list[str], listing: Listing, request: Reque
 
     # The rows of other splits' folders have no numbers, unless a column tells the splits.
     folders = list(map(folder_of, next(iter(slots.values()))))
-    held_out = set() if request.held_out or columns.name_of("split") else held_out_folders({*folders, *starts})
+    held_out = {} if request.held_out or columns.name_of("split") else held_out_folders({*folders, *starts})
     rows = np.flatnonzero([folder not in held_out for folder in folders])
     if 0 < len(rows) < columns.count:
         listing.held_out.update(path for path in (*listing.pictures, *listing.others()) if folder_of(path) in held_out)

@@ -9,7 +9,7 @@ from typing import Any
 from loaders.sources.account import Caution
 from loaders.sources.caption_cells import Texts, give_captions
 from loaders.sources.columns import USUAL_FILE_COLUMNS
-from loaders.sources.layouts.caption_files import CAPTION_ENDINGS, captions_beside
+from loaders.sources.layouts.caption_files import CAPTION_ENDINGS
 from loaders.sources.layouts.manifest import manifest_table
 from loaders.sources.layouts.paired import compacted, drop_masks, picture_table
 from loaders.sources.listing import CAPTION_EXTENSIONS, Listing, existing_folder, stem_of
@@ -31,7 +31,7 @@ def folder_subset(folder: str, ending: str | None, class_tokens: str | None) -> 
     files = Files.of(listing)
     endings = [ending if "." in ending else f".{ending}"] if ending else CAPTION_ENDINGS
     of_faces = files.first([_without_face(stem_of(name)) for name in names], endings)
-    paths = [own or shared for own, shared in zip(captions_beside(files, names, endings), of_faces)]
+    paths = [own or shared for own, shared in zip(files.beside(names, endings), of_faces)]
     table.caption_files = Strings(paths)
     drop_masks(table, Request())
     give_captions(table, Texts(["" if path else (class_tokens or "").strip() for path in paths], {}), True)
@@ -42,7 +42,7 @@ def folder_subset(folder: str, ending: str | None, class_tokens: str | None) -> 
         )
         note = f"{lacking:,} images have no {ending or 'caption'} file, and {instead}"
         others = set(listing.others(*CAPTION_EXTENSIONS)).difference(paths)
-        if ending and any(captions_beside(Files(others), names)):
+        if ending and any(Files(others).beside(names, CAPTION_ENDINGS)):
             note = Caution(f"{note}; caption_extension passes over {len(others):,} files, such as {min(others)!r}")
         table.account.notes.append(note if class_tokens else Caution(note))
     return table

@@ -58,7 +58,7 @@ def doubt_about_kohya(listing: Listing, captioned: int, from_afar: int) -> str |
     start = listing.root if is_own else ""
     doubts = {
         "it is the name of the folder that was given": is_own and (captioned or numbers[0] < 2),
-        "most images lie in other folders": 2 * sum(map(counts.__getitem__, named)) < len(listing.pictures),
+        "most images lie in other folders": 2 * sum(map(counts.__getitem__, named)) < listing.count_of_samples(),
         "the numbers look like dates or serial numbers": are_dates or are_serial or has_zeros,
         "a camera names its folders so": all(_CAMERA_PATH.fullmatch(f"{start}/{path}") for path in listing.pictures),
         "the names hold no word": not captioned and not any(_LETTER.search(match[2]) for match in named.values()),

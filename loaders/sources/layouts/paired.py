@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import posixpath
 import re
 from collections import Counter
 from typing import Any
@@ -11,8 +12,16 @@ import numpy as np
 
 from loaders.errors import DamagedContent, DatasetError, NoCaptions, Unclear
 from loaders.sources import account, img2dataset
-from loaders.sources.account import Caution, summarize
-from loaders.sources.caption_cells import Texts, first_texts, give_captions, text_choices, text_fields, usual_names
+from loaders.sources.account import Caution, Skipped, summarize
+from loaders.sources.caption_cells import (
+    USUAL_TEXT_COLUMNS,
+    Texts,
+    first_texts,
+    give_captions,
+    text_choices,
+    text_fields,
+    usual_names,
+)
 from loaders.sources.captions import NO_CAPTIONS
 from loaders.sources.columns import Columns
 from loaders.sources.layouts import named
@@ -23,6 +32,7 @@ from loaders.sources.listing import (
     Listing,
     folder_of,
     masks_among,
+    may_be_derived,
     stem_of,
 )
 from loaders.sources.pairing import Files
@@ -61,7 +71,7 @@ def read_paired(listing: Listing, request: Request, layout: str | None) -> Readi
     if hold_boxes(listing.root, found.paths):
         notes.append("the .txt files hold boxes for object detection, not captions")
         found = CaptionFiles([""] * len(table))
-    texts = _from_json(table, found.paths) if reads_text else [""] * len(table)
+    texts, of_rarer_fields = _from_json(table, found.paths) if reads_text else ([""] * len(table), 0)
     captioned = sum(map(any, zip(found.paths, texts)))
 
     doubt = "" if layout else named.doubt_about_kohya(listing, captioned, len(found.from_afar))
@@ -82,6 +92,7 @@ def read_paired(listing: Listing, request: Request, layout: str | None) -> Readi
     drop_masks(table, request)
     if reads_text:
         give_captions(table, Texts(texts, {}), request.keep_uncaptioned)
+    _set_aside_derived(table)
     refusal = None if table.count else _refusal(table, listing, doubt)
 
     table = compacted(table)
@@ -91,10 +102,12 @@ def read_paired(listing: Listing, request: Request, layout: str | None) -> Readi
     elif table.layout == "kohya":
         _mark_regularisation(table)
     sureness = Sureness.FEW_FILES if captioned else Sureness.BARE_PICTURES
-    if 2 * captioned >= len(listing.pictures) > 0:
+    if 2 * (captioned - of_rarer_fields) >= listing.count_of_samples() > 0:
         sureness = Sureness.USUAL
     elif table.repeats is not None:
         sureness = Sureness.NAMES
+    elif 2 * captioned >= listing.count_of_samples() > 0:
+        sureness = Sureness.STRAY_COLUMN
     return Reading(table, Sureness.BARE_PICTURES if refusal else sureness, {"layout": table.layout}, refusal)
 
 
@@ -103,29 +116,43 @@ def _layout_of(listing: Listing, request: Request, is_kohya: bool, captioned: in
         return "img2dataset"
     if is_kohya:
         return "kohya"
-    needs_names = 2 * captioned < len(listing.pictures) and not (request.keep_uncaptioned or request.text)
+    needs_names = 2 * captioned < listing.count_of_samples() and not (request.keep_uncaptioned or request.text)
     if named.controls_of(listing) or (needs_names and named.are_named_by_phrases(listing)):
         return "everydream"
     return "sidecar"
 
 
-def _from_json(table: SampleTable, caption_files: list[str]) -> list[str]:
-    """Returns the captions in the JSON files beside the pictures that have no caption file."""
+def _from_json(table: SampleTable, caption_files: list[str]) -> tuple[list[str], int]:
+    """Returns the captions in the JSON files beside the pictures that have no caption file.
+
+    It also returns how many those are, if they come from a field such as "title", and otherwise 0.
+    """
     texts = [""] * len(table)
     lacking = [row for row, path in enumerate(caption_files) if not path]
-    if lacking:
-        some = picture_table(table.account.listing, table.names.take(np.array(lacking)), "")
-        some.encoding = table.encoding
-        beside = Beside(some)
-        found = first_texts(beside.records, usual_names(beside.records))
-        for place, cause in {**beside.unreadable, **{row: fault.damage for row, fault in found.faults.items()}}.items():
-            table.lose([lacking[place]], f"{account.BROKEN_RECORD}: {cause}")
-        for row, text in zip(lacking, found.texts):
-            texts[row] = text
-        if count := sum(map(bool, texts)):
-            table.account.metadata.update(some.account.metadata)
-            table.account.notes.append(f"{count:,} captions come from JSON files")
-    return texts
+    if not lacking:
+        return texts, 0
+    some = picture_table(table.account.listing, table.names.take(np.array(lacking)), "")
+    some.encoding = table.encoding
+    beside = Beside(some)
+    found = first_texts(beside.records, usual_names(beside.records))
+    for place, cause in {**beside.unreadable, **{row: fault.damage for row, fault in found.faults.items()}}.items():
+        table.lose([lacking[place]], f"{account.BROKEN_RECORD}: {cause}")
+    for row, text in zip(lacking, found.texts):
+        texts[row] = text
+    if count := sum(map(bool, texts)):
+        table.account.metadata.update(some.account.metadata)
+        table.account.notes.append(f"{count:,} captions come from JSON files")
+    return texts, 0 if beside.records.named(USUAL_TEXT_COLUMNS) else count
+
+
+def _set_aside_derived(table: SampleTable) -> None:
+    """Pictures in a folder such as masks/ are no samples if none of them has a caption, while others have."""
+    lacking = {row: path for row, (path, reason) in table.unusable.items() if reason in account.UNCAPTIONED}
+    folders = set(filter(may_be_derived, set(map(folder_of, lacking.values()))))
+    if folders and table.count:
+        folders.difference_update(map(folder_of, table.names.take(table.usable())))
+        derived = {row: path for row, path in lacking.items() if folder_of(path) in folders}
+        table.unusable.update((row, Skipped(path, account.OTHER_MEMBERS)) for row, path in derived.items())
 
 
 def _with_names(
@@ -190,6 +217,9 @@ def drop_masks(table: SampleTable, request: Request) -> None:
 def compacted(table: SampleTable) -> SampleTable:
     """Returns the usable rows alone. With no table to list them, pictures that are no samples have no numbers."""
     table.account.skipped += table.unusable.values()
+    faulty = [name for name, why in table.unusable.values() if account.kind_of(why) in account.OF_SAMPLES]
+    if faulty:
+        table.account.unnumbered = picture_table(table.account.listing, faulty, "image")
     return table.take(table.usable()) if table.unusable else table
 
 
@@ -231,6 +261,8 @@ def _refusal(table: SampleTable, listing: Listing, doubt: str | None) -> Dataset
         return DatasetError(message)
 
     choices: list[dict[str, Any]] = text_choices(text_fields(Beside(table).records))
+    names = Counter(posixpath.basename(path) for path in listing.others("txt") if folder_of(path) in listing.counts)
+    choices += [{"text": f"{{folder}}/{name}"} for name, count in names.items() if 2 * count > len(table) > 1]
     if doubt:
         choices.append({"layout": "kohya"})
     choices.append({"caption": "{stem}"})

@@ -12,7 +12,7 @@ from loaders.errors import DatasetError, NoCaptions
 from loaders.sources import account
 from loaders.sources.caption_cells import Texts, give_captions
 from loaders.sources.captions import NO_CAPTIONS
-from loaders.sources.layouts.caption_files import captions_beside
+from loaders.sources.layouts.caption_files import CAPTION_ENDINGS
 from loaders.sources.layouts.named import doubt_about_kohya
 from loaders.sources.layouts.paired import compacted, picture_table, read_paired
 from loaders.sources.layouts.reading import Reading, Sureness
@@ -74,7 +74,7 @@ def read_parallel(listing: Listing, request: Request) -> Reading:
             names = [
                 name and posixpath.join(top if text is None else text, name[start:]) for name in table.files[entry]
             ]
-            paths = [earlier or path for earlier, path in zip(paths, captions_beside(others, names))]
+            paths = [earlier or path for earlier, path in zip(paths, others.beside(names, CAPTION_ENDINGS))]
         table.caption_files = Strings(paths)
         give_captions(table, Texts([""] * len(table), {}), request.keep_uncaptioned)
     refusal = None if table.count else _refusal(listing, request, members, complete)

@@ -16,11 +16,12 @@ from loaders.sources.pairing import Files, add_patterns
 from loaders.sources.request import Request
 from loaders.sources.select import filters
 from loaders.sources.select.closing import close_account
-from loaders.sources.select.held_out import leave_out_held_out
+from loaders.sources.select.held_out import held_out_rows, leave_out
 from loaders.sources.select.identity import check_keys, spelled_keys
 from loaders.sources.select.join import Join, read_joined
 from loaders.sources.select.lookup import LABEL_NAME, Lookup
 from loaders.sources.select.templates import from_columns, from_template, named_columns
+from loaders.sources.select.unnumbered import Unnumbered
 from loaders.sources.source import Source
 from loaders.sources.strings import Blanks, Strings
 from loaders.sources.table import SampleTable
@@ -55,8 +56,10 @@ def select(table: SampleTable, source: Source, request: Request, rules: Captions
     arrays = filters.Arrays(lookup)
     passes = filters.called(source.where, arrays, len(table)) if callable(source.where) else None
     conditions: Any = {} if callable(source.where) else source.where or {}
+    unnumbered = Unnumbered(table, lookup, source.key) if table.account.unnumbered else None
     if not source.held_out:
-        leave_out_held_out(table, lookup, {**dict.fromkeys(arrays.asked), **conditions, **source.shards.where})
+        filtered = {**dict.fromkeys(arrays.asked), **conditions, **source.shards.where}
+        _leave_out_held_out(table, lookup, unnumbered, filtered)
     if source.key is not None:
         check_keys(table, key_column, lookup.keys)
     if lookup.joined:
@@ -67,6 +70,8 @@ def select(table: SampleTable, source: Source, request: Request, rules: Captions
         table.keep(filters.meeting(conditions, lookup, table.is_usable(), source.name) if passes is None else passes)
         if not table.count:
             raise DatasetError(f"where= leaves none of the {before:,} samples of {source.name}")
+    if unnumbered:
+        unnumbered.settle({**conditions, **source.shards.where})
     left_out = before - table.count
     if source.caption is not None or (source.text is not None and not table.has_captions):
         _make_captions(table, source, lookup, rules)
@@ -81,6 +86,20 @@ def select(table: SampleTable, source: Source, request: Request, rules: Captions
     if lookup.joined and lookup.joined.used:
         table.settings["join"] = _digest(lookup.joined.used)
     close_account(table, source.name)
+
+
+def _leave_out_held_out(
+    table: SampleTable, lookup: Lookup, unnumbered: Unnumbered | None, filtered: Mapping[str, Any]
+) -> None:
+    """If all of a source is held out, that is what the user asked for."""
+    is_held_out = held_out_rows(table, lookup, filtered)
+    if unnumbered:
+        unnumbered.find_held_out(filtered)
+    has_training = table.account.has_dropped_training or (unnumbered and not unnumbered.is_held_out.all())
+    if has_training or not is_held_out.all():
+        leave_out(table, is_held_out, lookup)
+    elif unnumbered:
+        unnumbered.is_held_out[:] = False
 
 
 def limit(table: SampleTable, most: int | None) -> int:

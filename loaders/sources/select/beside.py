@@ -54,7 +54,7 @@ class Beside:
         """Whether any sample has a `split`. What a JSON file holds is remembered, so it is read only once."""
         if not (self._listing and self._listing.others("json", "split")):
             return False
-        paths = list(filter(None, self._files.first(self._stems, [".json"])))
+        paths = list(filter(None, self._files.beside(self._table.names, [".json"])))
         found = read_headers(self._table.root, paths, "has a split", _has_split, _READERS) if paths else []
         return (1,) in found or bool(self._text_files("split"))
 
@@ -71,7 +71,7 @@ class Beside:
             is_text = isinstance(value[0] if isinstance(value, list) and value else value, str)
             return value if isinstance(value, dict) else {"caption": value} if is_text else None
 
-        paths = self._files.first(self._stems, [".json"])
+        paths = self._files.beside(self._table.names, [".json"])
         records = [record or {} for record in self._read(paths, read)]
 
         def cells(name: str) -> list[Any]:

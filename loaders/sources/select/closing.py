@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import posixpath
 import re
 from typing import Any
 
@@ -10,7 +11,16 @@ from loaders.errors import DatasetError, Unclear
 from loaders.sources import account
 from loaders.sources.account import Caution, Skipped, Stage, example, kind_of, summarize
 from loaders.sources.captions import NO_CAPTIONS
-from loaders.sources.listing import IMAGE_EXTENSIONS, extension_of, folder_of, stem_of, within, without
+from loaders.sources.listing import (
+    IMAGE_EXTENSIONS,
+    Listing,
+    extension_of,
+    folder_of,
+    is_stray,
+    stem_of,
+    within,
+    without,
+)
 from loaders.sources.table import SampleTable
 
 _DIGIT = re.compile("[0-9]")
@@ -21,8 +31,12 @@ def close_account(table: SampleTable, name: str) -> None:
     own = table.account
     unused = _unused_files(table)
     held_out = own.listing.held_out if own.listing else ()
+    stems = set(map(stem_of, own.held_out_paths))
+    folders = set(map(folder_of, own.held_out_paths))
+    if folders:
+        folders.difference_update(map(folder_of, table.names.take(table.usable())))
     for place, (path, _) in enumerate(unused):
-        if path in held_out or folder_of(path) in own.held_out_folders:
+        if path in held_out or stem_of(path) in stems or folder_of(path) in folders:
             unused[place] = Skipped(path, account.OTHER_SPLIT)
     if held_out:
         own.notes.append(
@@ -34,16 +48,19 @@ def close_account(table: SampleTable, name: str) -> None:
     costly = [
         file for file in unused if file.reason != account.BROKEN_LINK or extension_of(file.path) in IMAGE_EXTENSIONS
     ]
-    own.stages = [Stage(costly, len(table) + own.dropped - len(own.held_out)), Stage(unusable, table.count)]
+    counted = {file for stage in own.stages for file in stage.skipped}
+    rows = len(table) + own.dropped - len(own.held_out)
+    own.stages += [Stage([file for file in costly if file not in counted], rows), Stage(unusable, table.count)]
     own.skipped = [*unusable, *sorted([*unused, *_held_out_files(table)])]
-    own.listing = None
+    own.listing = own.unnumbered = None
+    own.held_out_paths = set()
     if not table.count:
         raise nothing_usable(name, own.skipped, table.root if table.reader.is_loose else None)
 
 
 def nothing_usable(name: str, skipped: list[Skipped], root: str | None = None) -> DatasetError:
     """Returns the error for a dataset of which nothing is left. `root` is where its loose files' paths start."""
-    lost = [file for file in skipped if kind_of(file.reason) in (*account.LOST, *account.UNCAPTIONED)]
+    lost = [file for file in skipped if kind_of(file.reason) in account.OF_SAMPLES]
     reasons = {reason for _, reason in lost}
     message = f"{name} has no usable sample: {summarize(lost or skipped) or 'it is empty'}{example(lost or skipped)}"
     if root and account.MISSING_FILE in reasons:
@@ -80,7 +97,22 @@ def _note_orphans(table: SampleTable, unused: list[Skipped]) -> None:
     """Points out captions whose pictures are gone. They are named like the samples, or are too many to be strays."""
     explained = {stem_of(path) for path, reason in unused if reason != account.UNUSED_CAPTION}
     orphans = [path for path, reason in unused if reason == account.UNUSED_CAPTION and stem_of(path) not in explained]
+    if orphans and table.account.listing:
+        orphans = _without_a_picture(orphans, table.account.listing)
     if orphans:
         forms = {_DIGIT.sub("0", stem_of(name)) for name in itertools.islice(table.names, 1000)}
         if len(orphans) > account.MOST_STRAY_TEXTS or any(_DIGIT.sub("0", stem_of(path)) in forms for path in orphans):
             table.account.notes.append(Caution(f"{len(orphans):,} captions have no picture, such as {min(orphans)!r}"))
+
+
+def _without_a_picture(captions: list[str], listing: Listing) -> list[str]:
+    """Leaves out the unused captions whose pictures are there, as when a table gave theirs, and folders of logs."""
+    stems = set(map(stem_of, listing.pictures))
+    names = set(map(posixpath.basename, stems))
+
+    def has_picture(path: str) -> bool:
+        if folder_of(path) in listing.counts:
+            return stem_of(path) in stems
+        return posixpath.basename(stem_of(path)) in names
+
+    return [path for path in captions if not (has_picture(path) or is_stray(folder_of(path)))]

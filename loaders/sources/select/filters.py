@@ -21,7 +21,7 @@ def meeting(conditions: Mapping[str, Any], lookup: Lookup, usable: np.ndarray, n
     passes = np.ones(len(usable), bool)
     for wanted, rule in conditions.items():
         before = usable & passes
-        cells = _comparable(lookup[wanted], rule, usable)
+        cells = comparable(lookup[wanted], rule, usable)
         passes &= meets(cells, rule)
         if not (usable & passes).any():
             seen = cells[before & ~are_of(cells, _NOTHING)].tolist()
@@ -39,15 +39,15 @@ def meets(cells: np.ndarray, rule: Any) -> np.ndarray:
     values = _as_precise_as(cells, values_in(rule))
     is_range = isinstance(rule, tuple)
     passes = are_of(cells, _NUMBERS if is_range else (*_NUMBERS, str, _NOTHING))
-    comparable = cells[passes]
+    values_held = cells[passes]
     if is_range:
         low, high = values
         low = -np.inf if low is None else low
         high = np.inf if high is None else high
         with np.errstate(invalid="ignore"):
-            passes[passes] = (comparable >= low) & (comparable <= high)
+            passes[passes] = (values_held >= low) & (values_held <= high)
     else:
-        passes[passes] = list(map(set(values).__contains__, comparable.tolist()))
+        passes[passes] = list(map(set(values).__contains__, values_held.tolist()))
     return passes
 
 
@@ -55,7 +55,7 @@ def values_in(rule: Any) -> list[Any]:
     return list(rule) if isinstance(rule, (*CHOICES, tuple)) else [rule]
 
 
-def _comparable(column: Column, rule: Any, usable: np.ndarray) -> np.ndarray:
+def comparable(column: Column, rule: Any, usable: np.ndarray) -> np.ndarray:
     """Returns the cells as text or as values, whichever the rule holds. A blank cell of a CSV file has none."""
     are_texts = {isinstance(value, str) for value in values_in(rule) if value is not None}
     cells = typed(column.texts()) if are_texts == {True} else column.values()

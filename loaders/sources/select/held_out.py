@@ -1,76 +1,92 @@
-"""Leaves out the rows of validation and test splits, whether a column or a folder tells them."""
+"""Leaves out the rows of validation and test splits, whether a column, a path or a list tells them."""
 
 from __future__ import annotations
 
-from typing import Any, Collection, Iterator, Mapping
+from typing import Any, Iterator, Mapping
 
 import numpy as np
 
-from loaders.sources import account
 from loaders.sources.columns import Column, plain_name
 from loaders.sources.listing import folder_of
 from loaders.sources.select.filters import values_in
-from loaders.sources.select.lookup import Lookup
-from loaders.sources.splits import declared_held_out, held_out_folders, held_out_names, is_split_name, local_file
+from loaders.sources.select.lookup import SPLIT, Lookup
+from loaders.sources.splits import held_out_names, is_split_name, is_training
 from loaders.sources.table import SampleTable
 
-SPLIT = "split"
 _TRAINING, _HELD_OUT = 1, 2  # A row that nothing tells of has 0.
-_OF_SAMPLES = (*account.UNCAPTIONED, account.BROKEN_RECORD, account.NO_PARTNER)
+_OTHER_NAMES = ("data_split", "dataset_split", "split_name", "set", "subset", "partition", "usage", "dataset", "phase")
 
 
-def leave_out_held_out(table: SampleTable, lookup: Lookup, filtered: Mapping[str, Any]) -> None:
-    """Applies the rule to a table. `filtered` has the columns that the user chooses by, with any condition on them.
+def asks_for_held_out(conditions: Mapping[str, Any]) -> bool:
+    """Whether a `where` dict names a held-out split."""
+    values = [value for name, rule in conditions.items() if plain_name(name) == SPLIT for value in values_in(rule)]
+    return bool(held_out_names([value for value in values if isinstance(value, str)], are_splits=True))
 
-    A `split` column decides for the rows that have a value in it, and a row's path for the others.
+
+def held_out_rows(table: SampleTable, lookup: Lookup, filtered: Mapping[str, Any]) -> np.ndarray:
+    """Returns whether each row is held out. `filtered` has the columns that the user chooses by, with any condition.
+
+    A `split` column decides for the rows that have a value in it, and a row's place for the others.
     """
+    names = set(map(plain_name, filtered))
     sides = np.zeros(len(table), np.int8)
     for column in _split_columns(lookup):
-        sides = np.where(sides, sides, _sides(column))
-    if SPLIT in map(plain_name, filtered):
-        sides = np.minimum(sides, _TRAINING)
-    lost = [path for path, reason in table.account.skipped if account.kind_of(reason) in _OF_SAMPLES]
-    held_paths: Collection[str] = ()
-    asks_for_folder = any(isinstance(name, str) and is_split_name(name) for name in values_in(filtered.get("folder")))
-    if not sides.all() and not asks_for_folder and table.reader.may_name_splits:
+        own = _sides(column)
+        if plain_name(column.name) in names:  # The filter decides.
+            own = np.minimum(own, _TRAINING)
+        sides = np.where(sides, sides, own)
+    filters_by_place = SPLIT in names and not lookup.stored(SPLIT)
+    if not (sides.all() or filters_by_place) and lookup.held_out_places:
         rows = np.flatnonzero(sides == 0)
-        paths = table.reader.picture_paths(table, rows)
-        held_paths = _held_out_paths(table, [*paths, *lost])
-        if held_paths:
-            sides[rows[[path in held_paths for path in paths]]] = _HELD_OUT
-    is_held_out = sides == _HELD_OUT
-    if not (is_held_out.any() or held_paths) or (is_held_out.all() and set(lost) <= set(held_paths)):
-        return  # If all is held out, that is what the user asked for.
-    example = table.names[int(is_held_out.argmax())] if is_held_out.any() else min(held_paths)
-    table.account.notes.append(
-        f"only the training split is used, and not such as {example!r}. To load another, give its path or "
-        "where={'split': ...}; Source(held_out=True) keeps all"
-    )
-    table.account.held_out = np.flatnonzero(is_held_out)
-    table.account.held_out_folders.update(map(folder_of, held_paths))
+        folders = values_in(filtered.get("folder"))
+        for row, path in zip(rows.tolist(), table.reader.picture_paths(table, rows)):
+            folder = folder_of(path).rpartition("/")[2]
+            if path in lookup.held_out_places and not (folder in folders and held_out_names([folder])):
+                sides[row] = _HELD_OUT
+    is_held_out: np.ndarray = sides == _HELD_OUT
+    return is_held_out
+
+
+def leave_out(table: SampleTable, is_held_out: np.ndarray, lookup: Lookup) -> None:
+    """Leaves these rows out, and says so in the table's account."""
+    own = table.account
+    if is_held_out.any() or lookup.held_out_places:
+        example = table.names[int(is_held_out.argmax())] if is_held_out.any() else min(lookup.held_out_places)
+        own.notes.append(
+            f"only the training split is used, and not such as {example!r}. To load another, give its path or "
+            "where={'split': ...}; Source(held_out=True) keeps all"
+        )
+    own.held_out = np.flatnonzero(is_held_out)
+    own.held_out_paths.update(lookup.held_out_places)
     table.keep(~is_held_out)
 
 
 def _split_columns(lookup: Lookup) -> Iterator[Column]:
-    """Yields every column named `split`. A joined one comes first, and counts only where it has a row."""
-    found = [lookup.joined and lookup.joined.peek(SPLIT), lookup.own and lookup.own.find(SPLIT)]
-    if lookup.beside and lookup.beside.may_tell_splits():
-        found.append(lookup.beside.find(SPLIT))
-    return filter(None, found)
+    """Yields every column that may tell the splits. A joined one comes first, and counts only where it has a row."""
+    if lookup.joined and (column := lookup.joined.peek(SPLIT)):
+        yield column
+    if lookup.own:
+        # Shards may spell the name differently.
+        yield from filter(None, map(lookup.own.find, lookup.own.named([SPLIT]) or [SPLIT]))
+        others = set(lookup.own.named(_OTHER_NAMES)).difference(lookup.own.embedded)
+        yield from filter(_holds_splits, map(lookup.own.__getitem__, sorted(others)))
+    if lookup.beside and lookup.beside.may_tell_splits() and (column := lookup.beside.find(SPLIT)):
+        yield column
+
+
+def _holds_splits(column: Column) -> bool:
+    """Whether a column of a less certain name holds "train" or the like."""
+    return any(is_split_name(name) and is_training(name) for name in set(_names(column)))
+
+
+def _names(column: Column) -> list[str]:
+    return [cell.strip() if isinstance(cell, str) else "" for cell in column.texts()]
 
 
 def _sides(column: Column) -> np.ndarray:
-    names = [cell.strip() if isinstance(cell, str) else "" for cell in column.texts()]
+    names = _names(column)
     distinct = set(names) - {""}
     if not any(map(is_split_name, distinct)):  # It is about something else.
         return np.zeros(len(names), np.int8)
     sides = {"": 0, **dict.fromkeys(distinct, _TRAINING), **dict.fromkeys(held_out_names(distinct, True), _HELD_OUT)}
     return np.array(list(map(sides.__getitem__, names)), np.int8)
-
-
-def _held_out_paths(table: SampleTable, paths: list[str]) -> set[str]:
-    folders = held_out_folders(set(map(folder_of, filter(None, paths))))
-    declared = declared_held_out(local_file(table.root)) if table.reader.is_loose else None
-    if not folders and not declared:
-        return set()
-    return {path for path in paths if folder_of(path) in folders or (declared and declared(path))}

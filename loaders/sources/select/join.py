@@ -39,7 +39,7 @@ class Join:
     """
 
     def __init__(self, other: Columns, table: SampleTable, lookup: Lookup, key: str | None) -> None:
-        self._other = other
+        self.other = other
         self._table = table
         self.names = other.names
         self.used: dict[str, Column] = {}
@@ -57,7 +57,7 @@ class Join:
 
     def _go_by(self, name: str) -> None:
         """Takes one of the table's columns for its keys."""
-        self._column = self._other[name]
+        self._column = self.other[name]
         self._keys = spelled_keys(self._column)
         self._hashes = hashes_of(self._keys)
         self._check_keys()
@@ -79,7 +79,7 @@ class Join:
             if _count(rows) > _count(best) and ((best < 0) | (best == rows)).all():
                 best = rows
                 chosen = name
-            if _count(best) >= min(self._other.count, len(self._table)):
+            if _count(best) >= min(self.other.count, len(self._table)):
                 break
         if name != chosen:
             self._go_by(chosen or candidates[0])
@@ -94,7 +94,7 @@ class Join:
         if clash := first_clash(map(keys.__getitem__, rows), rows):
             first, row = (rows[place] for place in clash)
             raise DatasetError(
-                f"{self._column.where(row)} holds {keys[row]!r}, as does {self._other.place(first)}; "
+                f"{self._column.where(row)} holds {keys[row]!r}, as does {self.other.place(first)}; "
                 "a joined table needs one row for each key"
             )
 
@@ -145,7 +145,7 @@ class Join:
 
     def check(self) -> list[str]:
         """Refuses a join that is ambiguous or matches nothing. Returns notes on what it did not match."""
-        table, other, column = self._table, self._other, self._column
+        table, other, column = self._table, self.other, self._column
         is_usable = table.is_usable()
         matched = np.flatnonzero(is_usable & (self.rows >= 0))
         lacking = np.flatnonzero(is_usable & (self.rows < 0))
@@ -174,19 +174,19 @@ class Join:
 
     def find(self, name: str) -> Column | None:
         if column := self.peek(name):
-            outer = name if self._other.name_of(name) or "." not in name else name.rpartition(".")[0]
+            outer = name if self.other.name_of(name) or "." not in name else name.rpartition(".")[0]
             self.used[outer] = column if outer == name else self.peek(outer) or column
         return column
 
     def peek(self, name: str) -> Column | None:
         """Like `find`, but saved state does not come to depend on the column."""
-        column = self._other.find(name)
+        column = self.other.find(name)
         return column and column.take(self.rows, self._place)
 
     def _place(self, row: int) -> str:
         if self.rows[row] < 0:
             return f"{self._table.first_path(row)}, which has no joined row"
-        return self._other.place(self.rows.item(row))
+        return self.other.place(self.rows.item(row))
 
 
 def _count(rows: np.ndarray) -> int:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import fnmatch
 import glob
 import math
@@ -35,6 +36,7 @@ _PATTERN = re.compile(r"[*?\[{]")
 _RANGE, _CHOICES = re.compile(r"\{(-?[0-9]+)\.\.(-?[0-9]+)\}"), re.compile(r"\{[^{}]*\}")
 _COUNTED = re.compile(r"(.*?)([0-9]{1,9})(-of-[0-9]{1,9})(-[0-9a-f]+)?(\.[a-zA-Z]+)")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})()()(\.[a-zA-Z]+)")
+_ANNOUNCEMENT = re.compile(r"(.*[0-9]{5})_stats\.json|(.*)\.(?:tar|parquet)\.(?:part|partial|incomplete|crdownload)")
 _MOST_SHARDS = 1_000_000
 
 _Details = Optional[Tuple[int, str]]
@@ -79,9 +81,12 @@ def locate_shards(path: str, settings: Shards, keeps_held_out: bool) -> Located:
 
     # A shard that the user spells out is never held out, and nor are those of a search that finds no others.
     searches = [each for each in searches if each.pattern]
-    others = set()
-    if searches and not keeps_held_out:
-        held_out = _held_out(names, root, remote)
+    others: set[str] = set()
+    if searches and keeps_held_out:
+        with contextlib.suppress(DatasetError):  # held_out=True is the remedy for a card that cannot be read.
+            own.held_out_shards = _held_out(names, root, remote)
+    elif searches:
+        held_out = set(_held_out(names, root, remote))
         for search in searches:
             matched = {_relative(location, root, remote) for location in search.found}.intersection(names)
             others |= matched & held_out if matched - held_out else set()
@@ -124,9 +129,11 @@ def locate_shards(path: str, settings: Shards, keeps_held_out: bool) -> Located:
         for name in _gaps(names, _COUNTED)
         if any(fnmatch.fnmatchcase(name, each.replace("**/", "*")) for each in patterns)
     ]
+    if is_whole_folder:
+        absent += sorted(_announced(found, names).difference(absent, others))
     own.skip(absent, account.MISSING_SHARD)
-    if is_whole_folder:  # Such a gap may be meant, so it counts as one sample.
-        plain = [name for name in names if not _COUNTED.fullmatch(name)]
+    if is_whole_folder:  # Any other gap may be meant, so it counts as one sample.
+        plain = [name for name in (*names, *absent) if not _COUNTED.fullmatch(name)]
         own.skip(_gaps(plain, _NUMBERED), f"{account.MISSING_SHARD}: the folder has no such file")
     return Located(root, list(filter(None, described)), own, absent)
 
@@ -190,8 +197,16 @@ def _shards_among(names: list[str], own: Account) -> list[str]:
     return [name for name in visible if name.lower().endswith(ending)]
 
 
-def _held_out(names: Collection[str], root: str, remote: Remote | None) -> set[str]:
-    """Returns the shards that their names, or a declaration in the root or the folder above, keep out of training."""
+def _announced(files: Collection[str], shards: list[str]) -> set[str]:
+    """Returns the shards of which there is only an unfinished download, or img2dataset's statistics."""
+    ending = posixpath.splitext(shards[0])[1]
+    stems = {found[1] or found[2] for found in map(_ANNOUNCEMENT.fullmatch, files) if found and not is_litter(found[0])}
+    absent = {stem + ending for stem in stems}.difference(files)
+    return absent.difference(held_out_files([*shards, *absent]))
+
+
+def _held_out(names: Collection[str], root: str, remote: Remote | None) -> dict[str, str]:
+    """Returns the split of each shard that its name, or a declaration in the root or the folder above, holds out."""
     held_out = held_out_files(names)
     prefixes = {root: ""}  # folder -> the path from there to the root
     if remote is None:
@@ -199,7 +214,7 @@ def _held_out(names: Collection[str], root: str, remote: Remote | None) -> set[s
         prefixes[above] = f"{inner}/"
     for folder, prefix in prefixes.items():
         if declared := declared_held_out(_file_reader(folder, remote)):
-            held_out.update(name for name in names if declared(prefix + name))
+            held_out.update((name, split) for name in names if (split := declared(prefix + name)))
     return held_out
 
 

@@ -21,6 +21,7 @@ from loaders.sources.columns import KEY_COLUMNS, Columns
 from loaders.sources.request import Request
 from loaders.sources.select.closing import nothing_usable
 from loaders.sources.select.filters import meeting
+from loaders.sources.select.held_out import held_out_rows
 from loaders.sources.select.identity import spelled_keys
 from loaders.sources.select.join import Join, read_joined
 from loaders.sources.select.lookup import Lookup
@@ -32,7 +33,7 @@ from loaders.sources.shards.part import INDEX_VERSION
 from loaders.sources.shards.pieces import pieces_of_parts, pieces_of_rows
 from loaders.sources.shards.scanning import Scan, scan_missing
 from loaders.sources.shards.stored import Stored, open_stored, write_stored
-from loaders.sources.shards.table import ShardReader, table_of
+from loaders.sources.shards.table import ShardReader, table_of, unnumbered_of
 from loaders.sources.table import BETWEEN_CAPTIONS, SampleTable
 from loaders.sources.tables.json_text import existing_file
 from loaders.storage.files import status
@@ -56,9 +57,11 @@ def shards_table(path: str, request: Request, settings: Shards) -> SampleTable:
         raise SettingError("shards hold their own files, so root= cannot apply to them")
     located = locate_shards(path, settings, request.held_out)
     index = _Index(located, request, settings)
-    table = index.table(index.filtered() if settings.chooses_samples else index.whole())
+    stored = index.filtered() if settings.chooses_samples else index.whole()
+    table = index.table(stored)
     table.has_captions = request.reads_text
-    table.account = _account(located, table.reader.stored.facts)  # type: ignore[attr-defined]
+    table.account = _account(located, stored.facts)
+    table.account.unnumbered = unnumbered_of(table, stored)
     return table
 
 
@@ -129,6 +132,7 @@ class _Index:
             replacements = settings.captions and _read_captions(settings.captions, self._request.encoding)
             whole = self.whole()
             table = self.table(whole)
+            table.account.held_out_shards = self._located.account.held_out_shards
             lookup = Lookup(table)
             facts.update({name: value for name, value in whole.facts.items() if name != "seal"})
             sizes, numbers = whole.facts["headers"], whole.array("header0")
@@ -136,6 +140,8 @@ class _Index:
                 _fits(size if self._request.first not in self._request.arrays else (1, 1), settings) for size in sizes
             ]
             passes = np.array(fits)[numbers] & meeting(settings.where, lookup, table.is_usable(), table.root)
+            is_held_out = held_out_rows(table, lookup, settings.where)
+            facts["has_dropped_training"] = bool(is_held_out.any() and (~is_held_out & ~passes).any())
             texts = None
             if replacements:
                 join = Join(replacements, table, lookup, None)
@@ -165,7 +171,8 @@ class _Index:
         if any(reason == account.NO_CAPTION for _, reason in skipped) and not self._settings.captions:
             part = next(part for part in map(Scan.part, self._scans) if len(part))
             error = no_caption_column(part.columns(root), self._request)
-            error.args = (f"{nothing_usable(root, skipped).args[0]}. {error.args[0]}",)
+            advice = "" if part.file_columns else ". Unpack a tar whose captions are in a table or in other folders"
+            error.args = (f"{nothing_usable(root, skipped).args[0]}. {error.args[0]}{advice}",)
             raise error
         raise nothing_usable(root, skipped)
 
@@ -203,6 +210,7 @@ def _account(located: Located, facts: dict[str, Any]) -> Account:
     own.skipped += map(Skipped._make, facts["skipped"])
     own.notes += facts["notes"]
     own.dropped = facts["dropped"]
+    own.has_dropped_training = facts.get("has_dropped_training", False)
     held = dict(zip((shard.name for shard in located.shards), facts["held"]))
     own.metadata.update(held)
     cut = {path for path, reason in own.skipped if kind_of(reason) == account.CUT_SHARD}

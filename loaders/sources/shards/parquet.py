@@ -25,7 +25,7 @@ from loaders.sources.columns import (
 )
 from loaders.sources.img2dataset import has_failed
 from loaders.sources.request import Request
-from loaders.sources.shards.part import PLACE, Found, Part, header_reader, make_part
+from loaders.sources.shards.part import PLACE, Found, Part, empty_part, header_reader, make_part
 from loaders.sources.table import MOST_SLOTS, SLOT_MARK, entry_of
 from loaders.sources.tables import arrow_cells
 from loaders.sources.tables.parquet_file import import_pyarrow, open_parquet
@@ -61,13 +61,7 @@ def scan_parquet(shard: ShardFile, request: Request) -> Part:
         with _opened(shard, merge_reads=shard.remote is not None) as file:
             return _scan(file, shard.label, request)
     except DamagedContent as damage:
-        return _empty(request, f"{account.CUT_SHARD}: {damage}")
-
-
-def _empty(request: Request, reason: str) -> Part:
-    part = make_part(request, {request.first: _no_files(0)}, {}, {})
-    part.skipped.append(Skipped("", reason))
-    return part
+        return empty_part(request, f"{account.CUT_SHARD}: {damage}")
 
 
 def _no_files(count: int) -> Found:
@@ -133,7 +127,7 @@ def _scan(file: Any, label: str, request: Request) -> Part:
         has_urls = any("url" in plain_name(name).split("_") for name in schema.names)
         remedy = "it lists URLs only: download them first, as img2dataset does"
         remedy = remedy if has_urls else "if it lists files, give its own path as a manifest"
-        return _empty(request, f"{account.OTHER_KIND}: it holds no images; {remedy}")
+        return empty_part(request, f"{account.OTHER_KIND}: it holds no images; {remedy}")
     chosen = _choose_files(schema, label, request)
     plain = [field.name for field in schema if _is_plain(field.type)]
     lists = {entry for entry, name in chosen.items() if _holds_lists(schema, name) and entry in request.unaligned}
@@ -158,7 +152,7 @@ def _scan(file: Any, label: str, request: Request) -> Part:
                 files[entry + mark].places[rows] = _places(contents, group, offset)
                 files[entry + mark].headers[rows] = map(header_reader(request, entry), contents)
     if not files:
-        return _empty(request, f"{account.OTHER_KIND}: it has no rows")
+        return empty_part(request, f"{account.OTHER_KIND}: it has no rows")
     for slot, found in files.items():
         ending = "" if slot == request.first else f".{columns[slot]}"
         found.names.extend(f"{row}{ending}" if header else "" for row, header in enumerate(found.headers))

@@ -64,6 +64,7 @@ class Part:
     classes: dict[str, list[str]] = field(default_factory=dict)
     file_columns: dict[str, str] = field(default_factory=dict)  # slot -> its column, in Parquet
     unread: list[str] = field(default_factory=list)  # Parquet's bulky columns, which stay in the shard
+    lost: dict[str, str] = field(default_factory=dict)  # a skipped sample's name -> JSON of its columns
 
     def __len__(self) -> int:
         return len(self.facts)
@@ -103,6 +104,7 @@ def make_part(
         for row in (row for row, header in enumerate(headers) if type(header) is str):
             skipped.setdefault(row, Skipped(names[row], f"{UNREADABLE_HEADER}: {headers[row]}"))
     rows = np.delete(np.arange(len(files[request.first].names)), list(skipped))
+    lost = {file.path: record_at(values, row) for row, file in skipped.items() if file.path}
     values = {name: at(cells, rows) for name, cells in values.items()}
     headers_by_slot = {
         slot: at(found.headers, rows) if slot in request.arrays else [header[:2] for header in at(found.headers, rows)]
@@ -117,7 +119,20 @@ def make_part(
         _facts(at(files[request.first].headers, rows) if is_picture else [(1, 1, True)] * len(rows), values),
         {name: _packed(cells) for name, cells in values.items()},
         list(skipped.values()),
+        lost=lost,
     )
+
+
+def empty_part(request: Request, reason: str) -> Part:
+    """Returns the part of a shard that has no samples."""
+    part = make_part(request, {request.first: Found([], np.zeros(0, PLACE), [])}, {}, {})
+    part.skipped.append(Skipped("", reason))
+    return part
+
+
+def record_at(values: Mapping[str, list[Any]], row: int) -> str:
+    """Returns one row of some columns as JSON."""
+    return json.dumps({name: cells[row] for name, cells in values.items() if cells[row] is not None}, default=float)
 
 
 def at(cells: list[Any], rows: np.ndarray) -> list[Any]:

@@ -14,14 +14,12 @@ from loaders.sources.caption_cells import Texts, caption_column, no_caption_colu
 from loaders.sources.img2dataset import notes_on
 from loaders.sources.request import Request
 from loaders.sources.shards.parquet import read_column
-from loaders.sources.shards.part import PLACE, Part, at
+from loaders.sources.shards.part import PLACE, Part, at, record_at
 from loaders.sources.shards.scanning import Scan
 from loaders.sources.shards.stored import Stored, StoredStrings
 from loaders.sources.shards.tars import tar_captions
 from loaders.sources.splits import mentions_a_split
 from loaders.sources.table import SLOT_MARK, entry_of
-
-_OF_SAMPLES = (*account.LOST, *account.UNCAPTIONED)
 
 
 def pieces_of_parts(scans: Sequence[Scan], request: Request, facts: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -47,7 +45,7 @@ def pieces_of_parts(scans: Sequence[Scan], request: Request, facts: dict[str, An
         facts["names_splits"] |= any(map(mentions_a_split, folders))
         facts["skipped"] += _listed(shard, skipped)
         facts["held"].append(
-            len(rows) + sum(bool(name) and account.kind_of(why) in _OF_SAMPLES for name, why in skipped)
+            len(rows) + sum(bool(name) and account.kind_of(why) in account.OF_SAMPLES for name, why in skipped)
         )
         facts["columns"].append([part.file_columns.get(slot, "") for slot in slots])
         facts["metadata"].update(
@@ -59,6 +57,9 @@ def pieces_of_parts(scans: Sequence[Scan], request: Request, facts: dict[str, An
 
         piece: dict[str, Any] = {"places": np.zeros((len(rows), len(slots)), PLACE), "row": rows}
         piece.update(turn=part.facts[rows, 2], original=part.facts[rows, 4:], texts=at(found.texts, rows))
+        values = {name: part.cells(name) for name in part.metadata} if lost else {}
+        records = {**part.lost, **{firsts[row]: record_at(values, row) for row in lost}}
+        piece.update(lost_names=[f"{shard}/{name}" for name in records], lost_records=list(records.values()))
         for number, slot in enumerate(slots):
             names = part.names.get(slot, [""] * len(part))
             distinct, own = _distinct_headers(part, slot, request)
@@ -120,6 +121,7 @@ def pieces_of_rows(
     """Yields each shard's rows that pass, with other `texts` if there are any, and adds the rest to the `facts`."""
     edges = whole.array("shard").searchsorted(np.arange(len(shards) + 1)).tolist()
     stored = {name: StoredStrings(whole, name) for name in whole.maps if f"{name}.starts" in whole.maps}
+    lost = {name: list(stored.pop(name)) for name in ("lost_names", "lost_records")}
     arrays = [
         name for name in whole.maps if name.rstrip("0123456789") in ("places", "row", "turn", "original", "header")
     ]
@@ -133,4 +135,5 @@ def pieces_of_rows(
         facts["skipped"] += _listed(shard, skipped)
         piece: dict[str, Any] = {name: column.take(rows[has_text]) for name, column in stored.items()}
         piece.update({name: whole.array(name).reshape(len(passes), -1)[rows[has_text]] for name in arrays})
-        yield {**piece, "texts": at(own, np.flatnonzero(has_text))}
+        yield {**piece, **lost, "texts": at(own, np.flatnonzero(has_text))}
+        lost = {}  # They all go with the first piece.

@@ -11,11 +11,12 @@ from tqdm import tqdm
 from loaders.errors import StorageError
 from loaders.parallel.on_ray import spread_on_ray
 from loaders.parallel.spread import spread_locally
+from loaders.sources.account import CUT_SHARD
 from loaders.sources.request import Request
 from loaders.sources.shards.locate import REQUESTS_AT_ONCE
 from loaders.sources.shards.older_parts import upgraded
 from loaders.sources.shards.parquet import scan_parquet
-from loaders.sources.shards.part import Part, load_part, part_digest
+from loaders.sources.shards.part import Part, empty_part, load_part, part_digest
 from loaders.sources.shards.tars import scan_tar
 from loaders.storage.locks import taking_turns
 from loaders.storage.paths import exists
@@ -24,6 +25,8 @@ from loaders.storage.writing import write_whole
 
 _WORTH_PROCESSES = 16 << 20  # bytes
 _MOST_PASSES = 4
+_LFS_POINTER = b"version https://git-lfs"
+_LONGEST_POINTER = 1024
 
 
 class Scan(NamedTuple):
@@ -92,6 +95,10 @@ def _scan_unless_taken(scan: Scan) -> bool:
 
 def _scan(_: None, scan: Scan) -> bytes:
     """Without encryption, nothing shows that a reply was garbled, so two passes must then agree."""
+    if len(_LFS_POINTER) < scan.shard.size < _LONGEST_POINTER and scan.shard.read(0, scan.shard.size).startswith(
+        _LFS_POINTER
+    ):
+        return empty_part(scan.request, f"{CUT_SHARD}: it is only a Git LFS pointer; run git lfs pull").to_bytes()
     read, remote, seen = scan_parquet if scan.shard.is_parquet else scan_tar, scan.shard.remote, set()
     for _try in range(_MOST_PASSES):
         data = read(scan.shard, scan.request).to_bytes()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import json
 import os
 from typing import Any, Sequence
 
@@ -16,6 +18,7 @@ from loaders.sources.shards.parquet import read_column
 from loaders.sources.shards.reader import ShardBytes
 from loaders.sources.shards.scanning import Scan
 from loaders.sources.shards.stored import Stored, StoredStrings
+from loaders.sources.strings import Strings
 from loaders.sources.table import Reader, SampleTable
 
 _FEWEST_RUNS_MIXED = 16
@@ -69,8 +72,7 @@ class ShardReader(Reader):
     def picture_paths(self, table: SampleTable, rows: np.ndarray) -> list[str]:
         if not self._is_parquet:
             return table.names.take(rows)
-        column = next(own[0] for own in self.stored.facts["columns"] if own[0])
-        paths = self.cells(f"{column}.path")
+        paths = self.cells(_path_column(self.stored))
         return [str(paths[row] or "") for row in rows.tolist()]
 
     def content_digests(self, table: SampleTable, rows: np.ndarray) -> Sequence[int]:
@@ -111,3 +113,28 @@ def table_of(reader: ShardReader) -> SampleTable:
         [name for name, is_bulky in facts["metadata"].items() if is_bulky],
     )
     return table
+
+
+def unnumbered_of(table: SampleTable, stored: Stored) -> SampleTable:
+    """Returns the samples that the index has skipped, with their columns."""
+    names = StoredStrings(stored, "lost_names")
+    records = functools.lru_cache(None)(lambda: list(map(json.loads, StoredStrings(stored, "lost_records"))))
+
+    def cells(name: str) -> list[Any]:
+        return [record.get(name) for record in records()]
+
+    reader = Reader(table.root)
+    reader.is_loose = False
+    lost = SampleTable(reader, {"image": names})
+    readers: Any = {name: functools.partial(cells, name) for name in table.columns.readers}
+    lost.columns = dataclasses.replace(
+        table.columns, count=len(names), readers=readers, place=lost.first_path, loaded={}
+    )
+    if table.layout == "parquet" and table.reader.may_name_splits:
+        lost.paths = Strings(path or "" for path in cells(_path_column(stored)))
+    return lost
+
+
+def _path_column(stored: Stored) -> str:
+    """Returns the name of the column that has the paths of Parquet's first pictures."""
+    return next(f"{own[0]}.path" for own in stored.facts["columns"] if own[0])

@@ -26,7 +26,7 @@ from loaders.sources.listing import (
     stem_of,
 )
 from loaders.sources.pairing import Files, add_partners, add_patterns, one_form, stems_of
-from loaders.sources.prose import lines_of
+from loaders.sources.prose import are_boxes, lines_of
 from loaders.sources.request import Request
 from loaders.sources.shards.part import PLACE, Found, Part, header_reader, make_part
 from loaders.sources.shards.tar_members import Member, TarWalk
@@ -38,6 +38,7 @@ from loaders.storage.shard_file import ShardFile
 _CAPTION_ENDINGS = ("txt", "text", "caption")
 _LARGEST_OTHER_TEXT = 1 << 14  # A member of any other kind may be a column, such as "cls".
 _MOST_ENDINGS = 64
+_TEXTS_TRIED = 12
 _NO_FILE = (0, 0, 0, 0), ()
 _BINARY_EXTENSIONS = {*ARRAY_EXTENSIONS, "pt", "pth", "pkl", "pickle", "pyd", "bin"}
 
@@ -48,9 +49,9 @@ def tar_captions(part: Part, label: str, request: Request) -> Texts:
     if request.text:
         return first_texts(columns, [request.text, f"{request.text}.txt"])
     members = [*_CAPTION_ENDINGS, *(f"{name}.txt" for name in USUAL_TEXT_COLUMNS)]
-    return first_texts(
-        columns, itertools.chain(filter(part.spelled.__contains__, members), ["txt"], usual_names(columns))
-    )
+    names = itertools.chain(filter(part.spelled.__contains__, members), ["txt"], usual_names(columns))
+    found = first_texts(columns, names)
+    return Texts([""] * len(part), {}) if are_boxes(found.texts[:_TEXTS_TRIED]) else found
 
 
 def scan_tar(shard: ShardFile, request: Request) -> Part:

@@ -1,0 +1,50 @@
+"""Tells which pictures are held out by where they are: in a split's folder or list, or as the dataset declares."""
+
+from __future__ import annotations
+
+import posixpath
+import re
+
+import numpy as np
+
+from loaders.sources.listing import folder_of, within
+from loaders.sources.split_lists import listed_as_held_out
+from loaders.sources.splits import declared_held_out, held_out_folders, is_training, local_file
+from loaders.sources.table import SampleTable
+
+_COCOS_VALIDATION = re.compile(r"(?:.*/)?val20[0-9]{2}")  # Karpathy's training split takes pictures from there.
+_COUNTED = re.compile(r"(?i)(?:.*/)?[1-9][0-9]{0,2}_(?!valid)[^/]*")
+
+
+def held_out_places(table: SampleTable) -> dict[str, str]:
+    """Returns the split of each picture's path that is held out. The samples that have no row count too."""
+    if not table.reader.may_name_splits:
+        return {}
+    own = table.account
+    tables = [table, *filter(None, [own.unnumbered])]
+    paths = [path for each in tables for path in each.reader.picture_paths(each, np.arange(len(each)))]
+    is_for_training = any(is_training(posixpath.basename(path)) for path in own.tables)
+    is_for_training &= len(own.tables) == 1
+
+    folders = _held_out_folders(set(map(folder_of, filter(None, paths))))
+    if is_for_training:
+        folders = {folder: split for folder, split in folders.items() if not _COCOS_VALIDATION.fullmatch(folder)}
+    places = {path: folders[folder_of(path)] for path in paths if folder_of(path) in folders} if folders else {}
+    if table.reader.is_loose and (declared := declared_held_out(local_file(table.root))):
+        places.update((path, split) for path in paths if (split := declared(path)))
+    if own.listing:
+        listed = listed_as_held_out(own.listing, within(table.root, own.tables), table.encoding)
+        for name in table.names if listed and is_for_training else ():
+            listed.pop(name, None)
+        places = {**listed, **places}
+    return places
+
+
+def _held_out_folders(folders: set[str]) -> dict[str, str]:
+    """A name such as "10_val" holds kohya's repeats and a caption, unless one such as "1_train" lies beside it."""
+    counted = set(filter(_COUNTED.fullmatch, folders))
+    if any(is_training(posixpath.basename(folder)) for folder in counted):
+        counted = set()
+    telling = {folder: posixpath.join(folder_of(folder), "_") if folder in counted else folder for folder in folders}
+    splits = held_out_folders(set(telling.values()))
+    return {folder: splits[path] for folder, path in telling.items() if path in splits}

@@ -1,0 +1,69 @@
+"""Tells which of the samples that have no row the user has asked for.
+
+Folders and shards give no row to a sample that is lost or has no caption. It must still cost nothing if a filter or a
+split leaves it out, and count in full if it is among those that are kept.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from typing import Any, Mapping
+
+import numpy as np
+
+from loaders.errors import DatasetError
+from loaders.sources import account
+from loaders.sources.account import Skipped, Stage
+from loaders.sources.columns import are_of
+from loaders.sources.select.filters import comparable, meets
+from loaders.sources.select.held_out import held_out_rows
+from loaders.sources.select.identity import spelled_keys
+from loaders.sources.select.join import Join
+from loaders.sources.select.lookup import Lookup
+from loaders.sources.table import SampleTable
+
+
+class Unnumbered:
+    """Judges them as `select` does the rows. One whose columns cannot be read stays undecided."""
+
+    def __init__(self, table: SampleTable, lookup: Lookup, key: str | None) -> None:
+        self._table = table
+        self._lost: SampleTable = table.account.unnumbered
+        self._lost.encoding = table.encoding
+        self._lookup = Lookup(self._lost, lookup)
+        self.is_held_out = np.zeros(len(self._lost), bool)
+        if lookup.joined:
+            with contextlib.suppress(DatasetError):
+                self._lookup.keys = spelled_keys(self._lookup[key]) if key else []
+                self._lookup.joined = Join(lookup.joined.other, self._lost, self._lookup, key)
+
+    def find_held_out(self, filtered: Mapping[str, Any]) -> None:
+        with contextlib.suppress(DatasetError):
+            self.is_held_out = held_out_rows(self._lost, self._lookup, filtered)
+
+    def settle(self, conditions: Mapping[str, Any]) -> None:
+        """Enters them in the table's account, once the filter has been applied to its rows."""
+        fails = np.zeros(len(self._lost), bool)
+        passes = np.full(len(self._lost), bool(conditions))
+        for name, rule in conditions.items():
+            has_value, meets_it = self._judged(name, rule)
+            fails |= has_value & ~meets_it
+            passes &= has_value & meets_it
+        reasons = dict.fromkeys(self._names(fails), account.FILTERED)
+        reasons.update(dict.fromkeys(self._names(self.is_held_out), account.OTHER_SPLIT))
+        wanted = set(self._names(passes & ~self.is_held_out))
+
+        own = self._table.account
+        own.skipped = [Skipped(path, reasons.get(path, reason)) for path, reason in own.skipped]
+        own.stages.append(Stage([file for file in own.skipped if file.path in wanted], self._table.count))
+
+    def _judged(self, name: str, rule: Any) -> tuple[np.ndarray, np.ndarray]:
+        """Returns whether each has a value in a column, and whether that meets a condition."""
+        nothing = np.zeros(len(self._lost), bool)
+        with contextlib.suppress(DatasetError):
+            cells = comparable(self._lookup[name], rule, nothing)
+            return ~are_of(cells, type(None)), meets(cells, rule)
+        return nothing, nothing
+
+    def _names(self, chosen: np.ndarray) -> list[str]:
+        return self._lost.names.take(np.flatnonzero(chosen))
