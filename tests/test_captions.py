@@ -2,9 +2,12 @@ import pickle
 
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from loaders import Captions, GeneratedData, Loader
 from loaders.errors import DatasetError, SampleError, SettingError, StateError
+from loaders.sources import prose
 from tests.helpers import DATA, clip, encoded, epochs, hugging_face_clip, picture, valid_rows, write_files
 
 JPEG = encoded(picture(8, 8))
@@ -136,3 +139,34 @@ def test_a_changed_hugging_face_vocabulary_is_refused(folder):
     tokenizer.add_tokens(["<my-cat>"])
     with pytest.raises(StateError, match="tokenizer was"):
         Loader(folder, 2, tokenizer=tokenizer).load_state_dict(state)
+
+
+LINE_PARTS = [
+    [
+        "A fox",
+        "A fox",
+        "An owl",
+        "a fox",
+        "édouard",
+        "It",
+        "Style: ink",
+        "- a",
+        "2. b",
+        "# C",
+        "[",
+        "Steps: 2, Sampler: a",
+    ],
+    [
+        "",
+        " sits on a log in the snow",
+        " sits on a log in the snow",
+        " sleeps. Soft light falls on pines" + " so far" * 8,
+    ],
+    ["", "", ".", ".", ".", ":", " the", " of"],
+]
+
+
+@settings(max_examples=500)
+@given(st.lists(st.tuples(*map(st.sampled_from, LINE_PARTS)).map("".join), min_size=2, max_size=5))
+def test_the_quick_test_of_a_files_lines_agrees_with_the_full_one(lines):
+    assert prose.lines_of("\n".join(lines), True) == prose._joined_if_one(lines)

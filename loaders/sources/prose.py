@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import operator
 import re
 from typing import Sequence
 
@@ -16,7 +17,8 @@ _MARKDOWN = re.compile(r"#{1,6} \S|```|\*\*[^*]+\*\*(?::|$)|\*\*[^*]+:\*\*|\|.*\
 _LIST_ITEM = re.compile(r"(?:[-*•]|\d{1,2}[.)]) \S")
 _SENTENCE_END = re.compile(r"[.!?。！？][\"'”’)]?$")
 _SENTENCE_BREAK = re.compile(r"[a-z]{2}[.!?][\"”]? [A-Z]|[。！？].")
-_DANGLING = re.compile(r" (?:a|an|the|and|or|of|its|their|whose|which)$")
+_LEADING_ON = ("a", "an", "the", "and", "or", "of", "its", "their", "whose", "which")
+_DANGLING = re.compile(f" (?:{'|'.join(_LEADING_ON)})$")
 _REFERS_BACK = re.compile(
     r"(?:It|Its|He|His|She|Her|They|Their|Overall|Additionally|Also|Finally|Furthermore|Meanwhile|In addition|"
     r"Behind (?:it|him|her|them)|(?:In the|The) (?:background|foreground|lighting|overall|mood|composition))\b"
@@ -27,13 +29,36 @@ _FEWEST_TAGS = 4
 _NUMBER = r"-?[0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?"
 _BOX = re.compile(rf"\s*(?:\S{{1,40}} )?{_NUMBER}(?:[ ,] ?{_NUMBER}){{3}}(?:[ ,\r\n]|$)")
 _LONG_WORD = re.compile(r"\w{5,}")
+# A line break that one of the tests below would look at twice, for what follows it or what comes before it.
+_ODD_BREAK = re.compile(
+    rf"\n(?:[\W\d]|{_REFERS_BACK.pattern}|{_SETTINGS.pattern}|(?<=:\n)"
+    rf"|(?<=[a-z]\n)(?:{'|'.join(f'(?<= {word}.)' for word in _LEADING_ON)}))",
+    re.DOTALL,
+)
+_NO_CAPITAL = re.compile(r"\n[^A-Z]")
 
 
 def lines_of(text: str, joins_prose: bool) -> list[str]:
     """Returns a caption file's lines, stripped and without the blank ones. Those of one text may be joined."""
     lines = list(filter(None, map(str.strip, text.split("\n"))))
-    if len(lines) < 2 or not joins_prose:
+    if len(lines) < 2 or not joins_prose or _are_plainly_captions(lines):
         return lines
+    return _joined_if_one(lines)
+
+
+def _are_plainly_captions(lines: list[str]) -> bool:
+    """A quick test that spares most files the others. It runs at each use of a sample, and says no when in doubt."""
+    text = "\n".join(lines)
+    first = lines[0]
+    if len(lines) > _LINES_SEEN or not first[0].isalpha() or ":" in first or _ODD_BREAK.search(text):
+        return False
+    if first[0].isupper() and 2 * len(_NO_CAPITAL.findall(text)) >= len(lines):  # It may be wrapped.
+        return False
+    *_, second_longest, _ = sorted(map(len, lines))
+    return second_longest < _SHORTEST_PARAGRAPH and all(map(operator.contains, lines, itertools.repeat(" ")))
+
+
+def _joined_if_one(lines: list[str]) -> list[str]:
     if _SETTINGS.match(lines[-1]):
         prompt = " ".join(itertools.takewhile(lambda line: not _SETTINGS.match(line), lines))
         return [prompt] if prompt else []

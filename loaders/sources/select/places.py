@@ -21,22 +21,20 @@ def held_out_places(table: SampleTable) -> dict[str, str]:
     if not table.reader.may_name_splits:
         return {}
     own = table.account
+    is_for_training = len(own.tables) == 1 and is_training(posixpath.basename(own.tables[0]))
+    places = listed_as_held_out(own.listing, within(table.root, own.tables), table.encoding) if own.listing else {}
+    if places and is_for_training:  # The table's own word counts more than a list's.
+        places = {path: places[path] for path in places.keys() - set(table.names)}
+
     tables = [table, *filter(None, [own.unnumbered])]
     paths = [path for each in tables for path in each.reader.picture_paths(each, np.arange(len(each)))]
-    is_for_training = any(is_training(posixpath.basename(path)) for path in own.tables)
-    is_for_training &= len(own.tables) == 1
-
     folders = _held_out_folders(set(map(folder_of, filter(None, paths))))
     if is_for_training:
         folders = {folder: split for folder, split in folders.items() if not _COCOS_VALIDATION.fullmatch(folder)}
-    places = {path: folders[folder_of(path)] for path in paths if folder_of(path) in folders} if folders else {}
+    if folders:
+        places.update((path, folders[folder_of(path)]) for path in paths if folder_of(path) in folders)
     if table.reader.is_loose and (declared := declared_held_out(local_file(table.root))):
         places.update((path, split) for path in paths if (split := declared(path)))
-    if own.listing:
-        listed = listed_as_held_out(own.listing, within(table.root, own.tables), table.encoding)
-        for name in table.names if listed and is_for_training else ():
-            listed.pop(name, None)
-        places = {**listed, **places}
     return places
 
 
