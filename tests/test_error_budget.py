@@ -160,7 +160,7 @@ def test_only_the_samples_that_a_filter_asks_for_count(tmp_path, form):
 @pytest.mark.parametrize("sign", ["0000{}_stats.json", "0000{}.tar.part"])
 def test_a_download_that_stopped_announces_its_other_shards(tmp_path, sign):
     (write_tars(tmp_path, 1) / "000.tar").rename(tmp_path / "00000.tar")
-    write_files(tmp_path, {sign.format(number): "{}" for number in (1, 2, 3)})
+    write_files(tmp_path, {sign.format(number): "{}" for number in range(4)})
     with pytest.raises(DatasetError, match="75% of its samples"):
         make(tmp_path)
     assert make(f"{tmp_path}/*.tar").samples == 10

@@ -76,7 +76,8 @@ TOLD = {
         "data/test-00000-of-00001-e07d44c5.parquet": parquet(HELD_OUT),
     },
     "lists of paths": {**PAIRS, "train.txt": names(TRAINING, "images/{}.png 3"), "test.txt": names(HELD_OUT)},
-    "lists of stems": {**PAIRS, "sets/main/test.txt": names(HELD_OUT, "{}")},
+    "lists of stems": {**PAIRS, "sets/train.txt": names(TRAINING, "{}"), "sets/test.txt": names(HELD_OUT, "{}")},
+    "a list for a training folder": {**pairs(ALL, "training_data/"), "val.txt": names(HELD_OUT, "data/obj/{}.png")},
     "a map of lists": {**PAIRS, "splits.json": json.dumps({"train": ["s000.png"], "test": ["s004.png", "s005.png"]})},
     "tables": {**forms.pictures(ALL), "train.jsonl": table(TRAINING), "test.jsonl": table(HELD_OUT)},
     "a table beside a full one": {**forms.pictures(ALL), "captions.jsonl": table(ALL), "test.jsonl": table(HELD_OUT)},
@@ -159,7 +160,10 @@ def test_a_table_of_splits_tells_it_for_another_tables_samples(tmp_path):
 @pytest.mark.parametrize(
     "files",
     [
-        {**PAIRS, "valid_images.txt": names(ALL[:5])},
+        {**PAIRS, "valid_images.txt": names(ALL[:5]), "training_config.json": "{}"},
+        {**PAIRS, "eval.csv": "id,loss\n" + names(HELD_OUT, "{},0.5")},
+        {**PAIRS, "test.csv": names(HELD_OUT, "test_images/{}.png")},
+        with_column("dataset", "train2014", "val2014"),
         {**PAIRS, "test_scores.csv": names(HELD_OUT, "{}.png,0.5"), "scores.csv": names(ALL, "{}.png,0.5")},
         {**pairs(TRAINING, "1_anna/"), **pairs(HELD_OUT, "1_val/")},
         {**pairs(TRAINING, "flux/"), **pairs(HELD_OUT, "flux_dev/")},
@@ -219,3 +223,24 @@ def test_a_class_named_train_does_not_ask_for_it(tmp_path):
 def test_its_missing_captions_cost_nothing(tmp_path, form):
     samples = [ALL[0], *(sample._replace(split="test", caption="") for sample in ALL[1:])]
     assert numbers(write_files(tmp_path, forms.FOLDERS[form](samples))) == [0]
+
+
+def test_lists_of_several_folds_are_refused(tmp_path):
+    folds = {"0/train.txt": ALL[:3], "0/val.txt": ALL[3:], "1/train.txt": ALL[3:], "1/val.txt": ALL[:3]}
+    write_files(tmp_path, {**PAIRS, **{f"folds/{path}": names(samples) for path, samples in folds.items()}})
+    with pytest.raises(DatasetError, match=r"(?s)several folds.*held_out=True"):
+        numbers(tmp_path)
+
+
+def test_a_pages_picture_is_no_training_split(tmp_path):
+    assert numbers(write_files(tmp_path, {**pairs(HELD_OUT, "test/"), "cover.png": ALL[0].png})) == [4, 5]
+
+
+@pytest.mark.parametrize("beside", [True, False])
+def test_both_splits_may_number_their_pictures_alike(tmp_path, beside):
+    files = {}
+    for split, samples in (("train", TRAINING), ("test", HELD_OUT)):
+        files.update({f"{split}/images/{n}.png": each.png for n, each in enumerate(samples)})
+        files.update({f"{split}/images/{n}.txt": each.caption for n, each in enumerate(samples)})
+        files[f"{split}/files.txt" if beside else f"{split}.txt"] = "0.png\n1.png\n"
+    assert numbers(write_files(tmp_path, files)) == [0, 1, 2, 3]

@@ -164,10 +164,11 @@ def test_what_cannot_be_loaded_is_named(tmp_path, files, cause):
     [
         beside(".png.json", '{"caption": "@"}'),
         beside(".txt", "@\nNegative prompt: blurry\nSteps: 20, Sampler: Euler a"),
-        {**forms.captions(SAMPLES, "text/"), **forms.pictures(SAMPLES, "masks/"), **forms.pictures(SAMPLES, "thumbs/")},
+        {**forms.captions(SAMPLES, "text/"), **forms.pictures(SAMPLES, "masks/")},
         {**forms.captions(SAMPLES, "text/"), **{f"licenses/{sample.id}.txt": "CC BY" for sample in SAMPLES}},
         {**forms.captions(SAMPLES, "text/"), **{f"labels/{sample.id}.txt": "0 0.5 0.5 0.2 0.2" for sample in SAMPLES}},
         {**beside(".txt", "@"), "metadata.jsonl": json_lines(*rows("file_name", text="{}"))},
+        {f"captions_ocr/{sample.id}.txt": sample.caption for sample in SAMPLES},
         {**beside(".json", '{"title": "My day out"}'), "captions.csv": csv_text(rows(caption="{}"))},
     ],
 )
@@ -180,8 +181,14 @@ def test_what_is_sure_enough_loads_with_no_warning(tmp_path, caplog, files):
     "text, caption",
     [
         ("1girl\nsolo\nlong_hair\nsmile\n", "1girl, solo, long_hair, smile"),
-        ("Subject: fox\nStyle: ink", "Subject: fox Style: ink"),
+        ("Subject: fox\nStyle: ink\nMood: calm", "Subject: fox Style: ink Mood: calm"),
     ],
 )
 def test_lines_of_tags_or_fields_are_one_caption(tmp_path, text, caption):
     assert delivered(write_files(tmp_path, {"a.png": SAMPLES[0].png, "a.txt": text})) == [(0, caption)]
+
+
+def test_a_tar_beside_its_unpacked_pictures_does_not_take_over(tmp_path):
+    samples = forms.plain_samples(40)
+    files = {**forms.members(samples), "train.tar": tar_bytes(forms.members(samples[:2]))}
+    assert len(delivered(write_files(tmp_path, files))) == 40

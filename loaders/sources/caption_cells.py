@@ -27,7 +27,7 @@ _SAYS_CAPTION = re.compile(
 )
 _TAGS = re.compile(r"(?i)(?:^|[-_. ])(?:tags?|keywords)(?:$|[-_. ])")
 _WORDS = re.compile(r"[^\W\d_]{2}\S* +\S*[^\W\d_]|[^\W\d_] +[^\W\d_]{2}|[\u3040-\u9fff]{2}")
-_FILE_NAME = re.compile(r"(?ai)[\w-]*[0-9][\w-]*|.*\.(?:jpe?g|png|webp|heic)")
+_FILE_NAME = re.compile(r"(?ai)[a-z]{0,6}[-_]?[0-9][\w-]*|.*\.(?:jpe?g|png|webp|heic)")
 _RESERVED = re.compile("[\0\x1e\x1f]")  # They pack the captions.
 _MODEL_TURNS = ("gpt", "assistant")
 _ROWS_LOOKED_AT = 100
@@ -48,7 +48,7 @@ class Fault(NamedTuple):
 def caption_names(columns: Columns) -> Iterator[list[str]]:
     """Yields groups of columns that may hold the captions, the likeliest first. Those of a group are equally likely."""
     yield columns.named(USUAL_TEXT_COLUMNS)
-    yield [name for name in columns.named(_RARER_TEXT_COLUMNS) if not _holds_names(columns[name])]
+    yield [name for name in columns.named(_RARER_TEXT_COLUMNS) if not _is_a_files_title(columns[name])]
     for name in _LATER_TEXT_COLUMNS:
         yield columns.named([name])
     fields = text_fields(columns)
@@ -104,8 +104,10 @@ def reads_as_words(column: Column) -> bool:
     return 2 * sum(map(bool, map(_WORDS.search, cells))) >= len(cells) > 0
 
 
-def _holds_names(column: Column) -> bool:
+def _is_a_files_title(column: Column) -> bool:
     """Whether most of a column's first cells are such as DSC_0042 or a.jpg, which photo sites give as titles."""
+    if plain_name(column.name) != "title":
+        return False
     cells = [cell for cell in column.cells[:_ROWS_LOOKED_AT] if isinstance(cell, str) and cell]
     return 2 * sum(bool(_FILE_NAME.fullmatch(cell[:200])) for cell in cells) > len(cells)
 

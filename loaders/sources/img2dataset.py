@@ -59,8 +59,9 @@ def add_records(table: SampleTable, listing: Listing) -> None:
     if failures := sum(failed for _, failed in counts.values()):
         table.account.notes.append(f"{failures:,} downloads failed, according to the stats files")
     absent = {folder: saved for folder, (saved, _) in counts.items() if saved and folder not in listing.counts}
-    table.account.skip(absent, MISSING_SHARD)
-    table.account.weights.update(absent)
+    if not counts.keys().isdisjoint(listing.counts):  # Otherwise the pictures were moved.
+        table.account.skip(absent, MISSING_SHARD)
+        table.account.weights.update(absent)
 
 
 def notes_on(turned: int, reshaped: int) -> list[str]:

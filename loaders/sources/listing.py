@@ -34,13 +34,15 @@ _LITTER = re.compile(
 )
 _TRAINERS_PICTURE = re.compile(r"-(?:mask|cond)label[0-9]*\.\w+$")
 _MASK = re.compile(r"(?i)[-_.]mask[-_]?[0-9]*\.\w+$")
-_STRAY = re.compile(
-    r"(?i)(?<![a-z])(?:licen[cs]e|credit|attribution|author|log|error|fail(?:ed|ure)|score|checksum|(?:md|sha)[0-9]+"
-    r"(?:sum)?|url|ocr)s?(?![a-z])"
+_ABOUT_FILES = (
+    r"(?:licen[cs]e|credit|attribution|author|log|error|fail(?:ed|ure)|score|checksum|(?:md|sha)[0-9]+(?:sum)?|url)s?"
 )
+_STRAY = re.compile(rf"(?i)(?<![a-z])(?:{_ABOUT_FILES}|ocr)[^a-z]*$")
+_ONLY_ABOUT_FILES = re.compile(rf"(?i)[^a-z]*{_ABOUT_FILES}(?:\.txt)?")
 _DERIVED = re.compile(
-    r"(?i)(?<![a-z])(?:mask|thumb(?:nail)?|seg(?:mentation)?|trimap|depth|preview|sample|original|control"
-    r"|cond(?:itioning)?|reg(?:ulari[sz]ation)?)s?(?![a-z])"
+    r"(?i)(?<![a-z])(?:mask|thumb(?:nail)?|trimap)s?(?![a-z])"
+    r"|(?:^|/)(?:seg(?:mentation)?|depth|preview|sample|original|control|cond(?:itioning)?|reg(?:ulari[sz]ation)?)s?"
+    r"(?:[-_]?(?:images|imgs|maps))?(?:/|$)"
 )
 _COUNTED_FOLDER = re.compile(r"(?:^|/)[0-9]+_[^/]*/$")
 
@@ -77,9 +79,14 @@ def is_litter(path: str) -> bool:
     return any(map(_LITTER.fullmatch, path.split("/")))
 
 
-def is_stray(name: str) -> bool:
-    """Whether a file's or folder's name says that its texts are about files, as licences, scores and logs are."""
-    return bool(_STRAY.search(name))
+def is_stray(stem: str) -> bool:
+    """Whether a table's name ends in a word which says that it is about files, as "caption_log" does."""
+    return bool(_STRAY.search(stem))
+
+
+def holds_no_captions(name: str) -> bool:
+    """Whether a folder's name, or what follows a picture's stem, is no more than "licenses", "logs" or the like."""
+    return bool(_ONLY_ABOUT_FILES.fullmatch(name))
 
 
 def may_be_derived(folder: str) -> bool:

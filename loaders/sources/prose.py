@@ -23,9 +23,10 @@ _REFERS_BACK = re.compile(
     r"(?:It|Its|He|His|She|Her|They|Their|Overall|Additionally|Also|Finally|Furthermore|Meanwhile|In addition|"
     r"Behind (?:it|him|her|them)|(?:In the|The) (?:background|foreground|lighting|overall|mood|composition))\b"
 )
-_FIELD = re.compile(r"([^\W\d][^\d:,.]{0,30}): \S")
+_FIELD = re.compile(r"([^\W\d][^\d:,.]{2,30}): \S")
 _SETTINGS = re.compile(r"Negative prompt: |Steps: [0-9]+, Sampler: ")  # Stable Diffusion's web UI adds these lines.
 _FEWEST_TAGS = 4
+_FEWEST_FIELDS = 3
 _NUMBER = r"-?[0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?"
 _BOX = re.compile(rf"\s*(?:\S{{1,40}} )?{_NUMBER}(?:[ ,] ?{_NUMBER}){{3}}(?:[ ,\r\n]|$)")
 _LONG_WORD = re.compile(r"\w{5,}")
@@ -74,7 +75,7 @@ def are_boxes(texts: Sequence[str]) -> bool:
 
 def _are_tags(lines: list[str]) -> bool:
     """Downloaders write one tag to a line."""
-    single_words = sum(" " not in line and line.isascii() for line in lines)
+    single_words = sum(" " not in line and "," not in line[:-1] and line.isascii() for line in lines)
     return len(lines) >= _FEWEST_TAGS and 2 * single_words > len(lines)
 
 
@@ -92,7 +93,7 @@ def looks_cut_up(lines: list[str]) -> bool:
 
 def _are_fields(lines: list[str]) -> bool:
     """Each line is about something else, as in "Style: photo"."""
-    if ": " not in lines[0]:
+    if len(lines) < _FEWEST_FIELDS or ": " not in lines[0]:
         return False
     return len({field[1] for field in map(_FIELD.match, lines) if field}) == len(lines)
 

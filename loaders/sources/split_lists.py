@@ -3,55 +3,96 @@
 from __future__ import annotations
 
 import contextlib
+import json
 import posixpath
 import re
 from collections import defaultdict
-from typing import Any, Collection, Iterable, Iterator
+from typing import Collection, Iterable, Iterator, NamedTuple
 
-from loaders.errors import DatasetError
+from loaders.errors import DatasetError, Unclear
 from loaders.sources.columns import USUAL_FILE_COLUMNS
 from loaders.sources.listing import IMAGE_EXTENSIONS, Listing, extension_of, folder_of, is_stray, stem_of
 from loaders.sources.pairing import one_form, stems_of
 from loaders.sources.splits import (
     LARGEST_DECLARATION,
+    held_out_folders,
     held_out_names,
     held_out_tables,
     is_split_name,
     is_training,
     may_name_a_split,
+    mentions_a_split,
     split_in,
 )
 from loaders.sources.tables.json_text import read_json
 from loaders.sources.tables.read import glimpse, read_table
-from loaders.storage.files import read_start
+from loaders.storage.files import read_start, text_encoding
 
 _TABLES = ("csv", "tsv", "json", "jsonl", "parquet")
 _MOST_TRIED = 100
+_TRAINING = "train"
 _BETWEEN_FIELDS = re.compile(r'["\t\r\n,;|#]+')
 _FIRST_FIELD = re.compile(r'(?m)^[ \t"]*([^\s",;|#]+)')
+_WITH_VALIDATION = re.compile(r"(?i)train[-_ ]?val")  # Such a list holds the validation pictures too.
+
+
+class _List(NamedTuple):
+    split: str
+    names: list[str]
+    is_sure: bool  # If not, it counts only beside a list for training.
 
 
 def listed_as_held_out(listing: Listing, used: Collection[str], encoding: str | None) -> dict[str, str]:
-    """Returns the split of each picture that is listed for a held-out one. `used` tables are not read for a column."""
-    lists = _lists_in(listing)
-    named = {path: split for path, split in held_out_tables(listing.root, lists).items() if not is_stray(path)}
-    listed = [(split, _names_in(f"{listing.root}/{path}", encoding)) for path, split in named.items()]
-    has_training = any(map(is_training, lists))
-    for path in lists:
-        if path not in used and path not in named and extension_of(path) in _TABLES and path.count("/") < 2:
-            told = _told_by_table(f"{listing.root}/{path}", encoding)
-            has_training |= any(map(is_training, told))
-            listed += [(split, told[split]) for split in held_out_names(told, are_splits=True)]
+    """Returns the split of each picture that is listed for a held-out one. `used` tables give the samples."""
+    in_folders = held_out_folders(listing.counts)
+    # A list in a held-out folder that has pictures is about those, which are held out already.
+    with_pictures = {above for folder in in_folders for above in _up_to_its_split(folder)}
+    paths = [path for path in _lists_in(listing) if folder_of(path) not in with_pictures]
+    held_out = held_out_tables(listing.root, paths)
+    lists = list(_read_lists(listing.root, paths, held_out, used, encoding))
+    if all(each.split == _TRAINING for each in lists):
+        return {}
+    for path in filter(is_training, paths):
+        if path not in held_out and not _WITH_VALIDATION.search(path):
+            lists.append(_List(_TRAINING, _names_in(f"{listing.root}/{path}", encoding), True))
 
-    by_stem = defaultdict(list)
-    for picture in listing.pictures if listed else ():
-        by_stem[one_form(posixpath.basename(stem_of(picture)))].append(picture)
-    held_out: dict[str, str] = {}
-    for split, names in listed:
-        pictures = {picture for name in names for picture in _pictures_named(name, by_stem)}
-        if has_training or 2 * len(pictures) <= len(listing.pictures):  # Else it is such as a list of the valid files.
-            held_out.update(dict.fromkeys(pictures, split))
-    return held_out
+    finder = _Finder(listing.pictures)
+    named = (finder.find(each.names) for each in lists if each.split == _TRAINING)
+    training = {picture for pictures in named for picture in pictures if folder_of(picture) not in in_folders}
+    splits: dict[str, str] = {}
+    for each in lists:
+        if each.split != _TRAINING and (training or each.is_sure):
+            pictures = finder.find(each.names, preferred=in_folders)
+            if not training:
+                pictures = _if_plausible(pictures, each.split, listing)
+            splits.update(dict.fromkeys(pictures, each.split))
+
+    disputed = training.intersection(splits)
+    if len(used) == 1 and is_training(posixpath.basename(next(iter(used)))):  # The training table's word counts.
+        return {picture: split for picture, split in splits.items() if picture not in disputed}
+    if 2 * len(disputed) > len(splits):
+        raise Unclear(
+            f"the lists in {listing.root} disagree, as those of several folds do: {min(disputed)!r} is listed for "
+            "training and as held out. Remove all but one fold's lists, or use every picture",
+            {"held_out": True},
+        )
+    return splits
+
+
+def _up_to_its_split(folder: str) -> Iterator[str]:
+    """Yields a folder and those above it, as long as their paths name a split."""
+    while split_in(folder):
+        yield folder
+        folder = folder_of(folder)
+
+
+def _if_plausible(pictures: set[str], split: str, listing: Listing) -> set[str]:
+    """Judges a list that has no counterpart for training."""
+    if split == "valid" and 2 * len(pictures) > len(listing.pictures):  # It lists the files that are not damaged.
+        return set()
+    if split.startswith("test"):  # Test pictures that are absent may be numbered like those for training.
+        return {picture for picture in pictures if not is_training(folder_of(picture))}
+    return pictures
 
 
 def _lists_in(listing: Listing) -> list[str]:
@@ -64,49 +105,93 @@ def _lists_in(listing: Listing) -> list[str]:
     return sorted(lists, key=lambda path: (path.count("/"), path))[:_MOST_TRIED]
 
 
+def _read_lists(
+    root: str, paths: list[str], held_out: dict[str, str], used: Collection[str], encoding: str | None
+) -> Iterator[_List]:
+    """Yields the lists that are named for a held-out split, and those in the tables that tell all splits."""
+    for path in paths:
+        name = posixpath.basename(stem_of(path))
+        if path in held_out:
+            names = _names_in(f"{root}/{path}", encoding)
+            names_pictures = any(extension_of(each) in IMAGE_EXTENSIONS for each in names)
+            yield _List(held_out[path], names, names_pictures and mentions_a_split(name) and not is_stray(name))
+        elif path not in used and extension_of(path) in _TABLES and path.count("/") < 2:
+            told = _told_by_table(f"{root}/{path}", encoding)
+            others = held_out_names(told, are_splits=True)
+            for split, names in told.items():
+                if split in others or (is_training(split) and not _WITH_VALIDATION.search(split)):
+                    yield _List(split if split in others else _TRAINING, names, True)
+
+
 def _names_in(path: str, encoding: str | None) -> list[str]:
-    """Returns the pictures' names in a list of any format. If none has an extension, each starts a line."""
+    """Returns the pictures' names in a list of any format."""
     if extension_of(path) == "parquet":
         with contextlib.suppress(DatasetError):
             columns = read_table(path, USUAL_FILE_COLUMNS)
             paths = set(columns.named(USUAL_FILE_COLUMNS)).difference(columns.embedded)
             return [cell for name in paths for cell in columns[name].cells if isinstance(cell, str)]
         return []
-    text = read_start(path, LARGEST_DECLARATION).replace(b"\0", b"").decode(encoding or "utf-8-sig", "ignore")
+    data = read_start(path, LARGEST_DECLARATION)
+    return _names_among(data.decode(text_encoding(data, encoding), "ignore").lstrip("\ufeff"))
+
+
+def _names_among(text: str) -> list[str]:
+    """Names that have no extension each start a line, or are the strings of a JSON list."""
     fields = [field.strip() for field in _BETWEEN_FIELDS.split(text)]
-    names = [*fields, *(field.partition(" ")[0] for field in fields)]  # A label may follow a name.
-    return [name for name in names if extension_of(name) in IMAGE_EXTENSIONS] or _FIRST_FIELD.findall(text)
+    # Labels may follow a name.
+    names = [name for field in fields for name in (field, field.partition(" ")[0], field.rpartition(" ")[0])]
+    if pictures := [name for name in names if extension_of(name) in IMAGE_EXTENSIONS]:
+        return pictures
+    return fields if re.match(r'\s*\[\s*"', text) else _FIRST_FIELD.findall(text)
 
 
-def _told_by_table(path: str, encoding: str | None) -> dict[str, list[Any]]:
+def _told_by_table(path: str, encoding: str | None) -> dict[str, list[str]]:
     """Returns each split's names, if a table has a `split` column or is a JSON map from splits to lists."""
     told = defaultdict(list)
     with contextlib.suppress(DatasetError):
         if extension_of(path) == "json" and "split" in posixpath.basename(path).lower():
             content = read_json(path, encoding)
             if isinstance(content, dict) and any(map(is_split_name, content)):
-                return {split: names for split, names in content.items() if isinstance(names, list)}
+                return {split: _names_among(json.dumps(own, ensure_ascii=False)) for split, own in content.items()}
         if b"split" in glimpse(path).lower():
             columns = read_table(path, USUAL_FILE_COLUMNS, encoding)
             files = columns.named([*USUAL_FILE_COLUMNS, "image_id"])
             if files and (sides := columns.find("split")):
                 for side, name in zip(sides.texts(), columns[files[0]].cells.tolist()):
-                    told[str(side)].append(name)
+                    told[str(side)].append(str(name))
     return told
 
 
-def _pictures_named(name: Any, by_stem: dict[str, list[str]]) -> Iterable[str]:
-    """Returns the pictures whose paths end as a listed name does. Of several, one in a split's folder is meant."""
-    listed = one_form(str(name)).replace("\\", "/")
-    stem = stem_of(listed) if extension_of(listed) in IMAGE_EXTENSIONS else listed
-    parts = [part for part in stem.split("/") if part not in ("", ".", "..")]
-    found = list(_ending_alike(parts, by_stem.get(posixpath.basename(stem), ())))
-    found = [picture for picture in found if not is_training(folder_of(picture))]
-    return [picture for picture in found if split_in(folder_of(picture))] or found
+class _Finder:
+    """Finds a folder's pictures by how their paths end, whatever their extension."""
+
+    def __init__(self, pictures: Iterable[str]) -> None:
+        self._by_ending: dict[str, list[str]] = defaultdict(list)
+        for picture in pictures:
+            for ending in _endings(one_form(stem_of(picture))):
+                self._by_ending[ending].append(picture)
+
+    def find(self, names: Iterable[str], preferred: Collection[str] = ()) -> set[str]:
+        """Returns the pictures that some names mean. Of several with one name, `preferred` folders' come first."""
+        pictures: set[str] = set()
+        for found in map(self._named, set(names)):
+            pictures.update([picture for picture in found if folder_of(picture) in preferred] or found)
+        return pictures
+
+    def _named(self, name: str) -> list[str]:
+        path = one_form(name).replace("\\", "/")
+        stem = stem_of(path) if extension_of(path) in IMAGE_EXTENSIONS else path
+        whole, *shorter = _endings(posixpath.normpath(stem))
+        if found := self._by_ending.get(whole):
+            return found
+        if mentions_a_split(posixpath.basename(folder_of(stem))):  # It lies in a folder that is not here.
+            return []
+        # The list may start its paths elsewhere.
+        found = next(filter(None, map(self._by_ending.get, shorter)), [])
+        return found if len(found) == 1 else []
 
 
-def _ending_alike(parts: list[str], pictures: Iterable[str]) -> Iterator[str]:
-    for picture in pictures:
-        own = one_form(stem_of(picture)).split("/")
-        if all(one == other for one, other in zip(reversed(parts), reversed(own))):
-            yield picture
+def _endings(path: str) -> list[str]:
+    """Returns a path, and what is left as each of its folders is dropped."""
+    parts = path.split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]

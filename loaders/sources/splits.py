@@ -93,12 +93,14 @@ def held_out_names(names: Collection[str], are_splits: bool = False) -> set[str]
     are_splits = any(map(_WORD.match, training)) and 2 * len(training | suspects) > len(names)
 
     def is_held_out(name: str) -> bool:
+        if _subject(name) in for_training:
+            return True
+        if " " in name:  # such as "test tube"
+            return False
         last = _last_word(name)
-        if _subject(name) in for_training or (last and last["sure"]):
+        if (last and last["sure"]) or (are_splits and _WORD.match(name)):
             return True
-        if are_splits and _WORD.match(name) and " " not in name:
-            return True
-        return _subject(name) in plain and split_in(name) != "dev"
+        return _subject(name) in plain and split_in(name) != "dev" and bool(last or split_in(name).startswith("val"))
 
     return set(filter(is_held_out, suspects))
 
@@ -132,7 +134,8 @@ def held_out_files(paths: Collection[str]) -> dict[str, str]:
     names = set(stems.values())
     held_out = held_out_names(names)
     if any((word := _last_word(name)) and word["word"].lower() == "train" for name in names):
-        held_out |= {name for name in names if not is_training(name) and (_last_word(name) or _NAMED_SHARD.match(name))}
+        others = (name for name in names if not is_training(name))
+        held_out |= {name for name in others if _last_word(name) or (_NAMED_SHARD.match(name) and _subject(name))}
     splits = {path: folders[posixpath.dirname(path)] for path in paths if posixpath.dirname(path) in folders}
     splits.update((path, split_in(stem) or stem.partition("-")[0]) for path, stem in stems.items() if stem in held_out)
     return splits

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from typing import Hashable, Iterator, NamedTuple, Sequence
 
 from loaders.errors import StorageError, Unclear
-from loaders.sources.listing import CAPTION_EXTENSIONS, Listing, folder_of, is_stray, may_be_derived, stem_of
+from loaders.sources.listing import CAPTION_EXTENSIONS, Listing, folder_of, holds_no_captions, may_be_derived, stem_of
 from loaders.sources.pairing import Files, stems_of
 from loaders.sources.prose import are_boxes
 from loaders.sources.table import SampleTable
@@ -60,7 +60,7 @@ def _may_be_captions(paths: list[str], listing: Listing) -> list[str]:
     for path in paths:
         for name in set(folder_of(path).split("/")) - own:
             by_name[name].append(path)
-    stray = {path for name, files in by_name.items() if is_stray(name) for path in files}
+    stray = {path for name, files in by_name.items() if holds_no_captions(name) for path in files}
     labels = (files for name, files in by_name.items() if _LABELS.search(name))
     boxes = {path for files in labels if hold_boxes(listing.root, files) for path in files}
     paths = [path for path in paths if path not in stray]
@@ -118,7 +118,9 @@ def _by_suffix(root: str, names: list[str], captions: list[str]) -> list[str]:
     known = set(stems)
     owners = ((path, next(filter(known.__contains__, stems_of(path, "-_. ")), None)) for path in captions)
     counts = Counter(path[len(stem) :] for path, stem in owners if stem)
-    suffixes = sorted(suffix for suffix, count in counts.items() if 2 * count > len(names) and not is_stray(suffix))
+    suffixes = sorted(
+        suffix for suffix, count in counts.items() if 2 * count > len(names) and not holds_no_captions(suffix)
+    )
     if len(suffixes) > 1:
         patterns = [f"{{stem}}{suffix}" for suffix in suffixes]
         raise Unclear(f"the captions in {root} could be any of {patterns}", *({"text": each} for each in patterns))

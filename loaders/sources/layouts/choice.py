@@ -21,10 +21,12 @@ from loaders.sources.splits import held_out_folders, is_numbered, is_split_name,
 from loaders.sources.table import SampleTable
 from loaders.sources.tables.json_text import read_json_or_lines
 from loaders.sources.tables.read import TABLE_ENDINGS, columns_of_json, read_table
+from loaders.storage.files import status
 from loaders.storage.paths import exists, is_file, is_folder
 from loaders.storage.urls import absolute, is_url
 
 _SHARDS_TRIED = 20
+_TIMES_LARGER = 10
 _SHARD_EXTENSIONS = sorted(set(map(extension_of, SHARD_ENDINGS)))
 _DATA_EXTENSIONS = (*_SHARD_EXTENSIONS, "zip", "7z", "rar", "csv", "tsv", "json", "jsonl")
 
@@ -88,15 +90,12 @@ def _read_folder(path: str, layout: str | None, source: Source, request: Request
     if archives and not listing.pictures:
         return shards_table(path, request, source.shards)
 
-    has_shards = _has_shards(archives, listing, request)
+    shards = _shards_among(archives, listing, request)
     readings = list(_readings(listing, layout, is_parallel, request))
-    if not request.held_out and (has_shards or _has_training_part(listing, readings)):
+    if not request.held_out and (shards or _has_training_part(listing, readings)):
         readings = [_unless_held_out(reading) for reading in readings]
-    if has_shards:
-        loose = [reading.choice for reading in readings if reading.sureness > Sureness.NAMES and not reading.refusal]
-        if not loose:
-            return shards_table(path, request, source.shards)
-        raise Unclear(f"{path} holds both shards and captioned pictures", {"layout": "shards"}, *loose)
+    if shards and _prefers_shards(shards, readings, listing):
+        return shards_table(path, request, source.shards)
     if request.prefers_caption_files and not layout and (table := _with_caption_files(listing, readings, request)):
         return table
     if not any(reading.table or reading.refusal for reading in readings):
@@ -106,13 +105,34 @@ def _read_folder(path: str, layout: str | None, source: Source, request: Request
     return best_table(readings, listing, request, has_archives=bool(archives))
 
 
-def _has_shards(archives: list[str], listing: Listing, request: Request) -> bool:
-    """Whether a folder's tars or Parquet files are shards. A published set often has some pictures for its page."""
-    if len(archives) < len(listing.pictures):  # Among many pictures, a tar may be a backup or a checkpoint.
-        archives = [
-            name for name in archives if name.endswith(".parquet") or is_numbered(stem_of(posixpath.basename(name)))
-        ]
-    return any(is_shard(f"{listing.root}/{name}", request) for name in archives[:_SHARDS_TRIED])
+def _shards_among(archives: list[str], listing: Listing, request: Request) -> list[str]:
+    """Returns a folder's tars and Parquet files, if they may be shards."""
+    if len(archives) < len(listing.pictures):  # Among many pictures, any other tar is a backup or a checkpoint.
+        archives = [name for name in archives if name.endswith(".parquet") or is_numbered(_bare(name))]
+    return archives if any(is_shard(f"{listing.root}/{name}", request) for name in archives[:_SHARDS_TRIED]) else []
+
+
+def _bare(path: str) -> str:
+    return stem_of(posixpath.basename(path))
+
+
+def _prefers_shards(shards: list[str], readings: Sequence[Reading], listing: Listing) -> bool:
+    """Whether the loose pictures are only such as a published set has for its page. It stops if that is unclear."""
+    loadable = [reading for reading in readings if reading.table and not reading.refusal]
+    if len(shards) >= len(listing.pictures):
+        loadable = [reading for reading in loadable if reading.sureness > Sureness.NAMES]
+    elif loadable and _size(listing.root, shards) < _TIMES_LARGER * _size(listing.root, listing.pictures):
+        return False  # The pictures were unpacked from them, or packed into them.
+    if loadable:
+        choices = [reading.choice for reading in loadable]
+        raise Unclear(f"{listing.root} holds both shards and loose samples", {"layout": "shards"}, *choices)
+    return True
+
+
+def _size(root: str, paths: list[str]) -> float:
+    """Estimates the bytes in some files."""
+    tried = sorted(paths)[:: 1 + len(paths) // _SHARDS_TRIED]
+    return sum(status(f"{root}/{path}").st_size for path in tried) * len(paths) / len(tried)
 
 
 def _has_training_part(listing: Listing, readings: Sequence[Reading]) -> bool:

@@ -52,7 +52,8 @@ def read_manifests(listing: Listing, request: Request, used: Iterable[str]) -> I
     training = [path for path in tables if is_training(path)]
     if request.held_out and held_out and len(training) == 1:
         splits = [*training, *held_out]
-        yield _read(splits, listing, request)._replace(is_declared=True)
+        reading = _read(splits, listing, request)
+        yield reading._replace(is_declared=reading.sureness > Sureness.NAMES)
         tables = [path for path in tables if path not in splits]
     for path in tables:
         if path in held_out and not request.held_out and not held_out.keys() >= {*tables}:
@@ -115,11 +116,13 @@ def weigh(
         try:
             columns = read()
         except DatasetError:  # If it was meant to give the captions, the user must hear that it is broken.
-            if not is_stray(name) and (
+            if not is_stray(posixpath.splitext(name)[0]) and (
                 _NAMED_FOR_CAPTIONS.search(name) or path and _USUAL_HEADER.search(glimpse(path))
             ):
                 sureness = Sureness.RARE_COLUMN
             raise
+        if set(columns.embedded).intersection(columns.named(["image"])):  # It is a shard.
+            return Reading(None, Sureness.NONE, choice)
         sureness = _sureness(columns, name, request.text)
         if not (sureness or columns.has_header):
             texts = columns["caption"]
@@ -138,14 +141,14 @@ def _sureness(columns: Columns, name: str, text: str | None) -> Sureness:
     """Judges a table's captions by the names of its columns and its own. `text` is the column that the user names."""
     if not columns.has_header:
         is_text = reads_as_words(columns["caption"]) or _NAMED_FOR_CAPTIONS.search(name)
-        is_sure = is_text and _NAMED_FOR_DATA.search(name) and not is_stray(name)
+        is_sure = is_text and _NAMED_FOR_DATA.search(name) and not is_stray(posixpath.splitext(name)[0])
         return Sureness.RARE_COLUMN if is_sure else Sureness.NONE
     if text and columns.name_of(text):
         return Sureness.USUAL
     names = next(filter(None, caption_names(columns)), None)
     if not names:
         return Sureness.NONE
-    if is_stray(name) and not _NAMED_FOR_CAPTIONS.search(name):
+    if is_stray(posixpath.splitext(name)[0]) and not _NAMED_FOR_CAPTIONS.search(f"{name} {names[0]}"):
         return Sureness.STRAY_TABLE
     if plain_name(names[0]) in USUAL_TEXT_COLUMNS:
         return Sureness.USUAL

@@ -45,6 +45,7 @@ from loaders.storage.files import decode_text
 
 PAIRED_LAYOUTS = ("sidecar", "img2dataset", "kohya", "everydream")
 IS_REG = "is_reg"
+_MOST_DERIVED = 20  # pictures for each sample
 _WORTH_NAMING = (account.ARCHIVE, account.VIDEO, account.NOT_COUNTED, account.AMBIGUOUS_CAPTION, *account.LOST)
 _REGULARISATION = re.compile(r"(?i)(?:^|/)reg(?:ulari[sz]ation)?(?:[-_ ]?(?:images?|imgs?|data))?/")
 
@@ -102,11 +103,11 @@ def read_paired(listing: Listing, request: Request, layout: str | None) -> Readi
     elif table.layout == "kohya":
         _mark_regularisation(table)
     sureness = Sureness.FEW_FILES if captioned else Sureness.BARE_PICTURES
-    if 2 * (captioned - of_rarer_fields) >= listing.count_of_samples() > 0:
+    if 2 * (captioned - of_rarer_fields) >= len(listing.pictures) > 0:
         sureness = Sureness.USUAL
     elif table.repeats is not None:
         sureness = Sureness.NAMES
-    elif 2 * captioned >= listing.count_of_samples() > 0:
+    elif 2 * captioned >= len(listing.pictures) > 0:
         sureness = Sureness.STRAY_COLUMN
     return Reading(table, Sureness.BARE_PICTURES if refusal else sureness, {"layout": table.layout}, refusal)
 
@@ -149,10 +150,15 @@ def _set_aside_derived(table: SampleTable) -> None:
     """Pictures in a folder such as masks/ are no samples if none of them has a caption, while others have."""
     lacking = {row: path for row, (path, reason) in table.unusable.items() if reason in account.UNCAPTIONED}
     folders = set(filter(may_be_derived, set(map(folder_of, lacking.values()))))
-    if folders and table.count:
-        folders.difference_update(map(folder_of, table.names.take(table.usable())))
-        derived = {row: path for row, path in lacking.items() if folder_of(path) in folders}
+    if not folders:
+        return
+    folders.difference_update(map(folder_of, table.names.take(table.usable())))
+    derived = {row: path for row, path in lacking.items() if folder_of(path) in folders}
+    if len(derived) <= _MOST_DERIVED * table.count:
         table.unusable.update((row, Skipped(path, account.OTHER_MEMBERS)) for row, path in derived.items())
+        if len(derived) > table.count:
+            note = f"{len(derived):,} pictures have no caption and are not used, such as {min(derived.values())!r}"
+            table.account.notes.append(Caution(note))
 
 
 def _with_names(

@@ -95,7 +95,8 @@ def _leave_out_held_out(
     is_held_out = held_out_rows(table, lookup, filtered)
     if unnumbered:
         unnumbered.find_held_out(filtered)
-    has_training = table.account.has_dropped_training or (unnumbered and not unnumbered.is_held_out.all())
+    others = np.count_nonzero(~unnumbered.is_held_out) if unnumbered else 0  # A few may be only a page's pictures.
+    has_training = table.account.has_dropped_training or others > max(1, len(table) // 4)
     if has_training or not is_held_out.all():
         leave_out(table, is_held_out, lookup)
     elif unnumbered:

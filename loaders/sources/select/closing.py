@@ -16,7 +16,7 @@ from loaders.sources.listing import (
     Listing,
     extension_of,
     folder_of,
-    is_stray,
+    holds_no_captions,
     stem_of,
     within,
     without,
@@ -115,4 +115,4 @@ def _without_a_picture(captions: list[str], listing: Listing) -> list[str]:
             return stem_of(path) in stems
         return posixpath.basename(stem_of(path)) in names
 
-    return [path for path in captions if not (has_picture(path) or is_stray(folder_of(path)))]
+    return [path for path in captions if not (has_picture(path) or any(map(holds_no_captions, path.split("/")[:-1])))]

@@ -10,7 +10,7 @@ from loaders.sources.columns import Column, plain_name
 from loaders.sources.listing import folder_of
 from loaders.sources.select.filters import values_in
 from loaders.sources.select.lookup import SPLIT, Lookup
-from loaders.sources.splits import held_out_names, is_split_name, is_training
+from loaders.sources.splits import held_out_names, is_split_name, is_training, mentions_a_split
 from loaders.sources.table import SampleTable
 
 _TRAINING, _HELD_OUT = 1, 2  # A row that nothing tells of has 0.
@@ -34,6 +34,8 @@ def held_out_rows(table: SampleTable, lookup: Lookup, filtered: Mapping[str, Any
         own = _sides(column)
         if plain_name(column.name) in names:  # The filter decides.
             own = np.minimum(own, _TRAINING)
+        elif plain_name(column.name) != SPLIT:  # It is too unsure to override a row's place.
+            own[own == _TRAINING] = 0
         sides = np.where(sides, sides, own)
     filters_by_place = SPLIT in names and not lookup.stored(SPLIT)
     if not (sides.all() or filters_by_place) and lookup.held_out_places:
@@ -75,8 +77,10 @@ def _split_columns(lookup: Lookup) -> Iterator[Column]:
 
 
 def _holds_splits(column: Column) -> bool:
-    """Whether a column of a less certain name holds "train" or the like."""
-    return any(is_split_name(name) and is_training(name) for name in set(_names(column)))
+    """Whether a column of a less certain name holds "train", and other splits. With digits, it tells origins."""
+    names = set(_names(column)) - {""}
+    are_splits = all(mentions_a_split(name) and name.isalpha() for name in names)
+    return are_splits and any(map(is_training, names))
 
 
 def _names(column: Column) -> list[str]:

@@ -12,7 +12,7 @@ from loaders.sources.split_lists import listed_as_held_out
 from loaders.sources.splits import declared_held_out, held_out_folders, is_training, local_file
 from loaders.sources.table import SampleTable
 
-_COCOS_VALIDATION = re.compile(r"(?:.*/)?val20[0-9]{2}")  # Karpathy's training split takes pictures from there.
+_COCOS_VALIDATION = re.compile(r"(?:.*/)?val2014")  # Karpathy's training split takes pictures from there.
 _COUNTED = re.compile(r"(?i)(?:.*/)?[1-9][0-9]{0,2}_(?!valid)[^/]*")
 
 
@@ -23,8 +23,6 @@ def held_out_places(table: SampleTable) -> dict[str, str]:
     own = table.account
     is_for_training = len(own.tables) == 1 and is_training(posixpath.basename(own.tables[0]))
     places = listed_as_held_out(own.listing, within(table.root, own.tables), table.encoding) if own.listing else {}
-    if places and is_for_training:  # The table's own word counts more than a list's.
-        places = {path: places[path] for path in places.keys() - set(table.names)}
 
     tables = [table, *filter(None, [own.unnumbered])]
     paths = [path for each in tables for path in each.reader.picture_paths(each, np.arange(len(each)))]

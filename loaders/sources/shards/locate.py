@@ -36,7 +36,8 @@ _PATTERN = re.compile(r"[*?\[{]")
 _RANGE, _CHOICES = re.compile(r"\{(-?[0-9]+)\.\.(-?[0-9]+)\}"), re.compile(r"\{[^{}]*\}")
 _COUNTED = re.compile(r"(.*?)([0-9]{1,9})(-of-[0-9]{1,9})(-[0-9a-f]+)?(\.[a-zA-Z]+)")
 _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})()()(\.[a-zA-Z]+)")
-_ANNOUNCEMENT = re.compile(r"(.*[0-9]{5})_stats\.json|(.*)\.(?:tar|parquet)\.(?:part|partial|incomplete|crdownload)")
+_STATISTICS = re.compile(r"(.*[0-9]{5})_stats\.json")
+_UNFINISHED = re.compile(r"(.*\.(?:tar|parquet))\.(?:part|partial|incomplete|crdownload)")
 _MOST_SHARDS = 1_000_000
 
 _Details = Optional[Tuple[int, str]]
@@ -200,8 +201,11 @@ def _shards_among(names: list[str], own: Account) -> list[str]:
 def _announced(files: Collection[str], shards: list[str]) -> set[str]:
     """Returns the shards of which there is only an unfinished download, or img2dataset's statistics."""
     ending = posixpath.splitext(shards[0])[1]
-    stems = {found[1] or found[2] for found in map(_ANNOUNCEMENT.fullmatch, files) if found and not is_litter(found[0])}
-    absent = {stem + ending for stem in stems}.difference(files)
+    visible = [name for name in files if not is_litter(name)]
+    counted = {found[1] + ending for found in map(_STATISTICS.fullmatch, visible) if found}
+    if counted.isdisjoint(shards):  # The shards were renamed or moved.
+        counted = set()
+    absent = {*counted, *(found[1] for found in map(_UNFINISHED.fullmatch, visible) if found)}.difference(files)
     return absent.difference(held_out_files([*shards, *absent]))
 
 
