@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import itertools
-import posixpath
 from typing import Iterable, Iterator, Sequence
 
-from loaders.errors import DatasetError, SettingError, Unclear
+from loaders.errors import DatasetError, SettingError
 from loaders.sources.layouts import coco, imagefolder, manifest, parallel, records
+from loaders.sources.layouts.archives import archives_in, prefers_shards, shards_among
 from loaders.sources.layouts.custom import custom_table
+from loaders.sources.layouts.held_out_readings import has_training_part, unless_held_out
 from loaders.sources.layouts.paired import PAIRED_LAYOUTS, read_paired
-from loaders.sources.layouts.ranking import best_table, name_of, named_columns
+from loaders.sources.layouts.ranking import best_table, named_columns
 from loaders.sources.layouts.reading import Reading, Sureness
-from loaders.sources.listing import Listing, extension_of, folder_of, stem_of
+from loaders.sources.listing import Listing
 from loaders.sources.request import Request
-from loaders.sources.shards.locate import SHARD_ENDINGS, is_pattern
+from loaders.sources.shards.locate import is_pattern
 from loaders.sources.shards.opening import is_shard, shards_table
 from loaders.sources.source import Source
-from loaders.sources.splits import held_out_folders, is_numbered, is_split_name, is_training
 from loaders.sources.table import SampleTable
 from loaders.sources.tables.json_text import read_json_or_lines
 from loaders.sources.tables.read import TABLE_ENDINGS, columns_of_json, read_table
-from loaders.storage.files import status
 from loaders.storage.paths import exists, is_file, is_folder
 from loaders.storage.urls import absolute, is_url
-
-_SHARDS_TRIED = 20
-_TIMES_LARGER = 10
-_SHARD_EXTENSIONS = sorted(set(map(extension_of, SHARD_ENDINGS)))
-_DATA_EXTENSIONS = (*_SHARD_EXTENSIONS, "zip", "7z", "rar", "csv", "tsv", "json", "jsonl")
 
 
 def read_source(source: Source, request: Request) -> SampleTable:
@@ -86,15 +80,15 @@ def _read_folder(path: str, layout: str | None, source: Source, request: Request
     )
     if is_parallel and layout is None and (table := parallel.read_kohya_with_flat_folders(listing, request)):
         return table
-    archives = [] if layout or is_parallel else sorted(filter(_may_be_shard, listing.others(*_SHARD_EXTENSIONS)))
+    archives = [] if layout or is_parallel else archives_in(listing)
     if archives and not listing.pictures:
         return shards_table(path, request, source.shards)
 
-    shards = _shards_among(archives, listing, request)
+    shards = shards_among(archives, listing, request)
     readings = list(_readings(listing, layout, is_parallel, request))
-    if not request.held_out and (shards or _has_training_part(listing, readings)):
-        readings = [_unless_held_out(reading) for reading in readings]
-    if shards and _prefers_shards(shards, readings, listing):
+    if not request.held_out and (shards or has_training_part(listing, readings)):
+        readings = [unless_held_out(reading) for reading in readings]
+    if shards and prefers_shards(shards, readings, listing):
         return shards_table(path, request, source.shards)
     if request.prefers_caption_files and not layout and (table := _with_caption_files(listing, readings, request)):
         return table
@@ -105,67 +99,6 @@ def _read_folder(path: str, layout: str | None, source: Source, request: Request
     return best_table(readings, listing, request, has_archives=bool(archives))
 
 
-def _shards_among(archives: list[str], listing: Listing, request: Request) -> list[str]:
-    """Returns a folder's tars and Parquet files, if they may be shards."""
-    if len(archives) < len(listing.pictures):  # Among many pictures, any other tar is a backup or a checkpoint.
-        archives = [name for name in archives if name.endswith(".parquet") or is_numbered(_bare(name))]
-    return archives if any(is_shard(f"{listing.root}/{name}", request) for name in archives[:_SHARDS_TRIED]) else []
-
-
-def _bare(path: str) -> str:
-    return stem_of(posixpath.basename(path))
-
-
-def _prefers_shards(shards: list[str], readings: Sequence[Reading], listing: Listing) -> bool:
-    """Whether the loose pictures are only such as a published set has for its page. It stops if that is unclear."""
-    loadable = [reading for reading in readings if reading.table and not reading.refusal]
-    if len(shards) >= len(listing.pictures):
-        loadable = [reading for reading in loadable if reading.sureness > Sureness.NAMES]
-    elif loadable and _size(listing.root, shards) < _TIMES_LARGER * _size(listing.root, listing.pictures):
-        return False  # The pictures were unpacked from them, or packed into them.
-    if loadable:
-        choices = [reading.choice for reading in loadable]
-        raise Unclear(f"{listing.root} holds both shards and loose samples", {"layout": "shards"}, *choices)
-    return True
-
-
-def _size(root: str, paths: list[str]) -> float:
-    """Estimates the bytes in some files."""
-    tried = sorted(paths)[:: 1 + len(paths) // _SHARDS_TRIED]
-    return sum(status(f"{root}/{path}").st_size for path in tried) * len(paths) / len(tried)
-
-
-def _has_training_part(listing: Listing, readings: Sequence[Reading]) -> bool:
-    """Whether a folder holds more than validation and test splits, even if that cannot be read."""
-    if any(reading.is_held_out for reading in readings) or held_out_folders(["", *listing.counts]):
-        tops = {path.partition("/")[0] for path in (*listing.counts, *listing.others(*_DATA_EXTENSIONS))}
-        if any(is_training(top) and is_split_name(top.partition(".")[0]) for top in tops):
-            return True
-        return any(each.sureness >= Sureness.FEW_FILES and not _is_held_out(each) for each in readings)
-    return False
-
-
-def _is_held_out(reading: Reading) -> bool:
-    """Whether all the samples of a reading are in validation and test splits."""
-    if reading.is_held_out or reading.table is None:
-        return reading.is_held_out
-    tables = filter(None, [reading.table, reading.table.account.unnumbered])
-    folders = {folder_of(name) for table in tables for name in table.names}
-    is_told_by_a_column = reading.table.columns and reading.table.columns.name_of("split")
-    return bool(folders) and folders <= held_out_folders(["", *folders]).keys() and not is_told_by_a_column
-
-
-def _unless_held_out(reading: Reading) -> Reading:
-    if not _is_held_out(reading):
-        return reading
-    if reading.refusal:
-        return Reading(
-            None, Sureness.NONE, reading.choice, DatasetError(f"{name_of(reading)} has only held-out samples")
-        )
-    message = f"{name_of(reading)} has only held-out samples, and none of the training split can be read"
-    return Reading(None, Sureness.NONE, reading.choice, Unclear(message, {**reading.choice, "held_out": True}))
-
-
 def _with_caption_files(listing: Listing, readings: Sequence[Reading], request: Request) -> SampleTable | None:
     """Returns the sidecar layout's table, if most pictures have a caption file and no other reading holds any out."""
     if listing.held_out or any(named_columns(reading, request) for reading in readings):
@@ -174,10 +107,6 @@ def _with_caption_files(listing: Listing, readings: Sequence[Reading], request: 
         if sureness == Sureness.USUAL and choice.get("layout") in PAIRED_LAYOUTS:
             return table if choice["layout"] == "sidecar" else read_paired(listing, request, "sidecar").table
     return None
-
-
-def _may_be_shard(path: str) -> bool:
-    return path.lower().endswith(SHARD_ENDINGS) and "metadata." not in path
 
 
 def _readings(listing: Listing, layout: str | None, is_parallel: bool, request: Request) -> Iterator[Reading]:

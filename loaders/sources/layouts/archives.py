@@ -1,0 +1,54 @@
+"""Tells whether the tars and Parquet files in a folder are its shards, or only lie beside its pictures."""
+
+from __future__ import annotations
+
+import posixpath
+from typing import Sequence
+
+from loaders.errors import Unclear
+from loaders.sources.layouts.reading import Reading, Sureness
+from loaders.sources.listing import Listing, extension_of, stem_of
+from loaders.sources.request import Request
+from loaders.sources.shards.locate import SHARD_ENDINGS
+from loaders.sources.shards.opening import is_shard
+from loaders.sources.splits import is_numbered
+from loaders.storage.files import status
+
+SHARD_EXTENSIONS = sorted(set(map(extension_of, SHARD_ENDINGS)))
+_SHARDS_TRIED = 20
+_TIMES_LARGER = 10  # Shards are so much larger than the pictures for a dataset's page.
+
+
+def archives_in(listing: Listing) -> list[str]:
+    paths = listing.others(*SHARD_EXTENSIONS)
+    return sorted(path for path in paths if path.lower().endswith(SHARD_ENDINGS) and "metadata." not in path)
+
+
+def shards_among(archives: list[str], listing: Listing, request: Request) -> list[str]:
+    """Returns a folder's tars and Parquet files, if they may be shards."""
+    if len(archives) < len(listing.pictures):  # Among many pictures, any other tar is a backup or a checkpoint.
+        archives = [name for name in archives if name.endswith(".parquet") or is_numbered(_bare(name))]
+    return archives if any(is_shard(f"{listing.root}/{name}", request) for name in archives[:_SHARDS_TRIED]) else []
+
+
+def _bare(path: str) -> str:
+    return stem_of(posixpath.basename(path))
+
+
+def prefers_shards(shards: list[str], readings: Sequence[Reading], listing: Listing) -> bool:
+    """Whether the loose pictures are only such as a published set has for its page. It stops if that is unclear."""
+    loadable = [reading for reading in readings if reading.table and not reading.refusal]
+    if len(shards) >= len(listing.pictures):
+        loadable = [reading for reading in loadable if reading.sureness > Sureness.NAMES]
+    elif loadable and _size(listing.root, shards) < _TIMES_LARGER * _size(listing.root, listing.pictures):
+        return False  # The pictures were unpacked from them, or packed into them.
+    if loadable:
+        choices = [reading.choice for reading in loadable]
+        raise Unclear(f"{listing.root} holds both shards and loose samples", {"layout": "shards"}, *choices)
+    return True
+
+
+def _size(root: str, paths: list[str]) -> float:
+    """Estimates the bytes in some files."""
+    tried = sorted(paths)[:: 1 + len(paths) // _SHARDS_TRIED]
+    return sum(status(f"{root}/{path}").st_size for path in tried) * len(paths) / len(tried)
