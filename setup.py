@@ -62,7 +62,7 @@ EXTRAS["test"] = including("avif heic parquet s3 safetensors", "hypothesis", "py
 EXTRAS["dev"] = [
     *including("datasets docs examples ray", "lightning", "playwright", "transformers>=5", "webdataset"),
     *("build", "import-linter>=2.6", "mypy", "ruff", "types-psutil", "types-PyYAML", "types-regex", "types-tqdm"),
-    *("pytest-xdist", "uv"),
+    *("pytest-xdist>=3.8", "uv"),
 ]
 
 setup(

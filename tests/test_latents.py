@@ -135,3 +135,18 @@ def test_without_safetensors_the_extra_is_named(tmp_path, monkeypatch):
 def test_settings_for_pixels_are_refused(settings):
     with pytest.raises(SettingError, match=f"{next(iter(settings))}.* cannot apply"):
         make("unread", **settings)
+
+
+def test_a_race_in_pythons_parser_is_no_damage(tmp_path, monkeypatch):
+    unbroken = epochs(make(write_latents(tmp_path, 4)))
+    read, failures = np.lib.format.read_magic, [SystemError("AST constructor recursion depth mismatch")]
+
+    def racing(stream):
+        if failures:
+            raise failures.pop()
+        return read(stream)
+
+    loader = make(tmp_path)
+    monkeypatch.setattr(np.lib.format, "read_magic", racing)
+    assert epochs(loader) == unbroken
+    assert not failures
