@@ -205,6 +205,8 @@ class Columns:
 
 def stacked(parts: Sequence[Columns]) -> Columns:
     """Returns the rows of several tables, one after another."""
+    if len(parts) == 1:
+        return parts[0]
     starts = np.cumsum([0, *(part.count for part in parts)])
 
     def read(name: str) -> list[Any]:

@@ -56,6 +56,11 @@ def stem_of(path: str) -> str:
     return path.rpartition(".")[0]
 
 
+def bare_name(path: str) -> str:
+    """Returns a file's name without its folder and its extension."""
+    return stem_of(path).rpartition("/")[2]
+
+
 def folder_of(path: str) -> str:
     return path.rpartition("/")[0]
 

@@ -11,7 +11,7 @@ from typing import Collection, Iterable, Iterator, NamedTuple
 
 from loaders.errors import DatasetError, Unclear
 from loaders.sources.columns import USUAL_FILE_COLUMNS
-from loaders.sources.listing import IMAGE_EXTENSIONS, Listing, extension_of, folder_of, is_stray, stem_of
+from loaders.sources.listing import IMAGE_EXTENSIONS, Listing, bare_name, extension_of, folder_of, is_stray, stem_of
 from loaders.sources.pairing import one_form, stems_of
 from loaders.sources.splits import (
     LARGEST_DECLARATION,
@@ -100,7 +100,7 @@ def _lists_in(listing: Listing) -> list[str]:
     paths = listing.others(*_TABLES)
     if may_name_a_split(texts := listing.others("txt", "lst")):
         paths += texts
-    stems = {posixpath.basename(stem_of(picture)) for picture in listing.pictures} if paths else set()
+    stems = {bare_name(picture) for picture in listing.pictures} if paths else set()
     lists = [path for path in paths if stems.isdisjoint(stems_of(posixpath.basename(path)))]
     return sorted(lists, key=lambda path: (path.count("/"), path))[:_MOST_TRIED]
 
@@ -110,7 +110,7 @@ def _read_lists(
 ) -> Iterator[_List]:
     """Yields the lists that are named for a held-out split, and those in the tables that tell all splits."""
     for path in paths:
-        name = posixpath.basename(stem_of(path))
+        name = bare_name(path)
         if path in held_out:
             names = _names_in(f"{root}/{path}", encoding)
             names_pictures = any(extension_of(each) in IMAGE_EXTENSIONS for each in names)

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import posixpath
 from typing import Sequence
 
 from loaders.errors import Unclear
 from loaders.sources.layouts.reading import Reading, Sureness
-from loaders.sources.listing import Listing, extension_of, stem_of
+from loaders.sources.listing import Listing, bare_name, extension_of
 from loaders.sources.request import Request
 from loaders.sources.shards.locate import SHARD_ENDINGS
 from loaders.sources.shards.opening import is_shard
@@ -27,12 +26,8 @@ def archives_in(listing: Listing) -> list[str]:
 def shards_among(archives: list[str], listing: Listing, request: Request) -> list[str]:
     """Returns a folder's tars and Parquet files, if they may be shards."""
     if len(archives) < len(listing.pictures):  # Among many pictures, any other tar is a backup or a checkpoint.
-        archives = [name for name in archives if name.endswith(".parquet") or is_numbered(_bare(name))]
+        archives = [name for name in archives if name.endswith(".parquet") or is_numbered(bare_name(name))]
     return archives if any(is_shard(f"{listing.root}/{name}", request) for name in archives[:_SHARDS_TRIED]) else []
-
-
-def _bare(path: str) -> str:
-    return stem_of(posixpath.basename(path))
 
 
 def prefers_shards(shards: list[str], readings: Sequence[Reading], listing: Listing) -> bool:

@@ -3,13 +3,20 @@
 from __future__ import annotations
 
 import contextlib
-import posixpath
 import re
 from collections import Counter, defaultdict
 from typing import Hashable, Iterator, NamedTuple, Sequence
 
 from loaders.errors import StorageError, Unclear
-from loaders.sources.listing import CAPTION_EXTENSIONS, Listing, folder_of, holds_no_captions, may_be_derived, stem_of
+from loaders.sources.listing import (
+    CAPTION_EXTENSIONS,
+    Listing,
+    bare_name,
+    folder_of,
+    holds_no_captions,
+    may_be_derived,
+    stem_of,
+)
 from loaders.sources.pairing import Files, stems_of
 from loaders.sources.prose import are_boxes
 from loaders.sources.table import SampleTable
@@ -45,11 +52,11 @@ def find_caption_files(table: SampleTable, listing: Listing | None) -> CaptionFi
         found = {**_from_afar([name for name in lone if name in others], apart, others), **found}
     if not (found or any(paths)):
         return CaptionFiles(_by_suffix(table.root, names, list(captions.values())))
-    spare = set(map(_base, set(apart).difference(found.values())))
+    spare = set(map(bare_name, set(apart).difference(found.values())))
     return CaptionFiles(
         [path or found.get(name, "") for name, path in zip(names, paths)],
         [row for row, name in enumerate(names) if name in found],
-        [row for row, name in enumerate(names) if not (paths[row] or name in found) and _base(name) in spare],
+        [row for row, name in enumerate(names) if not (paths[row] or name in found) and bare_name(name) in spare],
     )
 
 
@@ -71,10 +78,6 @@ def _from_afar(lone: list[str], captions: list[str], paired: dict[str, str]) -> 
     """Returns the captions of the `lone` pictures. `paired` has every picture, with the caption beside it or ""."""
     mirrored = _mirrored(lone, captions)
     return {**_by_unique_stem(lone, captions, list(paired), {**paired, **mirrored}), **mirrored}
-
-
-def _base(path: str) -> str:
-    return posixpath.basename(stem_of(path))
 
 
 def _mirrored(pictures: list[str], captions: list[str]) -> dict[str, str]:
@@ -102,9 +105,9 @@ def _by_unique_stem(lone: list[str], captions: list[str], names: list[str], pair
     """Pairs stems that only one picture and one caption have, unless each of their folders is paired with another."""
     folders = {(folder_of(name), folder_of(path)) for name, path in paired.items() if path and lone}
     taken = {folder for pair in folders for folder in pair}
-    uses = Counter(map(_base, [*names, *captions] if lone else ()))
-    unique = {_base(path): path for path in captions if uses[_base(path)] == 2}
-    found = {name: unique[_base(name)] for name in lone if _base(name) in unique}
+    uses = Counter(map(bare_name, [*names, *captions] if lone else ()))
+    unique = {bare_name(path): path for path in captions if uses[bare_name(path)] == 2}
+    found = {name: unique[bare_name(name)] for name in lone if bare_name(name) in unique}
     return {
         name: path
         for name, path in found.items()

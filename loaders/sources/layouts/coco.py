@@ -75,7 +75,7 @@ def coco_table(contents: Mapping[str, Any], request: Request, listing: Listing |
         folder = _folder_of_images(root, _split(path), own)
         names += [name and posixpath.join(folder, name) for name in own]
         notes.append(f"records come from {os.path.basename(path)}, and images from {posixpath.join(root, folder)}")
-    table = table_of_files(stacked(parts) if parts[1:] else parts[0], {"image": names}, root, request)
+    table = table_of_files(stacked(parts), {"image": names}, root, request)
     table.layout = "coco"
     table.account.metadata.update(contents)
     table.account.tables = list(contents)

@@ -12,7 +12,7 @@ from loaders.sources.caption_cells import USUAL_TEXT_COLUMNS, caption_names, rea
 from loaders.sources.columns import USUAL_FILE_COLUMNS, Columns, plain_name, stacked
 from loaders.sources.layouts.listed import add_captions, chosen_columns, listed_paths, table_of_files
 from loaders.sources.layouts.reading import Reading, Sureness
-from loaders.sources.listing import IMAGE_EXTENSIONS, Listing, extension_of, is_stray, stem_of, without
+from loaders.sources.listing import IMAGE_EXTENSIONS, Listing, bare_name, extension_of, is_stray, stem_of, without
 from loaders.sources.pairing import one_form, stems_of
 from loaders.sources.request import Request
 from loaders.sources.splits import held_out_tables, is_training
@@ -69,7 +69,7 @@ def _tables_in(listing: Listing, used: Iterable[str]) -> list[str]:
     own = set(map(stem_of, listing.pictures)) if paths else set()
     near = [path for path in paths if path.count("/") < 2 and stem_of(path) not in own]
     near = [path for path in near if not any(extension_of(stem) in IMAGE_EXTENSIONS for stem in stems_of(path))]
-    names = {one_form(posixpath.basename(stem_of(path))) for path in listing.pictures} if near else set()
+    names = {one_form(bare_name(path)) for path in listing.pictures} if near else set()
     tried = sorted(near, key=_likeliest_first)[:_MOST_TRIED]
     return [path for path in tried if names and _mentions(f"{listing.root}/{path}", names)]
 
@@ -80,7 +80,7 @@ def _read(names: list[str], listing: Listing, request: Request) -> Reading:
 
     def read() -> Columns:
         parts = [read_table(path, expected_columns(request), request.encoding) for path in paths]
-        return stacked(parts) if parts[1:] else parts[0]
+        return stacked(parts)
 
     def make(columns: Columns) -> SampleTable:
         table = manifest_table(columns, request, listing)

@@ -12,7 +12,7 @@ from loaders.errors import DamagedContent
 from loaders.sources import account
 from loaders.sources.account import Account, Caution
 from loaders.sources.caption_reading import read_text
-from loaders.sources.listing import Listing, folder_of, stem_of
+from loaders.sources.listing import Listing, bare_name, folder_of, stem_of
 
 _COUNTED = re.compile(r"([0-9]{1,9})_(.*)", re.DOTALL)
 _LEAST_YEAR = 1000
@@ -114,7 +114,7 @@ def everydream(listing: Listing, notes: Account, is_asked_for: bool) -> Naming:
     unapplied = [
         path
         for path in listing.others("yaml", "yml")
-        if stem_of(path) in stems or posixpath.basename(stem_of(path)) in ("local", "global")
+        if stem_of(path) in stems or bare_name(path) in ("local", "global")
     ]
     notes.skip([*unapplied, *(path for path in controls if not path.endswith(_MULTIPLY))], account.NOT_APPLIED)
 

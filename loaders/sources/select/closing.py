@@ -14,6 +14,7 @@ from loaders.sources.captions import NO_CAPTIONS
 from loaders.sources.listing import (
     IMAGE_EXTENSIONS,
     Listing,
+    bare_name,
     extension_of,
     folder_of,
     holds_no_captions,
@@ -113,6 +114,6 @@ def _without_a_picture(captions: list[str], listing: Listing) -> list[str]:
     def has_picture(path: str) -> bool:
         if folder_of(path) in listing.counts:
             return stem_of(path) in stems
-        return posixpath.basename(stem_of(path)) in names
+        return bare_name(path) in names
 
     return [path for path in captions if not (has_picture(path) or any(map(holds_no_captions, path.split("/")[:-1])))]
