@@ -2,7 +2,7 @@
 
 python -m benchmarks.gpu [--coco DIR] [--photos DIR]
 
-Without a folder, it uses the demo set. It needs the `bench` extra.
+Without a folder, it uses the demo set. It needs torchvision. DALI is measured too if it is installed.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import argparse
 import os
 import statistics
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -47,14 +48,19 @@ def lengthened(name: str, folder: Path, size: int, batch_size: int, scratch: Pat
     return Work(name, folder, linked, size, batch_size)
 
 
+def has_dali() -> bool:
+    return find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
+
+
 def on_all_cores(work: Work) -> dict[str, Build]:
+    engine_shares = (0.5, 0.7, 0.9) if has_dali() else ()
     return {
         "torchvision.io": work.by(_TORCH),
         "stock": work.by(_TORCH, stock=True),
         "torchvision's nvJPEG": work.by("benchmarks.with_torchvision:NvJpegLoader", min(4, _CORES)),
         **{
             f"DALI, {share:.0%} on the JPEG engines": work.by("benchmarks.with_dali:DaliOnGpu", engines=share)
-            for share in (0.5, 0.7, 0.9)
+            for share in engine_shares
         },
         "Loader": work.by(_OURS),
         "Loader, processes": work.by(_OURS, processes=True),
@@ -98,6 +104,8 @@ def main() -> None:
     args = parser.parse_args()
     print(f"{in_fresh_process(Build('benchmarks.on_gpu:describe_gpu'))}, {_CORES} CPUs, median of {args.rounds} rounds")
     print(library_versions(), flush=True)
+    if not has_dali():
+        print("DALI is not installed, so it is left out")
     sets = [each for each in (("coco", args.coco, 256, 128), ("photos", args.photos, 512, 32)) if each[1]]
     sets = sets or [("demo", in_fresh_process(Build("loaders:demo_folder")), 256, 128)]
     with tempfile.TemporaryDirectory() as scratch:
