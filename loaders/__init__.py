@@ -4,7 +4,7 @@ import lazy_loader
 
 from loaders.printable import keep_log_printable as _keep_log_printable
 
-_keep_log_printable(__name__)
+_keep_log_printable("loaders", "loaders.cache", "loaders.sources")
 
 # The names are in __init__.pyi. They load at first use, so that the command can take Ctrl-C while torch is imported.
 _load, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

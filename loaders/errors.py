@@ -31,6 +31,8 @@ class LoaderError(Exception):
         ```
     """
 
+    path = ""  # the sample's file that it is about, once code that knows the file has added it
+
     def __str__(self) -> str:
         """Python prints it to the terminal, so control characters in a name are spelled out."""
         return "\n".join(map(printable, super().__str__().split("\n")))
@@ -217,4 +219,11 @@ class SampleError(LoaderError, RuntimeError):
 class DamagedContent(LoaderError):
     """A file was read but its content is unusable, so its sample gets a substitute."""
 
-    __str__ = Exception.__str__  # Its text is data, for reports that name files exactly.
+    def __init__(self, cause: str, path: str = "") -> None:
+        super().__init__(cause, path)
+        self.cause = cause
+        self.path = path
+
+    def __str__(self) -> str:
+        """Nothing is escaped, since reports name files exactly."""
+        return f"{self.path}: {self.cause}" if self.path else self.cause

@@ -20,7 +20,6 @@ from loaders.errors import SettingError
 from loaders.fields.value import Value
 from loaders.images.crop import Crop, Size
 from loaders.images.decoding import Decoding
-from loaders.images.draws import warn_of_global_draws
 from loaders.images.format import UNIT_RANGE, PixelFormat
 from loaders.images.transform import Transform
 from loaders.parallel.cpus import checked_workers
@@ -28,11 +27,11 @@ from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.plan.split import Split
 from loaders.plan.steps import Position
+from loaders.resume.cursor import Cursor
 from loaders.running.budget import ErrorBudget
 from loaders.running.builder import Batch
-from loaders.running.cursor import Cursor
-from loaders.running.feed import Ranks, given_ranks
 from loaders.running.groups import ranks_in
+from loaders.running.ranks import Ranks, given_ranks
 from loaders.sources.account import Skipped, summarize
 from loaders.sources.captions import Captions
 from loaders.sources.source import Source
@@ -103,15 +102,16 @@ class Loader(Preparable):
         crop: A `Crop`. The default keeps the centre and never flips.
         transform: Your own function, which gets the whole upright picture as a PIL RGB image and returns a PIL image or
             a (3, H, W) tensor. That is then cropped and resized, unless it has the right size and the crop is the
-            default. Floats count as 0 to 1 and are not clipped. Draws from torch repeat and resume exactly; those from
-            `random` and NumPy do so only with `processes=True`, and otherwise get a warning. It runs on several threads
-            at once, and is several times slower than a `Crop`.
+            default. Floats are not clipped. With a `value_range` they must lie in 0 to 1. Its random draws repeat and
+            resume exactly, but those from `random` and NumPy need `processes=True`, and otherwise stop the run. It runs
+            on several threads at once, and is several times slower than a `Crop`.
         decoding: A `Decoding`, which sets the background colour, the use of colour profiles and the pixel limit.
         errors: An `ErrorBudget`, which says how many lost samples stop the run. Until then, another sample takes a
             damaged one's row.
         tokenizer: "simple" for CLIP's BPE, the path of a YouTokenToMe model, a Hugging Face tokenizer, or any object
             whose `encode(text)` gives ids. A dict of name -> tokenizer gives a dict of tokens.
-        text_len: The length that tokens are padded or cut to. With several tokenizers it may be a dict too.
+        text_len: The length that tokens are padded or cut to. With several tokenizers it may be a dict too. The default
+            is the tokenizer's own limit, or 77 if it states none. If that limit is above 512, you must choose.
         captions: A `Captions`. By default, the layout's rule chooses among a file's lines, and a caption that is too
             long is cut.
         shuffle: Whether each epoch has a new random order.
@@ -163,7 +163,7 @@ class Loader(Preparable):
         decoding: Decoding = Decoding(),
         errors: ErrorBudget = ErrorBudget(),
         tokenizer: Any = None,
-        text_len: int | Mapping[str, int] = 77,
+        text_len: int | Mapping[str, int] | None = None,
         captions: Captions | None = None,
         shuffle: bool = True,
         seed: int = 0,
@@ -213,7 +213,6 @@ class Loader(Preparable):
         )
         self._device, self._has_files = recipe.device, not isinstance(source, RandomData)
         self._device.check_shapes(recipe.buckets, packs)
-        self._unchecked_transform = transform is not None and not (processes and recipe.workers)
         self._cursor = Cursor(build(source, recipe), seed)
         self._warned_batch: int | None = None
         self._warn_of_starved_buckets()
@@ -233,9 +232,6 @@ class Loader(Preparable):
     def __iter__(self) -> Iterator[dict[str, Any]]:
         self._warn_of_starved_buckets()  # the ranks may be known only now
         batches = self._cursor.deliver(self._device.epoch)
-        if self._unchecked_transform:
-            self._unchecked_transform = False
-            batches = warn_of_global_draws(batches)
         if self._is_accelerated:
             from loaders.devices.accelerated import shown_to_accelerate
 
@@ -420,7 +416,7 @@ class Loader(Preparable):
     def _watched(self, batches: Iterator[Batch]) -> Iterator[dict[str, Any]]:
         before = self._cursor.position
         for count, batch in enumerate(batches):
-            now, stats = self._cursor.position, self._cursor.stats
+            now, stats = self._cursor.position, self.stats
             is_last = now.epoch != before.epoch
             if not count:
                 self._note_start(before.step if now.step == 1 and not is_last else 0)

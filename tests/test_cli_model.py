@@ -14,7 +14,8 @@ from loaders.cli import comparison, measure
 from loaders.cli.main import main
 from loaders.devices import cuda
 from loaders.fields import picture
-from loaders.running import cursor, prefetch
+from loaders.running import meter as cursor
+from loaders.running import prefetch
 from tests.helpers import ROOT, dalle_configs, run_python, torchrun, worker_threads, write_files, write_shapes
 
 OWN, WITH_MODEL = ["--loader", "mine:make"], ["--loader", "mine:make", "--model", "mine:step"]

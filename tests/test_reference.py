@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 import pytest
 
-from loaders.fields.field import Stats
+from loaders.fields.stats import Stats
 from tests.helpers import ROOT, encoded, json_lines, npy, picture, run_python, write_files, write_pairs
 from tests.shards import tar_bytes
 from tests.test_interface import MODULES

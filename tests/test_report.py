@@ -18,7 +18,8 @@ from loaders import Cache, Captions, Encoder, GeneratedData, Loader, SyntheticDa
 from loaders.devices import cuda
 from loaders.errors import SettingError, StateError
 from loaders.fields import picture as picture_field
-from loaders.running import advice, cursor, diagnosis, prefetch
+from loaders.running import advice, diagnosis, prefetch
+from loaders.running import meter as cursor
 from loaders.running.report import make_report
 from loaders.sources.shards.reader import ShardBytes
 from tests import shards
@@ -260,7 +261,7 @@ WORK = {
 
 
 def advice_for(loader, work):
-    totals = {**dict.fromkeys(loader._cursor.totals(), 0), **STARVED, **WORK[work]}
+    totals = {**dict.fromkeys(loader._cursor.meter.totals(), 0), **STARVED, **WORK[work]}
     report = make_report(totals, loader._cursor.feed, advice.LOADER)
     assert report.bottleneck == work and report.advice
     return "\n".join(report.advice)

@@ -14,6 +14,7 @@ from loaders.building.losses import checked_loss
 from loaders.building.opening import open_for_loader
 from loaders.building.portions import rows_of
 from loaders.building.recipe import Recipe
+from loaders.building.traits import traits_of
 from loaders.cache.wrap import check_cache, with_cache
 from loaders.checks import whole_number
 from loaders.errors import SettingError
@@ -29,6 +30,7 @@ from loaders.sources.catalog import Catalog
 from loaders.sources.source import Source
 from loaders.sources.synthetic import RandomData
 from loaders.sources.table import SampleTable
+from loaders.tokenizers.encoder import USUAL_LENGTH
 
 
 def build(given: Any, recipe: Recipe, described: Source | None = None) -> Feed:
@@ -48,6 +50,7 @@ def build(given: Any, recipe: Recipe, described: Source | None = None) -> Feed:
         recipe.processes,
         recipe.ranks,
         repeats_one_batch=getattr(given, "repeats_one_batch", False),
+        traits=traits_of(recipe, builder, not isinstance(given, RandomData)),
     )
     return recipe.device.adapt(feed)
 
@@ -122,7 +125,9 @@ def _random_builder(source: RandomData, recipe: Recipe) -> Builder:
             raise SettingError(f"{source.label} data has no files and one shape, so {name} cannot apply to it")
     texts = {}
     if source.vocab_size and not recipe.encoders:
-        texts[""] = RandomText(whole_number("text_len", recipe.text_len), source.vocab_size)
+        texts[""] = RandomText(
+            whole_number("text_len", USUAL_LENGTH if recipe.text_len is None else recipe.text_len), source.vocab_size
+        )
     for name, encoder in recipe.encoders.items():
         vocab_size = source.vocab_size or encoder.vocab_size
         if not vocab_size:

@@ -5,10 +5,10 @@ from __future__ import annotations
 from fractions import Fraction
 from typing import Collection, Sequence
 
-from loaders.errors import DatasetError, Unclear
+from loaders.errors import DamagedContent, DatasetError, Unclear
 from loaders.running.budget import GO_ON, ErrorBudget, Loss
 from loaders.sources import account
-from loaders.sources.account import Skipped, Stage, example, kind_of, summarize
+from loaders.sources.account import Skipped, Stage, example, summarize
 from loaders.sources.captions import NO_CAPTIONS
 from loaders.sources.catalog import Catalog
 from loaders.sources.remedies import add_lines
@@ -28,7 +28,7 @@ def checked_loss(
 
     `surveys` has each source's further stages, in which headers were read.
     """
-    problems: dict[str, str] = {}
+    problems: dict[str, DamagedContent] = {}
     count = used = 0
     announced = Fraction()
     for number, (source, table) in enumerate(zip(sources, catalog.tables)):
@@ -44,7 +44,7 @@ def checked_loss(
         if 1 - usable > budget.most or (not table.account.has_whole_shard and budget.share < 1):
             raise _mostly_lost(source, files, usable)
         for path, reason in _of_kinds(files, account.LOST):
-            problems[catalog.label(number, path)] = f"{catalog.label(number, path)}: {reason}"
+            problems[catalog.label(number, path)] = DamagedContent(reason, catalog.label(number, path))
             count += weights.get(path, 1)
         used += table.count
         announced += table.count / _share_left(stages, account.LOST, weights)
@@ -54,7 +54,7 @@ def checked_loss(
 
 
 def _of_kinds(skipped: Sequence[Skipped], kinds: Collection[str]) -> list[Skipped]:
-    return [file for file in skipped if kind_of(file.reason) in kinds]
+    return [file for file in skipped if file.kind in kinds]
 
 
 def _share_left(stages: Sequence[Stage], kinds: Collection[str], weights: dict[str, int]) -> Fraction:

@@ -17,7 +17,7 @@ from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.plan.split import Split
 from loaders.running.budget import ErrorBudget
-from loaders.running.feed import Ranks
+from loaders.running.ranks import Ranks
 from loaders.sources.captions import Captions
 from loaders.sources.source import Source
 from loaders.tokenizers.encoder import TextEncoder

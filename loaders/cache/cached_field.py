@@ -12,7 +12,8 @@ from loaders.cache.shelf import Shelf
 from loaders.fields.field import Entry, Field, Name, Rows
 from loaders.plan.arrangement import Bucket
 from loaders.running.builder import Builder
-from loaders.running.feed import Feed, Ranks
+from loaders.running.feed import Feed
+from loaders.running.ranks import Ranks
 
 
 @dataclasses.dataclass
@@ -35,6 +36,7 @@ class CachedField(Field):
 
     def __init__(self, field: Any, folder: Folder) -> None:
         self.field, self.folder, self.pixel_formats = field, folder, field.pixel_formats
+        self.runs_user_code = field.runs_user_code
 
     @abc.abstractmethod
     def disk_bytes(self, builder: Builder) -> int:

@@ -14,7 +14,8 @@ from loaders.cache.encoder import Encoder
 from loaders.cache.folder import Folder
 from loaders.cache.keys import content_key
 from loaders.cache.results import Inputs, Results, Unencoded
-from loaders.fields.field import Arrays, Entry, Name, Rows, Stats, empty_entries, nested
+from loaders.fields.field import Arrays, Entry, Name, Rows, empty_entries, nested
+from loaders.fields.stats import Stats
 from loaders.fields.text import Text, text_name, write_tokens
 from loaders.fields.wording import Wording
 from loaders.parallel.spread import with_progress_bar

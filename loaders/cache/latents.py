@@ -15,8 +15,9 @@ from loaders.cache.pictures import CachedPictures, Keys
 from loaders.cache.pixels import FinishedPixels
 from loaders.cache.results import Inputs, Results, Unencoded
 from loaders.cache.settings import Cache
-from loaders.fields.field import Arrays, Entry, Field, Name, Rows, Stats
+from loaders.fields.field import Arrays, Entry, Field, Name, Rows
 from loaders.fields.picture import Pictures, presence
+from loaders.fields.stats import Stats
 from loaders.images.crop import Framing, Size
 from loaders.images.render import Target
 from loaders.running.builder import Builder

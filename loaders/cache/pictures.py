@@ -208,7 +208,7 @@ class CachedPictures(CachedField):
             for batch in batches:
                 stats = batch.stats
                 tally.made, tally.reused = tally.made + stats.kept, tally.reused + stats.cached
-                tally.damaged.update(batch.damage)
+                tally.damaged.update((key, str(damage)) for key, damage in batch.damage.items())
                 tally.progress.update(stats.samples)
                 done = stats.kept + stats.cached + stats.replaced
                 left -= done

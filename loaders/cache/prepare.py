@@ -19,10 +19,11 @@ from loaders.checks import switch
 from loaders.errors import CacheError, SettingError
 from loaders.parallel.on_ray import spread_on_ray
 from loaders.plan.arrangement import Bucket
+from loaders.resume.cursor import Resumable
 from loaders.running.builder import MAX_SUBSTITUTES, Builder
-from loaders.running.cursor import Resumable
-from loaders.running.feed import Feed, Ranks
+from loaders.running.feed import Feed
 from loaders.running.groups import is_distributed, share_out
+from loaders.running.ranks import Ranks
 
 _TASK_SAMPLES, _MOST_TASKS = 64, 1024  # on Ray
 _PIECES_PER_RANK = 16

@@ -16,7 +16,8 @@ from loaders.cache.keys import text_key
 from loaders.cache.records import Record
 from loaders.cache.shelf import Item, Shelf, disk_bytes
 from loaders.errors import CacheError, SampleError
-from loaders.fields.field import Arrays, Entry, Name, Stats
+from loaders.fields.field import Arrays, Entry, Name
+from loaders.fields.stats import Stats
 from loaders.memory import as_array
 
 log = logging.getLogger("loaders")

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from loaders.fields.field import COUNTS, MARKS, Rows
+from loaders.fields.field import MARKS, Rows
+from loaders.fields.stats import COUNTS
 from loaders.fields.text import Text, write_tokens
 from loaders.sources.catalog import Pick
 from loaders.storage.files import Status, settled_before, statuses

@@ -28,8 +28,8 @@ from loaders.devices.cuda import cuda_is_available, use_local_gpu
 from loaders.devices.ipu.device import IpuDevice, combined_batch, import_poptorch, ipu_hardware_is_available
 from loaders.devices.select import select_device
 from loaders.errors import BatchTooLarge, DeviceError, SettingError
-from loaders.fields.field import STAGES
 from loaders.fields.generated import Generated
+from loaders.fields.stats import STAGES
 from loaders.running.advice import Spelling
 from loaders.running.diagnosis import NEGLIGIBLE
 from loaders.running.report import KEEPS_UP, make_report

@@ -68,7 +68,7 @@ class Comparison:
         return count if seconds < _DEFAULT_SECONDS or len(self._turns) < _FEWEST_TURNS else 0
 
     def _take_turns(self, count: int) -> None:
-        batches, totals = endless(self._loader), self._loader._cursor.totals
+        batches, totals = endless(self._loader), self._loader._cursor.meter.totals
         batch = next(batches)  # A turn starts as a starved loop does: with one batch in hand, and none ready.
         if shapes_of(batch) not in self._warm:
             del batches

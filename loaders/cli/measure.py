@@ -61,16 +61,16 @@ def measure(
     """With a `repeated` batch, the loader itself stays idle."""
     batches = endless(loader) if repeated is None else itertools.repeat(repeated)
     with tqdm(total=steps, unit="step", desc="loading", leave=False, disable=None) as progress:
-        start, clock = loader._cursor.totals(), [perf_counter()]
+        start, clock = loader._cursor.meter.totals(), [perf_counter()]
         for _ in itertools.islice(batches, steps):
             clock.append(perf_counter())
             if len(clock) == 2:
-                at_first_batch = loader._cursor.totals()
+                at_first_batch = loader._cursor.meter.totals()
             progress.update()
             if step_time:
                 _imitate_step(step_time, python_share)
         wait_for_devices()
-        seconds, end = perf_counter() - clock[0], loader._cursor.totals()
+        seconds, end = perf_counter() - clock[0], loader._cursor.meter.totals()
     totals = difference(end, start)
     if repeated is not None:
         totals.update(steps=steps, samples=steps * rows_in(repeated))

@@ -20,8 +20,8 @@ from loaders.devices.select import select_device
 from loaders.errors import SettingError
 from loaders.parallel.cpus import checked_workers
 from loaders.plan.split import Split
+from loaders.resume.cursor import Cursor
 from loaders.running.budget import budget_of_share
-from loaders.running.cursor import Cursor
 from loaders.sources.source import Source
 from loaders.sources.synthetic import SyntheticData
 from loaders.sources.table import SampleTable

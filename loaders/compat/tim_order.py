@@ -12,7 +12,7 @@ from loaders.checks import whole_number
 from loaders.compat.items import SeededIndex
 from loaders.errors import SettingError
 from loaders.plan.randomness import Purpose, epoch_key, mix
-from loaders.running.feed import Ranks, checked_ranks
+from loaders.running.ranks import Ranks, checked_ranks
 
 _MAX_SEED = 2**63 - 1  # torch's limit is twice this, and the epoch is added to it
 

@@ -9,11 +9,14 @@ from torch.utils.data import DataLoader, DistributedSampler
 from loaders.cache.prepare import Preparable
 from loaders.compat.items import SeededIndex
 from loaders.devices.cpu import HostDevice
-from loaders.running.cursor import Cursor
+from loaders.resume.cursor import Cursor
+from loaders.running.advice import GET_DATA
 
 
 class TorchDataLoader(Preparable, DataLoader):
     """Yields [tokens, images]. Its dataset, sampler and worker count serve frameworks that rebuild it."""
+
+    _spelling = GET_DATA
 
     def __init__(self, device: HostDevice, dataset: Any, cursor: Cursor) -> None:
         self._cursor = cursor

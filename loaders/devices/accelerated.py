@@ -12,9 +12,9 @@ from accelerate.state import GradientState
 from accelerate.utils import gather_object, recursively_apply
 
 from loaders.errors import SettingError
+from loaders.resume.cursor import Cursor
 from loaders.running.builder import Batch
-from loaders.running.cursor import Cursor
-from loaders.running.feed import Ranks
+from loaders.running.ranks import Ranks
 
 
 def data_parallel_ranks(accelerator: Any) -> Ranks:

@@ -7,7 +7,7 @@ import dataclasses
 import itertools
 from typing import Generator
 
-from loaders.fields.field import Stats
+from loaders.fields.stats import Stats
 from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.plan.steps import Position
@@ -17,6 +17,7 @@ from loaders.running.feed import Feed
 
 class HostDevice:
     name = "cpu"  # as torch calls the place where batches end up
+    converts_pixels = False  # It is sent uint8 pixels, and makes floats of them itself.
 
     def check_shapes(self, buckets: Buckets | None, packs: Packs | None) -> None:
         """Refuses settings whose batches this device cannot take."""
@@ -36,11 +37,9 @@ class HostDevice:
         return feed.fill(feed.slots_onward(start))
 
     def _repeat(self, feed: Feed, start: Position) -> Generator[Batch, None, None]:
-        made = vars(feed)  # The feed keeps it, since one device may serve many loaders.
-        if "repeated" not in made:
+        if not feed.repeated:
             one_step = dataclasses.replace(feed, workers=0, shuffle=False, fixed_shape=True)
             with contextlib.closing(self._stream(one_step, Position(0, 0, 0))) as batches:
-                made["repeated"] = dataclasses.replace(
-                    next(batches), stats=Stats(samples=feed.batch_size), leads_on=False
-                )
-        yield from itertools.repeat(made["repeated"], len(feed.plan) - start.step)
+                first = next(batches)
+            feed.repeated.append(dataclasses.replace(first, stats=Stats(samples=feed.batch_size), leads_on=False))
+        yield from itertools.repeat(feed.repeated[0], len(feed.plan) - start.step)

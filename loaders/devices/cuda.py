@@ -47,6 +47,8 @@ def _local_rank() -> int | None:
 
 
 class CudaDevice(HostDevice):
+    converts_pixels = True
+
     def __init__(self, index: int | None) -> None:
         if not cuda_is_available():
             raise DeviceError(f"device cuda was asked for, but torch {torch.__version__} finds no CUDA GPU")

@@ -9,7 +9,8 @@ import numpy as np
 import torch
 
 from loaders.errors import DamagedContent
-from loaders.fields.field import Arrays, Entry, Field, Name, Rows, Stats
+from loaders.fields.field import Arrays, Entry, Field, Name, Rows
+from loaders.fields.stats import Stats
 from loaders.images.latent import as_latent, check_finite, read_latent
 from loaders.memory import as_array
 from loaders.parallel.spread import with_progress_bar
@@ -35,7 +36,7 @@ class ArrayFiles:
         """It is not the caller's to change."""
         array = self._loaded[path, name] if (path, name) in self._loaded else (read or _read)((path, name))
         if isinstance(array, DamagedContent):
-            raise DamagedContent(str(array))
+            raise DamagedContent(array.cause, array.path)
         return array
 
 
@@ -43,7 +44,7 @@ def _read(file: tuple[str, str]) -> torch.Tensor | DamagedContent:
     try:
         return read_latent(*file)
     except DamagedContent as damage:
-        return DamagedContent(f"{file[0]}: {damage}")
+        return DamagedContent(damage.cause, file[0])
 
 
 def read_stored(table: SampleTable, row: int, name: str) -> torch.Tensor | DamagedContent:
@@ -52,7 +53,7 @@ def read_stored(table: SampleTable, row: int, name: str) -> torch.Tensor | Damag
     try:
         return as_latent(table.read(row, name), name)
     except DamagedContent as damage:
-        return DamagedContent(f"{table.path(row, name)}: {damage}")
+        return DamagedContent(damage.cause, table.path(row, name))
 
 
 class Array(Field):
@@ -99,7 +100,7 @@ class Array(Field):
             if stored.is_floating_point() and converted.dtype != stored.dtype:
                 check_finite(converted, f" as {converted.dtype}")
         except DamagedContent as damage:
-            raise DamagedContent(f"{table.path(place, name)}: {damage}") from damage
+            raise DamagedContent(damage.cause, table.path(place, name)) from damage
         return as_array(converted)
 
     def finish(self, arrays: Arrays, shape: Any, stats: Stats) -> None:

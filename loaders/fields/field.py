@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import abc
-import dataclasses
 import math
 from typing import Any, Dict, Iterable, Iterator, Mapping, NamedTuple, Sequence, Tuple, Union
 
@@ -12,6 +11,7 @@ import torch
 import xxhash
 
 from loaders.errors import DamagedContent
+from loaders.fields.stats import COUNTS, Stats
 from loaders.images.format import PixelFormat
 from loaders.memory import Allocate, allocate_fresh, as_array, item_bytes
 from loaders.plan.randomness import Purpose, mix, uniform
@@ -21,8 +21,6 @@ from loaders.sources.catalog import Catalog
 Name = Union[str, Tuple[str, str]]  # A pair is an entry within an entry, such as one tokenizer's tokens.
 Arrays = Dict[Name, np.ndarray]
 
-STAGES = ("read", "decode", "transform", "resize", "write", "tokenize", "generate", "cache")
-COUNTS = ("replaced", "truncated", "uncaptioned", "cached")
 MARKS = ("builder", "marks")  # This entry says which of the counts each row adds to. It is never delivered.
 
 
@@ -44,6 +42,7 @@ class Field(abc.ABC):
     """
 
     pixel_formats: Mapping[str, PixelFormat] = {}  # of its entries that hold pixels
+    runs_user_code = False  # such as a transform
     is_cache = False  # It keeps another field's results.
     counts_as_cached = False  # The rows that it serves add to `Stats.cached`.
 
@@ -67,10 +66,6 @@ class Field(abc.ABC):
         """On the caller's thread, for a whole batch: whatever workers must not do, such as running a model."""
         return
 
-    def outside_state(self) -> Any:
-        """What a user may change between epochs, apart from files. Rows that were made early are then made again."""
-        return None
-
     def as_bytes(self) -> Field:
         """The same with uint8 pixels, for a device that converts them to `pixel_formats` itself."""
         return self
@@ -82,86 +77,6 @@ class Field(abc.ABC):
     def will_read(self, rows: Rows) -> Iterable[int]:
         """The rows whose pictures it will read, so that slow storage can be asked for them early."""
         return ()
-
-
-@dataclasses.dataclass
-class Stats:
-    """Running totals over the batches that this rank has delivered, as `loader.stats`.
-
-    Times are in seconds. Those of the workers are summed over all of them, so they can exceed the run's length.
-    `loader.report()` turns these totals into a verdict.
-
-    Attributes:
-        samples: Rows delivered.
-        replaced: Rows that got a substitute, since their own sample was damaged.
-        truncated: Rows whose caption was cut to `text_len`.
-        uncaptioned: Rows whose sample has no caption.
-        cached: Rows whose pixels or latents came from the cache.
-        kept: Entries added to the cache.
-        read: The workers' time in reading files or records, and choosing captions.
-        decode: Their time in decoding pictures.
-        transform: Their time in your `transform` and `Captions.function`.
-        resize: Their time in cropping and resizing.
-        write: Their time in converting pixels into the batch.
-        tokenize: Their time in tokenizing.
-        generate: Their time in making random data.
-        cache: Their time in reading and writing the cache.
-        encode: The caller's time in a cache's encoders.
-        waiting: The caller's time inside `next()`. It includes `loading` and `encode`.
-        loading: The part of `waiting` that went to getting batches ready, and not to the device.
-        busy: The workers' whole time on their tasks, in the stages and between them.
-        computing: The part of `busy` in which they ran on a core.
-        gil_looks: How often the GIL was tried while worker threads had work.
-        gil_held: How many of those tries found that another thread kept it for milliseconds.
-
-    Example:
-        ```python
-        from loaders import Loader, demo_folder
-
-        loader = Loader(demo_folder(), 32, image_size=64)
-        for batch in loader:
-            pass
-        print(loader.stats.samples, loader.stats.replaced, loader.stats.decode)
-        ```
-    """
-
-    samples: int = 0
-    replaced: int = 0
-    truncated: int = 0
-    uncaptioned: int = 0
-    cached: int = 0
-    kept: int = 0
-    read: float = 0.0
-    decode: float = 0.0
-    transform: float = 0.0
-    resize: float = 0.0
-    write: float = 0.0
-    tokenize: float = 0.0
-    generate: float = 0.0
-    cache: float = 0.0
-    encode: float = 0.0
-    waiting: float = 0.0
-    loading: float = 0.0
-    busy: float = 0.0
-    computing: float = 0.0
-    gil_looks: int = 0
-    gil_held: int = 0
-
-    @property
-    def working(self) -> float:
-        """The workers' seconds in all stages, from `read` to `cache`."""
-        return float(sum(map(vars(self).__getitem__, STAGES)))
-
-    def add(self, other: Stats) -> None:
-        """Adds another's totals to these, in place.
-
-        Args:
-            other: Such as another rank's. It is left as it is.
-        """
-        totals = vars(self)
-        for name, value in vars(other).items():
-            if value:
-                totals[name] += value
 
 
 class Rows:
@@ -195,7 +110,7 @@ class Rows:
         if row in self.failures:  # Only its first failure counts.
             return
         if isinstance(error, DamagedContent):
-            error = DamagedContent(str(error))  # Its traceback would keep the whole batch.
+            error = DamagedContent(error.cause, error.path)  # Its traceback would keep the whole batch.
         else:
             self._end = min(self._end, row)
         self.failures[row] = error

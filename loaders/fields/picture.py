@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from loaders.checks import non_defaults
-from loaders.errors import DamagedContent
+from loaders.errors import LoaderError
 from loaders.fields.field import Entry, Field, Name, Rows
 from loaders.images.colour import Conversion
 from loaders.images.crop import Crop, Framing, Size, fixed_conditioning
@@ -21,7 +21,7 @@ from loaders.images.decoding import Decoding
 from loaders.images.format import PixelFormat
 from loaders.images.render import Job, Target, render, render_pixels
 from loaders.images.survey import lost_orientation
-from loaders.images.transform import Transform, apply_transform, settings_of
+from loaders.images.transform import Transform, apply_transform
 from loaders.memory import keep_freed_memory
 from loaders.plan.buckets import misfit
 from loaders.plan.randomness import Purpose, mix, uniform
@@ -201,8 +201,9 @@ class Pictures(Field):
             "pictures": self.described_looks() or None,
         }
 
-    def outside_state(self) -> Any:
-        return self.transform and settings_of(self.transform)
+    @property
+    def runs_user_code(self) -> bool:  # type: ignore[override]
+        return self.transform is not None
 
     def as_bytes(self) -> Pictures:
         if self.transform:  # It may return floats.
@@ -371,5 +372,6 @@ def _path(rows: Rows, row: int, name: str) -> str:
 
 
 def fail_on_file(rows: Rows, row: int, name: str, error: Exception) -> None:
-    is_damage = isinstance(error, DamagedContent)
-    rows.fail(row, DamagedContent(f"{_path(rows, row, name)}: {error}") if is_damage else error)
+    if isinstance(error, LoaderError):
+        error.path = _path(rows, row, name)
+    rows.fail(row, error)

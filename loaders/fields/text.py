@@ -15,7 +15,6 @@ from loaders.errors import DamagedContent
 from loaders.fields.field import Arrays, Entry, Field, Name, Rows, fixed_seeds
 from loaders.fields.value import Value
 from loaders.fields.wording import SlotDraws, Wording, chosen_group, rewritten
-from loaders.images.transform import settings_of
 from loaders.plan.randomness import Purpose, uniform
 from loaders.sources.caption_cells import MAX_CAPTION_BYTES
 from loaders.sources.caption_reading import caption_groups, captions_of
@@ -53,8 +52,9 @@ class Text(Field):
             "text_len": [each.length for _, each in sorted(self.encoders.items())] or None,
         }
 
-    def outside_state(self) -> Any:
-        return [settings_of(each.function) for each in self.rules if each.function]  # type: ignore[arg-type]
+    @property
+    def runs_user_code(self) -> bool:  # type: ignore[override]
+        return any(each.function for each in self.rules)
 
     def fill(self, rows: Rows) -> None:
         start, transforming = perf_counter(), rows.stats.transform

@@ -10,8 +10,9 @@ from typing import Any, Iterable, Sequence
 import numpy as np
 import torch
 
-from loaders.fields.field import Arrays, Entry, Field, Name, Rows, Stats
+from loaders.fields.field import Arrays, Entry, Field, Name, Rows
 from loaders.fields.picture import Cropping, describe_look, fail_on_file, presence
+from loaders.fields.stats import Stats
 from loaders.images.crop import Size
 from loaders.images.decode import open_alpha, open_picture
 from loaders.images.decoding import Decoding

@@ -1,20 +1,17 @@
-"""Makes the random numbers of a user's transform repeatable, on any thread."""
+"""Makes the random numbers of a user's function repeatable, on any thread."""
 
 from __future__ import annotations
 
-import itertools
-import logging
+import contextlib
 import pickle
 import random
-from typing import Any, Iterator, TypeVar
+import threading
+from typing import Any, Iterator
 
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
-log = logging.getLogger("loaders")
-
-T = TypeVar("T")
 _TAKE_A_GENERATOR = frozenset(
     {"rand", "randn", "randint", "randperm", "normal", "bernoulli", "multinomial", "poisson", "binomial"}
     | {"uniform_", "normal_", "random_", "bernoulli_", "exponential_", "geometric_", "cauchy_", "log_normal_"}
@@ -22,13 +19,20 @@ _TAKE_A_GENERATOR = frozenset(
 )
 # Older torch has no generator argument for these.
 _FILLED_BY = {"rand_like": "uniform_", "randn_like": "normal_"}
-_owns_global_generators = False
+_this_thread = threading.local()
 
 
-def claim_global_generators() -> None:
-    """In a worker process, where nothing else draws from them. Unseeded, every forked worker would draw the same."""
-    global _owns_global_generators
-    _owns_global_generators = True
+@contextlib.contextmanager
+def borrowed_global_generators() -> Iterator[None]:
+    """Lets `own_draws` seed `random` and NumPy on this thread, while no other uses them. They are put back after."""
+    python_state, numpy_state = random.getstate(), np.random.get_state()
+    _this_thread.may_seed = True
+    try:
+        yield
+    finally:
+        _this_thread.may_seed = False
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
 
 
 class _OwnGenerator(TorchFunctionMode):
@@ -52,25 +56,12 @@ class _OwnGenerator(TorchFunctionMode):
 
 def own_draws(seed: int) -> TorchFunctionMode:
     """Within it, this thread's random numbers follow from `seed`."""
-    if _owns_global_generators:
+    if getattr(_this_thread, "may_seed", False):
         random.seed(seed)
         np.random.seed(divmod(seed, 1 << 32))
     return _OwnGenerator(seed)
 
 
-def warn_of_global_draws(batches: Iterator[T]) -> Iterator[T]:
-    """Watches the global generators while the caller waits for the first batch, when only workers can move them."""
-    before = _global_states()
-    first = list(itertools.islice(batches, 1))
-    if _global_states() != before:
-        log.warning(
-            "the transform draws from a global generator (random or numpy.random), so its results will not repeat "
-            "or resume exactly; draw with torch.rand or torch.randint instead, or use worker processes"
-        )
-    while first:
-        yield first.pop()
-    yield from batches
-
-
-def _global_states() -> bytes:
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+def global_states() -> bytes:
+    """Returns the state of `random` and NumPy, which differs once any thread has drawn from either."""
+    return pickle.dumps((random.getstate(), np.random.get_state()))

@@ -171,7 +171,7 @@ class Adviser:
         if (
             (is_sent or shares["write"] + shares["cache"] + shares["generate"] > _NOTABLE)
             and any(pixels.dtype != torch.uint8 for pixels in formats)
-            and not (self._feed.is_converted_on_device or (self._pictures and self._pictures.transform))
+            and not (self._feed.traits.converts_on_device or (self._pictures and self._pictures.transform))
         ):
             is_plain = all(pixels.value_range == UNIT_RANGE for pixels in formats)
             setting = self._say.uint8 + " and no value_range" * (not is_plain)

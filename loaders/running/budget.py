@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Callable, Mapping, NamedTuple
 
 from loaders.checks import number, whole_number
-from loaders.errors import DatasetError
+from loaders.errors import DamagedContent, DatasetError
 
 GO_ON = "To go on regardless, pass errors=ErrorBudget(share=1), or error_budget=1 to get_data and the command"
 _EXAMPLES = 5
@@ -17,7 +18,7 @@ _EXAMPLES = 5
 class Loss(NamedTuple):
     """The samples that are known to be absent or damaged."""
 
-    problems: Mapping[str, str] = {}  # sample or shard -> "file: cause"
+    problems: Mapping[str, DamagedContent] = {}  # by sample or shard
     samples: int = 0
     share: Fraction = Fraction()
 
@@ -74,12 +75,12 @@ class ErrorBudget:
             loss: What it has lost so far.
         """
         if not self.allows(loss):
-            causes = Counter(problem.rpartition(": ")[2] for problem in loss.problems.values())
+            causes = Counter(problem.cause for problem in loss.problems.values())
             limit = f"past {self}" if loss.samples > self.count else "most of the set"
             raise DatasetError(
                 f"{loss.samples:,} samples are bad, about {float(loss.share):.0%} of all, which is {limit}. "
                 f"Commonest causes: {'; '.join(f'{cause} ({times})' for cause, times in causes.most_common(3))}. "
-                f"First files: {'; '.join(list(loss.problems.values())[:_EXAMPLES])}. "
+                f"First files: {'; '.join(map(str, itertools.islice(loss.problems.values(), _EXAMPLES)))}. "
                 f"`loaders check --deep` lists them all. {GO_ON}"
             )
 
@@ -102,7 +103,7 @@ class DamageLedger:
         self._problems = dict(start.problems)
         self._rows = self._replaced = 0
 
-    def add(self, rows: int, replaced: int, problems: Mapping[str, str]) -> None:
+    def add(self, rows: int, replaced: int, problems: Mapping[str, DamagedContent]) -> None:
         self._rows += rows
         if not problems:
             return

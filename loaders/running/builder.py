@@ -11,8 +11,9 @@ import numpy as np
 import torch
 
 from loaders.errors import DamagedContent, DatasetError
-from loaders.fields.field import COUNTS, MARKS, Arrays, Entry, Field, Name, Rows, Stats, empty_entries, nested
+from loaders.fields.field import MARKS, Arrays, Entry, Field, Name, Rows, empty_entries, nested
 from loaders.fields.picture import CONDITIONING
+from loaders.fields.stats import COUNTS, Stats
 from loaders.images.format import PixelFormat
 from loaders.memory import Allocate, allocate_fresh
 from loaders.parallel.threads import Pool
@@ -47,7 +48,7 @@ class Batch:
     tensors: dict[Name, torch.Tensor]
     lists: dict[Name, list[Any]] = dataclasses.field(default_factory=dict)
     stats: Stats = dataclasses.field(default_factory=Stats)
-    damage: dict[str, str] = dataclasses.field(default_factory=dict)  # sample -> its file and the cause
+    damage: dict[str, DamagedContent] = dataclasses.field(default_factory=dict)  # by sample
     leads_on: bool = False  # It ends an epoch, and its stream goes on with the next.
     next_is_ready: bool = False  # The next batch of its epoch can be taken without waiting for workers.
 
@@ -103,7 +104,15 @@ class Builder:
         """The first field of this kind, for code that knows which it asked for."""
         return next(field for field in self.fields if isinstance(field, kind))
 
-    def as_bytes(self) -> Builder:
+    @property
+    def makes_pixels(self) -> bool:
+        return bool(self.pixel_formats)
+
+    @property
+    def runs_user_code(self) -> bool:
+        return any(field.runs_user_code for field in self.fields)
+
+    def for_transfer(self) -> Builder:
         return dataclasses.replace(self, fields=[field.as_bytes() for field in self.fields])
 
     def fingerprint(self) -> dict[str, Any]:
@@ -130,7 +139,9 @@ class Builder:
     def rows(self, slots: Slots, arrays: Arrays) -> Rows:
         return Rows(slots, self.catalog, self.arrangement.buckets[slots.bucket].shape, arrays)
 
-    def fill(self, slots: Slots, arrays: Arrays, cpu_time: Callable[[], float] = thread_time) -> Stats:
+    def fill(
+        self, slots: Slots, arrays: Arrays, is_alone: bool = False, cpu_time: Callable[[], float] = thread_time
+    ) -> Stats:
         """A worker's task: any run of a batch's rows."""
         start, computed = perf_counter(), cpu_time()
         rows = self._attempt(self.without_excluded(slots), arrays)
@@ -150,7 +161,7 @@ class Builder:
             self.damaged_samples.update(sample for sample, _, _ in met)
         for label, problem in damage.items():
             if self.substitute and label not in self.damaged:
-                self.damaged[label] = problem
+                self.damaged[label] = str(problem)
                 warn_of_case(
                     len(self.damaged), f"replacing a damaged sample: {problem}", "damaged samples (see loader.damaged)"
                 )
@@ -214,11 +225,11 @@ class Builder:
         for number in itertools.chain([bucket], others):
             yield buckets[number].parts[source] if self.arrangement.rows else buckets[number]  # Its rows stay its own.
 
-    def outside_state(self, slots: Slots, settled: int) -> Any:
+    def file_versions(self, slots: Slots, settled: int) -> Any:
         """It differs once these rows would come out differently, as far as that can be told."""
         names = (*dict.fromkeys(name for table in self.catalog.tables for name in table.files), None)
         paths = [path for name in names for path in self.catalog.loose_files(slots.samples, name)]
-        return versions(paths, settled), [field.outside_state() for field in self.fields]
+        return versions(paths, settled)
 
     def _attempt(self, slots: Slots, arrays: Arrays) -> Rows:
         rows = self.rows(slots, arrays)
@@ -229,7 +240,7 @@ class Builder:
         for row, (_, table, place) in enumerate(rows.picks):
             if place in table.unusable:
                 path, reason = table.unusable[place]
-                rows.fail(row, DamagedContent(f"{table.locate(path)}: {reason}"))
+                rows.fail(row, DamagedContent(reason, table.locate(path)))
         for field in self.fields:
             field.fill(rows)
         return rows
@@ -244,7 +255,7 @@ class Builder:
             if not isinstance(failure, DamagedContent):
                 raise naming_sample(table, place, failure)
             label = self.catalog.label(source, table.keys[place])
-            met.append((self.catalog.starts[source] + place, label, str(failure)))
+            met.append((self.catalog.starts[source] + place, label, failure))
             if not self.substitute:
                 break
             sample = next(candidates, None)

@@ -6,7 +6,7 @@ import dataclasses
 from functools import cached_property, lru_cache
 from typing import Mapping
 
-from loaders.fields.field import STAGES
+from loaders.fields.stats import STAGES
 from loaders.parallel.cpus import default_workers
 
 NEGLIGIBLE = 0.02  # of the run's time

@@ -15,7 +15,7 @@ _MOST_CHARACTERS = MOST_BYTES // 16  # in the message, and in the traceback
 
 
 def naming_sample(table: SampleTable, place: int, cause: Exception) -> Exception:
-    if isinstance(cause, StorageError) or (isinstance(cause, LoaderError) and table.caption_path(place) in str(cause)):
+    if isinstance(cause, StorageError) or (isinstance(cause, SampleError) and cause.path):  # It names its file.
         return cause
     error = SampleError(f"sample {table.first_path(place)}: {type(cause).__name__}: {cause}")
     error.__cause__ = cause

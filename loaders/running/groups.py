@@ -8,7 +8,7 @@ from typing import Any, Callable
 import torch.distributed
 
 from loaders.errors import CacheError, SettingError
-from loaders.running.feed import Ranks
+from loaders.running.ranks import Ranks
 
 _POLL_SECONDS = 0.1
 _LONGEST_WAIT_HOURS = 24  # A rank that was killed leaves no word, and not every launcher then ends the others.

@@ -2,11 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import hashlib
 import itertools
-import threading
-import weakref
 from collections import deque
 from concurrent.futures import Future
 from time import perf_counter
@@ -15,7 +11,8 @@ from typing import Any, Callable, Generator, Iterable, Iterator, NamedTuple
 import numpy as np
 import torch
 
-from loaders.fields.field import Arrays, Name, Stats
+from loaders.fields.field import Arrays, Name
+from loaders.fields.stats import Stats
 from loaders.memory import Allocate, rows_of
 from loaders.parallel.threads import Pool, in_order
 from loaders.plan.steps import Slots
@@ -31,10 +28,6 @@ _LARGEST_TASK = 32  # rows; a task holds all of its files in memory
 # Python's cost for a task outweighs that of a small batch from a cache. If that keeps the caller waiting for a
 # number of steps in a row, several steps share a task.
 _QUICK_ROW_SECONDS, _HURRIED_STEPS, _SHARED_ROWS, _SHARED_BYTES = 200e-6, 32, 256, 32 << 20
-_LOOK_SECONDS = 0.05, 0.25  # between two looks at the GIL: at first, and in a long run
-_HELD_SECONDS = 0.003  # Python takes the GIL from a thread after 5 ms. Our own code gives it up far sooner.
-_SLOWING, _IDLE_LOOKS = 50, 20
-_SCHEDULER_TOTALS = "/proc/thread-self/schedstat"
 
 Fill = Callable[[Slots, Arrays], Stats]
 
@@ -65,12 +58,6 @@ class Prefetch:
         self._caller_seconds = 0.0  # that its last step took
         self._epoch: int | None = None  # of the batch that the caller last asked for
         self._unfinished: deque[_Job] = deque()
-        self._gil: _GilWatch | None = None
-
-    def watching_gil(self, steps: Iterable[Slots]) -> Generator[Batch, None, None]:
-        """The same as `batches`, for workers that share the caller's GIL."""
-        self._gil = _GilWatch()
-        return self.batches(steps)
 
     def batches(self, steps: Iterable[Slots]) -> Generator[Batch, None, None]:
         try:
@@ -88,8 +75,6 @@ class Prefetch:
             without_our_variables(error)
             raise
         finally:
-            if self._gil:
-                self._gil.ended.set()
             self._pool.close()
 
     def _grouped(self, steps: Iterable[Slots]) -> Iterator[list[Slots]]:
@@ -117,7 +102,7 @@ class Prefetch:
         slots, settled = Slots.joined(steps), settled_before()
         if self._epoch is None:
             self._epoch = slots.epoch
-        early = None if self._epoch == slots.epoch else (settled, self._builder.outside_state(slots, settled))
+        early = None if self._epoch == slots.epoch else (settled, self._builder.file_versions(slots, settled))
         self._unfinished.append(self._submit(steps, slots, early))
         return self._unfinished[-1]
 
@@ -130,15 +115,13 @@ class Prefetch:
             self._pool.submit(_task, self._fill, slots[cut], {name: array[cut] for name, array in arrays.items()})
             for cut in (slice(start, start + rows) for start in range(0, count, rows))
         ]
-        if self._gil:
-            self._gil.follow(tasks[-1])
         return _Job(steps, slots, tensors, arrays, tasks, sum(array.nbytes for array in arrays.values()), began_early)
 
     def _finish(self, job: _Job) -> Iterable[Batch]:
         if job.slots.epoch != self._epoch:
             self._epoch = job.slots.epoch
             self._builder.begin()
-        if job.began_early and job.began_early[1] != self._builder.outside_state(job.slots, job.began_early[0]):
+        if job.began_early and job.began_early[1] != self._builder.file_versions(job.slots, job.began_early[0]):
             for task in job.tasks:
                 task.cancel()
             job = self._submit(job.steps, job.slots)
@@ -163,9 +146,6 @@ class Prefetch:
         stats = Stats()
         for task in job.tasks:
             stats.add(self._pool.result(task))
-        while self._gil and self._gil.looks:
-            stats.gil_looks += 1
-            stats.gil_held += self._gil.looks.popleft()
         self._adapt(job, stats.working / len(job.slots))
         if len(job.steps) == 1:
             return [self._builder.finish(job.steps[0], job.tensors, job.arrays, stats)]
@@ -187,59 +167,6 @@ class Prefetch:
             )
             most_rows = min(_SHARED_ROWS, _SHARED_BYTES * len(job.slots) // job.nbytes)
             self._shared_rows = most_rows if self._hurried_steps >= _HURRIED_STEPS else 0
-
-
-class _GilWatch:
-    """Tries now and then to take the GIL, on a thread of its own, while the workers have tasks.
-
-    A worker's own clocks cannot tell a wait for the GIL from a wait for a disk. This thread needs nothing but the GIL.
-    """
-
-    def __init__(self) -> None:
-        self.looks: deque[bool] = deque()  # Each says whether the GIL was held.
-        self.ended = threading.Event()
-        self._began, self._is_watching = perf_counter(), False
-
-    def follow(self, last_task: Future[Stats]) -> None:
-        self._last_task = weakref.ref(last_task)  # A failed task would keep its batch.
-        if not self._is_watching:
-            self._is_watching = True
-            threading.Thread(target=self._watch, name="watching the GIL", daemon=True).start()
-
-    def _watch(self) -> None:
-        idle_looks, (shortest, longest), queued = 0, _LOOK_SECONDS, _waited_for_a_core()
-        while idle_looks < _IDLE_LOOKS:
-            start, pause = perf_counter(), min(longest, shortest + (perf_counter() - self._began) / _SLOWING)
-            if self.ended.wait(pause):
-                break
-            before, queued = queued, _waited_for_a_core()
-            if before is None or queued is None:
-                waited = _seconds_to_regain_gil()
-            else:  # Whatever else made this thread late was the GIL.
-                waited = perf_counter() - start - pause - (queued - before)
-            idle_looks = 0 if self._workers_have_tasks() else idle_looks + 1
-            if not idle_looks:
-                self.looks.append(waited > _HELD_SECONDS)
-        self._is_watching = False
-
-    def _workers_have_tasks(self) -> bool:
-        task = self._last_task()
-        return task is not None and not task.done()
-
-
-def _waited_for_a_core() -> float | None:
-    """This thread's seconds so far. Only Linux tells."""
-    with contextlib.suppress(OSError), open(_SCHEDULER_TOTALS, "rb", buffering=0) as file:
-        _, nanoseconds, turns = map(int, file.read(100).split())
-        return nanoseconds / 1e9 if turns else None
-    return None
-
-
-def _seconds_to_regain_gil() -> float:
-    """Hashing lets go of it without leaving the core. With no core idle, this often misses a holder."""
-    start = perf_counter()
-    hashlib.sha256(bytes(1 << 18))
-    return perf_counter() - start
 
 
 def _task(fill: Fill, slots: Slots, arrays: Arrays) -> Stats:

@@ -1,4 +1,7 @@
-"""Fills batches in worker processes, which last from one epoch to the next. One that dies is replaced."""
+"""Fills batches in worker processes. One that dies is replaced.
+
+They last from one epoch to the next, unless they run a user's code.
+"""
 
 from __future__ import annotations
 
@@ -12,7 +15,8 @@ from collections import deque
 from typing import Generator, Iterable, Iterator
 
 from loaders.errors import SampleError, SettingError
-from loaders.fields.field import Arrays, Stats
+from loaders.fields.field import Arrays
+from loaders.fields.stats import Stats
 from loaders.memory import Allocate
 from loaders.plan.steps import Slots
 from loaders.running.builder import Batch, Builder
@@ -32,6 +36,8 @@ class Processes:
         self._owner: int | None = None
 
     def batches(self, steps: Iterable[Slots], allocate: Allocate) -> Generator[Batch, None, None]:
+        if self._builder.runs_user_code:  # New processes get that code as it is now.
+            self._owner = None
         steps = iter(steps)
         undelivered: deque[Slots] = deque()
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Dict, Mapping
 
-from loaders.fields.field import COUNTS, STAGES
+from loaders.fields.stats import COUNTS, STAGES
 from loaders.running.advice import Adviser, Spelling
 from loaders.running.diagnosis import Diagnosis, share
 from loaders.running.feed import Feed

@@ -20,7 +20,6 @@ import torch
 
 from loaders import system
 from loaders.fields.field import Arrays
-from loaders.images.draws import claim_global_generators
 from loaders.memory import RecyclingAllocator
 from loaders.parallel.threads import on_watched_thread
 from loaders.running.builder import Builder
@@ -54,7 +53,6 @@ def serve_loader(parcel: Parcel, lanes: Sequence[socket.socket]) -> None:
         return
     gc.freeze()  # inherited objects, such as CUDA tensors, are not ours to free
     torch.set_num_threads(1)
-    claim_global_generators()
     # A new thread, like a worker thread, has none of the forking thread's modes, such as autocast.
     on_watched_thread(_serve, builder, lanes)
 
@@ -72,7 +70,7 @@ def _serve(builder: Builder, lanes: Sequence[socket.socket]) -> None:
                     builder.catalog.tables[source].reader.fetcher.handed = handed
                 _, arrays = builder.empty(slots, allocate)
                 try:
-                    stats = on_watched_thread(builder.fill, slots, arrays)
+                    stats = on_watched_thread(builder.fill, slots, arrays, True)
                     lists = {name: array for name, array in arrays.items() if array.dtype == object}
                     reply = pickle.dumps((stats, lists, None))
                 except BaseException as error:

@@ -64,6 +64,11 @@ class Skipped(NamedTuple):
     path: str
     reason: str
 
+    @property
+    def kind(self) -> str:
+        """One of this module's reasons, without what it says about this file."""
+        return kind_of(self.reason)
+
 
 class Caution(str):
     """A note that the user should act on. It is logged as a warning, and any other note as information."""

@@ -41,7 +41,7 @@ def caption_groups(
         if not any(groups) and rules.missing == "skip":
             raise DamagedContent("the caption is empty")
     except DamagedContent as damage:
-        raise DamagedContent(f"{table.caption_path(row)}: {damage}") from damage
+        raise DamagedContent(damage.cause, table.caption_path(row)) from damage
     return groups
 
 

@@ -14,12 +14,16 @@ from loaders.tokenizers.hugging_face import HuggingFaceTokenizer, is_hugging_fac
 from loaders.tokenizers.simple import SimpleTokenizer
 from loaders.tokenizers.yttm import YttmTokenizer
 
+USUAL_LENGTH = 77  # CLIP's
+_LONGEST_DEFAULT = 512
+_NO_LIMIT = 10**9  # A Hugging Face tokenizer that has no limit states a larger one.
+
 
 class TextEncoder:
     """`tokenizer` is "simple", a YouTokenToMe model's path, or an object whose `encode(text)` gives ids."""
 
-    def __init__(self, tokenizer: Any, length: int) -> None:
-        self.length = whole_number("text_len", length)
+    def __init__(self, tokenizer: Any, length: int | None) -> None:
+        self.length = _default_length(tokenizer) if length is None else whole_number("text_len", length)
         self._places = np.arange(self.length)
         if isinstance(tokenizer, (str, os.PathLike)):
             tokenizer = SimpleTokenizer() if tokenizer == "simple" else YttmTokenizer(tokenizer)
@@ -37,7 +41,7 @@ class TextEncoder:
         self._tokenizer: Any = HuggingFaceTokenizer(tokenizer) if is_hugging_face(tokenizer) else tokenizer
         if isinstance(self._tokenizer, HuggingFaceTokenizer):
             special = self._tokenizer.leading + self._tokenizer.trailing
-            whole_number(f"text_len, with {special} special tokens,", length, special + 1)
+            whole_number(f"text_len, with {special} special tokens,", self.length, special + 1)
 
     def fingerprint(self) -> str:
         if self._is_ours:
@@ -49,10 +53,12 @@ class TextEncoder:
     def refuse_if_long(self, caption: str, path: str) -> None:
         """`path` is the caption's file."""
         if (count := len(self.all_ids(caption))) > self.length:
-            raise SampleError(
+            error = SampleError(
                 f"{path}: the caption {caption[:60]!r} is too long, with {count} tokens for a text length of "
                 f"{self.length}; raise the length or turn truncation on"
             )
+            error.path = path
+            raise error
 
     def cut(self, ids: list[int]) -> list[int]:
         """At most `length` ids, with the special tokens at both ends kept."""
@@ -78,7 +84,20 @@ class TextEncoder:
             masks[:] = used
 
 
-def text_encoders(tokenizer: Any, text_len: int | Mapping[str, int]) -> dict[str, TextEncoder]:
+def _default_length(tokenizer: Any) -> int:
+    """Returns the limit that a tokenizer states, as Hugging Face's and open_clip's do."""
+    stated = getattr(tokenizer, "model_max_length", None) or getattr(tokenizer, "context_length", None)
+    if not isinstance(stated, (int, float, np.integer)) or not 0 < stated < _NO_LIMIT:
+        return USUAL_LENGTH
+    if int(stated) > _LONGEST_DEFAULT:
+        raise SettingError(
+            f"the tokenizer takes up to {int(stated):,} tokens, and every caption would be padded to that; "
+            "choose the length with text_len="
+        )
+    return int(stated)
+
+
+def text_encoders(tokenizer: Any, text_len: int | Mapping[str, int] | None) -> dict[str, TextEncoder]:
     """By name; a lone tokenizer's is ""."""
     if not isinstance(tokenizer, Mapping):
         if isinstance(text_len, Mapping):

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 from loaders.building import build
-from loaders.errors import DamagedContent, SettingError
+from loaders.errors import SettingError, StorageError
 from loaders.fields.field import MARKS, Entry
 from loaders.fields.picture import Pictures
 from loaders.fields.text import Text
@@ -116,12 +116,17 @@ class Subject:
         """Its pictures and arrays as training would load them, but with DamagedContent instead of a substitute."""
         batch = self._content.one(sample, bucket=self._bucket_of.item(sample))
         for damage in batch.damage.values():
-            raise DamagedContent(damage)
+            raise damage
         return {name: cells[0] for name, cells in batch.as_dict().items()}
 
     def wordings(self, sample: int) -> Wordings:
         source, table, row = pick = self.catalog.find(sample)
-        rules, lines = self._text.rules[source].for_row(table, row), self._text.variants(pick)
+        rules = self._text.rules[source].for_row(table, row)
+        try:
+            lines = self._text.variants(pick)
+        except StorageError as error:
+            error.path = table.caption_path(row)
+            raise
         texts: list[Any] = [rules.compose(choice, 0) for choice in rules.choices(lines) if choice or rules.lines]
         if rules.function or table.chances:
             try:

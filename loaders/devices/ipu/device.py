@@ -14,7 +14,8 @@ from loaders.fields.unaligned import Unaligned
 from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.running.builder import Builder
-from loaders.running.feed import Feed, Ranks
+from loaders.running.feed import Feed
+from loaders.running.ranks import Ranks
 
 log = logging.getLogger("loaders")
 

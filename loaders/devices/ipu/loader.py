@@ -13,8 +13,9 @@ from loaders.devices.ipu.device import IpuDevice
 from loaders.devices.ipu.view import Offsets, PlanView, already_collated
 from loaders.errors import DeviceError
 from loaders.plan.steps import Position
+from loaders.resume.cursor import Cursor
+from loaders.running.advice import GET_DATA
 from loaders.running.builder import Batch
-from loaders.running.cursor import Cursor
 from loaders.running.feed import Feed
 
 _RING_SLOTS = 3  # poptorch's default
@@ -23,6 +24,8 @@ _SHARED_MEMORY = "/dev/shm"
 
 class IpuDataLoader(Preparable, poptorch.DataLoader):
     """Yields [tokens, images] of one combined batch. Order and partitioning are the plan's, so poptorch's are off."""
+
+    _spelling = GET_DATA
 
     def __init__(
         self, device: IpuDevice, dataset: Any, cursor: Cursor, micro_batch: int, chunk_rows: int, asynchronous: bool

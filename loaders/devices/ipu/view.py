@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from loaders.errors import DeviceError
-from loaders.fields.field import Stats
+from loaders.fields.stats import Stats
 from loaders.memory import allocate_fresh
 from loaders.plan.steps import Position, Slots, regroup
 from loaders.running.builder import Batch

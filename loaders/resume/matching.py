@@ -12,7 +12,7 @@ import numpy as np
 from loaders.errors import StateError
 from loaders.plan.randomness import mix
 from loaders.plan.rest import occurrences
-from loaders.running.sets import NUMBERED, KnownSet, Sketch, SourceSketch, key_hashes
+from loaders.resume.sets import NUMBERED, KnownSet, Sketch, SourceSketch, key_hashes
 from loaders.sources.catalog import Catalog
 
 log = logging.getLogger("loaders")

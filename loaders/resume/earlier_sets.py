@@ -7,8 +7,8 @@ import json
 
 from loaders.errors import LoaderError, StateError
 from loaders.plan.arrangement import Arrangement
-from loaders.running.set_records import SetRecords, file_name
-from loaders.running.sets import (
+from loaders.resume.set_records import SetRecords, file_name
+from loaders.resume.sets import (
     KnownSet,
     Sketch,
     all_key_hashes,

@@ -9,9 +9,9 @@ import numpy as np
 from loaders.errors import StateError
 from loaders.plan.rest import Rest, Seen, rest_of, shape_name
 from loaders.plan.steps import Plan, Position
-from loaders.running.earlier_sets import EarlierSets
-from loaders.running.matching import Numbering, check_keys_last
-from loaders.running.sets import Sketch
+from loaders.resume.earlier_sets import EarlierSets
+from loaders.resume.matching import Numbering, check_keys_last
+from loaders.resume.sets import Sketch
 from loaders.sources.catalog import Catalog
 
 

@@ -16,12 +16,12 @@ from loaders.plan.randomness import MAX_SEED
 from loaders.plan.rest import Rest
 from loaders.plan.shares import ORDER_VERSION
 from loaders.plan.steps import Position
-from loaders.running.changes import Stretch, rest_after
-from loaders.running.earlier_sets import EarlierSets
+from loaders.resume.changes import Stretch, rest_after
+from loaders.resume.earlier_sets import EarlierSets
+from loaders.resume.matching import source_ids
+from loaders.resume.set_records import SetRecords
+from loaders.resume.sets import KnownSet, Sketch, keyed_as, sketch_of
 from loaders.running.feed import Feed
-from loaders.running.matching import source_ids
-from loaders.running.set_records import SetRecords
-from loaders.running.sets import KnownSet, Sketch, keyed_as, sketch_of
 from loaders.sources.catalog import Catalog
 
 log = logging.getLogger("loaders")

@@ -2,32 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
 import logging
 import os
-import uuid
 from pathlib import Path
-from time import perf_counter, process_time
 from typing import Any, Callable, Generator, Iterator, Mapping
 
-import psutil
-from torch.utils.data import DataLoader
-
 from loaders.checks import whole_number
-from loaders.errors import SettingError, StateError
-from loaders.fields.field import Stats
+from loaders.errors import StateError
 from loaders.plan.randomness import MAX_SEED
 from loaders.plan.steps import Position
-from loaders.running.advice import GET_DATA, LOADER, Spelling
+from loaders.resume.state import Saver
 from loaders.running.builder import Batch
 from loaders.running.feed import Feed
-from loaders.running.report import COUNTED, Report, difference, make_report
-from loaders.running.state import Saver
+from loaders.running.meter import Meter, Reporting
 
 log = logging.getLogger("loaders")
 
 _ENDED = "this iterator was ended by a newer one, by set_epoch() or by load_state_dict()"
-_PAUSE_SECONDS, _PAUSE_STEPS = 2.0, 20  # A step that is longer than both is validation, a checkpoint or compiling.
 
 OpenEpoch = Callable[[Feed, Position], Generator[Batch, None, None]]
 
@@ -38,11 +29,7 @@ class Cursor:
     def __init__(self, feed: Feed, seed: int) -> None:
         self.feed = feed
         self.position = Position(whole_number("seed", seed, 0, MAX_SEED), 0, 0)
-        self.stats = Stats()
-        self.run = uuid.uuid4()  # Reports carry it, since only those of one loader can be compared.
-        self.at_first_batch: dict[str, float] | None = None  # the totals
-        self._steps = 0
-        self._stepping = self._paused = self._last_step = 0.0  # the caller's seconds with its batches
+        self.meter = Meter()
         self.saver = Saver(feed)
         self.counts_deliveries = True  # False while another loader draws on the plan through a sampler
         self._restored: Position | None = None
@@ -91,12 +78,6 @@ class Cursor:
                 f"know {wanted}; iterate the loader itself, which already takes only this rank's share"
             )
 
-    def totals(self) -> dict[str, float]:
-        """All that a report rests on. Each only grows, so the difference of two describes the time between them."""
-        own = {"steps": self._steps, "stepping": self._stepping, "paused": self._paused}
-        clocks = {"clock": perf_counter(), "process": process_time(), "idle": _idle_core_seconds()}
-        return {**vars(self.stats), **own, **clocks}
-
     def deliver(self, open_epoch: OpenEpoch) -> Iterator[Batch]:
         """Nothing happens before the first next(), so state loaded after iter() still counts."""
         self._iterators += 1
@@ -105,7 +86,7 @@ class Cursor:
     def _deliver(self, open_epoch: OpenEpoch, number: int) -> Iterator[Batch]:
         if number != self._iterators:
             raise StateError(_ENDED)
-        asked = perf_counter()
+        self.meter.loop_starts()
         start, steps = self.begin(), len(self.feed.plan)
         turn, process, self.counts_deliveries = self._turn, os.getpid(), True
         ranks = self.feed.ranks
@@ -122,41 +103,19 @@ class Cursor:
                     )
                 batch = next(batches)
                 self.position = self.following(steps)
-                self.stats.add(batch.stats)
-                handed = perf_counter()
-                self.stats.waiting += handed - asked
-                self._steps += 1
-                if self.at_first_batch is None:
-                    self.at_first_batch = self.totals()
+                self.meter.delivers(batch.stats)
                 if leads_on := batch.leads_on:
                     self._running_on = {(self.position, ranks, process): batches}
                     del batches  # This iterator may linger, and must not keep the workers.
                 yield batch
                 del batch
-                asked = perf_counter()
-                self._note_step(asked - handed)
+                self.meter.loop_returns()
         finally:
             if not leads_on:
                 batches.close()
 
-    def _note_step(self, seconds: float) -> None:
-        if seconds > _PAUSE_SECONDS and seconds > _PAUSE_STEPS * self._last_step:
-            self._stepping += self._last_step
-            self._paused += seconds - self._last_step
-        else:
-            self._stepping += seconds
-        self._last_step = seconds
 
-
-def _idle_core_seconds() -> float:
-    """Of the whole machine. A sandbox may hide them, and its cores then count as busy."""
-    with contextlib.suppress(OSError):
-        times = psutil.cpu_times()
-        return times.idle + getattr(times, "iowait", 0.0)
-    return 0.0
-
-
-class Resumable:
+class Resumable(Reporting):
     """What `Loader` and the results of `get_data` have in common."""
 
     _cursor: Cursor
@@ -188,73 +147,6 @@ class Resumable:
             ```
         """
         return self._cursor.position.epoch
-
-    @property
-    def stats(self) -> Stats:
-        """Counts and times over the batches that this rank has delivered. They are not part of saved state.
-
-        It is one object, which changes with each batch. `report()` says what its figures mean.
-
-        Example:
-            ```python
-            from loaders import Loader, demo_folder
-
-            loader = Loader(demo_folder(), 32, image_size=64)
-            next(iter(loader))
-            assert loader.stats.samples == 32
-            ```
-        """
-        return self._cursor.stats
-
-    def report(self, since: Report | None = None) -> Report:
-        """Says whether training waits for data on this rank, why, and what to change.
-
-        It changes nothing, and may be called at any time, also inside the loop. The times leave out the wait for the
-        loader's first batch, whatever happens between two loops over it, and pauses within one, as for validation. A
-        pause is a step that takes over 2 seconds and over 20 times as long as the one before.
-
-        Args:
-            since: An earlier report of this loader, to cover only what came after it. By default the report covers
-                the whole run.
-
-        Returns:
-            A dict of plain numbers for a logger, which prints as text.
-
-        Raises:
-            SettingError: If `since` is not a report of this loader.
-            StateError: If a rebuilt copy delivers the batches, as after `accelerator.prepare(get_data(...))`.
-
-        Example:
-            ```python
-            import time
-
-            from loaders import Loader, demo_folder
-
-            loader, report = Loader(demo_folder(), 32, image_size=64), None
-            for epoch in range(2):
-                for batch in loader:
-                    time.sleep(0.01)  # Your training step goes here.
-                report = loader.report(since=report)
-                print(epoch, report["waiting_share"])
-            print(loader.report())
-            ```
-        """
-        cursor = self._cursor
-        cursor.check_counts_deliveries("how long they were waited for")
-        if since is not None and getattr(since, "_run", None) != cursor.run:
-            raise SettingError(f"since must be an earlier report() of this same loader, not {since!r:.60}")
-        now = cursor.totals()
-        # The first batch adds to the counts, but its times are those of starting up.
-        start = {**(cursor.at_first_batch or now), **dict.fromkeys(COUNTED, 0)}
-        if since is not None and since._totals["steps"]:
-            start = since._totals
-        report = make_report(difference(now, start), cursor.feed, self._spelling)
-        report._run, report._totals = cursor.run, now
-        return report
-
-    @property
-    def _spelling(self) -> Spelling:
-        return GET_DATA if isinstance(self, DataLoader) else LOADER
 
     def set_epoch(self, epoch: int) -> None:
         """Moves forward to the top of an epoch. A loader goes on to the next by itself, so this is seldom needed.

@@ -19,7 +19,7 @@ from loaders.plan.arrangement import Arrangement, Bucket
 from loaders.plan.locality import Locality
 from loaders.plan.rest import shape_name
 from loaders.plan.shares import Share
-from loaders.running.sets import KnownSet, Sketch
+from loaders.resume.sets import KnownSet, Sketch
 from loaders.storage.paths import exists
 from loaders.storage.user_cache import cache_folder
 from loaders.storage.writing import write_whole

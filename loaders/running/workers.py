@@ -1,0 +1,45 @@
+"""Chooses who fills a feed's batches: threads, processes or the caller."""
+
+from __future__ import annotations
+
+import contextlib
+import time
+from functools import partial
+from typing import Generator, Iterable
+
+from loaders.memory import Allocate, RecyclingAllocator
+from loaders.plan.steps import Slots
+from loaders.running.builder import Batch, Builder
+from loaders.running.prefetch import Prefetch
+from loaders.running.processes import Processes
+from loaders.running.read_ahead import read_ahead
+
+
+class Workers:
+    """It keeps the processes and the batches' memory from one epoch to the next."""
+
+    def __init__(self, builder: Builder, count: int, are_processes: bool) -> None:
+        self._builder = builder
+        self._count = count
+        self._processes = Processes(builder, count) if count and are_processes else None
+        self._allocator = RecyclingAllocator()
+
+    def batches(
+        self, steps: Iterable[Slots], allocate: Allocate | None, batch_size: int, world_size: int
+    ) -> Generator[Batch, None, None]:
+        """Yields a batch for each step, in host memory from `allocate`."""
+        builder = self._builder
+        builder.begin()
+        steps = map(builder.without_excluded, steps)  # This comes first, so that they are not fetched.
+        with contextlib.ExitStack() as stack:
+            if any(table.reader.fetcher for table in builder.catalog.tables):
+                steps = stack.enter_context(contextlib.closing(read_ahead(builder, steps, batch_size, world_size)))
+            yield from self._filled(steps, allocate or self._allocator)
+
+    def _filled(self, steps: Iterable[Slots], allocate: Allocate) -> Generator[Batch, None, None]:
+        if self._processes:
+            return self._processes.batches(steps, allocate)
+        fill = self._builder.fill
+        if not self._count:  # The calling thread hands its reads to another, whose CPU time must count too.
+            fill = partial(fill, is_alone=True, cpu_time=time.process_time)
+        return Prefetch(self._builder, self._count, allocate, fill).batches(steps)

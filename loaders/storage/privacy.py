@@ -1,0 +1,89 @@
+"""Keeps what is stored from being more readable than the data that it was made from."""
+
+from __future__ import annotations
+
+import os
+import stat
+from typing import Iterable, NamedTuple
+
+from loaders.parallel.threads import watched
+from loaders.system import ROOTS
+
+_OTHERS = stat.S_IRWXO
+_GROUP = stat.S_IRWXG
+
+
+class Readers(NamedTuple):
+    """Who may read some data, besides its owner.
+
+    is_known: False for data that is not in this machine's files, such as a bucket's or a list's. What is stored of it
+        starts as private, and its owner may then open it to a group.
+    """
+
+    everyone: bool = False
+    group: int | None = None
+    is_known: bool = True
+
+    @property
+    def file_mode(self) -> int:
+        """The mode for a new file, to which the umask still applies. Call `restrict` before writing to it."""
+        if self.everyone:
+            return 0o666
+        return 0o600 if self.group is None else 0o660
+
+    def shared_with(self, other: Readers) -> Readers:
+        """Returns those who may read both."""
+        if self.everyone or self == other:
+            return other
+        return self if other.everyone else OWNER
+
+    def restrict(self, path: str) -> None:
+        """Closes a file or folder to anyone else. Raises PermissionError if it is too open, and another user's."""
+        if self.everyone:
+            return
+        status = os.stat(path)
+        is_group_allowed = status.st_gid == self.group or not self.is_known
+        forbidden = _OTHERS if is_group_allowed else _OTHERS | _GROUP
+        if status.st_mode & forbidden:
+            os.chmod(path, stat.S_IMODE(status.st_mode) & ~forbidden)
+
+
+EVERYONE = Readers(everyone=True)
+OWNER = Readers()
+UNKNOWN = Readers(is_known=False)
+
+
+def readers_of(paths: Iterable[str]) -> Readers:
+    """Returns who may read all of these files, through the folders that hold them. Absent files do not count."""
+    readers = EVERYONE
+    folders: dict[str, Readers] = {}
+    for path in paths:
+        own = watched(path, _readers_of_file, path, folders) if path.startswith(ROOTS) else UNKNOWN
+        readers = readers.shared_with(own)
+    return readers
+
+
+def _readers_of_file(path: str, folders: dict[str, Readers]) -> Readers:
+    if os.path.islink(path):
+        path = os.path.realpath(path)
+    folder = os.path.dirname(path)
+    if folder not in folders:
+        folders[folder] = _passers(os.path.realpath(folder))
+    return folders[folder].shared_with(_allowed(path, stat.S_IROTH, stat.S_IRGRP))
+
+
+def _passers(folder: str) -> Readers:
+    """Returns who may pass through a folder and all above it."""
+    own = _allowed(folder, stat.S_IXOTH, stat.S_IXGRP)
+    above = os.path.dirname(folder)
+    return own if above == folder else own.shared_with(_passers(above))
+
+
+def _allowed(path: str, for_others: int, for_group: int) -> Readers:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return EVERYONE
+    if status.st_mode & for_others:
+        return EVERYONE
+    return Readers(group=status.st_gid) if status.st_mode & for_group else OWNER
