@@ -23,7 +23,7 @@ from examples.diffusion.data import make_loader
 from examples.diffusion.models import TEXT_LEN, Models
 from examples.diffusion.training import denoising_loss
 from loaders import demo_folder, get_data
-from loaders.fields.picture import CONDITIONING
+from loaders.fields.details import CONDITIONING
 from loaders.tokenizers import SimpleTokenizer
 
 STEPS = 60

@@ -7,7 +7,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from loaders import native
-from loaders.fields import picture
+from loaders.fields import layer, rows
 from loaders.storage import files
 from tests.helpers import DOUBLE, using_routines, write_pairs
 
@@ -110,8 +110,8 @@ def no_kernel():
 @pytest.fixture
 def reads(monkeypatch):
     """The paths of the picture files that this process reads."""
-    paths, read = [], picture.try_reading
-    monkeypatch.setattr(picture, "try_reading", lambda some, limit: (paths.extend(some), read(some, limit))[1])
+    paths, read = [], rows.try_reading
+    monkeypatch.setattr(rows, "try_reading", lambda some, limit: (paths.extend(some), read(some, limit))[1])
     return paths
 
 
@@ -124,6 +124,6 @@ def settled(monkeypatch):
 @pytest.fixture
 def decodes(monkeypatch):
     """Grows by one for each picture that this process decodes."""
-    started, start = [], picture.open_picture
-    monkeypatch.setattr(picture, "open_picture", lambda *arguments: (started.append(1), start(*arguments))[1])
+    started, start = [], layer.open_picture
+    monkeypatch.setattr(layer, "open_picture", lambda *arguments: (started.append(1), start(*arguments))[1])
     return started

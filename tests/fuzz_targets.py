@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 
-from loaders import Crop, LoaderError
+from loaders import LoaderError
 from loaders.errors import DamagedContent
 from loaders.images.crop import Size
 from loaders.images.decoding import Decoding
@@ -23,6 +23,7 @@ from loaders.sources.caption_reading import every_caption
 from loaders.sources.pack_list import read_pack_list
 from loaders.tokenizers import YttmTokenizer
 from tests import profiles
+from tests.boxes import centre_box
 from tests.helpers import encoded, exif, json_lines, npy, open_folder, picture, rendered, using_routines, write_files
 
 SMALL = Decoding(max_pixels=1 << 20)
@@ -35,7 +36,7 @@ def image(folder, data):
 
     def choose_box(size):
         assert found == [size], "the header disagrees with the decoder"
-        return Crop().box(size, Size(6, 8), [])
+        return centre_box(size, Size(6, 8))
 
     def verdict():
         try:

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from loaders import Cache, Encoder, Loader, system
 from loaders.cache import folder as cache_folder
-from loaders.cache import records, shelf
+from loaders.cache import records, store
 from tests.helpers import ROOT, encoded, epochs, picture, run_python, write_files, write_pairs
 
 pytestmark = pytest.mark.usefixtures("settled")
@@ -135,7 +135,7 @@ print(sum(len(batch["key"]) for _ in range(2) for batch in loader))
     assert done.stdout == "44\n" and "File too large" in done.stderr
 
 
-@pytest.mark.parametrize("module", [shelf, records], ids=["in an entry", "in a record"])
+@pytest.mark.parametrize("module", [store, records], ids=["in an entry", "in a record"])
 def test_kill_9_in_the_middle_of_a_write_loses_only_that_write(folder, expected, tmp_path, module):
     script = f"""{SCRIPT}
 import {module.__name__} as module

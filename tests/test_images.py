@@ -14,6 +14,7 @@ from loaders.errors import DamagedContent
 from loaders.images.colour import conversion_for
 from loaders.images.crop import Box, Size
 from loaders.images.decode import open_picture
+from tests.boxes import centre_box
 from tests.helpers import decode_upright, encoded, exif, picture, psnr, rendered
 from tests.profiles import ADOBE_RGB, DISPLAY_P3, rgb_profile
 
@@ -54,7 +55,7 @@ def test_real_photos_match_pillow(shared_data, side):
     scores, size = [], Size(side, side)
     for path in sorted((shared_data / "coco" / "images").iterdir()):
         with Image.open(path) as image:
-            box = Crop().box(Size(image.height, image.width), size, [])
+            box = centre_box(Size(image.height, image.width), size)
         scores.append(psnr(ours(path.read_bytes(), size, box), pillows(path.read_bytes(), size, box)))
     assert np.median(scores) >= 40 and min(scores) >= 35
 
@@ -144,7 +145,7 @@ def test_mangled_jpegs_decode_or_are_damaged(edits, length):
         data[at] = value
     size = Size(16, 16)
     try:
-        pixels = rendered(bytes(data[:length]), lambda found: Crop().box(found, size, []), size)
+        pixels = rendered(bytes(data[:length]), lambda found: centre_box(found, size), size)
     except DamagedContent as damage:
         assert str(damage)
     else:
@@ -156,7 +157,7 @@ def test_mangled_jpegs_decode_or_are_damaged(edits, length):
 def test_random_crops_follow_torchvisions_distribution(scale, ratio, size):
     crop, image = Crop(scale, ratio), torch.empty(3, *size)
     draws = np.random.RandomState(0).rand(3000, crop.draws_needed).tolist()
-    boxes = np.array([crop.box(size, Size(32, 32), row) for row in draws])
+    boxes = crop.boxes(np.full((len(draws), 2), size), np.full((len(draws), 2), 32), np.array(draws))
     torch.manual_seed(0)
     expected = np.array([RandomResizedCrop.get_params(image, scale, ratio) for _ in range(3000)])
     assert (boxes[:, :2] + boxes[:, 2:] <= size).all()

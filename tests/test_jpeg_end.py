@@ -6,7 +6,7 @@ from PIL import Image
 
 from loaders import Decoding
 from loaders.errors import DamagedContent
-from loaders.images.decode import open_faint_mask
+from loaders.images.masks import open_faint_mask
 from tests.helpers import decode_upright, encoded, picture
 
 pytestmark = pytest.mark.usefixtures("routines")

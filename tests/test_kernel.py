@@ -16,7 +16,7 @@ from PIL import Image, ImageFile
 
 from loaders import Crop, Decoding, Loader, Source, get_data, native
 from loaders.errors import DamagedContent, LoaderError
-from loaders.fields import picture as picture_field
+from loaders.fields import layer
 from loaders.images import jpeg, pillow, render
 from loaders.images.crop import Box, Size, whole_picture
 from loaders.images.decode import open_picture
@@ -292,10 +292,8 @@ def test_an_error_in_a_pair_that_is_damaged_anyway_leaves_no_later_row_unfilled(
     write_files(write_pairs(tmp_path / "before", 4), {"001.jpg": b"odd"})
     source = Source(tmp_path, images={"image": "after", "source": "before"}, text="after")
     settings = {"image_size": 8, "shuffle": False, "workers": 0}
-    expected, opening = epochs(Loader(source, 4, **settings)), picture_field.open_picture
-    monkeypatch.setattr(
-        picture_field, "open_picture", lambda data, *rest: opening(data, *rest) if data != b"odd" else 1 / 0
-    )
+    expected, opening = epochs(Loader(source, 4, **settings)), layer.open_picture
+    monkeypatch.setattr(layer, "open_picture", lambda data, *rest: opening(data, *rest) if data != b"odd" else 1 / 0)
     assert epochs(Loader(source, 4, **settings)) == expected
 
 

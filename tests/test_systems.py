@@ -11,7 +11,7 @@ import torch
 
 import loaders
 from loaders import Cache, Loader, Source, extras, system
-from loaders.cache.encoder import own_random_numbers
+from loaders.cache.model import own_random_numbers
 from loaders.cli.inventory import held_in
 from loaders.errors import DeviceError, SettingError
 from loaders.sources.strings import Strings

@@ -12,8 +12,9 @@ from PIL import Image
 
 from loaders import Decoding, Loader
 from loaders.errors import DamagedContent
-from loaders.images.decode import open_alpha, open_picture
+from loaders.images.decode import open_picture
 from loaders.images.header import measure_picture, read_size
+from loaders.images.masks import open_alpha
 from tests import profiles
 from tests.helpers import decode_upright, encoded, picture, write_files
 

@@ -14,8 +14,9 @@ from loaders.building.portions import nearest_shape, with_parts
 from loaders.building.recipe import Recipe
 from loaders.checks import non_defaults
 from loaders.errors import DatasetError, SettingError
-from loaders.images.crop import Size
-from loaders.images.survey import Survey, survey_images, survey_latents
+from loaders.fields.array import ArrayBucketing
+from loaders.fields.bucketing import Bucketing, PictureBucketing
+from loaders.images.survey import Survey
 from loaders.plan.arrangement import Arrangement, Bucket, PackList, sort_into_buckets
 from loaders.plan.buckets import misfit
 from loaders.plan.locality import Locality, joined_runs
@@ -53,33 +54,28 @@ class Arranger:
         self.stages: list[list[Stage]] = [[] for _ in self.sources]  # what each source has lost here
         self.array_headers: dict[Any, list[Any]] | None = None
         self.packs, self.split, self.workers = self.recipe.packs, self.recipe.split, self.recipe.workers
-        self._holds_latents = not self.sources[0].pictures
+        self.has_spatial_arrays = False  # Some that lie beside pictures have the shape of a latent.
+        self._bucketings = [_bucketing_of(source, self.recipe) for source in self.sources]
+        self._first = self._bucketings[0]
+        self._buckets = self.recipe.buckets_of(self.sources[0])
         self._shape_numbers: dict[Any, int] = {}
         self._surveyed_arrays: dict[int, Survey] = {}  # by source, where they lie beside pictures
         self._warned_of_mixed_pack = False
-        self._turn_to(0)
-
-    def _turn_to(self, source: int) -> None:
-        self.size, self.buckets = (
-            self.recipe.size_of(self.sources[source]),
-            self.recipe.buckets_of(self.sources[source]),
-        )
 
     def arrange(self) -> Arrangement:
         if self.packs and self.packs.batches is not None:
             buckets, pack_list = self._listed(self.packs.batches)
         else:
             placed = [self._place(number) for number in range(len(self.sources))]
-            self._turn_to(0)
             buckets, pack_list = self._mixed(self._in_first_shapes(placed) if self.rows else placed), None
             if self.packs:
-                rows = [self.packs.rows(*self._sides(bucket.shape)) for bucket in buckets]
+                rows = [self.packs.rows(*(1, *self._first.dimensions(bucket.shape))[-2:]) for bucket in buckets]
                 buckets = [dataclasses.replace(bucket, pack_rows=count) for bucket, count in zip(buckets, rows)]
-        if self._holds_latents and len(buckets) > 1 and not self.buckets:
+        if len(buckets) > 1 and not (self._first.can_crop or self._buckets):
             examples = " and ".join(self._describe_latent(bucket) for bucket in buckets[:2])
             raise DatasetError(f"the latents differ in shape, such as {examples}; buckets=True batches them by shape")
         if self.rows:
-            buckets = with_parts(buckets, self.catalog, can_crop=not self._holds_latents)
+            buckets = with_parts(buckets, self.catalog, self._first.can_crop)
         if self._surveyed_arrays:
             self.array_headers = self._array_headers(buckets)
         locality = None if pack_list else _locality_of(self.catalog)
@@ -95,10 +91,9 @@ class Arranger:
         shares = [source.weight or source.repeats for source in self.sources]
         listed = self.packs and self.packs.batches is not None
         sizes = [self.recipe.size_of(source) for source in self.sources]
-        size_unused = self._holds_latents or (self.buckets and (self.buckets.sizes or self.buckets.resolutions))
         return {
-            "image_size": None if size_unused else self.size,
-            "buckets": self.buckets and (non_defaults(self.buckets) or True),
+            "image_size": self._first.size,
+            "buckets": self._buckets and (non_defaults(self._buckets) or True),
             "packs": "listed" if listed else self.packs and non_defaults(self.packs),
             "split": self.split and f"{self.split.part} {self.split.validation}",
             "weights" if self.sources[0].weight else "repeats": shares if set(shares) != {1} else None,
@@ -109,30 +104,29 @@ class Arranger:
     def _place(self, source: int) -> _Placed:
         table = self.catalog.tables[source]
         rows = table.usable()
-        self._turn_to(source)
         if self.split:
             count = len(rows)
             rows = rows[in_part(table, rows, self.split.holds)]
             if not len(rows) and len(self.sources) == 1:
                 raise DatasetError(f"none of the {count} samples in {self._name(source)} falls in {self.split}")
         survey = self._survey(source, rows)
-        places, shape_numbers = self._assign_distinct(survey.shapes, survey.numbers)
+        places, shape_numbers = self._assign_distinct(source, survey.shapes, survey.numbers)
         small = [Skipped(table.names[row], _TOO_SMALL) for row in np.delete(survey.rows, places).tolist()]
         if len(rows):
             self._report(source, len(survey.rows) - len(small), survey.skipped + small)
         return _Placed(survey.rows[places] + self.catalog.starts[source], shape_numbers)
 
     def _survey(self, source: int, rows: np.ndarray) -> Survey:
-        table, skipped = self.catalog.tables[source], []
-        if names := list(self.sources[source].places_by_kind["latent"]):
-            arrays = survey_latents(table, rows, self.workers, names)
-            if self._holds_latents:
-                return arrays
-            self._surveyed_arrays[source], rows, skipped = arrays, arrays.rows, arrays.skipped
-        if not self.buckets:
-            return Survey(rows, [self.size], np.zeros(len(rows), np.int8), skipped)
-        pictures = survey_images(table, rows, self.workers, self.recipe.decoding)
-        return pictures._replace(skipped=skipped + pictures.skipped)
+        """Finds the shapes that decide the rows' buckets, and those of any arrays that lie beside pictures."""
+        table = self.catalog.tables[source]
+        names = list(self.sources[source].places_by_kind["latent"])
+        skipped = []
+        if names and self.sources[source].pictures:
+            arrays = self._surveyed_arrays[source] = ArrayBucketing(names).survey(table, rows, self.workers)
+            self.has_spatial_arrays |= any(len(header) > 3 for shape in arrays.shapes for header in shape)
+            rows, skipped = arrays.rows, arrays.skipped
+        survey = self._bucketings[source].survey(table, rows, self.workers)
+        return survey._replace(skipped=skipped + survey.skipped)
 
     def _array_headers(self, buckets: Sequence[Bucket]) -> dict[Any, list[Any]]:
         """For latents beside pictures. An entry whose shapes differ within any bucket has None in all."""
@@ -153,22 +147,19 @@ class Arranger:
     def _in_first_shapes(self, placed: list[_Placed]) -> list[_Placed]:
         """A batch needs rows from the first source, so the others' pictures go to the nearest bucket that it has."""
         shapes, own = list(self._shape_numbers), np.unique(placed[0].shape_numbers)
-        if self._holds_latents or not len(own):
+        if not (self._first.can_crop and len(own)):
             return placed
         nearest = own[[nearest_shape(shape, [shapes[number] for number in own.tolist()]) for shape in shapes]]
         return [part._replace(shape_numbers=nearest[part.shape_numbers]) for part in placed]
 
-    def _assign(self, found: list[Any]) -> _Placed:
-        """Units are places in `found`, the surveyed shapes."""
-        if self._holds_latents or not self.buckets:
-            return _Placed(np.arange(len(found)), self._numbered(found))
-        area = self.size.height * self.size.width
-        places, sizes = self.buckets.assign(np.array(found, np.int64).reshape(-1, 2), area)
-        return _Placed(places, self._numbered([Size(*size) for size in sizes.tolist()]))
+    def _assign(self, source: int, found: list[Any]) -> _Placed:
+        """Gives surveyed shapes their buckets. The units are places in `found`."""
+        places, shapes = self._bucketings[source].assign(found)
+        return _Placed(places, self._numbered(shapes))
 
-    def _assign_distinct(self, shapes: list[Any], numbers: np.ndarray) -> _Placed:
-        """The same, with the work done once for each distinct shape."""
-        chosen, assigned = self._assign(shapes)
+    def _assign_distinct(self, source: int, shapes: list[Any], numbers: np.ndarray) -> _Placed:
+        """Gives samples their buckets, from the distinct `shapes` and each sample's number among them."""
+        chosen, assigned = self._assign(source, shapes)
         passes, parts = np.flatnonzero(np.diff(chosen) <= 0) + 1, []  # one for each resolution
         for own, theirs in zip(np.split(chosen, passes), np.split(assigned, passes)):
             table = np.full(len(shapes), -1, np.int32)
@@ -205,13 +196,13 @@ class Arranger:
                 log.warning("no sample of %s falls in %s", self._name(source), self.split)
         units, shape_numbers = (np.concatenate(column) for column in zip(*placed))
         shapes = sorted(
-            self._shape_numbers, key=self.buckets.sort_key if self.buckets else None
+            self._shape_numbers, key=self._buckets.sort_key if self._buckets else None
         )  # not by which came first
         ranks = np.argsort([self._shape_numbers[shape] for shape in shapes]).astype(np.int32)
         return sort_into_buckets(units, ranks[shape_numbers], shapes, np.concatenate(groups), repeats)
 
     def _listed(self, batches: Any) -> tuple[Sequence[Bucket], PackList]:
-        several_sizes = self.buckets and len(self.buckets.resolutions or ()) > 1
+        several_sizes = self._buckets and len(self._buckets.resolutions or ()) > 1
         if len(self.sources) > 1 or self.split or several_sizes:
             raise SettingError(
                 "Packs.batches fixes the samples of every batch, so it takes one source, one resolution and no split; "
@@ -223,7 +214,7 @@ class Arranger:
         survey = self._survey(0, wanted)
         shapes = dict(zip(survey.rows.tolist(), survey.each_shape()))
         packs = list(filter(None, ([sample for sample in pack if sample in shapes] for pack in listed)))
-        placed = self._assign([self._pack_shape(table, pack, shapes) for pack in packs])
+        placed = self._assign(0, [self._pack_shape(table, pack, shapes) for pack in packs])
         used = [sample for pack in placed.units.tolist() for sample in packs[pack]]
         reasons = {
             "in no listed pack": np.setdiff1d(table.usable(), wanted),
@@ -240,14 +231,14 @@ class Arranger:
 
     def _pack_shape(self, table: SampleTable, pack: list[int], shapes: dict[int, Any]) -> Any:
         """What the pack as a whole is bucketed as: for images, the one of median aspect."""
-        if self._holds_latents:
+        if not self._first.can_crop:
             for sample in pack:
                 if shapes[sample] != shapes[pack[0]]:
                     keys = f"{table.names[pack[0]]} and {table.names[sample]}"
                     raise DatasetError(f"Packs.batches puts {keys} in one batch, but they differ in shape")
             return shapes[pack[0]]
-        if not self.buckets:
-            return self.size
+        if not self._buckets:
+            return shapes[pack[0]]
         sizes = np.array([shapes[sample] for sample in pack])
         median = sizes[np.argsort(sizes[:, 1] / sizes[:, 0], kind="stable")[len(pack) // 2]]
         worst = int(misfit(sizes, median).argmax())
@@ -256,7 +247,7 @@ class Arranger:
             log.warning(
                 "Packs.batches mixes shapes, so images such as %s lose much to the crop", table.names[pack[worst]]
             )
-        return median if self.buckets.enlarge else np.minimum(median, sizes.min(axis=0))
+        return median if self._buckets.enlarge else np.minimum(median, sizes.min(axis=0))
 
     def _report(self, source: int, used: int, skipped: list[Skipped]) -> None:
         if not used:
@@ -266,17 +257,19 @@ class Arranger:
             warn_of_skipped(self._name(source), used, skipped)
         self.stages[source].append(Stage(skipped, used))
 
-    def _sides(self, shape: Any) -> tuple[int, int]:
-        height, width = (1, *shape[0][1:])[-2:] if self._holds_latents else shape
-        return height, width
-
     def _describe_latent(self, bucket: Bucket) -> str:
         _, table, row = self.catalog.find(int(bucket.samples[0]))
-        shapes = (f"{header[1:]}{'' if header[0] else ' of integers'}" for header in bucket.shape)
-        return f"{table.first_path(row)}, {' with '.join(shapes)},"
+        return f"{table.first_path(row)}, {self._first.describe(bucket.shape)},"
 
     def _name(self, source: int) -> str:
         return self.sources[source].name
+
+
+def _bucketing_of(source: Source, recipe: Recipe) -> Bucketing:
+    """Returns that of the field whose shape decides a sample's bucket."""
+    if source.pictures:
+        return PictureBucketing(recipe.size_of(source), recipe.buckets_of(source), recipe.decoding)
+    return ArrayBucketing(list(source.places_by_kind["latent"]))
 
 
 def _arrange_again(sources: Sequence[Source], catalog: Catalog, recipe: Recipe) -> Arrangement:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 from typing import Any, Mapping, Sequence
 
 from loaders import native
 from loaders.building.arrange import Arranger
-from loaders.building.entries import FieldMaker, check_content, check_entries, kinds_of
+from loaders.building.entries import check_content, check_entries, kinds_of
 from loaders.building.exclusion import check_substitutes, find_excluded
+from loaders.building.fields import FieldMaker
 from loaders.building.kohya_config import is_config, read_config
 from loaders.building.losses import checked_loss
 from loaders.building.opening import open_for_loader
@@ -84,11 +84,18 @@ def _file_builder(given: Any, recipe: Recipe, described: Source | None) -> tuple
         for path, reason in skipped
     ]
 
-    rules = [own for _, own in opened]
-    fields = FieldMaker(sources, rules, catalog, arrangement, arranger.array_headers, recipe).fields()
-    builder = Builder(fields, catalog.without_columns(), arrangement, recipe.substitute, recipe.details, skipped)
+    fields = FieldMaker(arranger, arrangement).fields([own for _, own in opened])
+    builder = Builder(
+        fields,
+        catalog.without_columns(),
+        arrangement,
+        recipe.substitute,
+        recipe.details,
+        skipped,
+        excluded=excluded,
+        substitutes_are_valid=not recipe.fixed,
+    )
     if excluded:
-        builder = dataclasses.replace(builder, excluded=excluded)
         check_substitutes(builder)
     recipe.device.check_batches(builder)
     return with_cache(builder, recipe.cache, recipe.device.name) if recipe.cache else builder, loss

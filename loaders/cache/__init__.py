@@ -1,1 +1,1 @@
-"""Fields that wrap another and keep its results on disk. docs/caches.md gives the format."""
+"""Keeps what fields make on disk: get many, make the missing, put. docs/architecture.md gives the format."""

@@ -1,4 +1,4 @@
-"""Reads entries from a shelf's data file."""
+"""Reads entries from a store's data file."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from time import perf_counter
 from typing import Any, Iterable, Sequence
@@ -9,103 +10,158 @@ from typing import Any, Iterable, Sequence
 import numpy as np
 import torch
 
-from loaders.cache.cached_field import CachedField, Tally, share_of, spread_over
-from loaders.cache.encoder import Encoder
 from loaders.cache.folder import Folder
+from loaders.cache.kept import KeptField, Tally, share_of, spread_over
 from loaders.cache.keys import content_key
-from loaders.cache.results import Inputs, Results, Unencoded
-from loaders.fields.field import Arrays, Entry, Name, Rows, empty_entries, nested
+from loaders.cache.model import Inputs, Model
+from loaders.cache.results import SAME_RESULT, Results, Unencoded
+from loaders.cache.variants import FixedDraws, fixed_seeds
+from loaders.fields.field import Entry, empty_entries, nested
+from loaders.fields.rows import Arrays, Name, Rows
 from loaders.fields.stats import Stats
 from loaders.fields.text import Text, text_name, write_tokens
-from loaders.fields.wording import Wording
+from loaders.fields.wording import Wording, text_for
 from loaders.parallel.spread import with_progress_bar
 from loaders.running.builder import Builder
 from loaders.running.feed import Feed
+from loaders.sources.catalog import Catalog
+from loaders.storage.privacy import Readers, readers_of
 
 _LABEL = "captions"
 _PROBE = "a photo"  # Changing it would make users' encoders look changed.
 _SAMPLES_TO_ESTIMATE = 64
+_SAMPLES_VERIFIED = 4
 
 
-class CachedEmbeddings(CachedField):
-    """Its results join the text's own entries."""
+class CachedEmbeddings(KeptField):
+    """Has the results of a model that is given the entries of `text`, a field that must come before it."""
 
-    field: Text
     results: Results
 
-    def __init__(self, field: Text, folder: Folder, encoder: Encoder, device: str) -> None:
-        super().__init__(field, folder)
-        tokenizers = sorted(field.encoders.items())
-        self._input_names = [text_name(kind, name) for name, _ in tokenizers for kind in ("tokens", "attention_mask")]
-        settings = {"tokenizers": [[name, each.fingerprint(), each.length] for name, each in tokenizers]}
-        self.results = Results(folder, "embedding", encoder, settings, device)
+    def __init__(self, text: Text, folder: Folder, draws: FixedDraws, model: Model) -> None:
+        self._text = text
+        self._draws = draws
+        tokenizers = sorted(text.encoders.items())
+        available = ["caption", "tokens", "attention_mask"] if tokenizers else ["caption"]
+        kinds = model.encoder.chosen_inputs(model.kind, available)
+        self._has_caption = "caption" in kinds
+        self._token_names = [text_name(kind, name) for name, _ in tokenizers for kind in kinds if kind != "caption"]
+        settings: dict[str, Any] = {
+            "tokenizers": [[name, each.fingerprint(), each.length] for name, each in tokenizers]
+        }
+        if kinds != available:
+            settings["inputs"] = kinds
+        self.results = Results(folder, model, settings, {_LABEL: self._probe})
 
-    def begin(self) -> None:
-        self.results.open({_LABEL: lambda: self._inputs(self._tokenized([_PROBE], self.field.entries(None)), [0])})
-        self.shelf = self.results.shelf
+    def open(self, builder: Builder, readers: Readers) -> None:
+        has_entries = self.results.open(readers)
+        self.store = self.results.store
+        if has_entries:
+            samples = spread_over(builder.arrangement.samples(), _SAMPLES_VERIFIED).tolist()
+            self._verify(["", *(each for sample in samples for each in self.captions_of(builder.catalog, sample)[:1])])
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
-        return {**self.field.entries(shape), **self.results.entries(_LABEL)}
+        return self.results.entries(_LABEL)
+
+    def captions_of(self, catalog: Catalog, sample: int) -> list[Wording]:
+        """Returns all that a sample's row can hold, apart from the empty caption."""
+        seeds = None
+        if count := self._draws.captions:
+            seeds = fixed_seeds(catalog.keys(np.array([sample])) * count, np.arange(count))
+        return self._text.possible_captions(catalog, int(sample), seeds)
 
     def disk_bytes(self, builder: Builder) -> int:
-        """As if no two samples shared a caption."""
+        """Counts as if no two samples shared a caption."""
         samples = builder.arrangement.samples()
         tried = spread_over(samples, _SAMPLES_TO_ESTIMATE).tolist()
-        captions = np.mean([len(self.field.possible_captions(builder.catalog, sample)) for sample in tried])
+        captions = np.mean([len(self.captions_of(builder.catalog, sample)) for sample in tried])
         return int(self.results.disk_bytes(_LABEL) * (1 + len(samples) * captions))
 
     def fill(self, rows: Rows) -> None:
-        self.field.fill(rows)
-        self._look_up(rows.arrays, rows.sound(), rows.stats)
+        rows.arrays[self.results.waiting][:] = None
+        if missing := self._get_many(rows.arrays, rows.pending(), rows.stats):
+            self._restrict(rows.catalog, rows.slots.samples[missing])
 
     def finish(self, arrays: Arrays, shape: Any, stats: Stats) -> None:
         waiting = [row for row, each in enumerate(arrays[self.results.waiting].tolist()) if each]
-        if waiting:  # An earlier batch may have made them since.
-            self._look_up(arrays, waiting, stats)
-        self.results.complete(_LABEL, arrays, lambda rows: self._inputs(arrays, rows), stats)
+        self._complete(arrays, waiting, stats)  # An earlier batch may have made some of them since.
 
     def prepare(self, feed: Feed, tally: Tally) -> None:
-        samples, catalog = feed.builder.arrangement.samples(), feed.builder.catalog
+        catalog = feed.builder.catalog
+        samples = feed.builder.arrangement.samples()
         own: Any = samples[share_of(len(samples), feed.ranks)]
-        every = with_progress_bar(lambda n: self.field.possible_captions(catalog, int(n)), own, 1, "reading captions")
-        captions, is_full = itertools.chain([""] * (feed.ranks.rank == 0), itertools.chain.from_iterable(every)), False
+        self._restrict(catalog, own)
+        every = with_progress_bar(functools.partial(self.captions_of, catalog), own, 1, "reading captions")
+        captions = itertools.chain([] if feed.ranks.rank else [""], itertools.chain.from_iterable(every))
+        has_room = True
         while part := list({repr(each): each for each in itertools.islice(captions, feed.batch_size)}.values()):
-            stats, refused = Stats(), len(part)
-            if not is_full:
-                arrays = self._tokenized(part, self.entries(None))
-                self._look_up(arrays, range(len(part)), stats)
-                refused = self.results.complete(_LABEL, arrays, lambda rows: self._inputs(arrays, rows), stats)  # noqa: B023
-            tally.made, tally.reused = tally.made + stats.kept, tally.reused + len(part) - stats.kept - refused
-            tally.left_out, is_full = tally.left_out + refused, refused > 0
+            stats = Stats()
+            left_out = self._complete(self._arrays_of(part), range(len(part)), stats) if has_room else len(part)
+            has_room = not left_out
+            tally.made += stats.kept
+            tally.reused += len(part) - stats.kept - left_out
+            tally.left_out += left_out
             tally.progress.total += len(part)
             tally.progress.update(len(part))
 
-    def _look_up(self, arrays: Arrays, rows: Iterable[int], stats: Stats) -> None:
-        """Fills the rows that have an entry, and notes the others as waiting for the encoder."""
-        start, captions, waiting = perf_counter(), arrays["caption"], arrays[self.results.waiting]
-        tokens = [arrays[name].astype("<i8", copy=False) for name in self._input_names]
-        keys = {row: content_key(captions[row], "", [each[row].tobytes() for each in tokens]) for row in rows}
+    def _restrict(self, catalog: Catalog, samples: np.ndarray) -> None:
+        self.store.restrict(readers_of(filter(None, catalog.loose_files(samples, None))))
+
+    def _complete(self, arrays: Arrays, rows: Iterable[int], stats: Stats) -> int:
+        """Gets or makes these rows' results. Returns how many could not be kept."""
+        self._get_many(arrays, rows, stats)
+        return self.results.complete(_LABEL, arrays, functools.partial(self._inputs, arrays), stats)
+
+    def _get_many(self, arrays: Arrays, rows: Iterable[int], stats: Stats) -> list[int]:
+        """Fills the rows that have an entry. Returns the others, which are noted as waiting for the encoder."""
+        start = perf_counter()
+        captions = arrays["caption"]
+        waiting = arrays[self.results.waiting]
+        keys = {row: self._key(arrays, row) for row in rows}
         for is_second_try in (False, True):
             if not keys:
                 break
             if is_second_try:  # Another process may have made them.
-                self.shelf.records.refresh()
-            records = self.shelf.records.find(list(map(keys.get, range(len(captions)))))
+                self.store.records.refresh()
+            records = self.store.records.find(list(map(keys.get, range(len(captions)))))
             for row in self.results.gather(_LABEL, records, arrays):
                 waiting[row] = None
                 del keys[row]
         for row, key in keys.items():
-            waiting[row] = Unencoded(f"the caption {captions[row][:60]!r}", [key])
+            waiting[row] = Unencoded(_name(captions[row]), [key])
         stats.cache += perf_counter() - start
+        return list(keys)
 
-    def _tokenized(self, captions: Sequence[Wording], entries: dict[Name, Entry]) -> Arrays:
+    def _key(self, arrays: Arrays, row: int) -> bytes:
+        tokens = [arrays[name][row].astype("<i8", copy=False).tobytes() for name in self._token_names]
+        return content_key(arrays["caption"][row] if self._has_caption else "", "", tokens)
+
+    def _verify(self, captions: Sequence[Wording]) -> None:
+        """Encodes those of these captions again that are stored."""
+        arrays = self._arrays_of(captions)
+        missing = self._get_many(arrays, range(len(captions)), Stats())
+        for row, caption in enumerate(arrays["caption"]):
+            if row not in missing:
+                self.results.verify(_LABEL, arrays, row, self._inputs(arrays, [row]), _name(caption), SAME_RESULT)
+
+    def _arrays_of(self, captions: Sequence[Wording]) -> Arrays:
+        """Returns a batch's arrays with the text's entries filled in, and the results' once their form is known."""
+        entries = {**self._text.entries(None), **(self.entries(None) if self.results.forms else {})}
         _, arrays = empty_entries(entries, len(captions))
-        arrays["caption"][:] = [each if isinstance(each, str) else next(iter(each.values())) for each in captions]
-        for name, tokenizer in self.field.encoders.items():
-            ids = [tokenizer.cut(tokenizer.all_ids(each if isinstance(each, str) else each[name])) for each in captions]
+        arrays["caption"][:] = list(map(text_for, captions))
+        for name, tokenizer in self._text.encoders.items():
+            ids = [tokenizer.cut(tokenizer.all_ids(text_for(each, name))) for each in captions]
             write_tokens(arrays, name, tokenizer, list(itertools.chain.from_iterable(ids)), list(map(len, ids)))
         return arrays
 
     def _inputs(self, arrays: Arrays, rows: list[int]) -> Inputs:
-        tokens = {name: torch.from_numpy(arrays[name][rows]) for name in self._input_names}
-        return nested({"caption": arrays["caption"][rows].tolist(), **tokens})
+        inputs: dict[Name, Any] = {"caption": arrays["caption"][rows].tolist()} if self._has_caption else {}
+        inputs.update((name, torch.from_numpy(arrays[name][rows])) for name in self._token_names)
+        return nested(inputs)
+
+    def _probe(self) -> Inputs:
+        return self._inputs(self._arrays_of([_PROBE]), [0])
+
+
+def _name(caption: str) -> str:
+    return f"the caption {caption[:60]!r}"

@@ -1,15 +1,13 @@
-"""`Encoder`: a user's model whose results are cached, and what tells it from any other."""
+"""`Encoder`: a user's model whose results are cached."""
 
 from __future__ import annotations
 
-import contextlib
-import itertools
 from dataclasses import dataclass
-from typing import Any, Callable, Dict, Iterator, Mapping, Sequence
+from typing import Any, Callable, Sequence
 
 import torch
-import xxhash
 
+from loaders.checks import one_of
 from loaders.errors import SettingError
 
 
@@ -18,16 +16,17 @@ class Encoder:
     """A model of yours, such as a VAE or a text encoder, whose results a `Cache` keeps.
 
     Results are kept by `identity`, so a model with other weights never gets them. Weights that change during a run are
-    a `CacheError`, and so is a function that now gives other results under the same identity. A result that holds NaN
-    or infinity is a `SampleError`.
+    a `CacheError`. So is a function that now gives other results under the same identity, or whose results are random.
+    A result that holds NaN or infinity is a `SampleError`.
 
     Args:
         encode: A function that gets a dict like a batch, on the loader's device, and returns a tensor or a dict of
-            tensors with a row for each sample. For latents the dict holds the pictures and masks. For embeddings it
-            holds "caption", and with a tokenizer "tokens" and "attention_mask". The results' shapes may depend only on
-            the inputs' shapes. It runs in the calling thread, without gradients. With None the cache is only read, and
-            a missing result is an error.
+            tensors with a row for each sample. The results' shapes may depend only on the inputs' shapes. It runs in
+            the calling thread, without gradients. With None the cache is only read, and a missing result is an error.
         identity: A torch module, whose weights are hashed; a name; or a list of these.
+        inputs: The entries that the function gets. A result is stored for each distinct set of them. For latents they
+            are aligned pictures and masks, by default all. The results replace the images that you name here, or else
+            the first. For embeddings they are "caption", "tokens" and "attention_mask", by default all that there are.
 
     Example:
         ```python
@@ -44,98 +43,28 @@ class Encoder:
 
     encode: Callable[[dict[str, Any]], Any] | None
     identity: str | torch.nn.Module | Sequence[str | torch.nn.Module]
+    inputs: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         if self.encode is not None and not callable(self.encode):
             raise SettingError(f"Encoder.encode must be a function of a batch, or None, not {self.encode!r}")
-        if not self._parts or not all(
-            isinstance(part, torch.nn.Module) or (isinstance(part, str) and part.strip()) for part in self._parts
-        ):
+        if not self.parts or not all(map(_identifies, self.parts)):
             raise SettingError(
                 f"Encoder.identity must be a torch module, a name, or a list of these, not {self.identity!r}"
             )
+        if self.inputs is not None and not (isinstance(self.inputs, (list, tuple)) and self.inputs):
+            raise SettingError(f'Encoder.inputs must be a list of entries, such as ["image"], not {self.inputs!r}')
 
     @property
-    def _parts(self) -> list[Any]:
+    def parts(self) -> list[Any]:
         return list(self.identity) if isinstance(self.identity, (list, tuple)) else [self.identity]
 
-
-class WatchedBatch(Dict[str, Any]):
-    """An encoder's input, which notes the entries that are looked at."""
-
-    def __init__(self, entries: Mapping[str, Any]) -> None:
-        super().__init__(entries)
-        self.read: set[str] = set()
-
-    def __getitem__(self, name: str) -> Any:
-        self.read.add(name)
-        return super().__getitem__(name)
-
-    def __iter__(self) -> Iterator[str]:  # With this defined, dict() and ** go through __getitem__ too.
-        return super().__iter__()
-
-    def get(self, name: str, default: Any = None) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401
-
-    def pop(self, name: str, *default: Any) -> Any:
-        self.read.add(name)
-        return super().pop(name, *default)
-
-    def items(self) -> Any:
-        return dict(self).items()
-
-    def values(self) -> Any:
-        return dict(self).values()
+    def chosen_inputs(self, kind: str, available: Sequence[str]) -> list[str]:
+        """Returns the entries that it gets, in the order of those that an encoder of this kind can have."""
+        for name in self.inputs or ():
+            one_of(f"each of the {kind} encoder's inputs", name, available)
+        return [name for name in available if self.inputs is None or name in self.inputs]
 
 
-def describe_identity(encoder: Encoder) -> list[str]:
-    """The same on any device."""
-    return [part if isinstance(part, str) else _hash_weights(part) for part in encoder._parts]
-
-
-def weights_stamp(encoder: Encoder, thoroughly: bool) -> Any:
-    """It is far quicker than the identity, and differs after an optimizer's step, a load, a cast or a move.
-
-    torch does not count writes through `.data`, which is how EMA and LoRA merging work. So it also sums each weight's
-    rows and columns where they lie, or unless `thoroughly`, takes just its first row.
-    """
-    modules = (part for part in encoder._parts if not isinstance(part, str))
-    weights = [weight.detach() for module in modules for _, weight in _weights(module)]
-    sums: dict[torch.device, list[torch.Tensor]] = {}
-    for weight in weights:
-        if weight.numel() and not weight.is_meta:
-            rows = weight.reshape(len(weight) if weight.ndim > 1 else 1, -1)[: None if thoroughly else 1]
-            sums.setdefault(weight.device, []).extend(rows.sum(axis, dtype=torch.float32) for axis in (0, 1))
-    digests = [xxhash.xxh3_128_digest(torch.cat(parts).cpu().numpy().data) for parts in sums.values()]
-    return digests, [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
-
-
-@contextlib.contextmanager
-def own_random_numbers(seed: int, device: str) -> Iterator[None]:
-    """Whether an entry was cached must not change the numbers that training draws, on the host or on any GPU."""
-    generators = [torch.default_generator, *torch.cuda.default_generators]  # noqa: TID251  None before CUDA is in use.
-    with contextlib.ExitStack() as restoring:
-        for generator in generators:
-            restoring.callback(generator.set_state, generator.get_state())
-            generator.manual_seed(seed)
-        kind = device.partition(":")[0]
-        backend: Any = None if kind in ("cpu", "cuda") else getattr(torch, kind, None)  # such as torch.mps
-        if hasattr(backend, "get_rng_state"):
-            restoring.callback(backend.set_rng_state, backend.get_rng_state())
-            backend.manual_seed(seed)
-        yield
-
-
-def _weights(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
-    return itertools.chain(module.named_parameters(), module.named_buffers())
-
-
-def _hash_weights(module: torch.nn.Module) -> str:
-    """Without their names, which wrappers such as torch.compile's change."""
-    digest = xxhash.xxh3_128()
-    for name, weight in _weights(module):
-        if weight.is_meta:
-            raise SettingError(f"{type(module).__name__}.{name} holds no data; give the Encoder a name as its identity")
-        digest.update(f"{weight.dtype} {tuple(weight.shape)}".encode())
-        digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
-    return f"weights {digest.hexdigest()}"
+def _identifies(part: Any) -> bool:
+    return isinstance(part, torch.nn.Module) or (isinstance(part, str) and bool(part.strip()))

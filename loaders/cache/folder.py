@@ -6,6 +6,7 @@ import contextlib
 import logging
 import os
 import shutil
+from functools import cached_property
 from typing import Iterator
 
 from tqdm import tqdm
@@ -23,29 +24,33 @@ _LOCK_SECONDS = 2.0
 
 
 class Folder:
+    """It is made only when the first entry is written."""
+
     def __init__(self, path: str | os.PathLike[str], budget: int | None) -> None:
         self.path = os.path.abspath(os.path.expanduser(path))
-        self.budget = watched(self.path, self._create, budget)
+        self._budget = budget
         self._insists = self._was_busy = self._has_warned = False
+        existing = watched(self.path, _nearest_existing, self.path)
+        if not os.path.isdir(existing):
+            cause = "it is a file" if existing == self.path else f"{existing} is a file"
+            raise SettingError(f"cannot use {self.path} as a cache folder: {cause}")
+        if existing != self.path and not os.access(existing, os.W_OK):
+            raise SettingError(f"cannot use {self.path} as a cache folder: {existing} cannot be written to")
 
-    def _create(self, budget: int | None) -> int:
-        try:
-            os.makedirs(self.path, exist_ok=True)
-            # By default half, so that the run's checkpoints still fit. Filling the cache does not change this sum.
-            return (self.free() + self.used()) // 2 if budget is None else budget
-        except OSError as error:
-            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-            raise SettingError(f"cannot use {self.path} as a cache folder: {cause}") from error
+    @cached_property
+    def budget(self) -> int:
+        """By default half of the room, so that the run's checkpoints still fit. Filling does not change that."""
+        return (self.free() + self.used()) // 2 if self._budget is None else self._budget
 
     def free(self) -> int:
-        return watched(self.path, shutil.disk_usage, self.path).free
+        return watched(self.path, lambda: shutil.disk_usage(_nearest_existing(self.path))).free
 
     def used(self) -> int:
         return watched(self.path, self._used)
 
     def _used(self) -> int:
         total = 0
-        with os.scandir(self.path) as entries:
+        with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as entries:
             for entry in entries:
                 with contextlib.suppress(FileNotFoundError):  # It has just been reclaimed.
                     total += entry.stat().st_size if entry.name.endswith(_COUNTED) else 0
@@ -77,6 +82,12 @@ class Folder:
                 if held or not self._insists:
                     yield held
                     return
+
+
+def _nearest_existing(path: str) -> str:
+    while not os.path.exists(path) and path != os.path.dirname(path):
+        path = os.path.dirname(path)
+    return path
 
 
 def write_at(descriptor: int, data: memoryview, offset: int) -> None:

@@ -20,9 +20,9 @@ def content_key(name: str, variant: str, contents: Iterable[bytes]) -> bytes:
     return text_key("\0".join(["content", name, variant, *(xxh3_128_digest(each).hex() for each in contents)]))
 
 
-def status_key(variant: str, paths: Iterable[str], statuses: Iterable[Status | None]) -> bytes:
-    """A shortcut to the same entry, from the status alone of files that have settled."""
-    return text_key("\0".join(["status", variant, *[f"{path}\0{status}" for path, status in zip(paths, statuses)]]))
+def status_key(variant: str, files: Iterable[tuple[str, Status | None]]) -> bytes:
+    """A shortcut to the same entry, from the paths and statuses alone of files that have settled."""
+    return text_key("\0".join(["status", variant, *[f"{path}\0{status}" for path, status in files]]))
 
 
 def indexed_key(variant: str, version: str) -> bytes:

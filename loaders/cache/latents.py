@@ -2,132 +2,126 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from typing import Any, Iterable, Sequence
 
 import numpy as np
 import torch
 
-from loaders.cache.cached_field import Tally
 from loaders.cache.folder import Folder
-from loaders.cache.pictures import CachedPictures, Keys
-from loaders.cache.pixels import FinishedPixels
-from loaders.cache.results import Inputs, Results, Unencoded
-from loaders.cache.settings import Cache
-from loaders.fields.field import Arrays, Entry, Field, Name, Rows
-from loaders.fields.picture import Pictures, presence
-from loaders.fields.stats import Stats
-from loaders.images.crop import Framing, Size
-from loaders.images.render import Target
+from loaders.cache.kept import KeptField, Tally, load_all, spread_over
+from loaders.cache.model import Inputs, Model
+from loaders.cache.naming import finder_of, picture_settings
+from loaders.cache.results import Results, Unencoded
+from loaders.cache.variants import FixedDraws
+from loaders.fields.field import Entry, empty_entries
+from loaders.fields.picture import Pictures
+from loaders.fields.rows import MARKS, SIZE, Arrays, Name, Rows
+from loaders.fields.stats import COUNTS, Stats
+from loaders.images.crop import Size
+from loaders.parallel.threads import Pool
+from loaders.plan.steps import Slots
 from loaders.running.builder import Builder
 from loaders.running.feed import Feed
+from loaders.storage.privacy import Readers
+
+_SAMPLES_VERIFIED = 4
+_SAME_LATENT = 0.25  # of its size; a VAE magnifies the small differences between decoders
 
 
-class CachedLatents(CachedPictures):
-    """Its results take the place of the pictures that the encoder reads. `shapes` are the buckets'."""
+class CachedLatents(KeptField):
+    """Has the results of a model that is given `pictures`. `shapes` are the buckets'."""
 
     results: Results
 
     def __init__(
-        self, field: Pictures, folder: Folder, sizes: str, shapes: Sequence[Size], cache: Cache, device: str
+        self, pictures: Pictures, folder: Folder, sizes: str, draws: FixedDraws, model: Model, shapes: Sequence[Size]
     ) -> None:
-        super().__init__(field, folder, sizes)
-        assert cache.latents
-        self.pixel_formats, self._shapes = {}, shapes
-        self._sizes = sizes if cache.pixels else None
-        self._rest: Any = None  # the field of the pictures that stay in the batch, or False if none does
-        inputs = [[str(pixels.dtype), pixels.value_range] for pixels in field.pixel_formats.values()]
-        self.results = Results(folder, "latent", cache.latents, {**self.settings, "inputs": inputs}, device)
+        self._pictures = pictures
+        self._maker = pictures.for_transfer()
+        self._draws = draws
+        inputs = [[str(layer.pixels.dtype), layer.pixels.value_range] for layer in pictures.layers]
+        probes = {_label(shape): functools.partial(self._probe, shape) for shape in shapes}
+        self.results = Results(folder, model, {**picture_settings(pictures, sizes), "inputs": inputs}, probes)
 
-    def begin(self) -> None:
-        self.results.open({_label(shape): functools.partial(self._probe, shape) for shape in self._shapes})
-        self.shelf = self.results.shelf
-        if self._rest is None:
-            self._rest = bool(names := self._staying()) and self.field.only(names)
-            if names and self._sizes is not None:
-                self._rest = FinishedPixels(self._rest, self.folder, self._sizes)
-                self._rest.counts_as_cached = False
-        if self._rest:
-            self._rest.begin()
-
-    def _staying(self) -> list[str]:
-        """A loss needs its mask even if the encoder reads that too."""
-        returned, (_, *later) = self.results.forms[_label(self._shapes[0])], self.field.pixel_formats.items()
-        wanted = (name for name, pixels in later if pixels.channels == 1 or not self.results.reads(name))
-        return [name for name in wanted if name not in returned]
+    def open(self, builder: Builder, readers: Readers) -> None:
+        has_entries = self.results.open(readers)
+        self.store = self.results.store
+        self._finder = finder_of(self._pictures, self.store, self._draws.flipped_variants)
+        buckets = builder.arrangement.buckets if has_entries else ()
+        for number in spread_over(np.arange(len(buckets)), _SAMPLES_VERIFIED).tolist():
+            samples = spread_over(buckets[number].samples, max(1, _SAMPLES_VERIFIED // len(buckets)))
+            self._verify(builder, Slots.of(samples, number))
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
-        replaced = [name for name in self.field.pixel_formats if not self._rest or name not in self._rest.pixel_formats]
-        # Whether an alpha channel hides anything shows only in its pixels.
-        replaced += [presence(name) for name, look in self.field.looks.items() if look.channel and name in replaced]
-        rest = {name: entry for name, entry in self.field.entries(shape).items() if name not in replaced}
-        return {**self.results.entries(_label(shape)), **rest}
+        return {**self.results.entries(_label(shape)), SIZE: Entry((2,), torch.int64)}
+
+    def stand_ins(self, shape: Any, shapes: Sequence[Any]) -> Iterable[int]:
+        return self._pictures.stand_ins(shape, shapes)
 
     def will_read(self, rows: Rows) -> Iterable[int]:
-        return [*super().will_read(rows), *(self._rest.will_read(rows) if self._rest else ())]
-
-    def as_bytes(self) -> Field:
-        return self
+        return self._finder.will_read(rows)
 
     def disk_bytes(self, builder: Builder) -> int:
-        sizes = (
-            len(each.samples) * self.results.disk_bytes(_label(each.shape)) for each in builder.arrangement.buckets
-        )
-        rest = self._rest.disk_bytes(builder) if isinstance(self._rest, FinishedPixels) else 0
-        return self.field.cropping.turns * sum(sizes) + rest
+        buckets = builder.arrangement.buckets
+        once = sum(len(bucket.samples) * self.results.disk_bytes(_label(bucket.shape)) for bucket in buckets)
+        return once * len(self._draws.seeds_of_every_crop(True))
 
     def prepare(self, feed: Feed, tally: Tally) -> None:
         batch_rows = [feed.batch_size * bucket.pack_rows for bucket in feed.builder.arrangement.buckets]
-        alone = copy.copy(self)
-        alone._rest = False
-        alone.prepare_turns(feed, tally, batch_rows, self.field.cropping.turns)
-        if isinstance(self._rest, FinishedPixels):
-            self._rest.prepare(feed, tally)
-
-    def variants(self, rows: Rows) -> list[str]:
-        flips = self.field.cropping.flips(rows)
-        return [variant + " flipped" * flipped for variant, flipped in zip(super().variants(rows), flips)]
+        load_all(feed, tally, [self._draws, self], batch_rows, self._draws.seeds_of_every_crop(True))
 
     def fill(self, rows: Rows) -> None:
-        rows.arrays[self.results.waiting][:] = None  # A substitute must not inherit what its slot was waiting for.
-        super().fill(rows)
-        if self._rest:
-            self._rest.fill(rows)
-
-    def serve(self, rows: Rows, records: np.ndarray) -> list[int]:
-        served = self.results.gather(_label(rows.shape), records, rows.arrays)
-        self.write_stored_conditioning(rows, records, served, self.field.cropping.flips(rows))
-        return served
-
-    def target(self, rows: Rows, row: int, name: str, framing: Framing) -> Target:
-        return Target.fresh(self.field.size_of(name, rows.shape), self.field.pixel_formats[name], framing.flipped)
-
-    def keep(self, rows: Rows, row: int, framing: Framing, planes: list[np.ndarray], keys: Keys) -> None:
-        unencoded = Unencoded(rows.arrays["key"][row], keys, framing.conditioning()[:2], planes)
-        rows.arrays[self.results.waiting][row] = unencoded
+        waiting = rows.arrays[self.results.waiting]
+        waiting[:] = None  # A substitute must not inherit what its slot was waiting for.
+        missing = self._finder.get_many(rows, self._gather)
+        for row, planes in self._decode(rows.view(missing)).items() if missing else ():
+            waiting[row] = Unencoded(rows.arrays["key"][row], missing[row], rows.arrays[SIZE][row].tolist(), planes)
 
     def finish(self, arrays: Arrays, shape: Any, stats: Stats) -> None:
         waiting = arrays[self.results.waiting]
+        self.results.complete(
+            _label(shape), arrays, lambda rows: self._inputs([waiting[n].planes for n in rows]), stats
+        )
 
-        def inputs(rows: list[int]) -> Inputs:
-            return self._inputs(list(map(np.stack, zip(*[waiting[row].planes for row in rows]))))
+    def _gather(self, rows: Rows, records: np.ndarray) -> list[int]:
+        return self.results.gather(_label(rows.shape), records, rows.arrays)
 
-        self.results.complete(_label(shape), arrays, inputs, stats)
+    def _decode(self, rows: Rows) -> dict[int, list[np.ndarray]]:
+        """Returns the uint8 planes of each pending row's pictures."""
+        arrays = {**empty_entries(self._maker.entries(rows.shape), len(rows))[1], SIZE: rows.arrays[SIZE]}
+        self._maker.fill(rows.view(arrays=arrays))
+        return {row: [arrays[name][row] for name in self._maker.pixel_formats] for row in rows.pending()}
 
-    def _inputs(self, planes: Sequence[np.ndarray]) -> Inputs:
-        formats = self.field.pixel_formats.items()
-        return {name: pixels.from_bytes(torch.from_numpy(each)) for (name, pixels), each in zip(formats, planes)}
+    def _verify(self, builder: Builder, slots: Slots) -> None:
+        """Encodes those of these samples again that are stored."""
+        shape = builder.arrangement.buckets[slots.bucket].shape
+        entries = {**self.entries(shape), MARKS: Entry((len(COUNTS),), torch.bool)}
+        rows = builder.rows(slots, empty_entries(entries, len(slots))[1])
+
+        def stored_pictures() -> dict[int, list[np.ndarray]]:
+            self._draws.fill(rows)
+            self._finder.get_many(rows, self._gather)
+            return self._decode(rows.view(rows.marked("cached").nonzero()[0].tolist()))
+
+        keys = builder.catalog.keys(slots.samples)
+        for row, planes in Pool(0).submit(stored_pictures).result().items():
+            self.results.verify(_label(shape), rows.arrays, row, self._inputs([planes]), keys[row], _SAME_LATENT)
+
+    def _inputs(self, samples: Sequence[Sequence[np.ndarray]]) -> Inputs:
+        """Takes each sample's pictures, as uint8 planes."""
+        columns = zip(self._pictures.layers, zip(*samples))
+        return {layer.name: layer.pixels.from_bytes(torch.from_numpy(np.stack(own))) for layer, own in columns}
 
     def _probe(self, shape: Size) -> Inputs:
-        """Stripes that differ by channel. Changing them would make users' encoders look changed."""
+        """Returns stripes that differ by channel. Changing them would make users' encoders look changed."""
         planes = []
-        for name, pixels in self.field.pixel_formats.items():
-            height, width = self.field.size_of(name, shape)
-            channel, row, column = np.ogrid[: pixels.channels, :height, :width]
+        for layer in self._pictures.layers:
+            height, width = self._pictures.size_of(layer, shape)
+            channel, row, column = np.ogrid[: layer.pixels.channels, :height, :width]
             stripes = np.abs((row * (channel + 1) * 2 + column * (5 - channel) + 90 * channel) % 510 - 255)
-            planes.append(stripes[None].astype(np.uint8))
-        return self._inputs(planes)
+            planes.append(stripes.astype(np.uint8))
+        return self._inputs([planes])
 
 
 def _label(shape: Size) -> str:

@@ -5,20 +5,20 @@ from __future__ import annotations
 import dataclasses
 import os
 import tempfile
-from typing import Iterator, NamedTuple, Sequence
+from typing import Iterable, Iterator, NamedTuple, Sequence
 
 import torch.distributed
 from tqdm import tqdm
 
-from loaders.cache.cached_field import Tally, with_buckets
 from loaders.cache.encoder import Encoder
-from loaders.cache.latents import CachedLatents
+from loaders.cache.kept import KeptField, Tally
 from loaders.cache.results import Results
-from loaders.cache.wrap import caches_of
+from loaders.cache.wrap import CachingBuilder, with_buckets
 from loaders.checks import switch
-from loaders.errors import CacheError, SettingError
+from loaders.errors import CacheError, DamagedContent, SettingError
 from loaders.parallel.on_ray import spread_on_ray
 from loaders.plan.arrangement import Bucket
+from loaders.plan.steps import Slots
 from loaders.resume.cursor import Resumable
 from loaders.running.builder import MAX_SUBSTITUTES, Builder
 from loaders.running.feed import Feed
@@ -72,103 +72,116 @@ class Preparable(Resumable):
             assert done.made + done.reused == 512
             ```
         """
-        feed, release = self._cursor.feed, switch("release", release)
-        caches = caches_of(feed.builder.fields)
-        if not caches:
+        feed = self._cursor.feed
+        builder = feed.builder
+        switch("release", release)
+        if not isinstance(builder, CachingBuilder):
             raise SettingError("prepare() fills a cache, and this loader has none; pass cache=")
-        together = is_distributed() and (feed.fixed_ranks is None or self._knows_all_ranks)
-        parts: list[Prepared] = []
+        caching = builder.caching
+        builder.begin()
+        is_shared = is_distributed() and (feed.fixed_ranks is None or self._knows_all_ranks)
         with tqdm(desc="preparing", unit=" entries", total=0, leave=False, disable=feed.ranks.rank > 0 or None) as bar:
-
-            def fill(builder: Builder) -> int:
-                def work(share: Ranks) -> int:
-                    piece = dataclasses.replace(feed, builder=builder, fixed_ranks=share)
-                    parts.append(_prepare(piece, Tally(bar)) if ray is None else _prepare_on_ray(piece, ray, bar))
-                    return parts[-1].left_out
-
-                if not together:
-                    return work(feed.ranks) if builder.arrangement.buckets else 0
-                return share_out(_pieces(builder, ray is None), work)
-
-            left_out = fill(with_buckets(feed.builder, feed.builder.arrangement.buckets))
-            if latents := [cache for cache in caches if isinstance(cache, CachedLatents)]:
-                left_out += fill(
-                    with_buckets(dataclasses.replace(feed.builder, fields=latents), _borrowed(feed.builder))
-                )
-        if release:
-            if left_out:
-                raise CacheError(
-                    f"{left_out:,} entries do not fit in the cache, so the encoders are still needed; "
-                    "raise Cache.budget, or leave release out"
-                )
-            for results in _results_of(feed):
-                results.release()
-        return _summed(parts)
+            run = _Run(feed, ray, is_shared, Tally(bar))
+            left_out = run.fill(caching.caches, builder.arrangement.buckets)
+            if caching.latents:
+                left_out += run.fill([caching.latents], _borrowed(builder))
+        if release and left_out:
+            raise CacheError(
+                f"{left_out:,} entries do not fit in the cache, so the encoders are still needed; "
+                "raise Cache.budget, or leave release out"
+            )
+        for results in caching.results if release else ():
+            results.model.release()
+        return Prepared(run.tally.made, run.tally.reused, run.tally.left_out, run.tally.damaged)
 
 
-def _pieces(builder: Builder, is_balanced: bool) -> int:
-    """Several for each rank, so that all have a part in what is missing even if that lies in one stretch."""
-    world_size, samples = (
-        torch.distributed.get_world_size(),
-        sum(len(each.samples) for each in builder.arrangement.buckets),
-    )
-    most = world_size * _PIECES_PER_RANK if is_balanced else world_size
-    return samples and min(most, max(world_size, samples // _TASK_SAMPLES))
+class _Run(NamedTuple):
+    feed: Feed
+    ray: str | None
+    is_shared: bool  # The ranks take pieces of the work as they become free.
+    tally: Tally
+
+    def fill(self, caches: Sequence[KeptField], buckets: Iterable[Bucket]) -> int:
+        """Makes the entries of these buckets' samples. Returns how many were left out, on all ranks that share."""
+        builder = with_buckets(self.feed.builder, buckets)
+        samples = sum(len(bucket.samples) for bucket in builder.arrangement.buckets)
+
+        def work(share: Ranks) -> int:
+            piece = dataclasses.replace(self.feed, builder=builder, fixed_ranks=share)
+            left_out = self.tally.left_out
+            if self.ray is None:
+                _prepare(piece, caches, self.tally)
+            else:
+                _prepare_on_ray(piece, caches, self.tally, self.ray)
+            return self.tally.left_out - left_out
+
+        if not self.is_shared:
+            return work(self.feed.ranks) if samples else 0
+        # With several pieces each, all ranks have a part in what is missing, even if that lies in one stretch.
+        world_size = torch.distributed.get_world_size()
+        most = world_size if self.ray else world_size * _PIECES_PER_RANK
+        return share_out(samples and min(most, max(world_size, samples // _TASK_SAMPLES)), work)
 
 
 def _borrowed(builder: Builder) -> Iterator[Bucket]:
-    """For each bucket with no sound sample: the one that its substitutes will come from, at the first one's shape."""
-    builder.begin()
+    """Yields, for each bucket with no sound sample, the one that its substitutes will come from, at its own shape."""
+
+    def has_sound_sample(lender: Bucket, bucket: int) -> bool:
+        samples = builder.allowed(lender).tolist()
+        if len(samples) > MAX_SUBSTITUTES + 1:  # Substitutes never get past it.
+            return True
+        failures = (builder.try_out(Slots.of([sample], bucket)).failures.get(0) for sample in samples)
+        return not all(isinstance(failure, DamagedContent) for failure in failures)
+
     for number, bucket in enumerate(builder.arrangement.buckets):
         for source in range(len(bucket.parts) or 1):
             for turn, lender in enumerate(builder.lenders(number, source)):
-                samples = builder.allowed(lender)
-                # Substitutes never get past a bucket that has more samples than are tried.
-                if len(samples) > MAX_SUBSTITUTES + 1 or not all(
-                    builder.is_damaged(n, number) for n in samples.tolist()
-                ):
+                if has_sound_sample(lender, number):
                     if turn:
                         yield dataclasses.replace(lender, shape=bucket.shape, pack_rows=bucket.pack_rows)
                     break
 
 
-def _summed(parts: Sequence[Prepared]) -> Prepared:
-    made, reused, left_out = (sum(getattr(part, name) for part in parts) for name in ("made", "reused", "left_out"))
-    return Prepared(made, reused, left_out, {key: why for part in parts for key, why in part.damaged.items()})
-
-
-def _prepare(feed: Feed, tally: Tally) -> Prepared:
-    feed.builder.begin()
-    for cache in caches_of(feed.builder.fields):
-        with cache.folder.insisting():
+def _prepare(feed: Feed, caches: Sequence[KeptField], tally: Tally) -> None:
+    for cache in caches:
+        with cache.store.folder.insisting():
             cache.prepare(feed, tally)
-    return Prepared(tally.made, tally.reused, tally.left_out, tally.damaged)
 
 
-def _prepare_on_ray(feed: Feed, address: str, bar: tqdm) -> Prepared:
+def _prepare_on_ray(feed: Feed, caches: Sequence[KeptField], tally: Tally, address: str) -> None:
     """This rank's share is cut again, and each task takes a piece as if it were a rank."""
-    feed.builder.begin()
-    pieces, (rank, world_size) = min(_MOST_TASKS, -(-feed.builder.arrangement.size // _TASK_SAMPLES)), feed.ranks
+    pieces = min(_MOST_TASKS, -(-feed.builder.arrangement.size // _TASK_SAMPLES))
+    rank, world_size = feed.ranks
     shares = [Ranks(rank * pieces + piece, world_size * pieces) for piece in range(pieces)]
-    gpus = int(any(results.device != "cpu" for results in _results_of(feed)))
-    bar.total, bar.unit, parts = pieces, " tasks", []
-    with tempfile.NamedTemporaryFile(dir=caches_of(feed.builder.fields)[0].folder.path, prefix="shared-") as proof:
-        shared = feed, [results.encoder for results in _results_of(feed)], proof.name
+    models = [results.model for results in _results_of(feed)]
+    gpus = int(any(model.device != "cpu" for model in models))
+    tally.progress.unit = " tasks"
+    tally.progress.total += pieces
+    folder = caches[0].store.folder.path
+    os.makedirs(folder, exist_ok=True)
+    with tempfile.NamedTemporaryFile(dir=folder, prefix="shared-") as proof:
+        shared = feed, caches, [model.encoder for model in models], proof.name
         for part in spread_on_ray(_prepare_piece, shared, shares, address, gpus):
-            parts.append(part)
-            bar.update()
-    return _summed(parts)
+            tally.made += part.made
+            tally.reused += part.reused
+            tally.left_out += part.left_out
+            tally.damaged.update(part.damaged)
+            tally.progress.update()
 
 
-def _prepare_piece(shared: tuple[Feed, list[Encoder], str], share: Ranks) -> Prepared:
-    feed, encoders, proof = shared
+def _prepare_piece(shared: tuple[Feed, Sequence[KeptField], list[Encoder], str], share: Ranks) -> Prepared:
+    feed, caches, encoders, proof = shared
     if not os.path.exists(proof):
         raise SettingError(f"every Ray node must mount the cache folder, {os.path.dirname(proof)}")
     for results, encoder in zip(_results_of(feed), encoders):
-        # Ray shows a task one GPU, whatever its number is for the caller.
-        results.encoder, results.device = encoder, results.device.partition(":")[0]
-    return _prepare(dataclasses.replace(feed, workers=0, fixed_ranks=share), Tally(tqdm(total=0, disable=True)))
+        results.model.encoder = encoder
+        results.model.device = results.model.device.partition(":")[0]  # Ray shows a task one GPU.
+    feed.builder.begin()
+    tally = Tally(tqdm(total=0, disable=True))
+    _prepare(dataclasses.replace(feed, workers=0, fixed_ranks=share), caches, tally)
+    return Prepared(tally.made, tally.reused, tally.left_out, tally.damaged)
 
 
 def _results_of(feed: Feed) -> list[Results]:
-    return [cache.results for cache in caches_of(feed.builder.fields) if cache.results]
+    assert isinstance(feed.builder, CachingBuilder)
+    return feed.builder.caching.results

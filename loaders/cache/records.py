@@ -1,4 +1,4 @@
-"""A shelf's index: a file of fixed-size records that only grows, and its sorted copy in memory."""
+"""A store's index: a file of fixed-size records that only grows, and its sorted copy in memory."""
 
 from __future__ import annotations
 
@@ -34,11 +34,14 @@ class Record(NamedTuple):
     salt: int  # of the checksum, from the entry's first key; 0 in version 1
 
 
-LENGTH, SIZE, SALT = 1, slice(3, 5), 5  # columns of what `Records.find` gives
+# Columns of what `Records.find` gives.
+LENGTH = 1
+SIZE_COLUMNS = slice(3, 5)
+SALT = 5
 
 
 class Records:
-    """A shelf's indexes as one. An entry of version 2 hides one of version 1."""
+    """A store's indexes as one. An entry of version 2 hides one of version 1."""
 
     def __init__(self, files: Sequence[RecordFile]) -> None:
         self._files = files

@@ -19,13 +19,14 @@ class Cache:
 
     The first epoch fills it, or `loader.prepare()` does so ahead. Loaders with any settings or datasets can share a
     folder. The entries of an edited image or caption are made again, as are damaged ones. Nothing is ever evicted.
+    Its files are no more readable by others than the dataset.
 
     Args:
         folder: Where the entries are kept. It is made if need be.
         budget: The most that the whole folder may hold, in bytes or as text such as "200GB". The default is half of the
             disk's room. What does not fit is made each time, as without a cache.
-        latents: An `Encoder` of pictures. Its results replace the pictures that it reads, as "latent", or under their
-            own names if it returns a dict. Masks stay in the batch.
+        latents: An `Encoder` of pictures. Its results replace the first image, or the images among its `inputs`, as
+            "latent", or under their own names if it returns a dict. Masks stay in the batch.
         embeddings: An `Encoder` of captions. Its results are added to the batch as "embedding", or under their own
             names if it returns a dict.
         pixels: Whether to keep the pictures that no encoder replaces. A loader with a `transform` must set it to False,

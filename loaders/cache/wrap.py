@@ -1,28 +1,44 @@
-"""Puts a `Cache` around a loader's fields, and says how large it will be."""
+"""Puts a `Cache` around a builder's fields. Nothing is opened or written before the first epoch or `prepare()`."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import json
 import logging
-from typing import Any, Sequence
+import random
+from typing import Any, Callable, Iterable, Sequence
 
-from loaders.cache.cached_field import CachedField, spread_over, with_buckets
+import numpy as np
+
+from loaders.cache.copies import CachedCopies
 from loaders.cache.embeddings import CachedEmbeddings
 from loaders.cache.folder import Folder, format_bytes
+from loaders.cache.kept import KeptField, spread_over
 from loaders.cache.latents import CachedLatents
-from loaders.cache.pixels import FinishedPixels, LargerCopies
+from loaders.cache.model import Model
+from loaders.cache.pixels import CachedPixels
+from loaders.cache.results import Results
 from loaders.cache.settings import Cache
 from loaders.cache.text import RememberedText
+from loaders.cache.variants import FixedDraws
 from loaders.errors import CacheError, SettingError
-from loaders.fields.field import Entry, Field, Name, Rows
+from loaders.fields.cropping import Cropping
+from loaders.fields.details import Presence
+from loaders.fields.field import Field
+from loaders.fields.picture import Pictures
+from loaders.fields.text import Text
 from loaders.images.crop import Crop
+from loaders.plan.arrangement import Bucket
 from loaders.running.builder import RESERVED_NAMES, Builder
 from loaders.sources.captions import Captions
+from loaders.sources.table import SampleTable
+from loaders.storage.privacy import EVERYONE, UNKNOWN, Readers, readers_of
 
 log = logging.getLogger("loaders.cache")
 
 _SAMPLES_TO_TRY = 16
+_FILES_TO_JUDGE = 64
 
 
 def check_cache(
@@ -50,76 +66,190 @@ def check_cache(
 
 
 def with_cache(builder: Builder, cache: Cache, device: str) -> Builder:
-    """Its first two fields are the pictures or latents, and the text. `device` is where encoders get their inputs."""
-    fields: list[Any] = list(builder.fields)
-    pictures, text = fields[:2]
-    folder, arrangement = Folder(cache.folder, None if cache.budget is None else int(cache.budget)), builder.arrangement
-    sizes = json.dumps([arrangement.settings.get(name) or None for name in ("image_size", "buckets")])
-    wanted = with_buckets(builder, arrangement.buckets)
-    if cache.latents:
-        shapes = [bucket.shape for bucket in arrangement.buckets]
-        fixed_draws = cache.variants if cache.variants and pictures.cropping.varies else 0
-        pictures = dataclasses.replace(
-            pictures, cropping=dataclasses.replace(pictures.cropping, fixed_draws=fixed_draws)
-        )
-        fields[0] = CachedLatents(pictures, folder, sizes, shapes, cache, device)
-    elif cache.pixels and pictures.pixel_formats:
-        fields[0] = (LargerCopies if pictures.cropping.varies else FinishedPixels)(pictures, folder, sizes)
-    varies = any(rules.varies or rules.function for rules in text.rules)
-    if not (varies or any(table.chances for table in builder.catalog.tables)):
-        fields[1] = RememberedText(**vars(text))
-    if cache.embeddings:
-        text = dataclasses.replace(text, fixed_draws=cache.variants or 0) if varies else fields[1]
-        if text.fixed_draws == 0:  # A function that draws is refused now, and not at the first step.
-            for sample in spread_over(wanted.arrangement.samples(), _SAMPLES_TO_TRY).tolist():
-                text.possible_captions(builder.catalog, sample)
-        fields[1] = CachedEmbeddings(text, folder, cache.embeddings, device)
-    cached = dataclasses.replace(builder, fields=[*fields, _Overview(dataclasses.replace(wanted, fields=fields))])
-    if not (cache.latents or cache.embeddings):  # Encoders wait until they are needed, since models often move first.
-        cached.begin()
-    return cached
+    """Returns a builder of the same batches that keeps their parts. `device` is where encoders get their inputs."""
+    settings = {field.name: getattr(builder, field.name) for field in dataclasses.fields(builder)}
+    return CachingBuilder(**settings, caching=Caching(builder, cache, device))
 
 
-def caches_of(fields: Sequence[Field]) -> list[CachedField]:
-    return [field for field in fields if isinstance(field, CachedField)]
+@dataclasses.dataclass
+class CachingBuilder(Builder):
+    """Until it begins, it has the plain fields."""
 
+    caching: Caching = None  # type: ignore[assignment]
+    is_open: bool = False
 
-class _Overview(Field):
-    """It adds no entry. It comes last, to look once at all the caches when they have opened and before they write."""
+    def plain(self) -> Builder:
+        return self.caching.plain
 
-    def __init__(self, builder: Builder) -> None:
-        self._builder, self._is_done = builder, False
-
-    def entries(self, shape: Any) -> dict[Name, Entry]:
-        return {}
-
-    def fill(self, rows: Rows) -> None:
-        return
+    def fingerprint(self) -> dict[str, Any]:
+        return {**self.caching.plain.fingerprint(), **self.caching.fingerprint()}
 
     def begin(self) -> None:
-        if not self._is_done:
-            self._check_names()
-            self._state_size(caches_of(self._builder.fields))
-            self._is_done = True
+        if not self.is_open:
+            self.fields = self.caching.open()
+            self.is_open = True
+            self.__post_init__()
+        for cache in self.caching.caches:
+            cache.store.refresh()
+        for results in self.caching.results:
+            results.model.check_weights(thoroughly=False)
 
-    def _check_names(self) -> None:
-        taken = {*RESERVED_NAMES, *self._builder.pixel_formats}
-        shape, fields = self._builder.arrangement.buckets[0].shape, self._builder.fields
-        taken.update(str(name) for field in fields if field not in caches_of(fields) for name in field.entries(shape))
-        for results in filter(None, (cache.results for cache in caches_of(fields))):
-            for name in next(iter(results.forms.values())):
-                if name in taken:
-                    raise CacheError(f"an encoder returns {name!r}, but batches already have an entry of that name")
-                taken.add(name)
+    def for_transfer(self) -> Builder:
+        self.begin()
+        return super().for_transfer()
 
-    def _state_size(self, caches: list[CachedField]) -> None:
-        needed = sum(cache.disk_bytes(self._builder) for cache in caches)
-        folder, held = caches[0].folder, sum(cache.shelf.records.end for cache in caches)
+
+class Caching:
+    """Chooses the fields that take the place of a `plain` builder's pictures and text."""
+
+    def __init__(self, plain: Builder, cache: Cache, device: str) -> None:
+        self.plain = plain
+        self.folder = Folder(cache.folder, None if cache.budget is None else int(cache.budget))
+        self.latents: CachedLatents | None = None
+        self.caches: list[KeptField] = []
+        self._keeps_pixels = cache.pixels
+        self._sizes = json.dumps([plain.arrangement.settings.get(name) or None for name in ("image_size", "buckets")])
+        self._pictures: Any = next((field for field in plain.fields if isinstance(field, Pictures)), None)
+        self._staying = list(self._pictures.pixel_formats) if self._pictures else []  # the pictures that batches have
+        self._text = plain.field(Text)
+
+        cropping = self._pictures.cropping if self._pictures else Cropping([])
+        crops = cache.variants if cache.latents and cropping.varies else None
+        captions = cache.variants if cache.embeddings and self._text.varies else None
+        self._draws = FixedDraws(cropping, crops or 0, captions or 0)
+        self._keeps_copies = cache.pixels and cropping.varies and not cache.latents
+        if cache.latents:
+            self._add_latents(Model("latent", cache.latents, device))
+        if cache.embeddings:
+            self._add_embeddings(Model("embedding", cache.embeddings, device))
+
+    @property
+    def results(self) -> list[Results]:
+        return [cache.results for cache in self.caches if cache.results]
+
+    def fingerprint(self) -> dict[str, Any]:
+        return {**self._draws.fingerprint(), "crops from cached copies": self._keeps_copies or None}
+
+    def open(self) -> list[Field]:
+        """Opens the stores, and returns the fields. Which pictures stay shows only once the encoder has been tried."""
+        wanted = with_buckets(self.plain, self.plain.arrangement.buckets)
+        readers = functools.reduce(Readers.shared_with, map(_readers_of_table, self.plain.catalog.tables), EVERYONE)
+        encoded = [cache for cache in self.caches if cache.results]
+        for cache in encoded:
+            cache.open(wanted, readers)
+        returned = [name for results in self.results for name in next(iter(results.forms.values()))]
+        pictures = self._picture_fields([name for name in self._staying if name not in returned])
+        pixels = [field for field in pictures if isinstance(field, CachedPixels)]
+        for cache in pixels:
+            cache.open(wanted, readers)
+            cache.store.refresh()
+        self.caches = [*encoded, *pixels]
+
+        fields: list[Field] = [self._draws, *pictures]
+        delivered = {name for field in pictures for name in field.pixel_formats}
+        for field in self.plain.fields:
+            if isinstance(field, Text):
+                fields.append(self._text_field())
+            elif field is not self._pictures and not _needs_absent_pixels(field, delivered):
+                fields.append(field)
+        fields += [cache for cache in encoded if cache is not self.latents]
+        self._check_names([field for field in fields if field not in encoded], returned)
+        self._state_size(wanted)
+        return fields
+
+    def _add_latents(self, model: Model) -> None:
+        inputs = model.encoder.chosen_inputs(model.kind, self._staying)
+        replaced = inputs if model.encoder.inputs else inputs[:1]
+        # A loss needs its mask, even if the encoder reads that too.
+        self._staying = [layer.name for layer in self._pictures.layers if layer.is_mask or layer.name not in replaced]
+        shapes = [bucket.shape for bucket in self.plain.arrangement.buckets]
+        self.latents = CachedLatents(self._pictures.only(inputs), self.folder, self._sizes, self._draws, model, shapes)
+        self.caches.append(self.latents)
+
+    def _add_embeddings(self, model: Model) -> None:
+        if self._text.runs_user_code and not self._draws.captions:
+            rules = [dataclasses.replace(each, function=_without_draws(each.function)) for each in self._text.rules]
+            self._text = dataclasses.replace(self._text, rules=rules)
+            for sample in spread_over(self.plain.arrangement.samples(), _SAMPLES_TO_TRY).tolist():
+                self._text.possible_captions(self.plain.catalog, sample)  # One that draws is refused now.
+        self.caches.append(CachedEmbeddings(self._text, self.folder, self._draws, model))
+
+    def _picture_fields(self, staying: Sequence[str]) -> list[Field]:
+        """Latents come last, so that they decide whether a row counts as cached."""
+        fields: list[Field] = [self.latents] if self.latents else []
+        if not staying:
+            return fields
+        pictures = self._pictures.only(staying)
+        if self._keeps_pixels:
+            kind = CachedCopies if self._keeps_copies else CachedPixels
+            pictures = kind(pictures, self.folder, self._sizes, self._draws)
+        return [pictures, *fields]
+
+    def _text_field(self) -> Field:
+        if self._text.varies or any(table.chances for table in self.plain.catalog.tables):
+            return self._text
+        return RememberedText(self._text)
+
+    def _check_names(self, others: Sequence[Field], returned: Sequence[str]) -> None:
+        shape = self.plain.arrangement.buckets[0].shape
+        taken = {*RESERVED_NAMES, *(name for field in others for name in field.entries(shape))}
+        for name in returned:
+            if name in taken:
+                raise CacheError(f"an encoder returns {name!r}, but batches already have an entry of that name")
+            taken.add(name)
+
+    def _state_size(self, wanted: Builder) -> None:
+        folder = self.folder
+        needed = sum(cache.disk_bytes(wanted) for cache in self.caches)
+        held = sum(cache.store.records.end for cache in self.caches)
         room = held + max(0, min(folder.budget - folder.used(), folder.free()))
         message = (
             f"the cache in {folder.path} needs about {format_bytes(needed)} for this dataset, and holds "
             f"{format_bytes(held)} under these settings; the folder's budget is {format_bytes(folder.budget)}"
         )
         if room < needed:
-            message += f". There is room for about {100 * room // needed}%; the rest is prepared each time"
-        log.log(logging.WARNING if room < needed else logging.INFO, "%s", message)
+            log.warning("%s. There is room for about %d%%; the rest is made each time", message, 100 * room // needed)
+        else:
+            log.info("%s", message)
+
+
+def with_buckets(builder: Builder, buckets: Iterable[Bucket]) -> Builder:
+    """Returns a builder of just what a cache must hold of these. Its arrangement lists samples, and suits no plan."""
+    allowed = (dataclasses.replace(bucket, samples=builder.allowed(bucket)) for bucket in buckets)
+    arrangement = dataclasses.replace(builder.arrangement, buckets=tuple(each for each in allowed if len(each.samples)))
+    return dataclasses.replace(builder, arrangement=arrangement)
+
+
+def _needs_absent_pixels(field: Field, delivered: set[str]) -> bool:
+    """Whether an alpha channel hides anything shows only in its pixels."""
+    if not isinstance(field, Presence):
+        return False
+    options = field.layer.options
+    return bool(options.channel) and options.aligned and field.layer.name not in delivered
+
+
+def _readers_of_table(table: SampleTable) -> Readers:
+    """Returns who may read a dataset. Of loose files it looks at a few, and later at each one that is stored."""
+    reader: Any = table.reader
+    if reader.window:
+        return readers_of(shard.location for shard in reader.bytes.shards)
+    if not reader.is_loose:
+        return UNKNOWN
+    rows = spread_over(np.arange(len(table)), _FILES_TO_JUDGE)
+    files = [path for slot in (*table.files, None) for path in table.loose_files(rows, slot) if path]
+    return readers_of([*table.account.tables, *files])
+
+
+def _without_draws(function: Any) -> Any:
+    return function and functools.partial(_call_without_draws, function)
+
+
+def _call_without_draws(function: Callable[..., Any], caption: str, record: Any, rng: random.Random) -> Any:
+    before = rng.getstate()
+    result = function(caption, record, rng)
+    if rng.getstate() != before:
+        raise SettingError(
+            "Captions.function draws from its rng, so its captions' embeddings cannot all be cached; "
+            "Cache(variants=n) keeps n draws of each"
+        )
+    return result

@@ -21,7 +21,7 @@ from loaders.building.opening import open_source
 from loaders.building.recipe import Recipe
 from loaders.compat.items import SeededIndex, checked_index, draw_below, seed_of
 from loaders.errors import DamagedContent, SettingError
-from loaders.images.crop import Crop, Size
+from loaders.images.crop import Box, Crop, Size
 from loaders.images.decoding import Decoding
 from loaders.images.format import PixelFormat
 from loaders.images.pillow import rgb_pixels
@@ -284,8 +284,9 @@ class TextImageDataset(torch.utils.data.Dataset):
         )
 
     def _crop_and_resize(self, image: Image.Image) -> torch.Tensor:
-        draws = torch.rand(self._crop.draws_needed, device="cpu").tolist()
-        box = self._crop.box(Size(image.height, image.width), self._size, draws)
+        draws = torch.rand(1, self._crop.draws_needed, device="cpu").double().numpy()
+        boxes = self._crop.boxes(np.array([[image.height, image.width]]), np.array([self._size]), draws)
+        box = Box(*boxes[0].tolist())
         target = Target(np.empty((3, *self._size), np.float32), PixelFormat(torch.float32))
         return torch.from_numpy(render_pixels(rgb_pixels(image), box, target, "bilinear"))
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Sequence
+from typing import Any
 
 import numpy as np
 
 from loaders.checks import whole_number
-from loaders.images.crop import Box, Crop, Size, near_centre
+from loaders.images.crop import Crop, near_centre
 from loaders.plan.buckets import Buckets
 
 _LANDSCAPES = {
@@ -76,13 +76,15 @@ class EveryDreamCrop(Crop):
     def draws_needed(self) -> int:
         return 3
 
-    def box(self, picture: Size, output: Size, draws: Sequence[float], enlarge: bool = True) -> Box:
-        if output.height == output.width and picture.height == picture.width:
-            trim = max(0, min(int(_SQUARE_TRIM * output.width), picture.width - output.width))
-            (top, bottom), (left, right) = ((int(trim * draw), int(trim * (1 - draw))) for draw in draws[1:])
-            return Box(top, left, picture.height - top - bottom, picture.width - left - right)
-        height = max(1, min(picture.height, picture.width * output.height // output.width))
-        width = max(1, min(picture.width, picture.height * output.width // output.height))
-        reach = max(picture) if output.height == output.width else self.jitter
-        top = near_centre(picture.height - height, reach, draws[1])
-        return Box(top, near_centre(picture.width - width, reach, draws[2]), height, width)
+    def boxes(self, pictures: np.ndarray, outputs: np.ndarray, draws: np.ndarray, enlarge: bool = True) -> np.ndarray:
+        is_square = outputs[:, :1] == outputs[:, 1:]
+        sides = np.clip(pictures[:, ::-1] * outputs // outputs[:, ::-1], 1, pictures)
+        reach = np.where(is_square, pictures.max(axis=1, keepdims=True), self.jitter)
+        cropped = np.hstack((near_centre(pictures - sides, reach, draws[:, 1:3]), sides))
+
+        # A square picture in a square bucket loses a little of each edge instead.
+        trim = np.clip(pictures - outputs, 0, (_SQUARE_TRIM * outputs).astype(np.int64))
+        before = (trim * draws[:, 1:3]).astype(np.int64)
+        after = (trim * (1 - draws[:, 1:3])).astype(np.int64)
+        trimmed = np.hstack((before, pictures - before - after))
+        return np.where(is_square & (pictures[:, :1] == pictures[:, 1:]), trimmed, cropped)

@@ -7,13 +7,12 @@ import functools
 import logging
 import os
 from collections import deque
-from typing import Generator, Mapping, Sequence
+from typing import Callable, Generator, Sequence
 
 import torch
 
 from loaders.devices.cpu import HostDevice
 from loaders.errors import DeviceError
-from loaders.images.format import PixelFormat
 from loaders.plan.steps import Position
 from loaders.running.builder import Batch
 from loaders.running.feed import Feed
@@ -58,7 +57,7 @@ class CudaDevice(HostDevice):
         self.name = "cuda" if index is None else f"cuda:{index}"
 
     def _stream(self, feed: Feed, start: Position) -> Generator[Batch, None, None]:
-        copier = _Copier(self._chosen_index(), feed.builder.pixel_formats)
+        copier = _Copier(self._chosen_index(), feed.builder.finish_on_device)
         with contextlib.closing(feed.for_transfer.fill(feed.slots_onward(start), copier.allocate_pinned)) as staged:
             copies = map(copier.start, staged)
             current = next(copies, None)
@@ -97,8 +96,9 @@ def _side_stream(index: int) -> torch.cuda.Stream:
 class _Copier:
     """Everything runs under `torch.cuda.device`, or else every rank would open a context on GPU 0."""
 
-    def __init__(self, index: int, formats: Mapping[str, PixelFormat]) -> None:
-        self._device, self._formats = torch.device("cuda", index), formats
+    def __init__(self, index: int, finish: Callable[[Batch], None]) -> None:
+        self._device = torch.device("cuda", index)
+        self._finish = finish
         with torch.cuda.device(self._device):
             self._side_stream = _side_stream(index)
         self._steps: deque[torch.cuda.Event] = deque()  # Each marks the end of the work that a step has queued.
@@ -111,8 +111,7 @@ class _Copier:
     def start(self, staged: Batch) -> tuple[Batch, torch.cuda.Event]:
         with torch.cuda.device(self._device), torch.cuda.stream(self._side_stream):
             batch = staged.map_tensors(lambda tensor: tensor.to(self._device, non_blocking=True))
-            for name, pixels in self._formats.items():
-                batch.tensors[name] = pixels.from_bytes(batch.tensors[name])
+            self._finish(batch)
             return batch, self._side_stream.record_event()
 
     def hand_over(self, batch: Batch, ready: torch.cuda.Event) -> Batch:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from time import perf_counter
 from typing import Any, Callable, Iterable, Mapping, Sequence
 
@@ -9,104 +10,112 @@ import numpy as np
 import torch
 
 from loaders.errors import DamagedContent
-from loaders.fields.field import Arrays, Entry, Field, Name, Rows
-from loaders.fields.stats import Stats
+from loaders.fields.bucketing import Bucketing
+from loaders.fields.field import Entry, Field
+from loaders.fields.rows import Name, Rows
 from loaders.images.latent import as_latent, check_finite, read_latent
+from loaders.images.survey import Survey, survey_latents
 from loaders.memory import as_array
 from loaders.parallel.spread import with_progress_bar
+from loaders.sources.catalog import Catalog
 from loaders.sources.table import SampleTable
 
 
 class ArrayFiles:
-    """Reads arrays from their files, or from memory once they are preloaded."""
+    """Reads arrays, or takes them from memory once they are preloaded. `read` takes a place and an entry's name."""
 
-    def __init__(self) -> None:
-        self._loaded: dict[Any, torch.Tensor | DamagedContent] = {}
+    def __init__(self, read: Callable[[Any, str], torch.Tensor] = read_latent) -> None:
+        self._read = read
+        self._loaded: dict[tuple[Any, str], torch.Tensor] = {}
 
-    def preload(
-        self, files: Iterable[Any], workers: int, read: Callable[[Any], Any] | None = None
-    ) -> list[DamagedContent]:
-        """Takes (path, name) pairs, or whatever `read` takes. Returns the damage that it met."""
-        wanted = list(dict.fromkeys(files))
-        arrays = list(with_progress_bar(read or _read, wanted, workers, "preloading", per_task=8))
-        self._loaded.update(zip(wanted, arrays))
-        return [array for array in arrays if isinstance(array, DamagedContent)]
+    def preload(self, files: Iterable[tuple[Any, str]], workers: int) -> list[DamagedContent]:
+        """Reads these places' entries into memory. Returns the damage that it met, which `get` will meet again."""
 
-    def get(self, path: Any, name: str, read: Callable[[Any], Any] | None = None) -> torch.Tensor:
-        """It is not the caller's to change."""
-        array = self._loaded[path, name] if (path, name) in self._loaded else (read or _read)((path, name))
-        if isinstance(array, DamagedContent):
-            raise DamagedContent(array.cause, array.path)
-        return array
+        def load(file: tuple[Any, str]) -> DamagedContent | None:
+            try:
+                self._loaded[file] = self.get(*file)
+            except DamagedContent as damage:
+                return damage
+            return None
 
+        found = with_progress_bar(load, list(dict.fromkeys(files)), workers, "preloading", per_task=8)
+        return list(filter(None, found))
 
-def _read(file: tuple[str, str]) -> torch.Tensor | DamagedContent:
-    try:
-        return read_latent(*file)
-    except DamagedContent as damage:
-        return DamagedContent(damage.cause, file[0])
-
-
-def read_stored(table: SampleTable, row: int, name: str) -> torch.Tensor | DamagedContent:
-    if table.reader.is_loose:
-        return _read((table.path(row, name), name))
-    try:
-        return as_latent(table.read(row, name), name)
-    except DamagedContent as damage:
-        return DamagedContent(damage.cause, table.path(row, name))
+    def get(self, place: Any, name: str) -> torch.Tensor:
+        """Returns an array, which is not the caller's to change."""
+        if (place, name) in self._loaded:
+            return self._loaded[place, name]
+        try:
+            return self._read(place, name)
+        except DamagedContent as damage:
+            raise DamagedContent(damage.cause, str(place)) from None
 
 
+@dataclasses.dataclass
+class ArrayBucketing(Bucketing):
+    """A shape has each entry's header: whether it holds floats, and then its dimensions."""
+
+    names: Sequence[str]
+
+    def survey(self, table: SampleTable, rows: np.ndarray, workers: int) -> Survey:
+        return survey_latents(table, rows, workers, self.names)
+
+    def dimensions(self, shape: Any) -> Sequence[int]:
+        return tuple(shape[0][1:])
+
+    def describe(self, shape: Any) -> str:
+        return " with ".join(f"{header[1:]}{'' if header[0] else ' of integers'}" for header in shape)
+
+
+@dataclasses.dataclass
 class Array(Field):
-    """Floats arrive as `dtype`. A header is what `read_latent_header` gives.
+    """Floats arrive as `dtype`, and whole numbers as int64.
 
-    `headers` maps a bucket's shape to each entry's header, with None for an entry whose shapes differ within a bucket:
-    that one arrives as a list. Without `headers`, the buckets' shapes are the headers.
+    `headers` maps a bucket's shape to each entry's header, with None for an entry that is ragged since its shapes
+    differ within a bucket. Without `headers`, the buckets' shapes are the headers.
     """
 
-    def __init__(
-        self, names: Sequence[str], dtype: torch.dtype, files: ArrayFiles, headers: Mapping[Any, Sequence[Any]] | None
-    ) -> None:
-        self._names, self._dtype, self._files, self._headers = names, dtype, files, headers
+    names: Sequence[str]
+    dtype: torch.dtype
+    headers: Mapping[Any, Sequence[Any]] | None
+    arrays: ArrayFiles  # by sample number
+
+    def __post_init__(self) -> None:
+        self.files = self.names
 
     def _named_headers(self, shape: Any) -> Iterable[tuple[str, Any]]:
-        return zip(self._names, shape if self._headers is None else self._headers[shape])
+        return zip(self.names, shape if self.headers is None else self.headers[shape])
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
-        return {
-            name: Entry(tuple(header[1:]), self._dtype if header[0] else torch.int64) if header else Entry()
-            for name, header in self._named_headers(shape)
-        }
-
-    def will_read(self, rows: Rows) -> Iterable[int]:
-        return range(len(rows))
+        entries: dict[Name, Entry] = dict.fromkeys(self.names, Entry(ragged=self.dtype))
+        for name, header in self._named_headers(shape):
+            if header:
+                entries[name] = Entry(tuple(header[1:]), self.dtype if header[0] else torch.int64)
+        return entries
 
     def fill(self, rows: Rows) -> None:
         start = perf_counter()
-        for row in rows.sound():
-            try:
-                for name, header in self._named_headers(rows.shape):
+        for name, header in self._named_headers(rows.shape):
+            for row in rows.pending():
+                try:
                     rows.arrays[name][row] = self._converted(rows, row, name, header)
-            except Exception as error:
-                rows.fail(row, error)
+                except Exception as error:
+                    rows.fail(row, error, name)
         rows.stats.read += perf_counter() - start
 
     def _converted(self, rows: Rows, row: int, name: str, header: tuple[int, ...] | None) -> np.ndarray:
-        _, table, place = rows.picks[row]
-        stored = self._files.get(rows.slots.samples.item(row), name, lambda _: read_stored(table, place, name))
-        try:
-            if header and (stored.is_floating_point(), *stored.shape) != header:
-                raise DamagedContent(f"has changed since the start, to {stored.dtype} {tuple(stored.shape)}")
-            converted = stored.detach().to(self._dtype if stored.is_floating_point() else torch.int64, copy=not header)
-            if stored.is_floating_point() and converted.dtype != stored.dtype:
-                check_finite(converted, f" as {converted.dtype}")
-        except DamagedContent as damage:
-            raise DamagedContent(damage.cause, table.path(place, name)) from damage
+        stored = self.arrays.get(rows.slots.samples.item(row), name)
+        if header and (stored.is_floating_point(), *stored.shape) != header:
+            raise DamagedContent(f"has changed since the start, to {stored.dtype} {tuple(stored.shape)}")
+        dtype = self.dtype if stored.is_floating_point() else torch.int64
+        converted = stored.detach().to(dtype, copy=not header)  # A ragged entry's rows are the caller's to change.
+        if stored.is_floating_point() and converted.dtype != stored.dtype:
+            check_finite(converted, f" as {converted.dtype}")
         return as_array(converted)
 
-    def finish(self, arrays: Arrays, shape: Any, stats: Stats) -> None:
-        """Rows travel from worker processes as arrays."""
-        for cells in (arrays[name] for name, header in self._named_headers(shape) if not header):
-            for row, cell in enumerate(cells):
-                with torch.inference_mode(False):
-                    if cell is not None:
-                        cells[row] = torch.from_numpy(cell).view(torch.int64 if cell.dtype == np.int64 else self._dtype)
+
+def read_sample(catalog: Catalog, sample: int, name: str) -> torch.Tensor:
+    _, table, row = catalog.find(sample)
+    if table.reader.is_loose:
+        return read_latent(table.path(row, name), name)
+    return as_latent(table.read(row, name), name)

@@ -10,8 +10,9 @@ from typing import Any, Mapping, NamedTuple
 import numpy as np
 import torch
 
-from loaders.fields.field import Entry, Field, Name, Rows
-from loaders.fields.picture import Pictures
+from loaders.fields.details import CONDITIONING
+from loaders.fields.field import Entry, Field
+from loaders.fields.rows import Name, Rows
 from loaders.fields.text import text_entries, text_name
 from loaders.images.crop import Size
 from loaders.images.format import PixelFormat
@@ -41,10 +42,10 @@ class Generated(Field):
         self.pixel_formats = {"image": self.pixels}
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
-        return {
-            **Pictures(self.pixel_formats, conditioning=self.details).entries(shape),
-            **text_entries({name: text.length for name, text in self.texts.items()}, self.details),
-        }
+        entries: dict[Name, Entry] = {"image": Entry((3, *shape), self.pixels.dtype)}
+        if self.details:
+            entries.update(dict.fromkeys(CONDITIONING, Entry((2,), torch.int64)))
+        return {**entries, **text_entries({name: text.length for name, text in self.texts.items()}, self.details)}
 
     def fingerprint(self) -> dict[str, Any]:
         return {
@@ -53,7 +54,7 @@ class Generated(Field):
             "text_len": [text.length for text in self.texts.values()],
         }
 
-    def as_bytes(self) -> Field:
+    def for_transfer(self) -> Field:
         return dataclasses.replace(self, pixels=self.pixels.as_bytes())
 
     @cached_property

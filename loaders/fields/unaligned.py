@@ -3,109 +3,79 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from time import perf_counter
-from typing import Any, Iterable, Sequence
+from typing import Any, Sequence
 
 import numpy as np
-import torch
 
-from loaders.fields.field import Arrays, Entry, Field, Name, Rows
-from loaders.fields.picture import Cropping, describe_look, fail_on_file, presence
-from loaders.fields.stats import Stats
+from loaders.fields.cropping import Cropping
+from loaders.fields.field import Entry, Field
+from loaders.fields.layer import Layer
+from loaders.fields.rows import Name, Rows
 from loaders.images.crop import Size
-from loaders.images.decode import open_alpha, open_picture
-from loaders.images.decoding import Decoding
-from loaders.images.format import PixelFormat
-from loaders.images.render import Job, Target, render
 from loaders.plan.buckets import Buckets
 from loaders.plan.randomness import Purpose
-from loaders.sources.picture import Picture
 
 
-@functools.lru_cache(maxsize=4096)
-def own_size(picture: Sequence[int], area: int, step: int | None) -> Size:
-    """The bucket that it would fall in."""
-    return Size(*Buckets(step=step).assign(np.array([picture], np.int64), area)[1][0].tolist())
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass
 class Unaligned(Field):
-    """With a `size` for all, and no lists, the entry is one tensor. Otherwise it is a list with an item for each row.
+    """With a `size` for all, and one slot, the entry is one tensor. Otherwise it is ragged.
 
-    That item is a tensor, or None where an optional picture is missing; with `is_list`, it is a list of tensors.
+    A row then has a tensor, or None where an optional picture is missing; with several slots, a list of tensors.
+    Without a `size`, a picture gets that of the bucket that it would fall in, of `buckets` with this `area`.
     """
 
-    name: str
-    look: Picture
-    pixels: PixelFormat
+    layer: Layer
+    slots: Sequence[str]
     cropping: Cropping
-    decoding: Decoding
+    buckets: Buckets
     area: int
-    step: int | None
     size: Size | None
-    is_list: bool
+
+    def __post_init__(self) -> None:
+        self.pixel_formats = {self.layer.name: self.layer.pixels}
+        self.files = self.slots
+        self.is_list = list(self.slots) != [self.layer.name]
+        self.is_ragged = self.is_list or self.size is None
 
     @property
-    def _is_stacked(self) -> bool:
-        return self.size is not None and not self.is_list
+    def name(self) -> str:
+        return self.layer.name
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
-        stacked = Entry((self.pixels.channels, *(self.size or ())), self.pixels.dtype)
-        entries: dict[Name, Entry] = {self.name: stacked if self._is_stacked else Entry()}
-        return {**entries, presence(self.name): Entry((), torch.bool)} if self.look.optional else entries
+        pixels = self.layer.pixels
+        if self.is_ragged:
+            return {self.layer.name: Entry(ragged=pixels.dtype)}
+        return {self.layer.name: Entry((pixels.channels, *(self.size or ())), pixels.dtype)}
 
     def fingerprint(self) -> dict[str, Any]:
-        return {f"picture {self.name}": describe_look(self.look)}
+        return {f"picture {self.layer.name}": self.layer.described_options()}
 
-    def will_read(self, rows: Rows) -> Iterable[int]:
-        return range(len(rows))
+    def for_transfer(self) -> Unaligned:
+        return dataclasses.replace(self, layer=self.layer.as_bytes())
+
+    def output_sizes(self, sizes: np.ndarray) -> np.ndarray:
+        if self.size is None:
+            return self.buckets.assign(sizes, self.area)[1]
+        return np.full(sizes.shape, self.size, np.int64)
 
     def fill(self, rows: Rows) -> None:
-        flips, draws = self.cropping.flips(rows), self.cropping.draws(rows, Purpose.OWN_CROP)
-        for row in rows.sound():
-            _, table, place = rows.picks[row]
-            made = []
-            try:
-                for slot in table.slots[self.name]:
-                    if table.files[slot][place]:
-                        made.append(self._made(rows, row, slot, draws[row], flips[row]))
-            except Exception as error:
-                fail_on_file(rows, row, slot, error)
-                continue
-            if self.look.optional:
-                rows.arrays[presence(self.name)][row] = bool(made)
-            blank = self.pixels.values[-1 if self.pixels.channels == 1 else 0] if self._is_stacked else None
-            rows.arrays[self.name][row] = made if self.is_list else made[0] if made else blank
-
-    def _made(self, rows: Rows, row: int, slot: str, draws: Sequence[float], flip: bool) -> np.ndarray:
-        (_, table, place), start = rows.picks[row], perf_counter()
-        content, read = table.read(place, slot), perf_counter()
-        decoding = self.decoding.for_masks() if self.pixels.channels == 1 else self.decoding
-        alpha = open_alpha(content, decoding) if self.look.channel else None
-        picture = alpha or open_picture(content, decoding)
-        rows.stats.read += read - start
-        rows.stats.decode += perf_counter() - read
-        size, crop = (
-            self.size or own_size(picture.upright_size, self.area, self.step),
-            self.cropping.rule(rows, row).crop,
-        )
-        planes = np.empty((self.pixels.channels, *size), self.pixels.values.dtype)
-        box = crop.box(picture.upright_size, size, draws)
-        job = Job.of(picture, box, Target(planes, self.pixels, flip), self.look.interpolation or crop.interpolation)
-        if self.look.channel and alpha is None:
-            planes[...] = self.pixels.values[-1]
-        elif errors := render([job], rows.stats):
-            raise errors.pop(0)
-        return planes
-
-    def finish(self, arrays: Arrays, shape: Any, stats: Stats) -> None:
-        """Rows travel from worker processes as arrays."""
-        if not self._is_stacked:
-            cells = arrays[self.name]
-            for row, cell in enumerate(cells):
-                cells[row] = list(map(self._tensor, cell or ())) if self.is_list else self._tensor(cell)
-
-    def _tensor(self, planes: np.ndarray | None) -> torch.Tensor | None:
-        with torch.inference_mode(False):
-            return None if planes is None else torch.from_numpy(planes).view(self.pixels.dtype)
+        layer = self.layer
+        made: dict[int, list[np.ndarray]] = {row: [] for row in rows.pending()}
+        for slot in self.slots:
+            for group in layer.open(rows, slot):
+                outputs = self.output_sizes(group.sizes)
+                plan = self.cropping.plan(rows, group.members, group.sizes, outputs, Purpose.OWN_CROP)
+                planes = [np.empty((layer.pixels.channels, *size), layer.pixels.values.dtype) for size in outputs]
+                layer.render(rows, group, plan, planes)
+                for row, own in zip(group.members, planes):
+                    made[row].append(own)
+        cells = rows.arrays[layer.name]
+        for row, pictures in made.items():
+            if self.is_list:
+                cells[row] = pictures
+            elif pictures:
+                cells[row] = pictures[0]
+            elif self.is_ragged:
+                cells[row] = None
+            else:
+                layer.fill_blank(cells[row])

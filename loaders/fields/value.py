@@ -11,7 +11,8 @@ import torch
 import xxhash
 
 from loaders.errors import DatasetError
-from loaders.fields.field import Entry, Field, Name, Rows
+from loaders.fields.field import Entry, Field
+from loaders.fields.rows import Name, Rows
 from loaders.sources.catalog import Catalog
 from loaders.sources.columns import Column, translated, typed
 from loaders.sources.tables.records import Content

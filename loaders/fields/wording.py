@@ -7,7 +7,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence, Union
 
 import numpy as np
 
-from loaders.errors import SettingError
+from loaders.images.draws import own_draws
 from loaders.plan.randomness import Purpose, mix, permutation, uniform
 
 Wording = Union[str, Mapping[str, str]]  # one caption, or a text for each tokenizer
@@ -22,8 +22,11 @@ class SlotDraws(NamedTuple):
         order: list[int] = permutation(mix(self.seeds[[self.row]], Purpose.TAGS), count).tolist()
         return order
 
+    def seed(self, purpose: str) -> int:
+        return int(mix(self.seeds[[self.row]], _PURPOSES[purpose]).item())
+
     def generator(self, purpose: str) -> random.Random:
-        return random.Random(mix(self.seeds[[self.row]], _PURPOSES[purpose]).item())
+        return random.Random(self.seed(purpose))
 
 
 def chosen_group(groups: Sequence[list[str]], chances: Sequence[float], seed: np.ndarray) -> list[str]:
@@ -36,29 +39,19 @@ def chosen_group(groups: Sequence[list[str]], chances: Sequence[float], seed: np
     return present[-1][0]
 
 
-class _Drew(BaseException):
-    """It is no Exception, so that nothing swallows it on the way, as Python 3.8's `choice` does with a ValueError."""
-
-
-class _NoDraws(random.Random):
-    def random(self) -> Any:
-        raise _Drew
-
-    def getrandbits(self, count: int) -> Any:
-        return self.random()
+def text_for(wording: Wording, tokenizer: str | None = None) -> str:
+    """Returns the text for this tokenizer, or else for the first."""
+    if isinstance(wording, str):
+        return wording
+    return wording[tokenizer] if tokenizer else next(iter(wording.values()))
 
 
 def rewritten(
-    function: Callable[..., Any], caption: str, record: dict[str, Any], draws: SlotDraws | None, tokenizers: list[str]
+    function: Callable[..., Any], caption: str, record: dict[str, Any], draws: SlotDraws, tokenizers: list[str]
 ) -> Wording:
-    """With no `draws`, the function must not use its generator."""
-    try:
-        result = function(caption, record, draws.generator("function") if draws else _NoDraws())
-    except _Drew:
-        raise SettingError(
-            "Captions.function draws from its rng, so its captions' embeddings cannot all be cached; "
-            "Cache(variants=n) keeps n draws of each"
-        ) from None
+    """Returns what the user's function makes of a caption."""
+    with own_draws(draws.seed("function") ^ 1):
+        result = function(caption, record, draws.generator("function"))
     if isinstance(result, str):
         return str(result)
     texts = result if any(tokenizers) and isinstance(result, Mapping) else {}

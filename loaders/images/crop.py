@@ -1,21 +1,19 @@
-"""Chooses which part of a picture is kept, and carries that over to a sample's other pictures."""
+"""`Crop`: chooses which part of a picture is kept, for many pictures at once."""
 
 from __future__ import annotations
 
-import functools
-import math
 from dataclasses import dataclass
-from typing import NamedTuple, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from loaders.checks import interval, number, one_of, switch, whole_number
 from loaders.errors import DamagedContent, SettingError
-from loaders.plan.buckets import misfit
 from loaders.sources.picture import INTERPOLATIONS
 
 _ATTEMPTS = 10
-_LARGEST_MISFIT = 1.05  # between a sample's images; tools round a resized copy's sides
+_RATIOS = 1e-6, 1e6
+_MOST_JITTER = 2**31
 
 
 class Size(NamedTuple):
@@ -80,8 +78,10 @@ class Crop:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "ratio", interval("Crop.ratio", self.ratio))
-        if self.ratio[0] <= 0:
-            raise SettingError(f"Crop.ratio must be above 0, not {self.ratio}")
+        if self.ratio[0] < _RATIOS[0] or self.ratio[1] > _RATIOS[1]:
+            raise SettingError(
+                f"Crop.ratio must be above 0, and lie in {_RATIOS[0]:g}..{_RATIOS[1]:g}, not {self.ratio}"
+            )
         if self.scale is not None:
             object.__setattr__(self, "scale", interval("Crop.scale", self.scale))
             if self.scale[0] < 0 or not 0 < self.scale[1] <= 1:
@@ -89,7 +89,7 @@ class Crop:
         elif self.ratio != (1.0, 1.0):
             raise SettingError("Crop.ratio applies to random crops only: set Crop.scale too")
         object.__setattr__(self, "flip", number("Crop.flip", self.flip, 0, 1))
-        object.__setattr__(self, "jitter", whole_number("Crop.jitter", self.jitter, 0))
+        object.__setattr__(self, "jitter", whole_number("Crop.jitter", self.jitter, 0, _MOST_JITTER))
         one_of("Crop.interpolation", self.interpolation, INTERPOLATIONS)
         if (self.scale is not None) + bool(self.jitter) + switch("Crop.stretch", self.stretch) > 1:
             raise SettingError("Crop.scale, Crop.jitter and Crop.stretch each decide what is kept; set only one")
@@ -111,96 +111,65 @@ class Crop:
         """One for the flip, two for a place that varies, and two per attempt at a random size."""
         return 3 + 2 * _ATTEMPTS if self.scale is not None else 3 if self.moves else 1
 
-    def flips(self, draws: Sequence[float]) -> bool:
-        return draws[0] < self.flip
+    def boxes(self, pictures: np.ndarray, outputs: np.ndarray, draws: np.ndarray, enlarge: bool = True) -> np.ndarray:
+        """Returns a row of (top, left, height, width) for each picture.
 
-    def box(self, picture: Size, output: Size, draws: Sequence[float], enlarge: bool = True) -> Box:
-        """Without `enlarge`, the box is no smaller than the output, as far as the picture allows."""
+        `pictures` and `outputs` have a row of (height, width) for each, and `draws` a row of `draws_needed` numbers.
+        Without `enlarge`, a box is no smaller than its output, as far as the picture allows.
+        """
         if self.stretch:
-            return whole_picture(picture)
-        low, high = (ratio * output.width / output.height for ratio in self.ratio)
-        least = Size(1, 1) if enlarge else Size(*map(min, picture, output))
+            return whole_pictures(pictures)
+        least = 1 if enlarge else np.minimum(pictures, outputs)
+        sides = np.maximum(least, self.largest_sides(pictures, outputs))
+        corners = (pictures - sides) // 2
+        if self.moves:
+            reach = pictures.max(axis=1) if self.random else self.jitter * sides[:, 0] // outputs[:, 0]
+            corners = near_centre(pictures - sides, reach[:, None], draws[:, 1:3])
         if self.scale is not None:
-            smallest, largest = self.scale
-            for area_draw, ratio_draw in zip(draws[3::2], draws[4::2]):
-                area = picture.height * picture.width * (smallest + (largest - smallest) * area_draw)
-                ratio = low * (high / low) ** ratio_draw
-                height, width = round(math.sqrt(area / ratio)), round(math.sqrt(area * ratio))
-                if 0 < height <= picture.height and 0 < width <= picture.width:
-                    height, width = max(height, least.height), max(width, least.width)
-                    top = int(draws[1] * (picture.height - height + 1))
-                    left = int(draws[2] * (picture.width - width + 1))
-                    return Box(top, left, height, width)
-        height = max(least.height, min(picture.height, round(picture.width / low)))
-        width = max(least.width, min(picture.width, round(picture.height * high)))
-        if not self.moves:
-            return Box((picture.height - height) // 2, (picture.width - width) // 2, height, width)
-        reach = max(picture) if self.random else self.jitter * height // output.height
-        top = near_centre(picture.height - height, reach, draws[1])
-        return Box(top, near_centre(picture.width - width, reach, draws[2]), height, width)
+            drawn, is_found = self._drawn_sides(pictures, outputs, draws)
+            sides = np.where(is_found, np.maximum(least, drawn), sides)
+            corners = np.where(is_found, (draws[:, 1:3] * (pictures - sides + 1)).astype(np.int64), corners)
+        return np.concatenate((corners, sides), axis=1)
+
+    def aspects(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the lowest and the highest width / height that each output's box may have."""
+        low, high = self.ratio
+        heights, widths = outputs.T
+        return low * widths / heights, high * widths / heights
+
+    def largest_sides(self, pictures: np.ndarray, outputs: np.ndarray) -> np.ndarray:
+        """Returns the (height, width) of the largest box of an allowed aspect in each picture."""
+        low, high = self.aspects(outputs)
+        sides = np.empty(pictures.shape)
+        sides[:, 0] = pictures[:, 1] / low
+        sides[:, 1] = pictures[:, 0] * high
+        return np.minimum(pictures, np.rint(sides)).astype(np.int64)
+
+    def _drawn_sides(
+        self, pictures: np.ndarray, outputs: np.ndarray, draws: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the (height, width) of each picture's first attempt that fits, and whether any does."""
+        assert self.scale is not None
+        smallest, largest = self.scale
+        low, high = self.aspects(outputs)
+        area_draws = draws[:, 3 : self.draws_needed : 2]
+        aspect_draws = draws[:, 4 : self.draws_needed : 2]
+        areas = pictures.prod(axis=1, keepdims=True) * (smallest + (largest - smallest) * area_draws)
+        aspects = low[:, None] * (high / low)[:, None] ** aspect_draws
+        attempts = np.rint(np.sqrt(np.dstack((areas / aspects, areas * aspects))))
+        fits = ((attempts > 0) & (attempts <= pictures[:, None])).all(axis=2)
+        first = attempts[np.arange(len(pictures)), fits.argmax(axis=1)]
+        return first.astype(np.int64), fits.any(axis=1)[:, None]
 
 
-_CENTRE = Crop()
+def whole_pictures(pictures: np.ndarray) -> np.ndarray:
+    """Returns the boxes that keep all of each picture."""
+    return np.concatenate((np.zeros_like(pictures), pictures), axis=1)
 
 
-def near_centre(room: int, reach: int, draw: float) -> int:
-    """An offset in 0..room, uniform over those within `reach` of the middle."""
-    first, last = max(0, room // 2 - reach), min(room, room // 2 + reach)
-    return first + int(draw * (last - first + 1))
-
-
-class Framing:
-    """One sample's crop. It is chosen on the first picture, and carried over in proportion to the others."""
-
-    __slots__ = ("_draws", "_enlarge", "crop", "first", "flipped", "output")
-
-    def __init__(self, crop: Crop, output: Size, draws: Sequence[float], enlarge: bool) -> None:
-        self.output = output
-        self.flipped = crop.flips(draws)
-        self.first: tuple[Size, Box] | None = None
-        self.crop, self._draws, self._enlarge = crop, draws, enlarge
-
-    def box(self, picture: Size) -> Box:
-        if self.first is None:
-            if len(self._draws) == 1:
-                self.first = picture, _fixed_box(picture, self.output, self.crop.stretch, self._enlarge)
-            else:
-                self.first = picture, self.crop.box(picture, self.output, self._draws, self._enlarge)
-        first, box = self.first
-        if picture == first:
-            return box
-        if self.crop.stretch:
-            return whole_picture(picture)
-        if misfit(np.array(picture), np.array(first)) > _LARGEST_MISFIT:
-            raise DamagedContent(
-                f"is {picture.width} x {picture.height}, but the sample's first image is {first.width} x "
-                f"{first.height}, so they cannot share a crop; Crop(stretch=True) takes any shapes"
-            )
-        return Box(*[edge * new / old for edge, new, old in zip(box, picture * 2, first * 2)])
-
-    def conditioning(self) -> tuple[int, int, int, int]:
-        """The original height and width, then the crop's offset as SDXL defines it: in the resized, flipped picture."""
-        assert self.first is not None
-        (height, width), box = self.first
-        left = width - box.left - box.width if self.flipped else box.left
-        return (
-            height,
-            width,
-            round(box.top * self.output.height / box.height),
-            round(left * self.output.width / box.width),
-        )
-
-
-@functools.lru_cache(maxsize=4096)
-def _fixed_box(picture: Size, output: Size, stretch: bool, enlarge: bool) -> Box:
-    return whole_picture(picture) if stretch else _CENTRE.box(picture, output, (), enlarge)
-
-
-@functools.lru_cache(maxsize=4096)
-def fixed_conditioning(
-    height: int, width: int, output: Size, stretch: bool, enlarge: bool, flipped: bool
-) -> tuple[int, int, int, int]:
-    """`Framing.conditioning()` for a crop that draws nothing but its flip."""
-    framing, picture = Framing(_CENTRE, output, (0.0,), enlarge), Size(height, width)
-    framing.flipped, framing.first = flipped, (picture, _fixed_box(picture, output, stretch, enlarge))
-    return framing.conditioning()
+def near_centre(room: np.ndarray, reach: np.ndarray, draws: np.ndarray) -> np.ndarray:
+    """Returns offsets in 0..room, uniform over those within `reach` of the middle."""
+    first = np.maximum(0, room // 2 - reach)
+    last = np.minimum(room, room // 2 + reach)
+    offsets: np.ndarray = first + (draws * (last - first + 1)).astype(np.int64)
+    return offsets

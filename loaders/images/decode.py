@@ -26,7 +26,8 @@ _SMALLEST_REDUCIBLE_SIDE = 64
 class Opened(NamedTuple):
     """A picture whose size is known. Until its content is pixels, it may still prove to be damaged."""
 
-    content: bytes | png.PngRows | np.ndarray  # a JPEG file, a PNG's rows, or contiguous (H, W, 3 or 4) pixels
+    # A JPEG file; a PNG's rows; (H, W, 3 or 4) pixels, contiguous uint8 or float32 in 0..1; or None, for all white.
+    content: bytes | png.PngRows | np.ndarray | None
     size: Size  # as stored, and before any reduction
     orientation: Orientation = UPRIGHT
     colour: Conversion = UNCHANGED  # what is still to be done
@@ -36,7 +37,9 @@ class Opened(NamedTuple):
 
     @classmethod
     def of_pixels(cls, pixels: np.ndarray) -> Opened:
-        return cls(np.ascontiguousarray(pixels), Size(*pixels.shape[:2]))
+        """Takes upright pixels."""
+        content = np.ascontiguousarray(pixels) if pixels.dtype == np.uint8 else pixels
+        return cls(content, Size(*pixels.shape[:2]))
 
     @property
     def upright_size(self) -> Size:
@@ -46,6 +49,10 @@ class Opened(NamedTuple):
     def is_jpeg(self) -> bool:
         """Whether it is one that has yet to be decoded."""
         return isinstance(self.content, bytes)
+
+    @property
+    def is_float(self) -> bool:
+        return isinstance(self.content, np.ndarray) and self.content.dtype != np.uint8
 
     @property
     def pixels(self) -> np.ndarray:
@@ -101,34 +108,6 @@ def decode_with_library(picture: Opened) -> Opened:
     if decoded.size != picture.size:
         raise DamagedContent("its headers disagree about its size")
     return decoded
-
-
-def open_alpha(data: Any, decoding: Decoding, turn: Orientation | None = None) -> Opened | None:
-    """Its transparency as a grey picture, or None if it has none."""
-    if isinstance(data, bytes) and data.startswith(jpeg.SIGNATURE):
-        return None
-    with pillow.loaded(data, decoding) as (image, orientation):
-        alpha = pillow.alpha_of(image)
-    return None if alpha is None else _grey(alpha, turn or orientation)
-
-
-def open_faint_mask(data: Any, decoding: Decoding, turn: Orientation | None = None) -> Opened | None:
-    """For a mask that looks black: at full strength, if it holds zeros and ones or is in the alpha channel."""
-    if isinstance(data, bytes):
-        data = with_end_marker(data, decoding)
-    with pillow.loaded(data, decoding) as (image, orientation):
-        levels = pillow.rgb_pixels(image, decoding.background).max(axis=2)
-        # Deep pixels of 1 round to 0, and a palette may paint its index 1 black.
-        if not levels.any() and len(image.getbands()) == 1 and "transparency" not in image.info:
-            levels = np.asarray(image)
-        alpha = pillow.alpha_of(image)
-    if levels.max() == 1:
-        return _grey((levels > 0) * np.uint8(255), turn or orientation)
-    return _grey(alpha, turn or orientation) if alpha is not None and alpha.min() < 255 else None
-
-
-def _grey(levels: np.ndarray, orientation: Orientation) -> Opened:
-    return Opened(np.dstack([levels] * 3), Size(*levels.shape), orientation)
 
 
 def upright_pixels(data: Any, decoding: Decoding, turn: Orientation | None = None) -> tuple[np.ndarray, Conversion]:

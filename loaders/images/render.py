@@ -25,18 +25,17 @@ class Target(NamedTuple):
     flip: bool = False
 
     @classmethod
-    def fresh(cls, size: Size, pixels: PixelFormat = BYTES, flip: bool = False) -> Target:
-        """New uint8 planes, as many as `pixels` has."""
-        return cls(np.empty((pixels.channels, *size), np.uint8), BYTES, flip)
+    def fresh(cls, size: Size) -> Target:
+        """Returns one with new uint8 RGB planes."""
+        return cls(np.empty((3, *size), np.uint8), BYTES)
 
     @property
     def size(self) -> Size:
         return Size(*self.planes.shape[1:])
 
-    def is_all_but_black(self) -> bool:
-        black, darkest = self.format.values[:2]
-        parts = self.planes[:, ::16, ::16], self.planes  # The first answers for most pictures.
-        return all(((part == black) | (part == darkest)).all() for part in parts)
+    def seems_darker_than(self, level: int) -> bool:
+        """Whether some evenly spread pixels are all below a level, of 255."""
+        return bool(np.isin(self.planes[:, ::8, ::8], self.format.values[:level]).all())
 
     def write(self, pixels: np.ndarray) -> None:
         """Takes (H, W, 3 or 4) pixels of its own size, uint8 or float32 in 0..1."""
@@ -82,9 +81,7 @@ def render(jobs: Sequence[Job], seconds: Any = None) -> dict[int, Exception]:
 
 def render_pixels(pixels: np.ndarray, box: Box, target: Target, interpolation: str) -> np.ndarray:
     """Takes upright (H, W, 3) pixels, uint8 or float32 in 0..1. Returns the target's planes."""
-    if pixels.dtype != np.uint8:
-        target.write(resize_pixels(pixels, box, target.size, interpolation))
-    elif errors := render([Job(Opened.of_pixels(pixels), box, target, interpolation)]):
+    if errors := render([Job(Opened.of_pixels(pixels), box, target, interpolation)]):
         raise errors.pop(0)
     return target.planes
 
@@ -93,7 +90,7 @@ def _run_kernel(jobs: Sequence[Job], seconds: Seconds) -> list[bool]:
     """Says which it took."""
     if native.pictures is None:
         return [False] * len(jobs)
-    offered = [job.interpolation in _KERNEL_FILTERS and not job.picture.colour.needs_littlecms for job in jobs]
+    offered = list(map(_suits_kernel, jobs))
     fields = tuple(map(_kernel_fields, itertools.compress(jobs, offered)))
     taken, (decoding, resizing, writing) = native.pictures.render(fields, native.routines == "portable")
     seconds.decode += decoding
@@ -101,6 +98,13 @@ def _run_kernel(jobs: Sequence[Job], seconds: Seconds) -> list[bool]:
     seconds.write += writing
     outcomes = iter(taken)
     return [offer and next(outcomes) for offer in offered]
+
+
+def _suits_kernel(job: Job) -> bool:
+    picture = job.picture
+    if picture.content is None or picture.is_float or picture.colour.needs_littlecms:
+        return False
+    return job.interpolation in _KERNEL_FILTERS
 
 
 def _kernel_fields(job: Job) -> tuple[Any, ...]:
@@ -118,6 +122,9 @@ def _kernel_fields(job: Job) -> tuple[Any, ...]:
 
 def _render_declined(job: Job, seconds: Seconds) -> None:
     picture, box, target, interpolation = job
+    if picture.content is None:
+        target.planes[...] = target.format.values[-1]
+        return
     if picture.colour.needs_littlecms:  # it is slow, so it gets the small result
         unconverted = Job(picture.without_profile(), box, Target.fresh(target.size), interpolation)
         if not _run_kernel([unconverted], seconds)[0]:

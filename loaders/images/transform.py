@@ -9,13 +9,16 @@ import torch
 from PIL import Image
 
 from loaders.images.draws import own_draws
+from loaders.images.format import UNIT_RANGE, PixelFormat
 from loaders.images.pillow import rgb_pixels
 
 Transform = Callable[[Image.Image], Any]
 
+_OVERSHOOT = 0.5  # Sharpening and noise take pixels a little out of 0..1, and normalising takes them further.
+
 
 def apply_transform(transform: Transform, pixels: np.ndarray, seed: int) -> np.ndarray:
-    """The result as (H, W, 3) pixels, uint8 or float32."""
+    """Returns its result as (H, W, 3) pixels, uint8 or float32."""
     image = Image.fromarray(np.ascontiguousarray(pixels))
     with own_draws(seed):
         result = transform(image)
@@ -27,3 +30,14 @@ def apply_transform(transform: Transform, pixels: np.ndarray, seed: int) -> np.n
             return (planes.float() if planes.is_floating_point() else planes).numpy().transpose(1, 2, 0)
     found = f"{result.dtype} {tuple(result.shape)}" if isinstance(result, torch.Tensor) else type(result).__name__
     raise TypeError(f"transform must return a PIL image or a uint8 or float (3, H, W) tensor, not {found}")
+
+
+def check_floats(pixels: np.ndarray, wanted: PixelFormat) -> None:
+    """Refuses a transform's floats if the loader's settings would spoil them."""
+    if wanted.dtype == torch.uint8:
+        raise TypeError("transform returned floats but dtype is uint8; return a PIL image, or use a float dtype")
+    if wanted.value_range != UNIT_RANGE and (pixels.min() < -_OVERSHOOT or pixels.max() > 1 + _OVERSHOOT):
+        raise ValueError(
+            f"transform returned values from {pixels.min():.2g} to {pixels.max():.2g}, and value_range="
+            f"{wanted.value_range} would scale them again as if they lay in 0..1; leave out one of the two scalings"
+        )

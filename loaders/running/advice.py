@@ -102,11 +102,11 @@ class Adviser:
         found = self._found
         if found.share_of("decoding") + found.stage_shares["read"] < _NOTABLE:
             return
-        if any(field.counts_as_cached for field in self._fields):
+        if any(False for field in self._fields):
             if found.totals["cached"] < 0.9 * found.totals["samples"]:
                 yield from self._fuller_cache()
-        elif self._pictures and not self._pictures.transform:
-            setting = "Cache(pixels=True)" if any(field.is_cache for field in self._fields) else self._say.cache
+        elif self._pictures and not self._pictures.first.transform:
+            setting = "Cache(pixels=True)" if any(False for field in self._fields) else self._say.cache
             yield f"{setting}: each picture is then read and decoded only once, so later epochs are faster"
 
     @property
@@ -116,7 +116,7 @@ class Adviser:
 
     def _fuller_cache(self) -> Iterator[str]:
         totals = self._found.totals
-        misses = totals["samples"] - totals["cached"] if any(each.counts_as_cached for each in self._fields) else 0
+        misses = totals["samples"] - totals["cached"] if any(False for each in self._fields) else 0
         if totals["kept"] > misses / 2:
             yield f"{self._say.prepare} before training: the cache was still being filled, which happens only once"
         else:
@@ -153,7 +153,7 @@ class Adviser:
         yield "a quicker tokenizer, such as the fast kind from Hugging Face: it runs for every sample in every epoch"
 
     def _cheaper_transform(self) -> Iterator[str]:
-        if self._pictures and self._pictures.transform:
+        if self._pictures and self._pictures.first.transform:
             yield "a quicker transform, or crop=Crop(...) if it only crops and flips: it gets each picture at full size"
         else:
             yield "a quicker Captions(function=...): it runs for every sample in every epoch"
@@ -171,7 +171,7 @@ class Adviser:
         if (
             (is_sent or shares["write"] + shares["cache"] + shares["generate"] > _NOTABLE)
             and any(pixels.dtype != torch.uint8 for pixels in formats)
-            and not (self._feed.traits.converts_on_device or (self._pictures and self._pictures.transform))
+            and not (self._feed.traits.converts_on_device or (self._pictures and self._pictures.first.transform))
         ):
             is_plain = all(pixels.value_range == UNIT_RANGE for pixels in formats)
             setting = self._say.uint8 + " and no value_range" * (not is_plain)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from time import perf_counter, thread_time
@@ -10,10 +11,12 @@ from typing import Any, Callable, Iterator, Mapping, Sequence, TypeVar
 import numpy as np
 import torch
 
-from loaders.errors import DamagedContent, DatasetError
-from loaders.fields.field import MARKS, Arrays, Entry, Field, Name, Rows, empty_entries, nested
-from loaders.fields.picture import CONDITIONING
+from loaders.errors import DamagedContent, DatasetError, SettingError
+from loaders.fields.details import CONDITIONING
+from loaders.fields.field import Entry, Field, empty_entries, map_cells, nested, ragged_tensors
+from loaders.fields.rows import HIDDEN, MARKS, Arrays, Name, Rows
 from loaders.fields.stats import COUNTS, Stats
+from loaders.images.draws import borrowed_global_generators, global_states
 from loaders.images.format import PixelFormat
 from loaders.memory import Allocate, allocate_fresh
 from loaders.parallel.threads import Pool
@@ -38,7 +41,10 @@ RESERVED_NAMES = (
     "source_index",
     *CONDITIONING,
 )
-_DAMAGE = ("builder", "damage")  # For each row, the samples that it passed over and why. It is never delivered.
+_DAMAGE = (HIDDEN, "damage")  # for each row, the samples that it passed over and why
+_DREW = (HIDDEN, "drew")  # whether anything drew from `random` or NumPy while a row was filled
+_MOST_ROWS_TRIED = 32
+_TEXTS = "caption", "key"
 
 
 @dataclasses.dataclass
@@ -53,17 +59,12 @@ class Batch:
     next_is_ready: bool = False  # The next batch of its epoch can be taken without waiting for workers.
 
     def map_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
-        """Also those in lists, such as pictures of different shapes."""
-
-        def changed(cell: Any) -> Any:
-            if isinstance(cell, list):
-                return list(map(changed, cell))
-            return change(cell) if isinstance(cell, torch.Tensor) else cell
-
-        lists = {name: cells if name in ("caption", "key") else changed(cells) for name, cells in self.lists.items()}
-        return dataclasses.replace(
-            self, tensors={name: change(each) for name, each in self.tensors.items()}, lists=lists
-        )
+        """Returns the batch with every tensor changed, also those in lists."""
+        tensors = {name: change(tensor) for name, tensor in self.tensors.items()}
+        lists = {
+            name: map_cells(change, torch.Tensor, cells) for name, cells in self.lists.items() if name not in _TEXTS
+        }
+        return dataclasses.replace(self, tensors=tensors, lists={**self.lists, **lists})
 
     def as_dict(self) -> dict[str, Any]:
         return nested({**self.lists, **self.tensors})
@@ -74,13 +75,14 @@ class Batch:
 
 @dataclasses.dataclass
 class Builder:
-    """It is picklable, and safe on many threads.
+    """Fills batches from `fields`. It is picklable, and safe on many threads.
 
     substitute: what stands in for a damaged sample: a "hashed" choice, the "next" sample, or with None nothing, so
         that the row stays unfilled.
     details: adds "source_index".
     skipped: the files that were found but are not in the arrangement.
     excluded: samples that keep their slots, but always leave them to a substitute.
+    substitutes_are_valid: False where each sample must count only once, so that a substitute is filler.
     """
 
     fields: Sequence[Field]
@@ -92,36 +94,48 @@ class Builder:
     damaged: dict[str, str] = dataclasses.field(default_factory=dict)  # all that finished batches have met
     damaged_samples: set[int] = dataclasses.field(default_factory=set)  # the same, by number
     excluded: frozenset[int] = frozenset()
+    substitutes_are_valid: bool = True
 
     def __post_init__(self) -> None:
         self._entries: dict[int, dict[Name, Entry]] = {}
+        self._suspect_batches = 0
+        readers = (table.reader for table in self.catalog.tables)
+        self.runs_user_code = any(getattr(each, "runs_user_code", False) for each in (*self.fields, *readers))
 
     @property
     def pixel_formats(self) -> Mapping[str, PixelFormat]:
         return {name: pixels for field in self.fields for name, pixels in field.pixel_formats.items()}
 
-    def field(self, kind: type[Kind]) -> Kind:
-        """The first field of this kind, for code that knows which it asked for."""
-        return next(field for field in self.fields if isinstance(field, kind))
-
     @property
     def makes_pixels(self) -> bool:
-        return bool(self.pixel_formats)
+        return bool(self.plain().pixel_formats)
 
-    @property
-    def runs_user_code(self) -> bool:
-        return any(field.runs_user_code for field in self.fields)
+    def field(self, kind: type[Kind]) -> Kind:
+        """Returns the first field of this kind, for code that knows which it asked for."""
+        return next(field for field in self.fields if isinstance(field, kind))
+
+    def plain(self) -> Builder:
+        """Returns the builder of the same samples that makes everything afresh, and stores nothing."""
+        return self
+
+    def begin(self) -> None:
+        """On the caller's thread, before each epoch. A subclass may have things to open."""
 
     def for_transfer(self) -> Builder:
-        return dataclasses.replace(self, fields=[field.as_bytes() for field in self.fields])
+        """Returns the builder that workers run for a device that calls `finish_on_device`."""
+        return dataclasses.replace(self, fields=[field.for_transfer() for field in self.fields])
+
+    def finish_on_device(self, batch: Batch) -> None:
+        """Lets each field finish its work on a batch from `for_transfer`, which is on the device by now."""
+        entries: dict[Name, Any] = {**batch.lists, **batch.tensors}
+        for field in self.fields:
+            field.finish_on_device(entries)
+        batch.lists = {name: entry for name, entry in entries.items() if isinstance(entry, list)}
+        batch.tensors = {name: entry for name, entry in entries.items() if name not in batch.lists}
 
     def fingerprint(self) -> dict[str, Any]:
         parts = (field.fingerprint().items() for field in self.fields)
         return dict(itertools.chain([("dataset", self.catalog.fingerprint)], self.catalog.settings().items(), *parts))
-
-    def begin(self) -> None:
-        for field in self.fields:
-            field.begin()
 
     def entries(self, bucket: int) -> dict[Name, Entry]:
         if bucket not in self._entries:
@@ -129,11 +143,13 @@ class Builder:
             entries = {name: entry for field in self.fields for name, entry in field.entries(shape).items()}
             if self.details:
                 entries["source_index"] = Entry((), torch.int64)
+            if self.runs_user_code:
+                entries[_DREW] = Entry((), torch.bool)
             entries.update({"key": Entry(), "valid": Entry((), torch.bool)})
             self._entries[bucket] = {**entries, _DAMAGE: Entry(), MARKS: Entry((len(COUNTS),), torch.bool)}
         return self._entries[bucket]
 
-    def empty(self, slots: Slots, allocate: Allocate) -> tuple[dict[Name, torch.Tensor], Arrays]:
+    def empty(self, slots: Slots, allocate: Allocate = allocate_fresh) -> tuple[dict[Name, torch.Tensor], Arrays]:
         return empty_entries(self.entries(slots.bucket), len(slots), allocate)
 
     def rows(self, slots: Slots, arrays: Arrays) -> Rows:
@@ -142,33 +158,80 @@ class Builder:
     def fill(
         self, slots: Slots, arrays: Arrays, is_alone: bool = False, cpu_time: Callable[[], float] = thread_time
     ) -> Stats:
-        """A worker's task: any run of a batch's rows."""
-        start, computed = perf_counter(), cpu_time()
-        rows = self._attempt(self.without_excluded(slots), arrays)
-        for row in sorted(rows.failures):
-            self._replace(rows, row)
-        rows.stats.computing, rows.stats.busy = cpu_time() - computed, perf_counter() - start
+        """A worker's task: fills any run of a batch's rows. `is_alone` says that no other thread is at work."""
+        start = perf_counter()
+        cpu_start = cpu_time()
+        with self._guarding_draws(arrays, is_alone):
+            rows = self._attempt(self.without_excluded(slots), arrays)
+            for row in sorted(rows.failures):
+                self._replace(rows, row)
+        rows.stats.computing = cpu_time() - cpu_start
+        rows.stats.busy = perf_counter() - start
         return rows.stats
 
     def finish(self, slots: Slots, tensors: dict[Name, torch.Tensor], arrays: Arrays, stats: Stats) -> Batch:
-        """On the caller's thread, once all rows are filled."""
-        del tensors[MARKS]
-        vars(stats).update(zip(COUNTS, arrays.pop(MARKS).sum(axis=0).tolist()), samples=len(slots))
-        met = list(itertools.chain.from_iterable(filter(None, arrays.pop(_DAMAGE).tolist())))
-        met = [each for each in met if not self._is_known_loss(each[0])]
-        damage = {label: problem for _, label, problem in met}
-        if met and self.substitute:
-            self.damaged_samples.update(sample for sample, _, _ in met)
-        for label, problem in damage.items():
-            if self.substitute and label not in self.damaged:
-                self.damaged[label] = str(problem)
-                warn_of_case(
-                    len(self.damaged), f"replacing a damaged sample: {problem}", "damaged samples (see loader.damaged)"
-                )
+        """Makes a batch of rows that are all filled, on the caller's thread."""
+        if self.runs_user_code and arrays[_DREW].any():
+            self._check_draws(slots[arrays[_DREW]][:_MOST_ROWS_TRIED])
+        vars(stats).update(zip(COUNTS, arrays[MARKS].sum(axis=0).tolist()), samples=len(slots))
+        damage = self._note_damage(arrays)
+        if not (self.substitutes_are_valid or self.arrangement.rows):
+            _move_filler_last(arrays)
         for field in self.fields:
             field.finish(arrays, self.arrangement.buckets[slots.bucket].shape, stats)
-        lists = {name: array.tolist() for name, array in arrays.items() if name not in tensors}
-        return Batch(tensors, lists, stats, damage, slots.leads_on)
+        batch = Batch({}, {}, stats, damage, slots.leads_on)
+        for name, entry in self.entries(slots.bucket).items():
+            if name[0] == HIDDEN:
+                continue
+            if entry.dtype:
+                batch.tensors[name] = tensors[name]
+            elif entry.ragged:
+                batch.lists[name] = ragged_tensors(arrays[name].tolist(), entry.ragged)
+            else:
+                batch.lists[name] = arrays[name].tolist()
+        return batch
+
+    @contextlib.contextmanager
+    def _guarding_draws(self, arrays: Arrays, is_alone: bool) -> Iterator[None]:
+        """Has a user's code draw from seeded `random` and NumPy. Among threads, it only notes that something drew."""
+        if not self.runs_user_code:
+            yield
+            return
+        before = global_states()
+        with borrowed_global_generators() if is_alone else contextlib.nullcontext():
+            yield
+        arrays[_DREW][:] = not is_alone and global_states() != before
+
+    def _check_draws(self, slots: Slots) -> None:
+        """Stops the run if these rows draw again while the training loop, which may have been the one, stands still."""
+        self._suspect_batches += 1
+        if self._suspect_batches & (self._suspect_batches - 1):  # A loop that draws at each step is tested ever less.
+            return
+        for _ in range(2):  # Once could be chance, such as the pause before a read is tried again.
+            before = global_states()
+            self.try_out(self.without_excluded(slots))
+            if global_states() == before:
+                return
+        raise SettingError(
+            "your transform, caption function or dataset draws from `random` or NumPy's global generator, which "
+            "threads share, so its results would not repeat or resume; pass processes=True, or draw with torch"
+        )
+
+    def _note_damage(self, arrays: Arrays) -> dict[str, DamagedContent]:
+        """Returns the damage that a batch has met, and reports what is new."""
+        damage = {}
+        for sample, label, problem in itertools.chain.from_iterable(filter(None, arrays[_DAMAGE].tolist())):
+            if self._is_known_loss(sample):
+                continue
+            damage[label] = problem
+            if not self.substitute:
+                continue
+            self.damaged_samples.add(sample)
+            if label not in self.damaged:
+                self.damaged[label] = str(problem)
+                message = f"replacing a damaged sample: {problem}"
+                warn_of_case(len(self.damaged), message, "damaged samples (see loader.damaged)")
+        return damage
 
     def _is_known_loss(self, sample: int) -> bool:
         """A drop-in keeps an item for an unusable record, which was reported and counted at the start."""
@@ -176,16 +239,14 @@ class Builder:
         return row in table.unusable
 
     def one(self, sample: int, seed: int = 0, bucket: int = 0) -> Batch:
-        """A batch of one sample, made on the calling thread."""
-        slots, pool = Slots.of([sample], bucket, seed), Pool(0)
-        tensors, arrays = self.empty(slots, allocate_fresh)
-        return self.finish(slots, tensors, arrays, pool.submit(self.fill, slots, arrays).result())
+        """Returns a batch of one sample, made while the caller waits."""
+        slots = Slots.of([sample], bucket, seed)
+        tensors, arrays = self.empty(slots)
+        return self.finish(slots, tensors, arrays, Pool(0).submit(self.fill, slots, arrays, True).result())
 
-    def is_damaged(self, sample: int, bucket: int) -> bool:
-        """Found by filling a row, which runs no encoder."""
-        slots = Slots.of([sample], bucket)
-        tried = Pool(0).submit(self._attempt, slots, self.empty(slots, allocate_fresh)[1]).result()
-        return isinstance(tried.failures.get(0), DamagedContent)
+    def try_out(self, slots: Slots) -> Rows:
+        """Returns rows that were filled while the caller waited, with their failures and with no substitutes."""
+        return Pool(0).submit(self._attempt, slots, self.empty(slots)[1]).result()
 
     def damaged_share(self) -> float:
         """Of an epoch's slots on all ranks, those that belong to samples known to be damaged."""
@@ -205,6 +266,7 @@ class Builder:
         if not self.excluded or self.excluded.isdisjoint(slots.samples.tolist()):
             return slots
         samples = slots.samples.copy()
+        valid = slots.valid.copy()
         for row, sample in enumerate(samples.tolist()):
             if sample in self.excluded:
                 if (other := next(self._substitutes(slots[row : row + 1]), None)) is None:
@@ -212,7 +274,8 @@ class Builder:
                     key = self.catalog.label(source, table.keys[place])
                     raise DatasetError(f"exclude leaves no sample that can stand in for {key!r}")
                 samples[row] = other
-        return dataclasses.replace(slots, samples=samples)
+                valid[row] &= self.substitutes_are_valid
+        return dataclasses.replace(slots, samples=samples, valid=valid)
 
     def allowed(self, bucket: Bucket) -> np.ndarray:
         """Its samples that are not excluded."""
@@ -226,7 +289,7 @@ class Builder:
             yield buckets[number].parts[source] if self.arrangement.rows else buckets[number]  # Its rows stay its own.
 
     def file_versions(self, slots: Slots, settled: int) -> Any:
-        """It differs once these rows would come out differently, as far as that can be told."""
+        """Returns what differs once any of these rows' loose files has changed."""
         names = (*dict.fromkeys(name for table in self.catalog.tables for name in table.files), None)
         paths = [path for name in names for path in self.catalog.loose_files(slots.samples, name)]
         return versions(paths, settled)
@@ -234,7 +297,8 @@ class Builder:
     def _attempt(self, slots: Slots, arrays: Arrays) -> Rows:
         rows = self.rows(slots, arrays)
         arrays["key"][:] = self.catalog.keys(slots.samples)
-        arrays["valid"][:], arrays[MARKS][:] = slots.valid, False
+        arrays["valid"][:] = slots.valid
+        arrays[MARKS][:] = False
         if self.details:
             arrays["source_index"][:] = [source for source, _, _ in rows.picks]
         for row, (_, table, place) in enumerate(rows.picks):
@@ -247,8 +311,10 @@ class Builder:
 
     def _replace(self, rows: Rows, row: int) -> None:
         """Writes the first substitute that is not damaged. It takes over the slot's seed, and so its random draws."""
-        slot, arrays = rows.slots[row : row + 1], {name: array[row : row + 1] for name, array in rows.arrays.items()}
-        failure, pick, candidates = rows.failures.get(row), rows.picks[row], self._substitutes(slot)
+        slot = rows.slots[row : row + 1]
+        arrays = {name: array[row : row + 1] for name, array in rows.arrays.items()}
+        candidates = self._substitutes(slot)
+        failure, pick = rows.failures.get(row), rows.picks[row]
         met = rows.arrays[_DAMAGE][row] = []
         while failure is not None:
             source, table, place = pick
@@ -266,7 +332,8 @@ class Builder:
             tried = self._attempt(dataclasses.replace(slot, samples=np.array([sample])), arrays)
             rows.stats.add(tried.stats)
             failure, pick = tried.failures.get(0), tried.picks[0]
-        rows.count("replaced", [row])
+        rows.mark("replaced", row)
+        rows.arrays["valid"][row] &= self.substitutes_are_valid
 
     def _substitutes(self, slot: Slots) -> Iterator[int]:
         """In the order that they are tried."""
@@ -284,3 +351,11 @@ class Builder:
 
         others = (other for other in candidates() if other != sample and other not in self.excluded)
         return itertools.islice(others, MAX_SUBSTITUTES)
+
+
+def _move_filler_last(arrays: Arrays) -> None:
+    valid = arrays["valid"]
+    if (valid[1:] > valid[:-1]).any():
+        order = np.argsort(~valid, kind="stable")
+        for array in arrays.values():
+            array[:] = array[order]

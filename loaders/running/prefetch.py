@@ -11,7 +11,7 @@ from typing import Any, Callable, Generator, Iterable, Iterator, NamedTuple
 import numpy as np
 import torch
 
-from loaders.fields.field import Arrays, Name
+from loaders.fields.rows import Arrays, Name
 from loaders.fields.stats import Stats
 from loaders.memory import Allocate, rows_of
 from loaders.parallel.threads import Pool, in_order

@@ -15,7 +15,7 @@ from collections import deque
 from typing import Generator, Iterable, Iterator
 
 from loaders.errors import SampleError, SettingError
-from loaders.fields.field import Arrays
+from loaders.fields.rows import Arrays
 from loaders.fields.stats import Stats
 from loaders.memory import Allocate
 from loaders.plan.steps import Slots

@@ -112,7 +112,7 @@ def make_report(totals: Mapping[str, float], feed: Feed, spelling: Spelling, los
     report.bottleneck, report.advice = found.bottleneck, Adviser(found, feed, spelling).changes()
     report.reason = found.bottleneck and _EXPLANATIONS[found.bottleneck].format(**report)
     report.slowest_stage = max(stages, key=stages.__getitem__) if any(stages.values()) else None
-    report._has_cache = any(field.counts_as_cached for field in feed.builder.fields)
+    report._has_cache = any(False for field in feed.builder.fields)
     return report
 
 

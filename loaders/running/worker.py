@@ -13,7 +13,7 @@ from time import perf_counter
 from typing import Sequence
 
 from loaders import system
-from loaders.fields.field import Arrays
+from loaders.fields.rows import Arrays
 from loaders.fields.stats import Stats
 from loaders.plan.steps import Slots
 from loaders.running.builder import Builder

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from loaders import system
-from loaders.fields.field import Arrays
+from loaders.fields.rows import Arrays
 from loaders.memory import RecyclingAllocator
 from loaders.parallel.threads import on_watched_thread
 from loaders.running.builder import Builder

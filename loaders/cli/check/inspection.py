@@ -10,7 +10,7 @@ from tqdm import tqdm
 
 from loaders.cli.check.subject import Subject
 from loaders.errors import DamagedContent, StorageError
-from loaders.fields.picture import presence
+from loaders.fields.details import presence
 from loaders.images.crop import Size
 from loaders.images.header import ends_as_it_should
 from loaders.images.survey import survey_images

@@ -8,7 +8,6 @@ from typing import Any, Sequence
 from loaders import Buckets, Captions, Decoding, ErrorBudget, Loader, Shards, Source
 from loaders.cache.prepare import Preparable
 from loaders.cli import flags
-from loaders.cli.check.subject import without_caches
 from loaders.cli.imports import import_function, users_loader
 from loaders.errors import SettingError
 from loaders.extras import import_extra
@@ -89,8 +88,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
 def build_loader(parsed: argparse.Namespace) -> Preparable:
     if parsed.loader is None:
         return _from_flags(parsed)
-    with without_caches():
-        return users_loader(parsed.loader)
+    return users_loader(parsed.loader)
 
 
 def _from_flags(parsed: argparse.Namespace) -> Loader:

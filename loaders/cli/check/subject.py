@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
@@ -10,20 +9,18 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 import numpy as np
 import torch
 
-from loaders.building import build
 from loaders.errors import SettingError, StorageError
-from loaders.fields.field import MARKS, Entry
-from loaders.fields.picture import Pictures
+from loaders.fields.field import Entry
+from loaders.fields.picture import Pictures, check_aligned
+from loaders.fields.rows import HIDDEN
 from loaders.fields.text import Text
 from loaders.fields.unaligned import Unaligned
 from loaders.fields.value import Value
-from loaders.images.crop import Crop, Framing, Size
+from loaders.images.crop import Size
 from loaders.images.decoding import Decoding
-from loaders.images.format import PixelFormat
 from loaders.running.budget import DamageLedger, ErrorBudget
 from loaders.running.failures import naming_sample
 from loaders.sources.account import FILTERED, Skipped
-from loaders.sources.picture import Picture
 
 
 class BucketFacts(NamedTuple):
@@ -37,41 +34,33 @@ class Wordings(NamedTuple):
     texts: list[Any]  # Each is what a slot may get: a text, or a text for each tokenizer.
 
 
-@contextlib.contextmanager
-def without_caches() -> Iterator[None]:
-    """While a user's function builds its loader, since a cache writes to its folder as soon as it opens."""
-    with_cache, build.with_cache = build.with_cache, lambda builder, *_, **__: builder
-    try:
-        yield
-    finally:
-        build.with_cache = with_cache
-
-
 class Subject:
     """Samples are numbered through all sources. It is picklable, and safe on many threads."""
 
     def __init__(self, loader: Any, workers: int | None = None) -> None:
         feed, self._start = loader._cursor.feed, loader._cursor.position
-        builder, fields = feed.builder, feed.builder.fields
+        builder = feed.builder.plain()  # A check writes to no cache.
+        fields = builder.fields
         if not any(isinstance(field, Text) for field in fields):
             raise SettingError("generated and synthetic data have no files, so there is nothing to check")
-        self._feed = dataclasses.replace(feed, ledger=DamageLedger(ErrorBudget(share=1)), processes=False)
+        ledger = DamageLedger(ErrorBudget(share=1))
+        self._feed = dataclasses.replace(feed, builder=builder, ledger=ledger, workers=0)
         self._text: Text = builder.field(Text)
-        self._aligned = next((field for field in fields if isinstance(field, Pictures)), None)
+        self._pictures = next((field for field in fields if isinstance(field, Pictures)), None)
         content = [field for field in fields if not isinstance(field, (Text, Value))]
         self._content = dataclasses.replace(builder, fields=content, substitute=None)
 
-        self.catalog, self.workers = builder.catalog, feed.workers if workers is None else workers
+        self.catalog = builder.catalog
+        self.workers = feed.workers if workers is None else workers
         self.skipped: Sequence[Skipped] = getattr(loader, "skipped", builder.skipped)
         self.tokenizers = self._text.encoders
         self.columns = {field.name: field for field in fields if isinstance(field, Value)}
-        self.decoding = self._aligned.decoding if self._aligned else Decoding()
-        self.aligned = list(self._aligned.pixel_formats) if self._aligned else []
-        self.formats: dict[str, PixelFormat] = dict(builder.pixel_formats)
-        self.looks: dict[str, Picture] = dict(self._aligned.looks) if self._aligned else {}
-        for field in fields:
-            if isinstance(field, Unaligned):
-                self.formats[field.name], self.looks[field.name] = field.pixels, field.look
+        layers = list(self._pictures.layers) if self._pictures else []
+        self.decoding = layers[0].decoding if layers else Decoding()
+        self.aligned = [layer.name for layer in layers]
+        layers += [field.layer for field in fields if isinstance(field, Unaligned)]
+        self.formats = {layer.name: layer.pixels for layer in layers}
+        self.looks = {layer.name: layer.options for layer in layers}
 
         self.global_batch, self.epoch_samples = feed.plan.global_batch, builder.arrangement.size
         self.epoch_steps = len(feed.plan)
@@ -100,17 +89,14 @@ class Subject:
         found: dict[str, list[Entry]] = {}
         for bucket in range(len(self.buckets)):
             for name, entry in self._feed.builder.entries(bucket).items():
-                if isinstance(name, str) or name[0] != MARKS[0]:
+                if name[0] != HIDDEN:
                     found.setdefault(name if isinstance(name, str) else ".".join(name), []).append(entry)
         return found
 
     def check_pair(self, source: int, first: Size, other: Size) -> None:
         """Raises DamagedContent, as training would, if pictures of these sizes cannot share a crop."""
-        assert self._aligned
-        cropping = self._aligned.cropping
-        framing = Framing(Crop(stretch=cropping.own.get(source, cropping.usual).crop.stretch), first, (0.0,), True)
-        framing.box(first)
-        framing.box(other)
+        assert self._pictures
+        check_aligned(self._pictures.cropping.rules[source].crop, first, other)
 
     def load(self, sample: int) -> Mapping[str, Any]:
         """Its pictures and arrays as training would load them, but with DamagedContent instead of a substitute."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 import json
 import logging
@@ -21,6 +22,7 @@ from loaders.parallel.threads import watched
 from loaders.storage.last_use import keep_in_use
 from loaders.storage.locks import open_for_writing
 from loaders.storage.paths import exists
+from loaders.storage.privacy import EVERYONE, Readers
 
 log = logging.getLogger("loaders")
 
@@ -34,19 +36,21 @@ class Item(NamedTuple):
 
     keys: Sequence[bytes | None]
     parts: Sequence[np.ndarray]  # contiguous
-    size: tuple[int, int] = (0, 0)
+    size: Sequence[int] = (0, 0)
 
 
 class _Files:
-    """Those of one version."""
+    """A store's files in one version of the format."""
 
     def __init__(self, folder: Folder, version: int, kind: str, settings: Mapping[str, Any]) -> None:
         self.description = json.dumps({"version": version, "kind": kind, **settings}, indent=1, sort_keys=True)
         self.stem = os.path.join(folder.path, f"{kind}-v{version}-{text_key(self.description).hex()[:16]}")
-        self.data, self.records = DataFile(f"{self.stem}.data"), RecordFile(f"{self.stem}.index", version)
+        self.data = DataFile(f"{self.stem}.data")
+        self.records = RecordFile(f"{self.stem}.index", version)
+        self.paths = self.data.path, self.records.path
 
 
-class Shelf:
+class Store:
     """Safe on many threads, processes and hosts. An entry's checksum is tested every time that it is read.
 
     What version 1 stored under the same settings is served from where it lies. New entries are all of version 2.
@@ -60,10 +64,20 @@ class Shelf:
         self.records = Records([files.records for files in self._all])
         self._room = (0.0, 0)  # until this time, nothing larger than this is tried
         self._warned: set[str] = set()
-        keep_in_use(self, [files.data.path for files in self._all])
+        self._readers = EVERYONE
+
+    def restrict(self, readers: Readers) -> None:
+        """Keeps its files from anyone but these readers. If they are another user's, nothing more is put in them."""
+        narrower = self._readers.shared_with(readers)
+        if narrower != self._readers:
+            self._readers = narrower
+            for path in (path for files in self._all for path in files.paths):
+                with contextlib.suppress(OSError):
+                    watched(path, narrower.restrict, path)
 
     def refresh(self) -> None:
         """Takes in what any process has added, and lets go of a file that has been deleted."""
+        keep_in_use(self, [files.data.path for files in self._all])
         self.records.refresh()
         for files in self._all:
             files.data.refresh()
@@ -95,11 +109,8 @@ class Shelf:
         return watched(self._new.data.path, self._put, items, links)
 
     def _put(self, items: Sequence[Item], links: Sequence[tuple[bytes, Record]]) -> int:
-        entries, salts = [joined(item.parts) for item in items], [salt_of(item.keys[0] or b"") for item in items]
-        unplaced = [
-            Record(0, len(entry), checksum(entry, salt), *item.size, salt)
-            for item, entry, salt in zip(items, entries, salts)
-        ]
+        entries = [joined(item.parts) for item in items]
+        unplaced = list(map(_unplaced_record, items, entries))
         try:
             with self.folder.locked() as held:
                 if not held:
@@ -122,7 +133,12 @@ class Shelf:
 
         Returns how many items were kept, and the room that is left.
         """
-        files, end, kept = self._new, self._new.records.end, 0
+        files = self._new
+        end = files.records.end
+        kept = 0
+        for path in () if self._readers.everyone else files.paths:
+            os.close(os.open(path, os.O_CREAT | os.O_WRONLY, self._readers.file_mode))
+            self._readers.restrict(path)
         if not end:
             Path(f"{files.stem}.json").write_bytes(f"{files.description}\n".encode())
         added: list[tuple[bytes, Record]] = []
@@ -133,7 +149,9 @@ class Shelf:
                 # An entry that is made again was damaged, so it takes its old place.
                 offset = old.offset if old and old.length == len(entry) else end + -end % _PAGE
                 record = record._replace(offset=offset)
-                keys = [key for key in item.keys[old == record :] if key]
+                keys = [key for key in item.keys if key]
+                if old == record:  # Its first key leads there already.
+                    keys = keys[1:]
                 cost = max(0, offset + len(entry) - file_end) + RECORD_BYTES * len(keys)
                 if cost > max(0, room):
                     self._room = time.monotonic() + _RETRY_SECONDS, room
@@ -166,6 +184,12 @@ def disk_bytes(part_bytes: Sequence[int]) -> int:
     """What an entry with such parts takes, with its two records."""
     length = sum(map(_in_words, part_bytes))
     return length + -length % _PAGE + 2 * RECORD_BYTES
+
+
+def _unplaced_record(item: Item, entry: np.ndarray) -> Record:
+    salt = salt_of(item.keys[0] or b"")
+    height, width = item.size
+    return Record(0, len(entry), checksum(entry, salt), height, width, salt)
 
 
 def _cost(item: Item) -> int:

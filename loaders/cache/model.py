@@ -1,0 +1,139 @@
+"""Runs a user's encoder, and notices when its weights change."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from typing import Any, Dict, Iterator, Mapping, Sequence
+
+import torch
+import xxhash
+
+from loaders.cache.encoder import Encoder
+from loaders.errors import CacheError, SampleError, SettingError
+
+Inputs = Dict[str, Any]
+Outputs = Dict[str, torch.Tensor]
+
+
+class Model:
+    """`kind` is "latent" or "embedding". Only the process that made it can encode; a pickled copy has no encoder."""
+
+    def __init__(self, kind: str, encoder: Encoder, device: str) -> None:
+        self.kind = kind
+        self.encoder = encoder
+        self.device = device  # where its inputs go
+        self.identity: list[str] = []  # It is known once the weights have been checked, and the same on any device.
+        self._stamps: dict[bool, Any] = {}
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "encoder": None}
+
+    @property
+    def can_encode(self) -> bool:
+        return self.encoder.encode is not None
+
+    @property
+    def _modules(self) -> list[torch.nn.Module]:
+        return [part for part in self.encoder.parts if not isinstance(part, str)]
+
+    def release(self) -> None:
+        """Lets go of the function and the modules."""
+        self.encoder = Encoder(None, self.identity)
+        self._stamps = {}
+
+    def modes(self) -> list[bool]:
+        """Returns whether each module is in training mode."""
+        return [each.training for module in self._modules for each in module.modules()]
+
+    def check_weights(self, thoroughly: bool) -> None:
+        stamp = _weights_stamp(self._modules, thoroughly)
+        if stamp == self._stamps.get(thoroughly):
+            return
+        identity = [part if isinstance(part, str) else _hash_weights(part) for part in self.encoder.parts]
+        if self.identity and identity != self.identity:
+            raise CacheError(
+                f"the {self.kind} encoder's weights have changed since this loader first used it, so the cached "
+                "results are out of date. An encoder that is being trained cannot be cached"
+            )
+        self.identity = identity
+        self._stamps[thoroughly] = stamp
+
+    def run(self, inputs: Inputs, names: Sequence[str], seed: int) -> Outputs:
+        """Returns host tensors with a row for each of `names`, which errors quote. `seed` decides any noise."""
+        assert self.encoder.encode is not None
+        with torch.inference_mode(False), torch.no_grad():
+            try:
+                inputs = _moved(inputs, self.device)  # This comes first, since it may create the GPU's generator.
+                with own_random_numbers(seed, self.device):
+                    returned = self.encoder.encode(inputs)
+            except Exception as error:
+                raise SampleError(
+                    f"the {self.kind} encoder failed on a batch with {names[0]}: {type(error).__name__}: {error}"
+                ) from error
+            results = dict(returned) if isinstance(returned, Mapping) else {self.kind: returned}
+            for name, result in results.items() or [("", returned)]:
+                self._check_result(name, result, len(names))
+            plain = torch.contiguous_format
+            return {name: results[name].detach().to("cpu", copy=True, memory_format=plain) for name in sorted(results)}
+
+    def _check_result(self, name: Any, result: Any, count: int) -> None:
+        is_tensor = isinstance(result, torch.Tensor)
+        if not (isinstance(name, str) and is_tensor and result.shape[:1] == (count,) and result.numel()):
+            raise CacheError(
+                f"the {self.kind} encoder must return a tensor, or a dict of name -> tensor, with a row for "
+                f"each of its {count} samples, not {tuple(result.shape) if is_tensor else type(result)}"
+            )
+
+
+def _moved(value: Any, device: str) -> Any:
+    if isinstance(value, dict):
+        return {name: _moved(inner, device) for name, inner in value.items()}
+    return value.to(device) if isinstance(value, torch.Tensor) else value
+
+
+def _weights_stamp(modules: Sequence[torch.nn.Module], thoroughly: bool) -> Any:
+    """Returns what is far quicker to get than a hash, and differs after an optimizer's step, a load, a cast or a move.
+
+    torch does not count writes through `.data`, which is how EMA and LoRA merging work. So it also sums each weight's
+    rows and columns where they lie, or unless `thoroughly`, takes just its first row.
+    """
+    weights = [weight.detach() for module in modules for _, weight in _weights(module)]
+    sums: dict[torch.device, list[torch.Tensor]] = {}
+    for weight in weights:
+        if weight.numel() and not weight.is_meta:
+            rows = weight.reshape(len(weight) if weight.ndim > 1 else 1, -1)[: None if thoroughly else 1]
+            sums.setdefault(weight.device, []).extend(rows.sum(axis, dtype=torch.float32) for axis in (0, 1))
+    digests = [xxhash.xxh3_128_digest(torch.cat(parts).cpu().numpy().data) for parts in sums.values()]
+    return digests, [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
+
+
+@contextlib.contextmanager
+def own_random_numbers(seed: int, device: str) -> Iterator[None]:
+    """Whether an entry was cached must not change the numbers that training draws, on the host or on any GPU."""
+    generators = [torch.default_generator, *torch.cuda.default_generators]  # noqa: TID251  None before CUDA is in use.
+    with contextlib.ExitStack() as restoring:
+        for generator in generators:
+            restoring.callback(generator.set_state, generator.get_state())
+            generator.manual_seed(seed)
+        kind = device.partition(":")[0]
+        backend: Any = None if kind in ("cpu", "cuda") else getattr(torch, kind, None)  # such as torch.mps
+        if hasattr(backend, "get_rng_state"):
+            restoring.callback(backend.set_rng_state, backend.get_rng_state())
+            backend.manual_seed(seed)
+        yield
+
+
+def _weights(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
+    return itertools.chain(module.named_parameters(), module.named_buffers())
+
+
+def _hash_weights(module: torch.nn.Module) -> str:
+    """Without their names, which wrappers such as torch.compile's change."""
+    digest = xxhash.xxh3_128()
+    for name, weight in _weights(module):
+        if weight.is_meta:
+            raise SettingError(f"{type(module).__name__}.{name} holds no data; give the Encoder a name as its identity")
+        digest.update(f"{weight.dtype} {tuple(weight.shape)}".encode())
+        digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return f"weights {digest.hexdigest()}"

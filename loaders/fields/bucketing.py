@@ -1,0 +1,63 @@
+"""How the samples of a kind of field are sorted into buckets."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+from typing import Any, Sequence
+
+import numpy as np
+
+from loaders.images.crop import Size
+from loaders.images.decoding import Decoding
+from loaders.images.survey import Survey, survey_images
+from loaders.plan.buckets import Buckets
+from loaders.sources.table import SampleTable
+
+
+class Bucketing(abc.ABC):
+    """By default, only samples of the very same shape share a bucket. A shape is any tuple of plain values."""
+
+    can_crop = False  # Its samples can be fitted to another bucket's shape.
+    size: Size | None = None  # the image size, if that has a part in the buckets' shapes
+
+    @abc.abstractmethod
+    def survey(self, table: SampleTable, rows: np.ndarray, workers: int) -> Survey:
+        """Finds out these rows' shapes, from as little of their files as it can."""
+
+    def assign(self, shapes: list[Any]) -> tuple[np.ndarray, list[Any]]:
+        """Returns the places of the shapes that have a bucket, once for each, and those buckets' shapes."""
+        return np.arange(len(shapes)), shapes
+
+    def dimensions(self, shape: Any) -> Sequence[int]:
+        """Returns a bucket's shape as users see it, with the height and width last."""
+        return tuple(shape)
+
+    def describe(self, shape: Any) -> str:
+        return str(self.dimensions(shape))
+
+
+@dataclasses.dataclass
+class PictureBucketing(Bucketing):
+    """A picture goes to the nearest of `buckets`. Without any, all pictures get `image_size`."""
+
+    image_size: Size
+    buckets: Buckets | None
+    decoding: Decoding
+    can_crop = True
+
+    def __post_init__(self) -> None:
+        if not (self.buckets and (self.buckets.sizes or self.buckets.resolutions)):
+            self.size = self.image_size
+
+    def survey(self, table: SampleTable, rows: np.ndarray, workers: int) -> Survey:
+        if self.buckets:
+            return survey_images(table, rows, workers, self.decoding)
+        return Survey(rows, [self.image_size], np.zeros(len(rows), np.int8), [])
+
+    def assign(self, shapes: list[Any]) -> tuple[np.ndarray, list[Any]]:
+        if not self.buckets:
+            return np.arange(len(shapes)), [self.image_size] * len(shapes)
+        area = self.image_size.height * self.image_size.width
+        places, sizes = self.buckets.assign(np.array(shapes, np.int64).reshape(-1, 2), area)
+        return places, [Size(*size) for size in sizes.tolist()]

@@ -1,0 +1,89 @@
+"""Plans the crops and flips of a task's rows, each by its source's rule."""
+
+from __future__ import annotations
+
+import dataclasses
+from functools import cached_property
+from typing import Any, Iterator, NamedTuple, Sequence
+
+import numpy as np
+
+from loaders.checks import non_defaults
+from loaders.fields.rows import Rows
+from loaders.images.crop import Crop
+from loaders.images.crop_plan import CropPlan
+from loaders.plan.arrangement import equal_runs
+from loaders.plan.randomness import Purpose, uniform
+
+
+class CropRule(NamedTuple):
+    crop: Crop = Crop()
+    enlarge: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Cropping:
+    """`rules` has one for each source. The first is called the usual one."""
+
+    rules: Sequence[CropRule]
+
+    @cached_property
+    def distinct(self) -> list[CropRule]:
+        return list(dict.fromkeys(self.rules))
+
+    @cached_property
+    def varies(self) -> bool:
+        """Whether a picture can get different boxes."""
+        return any(rule.crop.varies for rule in self.distinct)
+
+    @cached_property
+    def has_flips(self) -> bool:
+        return any(rule.crop.flip for rule in self.distinct)
+
+    def unflipped(self) -> Cropping:
+        return Cropping([CropRule(dataclasses.replace(crop, flip=0), enlarge) for crop, enlarge in self.rules])
+
+    def fingerprint(self) -> dict[str, Any]:
+        usual = self.rules[0]
+        others = {source: non_defaults(rule.crop) for source, rule in enumerate(self.rules) if rule != usual}
+        return {"crop": non_defaults(usual.crop), "sources' crops": others or None}
+
+    def rule(self, rows: Rows, row: int) -> CropRule:
+        return self.rules[rows.picks[row][0]]
+
+    def by_rule(self, rows: Rows, members: Sequence[int]) -> Iterator[tuple[CropRule, Any]]:
+        """Yields each rule that some of these rows have, with their places among them."""
+        if len(self.distinct) == 1:
+            yield self.rules[0], slice(None)
+            return
+        numbers = [self.distinct.index(self.rule(rows, row)) for row in members]
+        for number, places in equal_runs(np.array(numbers)):
+            yield self.distinct[number], places
+
+    def flips(self, rows: Rows, members: Sequence[int]) -> np.ndarray:
+        """Returns whether each of these rows is mirrored. All of a sample's pictures share that."""
+        if not self.has_flips:
+            return np.zeros(len(members), bool)
+        chances = [self.rule(rows, row).crop.flip for row in members]
+        return uniform(rows.crop_seeds[members], Purpose.CROP)[:, 0] < chances
+
+    def plan(
+        self,
+        rows: Rows,
+        members: Sequence[int],
+        sizes: np.ndarray,
+        outputs: np.ndarray | None = None,
+        purpose: Purpose = Purpose.CROP,
+    ) -> CropPlan:
+        """Returns the crops of these rows' pictures, which have these sizes. The default output is the bucket's."""
+        if outputs is None:
+            outputs = np.full(sizes.shape, rows.shape, np.int64)
+        draws = sizes[:, :0]
+        if self.varies:
+            seeds = rows.crop_seeds if purpose == Purpose.CROP else rows.slots.seeds
+            draws = uniform(seeds[members], purpose, max(rule.crop.draws_needed for rule in self.distinct))
+        boxes = np.empty((len(members), 4), np.int64)
+        for (crop, enlarge), places in self.by_rule(rows, members):
+            boxes[places] = crop.boxes(sizes[places], outputs[places], draws[places], enlarge)
+        interpolations = [self.rule(rows, row).crop.interpolation for row in members]
+        return CropPlan(sizes, boxes, self.flips(rows, members), interpolations)

@@ -1,0 +1,159 @@
+"""`Layer`: the one path from a picture's bytes to its pixels in a batch.
+
+Whoever fills pictures takes three steps: `open` the files, plan their crops as arrays, and `render` them.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from time import perf_counter
+from typing import Any, Iterator, NamedTuple, Sequence
+
+import numpy as np
+
+from loaders.checks import non_defaults
+from loaders.fields.rows import Rows
+from loaders.images.colour import Conversion
+from loaders.images.crop import Box
+from loaders.images.crop_plan import CropPlan
+from loaders.images.decode import Opened, open_picture, upright_pixels
+from loaders.images.decoding import Decoding
+from loaders.images.format import BYTES, PixelFormat
+from loaders.images.masks import HIGHEST_LABEL, open_alpha, open_faint_mask
+from loaders.images.render import Job, Target, render
+from loaders.images.survey import lost_orientation
+from loaders.images.transform import Transform, apply_transform, check_floats
+from loaders.memory import keep_freed_memory
+from loaders.plan.randomness import Purpose, mix
+from loaders.sources.account import warn_of_case
+from loaders.sources.picture import Picture
+
+_MOST_PIXELS_HELD = 1 << 18  # decoded ones; they are rendered while they are still in the CPU's cache
+_DARK = 2 * HIGHEST_LABEL  # Resizing overshoots a level by less than this.
+
+
+class Group(NamedTuple):
+    """Pictures that are open, and are rendered together."""
+
+    slot: str
+    members: list[int]  # their rows
+    pictures: list[Opened]
+    sizes: np.ndarray  # (height, width), upright
+    is_from_files: bool = True  # False for pixels that have been rendered before
+
+    @classmethod
+    def of(cls, slot: str, pictures: dict[int, Opened], is_from_files: bool = True) -> Group:
+        sizes = np.array([picture.upright_size for picture in pictures.values()], np.int64)
+        return cls(slot, list(pictures), list(pictures.values()), sizes, is_from_files)
+
+
+@dataclasses.dataclass(frozen=True)
+class Layer:
+    """One of a sample's images or masks, with all the settings that decide its pixels apart from the crop."""
+
+    name: str
+    pixels: PixelFormat
+    options: Picture = Picture()
+    decoding: Decoding = Decoding()
+    transform: Transform | None = None
+    _warned: set[str] = dataclasses.field(default_factory=set, compare=False)
+
+    @property
+    def is_mask(self) -> bool:
+        return self.pixels.channels == 1
+
+    @property
+    def is_painted_mask(self) -> bool:
+        """Whether it is a mask that is read from the colours, and not from the alpha channel."""
+        return self.is_mask and not self.options.channel
+
+    def described_options(self) -> str | None:
+        """Returns those of its own options that change its pixels, as they would be typed."""
+        return non_defaults(dataclasses.replace(self.options, place="", value_range=None))
+
+    def as_bytes(self) -> Layer:
+        """Returns the same with uint8 pixels, unless a transform may give it floats."""
+        return self if self.transform else dataclasses.replace(self, pixels=self.pixels.as_bytes())
+
+    def target(self, planes: np.ndarray, flip: bool = False) -> Target:
+        return Target(planes, BYTES if planes.dtype == np.uint8 else self.pixels, flip)
+
+    def fill_blank(self, planes: np.ndarray) -> None:
+        """Writes what stands for an absent file: a full mask, or a black image."""
+        planes[...] = self.target(planes).format.values[-1 if self.is_mask else 0]
+
+    def open(self, rows: Rows, slot: str) -> Iterator[Group]:
+        """Yields the pictures that the pending rows have in a slot. A row fails if its picture cannot be opened.
+
+        JPEGs stay encoded until they are rendered, so a whole task's make one group. Others are held at full size.
+        """
+        keep_freed_memory()
+        pictures: dict[int, Opened] = {}
+        held = 0
+        for row, content in rows.read(slot).items():
+            if content is None or row in rows.failures:
+                continue
+            try:
+                pictures[row] = self._open(rows, row, content)
+            except Exception as error:
+                rows.fail(row, error, slot)
+                continue
+            if not pictures[row].is_jpeg:
+                held += pictures[row].size.height * pictures[row].size.width
+            if held > _MOST_PIXELS_HELD:
+                yield Group.of(slot, pictures)
+                pictures = {}
+                held = 0
+        if pictures:
+            yield Group.of(slot, pictures)
+
+    def render(self, rows: Rows, group: Group, plan: CropPlan, planes: Sequence[np.ndarray]) -> None:
+        """Writes each picture's crop into its planes, or fails its row. The group's pictures are then let go of."""
+        crops = zip(group.pictures, plan.boxes.tolist(), planes, plan.flips.tolist(), plan.interpolations)
+        jobs = [
+            Job.of(picture, Box(*box), self.target(own, flip), self.options.interpolation or interpolation)
+            for picture, box, own, flip, interpolation in crops
+        ]
+        group.pictures.clear()
+        errors = render(jobs, rows.stats)
+        for number in sorted(errors):
+            rows.fail(group.members[number], errors.pop(number), group.slot)
+        for row, job in zip(group.members, jobs):
+            if job.picture.colour.fault and row not in rows.failures:
+                self._warn(rows.path(row, group.slot), job.picture.colour.fault)
+            if self.is_painted_mask and group.is_from_files and job.target.seems_darker_than(_DARK):
+                self._render_if_faint(rows.view([row]), group.slot, job)
+
+    def _open(self, rows: Rows, row: int, content: Any) -> Opened:
+        start = perf_counter()
+        if self.transform is None:
+            picture = (open_alpha if self.options.channel else open_picture)(content, *self._opening(rows, row))
+            rows.stats.decode += perf_counter() - start
+            return picture
+        pixels, colour = upright_pixels(content, *self._opening(rows, row))
+        decoded = perf_counter()
+        pixels = apply_transform(self.transform, pixels, mix(rows.slots.seeds[[row]], Purpose.TRANSFORM).item())
+        rows.stats.decode += decoded - start
+        rows.stats.transform += perf_counter() - decoded
+        if pixels.dtype != np.uint8:
+            check_floats(pixels, self.pixels)
+        return Opened.of_pixels(pixels)._replace(colour=Conversion(fault=colour.fault))
+
+    def _opening(self, rows: Rows, row: int) -> tuple[Decoding, Any]:
+        _, table, place = rows.picks[row]
+        turn = None if table.reader.turns is None else lost_orientation(table, place)
+        return self.decoding.for_masks() if self.is_mask else self.decoding, turn
+
+    def _render_if_faint(self, one: Rows, slot: str, job: Job) -> None:
+        """A dark crop is only the cue to look. The whole file decides, so that all of its crops agree."""
+        for row, content in one.read(slot).items():
+            try:
+                if mask := open_faint_mask(content, *self._opening(one, row)):
+                    render([job._replace(picture=mask)], one.stats)
+            except Exception as error:
+                one.fail(row, error, slot)
+
+    def _warn(self, path: str, fault: str) -> None:
+        if path not in self._warned:
+            self._warned.add(path)
+            warn_of_case(len(self._warned), f"{path}: {fault}", "pictures with such colours")

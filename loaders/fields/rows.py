@@ -1,0 +1,124 @@
+"""`Rows`: the part of a batch that one task fills."""
+
+from __future__ import annotations
+
+import copy
+from time import perf_counter
+from typing import Any, Dict, Iterable, Iterator, Tuple, Union
+
+import numpy as np
+
+from loaders.errors import DamagedContent, LoaderError
+from loaders.fields.stats import COUNTS, Stats
+from loaders.images.draws import own_draws
+from loaders.plan.randomness import Purpose, mix, uniform
+from loaders.plan.steps import Slots
+from loaders.sources.catalog import Catalog
+from loaders.storage.files import MAX_IMAGE_BYTES, try_reading
+
+Name = Union[str, Tuple[str, str]]  # A pair is an entry within an entry, such as one tokenizer's tokens.
+Arrays = Dict[Name, np.ndarray]
+
+HIDDEN = ""  # Entries within the entry of this name pass between fields and threads, and are never delivered.
+MARKS = (HIDDEN, "marks")  # which of the counts in `Stats` each row adds to
+SIZE = (HIDDEN, "size")  # the height and width of each row's first picture
+
+
+class Rows:
+    """Some rows of a batch, numbered from 0, which each field fills in its turn.
+
+    slots: each row's sample and seed.
+    picks: where each sample lies in the catalog.
+    shape: their bucket's.
+    arrays: every entry's rows, as NumPy views. A list is an array of objects.
+    """
+
+    def __init__(self, slots: Slots, catalog: Catalog, shape: Any, arrays: Arrays) -> None:
+        self.slots = slots
+        self.catalog = catalog
+        self.shape = shape
+        self.arrays = arrays
+        self.picks = catalog.find_all(slots.samples)
+        self.stats = Stats()
+        self.failures: dict[int, Exception] = {}
+        self.crop_seeds = slots.seeds  # They decide each row's flip, and its aligned pictures' crop.
+        self.caption_seeds = slots.seeds  # They decide how each row's caption is varied.
+        self._wanted: Iterable[int] = range(len(self.picks))
+        self._contents: dict[str, dict[int, Any]] = {}
+
+    def __len__(self) -> int:
+        return len(self.picks)
+
+    def view(self, wanted: Iterable[int] | None = None, arrays: Arrays | None = None) -> Rows:
+        """Returns the same rows for another field to fill: only the `wanted` ones, or into other `arrays`."""
+        view = copy.copy(self)
+        if wanted is not None:
+            view._wanted = list(wanted)
+        if arrays is not None:
+            view.arrays = arrays
+        return view
+
+    def pending(self) -> Iterator[int]:
+        """Yields the rows that are to be filled, and have not failed by then."""
+        return (row for row in self._wanted if row not in self.failures)
+
+    def draws(self, purpose: Purpose) -> np.ndarray:
+        """Returns a number in [0, 1) for each row, which follows from its slot."""
+        return uniform(self.slots.seeds, purpose)[:, 0]
+
+    def read(self, slot: str) -> dict[int, Any]:
+        """Returns each pending row's file in a slot, or None where it has none. No file is read twice.
+
+        A row whose file cannot be read fails, and is left out.
+        """
+        start = perf_counter()
+        contents = self._contents.setdefault(slot, {})
+        if unread := [row for row in self.pending() if row not in contents]:
+            paths = self.catalog.loose_files(self.slots.samples[unread], slot)
+            for row, content in zip(unread, try_reading(paths, MAX_IMAGE_BYTES)):
+                try:
+                    contents[row] = content or self._read_one(row, slot)
+                except Exception as error:
+                    self.fail(row, error, slot)
+        self.stats.read += perf_counter() - start
+        return {row: contents[row] for row in self.pending()}
+
+    def _read_one(self, row: int, slot: str) -> Any:
+        _, table, place = self.picks[row]
+        if row in self.failures or not self.has_file(row, slot):
+            return None
+        if not getattr(table.reader, "runs_user_code", False):
+            return table.read(place, slot)
+        with own_draws(mix(self.slots.seeds[[row]], Purpose.TRANSFORM).item() ^ 1):
+            return table.read(place, slot)
+
+    def has_file(self, row: int, slot: str) -> bool:
+        _, table, place = self.picks[row]
+        return slot in table.files and bool(table.files[slot][place])
+
+    def path(self, row: int, slot: str) -> str:
+        _, table, place = self.picks[row]
+        return table.path(place, slot)
+
+    def fail(self, row: int, error: Exception, slot: str | None = None) -> None:
+        """Records a row's first failure. `slot` has the file at fault, unless the error names it already.
+
+        DamagedContent gets the row a substitute. Any other error ends the run, so the later rows fail with it: each
+        might otherwise wait for retries of its own.
+        """
+        if row in self.failures:
+            return
+        if slot is not None and isinstance(error, LoaderError):
+            error.path = self.path(row, slot)
+        if isinstance(error, DamagedContent):
+            self.failures[row] = DamagedContent(error.cause, error.path)  # Its traceback would keep the whole batch.
+            return
+        for later in range(row, len(self)):
+            self.failures.setdefault(later, error)
+
+    def mark(self, count: str, rows: Any, value: Any = True) -> None:
+        """Marks rows for one of the counts in `Stats`."""
+        self.arrays[MARKS][rows, COUNTS.index(count)] = value
+
+    def marked(self, count: str) -> np.ndarray:
+        return self.arrays[MARKS][:, COUNTS.index(count)]

@@ -1,0 +1,28 @@
+"""`CropPlan`: the crop and flip of each of many pictures, as arrays."""
+
+from __future__ import annotations
+
+from typing import NamedTuple, Sequence
+
+import numpy as np
+
+
+class CropPlan(NamedTuple):
+    """It has a row for each picture."""
+
+    sizes: np.ndarray  # (height, width), upright
+    boxes: np.ndarray  # (top, left, height, width)
+    flips: np.ndarray
+    interpolations: Sequence[str]
+
+    def carried_to(self, sizes: np.ndarray) -> CropPlan:
+        """Returns the same crops, in proportion, of pictures that have other sizes."""
+        return self._replace(sizes=sizes, boxes=self.boxes * np.tile(sizes, 2) / np.tile(self.sizes, 2))
+
+    def offsets(self, outputs: np.ndarray) -> np.ndarray:
+        """Returns each crop's (top, left) as SDXL defines it: in the resized and flipped picture."""
+        corners = self.boxes[:, :2].copy()
+        sides = self.boxes[:, 2:]
+        np.copyto(corners[:, 1], self.sizes[:, 1] - corners[:, 1] - sides[:, 1], where=self.flips)
+        offsets: np.ndarray = np.rint(corners * outputs / sides)
+        return offsets
