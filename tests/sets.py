@@ -15,7 +15,7 @@ SIZES = [(48, 64), (64, 48), (56, 56)]
 
 
 def level(n):
-    return 10 + 5 * n
+    return 30 + 5 * n
 
 
 def sample(n, damaged=False):

@@ -202,15 +202,15 @@ def test_poptorchs_fetcher_fills_and_uses_it(folder, tmp_path, poptorch):
     assert loader.stats.cached >= 22 and make(folder, cache=tmp_path).prepare().reused == 22
 
 
-def test_the_size_is_stated_before_anything_is_written(folder, tmp_path, caplog):
-    loader = make(folder, cache=Cache(tmp_path, "50kB"), image_size=64)
-    assert "needs about 273kB" in caplog.text and "room for about 18%" in caplog.text
+def test_the_size_is_stated_when_it_opens_and_is_a_warning_only_if_it_does_not_fit(folder, tmp_path, caplog):
+    loader = make(folder, cache=Cache(tmp_path / "small", "50kB"), image_size=64)
     assert not list(tmp_path.iterdir())
-    loader = make(folder, cache=tmp_path, image_size=64)
-    loader.prepare()
-    assert sum(path.stat().st_size for path in tmp_path.iterdir()) == pytest.approx(273_200, rel=0.01)
+    epochs(loader)
+    assert "needs about 273kB" in caplog.text
+    assert "room for about 18%" in caplog.text
     caplog.clear()
-    make(folder, cache=tmp_path, image_size=64)
+    make(folder, cache=tmp_path / "large", image_size=64).prepare()
+    assert sum(path.stat().st_size for path in (tmp_path / "large").iterdir()) == pytest.approx(273_200, rel=0.01)
     assert not [record for record in caplog.records if record.levelno >= logging.WARNING]
 
 

@@ -116,13 +116,91 @@ def test_an_encoder_that_is_being_trained_is_refused(data, tmp_path):
         epochs(loader)
 
 
-def test_a_random_encoder_is_warned_of_and_leaves_trainings_generator_alone(data, tmp_path, caplog):
-    cache = Cache(tmp_path, latents=Encoder(lambda batch: torch.randn(len(batch["image"]), 500), "noise"))
+def test_slight_noise_follows_from_the_entry_and_leaves_trainings_generator_alone(data, tmp_path):
+    def latents(name):
+        cache = Cache(
+            tmp_path / name, latents=Encoder(lambda batch: 1 + torch.randn(len(batch["image"]), 50) / 1000, "a")
+        )
+        return [row["latent"] for step in epochs(make(data, cache)) for row in step]
+
     before = torch.get_rng_state()
-    latents = [row["latent"] for step in epochs(make(data, cache)) for row in step]
-    assert torch.equal(before, torch.get_rng_state()) and len(set(latents)) == SAMPLES
-    assert "results are random" in caplog.text
-    assert [row["latent"] for step in epochs(make(data, cache)) for row in step] == latents
+    first = latents("one")
+    assert torch.equal(before, torch.get_rng_state())
+    assert len(set(first)) == SAMPLES
+    assert latents("other") == first
+
+
+@pytest.mark.parametrize("from_the_start", [True, False])
+def test_a_model_in_training_mode_is_refused(data, tmp_path, from_the_start):
+    model = torch.nn.Dropout(0.1).train(from_the_start)
+    cache = Cache(tmp_path, latents=Encoder(lambda batch: model(batch["image"]), model))
+    with pytest.raises(CacheError, match="results are random"):
+        for _ in make(data, cache):
+            model.train()
+
+
+def test_a_function_that_changes_only_for_the_empty_caption_is_refused(data, tmp_path):
+    def encode(batch):
+        return 1.0 + batch["tokens"]
+
+    def mended(batch):
+        return encode(batch) * torch.tensor(list(map(bool, batch["caption"])))[:, None]
+
+    make(data, Cache(tmp_path, embeddings=Encoder(encode, "text"))).prepare()
+    with pytest.raises(CacheError, match="for the caption '', .* other results"):
+        epochs(make(data, Cache(tmp_path, embeddings=Encoder(mended, "text"))))
+
+
+def test_so_is_one_that_changes_for_real_pictures_but_not_for_the_made_up_one(data, tmp_path):
+    seen = []
+
+    def encode(batch):
+        seen.append(batch["image"][0])
+        return batch["image"]
+
+    def changed(batch):
+        return batch["image"] if torch.equal(batch["image"][0], seen[0]) else -batch["image"]
+
+    make(data, Cache(tmp_path, latents=Encoder(encode, "vae"))).prepare()
+    with pytest.raises(CacheError, match=r"for 00\d.jpg, .* other results"):
+        epochs(make(data, Cache(tmp_path, latents=Encoder(changed, "vae"))))
+
+
+@pytest.mark.parametrize("pixels", [True, False])
+@pytest.mark.parametrize(
+    "inputs, given, staying",
+    [
+        (None, ["a", "b", "mask"], ["b", "mask"]),
+        (["a"], ["a"], ["b", "mask"]),
+        (["mask", "b", "a"], ["a", "b", "mask"], ["mask"]),
+        (["b"], ["b"], ["a", "mask"]),
+    ],
+)
+def test_inputs_say_what_the_encoder_gets_and_what_its_results_replace(tmp_path, pixels, inputs, given, staying):
+    def encode(batch):
+        assert list(batch) == given
+        return batch[given[-1]] + 0
+
+    for n, name in enumerate("abm"):
+        write_files(tmp_path / "set", {f"{name}/0.png": encoded(picture(40, 32, n), "PNG"), "a/0.txt": "a pair"})
+    source = Source(tmp_path / "set", ["a", "b"], "m")
+    settings = {"image_size": 16, "crop": Crop(flip=1)}
+    (plain,) = Loader(source, 1, **settings)
+    for _ in range(2):
+        cache = Cache(tmp_path / "cache", latents=Encoder(encode, "last", inputs), pixels=pixels)
+        (batch,) = Loader(source, 1, cache=cache, **settings)
+        assert [name for name in ("a", "b", "mask") if name in batch] == staying
+        assert torch.equal(batch["latent"], plain[given[-1]])
+        for name in (*staying, "original_size", "crop_offset"):
+            assert torch.equal(batch[name], plain[name])
+
+
+def test_an_embedding_is_stored_for_each_distinct_set_of_its_inputs(data, tmp_path):
+    encoder = Encoder(lambda batch: torch.cat(list(batch.values()), 1) + 1, "mask", inputs=["attention_mask"])
+    loader = make(data, Cache(tmp_path, embeddings=encoder, pixels=False))
+    batches = list(loader)
+    assert all(torch.equal(batch["embedding"], batch["attention_mask"] + 1) for batch in batches)
+    assert loader.stats.kept == len({tuple(row) for batch in batches for row in batch["attention_mask"].tolist()})
 
 
 def test_what_does_not_fit_is_encoded_each_time(data, tmp_path):
@@ -200,6 +278,8 @@ def test_settings_that_cannot_be_encoded_once_are_refused(data, tmp_path):
         (lambda: get_data(dalle_configs(data, cache=cache), None, 8), "takes no encoder"),
         (lambda: Encoder(len, ""), "identity"),
         (lambda: Encoder("vae", len), "function"),
+        (lambda: Encoder(len, "vae", "image"), "inputs must be a list"),
+        (lambda: make(data, Cache(tmp_path, latents=Encoder(len, "vae", ["imag"]))), "did you mean 'image'"),
         (lambda: Cache(tmp_path, latents=len), "loaders.Encoder"),
     ]:
         with pytest.raises(SettingError, match=words):

@@ -259,7 +259,7 @@ def test_fixed_draws_of_crops_and_tags_are_cached_and_masks_stay(data, tmp_path,
     cold = epochs(loader(model), 2)
     released = loader(model, seed=0)
     assert not released.prepare(release=True).left_out
-    assert model.pictures <= 3 * COUNT + 5
+    assert model.pictures <= 3 * COUNT + 10, "it also tries a made-up picture, and a few that are stored"
     before = model.pictures, model.captions, len(decodes)
     assert epochs(released, 2) == cold
     found = list(samples_in(released, 25))

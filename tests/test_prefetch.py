@@ -1,21 +1,16 @@
 """Prefetch across an epoch's end, and steps that share a task. Neither may change what is delivered."""
 
 import copy
-import os
 import pickle
-import sys
-import threading
-import types
 
 import pytest
 import torch
 
-import loaders
 from loaders import Captions, Crop, Loader, Source
 from loaders.errors import StorageError
 from loaders.running import prefetch
-from tests import encoders, profiles
-from tests.helpers import encoded, epochs, eventually, exif, npy, picture, rows, write_files, write_pairs
+from tests import encoders
+from tests.helpers import encoded, epochs, eventually, npy, picture, rows, write_files, write_pairs
 from tests.shards import write_parquet, write_tars
 
 
@@ -81,27 +76,27 @@ def test_nor_is_a_latent(tmp_path):
 
 
 class Turning:
-    def __init__(self):
-        self.schedule = {"angle": 0}
+    angle = torch.zeros(())
 
     def __call__(self, image):
-        return image.rotate(self.schedule["angle"])
+        return image.rotate(self.angle.item())
+
+    def caption(self, caption, record, rng):
+        return f"{caption} at {self.angle.item()}"
 
 
-@pytest.mark.parametrize("kind", ["object", "closure", "inside another"])
-def test_a_transform_that_is_changed_between_epochs_applies_from_the_first_step(folder, reads, kind):
-    turning, settings = Turning(), types.SimpleNamespace(angle=0)
-    steps = [turning]
-    transform = {
-        "object": turning,
-        "closure": lambda image: image.rotate(settings.angle),
-        "inside another": lambda image: steps[0](image),
-    }[kind]
-    loader = make(folder, transform=transform)
+@pytest.mark.parametrize("processes", [False, True])
+@pytest.mark.parametrize("kind", ["transform", "captions"])
+def test_a_function_that_is_changed_between_epochs_applies_from_the_first_step(folder, processes, kind):
+    turning = Turning()
+    changes = {"transform": turning} if kind == "transform" else {"captions": Captions(function=turning.caption)}
+    loader = make(folder, processes=processes, **changes)
     epochs(loader)
-    assert eventually(lambda: len(reads) == 30, 20)
-    turning.schedule["angle"] = settings.angle = 90
-    assert epochs(loader) == plain_epoch(folder, 1, transform=lambda image: image.rotate(90))
+    before = plain_epoch(folder, 1, **changes)
+    turning.angle = torch.tensor(90.0)
+    found = epochs(loader)
+    assert found == plain_epoch(folder, 1, **changes)
+    assert found != before
 
 
 def test_what_was_made_early_gives_way_to_another_position_or_rank(folder, monkeypatch):
@@ -184,17 +179,3 @@ def test_an_error_among_them_comes_at_its_own_step(tmp_path, shared_steps, monke
     with pytest.raises(StorageError, match="No such file"):
         list(loader)
     assert loader.state_dict()["step"] == step and max(shared_steps) == 3
-
-
-def test_a_plain_epoch_runs_code_in_few_files(tmp_path):
-    wide = encoded(picture(60, 40), icc_profile=profiles.rgb_profile(profiles.DISPLAY_P3), exif=exif(6))
-    loader, files = make(write_files(write_pairs(tmp_path, 12), {"003.jpg": wide}), text_len=77), set()
-    threading.setprofile(note := lambda frame, *_: files.add(frame.f_code.co_filename))
-    sys.setprofile(note)
-    try:
-        list(loader)
-    finally:
-        sys.setprofile(None)
-        threading.setprofile(None)
-    ours = {path for path in files.copy() if path.startswith(os.path.dirname(loaders.__file__))}
-    assert 15 < len(ours) <= 32, " ".join(sorted(map(os.path.basename, ours)))

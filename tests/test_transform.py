@@ -1,13 +1,15 @@
 import random
+import time
 
+import numpy as np
 import pytest
 import torch
 from PIL import Image
 from torchvision import transforms
 from torchvision.transforms import v2
 
-from loaders import Crop, Loader, LoaderError
-from loaders.errors import SampleError
+from loaders import Captions, Crop, Loader, LoaderError
+from loaders.errors import SampleError, SettingError
 from tests.helpers import assert_resumes_at_every_step, epochs
 
 
@@ -40,9 +42,69 @@ def test_random_transforms_repeat_and_resume(folder, module, caplog):
     assert not caplog.text
 
 
-def test_draws_that_cannot_repeat_are_announced(folder, caplog):
-    first_images(folder, lambda image: image.rotate(random.random()))
-    assert "will not repeat" in caplog.text
+def turned_by_python(image):
+    return image.rotate(90 * random.random())
+
+
+def turned_by_numpy(image):
+    return image.rotate(90 * np.random.rand())
+
+
+def numbered_by_numpy(caption, record, rng):
+    return f"{caption} {np.random.randint(1000)} {torch.randint(1000, ()).item()}"
+
+
+GLOBAL_DRAWS = [
+    {"transform": turned_by_python},
+    {"transform": turned_by_numpy},
+    {"captions": Captions(function=numbered_by_numpy)},
+]
+
+
+@pytest.mark.parametrize("changes", GLOBAL_DRAWS)
+def test_global_draws_on_threads_stop_the_run_at_its_first_batch(folder, changes):
+    with pytest.raises(SettingError, match="processes=True"):
+        next(iter(Loader(folder, 4, image_size=8, workers=2, **changes)))
+
+
+def test_so_does_a_draw_that_only_one_late_sample_makes(folder):
+    def rarely(caption, record, rng):
+        return caption + str(random.random()) if "20" in caption else caption
+
+    with pytest.raises(SettingError, match="processes=True"):
+        epochs(Loader(folder, 4, image_size=8, workers=2, shuffle=False, captions=Captions(function=rarely)))
+
+
+@pytest.mark.parametrize("changes", GLOBAL_DRAWS)
+def test_global_draws_repeat_in_processes_and_with_no_workers(folder, changes):
+    def make(**more):
+        return Loader(folder, 8, image_size=8, **changes, **more)
+
+    before = random.getstate()
+    assert_resumes_at_every_step(make(workers=2, processes=True), lambda: make(workers=0), epoch_count=2)
+    assert random.getstate() == before
+
+
+def test_a_training_loop_that_draws_is_not_taken_for_the_transform(folder):
+    def slow(image):
+        time.sleep(0.002)
+        return image
+
+    loader, steps = Loader(folder, 2, image_size=8, workers=2, transform=slow), 0
+    for _ in loader:
+        steps += 1
+        for _ in range(5):
+            time.sleep(0.001 * random.random())
+    assert steps == 11
+    assert loader._cursor.feed.builder._suspect_batches
+
+
+def test_a_transform_that_normalises_is_not_scaled_again(folder):
+    normalising = transforms.Compose([transforms.ToTensor(), transforms.Normalize(0.5, 0.2)])
+    with pytest.raises(SampleError, match="value_range"):
+        first_images(folder, normalising, value_range=(-1, 1))
+    scaled = first_images(folder, transforms.ToTensor(), value_range=(-1, 1))
+    assert torch.allclose(scaled, first_images(folder, transforms.ToTensor()) * 2 - 1, atol=1e-6)
 
 
 @pytest.mark.parametrize("workers", [0, 2])

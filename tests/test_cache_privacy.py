@@ -1,0 +1,64 @@
+"""A cache is no more readable by others than its dataset."""
+
+import os
+import shutil
+import stat
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+from loaders import Cache, Encoder, Loader
+from tests.helpers import picture, write_pairs
+from tests.shards import write_tars
+
+pytestmark = pytest.mark.posix
+
+
+@pytest.fixture
+def public():
+    """A folder that everyone may pass through, as pytest's own are not."""
+    earlier = os.umask(0o022)
+    folder = Path(tempfile.mkdtemp(dir="/tmp"))
+    folder.chmod(0o755)
+    yield folder
+    shutil.rmtree(folder)
+    os.umask(earlier)
+
+
+def modes_after_an_epoch(source, cache, **settings):
+    list(Loader(source, 4, image_size=8, cache=Cache(cache, **settings), workers=0))
+    return {stat.S_IMODE(path.stat().st_mode) for path in cache.iterdir() if path.suffix in (".data", ".index")}
+
+
+@pytest.mark.parametrize(
+    "closed, mode, expected",
+    [("", 0o755, 0o644), ("", 0o750, 0o640), ("", 0o700, 0o600), ("..", 0o700, 0o600), ("071.jpg", 0o600, 0o600)],
+)
+def test_it_has_the_readers_of_the_files_and_of_the_folders_above_them(public, closed, mode, expected):
+    data = write_pairs(public / "home" / "set", 130)
+    (data / closed).chmod(mode)
+    assert modes_after_an_epoch(data, public / "cache") == {expected}
+
+
+def test_embeddings_have_the_readers_of_the_captions(public):
+    data = write_pairs(public / "set", 130)
+    (data / "071.txt").chmod(0o600)
+    encoder = Encoder(lambda batch: torch.ones(len(batch["caption"])), "ones")
+    assert modes_after_an_epoch(data, public / "cache", embeddings=encoder, pixels=False) == {0o600}
+
+
+def test_one_private_shard_closes_a_cache_that_was_open(public):
+    write_tars(public / "set")
+    assert modes_after_an_epoch(public / "set", public / "cache") == {0o644}
+    max((public / "set").glob("*.tar")).chmod(0o600)
+    assert modes_after_an_epoch(public / "set", public / "cache") == {0o600}
+
+
+def test_data_that_is_in_no_file_is_private_until_its_owner_shares_it_with_a_group(public):
+    records = [{"image": picture(16, 16, n), "caption": "a"} for n in range(4)]
+    assert modes_after_an_epoch(records, public / "cache") == {0o600}
+    for path in (public / "cache").iterdir():
+        path.chmod(0o666)
+    assert modes_after_an_epoch(records, public / "cache") == {0o660}
