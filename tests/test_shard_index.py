@@ -14,7 +14,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loaders import Shards, Source, system
+from loaders import Loader, Shards, Source, system
 from loaders.errors import StateError, StorageError
 from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.plan.locality import Locality
@@ -245,3 +245,17 @@ def test_a_step_draws_on_many_runs_and_a_run_is_read_by_one_rank_at_one_time(buc
 def test_drop_last_favours_no_sample(tmp_path):
     loader = make(Source(write_tars(tmp_path, 1, 5)), drop_last=True, tokenizer=None, workers=0)
     assert {(set(range(5)) - set(numbers_in(loader))).pop() for _ in range(40)} == set(range(5))
+
+
+def test_a_race_in_pythons_parser_does_not_stop_an_opening(tmp_path, monkeypatch):
+    read, failures = np.lib.format.read_array, [SystemError("AST constructor recursion depth mismatch")] * 2
+
+    def racing(*arguments, **options):
+        if failures:
+            raise failures.pop()
+        return read(*arguments, **options)
+
+    monkeypatch.setattr(np.lib.format, "read_array", racing)
+    source = Source(write_tars(tmp_path / "set", 1, 4), shards=Shards(index=tmp_path / "index"))
+    assert len(Loader(source, 1)) == 4
+    assert not failures

@@ -20,6 +20,7 @@ from loaders.sources.columns import Columns
 from loaders.sources.img2dataset import FIRST_TRANSPOSING_EXIF, RECORDED, record_facts
 from loaders.sources.request import Request
 from loaders.sources.table import entry_of
+from loaders.storage.numpy_files import despite_parser_race
 
 INDEX_VERSION = 3
 # In a tar, `offset` is in bytes. In Parquet, it is the row within row group `group`.
@@ -181,4 +182,4 @@ def load_part(path: str, upgrade: Callable[[dict[str, Any]], Part | None]) -> Pa
         except _DAMAGE:
             return None
 
-    return watched(path, load)
+    return watched(path, despite_parser_race, load)
