@@ -8,12 +8,16 @@ from pathlib import Path
 
 from loaders import system
 from loaders.parallel.threads import watched
+from loaders.storage.privacy import OWNER
 
 _NAME = "text-image-loaders"
 
 
 def cache_folder() -> Path:
-    """In the user's cache, or in the temporary folder where that cannot be written. Failing both, the first."""
+    """Returns this package's folder in the user's cache, which only its owner can enter.
+
+    If that cannot be written or closed to others, it is a folder among the temporary ones. Failing both, the first.
+    """
     chosen = os.environ.get("XDG_CACHE_HOME")
     usual = Path(chosen, _NAME) if chosen else system.user_cache(_NAME)
     return watched(str(usual), _writable, usual)
@@ -22,7 +26,8 @@ def cache_folder() -> Path:
 def _writable(usual: Path) -> Path:
     with contextlib.suppress(OSError):
         if usual.is_absolute() or "XDG_CACHE_HOME" in os.environ:  # with no home at all, "~" stays as it is
-            usual.mkdir(parents=True, exist_ok=True)
+            usual.mkdir(0o700, parents=True, exist_ok=True)
+            OWNER.restrict(str(usual))
             if os.access(usual, os.W_OK):
                 return usual
     with contextlib.suppress(OSError):

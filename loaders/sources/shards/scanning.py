@@ -11,6 +11,7 @@ from tqdm import tqdm
 from loaders.errors import StorageError
 from loaders.parallel.on_ray import spread_on_ray
 from loaders.parallel.spread import spread_locally
+from loaders.parallel.threads import watched
 from loaders.sources.account import CUT_SHARD
 from loaders.sources.request import Request
 from loaders.sources.shards.locate import REQUESTS_AT_ONCE
@@ -20,6 +21,7 @@ from loaders.sources.shards.part import Part, empty_part, load_part, part_digest
 from loaders.sources.shards.tars import scan_tar
 from loaders.storage.locks import taking_turns
 from loaders.storage.paths import exists
+from loaders.storage.privacy import EVERYONE, readers_of
 from loaders.storage.shard_file import ShardFile
 from loaders.storage.writing import write_whole
 
@@ -41,10 +43,14 @@ class Scan(NamedTuple):
         if part is None:
             with taking_turns(f"{self.path}.lock"):
                 if self._load(self.path) is None:
-                    write_whole(self.path, _scan(None, self))
+                    self.store(_scan(None, self))
             part = self._load(self.path)
         assert part is not None
         return part
+
+    def store(self, part: bytes) -> None:
+        """Writes the part, which holds the shard's captions, for those alone who may read the shard."""
+        write_whole(self.path, part, readers_of([self.shard.location]))
 
     def _load(self, path: str) -> Part | None:
         return load_part(path, lambda old: upgraded(old, self.request))
@@ -52,6 +58,16 @@ class Scan(NamedTuple):
     @property
     def is_missing(self) -> bool:
         return not exists(self.path) and not any(self._load(path) is not None for path in self.older)
+
+
+def restrict_index(folder: str, scans: Sequence[Scan]) -> None:
+    """Closes a stored index and its parts to all who may not read their shards, which may have been closed since."""
+    allowed = {folder: readers_of(scan.shard.location for scan in scans)}
+    for scan in scans if allowed[folder] != EVERYONE else ():
+        allowed.update(dict.fromkeys((scan.path, *scan.older), readers_of([scan.shard.location])))
+    for path, readers in allowed.items():
+        with contextlib.suppress(OSError):  # It is absent, another user's, or on a read-only disk.
+            watched(path, readers.restrict, path)
 
 
 def scan_missing(scans: Sequence[Scan], workers: int, ray: str | None) -> None:
@@ -64,7 +80,7 @@ def scan_missing(scans: Sequence[Scan], workers: int, ray: str | None) -> None:
             with taking_turns(os.path.join(os.path.dirname(missing[0].path), "ray.lock")):
                 missing = [scan for scan in missing if not exists(scan.path)]
                 for scan, data in zip(missing, spread_on_ray(_scan, None, missing, ray)):
-                    write_whole(scan.path, data)
+                    scan.store(data)
                     progress.update()
             return
         remote = missing[0].shard.remote is not None
@@ -85,7 +101,7 @@ def scan_missing(scans: Sequence[Scan], workers: int, ray: str | None) -> None:
 def _scan_or_wait(scan: Scan, wait: bool = True) -> bool:
     with taking_turns(f"{scan.path}.lock", wait) as held:
         if (held or wait) and not exists(scan.path):
-            write_whole(scan.path, _scan(None, scan))
+            scan.store(_scan(None, scan))
         return held or wait
 
 

@@ -20,6 +20,7 @@ from loaders.parallel.threads import watched, with_progress
 from loaders.sources.shards.part import INDEX_VERSION, PLACE
 from loaders.sources.strings import Strings
 from loaders.storage.last_use import keep_in_use
+from loaders.storage.privacy import OWNER, Readers
 
 _TYPES: dict[str, Any] = {"places": PLACE, "turn": "u1", "original": "<u4"}
 _TYPES.update(dict.fromkeys(("shard", "run", "row", "header"), "<i4"))
@@ -84,14 +85,19 @@ def _open_if_whole(folder: str) -> Stored | None:
     return None
 
 
-def write_stored(folder: str, pieces: Iterable[Mapping[str, Any]], facts: dict[str, Any], is_parquet: bool) -> None:
+def write_stored(
+    folder: str, pieces: Iterable[Mapping[str, Any]], facts: dict[str, Any], is_parquet: bool, readers: Readers = OWNER
+) -> None:
     """Writes each shard's piece of the columns, and then `facts`, to which making the pieces may add.
 
-    One piece is in memory at a time. The draft has a name of its own, so it is safe where locks do not work.
+    Only `readers` can enter the folder. One piece is in memory at a time. The draft has a name of its own, so it is
+    safe where locks do not work.
     """
     draft = f"{folder}.{uuid.uuid4().hex}.draft"
-    os.makedirs(draft)
+    may_enter = (readers.file_mode & 0o444) >> 2
+    os.makedirs(draft, readers.file_mode | may_enter)
     try:
+        readers.restrict(draft)
         with contextlib.closing(_Writer(draft)) as writer:
             runs = size = 0
             for number, piece in enumerate(pieces):

@@ -16,7 +16,7 @@ from loaders.sources.shard_settings import Shards
 from loaders.sources.shards.fetcher import Fetcher
 from loaders.sources.shards.parquet import read_column
 from loaders.sources.shards.reader import ShardBytes
-from loaders.sources.shards.scanning import Scan
+from loaders.sources.shards.scanning import Scan, restrict_index
 from loaders.sources.shards.stored import Stored, StoredStrings
 from loaders.sources.strings import Strings
 from loaders.sources.table import Reader, SampleTable
@@ -31,6 +31,8 @@ class ShardReader(Reader):
 
     def __init__(self, root: str, stored: Stored, scans: Sequence[Scan], settings: Shards) -> None:
         super().__init__(root)
+        if settings.index:  # The user's cache is closed as a whole.
+            restrict_index(stored.folder, scans)
         self.stored = stored
         self._scans = scans
         self._slots = stored.facts["slots"]
