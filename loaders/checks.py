@@ -16,25 +16,36 @@ _WORDS = {
     **dict.fromkeys(("false", "f", "no", "n", "off", "0", ""), False),
 }
 
+# Past these limits a value is a slip, which would take all memory or hours.
 MAX_SIDE = 1 << 15
-# By a setting's name, in Loader and the drop-ins. Past these a value is a slip, which would take all memory or hours.
-_LIMITS = {
-    **dict.fromkeys(("batch_size", "global_batch_size", "Source.rows"), 1 << 24),
-    **dict.fromkeys(("text_len", "text_seq_len", "world_size"), 1 << 20),
-    **dict.fromkeys(("workers", "num_workers", "dataloader_workers"), 1 << 12),
-    **dict.fromkeys(("height", "width", "resolution", "Picture.size", "Buckets.step"), MAX_SIDE),
-    **dict.fromkeys(("steps", "epochs"), 10**10),
+MAX_ROWS = 1 << 24
+MAX_TEXT_LEN = 1 << 20
+MAX_RANKS = 1 << 20
+MAX_WORKERS = 1 << 12
+MAX_STEPS = 10**10
+
+_LIMITS = {  # for the callers that give no `limit`
+    "batch_size": MAX_ROWS,
+    "world_size": MAX_RANKS,
+    **dict.fromkeys(("text_len", "text_seq_len"), MAX_TEXT_LEN),
+    **dict.fromkeys(("workers", "dataloader_workers"), MAX_WORKERS),
+    **dict.fromkeys(("resolution", "Picture.size", "Buckets.step"), MAX_SIDE),
+    **dict.fromkeys(("steps", "epochs"), MAX_STEPS),
 }
 _LONGEST_SHOWN = 80
 
 
-def whole_number(name: str, value: Any, minimum: int = 1, maximum: int | None = None) -> int:
+def whole_number(
+    name: str, value: Any, minimum: int = 1, maximum: int | None = None, *, limit: int | None = None
+) -> int:
+    """Returns a valid whole number. A `limit` is a maximum so high that other errors need not mention it."""
     is_whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
     if not is_whole or value < minimum or (maximum is not None and value > maximum):
         allowed = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
         raise SettingError(f"{name} must be a whole number {allowed}, not {_shown(value)}")
-    if name in _LIMITS and value > _LIMITS[name]:
-        raise SettingError(f"{name} must be at most {_LIMITS[name]:,}, not {_shown(value)}")
+    limit = limit or _LIMITS.get(name)
+    if limit is not None and value > limit:
+        raise SettingError(f"{name} must be at most {limit:,}, not {_shown(value)}")
     return int(value)
 
 
@@ -50,6 +61,15 @@ def number(name: str, value: Any, minimum: float, maximum: float = math.inf) -> 
         allowed = f"of at least {minimum}" if maximum == math.inf else f"from {minimum} to {maximum}"
         raise SettingError(f"{name} must be a number {allowed}, not {_shown(value)}")
     return float(value)
+
+
+def share(name: str, value: Any) -> float:
+    return number(name, value, 0, 1)
+
+
+def string(name: str, value: Any) -> str:
+    instance(name, value, str, "text")
+    return str(value)
 
 
 def byte_count(name: str, value: Any) -> int:

@@ -9,7 +9,7 @@ import posixpath
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 from loaders.building.kohya_toml import CAPTION_KEYS, read_datasets
-from loaders.checks import image_size, instance, number, one_of, switch, whole_number
+from loaders.checks import image_size, number, one_of, string, switch, whole_number
 from loaders.errors import DatasetError, SettingError
 from loaders.images.crop import Crop
 from loaders.plan.buckets import Buckets
@@ -81,8 +81,7 @@ def _is_on(settings: Mapping[str, Any], key: str) -> bool:
 
 
 def _text(settings: Mapping[str, Any], key: str) -> str:
-    instance(key, settings.get(key, ""), str, "text")
-    return str(settings.get(key, ""))
+    return string(key, settings.get(key, ""))
 
 
 def _located(path: str, settings: Mapping[str, Any], key: str) -> str | None:
@@ -141,17 +140,14 @@ def _crop(settings: Mapping[str, Any], crop: Crop) -> Crop:
 
 
 def _captions(settings: Mapping[str, Any], rules: Captions) -> Captions:
-    changes = {name: settings[key] for key, name in CAPTION_KEYS.items() if settings.get(key, "") != ""}
+    changes = {
+        name: check(key, settings[key]) for key, (name, check) in CAPTION_KEYS.items() if settings.get(key, "") != ""
+    }
     if not (changes.get("shuffle_tags", rules.shuffle_tags) or changes.get("tag_dropout", rules.tag_dropout)):
         changes["keep_tags"] = 0
     if _is_on(settings, IS_REG):
         changes["trigger"] = None
-    try:
-        return dataclasses.replace(rules, missing="empty", **changes)
-    except SettingError as error:
-        setting, _, fault = str(error).partition(" ")
-        keys = {f"Captions.{name}": key for key, name in CAPTION_KEYS.items()}
-        raise SettingError(f"{keys.get(setting, setting)} {fault}") from None
+    return dataclasses.replace(rules, missing="empty", **changes)
 
 
 def _buckets(settings: Mapping[str, Any], size: Any) -> Buckets:

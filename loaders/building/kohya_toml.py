@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import sys
-from typing import Any, Mapping
+from typing import Any, Callable, Mapping
 
-from loaders.checks import suggestion
+from loaders.checks import share, string, suggestion, switch, whole_number
 from loaders.errors import DamagedContent, DatasetError
 from loaders.sources.caption_reading import read_text
 
@@ -17,17 +18,18 @@ else:
 
 log = logging.getLogger("loaders")
 
-CAPTION_KEYS = {  # -> the argument of `Captions`
-    "shuffle_caption": "shuffle_tags",
-    "keep_tokens": "keep_tags",
-    "caption_prefix": "prefix",
-    "caption_suffix": "suffix",
-    "caption_dropout_rate": "dropout",
-    "caption_tag_dropout_rate": "tag_dropout",
-    "enable_wildcard": "wildcards",
-    "caption_separator": "separator",
-    "keep_tokens_separator": "keep_separator",
-    "secondary_separator": "group_separator",
+# Each key, with the argument of `Captions` that it sets, and the check of its value.
+CAPTION_KEYS: dict[str, tuple[str, Callable[[str, Any], Any]]] = {
+    "shuffle_caption": ("shuffle_tags", switch),
+    "keep_tokens": ("keep_tags", functools.partial(whole_number, minimum=0)),
+    "caption_prefix": ("prefix", string),
+    "caption_suffix": ("suffix", string),
+    "caption_dropout_rate": ("dropout", share),
+    "caption_tag_dropout_rate": ("tag_dropout", share),
+    "enable_wildcard": ("wildcards", switch),
+    "caption_separator": ("separator", string),
+    "keep_tokens_separator": ("keep_separator", string),
+    "secondary_separator": ("group_separator", string),
 }
 _APPLIED = (
     *CAPTION_KEYS,
@@ -66,7 +68,11 @@ def read_datasets(path: str, encoding: str | None, batch_size: int) -> list[dict
     for where, settings in every:
         _check_keys(where, settings)
     if any(settings.get("batch_size", batch_size) != batch_size for _, settings in every):
-        log.warning("%s has another batch_size than the loader, whose own %d counts", path, batch_size)
+        log.warning(
+            "%s has another batch_size than the loader, whose own %d counts; make them equal, or remove the key",
+            path,
+            batch_size,
+        )
     return datasets
 
 

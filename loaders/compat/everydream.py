@@ -14,7 +14,7 @@ from PIL import Image
 
 from loaders.building.build import build
 from loaders.building.recipe import Recipe
-from loaders.checks import instance, number, whole_number
+from loaders.checks import MAX_ROWS, instance, number, whole_number
 from loaders.compat.everydream_geometry import EveryDreamBuckets, EveryDreamCrop, get_aspect_buckets
 from loaders.compat.items import SIGNED_FLOATS, checked_index, seed_of
 from loaders.errors import SettingError
@@ -94,7 +94,7 @@ class EveryDreamBatch(torch.utils.data.Dataset):
     ) -> None:
         instance("errors", errors, ErrorBudget)
         self.data_root, self.debug_level, self.resolution = data_root, debug_level, resolution
-        self.batch_size = whole_number("batch_size", batch_size)
+        self.batch_size = whole_number("batch_size", batch_size, limit=MAX_ROWS)
         self.seed = secrets.randbelow(10_000) if seed == -1 else whole_number("seed", seed, 0, MAX_SEED)
         if not number("repeats", repeats, 0):
             raise SettingError("repeats must be above 0")

@@ -10,7 +10,7 @@ import torch
 
 from loaders.building.build import build
 from loaders.building.recipe import Recipe
-from loaders.checks import whole_number
+from loaders.checks import MAX_SIDE, whole_number
 from loaders.compat.configs import read_setting, required_setting
 from loaders.compat.items import SIGNED_FLOATS, checked_index, seed_of
 from loaders.compat.records import open_records
@@ -80,7 +80,7 @@ def make_train_dataset(args: Any, tokenizer: Sequence[Any], accelerator: Any = N
     """
     if not isinstance(tokenizer, (list, tuple)) or len(tokenizer) != 2:
         raise SettingError(f"tokenizer must be a pair, CLIP's and then T5's, not {type(tokenizer).__name__}")
-    size = Size(*[whole_number(side, read_setting(args, side, 512)) for side in ("height", "width")])
+    size = Size(*[whole_number(side, read_setting(args, side, 512), limit=MAX_SIDE) for side in ("height", "width")])
     lengths = {"token_ids_clip": 77, "token_ids_t5": read_setting(args, "max_sequence_length", 512)}
     encoders = text_encoders(dict(zip(lengths, tokenizer)), lengths)
     records = read_json_lines(required_setting(args, "train_data_dir"))

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from loaders.building.build import build
 from loaders.building.recipe import Recipe
-from loaders.checks import instance, one_of, whole_number
+from loaders.checks import MAX_WORKERS, instance, one_of, whole_number
 from loaders.compat.configs import read_setting, required_setting
 from loaders.compat.items import SIGNED_FLOATS, checked_index, seed_of
 from loaders.compat.records import open_records
@@ -186,7 +186,9 @@ class T2ILoader:
 
     def __init__(self, data_config: Any) -> None:
         self.data_type = one_of("data_type", read_setting(data_config, "data_type"), ["image_ms"])
-        self.num_workers = whole_number("num_workers", read_setting(data_config, "dataloader.num_workers", 0), 0)
+        self.num_workers = whole_number(
+            "num_workers", read_setting(data_config, "dataloader.num_workers", 0), 0, limit=MAX_WORKERS
+        )
         self.batch_size = read_setting(data_config, "dataloader.batch_size")
         names = ("root_dir", "packed_json", "jsonl_dir")
         files = [required_setting(data_config, f"dataset.{name}") for name in names]

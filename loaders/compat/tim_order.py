@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from loaders.checks import whole_number
+from loaders.checks import MAX_ROWS, whole_number
 from loaders.compat.items import SeededIndex
 from loaders.errors import SettingError
 from loaders.plan.randomness import Purpose, epoch_key, mix
@@ -76,7 +76,7 @@ def get_train_sampler(
         ```
     """
     ranks, steps = checked_ranks(rank, world_size), _steps(resume_step, max_steps)
-    rows = whole_number("global_batch_size", global_batch_size)
+    rows = whole_number("global_batch_size", global_batch_size, limit=MAX_ROWS)
     turns = range(steps.start * rows // world_size, steps.stop * rows // world_size)
     return _Schedule(len(dataset), None, ranks, turns, seed)
 

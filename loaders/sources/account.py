@@ -12,7 +12,9 @@ log = logging.getLogger("loaders.sources")
 MOST_STRAY_TEXTS = 20  # such as a licence and a README. More are taken for captions.
 _CASES_LOGGED = 5
 
-# Left out on purpose, or no sample at all. What follows a colon in a reason is about one file.
+# These are the kinds of reason. Stored indexes and the JSON of `check` hold them, so they are names that must stay.
+
+# Left out on purpose, or no sample at all.
 SYSTEM = "hidden or system file"
 OTHER_KIND = "neither a sample nor a caption"
 TRAINER_FILE = "another trainer's cache or mask"
@@ -58,16 +60,37 @@ ARCHIVE = "an archive, which must be unpacked to be read"
 VIDEO = "a video, which cannot be loaded"
 
 
+class Reason(str):
+    """A kind of reason with a detail about one file, as in "unreadable header: the file is empty"."""
+
+    kind: str
+    detail: str
+
+    def __new__(cls, kind: str, detail: object) -> Reason:
+        reason = super().__new__(cls, f"{kind}: {detail}")
+        reason.kind = kind
+        reason.detail = str(detail)
+        return reason
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Reason, (self.kind, self.detail)
+
+
 class Skipped(NamedTuple):
     """A file that was found but is not used."""
 
     path: str
-    reason: str
+    reason: str  # a kind alone, or a `Reason`
 
     @property
     def kind(self) -> str:
-        """One of this module's reasons, without what it says about this file."""
-        return kind_of(self.reason)
+        """The reason without its detail, which is the same for all files that are skipped alike."""
+        return self.reason.kind if isinstance(self.reason, Reason) else kind_of(self.reason)
+
+    @property
+    def detail(self) -> str:
+        """What the reason says about this file alone, or ""."""
+        return self.reason.detail if isinstance(self.reason, Reason) else self.reason.partition(": ")[2]
 
 
 class Caution(str):
@@ -104,6 +127,15 @@ class Account:
         self.skipped += [Skipped(path, reason) for path in paths]
 
 
+def skipped_from_json(pairs: Iterable[Sequence[str]]) -> list[Skipped]:
+    """Reads what an index of any version has stored: pairs of a path and "KIND" or "KIND: DETAIL"."""
+    skipped = []
+    for path, stored in pairs:
+        kind, has_detail, detail = stored.partition(": ")
+        skipped.append(Skipped(path, Reason(kind, detail) if has_detail else kind))
+    return skipped
+
+
 def kind_of(reason: str) -> str:
     return reason.partition(": ")[0]
 
@@ -112,15 +144,15 @@ def summarize(skipped: Iterable[Skipped]) -> str:
     """Returns a count and an example for each kind of reason."""
     counts: Counter[str] = Counter()
     examples: dict[str, str] = {}
-    for path, reason in skipped:
-        counts[kind_of(reason)] += 1
-        examples.setdefault(kind_of(reason), path)
+    for file in skipped:
+        counts[file.kind] += 1
+        examples.setdefault(file.kind, file.path)
     return "; ".join(f"{count} ({kind}, such as {examples[kind]!r})" for kind, count in counts.most_common())
 
 
 def example(skipped: Iterable[Skipped]) -> str:
     """Returns a further sentence for a message, on the first file whose reason gives details, if there is one."""
-    return next((f". {path}: {reason}" for path, reason in skipped if ": " in reason), "")
+    return next((f". {file.path}: {file.reason}" for file in skipped if file.detail), "")
 
 
 def warn_of_case(number: int, message: str, kind: str) -> None:
@@ -141,8 +173,8 @@ def log_notes(name: str, notes: Sequence[str]) -> None:
 
 def warn_of_skipped(name: str, used: int, skipped: Sequence[Skipped]) -> None:
     """Logs the first few losses, and then a count of all that the user should know about."""
-    notable = [file for file in skipped if kind_of(file.reason) not in _QUIET]
-    shown = [file for file in notable if kind_of(file.reason) in LOST][:_CASES_LOGGED]
+    notable = [file for file in skipped if file.kind not in _QUIET]
+    shown = [file for file in notable if file.kind in LOST][:_CASES_LOGGED]
     for path, reason in shown:
         log.warning("%s: skipping %r: %s", name, path, reason)
     if len(notable) > len(shown):

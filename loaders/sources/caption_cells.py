@@ -10,6 +10,7 @@ import numpy as np
 
 from loaders.errors import DamagedContent, DatasetError, NoCaptions, Unclear
 from loaders.sources import account
+from loaders.sources.account import Reason
 from loaders.sources.captions import NO_CAPTIONS
 from loaders.sources.columns import USUAL_FILE_COLUMNS, Column, Columns, plain_name
 from loaders.sources.prose import lines_of
@@ -156,7 +157,7 @@ def give_captions(table: SampleTable, found: Texts, keep_uncaptioned: bool, are_
     for row, (place, damage) in found.faults.items():
         if is_usable[row] and not (are_own_files or isinstance(damage, TooLong)):
             raise DatasetError(f"{place}: {damage}")
-        table.lose([row], f"{account.BROKEN_RECORD}: {damage}")
+        table.lose([row], Reason(account.BROKEN_RECORD, damage))
     table.texts = Strings(found.texts)
     if not keep_uncaptioned:
         lacking = is_usable & table.texts.are_blank() & table.caption_files.are_blank()

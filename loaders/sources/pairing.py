@@ -10,6 +10,7 @@ from collections import defaultdict
 from typing import Collection, Iterable, Iterator, Sequence
 
 from loaders.sources import account
+from loaders.sources.account import Reason
 from loaders.sources.listing import Listing, extension_of, folder_of, stem_of
 from loaders.sources.picture import PATTERN_FIELD
 from loaders.sources.request import Request
@@ -174,9 +175,9 @@ def add_partners(table: SampleTable, entry: str, found: Sequence[Sequence[str]],
     is_list = entry in request.unaligned and "*" in stem_of(place)
     for row, paths in enumerate(found):
         if not paths and entry not in request.optional:
-            table.lose([row], f"{account.NO_PARTNER}: {place}")
+            table.lose([row], Reason(account.NO_PARTNER, place))
         elif len(paths) > (MOST_SLOTS if entry in request.unaligned else 1):
-            table.lose([row], f"{account.SEVERAL_PARTNERS}: {len(paths)} match {place}")
+            table.lose([row], Reason(account.SEVERAL_PARTNERS, f"{len(paths)} match {place}"))
     table.put_files(entry, found, is_list)
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Callable, Iterable, Mapping, Sequence, Union
 
 from loaders import system
-from loaders.checks import instance, number, one_of, switch, whole_number
+from loaders.checks import MAX_ROWS, instance, number, one_of, switch, whole_number
 from loaders.errors import SettingError
 from loaders.sources.captions import Captions
 from loaders.sources.picture import Picture, is_place_pattern
@@ -145,7 +145,7 @@ class Source:
         if self.weight is not None and self.repeats != 1:
             raise SettingError("Source.weight and Source.repeats both say how often samples come; set only one")
         if self.rows is not None:
-            object.__setattr__(self, "rows", whole_number("Source.rows", self.rows))
+            object.__setattr__(self, "rows", whole_number("Source.rows", self.rows, limit=MAX_ROWS))
             if self.weight is not None:
                 raise SettingError("Source.rows and Source.weight both set a source's share; set only one")
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import math
 import os
@@ -232,7 +233,7 @@ class Remote:
         for secret in sorted(secrets, key=len, reverse=True):  # One may be a part of another.
             text = text.replace(secret, "...") if len(secret) >= _SHORTEST_SECRET else text
         text = " ".join(text.split()).rstrip(": ")
-        if text.endswith("TimeoutError"):
+        if isinstance(error, (TimeoutError, asyncio.TimeoutError)) and not str(error):
             text += f": no answer in {read_timeout():g} s; if the store is only slow, raise LOADERS_READ_TIMEOUT"
         return text[:400]
 

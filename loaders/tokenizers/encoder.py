@@ -7,7 +7,7 @@ from typing import Any, Mapping
 
 import numpy as np
 
-from loaders.checks import whole_number
+from loaders.checks import MAX_TEXT_LEN, whole_number
 from loaders.errors import SampleError, SettingError
 from loaders.tokenizers.bpe import BpeTokenizer
 from loaders.tokenizers.hugging_face import HuggingFaceTokenizer, is_hugging_face
@@ -23,7 +23,9 @@ class TextEncoder:
     """`tokenizer` is "simple", a YouTokenToMe model's path, or an object whose `encode(text)` gives ids."""
 
     def __init__(self, tokenizer: Any, length: int | None) -> None:
-        self.length = _default_length(tokenizer) if length is None else whole_number("text_len", length)
+        self.length = (
+            _default_length(tokenizer) if length is None else whole_number("text_len", length, limit=MAX_TEXT_LEN)
+        )
         self._places = np.arange(self.length)
         if isinstance(tokenizer, (str, os.PathLike)):
             tokenizer = SimpleTokenizer() if tokenizer == "simple" else YttmTokenizer(tokenizer)

@@ -7,7 +7,7 @@ from typing import Any, Container, Mapping, Sequence
 
 from loaders.errors import DatasetError, Unclear
 from loaders.sources import account
-from loaders.sources.account import Skipped
+from loaders.sources.account import Reason, Skipped
 from loaders.sources.caption_cells import (
     Texts,
     caption_column,
@@ -132,7 +132,7 @@ def table_of_names(
         for row, name in enumerate(names if present or not all(names) else ()):
             if not (name or may_lack):
                 table.unusable.setdefault(
-                    row, Skipped(columns.place(row), f"{account.BROKEN_RECORD}: it names no file")
+                    row, Skipped(columns.place(row), Reason(account.BROKEN_RECORD, "it names no file"))
                 )
             elif present and name not in present:
                 table.unusable.setdefault(row, Skipped(name, account.MISSING_FILE))

@@ -12,7 +12,7 @@ import numpy as np
 
 from loaders.errors import DamagedContent, DatasetError, NoCaptions, Unclear
 from loaders.sources import account, img2dataset
-from loaders.sources.account import Caution, Skipped, summarize
+from loaders.sources.account import Caution, Reason, Skipped, summarize
 from loaders.sources.caption_cells import (
     USUAL_TEXT_COLUMNS,
     Texts,
@@ -137,7 +137,7 @@ def _from_json(table: SampleTable, caption_files: list[str]) -> tuple[list[str],
     beside = Beside(some)
     found = first_texts(beside.records, usual_names(beside.records))
     for place, cause in {**beside.unreadable, **{row: fault.damage for row, fault in found.faults.items()}}.items():
-        table.lose([lacking[place]], f"{account.BROKEN_RECORD}: {cause}")
+        table.lose([lacking[place]], Reason(account.BROKEN_RECORD, cause))
     for row, text in zip(lacking, found.texts):
         texts[row] = text
     if count := sum(map(bool, texts)):
@@ -148,7 +148,7 @@ def _from_json(table: SampleTable, caption_files: list[str]) -> tuple[list[str],
 
 def _set_aside_derived(table: SampleTable) -> None:
     """Pictures in a folder such as masks/ are no samples if none of them has a caption, while others have."""
-    lacking = {row: path for row, (path, reason) in table.unusable.items() if reason in account.UNCAPTIONED}
+    lacking = {row: file.path for row, file in table.unusable.items() if file.kind in account.UNCAPTIONED}
     folders = set(filter(may_be_derived, set(map(folder_of, lacking.values()))))
     if not folders:
         return
@@ -183,7 +183,7 @@ def _with_names(
             try:
                 texts[row] = decode_text(os.fsencode(naming.caption(names[row])), encoding).strip()
             except DamagedContent as damage:
-                table.lose([row], f"{account.BROKEN_RECORD}: its name {damage}")
+                table.lose([row], Reason(account.BROKEN_RECORD, f"its name {damage}"))
         table.account.notes.append(
             f"{len(unnamed):,} captions come from names, such as {texts[unnamed[0]]!r} for {names[unnamed[0]]!r}"
         )
@@ -223,7 +223,7 @@ def drop_masks(table: SampleTable, request: Request) -> None:
 def compacted(table: SampleTable) -> SampleTable:
     """Returns the usable rows alone. With no table to list them, pictures that are no samples have no numbers."""
     table.account.skipped += table.unusable.values()
-    faulty = [name for name, why in table.unusable.values() if account.kind_of(why) in account.OF_SAMPLES]
+    faulty = [file.path for file in table.unusable.values() if file.kind in account.OF_SAMPLES]
     if faulty:
         table.account.unnumbered = picture_table(table.account.listing, faulty, "image")
     return table.take(table.usable()) if table.unusable else table
@@ -253,9 +253,9 @@ def _mark_regularisation(table: SampleTable) -> None:
 def _refusal(table: SampleTable, listing: Listing, doubt: str | None) -> DatasetError:
     """Returns the error for a folder in which nothing pairs, with what was found and what would load it."""
     unused = [*table.unusable.values(), *listing.unused("", [table.names])]
-    kinds = Counter(account.kind_of(reason) for _, reason in unused)
-    notable = [file for file in unused if account.kind_of(file.reason) in _WORTH_NAMING]
-    causes = [*table.account.notes, *(f"{path}: {reason}" for path, reason in notable[:1] if ": " in reason)]
+    kinds = Counter(file.kind for file in unused)
+    notable = [file for file in unused if file.kind in _WORTH_NAMING]
+    causes = [*table.account.notes, *(f"{file.path}: {file.reason}" for file in notable[:1] if file.detail)]
     if listing.others("mds"):
         causes.append("the .mds files are MosaicML's shards, which cannot be read; convert them to tars or Parquet")
     found = f"{len(listing.pictures)} images and {kinds[account.UNUSED_CAPTION]} captions"

@@ -10,6 +10,7 @@ from typing import Collection
 
 from loaders.errors import DatasetError, NoCaptions
 from loaders.sources import account
+from loaders.sources.account import Reason
 from loaders.sources.caption_cells import Texts, give_captions
 from loaders.sources.captions import NO_CAPTIONS
 from loaders.sources.layouts.caption_files import CAPTION_ENDINGS
@@ -55,7 +56,7 @@ def read_parallel(listing: Listing, request: Request) -> Reading:
     table.layout = "parallel"
     uses = Counter(map(stem_of, inner))
     twins = (row for row, name in enumerate(inner) if uses[stem_of(name)] > 1)
-    table.lose(twins, f"{account.SEVERAL_PARTNERS}: {tops[request.first] or '.'}")
+    table.lose(twins, Reason(account.SEVERAL_PARTNERS, tops[request.first] or "."))
 
     pictures = Files(listing.pictures)
     for entry, top in list(tops.items())[1:]:

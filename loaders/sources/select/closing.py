@@ -9,7 +9,7 @@ from typing import Any
 
 from loaders.errors import DatasetError, Unclear
 from loaders.sources import account
-from loaders.sources.account import Caution, Skipped, Stage, example, kind_of, summarize
+from loaders.sources.account import Caution, Reason, Skipped, Stage, example, summarize
 from loaders.sources.captions import NO_CAPTIONS
 from loaders.sources.listing import (
     IMAGE_EXTENSIONS,
@@ -47,7 +47,7 @@ def close_account(table: SampleTable, name: str) -> None:
     unusable = [file for row, file in sorted(table.unusable.items()) if table.kept is None or table.kept[row]]
     # A broken link costs a sample only if it is named like a picture.
     costly = [
-        file for file in unused if file.reason != account.BROKEN_LINK or extension_of(file.path) in IMAGE_EXTENSIONS
+        file for file in unused if file.kind != account.BROKEN_LINK or extension_of(file.path) in IMAGE_EXTENSIONS
     ]
     counted = {file for stage in own.stages for file in stage.skipped}
     rows = len(table) + own.dropped - len(own.held_out)
@@ -61,12 +61,12 @@ def close_account(table: SampleTable, name: str) -> None:
 
 def nothing_usable(name: str, skipped: list[Skipped], root: str | None = None) -> DatasetError:
     """Returns the error for a dataset of which nothing is left. `root` is where its loose files' paths start."""
-    lost = [file for file in skipped if kind_of(file.reason) in account.OF_SAMPLES]
-    reasons = {reason for _, reason in lost}
+    lost = [file for file in skipped if file.kind in account.OF_SAMPLES]
+    kinds = {file.kind for file in lost}
     message = f"{name} has no usable sample: {summarize(lost or skipped) or 'it is empty'}{example(lost or skipped)}"
-    if root and account.MISSING_FILE in reasons:
+    if root and account.MISSING_FILE in kinds:
         message += f". Paths start from {root}"
-    return Unclear(message, NO_CAPTIONS) if account.NO_CAPTION in reasons else Unclear(message)
+    return Unclear(message, NO_CAPTIONS) if account.NO_CAPTION in kinds else Unclear(message)
 
 
 def _unused_files(table: SampleTable) -> list[Skipped]:
@@ -89,15 +89,15 @@ def _held_out_files(table: SampleTable) -> list[Skipped]:
     if not len(rows):
         return []
     if not table.reader.is_loose:
-        return [Skipped(".", f"{account.OTHER_SPLIT}: {len(rows):,}")]
+        return [Skipped(".", Reason(account.OTHER_SPLIT, f"{len(rows):,}"))]
     paths = set().union(*(column.take(rows) for column in (*table.files.values(), table.caption_files)))
     return [Skipped(path, account.OTHER_SPLIT) for path in paths.difference([""], table.names.take(table.usable()))]
 
 
 def _note_orphans(table: SampleTable, unused: list[Skipped]) -> None:
     """Points out captions whose pictures are gone. They are named like the samples, or are too many to be strays."""
-    explained = {stem_of(path) for path, reason in unused if reason != account.UNUSED_CAPTION}
-    orphans = [path for path, reason in unused if reason == account.UNUSED_CAPTION and stem_of(path) not in explained]
+    explained = {stem_of(file.path) for file in unused if file.kind != account.UNUSED_CAPTION}
+    orphans = [path for path, _ in unused if stem_of(path) not in explained]
     if orphans and table.account.listing:
         orphans = _without_a_picture(orphans, table.account.listing)
     if orphans:

@@ -18,7 +18,7 @@ from loaders.errors import DatasetError
 from loaders.parallel.spread import on_threads
 from loaders.parallel.threads import watched
 from loaders.sources import account
-from loaders.sources.account import Account, Caution
+from loaders.sources.account import Account, Caution, Reason
 from loaders.sources.listing import Listing, is_litter
 from loaders.sources.shard_settings import Shards
 from loaders.sources.splits import LARGEST_DECLARATION, declared_held_out, held_out_files, is_training
@@ -135,7 +135,7 @@ def locate_shards(path: str, settings: Shards, keeps_held_out: bool) -> Located:
     own.skip(absent, account.MISSING_SHARD)
     if is_whole_folder:  # Any other gap may be meant, so it counts as one sample.
         plain = [name for name in (*names, *absent) if not _COUNTED.fullmatch(name)]
-        own.skip(_gaps(plain, _NUMBERED), f"{account.MISSING_SHARD}: the folder has no such file")
+        own.skip(_gaps(plain, _NUMBERED), Reason(account.MISSING_SHARD, "the folder has no such file"))
     return Located(root, list(filter(None, described)), own, absent)
 
 

@@ -14,7 +14,7 @@ import xxhash
 
 from loaders.errors import DamagedContent, DatasetError, SettingError, StorageError, Unclear
 from loaders.sources import account
-from loaders.sources.account import Skipped
+from loaders.sources.account import Reason, Skipped
 from loaders.sources.columns import (
     USUAL_FILE_COLUMNS,
     USUAL_PICTURE_COLUMNS,
@@ -61,7 +61,7 @@ def scan_parquet(shard: ShardFile, request: Request) -> Part:
         with _opened(shard, merge_reads=shard.remote is not None) as file:
             return _scan(file, shard.label, request)
     except DamagedContent as damage:
-        return empty_part(request, f"{account.CUT_SHARD}: {damage}")
+        return empty_part(request, Reason(account.CUT_SHARD, damage))
 
 
 def _no_files(count: int) -> Found:
@@ -127,7 +127,7 @@ def _scan(file: Any, label: str, request: Request) -> Part:
         has_urls = any("url" in plain_name(name).split("_") for name in schema.names)
         remedy = "it lists URLs only: download them first, as img2dataset does"
         remedy = remedy if has_urls else "if it lists files, give its own path as a manifest"
-        return empty_part(request, f"{account.OTHER_KIND}: it holds no images; {remedy}")
+        return empty_part(request, Reason(account.OTHER_KIND, f"it holds no images; {remedy}"))
     chosen = _choose_files(schema, label, request)
     plain = [field.name for field in schema if _is_plain(field.type)]
     lists = {entry for entry, name in chosen.items() if _holds_lists(schema, name) and entry in request.unaligned}
@@ -152,7 +152,7 @@ def _scan(file: Any, label: str, request: Request) -> Part:
                 files[entry + mark].places[rows] = _places(contents, group, offset)
                 files[entry + mark].headers[rows] = map(header_reader(request, entry), contents)
     if not files:
-        return empty_part(request, f"{account.OTHER_KIND}: it has no rows")
+        return empty_part(request, Reason(account.OTHER_KIND, "it has no rows"))
     for slot, found in files.items():
         ending = "" if slot == request.first else f".{columns[slot]}"
         found.names.extend(f"{row}{ending}" if header else "" for row, header in enumerate(found.headers))
@@ -161,7 +161,7 @@ def _scan(file: Any, label: str, request: Request) -> Part:
     skipped = {
         row: Skipped("", account.FAILED_DOWNLOADS)
         if statuses and has_failed(statuses[row])
-        else Skipped(str(row), f"{account.BROKEN_RECORD}: {fault}")
+        else Skipped(str(row), Reason(account.BROKEN_RECORD, fault))
         for row, fault in faults.items()
     }
     part = make_part(request, files, cells, skipped)

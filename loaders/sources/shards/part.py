@@ -15,7 +15,7 @@ import numpy as np
 
 from loaders.errors import DamagedContent
 from loaders.parallel.threads import watched
-from loaders.sources.account import UNREADABLE_HEADER, Skipped
+from loaders.sources.account import UNREADABLE_HEADER, Reason, Skipped, skipped_from_json
 from loaders.sources.columns import Columns
 from loaders.sources.img2dataset import FIRST_TRANSPOSING_EXIF, RECORDED, record_facts
 from loaders.sources.request import Request
@@ -103,7 +103,7 @@ def make_part(
     """Takes each slot's `files` and each column's `values`. Rows are left out if `skipped` or unreadable."""
     for names, _, headers in files.values():
         for row in (row for row, header in enumerate(headers) if type(header) is str):
-            skipped.setdefault(row, Skipped(names[row], f"{UNREADABLE_HEADER}: {headers[row]}"))
+            skipped.setdefault(row, Skipped(names[row], Reason(UNREADABLE_HEADER, headers[row])))
     rows = np.delete(np.arange(len(files[request.first].names)), list(skipped))
     lost = {file.path: record_at(values, row) for row, file in skipped.items() if file.path}
     values = {name: at(cells, rows) for name, cells in values.items()}
@@ -175,6 +175,7 @@ def load_part(path: str, upgrade: Callable[[dict[str, Any]], Part | None]) -> Pa
                 if "metadata" in stored:
                     data = io.BytesIO(stored["metadata"].tobytes())
                     words["metadata"] = {name: data.read(length) for name, length in words["metadata"].items()}
+            words["skipped"] = skipped_from_json(words["skipped"])
             if words["version"] != INDEX_VERSION:
                 return upgrade(words)
             del words["version"]

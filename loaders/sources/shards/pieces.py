@@ -9,7 +9,7 @@ from typing import Any, Iterator, Sequence
 import numpy as np
 
 from loaders.sources import account
-from loaders.sources.account import Skipped
+from loaders.sources.account import Reason, Skipped
 from loaders.sources.caption_cells import Texts, caption_column, no_caption_column, texts_of
 from loaders.sources.img2dataset import notes_on
 from loaders.sources.request import Request
@@ -36,17 +36,15 @@ def pieces_of_parts(scans: Sequence[Scan], request: Request, facts: dict[str, An
         part, shard = scan.part(), scan.shard.name
         found = _captions(part, scan, request)
         firsts = part.names.get(request.first, [])
-        lost = {row: f"{account.BROKEN_RECORD}: {fault.damage}" for row, fault in found.faults.items()}
+        lost: dict[int, str] = {row: Reason(account.BROKEN_RECORD, fault.damage) for row, fault in found.faults.items()}
         if not (request.keep_uncaptioned or all(found.texts)):
             lost = {**{row: account.NO_CAPTION for row, text in enumerate(found.texts) if not text}, **lost}
-        skipped = [*part.skipped, *((firsts[row], reason) for row, reason in lost.items())]
+        skipped = [*part.skipped, *(Skipped(firsts[row], reason) for row, reason in lost.items())]
         rows = np.delete(np.arange(len(part)), list(lost))
         folders = set(map(posixpath.dirname, filter(None, _picture_paths(part, scan, request))))
         facts["names_splits"] |= any(map(mentions_a_split, folders))
         facts["skipped"] += _listed(shard, skipped)
-        facts["held"].append(
-            len(rows) + sum(bool(name) and account.kind_of(why) in account.OF_SAMPLES for name, why in skipped)
-        )
+        facts["held"].append(len(rows) + sum(bool(file.path) and file.kind in account.OF_SAMPLES for file in skipped))
         facts["columns"].append([part.file_columns.get(slot, "") for slot in slots])
         facts["metadata"].update(
             dict.fromkeys([*part.metadata, *part.unread], False), **dict.fromkeys(part.unread, True)
@@ -103,10 +101,10 @@ def _captions(part: Part, scan: Scan, request: Request) -> Texts:
     return Texts([""] * len(part), {})
 
 
-def _listed(shard: str, skipped: Sequence[Any]) -> list[Skipped]:
+def _listed(shard: str, skipped: Sequence[Skipped]) -> list[Skipped]:
     """Names what a shard leaves out. Millions of samples can be left out on purpose, so those are only counted."""
-    counts = Counter(reason for name, reason in skipped if not name)
-    counted = [Skipped(shard, reason if ": " in reason else f"{reason}: {count:,}") for reason, count in counts.items()]
+    counts = Counter(file for file in skipped if not file.path)
+    counted = [Skipped(shard, Reason(file.kind, file.detail or f"{count:,}")) for file, count in counts.items()]
     return counted + [Skipped(f"{shard}/{name}", reason) for name, reason in skipped if name]
 
 
@@ -127,11 +125,12 @@ def pieces_of_rows(
     ]
     for shard, start, stop in zip(shards, edges, edges[1:]):
         rows = start + np.flatnonzero(passes[start:stop])
-        skipped = [("", account.FILTERED)] * (stop - start - len(rows))
+        skipped = [Skipped("", account.FILTERED)] * (stop - start - len(rows))
         facts["dropped"] += len(skipped)
         own = stored["texts"].take(rows) if texts is None else [texts[row] for row in rows.tolist()]
         has_text = np.array([bool(text) or not needs_text for text in own], bool)
-        skipped += [(name[len(shard) + 1 :], account.NO_CAPTION) for name in stored["names0"].take(rows[~has_text])]
+        uncaptioned = stored["names0"].take(rows[~has_text])
+        skipped += [Skipped(name[len(shard) + 1 :], account.NO_CAPTION) for name in uncaptioned]
         facts["skipped"] += _listed(shard, skipped)
         piece: dict[str, Any] = {name: column.take(rows[has_text]) for name, column in stored.items()}
         piece.update({name: whole.array(name).reshape(len(passes), -1)[rows[has_text]] for name in arrays})

@@ -12,7 +12,7 @@ from loaders.errors import StorageError
 from loaders.parallel.on_ray import spread_on_ray
 from loaders.parallel.spread import spread_locally
 from loaders.parallel.threads import watched
-from loaders.sources.account import CUT_SHARD
+from loaders.sources.account import CUT_SHARD, Reason
 from loaders.sources.request import Request
 from loaders.sources.shards.locate import REQUESTS_AT_ONCE
 from loaders.sources.shards.older_parts import upgraded
@@ -114,7 +114,7 @@ def _scan(_: None, scan: Scan) -> bytes:
     if len(_LFS_POINTER) < scan.shard.size < _LONGEST_POINTER and scan.shard.read(0, scan.shard.size).startswith(
         _LFS_POINTER
     ):
-        return empty_part(scan.request, f"{CUT_SHARD}: it is only a Git LFS pointer; run git lfs pull").to_bytes()
+        return empty_part(scan.request, Reason(CUT_SHARD, "it is only a Git LFS pointer; run git lfs pull")).to_bytes()
     read, remote, seen = scan_parquet if scan.shard.is_parquet else scan_tar, scan.shard.remote, set()
     for _try in range(_MOST_PASSES):
         data = read(scan.shard, scan.request).to_bytes()

@@ -17,6 +17,7 @@ import xxhash
 from loaders import system
 from loaders.errors import DatasetError
 from loaders.parallel.threads import watched, with_progress
+from loaders.sources.account import skipped_from_json
 from loaders.sources.shards.part import INDEX_VERSION, PLACE
 from loaders.sources.strings import Strings
 from loaders.storage.last_use import keep_in_use
@@ -37,6 +38,7 @@ class Stored:
         self.folder = folder
         description = Path(folder, _DESCRIPTION)
         self.facts = json.loads(watched(str(description), description.read_bytes))
+        self.facts["skipped"] = skipped_from_json(self.facts["skipped"])
         paths = {name: os.path.join(folder, name) for name in self.facts["checksums"]}
         self.maps = {name: watched(path, _map, path) for name, path in paths.items()}
         keep_in_use(self, [str(description)])

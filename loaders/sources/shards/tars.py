@@ -13,7 +13,7 @@ import xxhash
 
 from loaders.errors import DamagedContent
 from loaders.sources import account
-from loaders.sources.account import Skipped
+from loaders.sources.account import Reason, Skipped
 from loaders.sources.caption_cells import MAX_CAPTION_BYTES, USUAL_TEXT_COLUMNS, Texts, first_texts, usual_names
 from loaders.sources.listing import (
     ARRAY_EXTENSIONS,
@@ -64,7 +64,7 @@ def scan_tar(shard: ShardFile, request: Request) -> Part:
     if walk.broken_at is not None:
         scan.lose_last_sample(walk.cut_member)
         causes.append(f"whatever followed byte {walk.broken_at:,} of {shard.size:,} is lost")
-    scan.skipped += [Skipped("", f"{account.CUT_SHARD}: {cause}") for cause in causes[-1:]]
+    scan.skipped += [Skipped("", Reason(account.CUT_SHARD, cause)) for cause in causes[-1:]]
     return scan.finish()
 
 
@@ -98,7 +98,7 @@ class _Scan:
                 self._texts[text_name] = walk.read(member)
         elif not member.is_plain or member.size > (MAX_IMAGE_BYTES if is_file else MAX_CAPTION_BYTES):
             cause = f"it has {member.size:,} bytes" if member.is_plain else "it is a link or a sparse file"
-            self.skipped.append(Skipped(name, f"{account.BROKEN_RECORD if is_file else account.DAMAGED}: {cause}"))
+            self.skipped.append(Skipped(name, Reason(account.BROKEN_RECORD if is_file else account.DAMAGED, cause)))
         elif is_file:
             data = walk.read(member)
             place = 0, len(data), member.offset, xxhash.xxh3_64_intdigest(data)
@@ -126,7 +126,7 @@ class _Scan:
         doubtful = {cut_member and stem_of(cut_member), last if sizes[last] < sizes[before] else None}
         for name in [name for name in self._files if stem_of(name) in doubtful]:
             del self._files[name]
-            self.skipped.append(Skipped(name, f"{account.BROKEN_RECORD}: the rest of its sample was cut off"))
+            self.skipped.append(Skipped(name, Reason(account.BROKEN_RECORD, "the rest of its sample was cut off")))
 
     def finish(self) -> Part:
         request = self._request
@@ -144,7 +144,7 @@ class _Scan:
         for column in table.files.values():
             for row, name in enumerate(column):
                 if self._seen[name] > 1:
-                    table.lose([row], f"{account.BROKEN_RECORD}: the tar holds {name} {self._seen[name]} times")
+                    table.lose([row], Reason(account.BROKEN_RECORD, f"the tar holds {name} {self._seen[name]} times"))
         found = {slot: self._found(list(column)) for slot, column in table.files.items()}
         part = make_part(request, found, {**values, "__key__": list(firsts)}, table.unusable)
         part.skipped += self.skipped
@@ -179,7 +179,7 @@ class _Scan:
             else:
                 choices = ", ".join(repr(name[len(stem) + 1 :]) for name in names)
                 self.skipped.append(
-                    Skipped(names[0], f"{account.SEVERAL_PARTNERS}: choose among {choices} with images=")
+                    Skipped(names[0], Reason(account.SEVERAL_PARTNERS, f"choose among {choices} with images="))
                 )
         return firsts
 
@@ -213,7 +213,7 @@ class _Scan:
                     *USUAL_TEXT_COLUMNS,
                     self._request.text,
                 ):
-                    table.lose([row], f"{account.BROKEN_RECORD}: {name} {damage}")
+                    table.lose([row], Reason(account.BROKEN_RECORD, f"{name} {damage}"))
                 elif ending.endswith(".txt"):  # It stops a run only if it is asked for.
                     members[ending][row] = {name: str(damage)}
         for ending, cells in members.items():
