@@ -128,3 +128,19 @@ def test_the_classes_beneath_and_the_debug_crops(shapes, tmp_path, monkeypatch):
     item = make(shapes, debug_level=3)[0]
     (saved,) = (tmp_path / "test" / "output").iterdir()
     assert np.abs(np.asarray(Image.open(saved)) - levels(item)).max() < 0.01
+
+
+@pytest.mark.parametrize("world_size, workers", [(2, 0), (4, 0), (2, 2)])
+def test_ranks_agree_on_a_new_order_in_each_epoch(shapes, monkeypatch, world_size, workers):
+    alone = make(shapes, batch_size=2)
+    orders = [[batch["caption"] for batch in DataLoader(alone, 2)] for _ in range(3)]
+    assert orders[0] != orders[1] != orders[2]
+    monkeypatch.setenv("WORLD_SIZE", str(world_size))
+    for rank in range(world_size):
+        monkeypatch.setenv("RANK", str(rank))
+        batches = [[2 * step, 2 * step + 1] for step in range(rank, len(orders[0]), world_size)]
+        dataset = make(shapes, batch_size=2)
+        next(iter(DataLoader(dataset, batch_sampler=batches)))
+        loader = DataLoader(dataset, batch_sampler=batches, num_workers=workers)
+        for order in orders:
+            assert [batch["caption"] for batch in loader] == order[rank::world_size]

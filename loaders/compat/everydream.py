@@ -25,6 +25,7 @@ from loaders.plan.randomness import MAX_SEED
 from loaders.plan.steps import Plan, Position
 from loaders.running.budget import ErrorBudget
 from loaders.running.builder import Batch
+from loaders.running.ranks import launcher_ranks
 from loaders.sources.captions import Captions
 from loaders.sources.source import Source
 from loaders.sources.strings import Strings
@@ -42,13 +43,48 @@ class _WholeFile(Captions):
         return [text.strip()] if text.strip() else []
 
 
+class _Progress:
+    """Tells the epoch from the items that are read, since a dataset is not told. DataLoader's workers share it.
+
+    An epoch is over when an item is read again, after a rank's share of all. So a look at the first batches ends none.
+    """
+
+    def __init__(self, steps: int, batch_size: int) -> None:
+        self._steps = steps
+        self._batch_size = batch_size
+        self._world_size = launcher_ranks().world_size
+        self._epoch = torch.zeros(1, dtype=torch.int32, device="cpu").share_memory_()
+        # For each item, the first epoch in which it has not been read.
+        self._due = torch.zeros(steps * batch_size, dtype=torch.int32, device="cpu").share_memory_()
+
+    def start(self, epoch: int) -> None:
+        self._epoch.numpy()[0] = epoch
+        self._due.numpy()[:] = epoch
+
+    def read(self, items: list[int]) -> int:
+        """Notes that these items are read, and returns the epoch that they belong to."""
+        due = self._due.numpy()
+        epoch = self._epoch.numpy().item()
+        if (due[items] > epoch).any() and np.count_nonzero(due > epoch) >= self._share():
+            epoch += 1
+            self._epoch.numpy()[0] = epoch
+        due[items] = epoch + 1
+        return int(epoch)
+
+    def _share(self) -> int:
+        """Returns the fewest items that a rank reads in an epoch."""
+        # The ranks may be launched after the dataset is made, and a spawned worker has no process group.
+        world_size = max(self._world_size, launcher_ranks().world_size)
+        return max(1, self._steps // world_size) * self._batch_size
+
+
 class EveryDreamBatch(torch.utils.data.Dataset):
     """EveryDream-trainer's dataset, whose consecutive items form batches of one shape.
 
     An item is a dict of "image", a float32 (H, W, 3) array in -1 to 1, and "caption". Give it to a `DataLoader` with
     the same `batch_size` and no shuffling. A bucket's last batch is filled with repeats, and a damaged sample is
-    replaced by one of its size. The order changes once every batch has been read, in whichever worker. Crops, flips and
-    dropout are drawn at each access, from torch's global generator.
+    replaced by one of its size. The order changes once this rank's share of the batches has been read, in whichever
+    worker. Crops, flips and dropout are drawn at each access, from torch's global generator.
 
     Args:
         data_root: The folder of images. A caption is the whole of its caption file, or else the image's name up to the
@@ -113,8 +149,7 @@ class EveryDreamBatch(torch.utils.data.Dataset):
         self._feed = build(Source(data_root, layout="everydream", repeats=repeats), recipe)
         arrangement = self._feed.builder.arrangement
         self._plan = Plan(arrangement, self.batch_size, shuffle=True, drop_last=False, fill_last=True)
-        # For each batch, the epoch in which it is next due. DataLoader's workers share it.
-        self._due = torch.zeros(len(self._plan), dtype=torch.int32, device="cpu").share_memory_()
+        self._progress = _Progress(len(self._plan), self.batch_size)
         self._drawn: tuple[int, tuple[np.ndarray, np.ndarray]] | None = None
         self.num_images = sum(len(bucket.samples) for bucket in arrangement.buckets)
         log.info("%s set: %d images, %d steps of %d", set, self.num_images, len(self._plan), self.batch_size)
@@ -127,19 +162,18 @@ class EveryDreamBatch(torch.utils.data.Dataset):
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
         """DataLoader asks for a whole batch at once, so a batch never straddles two orders."""
-        epoch = int(self._due.numpy().min())
-        (buckets, samples), items = self._table(epoch), []
-        for index in indices:
-            step, row = divmod(checked_index(index, len(self)), self.batch_size)
+        places = [checked_index(index, len(self)) for index in indices]
+        buckets, samples = self._table(self._progress.read(places))
+        items = []
+        for index, place in zip(indices, places):
+            step, row = divmod(place, self.batch_size)
             batch = self._feed.one(samples.item(step, row), seed_of(index), buckets.item(step))
             caption = " " if batch.tensors["caption_dropped"].item() else batch.lists["caption"][0]
             items.append({"image": _channels_last(batch, save=self.debug_level > 2), "caption": caption})
-            if row == self.batch_size - 1:
-                self._due.numpy()[step] = epoch + 1
         return items
 
     def set_epoch(self, epoch: int) -> None:
-        """Chooses an epoch's order. Call it to resume, or if a process reads only some batches, as on several ranks.
+        """Chooses an epoch's order. Call it to resume, or if you leave epochs early.
 
         Args:
             epoch: The epoch's number, from 0.
@@ -152,7 +186,7 @@ class EveryDreamBatch(torch.utils.data.Dataset):
             dataset.set_epoch(3)
             ```
         """
-        self._due.numpy()[:] = whole_number("epoch", epoch, 0)
+        self._progress.start(whole_number("epoch", epoch, 0))
 
     def _table(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
         drawn = self._drawn
