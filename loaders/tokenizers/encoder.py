@@ -22,10 +22,10 @@ _NO_LIMIT = 10**9  # A Hugging Face tokenizer that has no limit states a larger 
 class TextEncoder:
     """`tokenizer` is "simple", a YouTokenToMe model's path, or an object whose `encode(text)` gives ids."""
 
-    def __init__(self, tokenizer: Any, length: int | None) -> None:
-        self.length = (
-            _default_length(tokenizer) if length is None else whole_number("text_len", length, limit=MAX_TEXT_LEN)
-        )
+    def __init__(self, tokenizer: Any, length: int | None, name: str = "") -> None:
+        if length is None:
+            length = _default_length(tokenizer, name)
+        self.length = whole_number("text_len", length, limit=MAX_TEXT_LEN)
         self._places = np.arange(self.length)
         if isinstance(tokenizer, (str, os.PathLike)):
             tokenizer = SimpleTokenizer() if tokenizer == "simple" else YttmTokenizer(tokenizer)
@@ -86,21 +86,22 @@ class TextEncoder:
             masks[:] = used
 
 
-def _default_length(tokenizer: Any) -> int:
-    """Returns the limit that a tokenizer states, as Hugging Face's and open_clip's do."""
+def _default_length(tokenizer: Any, name: str) -> int:
+    """Returns the limit that a tokenizer states, as Hugging Face's and open_clip's do. `name` is its key in a dict."""
     stated = getattr(tokenizer, "model_max_length", None) or getattr(tokenizer, "context_length", None)
     if not isinstance(stated, (int, float, np.integer)) or not 0 < stated < _NO_LIMIT:
         return USUAL_LENGTH
     if int(stated) > _LONGEST_DEFAULT:
+        example = {name: 256} if name else 256
         raise SettingError(
             f"the tokenizer takes up to {int(stated):,} tokens, and every caption would be padded to that; "
-            "choose the length with text_len="
+            f"choose the length, as in text_len={example}"
         )
     return int(stated)
 
 
 def text_encoders(tokenizer: Any, text_len: int | Mapping[str, int] | None) -> dict[str, TextEncoder]:
-    """By name; a lone tokenizer's is ""."""
+    """Returns an encoder for each tokenizer's name, which is "" for a lone one. A dict of lengths may omit some."""
     if not isinstance(tokenizer, Mapping):
         if isinstance(text_len, Mapping):
             raise SettingError("text_len is a dict, so tokenizer must be one too")
@@ -108,6 +109,6 @@ def text_encoders(tokenizer: Any, text_len: int | Mapping[str, int] | None) -> d
     if not tokenizer or not all(name and isinstance(name, str) for name in tokenizer):
         raise SettingError(f"a dict of tokenizers needs at least one, and a name for each, not {list(tokenizer)}")
     lengths = text_len if isinstance(text_len, Mapping) else dict.fromkeys(tokenizer, text_len)
-    if set(lengths) != set(tokenizer):
+    if not set(lengths) <= set(tokenizer):
         raise SettingError(f"text_len has the names {list(lengths)}, but tokenizer has {list(tokenizer)}")
-    return {name: TextEncoder(each, lengths[name]) for name, each in tokenizer.items()}
+    return {name: TextEncoder(each, lengths.get(name), name) for name, each in tokenizer.items()}
