@@ -408,3 +408,10 @@ def test_one_text_of_several_lines_stays_whole(tmp_path, caplog, text, rules, ex
 def test_kohyas_separator_is_pointed_out(tmp_path, caplog):
     captions_of(write_files(tmp_path, {"a.jpg": JPEG, "a.txt": "sks, dog ||| snow"}))
     assert ['keep_separator="|||"' in message and "a.txt" in message for message in caplog.messages] == [True]
+
+
+@pytest.mark.parametrize("name, content", [("a.txt", "кошка"), ("set.csv", "image,caption\na.jpg,кошка\n")])
+@pytest.mark.parametrize("encoding", [None, "utf-32"])
+def test_utf_32_is_not_taken_for_utf_16(tmp_path, name, content, encoding):
+    write_files(tmp_path, {"a.jpg": JPEG, name: content.encode("utf-32")})
+    assert captions_of(tmp_path, encoding=encoding) == ["кошка"]

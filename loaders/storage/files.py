@@ -24,7 +24,11 @@ _READING = os.O_RDONLY | system.BINARY
 RETRY_DELAYS = (0.05, 0.2, 0.8)
 # A file can change again within one tick of its clock, and some file systems tick every two seconds.
 _SETTLED_NANOSECONDS = 2_500_000_000
-_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
+_MARKS = {
+    codecs.BOM_UTF8: "utf-8-sig",
+    **dict.fromkeys((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE), "utf-16"),
+    **dict.fromkeys((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE), "utf-32"),  # The first starts as UTF-16's does.
+}
 
 
 def read_file(path: str, limit: int) -> bytes:
@@ -72,7 +76,7 @@ def versions(paths: list[str], settled: int) -> list[Any]:
 
 def text_encoding(start: bytes, encoding: str | None) -> str:
     """Returns the encoding of a file that starts so: its byte-order mark's, else `encoding`, else UTF-8."""
-    return _MARKS.get(start[:2]) or _MARKS.get(start[:3]) or encoding or "utf-8"
+    return _MARKS.get(start[:4]) or _MARKS.get(start[:3]) or _MARKS.get(start[:2]) or encoding or "utf-8"
 
 
 def decode_text(data: bytes, encoding: str | None = None) -> str:

@@ -16,7 +16,7 @@ MAX_LINE_CHARACTERS = 1 << 24
 def read_lines(path: str, encoding: str | None = None) -> Iterator[str]:
     """Yields each line with its "\\n", which the last may lack."""
     with open_file(path) as file:
-        encoding = text_encoding(file.peek(3), encoding)
+        encoding = text_encoding(file.peek(4), encoding)
         text = io.TextIOWrapper(file, encoding, "surrogateescape")  # A bad byte then shows in its own line.
         for number in itertools.count(1):
             try:
