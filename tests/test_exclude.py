@@ -46,10 +46,39 @@ def test_keys_in_a_mix_and_keys_that_match_nothing(tmp_path, caplog):
     mix = [write_pairs(tmp_path / "a", 4, damaged={0}), write_pairs(tmp_path / "b", 4)]
     met = make(mix)
     list(met)
-    loader = make(mix, exclude=[*met.damaged, "001.jpg", "01.jpg"], errors=ErrorBudget(0, 0))
+    loader = make(
+        mix, exclude=[*met.damaged, mix[0] / "001.jpg", mix[1] / "001.jpg", "01.jpg"], errors=ErrorBudget(0, 0)
+    )
     seen = {(row["source_index"], row["key"][2]) for step in epochs(loader) for row in step}
     assert seen == {(0, "2"), (0, "3"), (1, "0"), (1, "2"), (1, "3")}
-    assert "match no sample: '01.jpg'\n" in caplog.text and "drops '001.jpg' from each source" in caplog.text
+    assert "match no sample: '01.jpg'." in caplog.text
+
+
+def test_a_key_of_different_sources_pictures_must_be_given_in_full(tmp_path, caplog):
+    a, b = write_pairs(tmp_path / "a", 3), write_pairs(tmp_path / "b", 3)
+    with pytest.raises(SettingError, match="in full: '.*/a/001.jpg', '.*/b/001.jpg'"):
+        make([a, b], exclude=["001.jpg"])
+    assert keys_of(epochs(make([a, Source(a, repeats=2)], exclude=["001.jpg"]))) == {"000.jpg", "002.jpg"}
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize("key", ["cats/001", "001", "001.jpg", "/old/mount/set/cats/001.jpg"])
+def test_a_misspelled_key_does_not_let_its_sample_through(tmp_path, key):
+    write_pairs(tmp_path / "set/cats", 3)
+    with pytest.raises(SettingError, match="Write 'cats/001.jpg'"):
+        make(tmp_path / "set", exclude=["cats/000.jpg", key])
+
+
+@pytest.mark.parametrize("folders, is_mix", [(["", "b"], False), (["a", "b"], False), (["a/x", "b/x"], True)])
+def test_the_damaged_samples_of_an_earlier_run_may_have_been_deleted(tmp_path, folders, is_mix):
+    first, second = write_pairs(tmp_path / folders[0], 3, damaged={1}), write_pairs(tmp_path / folders[1], 3)
+    source = [first, second] if is_mix else tmp_path
+    earlier = make(source)
+    list(earlier)
+    assert len(earlier.damaged) == 1
+    (first / "001.jpg").unlink()
+    (batch,) = Loader(source, 8, image_size=8, exclude=earlier.damaged)
+    assert sorted(key[-5] for key in batch["key"]) == ["0", "0", "1", "2", "2"]
 
 
 def test_keys_from_a_column_and_files_that_are_bad_from_the_start(tmp_path, caplog):
