@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from loaders import Shards, Source, get_data
+from loaders import Loader, Shards, Source, get_data
 from loaders.errors import DatasetError
+from loaders.sources.tables import lines
 from tests import forms
 from tests.forms import csv_text, delivered, parquet_bytes, plain_samples
 from tests.helpers import dalle_configs, json_lines, write_files
@@ -71,6 +72,8 @@ TOLD = {
     "a name beside train": {**pairs(TRAINING, "train/"), **pairs(HELD_OUT, "test_seen/")},
     "joined words": {**pairs(TRAINING, "TrainSet/"), **pairs(HELD_OUT, "TestSet/")},
     "numbered folders": {**pairs(TRAINING, "1_train/"), **pairs(HELD_OUT, "1_test/")},
+    "numbered folders of classes": {**pairs(TRAINING, "1_all/birds/"), **pairs(HELD_OUT, "2_test/birds/")},
+    "numbered folders of shards": {"1_all/0.tar": tar(TRAINING), "2_test/0.tar": tar(HELD_OUT)},
     "the Hub's hashes": {
         "data/train-00000-of-00001-9f3c2ab1.parquet": parquet(TRAINING),
         "data/test-00000-of-00001-e07d44c5.parquet": parquet(HELD_OUT),
@@ -244,3 +247,40 @@ def test_both_splits_may_number_their_pictures_alike(tmp_path, beside):
         files.update({f"{split}/images/{n}.txt": each.caption for n, each in enumerate(samples)})
         files[f"{split}/files.txt" if beside else f"{split}.txt"] = "0.png\n1.png\n"
     assert numbers(write_files(tmp_path, files)) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("way", TOLD)
+def test_it_is_noted_once_and_only_a_doubtful_name_gets_a_warning(tmp_path, caplog, way):
+    notes = Loader(write_files(tmp_path, TOLD[way]), 1).sources[0].notes
+    assert sum("only the training split" in note for note in notes) == 1
+    assert len(caplog.messages) == (way == "a pair of folders")
+
+
+@pytest.mark.parametrize(
+    "files, is_doubtful",
+    [
+        ({**pairs(TRAINING, "crash/"), **pairs(HELD_OUT, "crash_test/")}, True),
+        ({"crash.tar": tar(TRAINING), "crash_test.tar": tar(HELD_OUT)}, True),
+        ({**pairs(TRAINING, "crash_train/"), **pairs(HELD_OUT, "crash_test/")}, False),
+        ({**pairs(TRAINING, "crash/"), **pairs(HELD_OUT, "crash_val/")}, False),
+    ],
+)
+def test_a_name_that_may_be_a_subjects_is_not_left_out_in_silence(tmp_path, caplog, files, is_doubtful):
+    assert numbers(write_files(tmp_path, files)) == [0, 1, 2, 3]
+    assert ("'crash_test' is left out" in caplog.text) == is_doubtful
+
+
+@pytest.mark.parametrize("way", ["lists of paths", "a map of lists"])
+def test_a_list_is_found_among_any_number_of_others(tmp_path, way):
+    others = {f"log_{number}.json": "{}" for number in range(150)}
+    assert numbers(write_files(tmp_path, {**TOLD[way], **others})) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("ending", ["", ".png"])
+@pytest.mark.parametrize("name, spell", [("test.txt", "\n".join), ("test.json", json.dumps)])
+def test_a_long_list_is_read_to_its_end(tmp_path, monkeypatch, name, spell, ending):
+    listed = [*(f"gone{number}{ending}" for number in range(30)), *names(HELD_OUT, "{}" + ending).split()]
+    write_files(tmp_path, {**PAIRS, "sets/train.txt": names(TRAINING), f"sets/{name}": spell(listed)})
+    for size in range(16, 28):
+        monkeypatch.setattr(lines, "_BLOCK_CHARACTERS", size)
+        assert numbers(tmp_path) == [0, 1, 2, 3]

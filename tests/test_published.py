@@ -20,6 +20,7 @@ from tests import profiles
 from tests.helpers import LENIENT, encoded, json_lines, picture, write_files
 from tests.sets import make
 from tests.shards import jpeg, tar_bytes
+from tests.test_refusals import offered
 
 JPEG = jpeg(2)
 LAYOUTS = ("sidecar", "json", "imagefolder", "csv", "tars", "parquet", "records")
@@ -99,11 +100,14 @@ def test_every_layout_gives_the_same_captions(tmp_path_factory, captions):
         assert captions_of(**source) == sorted(captions.values()), layout
 
 
-def test_hugging_faces_named_splits_and_configs(tmp_path, caplog):
+def test_hugging_faces_named_splits_and_configs(tmp_path):
     names = [f"{config}/{split}-00000-of-00001.tar" for config in ("full", "small") for split in ("train", "hard")]
     write_files(tmp_path, {name: tar_bytes({"0.jpg": JPEG, "0.txt": name[:9]}) for name in names})
-    assert captions_of(tmp_path) == ["full/trai", "small/tra"] and "configs ['full', 'small']" in caplog.text
-    assert len(captions_of(tmp_path, held_out=True)) == 4
+    with pytest.raises(DatasetError, match="holds 2 configs") as refusal:
+        captions_of(tmp_path)
+    paths = [source.path for source in offered(refusal.value)]
+    assert list(map(captions_of, paths)) == [["full/trai"], ["small/tra"], ["full/trai", "small/tra"]]
+    assert len(captions_of(paths[-1], held_out=True)) == 4
 
 
 TURNS = [{"from": "human", "value": "<image> What?"}, {"from": "gpt", "value": "a fox"}, {"from": "gpt", "value": "no"}]

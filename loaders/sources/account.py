@@ -7,6 +7,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import Any, Iterable, NamedTuple, Sequence
 
+import numpy as np
+
 log = logging.getLogger("loaders.sources")
 
 MOST_STRAY_TEXTS = 20  # such as a licence and a README. More are taken for captions.
@@ -114,7 +116,7 @@ class Account:
     weights: dict[str, int] = field(default_factory=dict)  # path -> the samples lost with it, where that is not one
     dropped: int = 0  # samples that were left out on purpose, and have no row
     has_whole_shard: bool = True
-    held_out: Any = ()  # the rows of other splits
+    held_out: Any = field(default_factory=lambda: np.zeros(0, int))  # the rows of other splits
     held_out_paths: set[str] = field(default_factory=set)  # of the pictures that their place holds out
     held_out_shards: dict[str, str] = field(default_factory=dict)  # those that were asked for -> their split
     has_dropped_training: bool = False  # whether samples for training are among the `dropped`

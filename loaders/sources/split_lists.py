@@ -14,7 +14,6 @@ from loaders.sources.columns import USUAL_FILE_COLUMNS
 from loaders.sources.listing import IMAGE_EXTENSIONS, Listing, bare_name, extension_of, folder_of, is_stray, stem_of
 from loaders.sources.pairing import one_form, stems_of
 from loaders.sources.splits import (
-    LARGEST_DECLARATION,
     held_out_folders,
     held_out_names,
     held_out_tables,
@@ -25,13 +24,15 @@ from loaders.sources.splits import (
     split_in,
 )
 from loaders.sources.tables.json_text import read_json
+from loaders.sources.tables.lines import read_blocks
 from loaders.sources.tables.read import glimpse, read_table
-from loaders.storage.files import read_start, text_encoding
 
 _TABLES = ("csv", "tsv", "json", "jsonl", "parquet")
-_MOST_TRIED = 100
+_LONGEST_PATH = 4096
 _TRAINING = "train"
-_BETWEEN_FIELDS = re.compile(r'["\t\r\n,;|#]+')
+_FIELDS_AS_LINES = str.maketrans(dict.fromkeys('"\t\r,;|#', "\n"))
+_PICTURES_ENDING = re.compile(rf"\.(?i:{'|'.join(IMAGE_EXTENSIONS)})(?=[ \n]|\Z)")
+_JSON_LIST = re.compile(r'\s*\[\s*"')
 _FIRST_FIELD = re.compile(r'(?m)^[ \t"]*([^\s",;|#]+)')
 _WITH_VALIDATION = re.compile(r"(?i)train[-_ ]?val")  # Such a list holds the validation pictures too.
 
@@ -102,7 +103,7 @@ def _lists_in(listing: Listing) -> list[str]:
         paths += texts
     stems = {bare_name(picture) for picture in listing.pictures} if paths else set()
     lists = [path for path in paths if stems.isdisjoint(stems_of(posixpath.basename(path)))]
-    return sorted(lists, key=lambda path: (path.count("/"), path))[:_MOST_TRIED]
+    return sorted(lists, key=lambda path: (path.count("/"), path))
 
 
 def _read_lists(
@@ -131,18 +132,33 @@ def _names_in(path: str, encoding: str | None) -> list[str]:
             paths = set(columns.named(USUAL_FILE_COLUMNS)).difference(columns.embedded)
             return [cell for name in paths for cell in columns[name].cells if isinstance(cell, str)]
         return []
-    data = read_start(path, LARGEST_DECLARATION)
-    return _names_among(data.decode(text_encoding(data, encoding), "ignore").lstrip("\ufeff"))
+    pictures = [name for block in read_blocks(path, encoding) for name in _pictures_among(block)]
+    return pictures or _bare_names(read_blocks(path, encoding))
 
 
-def _names_among(text: str) -> list[str]:
+def _names_of(value: object) -> list[str]:
+    text = json.dumps(value, ensure_ascii=False)
+    return list(_pictures_among(text)) or _bare_names([text])
+
+
+def _pictures_among(text: str) -> Iterator[str]:
+    """Yields each field up to a picture's extension. Labels may follow that."""
+    text = text.translate(_FIELDS_AS_LINES)
+    for ending in _PICTURES_ENDING.finditer(text):
+        before = text[max(0, ending.start() - _LONGEST_PATH) : ending.end()]
+        yield before.rpartition("\n")[2].strip()
+
+
+def _bare_names(blocks: Iterable[str]) -> list[str]:
     """Names that have no extension each start a line, or are the strings of a JSON list."""
-    fields = [field.strip() for field in _BETWEEN_FIELDS.split(text)]
-    # Labels may follow a name.
-    names = [name for field in fields for name in (field, field.partition(" ")[0], field.rpartition(" ")[0])]
-    if pictures := [name for name in names if extension_of(name) in IMAGE_EXTENSIONS]:
-        return pictures
-    return fields if re.match(r'\s*\[\s*"', text) else _FIRST_FIELD.findall(text)
+    names: list[str] = []
+    is_json = False
+    for block in blocks:
+        is_json = is_json or bool(not names and _JSON_LIST.match(block))
+        names += (
+            map(str.strip, block.translate(_FIELDS_AS_LINES).split("\n")) if is_json else _FIRST_FIELD.findall(block)
+        )
+    return names
 
 
 def _told_by_table(path: str, encoding: str | None) -> dict[str, list[str]]:
@@ -152,7 +168,7 @@ def _told_by_table(path: str, encoding: str | None) -> dict[str, list[str]]:
         if extension_of(path) == "json" and "split" in posixpath.basename(path).lower():
             content = read_json(path, encoding)
             if isinstance(content, dict) and any(map(is_split_name, content)):
-                return {split: _names_among(json.dumps(own, ensure_ascii=False)) for split, own in content.items()}
+                return {split: _names_of(own) for split, own in content.items()}
         if b"split" in glimpse(path).lower():
             columns = read_table(path, USUAL_FILE_COLUMNS, encoding)
             files = columns.named([*USUAL_FILE_COLUMNS, "image_id"])

@@ -32,6 +32,7 @@ _FILLER = re.compile(
     r"(?i)images?|imgs?|photos|data(?:set)?|set|split|captions?|text|shards?|part|-of-[0-9]+(?:-[0-9a-f]+\b)?|[-._ 0-9]"
 )
 _NAMED_SHARD = re.compile(r".+-[0-9]{5}-of-[0-9]{5}")  # Hugging Face names a shard after its split.
+_COUNTED = re.compile(r"(?i)[1-9][0-9]{0,2}_(?!valid)")
 _NOT_A_DATASETS = re.compile(r"^/(?:dev|(?:home|Users)/[^/]+)(?=/|$)")
 
 
@@ -105,8 +106,11 @@ def held_out_names(names: Collection[str], are_splits: bool = False) -> set[str]
     return set(filter(is_held_out, suspects))
 
 
-def held_out_folders(folders: Collection[str]) -> dict[str, str]:
-    """Returns the split of each that lies in a held-out one. What all their paths start with is the user's choice."""
+def held_out_folders(folders: Collection[str], hold_pictures: bool = True) -> dict[str, str]:
+    """Returns the split of each that lies in a held-out one. What all their paths start with is the user's choice.
+
+    Folders that `hold_pictures` may be kohya's. There "10_val" is no split, unless one such as "1_train" is there too.
+    """
     if not may_name_a_split(folders):
         return {}
     shared = len(posixpath.commonprefix([folder.split("/") for folder in folders]))
@@ -118,7 +122,25 @@ def held_out_folders(folders: Collection[str]) -> dict[str, str]:
         for parent, name in steps[folder]:
             siblings[parent].add(name)
     held_out = {(parent, name) for parent, names in siblings.items() for name in held_out_names(names)}
+    counted = {folder for folder in folders if hold_pictures and _COUNTED.match(posixpath.basename(folder))}
+    if not any(is_training(posixpath.basename(folder)) for folder in counted):
+        held_out -= {folder.rpartition("/")[::2] for folder in counted}
     return {folder: split_in(step[1]) for folder in folders for step in steps[folder] if step in held_out}
+
+
+def doubtful_split(held_out: Iterable[str], every: Iterable[str]) -> str:
+    """Returns a name such as "crash_test" that is held out only for lying beside one such as "crash", or ""."""
+    unsure = {name for name in _places(held_out) if (word := _last_word(name)) and not word["sure"] and _subject(name)}
+    names = _places(every) if unsure else set()
+    plain = {_subject(name) for name in names if not _WORD.search(name)}
+    plain.difference_update(map(_subject, filter(is_training, names)))
+    return min((name for name in unsure if _subject(name) in plain), default="")
+
+
+def _places(paths: Iterable[str]) -> set[str]:
+    """Returns the names of the folders and shards in some paths, without extensions."""
+    places = {path if path.endswith((".tar", ".parquet")) else path.rpartition("/")[0] for path in paths}
+    return {posixpath.splitext(name)[0] for place in places for name in place.split("/")}
 
 
 def _system_depth(folder: str) -> int:
@@ -129,7 +151,7 @@ def _system_depth(folder: str) -> int:
 
 def held_out_files(paths: Collection[str]) -> dict[str, str]:
     """Returns the split of each shard or table that holds another than the training one, by its folder or name."""
-    folders = held_out_folders(set(map(posixpath.dirname, paths)))
+    folders = held_out_folders(set(map(posixpath.dirname, paths)), hold_pictures=False)
     stems = {path: posixpath.splitext(posixpath.basename(path))[0] for path in paths}
     names = set(stems.values())
     held_out = held_out_names(names)

@@ -22,6 +22,7 @@ from loaders.sources.listing import (
     within,
     without,
 )
+from loaders.sources.splits import doubtful_split
 from loaders.sources.table import SampleTable
 
 _DIGIT = re.compile("[0-9]")
@@ -39,10 +40,6 @@ def close_account(table: SampleTable, name: str) -> None:
     for place, (path, _) in enumerate(unused):
         if path in held_out or stem_of(path) in stems or folder_of(path) in folders:
             unused[place] = Skipped(path, account.OTHER_SPLIT)
-    if held_out:
-        own.notes.append(
-            f"only the training split is used, and not such as {min(held_out)!r}; to load another, give its path"
-        )
     _note_orphans(table, unused)
     unusable = [file for row, file in sorted(table.unusable.items()) if table.kept is None or table.kept[row]]
     # A broken link costs a sample only if it is named like a picture.
@@ -53,6 +50,7 @@ def close_account(table: SampleTable, name: str) -> None:
     rows = len(table) + own.dropped - len(own.held_out)
     own.stages += [Stage([file for file in costly if file not in counted], rows), Stage(unusable, table.count)]
     own.skipped = [*unusable, *sorted([*unused, *_held_out_files(table)])]
+    _note_held_out(table, unused)
     own.listing = own.unnumbered = None
     own.held_out_paths = set()
     if not table.count:
@@ -92,6 +90,22 @@ def _held_out_files(table: SampleTable) -> list[Skipped]:
         return [Skipped(".", Reason(account.OTHER_SPLIT, f"{len(rows):,}"))]
     paths = set().union(*(column.take(rows) for column in (*table.files.values(), table.caption_files)))
     return [Skipped(path, account.OTHER_SPLIT) for path in paths.difference([""], table.names.take(table.usable()))]
+
+
+def _note_held_out(table: SampleTable, unused: list[Skipped]) -> None:
+    """Says that splits are left out. That is a warning if a name may just as well be a subject's."""
+    own = table.account
+    files = [file.path for file in unused if file.kind == account.OTHER_SPLIT]
+    paths = [*table.names.take(own.held_out[:1]), *files, *own.held_out_paths]
+    if not paths:
+        return
+    own.notes.append(
+        f"only the training split is used, and not such as {min(paths)!r}. To load another, give its path or "
+        "where={'split': ...}; Source(held_out=True) keeps all"
+    )
+    if name := doubtful_split(paths, table.names):
+        advice = "If it is none, pass Source(held_out=True). If it is, put 'train' into the name of its training part"
+        own.notes.append(Caution(f"{name!r} is left out, since it is named like a split. {advice}"))
 
 
 def _note_orphans(table: SampleTable, unused: list[Skipped]) -> None:

@@ -50,14 +50,8 @@ def held_out_rows(table: SampleTable, lookup: Lookup, filtered: Mapping[str, Any
 
 
 def leave_out(table: SampleTable, is_held_out: np.ndarray, lookup: Lookup) -> None:
-    """Leaves these rows out, and says so in the table's account."""
+    """Leaves these rows out, and enters them in the table's account."""
     own = table.account
-    if is_held_out.any() or lookup.held_out_places:
-        example = table.names[int(is_held_out.argmax())] if is_held_out.any() else min(lookup.held_out_places)
-        own.notes.append(
-            f"only the training split is used, and not such as {example!r}. To load another, give its path or "
-            "where={'split': ...}; Source(held_out=True) keeps all"
-        )
     own.held_out = np.flatnonzero(is_held_out)
     own.held_out_paths.update(lookup.held_out_places)
     table.keep(~is_held_out)

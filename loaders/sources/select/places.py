@@ -13,7 +13,6 @@ from loaders.sources.splits import declared_held_out, held_out_folders, is_train
 from loaders.sources.table import SampleTable
 
 _COCOS_VALIDATION = re.compile(r"(?:.*/)?val2014")  # Karpathy's training split takes pictures from there.
-_COUNTED = re.compile(r"(?i)(?:.*/)?[1-9][0-9]{0,2}_(?!valid)[^/]*")
 
 
 def held_out_places(table: SampleTable) -> dict[str, str]:
@@ -26,7 +25,7 @@ def held_out_places(table: SampleTable) -> dict[str, str]:
 
     tables = [table, *filter(None, [own.unnumbered])]
     paths = [path for each in tables for path in each.reader.picture_paths(each, np.arange(len(each)))]
-    folders = _held_out_folders(set(map(folder_of, filter(None, paths))))
+    folders = held_out_folders(set(map(folder_of, filter(None, paths))))
     if is_for_training:
         folders = {folder: split for folder, split in folders.items() if not _COCOS_VALIDATION.fullmatch(folder)}
     if folders:
@@ -34,13 +33,3 @@ def held_out_places(table: SampleTable) -> dict[str, str]:
     if table.reader.is_loose and (declared := declared_held_out(local_file(table.root))):
         places.update((path, split) for path in paths if (split := declared(path)))
     return places
-
-
-def _held_out_folders(folders: set[str]) -> dict[str, str]:
-    """A name such as "10_val" holds kohya's repeats and a caption, unless one such as "1_train" lies beside it."""
-    counted = set(filter(_COUNTED.fullmatch, folders))
-    if any(is_training(posixpath.basename(folder)) for folder in counted):
-        counted = set()
-    telling = {folder: posixpath.join(folder_of(folder), "_") if folder in counted else folder for folder in folders}
-    splits = held_out_folders(set(telling.values()))
-    return {folder: splits[path] for folder, path in telling.items() if path in splits}

@@ -14,11 +14,11 @@ from typing import Any, Callable, Collection, Iterator, NamedTuple, Optional, Tu
 
 from braceexpand import braceexpand
 
-from loaders.errors import DatasetError
+from loaders.errors import DatasetError, Unclear
 from loaders.parallel.spread import on_threads
 from loaders.parallel.threads import watched
 from loaders.sources import account
-from loaders.sources.account import Account, Caution, Reason
+from loaders.sources.account import Account, Reason
 from loaders.sources.listing import Listing, is_litter
 from loaders.sources.shard_settings import Shards
 from loaders.sources.splits import LARGEST_DECLARATION, declared_held_out, held_out_files, is_training
@@ -39,6 +39,7 @@ _NUMBERED = re.compile(r"(.*?)([0-9]{1,9})()()(\.[a-zA-Z]+)")
 _STATISTICS = re.compile(r"(.*[0-9]{5})_stats\.json")
 _UNFINISHED = re.compile(r"(.*\.(?:tar|parquet))\.(?:part|partial|incomplete|crdownload)")
 _MOST_SHARDS = 1_000_000
+_CONFIGS_SHOWN = 10
 
 _Details = Optional[Tuple[int, str]]
 
@@ -93,21 +94,8 @@ def locate_shards(path: str, settings: Shards, keeps_held_out: bool) -> Located:
             others |= matched & held_out if matched - held_out else set()
     names = [name for name in names if name not in others]
     own.skip(others, account.OTHER_SPLIT)
-    if others:
-        own.notes.append(
-            f"only the training split is used, and not such as {min(others)!r}; to load another, give a glob"
-        )
-    configs = sorted(
-        {
-            posixpath.dirname(name)
-            for name in names
-            if _COUNTED.fullmatch(name) and is_training(posixpath.basename(name))
-        }
-    )
-    if is_whole_folder and configs[1:]:
-        own.notes.append(
-            Caution(f"the configs {configs} are all used, and may repeat each other; for one alone, give its folder")
-        )
+    if is_whole_folder:
+        _refuse_several_configs(root, names)
 
     def describe(name: str) -> ShardFile | None:
         location, details = found[name]
@@ -196,6 +184,18 @@ def _shards_among(names: list[str], own: Account) -> list[str]:
         if not name.lower().endswith(ending):
             own.skip([name], account.ARCHIVE if name.lower().endswith(COMPRESSED) else account.OTHER_KIND)
     return [name for name in visible if name.lower().endswith(ending)]
+
+
+def _refuse_several_configs(root: str, names: list[str]) -> None:
+    """Hugging Face keeps each config's shards in a folder. Configs often repeat each other, and split differently."""
+    training = [name for name in names if _COUNTED.fullmatch(name) and is_training(posixpath.basename(name))]
+    configs = sorted(set(map(posixpath.dirname, training)))
+    if len(configs) > 1:
+        shards = "*" + posixpath.splitext(training[0])[1]
+        raise Unclear(
+            f"{root} holds {len(configs)} configs, which may repeat each other's samples. The last line takes all",
+            *({"path": posixpath.join(root, folder, shards)} for folder in (*configs[:_CONFIGS_SHOWN], "**")),
+        )
 
 
 def _announced(files: Collection[str], shards: list[str]) -> set[str]:
