@@ -67,13 +67,15 @@ def test_dropout_is_one_space_and_draws_follow_torchs_seed(tmp_path):
     assert runs[0] == runs[1] and set(runs[0]) == {"a", " "} and 12 < runs[0].count(" ") < 38
 
 
-def test_multiply_is_fractional_and_not_inherited(tmp_path, caplog):
+def test_multiply_is_fractional_and_not_inherited(tmp_path):
     names = ["twice/a", "twice/sub/b", "half/c", "half/c_2", "bad/d", "off/e"]
     factors = {"twice": "\ufeff2\r\n", "half": "0.5", "bad": "many", "off": "0"}
     write_files(tmp_path, {f"{name}.jpg": JPEG for name in names})
     write_files(tmp_path, {f"{folder}/multiply.txt": text for folder, text in factors.items()})
+    with pytest.raises(DatasetError, match="bad/multiply.txt must hold one number"):
+        make(tmp_path)
+    (tmp_path / "bad/multiply.txt").unlink()
     assert Counter(captions(make(tmp_path, repeats=3))) == {"a": 6, "b": 3, "c": 3, "d": 3}
-    assert "bad/multiply.txt does not hold one number" in caplog.text
 
 
 @pytest.mark.parametrize("workers, persistent", [(0, False), (2, False), (2, True)])

@@ -96,13 +96,13 @@ def test_a_layouts_repeats_keep_their_proportions_under_a_weight(tmp_path):
 
 
 def test_everydream_by_its_control_files(tmp_path):
-    dataset(tmp_path, "a/red car_003.jpg", "a/IMG_0042.jpg", "a/sub/b.jpg", "a/flip_p.txt", "a/local.yaml")
+    dataset(tmp_path, "a/red car_003.jpg", "a/IMG_0042.jpg", "a/sub/b.jpg", "a/flip_p.txt")
     write_files(tmp_path, {"a/multiply.txt": "2\n", "a/sub/b.txt": "one\ntwo"})
     layout, notes, skipped = opened(tmp_path)
     assert Counter(caption for _, caption in samples_of(tmp_path)) == {"red car": 2, "one two": 1}
     assert layout == "everydream" and "2 images x 2 repeats" in notes
     assert skipped.pop("a/IMG_0042.jpg") == "image with no caption"
-    assert sorted(skipped) == ["a/flip_p.txt", "a/local.yaml"] and "not applied" in skipped["a/flip_p.txt"]
+    assert sorted(skipped) == ["a/flip_p.txt"] and "not applied" in skipped["a/flip_p.txt"]
 
 
 def test_names_become_captions_only_if_they_read_like_captions(tmp_path):
@@ -320,3 +320,36 @@ def test_overrides_that_cannot_apply(tmp_path):
     with pytest.raises(DatasetError, match="no image-caption pairs.*not directly in a folder"):
         Loader(Source(tmp_path, layout="kohya"), 1)
     assert "must be unpacked" in opened(tmp_path)[2]["data.zip"]
+
+
+def test_a_picture_named_multiply_keeps_its_caption(tmp_path):
+    assert samples_of(dataset(tmp_path, "multiply.jpg", multiply_txt="a cross")) == [("multiply.jpg", "a cross")]
+
+
+def test_a_picture_whose_img2dataset_record_is_damaged_is_lost(tmp_path):
+    for n, record in enumerate(["{}", "{}", '{"exif": "{']):
+        files = {"jpg": encoded(picture(8, 8)), "txt": str(n), "json": record}
+        write_files(tmp_path, {f"00000/00000000{n}.{extension}": data for extension, data in files.items()})
+    assert [caption for _, caption in samples_of(tmp_path)] == ["0", "1"]
+    assert opened(tmp_path)[2]["00000/000000002.jpg"].startswith("unusable record")
+
+
+@pytest.mark.parametrize(
+    "others",
+    [
+        [f"masks/{n}.jpg" for n in range(9)],
+        ["samples/0.jpg", "samples/1.jpg"],
+        ["originals/a.jpg", "originals/b.jpg", "originals/c.jpg"],
+    ],
+)
+def test_derived_pictures_need_no_captions(tmp_path, caplog, others):
+    dataset(tmp_path, "a.jpg", "b.jpg", *others, a_txt="a", b_txt="b")
+    assert samples_of(tmp_path) == [("a.jpg", "a"), ("b.jpg", "b")]
+    assert caplog.messages == []
+
+
+@pytest.mark.parametrize("folder", ["samples", "original_images"])
+def test_a_larger_folder_that_may_be_the_dataset_counts_as_uncaptioned(tmp_path, folder):
+    dataset(tmp_path, "a.jpg", "b.jpg", *(f"{folder}/{n}.jpg" for n in range(3)), a_txt="a", b_txt="b")
+    with pytest.raises(DatasetError, match="60% of its samples cannot be used"):
+        Loader(tmp_path, 1)

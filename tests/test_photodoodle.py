@@ -6,6 +6,7 @@ from PIL import Image
 from torch.utils.data import DataLoader
 
 from loaders import collate_fn, make_train_dataset
+from loaders.errors import DatasetError
 from tests.helpers import channels_last, clip, encoded, hugging_face_clip, json_lines, picture, psnr, write_files
 
 BEFORE, AFTER = picture(60, 40, seed=1), picture(30, 50, seed=2)
@@ -93,3 +94,11 @@ def test_one_bad_record_does_not_stop_training(tmp_path, caplog, fault):
 def test_refusals(tmp_path, record, changes, words):
     with pytest.raises(ValueError, match=words):
         make(tmp_path, record, **changes)
+
+
+def test_paths_that_fit_two_folders_are_not_guessed_at(tmp_path, monkeypatch):
+    monkeypatch.chdir(write_files(tmp_path, {"out/1.png": encoded(BEFORE, "PNG")}))
+    with pytest.raises(DatasetError, match="fit both its own folder and the working one"):
+        make(tmp_path / "data", RECORD)
+    monkeypatch.chdir(tmp_path / "data")
+    assert_is_the_pair(make(tmp_path / "data", RECORD)[0])

@@ -192,3 +192,11 @@ def test_a_tar_beside_its_unpacked_pictures_does_not_take_over(tmp_path):
     samples = forms.plain_samples(40)
     files = {**forms.members(samples), "train.tar": tar_bytes(forms.members(samples[:2]))}
     assert len(delivered(write_files(tmp_path, files))) == 40
+
+
+def test_names_do_not_stand_in_for_yaml_captions_unless_asked(tmp_path):
+    write_files(tmp_path, {"a red fox.png": SAMPLES[0].png, "a red fox.yaml": "main_prompt: a fox in snow"})
+    with pytest.raises(DatasetError, match="YAML captions") as refusal:
+        Loader(tmp_path, 1)
+    (source,) = offered(refusal.value)
+    assert delivered(source) == [(0, "a red fox")]

@@ -61,6 +61,7 @@ def test_items_are_stretched_bicubically_and_captions_stay_text(tmp_path):
 
 
 def test_a_resumed_run_has_the_same_batches_and_captions(tmp_path, caplog):
+    caplog.set_level("INFO", "loaders")
     paths = write_set(tmp_path)
     loader = make(paths)
     unbroken = [rows(batch) for batch in loader.train_dataloader(1, 2, 16, 7, 0, 5)]
@@ -71,6 +72,12 @@ def test_a_resumed_run_has_the_same_batches_and_captions(tmp_path, caplog):
     assert len({row["caption"] for step in unbroken for row in step}) > 10
     assert (loader.train_len(), loader.val_dataloader(), loader.test_dataloader()) == (5, None, None)
     assert "dataloader.batch_size is 8, but" in caplog.text and "global_batch_size is 16, but" in caplog.text
+
+
+@pytest.mark.parametrize("packs, warnings", [([[0, 3], [1, 2]], 1), ([[0, 3], [1, 2, 4]], 0)])
+def test_a_batch_size_gets_a_warning_only_if_another_would_be_right(tmp_path, caplog, packs, warnings):
+    make(write_set(tmp_path, packs=packs)).train_dataloader(0, 1, 2, 7, 0, 5)
+    assert len(caplog.messages) == warnings
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def with_parts(buckets: Sequence[Bucket], catalog: Catalog, can_crop: bool) -> l
         samples = np.unique(np.concatenate([part.samples for part in parts]))
         complete.append(dataclasses.replace(bucket, samples=samples, parts=tuple(parts)))
     if short := [bucket.shape for bucket in complete if any(part.is_borrowed for part in bucket.parts)]:
-        log.warning(
+        log.info(
             "some source has no picture for the buckets %s, so its nearest ones are cropped to fit",
             list(map(tuple, short)),
         )

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from typing import Any, Mapping, Sequence
 
@@ -29,8 +28,6 @@ from loaders.storage.paths import files_among, full_path
 from loaders.tokenizers.encoder import text_encoders
 
 __all__ = ["collate_fn", "make_train_dataset"]
-
-log = logging.getLogger("loaders")
 
 _ROLES = ("caption", "source", "target")  # the order of columns that are not named
 _BATCH_KEYS = {
@@ -164,8 +161,12 @@ def _root(records: Columns, column: str) -> str:
         for path in listed_paths({"image": records[column]}, Request())["image"]
         if path and not os.path.isabs(path)
     ]
-    found_beside, found_working = (len(files_among(root, paths)) for root in (beside, working))
-    root = working if found_working > found_beside else beside
-    if found_beside and found_working:
-        log.warning("%s names files under both %s and %s; using %s", records.path, beside, working, root)
-    return root
+    found_beside, found_working = (files_among(root, paths) for root in (beside, working))
+    if found_beside and len(found_beside) == len(found_working):
+        one, other = f"{beside}/{min(found_beside)}", f"{working}/{min(found_working)}"
+        if not watched(one, os.path.samefile, one, other):
+            raise DatasetError(
+                f"the paths in {records.path} fit both its own folder and the working one, as {one} and {other} show. "
+                "Run from a folder that has no such files, or write the paths in full"
+            )
+    return working if len(found_working) > len(found_beside) else beside

@@ -165,7 +165,7 @@ class T2ILoader:
     Args:
         data_config: A nested namespace or mapping. `data_type` must be "image_ms". `dataset` holds the three arguments
             of `T2IDatasetMS`. `dataloader` may hold `num_workers`, which is 0 by default, and `batch_size`, which only
-            gets a warning if the listed batches have another size. `error_budget` is as in `get_data`.
+            gets a warning if the listed batches all have another size. `error_budget` is as in `get_data`.
 
     Attributes:
         train_dataset (T2IDatasetMS): The dataset.
@@ -209,7 +209,7 @@ class T2ILoader:
             rank: This process's number, from 0.
             world_size: The number of ranks.
             global_batch_size: The samples that you expect in a step, over all ranks. The listed batches decide, and
-                there is a warning if they disagree.
+                there is a warning if they all have another size.
             max_steps: The step at which the run ends.
             resume_steps: The number of steps that were already taken.
             seed: It decides the order and the choice of captions. None counts as 0.
@@ -220,7 +220,8 @@ class T2ILoader:
         asked = {"dataloader.batch_size": self.batch_size, "global_batch_size": global_batch_size}
         for (name, value), ranks in zip(asked.items(), (1, world_size)):
             if value is not None and {length * ranks for length in lengths} != {value}:
-                log.warning(
+                log.log(
+                    logging.WARNING if len(lengths) == 1 else logging.INFO,  # No value fits batches that vary.
                     "%s is %s, but the packed list decides: each of %d ranks gets %d to %d samples a step",
                     name, value, world_size, min(lengths), max(lengths),
                 )  # fmt: skip

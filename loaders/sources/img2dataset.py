@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from loaders.errors import DamagedContent, DatasetError
-from loaders.sources.account import MISSING_SHARD, Caution
+from loaders.sources.account import BROKEN_RECORD, MISSING_SHARD, Reason
 from loaders.sources.listing import Listing, stem_of
 from loaders.sources.table import SampleTable
 from loaders.sources.tables.json_text import read_json
@@ -46,7 +46,7 @@ def add_records(table: SampleTable, listing: Listing) -> None:
     facts = np.zeros((len(table), 4), np.uint32)
     for (row, path), own in zip(paths.items(), found):
         if isinstance(own, DamagedContent):
-            table.account.notes.append(Caution(f"{own}, so its image may lie sideways"))
+            table.lose([row], Reason(BROKEN_RECORD, own))  # Its picture may lie sideways.
         else:
             facts[row] = own
             table.account.metadata.add(path)

@@ -41,7 +41,12 @@ class Spool:
             if not self.broken:
                 self.broken = True
                 where = self._folder or tempfile.gettempdir()
-                log.warning("cannot write to %s (%s), so shards are read sample by sample", where, error)
+                log.warning(
+                    "cannot write to %s (%s), so shards are read sample by sample; choose another folder with "
+                    "Shards(spool=)",
+                    where,
+                    error,
+                )
             return None
 
     def holds(self, position: int, margin: int = 0) -> bool:

@@ -8,9 +8,9 @@ import posixpath
 import re
 from typing import Callable, NamedTuple
 
-from loaders.errors import DamagedContent
+from loaders.errors import DamagedContent, DatasetError, Unclear
 from loaders.sources import account
-from loaders.sources.account import Account, Caution
+from loaders.sources.account import Account
 from loaders.sources.caption_reading import read_text
 from loaders.sources.listing import Listing, bare_name, folder_of, stem_of
 
@@ -33,6 +33,7 @@ class Naming(NamedTuple):
     repeats: dict[str, float]  # by folder. The pictures in any other are not used.
     caption: Callable[[str], str]  # of a picture that has no caption file
     lines: str  # what its tool does with a caption file of several lines
+    objection: DatasetError | None = None  # why it would not give what the folder's owner means
 
 
 def _counted(folder: str) -> re.Match[str] | None:
@@ -82,10 +83,10 @@ def kohya(listing: Listing, notes: Account) -> Naming:
 
 
 def controls_of(listing: Listing) -> list[str]:
-    """Returns EveryDream's control files."""
-    return sorted(
-        path for path in listing.others("txt") if path.endswith(_CONTROLS) and os.path.basename(path) in _CONTROLS
-    )
+    """Returns EveryDream's control files. Beside multiply.png, multiply.txt is a caption instead."""
+    paths = [path for path in listing.others("txt") if path.endswith(_CONTROLS) and os.path.basename(path) in _CONTROLS]
+    stems = set(map(stem_of, listing.pictures)) if paths else ()
+    return sorted(path for path in paths if stem_of(path) not in stems)
 
 
 def are_named_by_phrases(listing: Listing) -> bool:
@@ -100,12 +101,12 @@ def everydream(listing: Listing, notes: Account, is_asked_for: bool) -> Naming:
     counts = listing.counts
     repeats: dict[str, float] = dict.fromkeys(counts, 1)
     controls = controls_of(listing)
+    objection = None
     for path in (path for path in controls if path.endswith(_MULTIPLY)):
         factor = _factor(f"{listing.root}/{path}")
         if factor is None:
-            notes.notes.append(
-                Caution(f"{path} does not hold one number from 0 to {_MOST_REPEATS:,}, such as 2.5; using 1")
-            )
+            wanted = f"one number from 0 to {_MOST_REPEATS:,}, such as 2.5"
+            objection = DatasetError(f"{listing.root}/{path} must hold {wanted}; mend or remove it")
         else:
             repeats[folder_of(path)] = factor
             notes.notes.append(f"{path}: {counts[folder_of(path)]:,} images x {factor:g} repeats")
@@ -116,12 +117,15 @@ def everydream(listing: Listing, notes: Account, is_asked_for: bool) -> Naming:
         for path in listing.others("yaml", "yml")
         if stem_of(path) in stems or bare_name(path) in ("local", "global")
     ]
+    if unapplied and not is_asked_for:
+        problem = f"{listing.root} has EveryDream 2's YAML captions or tags, such as {min(unapplied)!r}"
+        objection = Unclear(f"{problem}, which are not read. It can be loaded without them", {"layout": "everydream"})
     notes.skip([*unapplied, *(path for path in controls if not path.endswith(_MULTIPLY))], account.NOT_APPLIED)
 
     def caption(path: str) -> str:
         return "" if _CAMERA_NAME.fullmatch(_name_caption(path)) and not is_asked_for else _name_caption(path)
 
-    return Naming(repeats, caption, "all")
+    return Naming(repeats, caption, "all", objection)
 
 
 def _name_caption(path: str) -> str:

@@ -30,6 +30,7 @@ from loaders.sources.layouts.reading import Reading, Sureness
 from loaders.sources.listing import (
     CAPTION_EXTENSIONS,
     Listing,
+    bare_name,
     folder_of,
     masks_among,
     may_be_derived,
@@ -46,6 +47,7 @@ from loaders.storage.files import decode_text
 PAIRED_LAYOUTS = ("sidecar", "img2dataset", "kohya", "everydream")
 IS_REG = "is_reg"
 _MOST_DERIVED = 20  # pictures for each sample
+_MAY_HOLD_SAMPLES = re.compile(r"(?i)(?:^|/)(?:sample|original)[^/]*/")
 _WORTH_NAMING = (account.ARCHIVE, account.VIDEO, account.NOT_COUNTED, account.AMBIGUOUS_CAPTION, *account.LOST)
 _REGULARISATION = re.compile(r"(?i)(?:^|/)reg(?:ulari[sz]ation)?(?:[-_ ]?(?:images?|imgs?|data))?/")
 
@@ -80,10 +82,13 @@ def read_paired(listing: Listing, request: Request, layout: str | None) -> Readi
     table.layout = layout or _layout_of(listing, request, doubt is None, captioned)
     table.lines = "all" if table.layout == "img2dataset" else "random"  # A web page's caption may hold line breaks.
     table.caption_files = Strings(found.paths)
+    objection = None
     if table.layout == "kohya":
         texts = _with_names(table, named.kohya(listing, table.account), found, texts, request)
     elif table.layout == "everydream":
-        texts = _with_names(table, named.everydream(listing, table.account, bool(layout)), found, texts, request)
+        naming = named.everydream(listing, table.account, bool(layout))
+        texts = _with_names(table, naming, found, texts, request)
+        objection = naming.objection
     elif reads_text:
         table.lose(found.ambiguous, account.AMBIGUOUS_CAPTION)
         if found.from_afar:
@@ -109,7 +114,9 @@ def read_paired(listing: Listing, request: Request, layout: str | None) -> Readi
         sureness = Sureness.NAMES
     elif 2 * captioned >= len(listing.pictures) > 0:
         sureness = Sureness.STRAY_COLUMN
-    return Reading(table, Sureness.BARE_PICTURES if refusal else sureness, {"layout": table.layout}, refusal)
+    return Reading(
+        table, Sureness.BARE_PICTURES if refusal else sureness, {"layout": table.layout}, objection or refusal
+    )
 
 
 def _layout_of(listing: Listing, request: Request, is_kohya: bool, captioned: int) -> str:
@@ -154,11 +161,11 @@ def _set_aside_derived(table: SampleTable) -> None:
         return
     folders.difference_update(map(folder_of, table.names.take(table.usable())))
     derived = {row: path for row, path in lacking.items() if folder_of(path) in folders}
-    if len(derived) <= _MOST_DERIVED * table.count:
+    # Folders of these names may also hold the dataset itself, so they must not outnumber the captioned part.
+    names = set(map(bare_name, table.names.take(table.usable())))
+    doubtful = [path for path in derived.values() if _MAY_HOLD_SAMPLES.search(path) and bare_name(path) not in names]
+    if len(derived) <= _MOST_DERIVED * table.count and len(doubtful) <= table.count:
         table.unusable.update((row, Skipped(path, account.OTHER_MEMBERS)) for row, path in derived.items())
-        if len(derived) > table.count:
-            note = f"{len(derived):,} pictures have no caption and are not used, such as {min(derived.values())!r}"
-            table.account.notes.append(Caution(note))
 
 
 def _with_names(
