@@ -67,13 +67,15 @@ def test_dropout_is_one_space_and_draws_follow_torchs_seed(tmp_path):
     assert runs[0] == runs[1] and set(runs[0]) == {"a", " "} and 12 < runs[0].count(" ") < 38
 
 
-def test_multiply_is_fractional_and_not_inherited(tmp_path, caplog):
+def test_multiply_is_fractional_and_not_inherited(tmp_path):
     names = ["twice/a", "twice/sub/b", "half/c", "half/c_2", "bad/d", "off/e"]
     factors = {"twice": "\ufeff2\r\n", "half": "0.5", "bad": "many", "off": "0"}
     write_files(tmp_path, {f"{name}.jpg": JPEG for name in names})
     write_files(tmp_path, {f"{folder}/multiply.txt": text for folder, text in factors.items()})
+    with pytest.raises(DatasetError, match="bad/multiply.txt must hold one number"):
+        make(tmp_path)
+    (tmp_path / "bad/multiply.txt").unlink()
     assert Counter(captions(make(tmp_path, repeats=3))) == {"a": 6, "b": 3, "c": 3, "d": 3}
-    assert "bad/multiply.txt does not hold one number" in caplog.text
 
 
 @pytest.mark.parametrize("workers, persistent", [(0, False), (2, False), (2, True)])
@@ -128,3 +130,19 @@ def test_the_classes_beneath_and_the_debug_crops(shapes, tmp_path, monkeypatch):
     item = make(shapes, debug_level=3)[0]
     (saved,) = (tmp_path / "test" / "output").iterdir()
     assert np.abs(np.asarray(Image.open(saved)) - levels(item)).max() < 0.01
+
+
+@pytest.mark.parametrize("world_size, workers", [(2, 0), (4, 0), (2, 2)])
+def test_ranks_agree_on_a_new_order_in_each_epoch(shapes, monkeypatch, world_size, workers):
+    alone = make(shapes, batch_size=2)
+    orders = [[batch["caption"] for batch in DataLoader(alone, 2)] for _ in range(3)]
+    assert orders[0] != orders[1] != orders[2]
+    monkeypatch.setenv("WORLD_SIZE", str(world_size))
+    for rank in range(world_size):
+        monkeypatch.setenv("RANK", str(rank))
+        batches = [[2 * step, 2 * step + 1] for step in range(rank, len(orders[0]), world_size)]
+        dataset = make(shapes, batch_size=2)
+        next(iter(DataLoader(dataset, batch_sampler=batches)))
+        loader = DataLoader(dataset, batch_sampler=batches, num_workers=workers)
+        for order in orders:
+            assert [batch["caption"] for batch in loader] == order[rank::world_size]

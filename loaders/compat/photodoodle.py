@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import os
 from typing import Any, Mapping, Sequence
 
@@ -10,7 +9,7 @@ import torch
 
 from loaders.building.build import build
 from loaders.building.recipe import Recipe
-from loaders.checks import whole_number
+from loaders.checks import MAX_SIDE, whole_number
 from loaders.compat.configs import read_setting, required_setting
 from loaders.compat.items import SIGNED_FLOATS, checked_index, seed_of
 from loaders.compat.records import open_records
@@ -29,8 +28,6 @@ from loaders.storage.paths import files_among, full_path
 from loaders.tokenizers.encoder import text_encoders
 
 __all__ = ["collate_fn", "make_train_dataset"]
-
-log = logging.getLogger("loaders")
 
 _ROLES = ("caption", "source", "target")  # the order of columns that are not named
 _BATCH_KEYS = {
@@ -80,7 +77,7 @@ def make_train_dataset(args: Any, tokenizer: Sequence[Any], accelerator: Any = N
     """
     if not isinstance(tokenizer, (list, tuple)) or len(tokenizer) != 2:
         raise SettingError(f"tokenizer must be a pair, CLIP's and then T5's, not {type(tokenizer).__name__}")
-    size = Size(*[whole_number(side, read_setting(args, side, 512)) for side in ("height", "width")])
+    size = Size(*[whole_number(side, read_setting(args, side, 512), limit=MAX_SIDE) for side in ("height", "width")])
     lengths = {"token_ids_clip": 77, "token_ids_t5": read_setting(args, "max_sequence_length", 512)}
     encoders = text_encoders(dict(zip(lengths, tokenizer)), lengths)
     records = read_json_lines(required_setting(args, "train_data_dir"))
@@ -164,8 +161,12 @@ def _root(records: Columns, column: str) -> str:
         for path in listed_paths({"image": records[column]}, Request())["image"]
         if path and not os.path.isabs(path)
     ]
-    found_beside, found_working = (len(files_among(root, paths)) for root in (beside, working))
-    root = working if found_working > found_beside else beside
-    if found_beside and found_working:
-        log.warning("%s names files under both %s and %s; using %s", records.path, beside, working, root)
-    return root
+    found_beside, found_working = (files_among(root, paths) for root in (beside, working))
+    if found_beside and len(found_beside) == len(found_working):
+        one, other = f"{beside}/{min(found_beside)}", f"{working}/{min(found_working)}"
+        if not watched(one, os.path.samefile, one, other):
+            raise DatasetError(
+                f"the paths in {records.path} fit both its own folder and the working one, as {one} and {other} show. "
+                "Run from a folder that has no such files, or write the paths in full"
+            )
+    return working if len(found_working) > len(found_beside) else beside

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from loaders.building.build import build
 from loaders.building.recipe import Recipe
-from loaders.checks import instance, one_of, whole_number
+from loaders.checks import MAX_WORKERS, instance, one_of, whole_number
 from loaders.compat.configs import read_setting, required_setting
 from loaders.compat.items import SIGNED_FLOATS, checked_index, seed_of
 from loaders.compat.records import open_records
@@ -165,7 +165,7 @@ class T2ILoader:
     Args:
         data_config: A nested namespace or mapping. `data_type` must be "image_ms". `dataset` holds the three arguments
             of `T2IDatasetMS`. `dataloader` may hold `num_workers`, which is 0 by default, and `batch_size`, which only
-            gets a warning if the listed batches have another size. `error_budget` is as in `get_data`.
+            gets a warning if the listed batches all have another size. `error_budget` is as in `get_data`.
 
     Attributes:
         train_dataset (T2IDatasetMS): The dataset.
@@ -186,7 +186,9 @@ class T2ILoader:
 
     def __init__(self, data_config: Any) -> None:
         self.data_type = one_of("data_type", read_setting(data_config, "data_type"), ["image_ms"])
-        self.num_workers = whole_number("num_workers", read_setting(data_config, "dataloader.num_workers", 0), 0)
+        self.num_workers = whole_number(
+            "num_workers", read_setting(data_config, "dataloader.num_workers", 0), 0, limit=MAX_WORKERS
+        )
         self.batch_size = read_setting(data_config, "dataloader.batch_size")
         names = ("root_dir", "packed_json", "jsonl_dir")
         files = [required_setting(data_config, f"dataset.{name}") for name in names]
@@ -207,7 +209,7 @@ class T2ILoader:
             rank: This process's number, from 0.
             world_size: The number of ranks.
             global_batch_size: The samples that you expect in a step, over all ranks. The listed batches decide, and
-                there is a warning if they disagree.
+                there is a warning if they all have another size.
             max_steps: The step at which the run ends.
             resume_steps: The number of steps that were already taken.
             seed: It decides the order and the choice of captions. None counts as 0.
@@ -218,7 +220,8 @@ class T2ILoader:
         asked = {"dataloader.batch_size": self.batch_size, "global_batch_size": global_batch_size}
         for (name, value), ranks in zip(asked.items(), (1, world_size)):
             if value is not None and {length * ranks for length in lengths} != {value}:
-                log.warning(
+                log.log(
+                    logging.WARNING if len(lengths) == 1 else logging.INFO,  # No value fits batches that vary.
                     "%s is %s, but the packed list decides: each of %d ranks gets %d to %d samples a step",
                     name, value, world_size, min(lengths), max(lengths),
                 )  # fmt: skip

@@ -12,7 +12,7 @@ import numpy as np
 
 from loaders.errors import DamagedContent, DatasetError, NoCaptions, Unclear
 from loaders.sources import account, img2dataset
-from loaders.sources.account import Caution, Skipped, summarize
+from loaders.sources.account import Caution, Reason, Skipped, summarize
 from loaders.sources.caption_cells import (
     USUAL_TEXT_COLUMNS,
     Texts,
@@ -30,6 +30,7 @@ from loaders.sources.layouts.reading import Reading, Sureness
 from loaders.sources.listing import (
     CAPTION_EXTENSIONS,
     Listing,
+    bare_name,
     folder_of,
     masks_among,
     may_be_derived,
@@ -46,6 +47,7 @@ from loaders.storage.files import decode_text
 PAIRED_LAYOUTS = ("sidecar", "img2dataset", "kohya", "everydream")
 IS_REG = "is_reg"
 _MOST_DERIVED = 20  # pictures for each sample
+_MAY_HOLD_SAMPLES = re.compile(r"(?i)(?:^|/)(?:sample|original)[^/]*/")
 _WORTH_NAMING = (account.ARCHIVE, account.VIDEO, account.NOT_COUNTED, account.AMBIGUOUS_CAPTION, *account.LOST)
 _REGULARISATION = re.compile(r"(?i)(?:^|/)reg(?:ulari[sz]ation)?(?:[-_ ]?(?:images?|imgs?|data))?/")
 
@@ -80,10 +82,13 @@ def read_paired(listing: Listing, request: Request, layout: str | None) -> Readi
     table.layout = layout or _layout_of(listing, request, doubt is None, captioned)
     table.lines = "all" if table.layout == "img2dataset" else "random"  # A web page's caption may hold line breaks.
     table.caption_files = Strings(found.paths)
+    objection = None
     if table.layout == "kohya":
         texts = _with_names(table, named.kohya(listing, table.account), found, texts, request)
     elif table.layout == "everydream":
-        texts = _with_names(table, named.everydream(listing, table.account, bool(layout)), found, texts, request)
+        naming = named.everydream(listing, table.account, bool(layout))
+        texts = _with_names(table, naming, found, texts, request)
+        objection = naming.objection
     elif reads_text:
         table.lose(found.ambiguous, account.AMBIGUOUS_CAPTION)
         if found.from_afar:
@@ -109,7 +114,9 @@ def read_paired(listing: Listing, request: Request, layout: str | None) -> Readi
         sureness = Sureness.NAMES
     elif 2 * captioned >= len(listing.pictures) > 0:
         sureness = Sureness.STRAY_COLUMN
-    return Reading(table, Sureness.BARE_PICTURES if refusal else sureness, {"layout": table.layout}, refusal)
+    return Reading(
+        table, Sureness.BARE_PICTURES if refusal else sureness, {"layout": table.layout}, objection or refusal
+    )
 
 
 def _layout_of(listing: Listing, request: Request, is_kohya: bool, captioned: int) -> str:
@@ -137,7 +144,7 @@ def _from_json(table: SampleTable, caption_files: list[str]) -> tuple[list[str],
     beside = Beside(some)
     found = first_texts(beside.records, usual_names(beside.records))
     for place, cause in {**beside.unreadable, **{row: fault.damage for row, fault in found.faults.items()}}.items():
-        table.lose([lacking[place]], f"{account.BROKEN_RECORD}: {cause}")
+        table.lose([lacking[place]], Reason(account.BROKEN_RECORD, cause))
     for row, text in zip(lacking, found.texts):
         texts[row] = text
     if count := sum(map(bool, texts)):
@@ -148,17 +155,17 @@ def _from_json(table: SampleTable, caption_files: list[str]) -> tuple[list[str],
 
 def _set_aside_derived(table: SampleTable) -> None:
     """Pictures in a folder such as masks/ are no samples if none of them has a caption, while others have."""
-    lacking = {row: path for row, (path, reason) in table.unusable.items() if reason in account.UNCAPTIONED}
+    lacking = {row: file.path for row, file in table.unusable.items() if file.kind in account.UNCAPTIONED}
     folders = set(filter(may_be_derived, set(map(folder_of, lacking.values()))))
     if not folders:
         return
     folders.difference_update(map(folder_of, table.names.take(table.usable())))
     derived = {row: path for row, path in lacking.items() if folder_of(path) in folders}
-    if len(derived) <= _MOST_DERIVED * table.count:
+    # Folders of these names may also hold the dataset itself, so they must not outnumber the captioned part.
+    names = set(map(bare_name, table.names.take(table.usable())))
+    doubtful = [path for path in derived.values() if _MAY_HOLD_SAMPLES.search(path) and bare_name(path) not in names]
+    if len(derived) <= _MOST_DERIVED * table.count and len(doubtful) <= table.count:
         table.unusable.update((row, Skipped(path, account.OTHER_MEMBERS)) for row, path in derived.items())
-        if len(derived) > table.count:
-            note = f"{len(derived):,} pictures have no caption and are not used, such as {min(derived.values())!r}"
-            table.account.notes.append(Caution(note))
 
 
 def _with_names(
@@ -183,7 +190,7 @@ def _with_names(
             try:
                 texts[row] = decode_text(os.fsencode(naming.caption(names[row])), encoding).strip()
             except DamagedContent as damage:
-                table.lose([row], f"{account.BROKEN_RECORD}: its name {damage}")
+                table.lose([row], Reason(account.BROKEN_RECORD, f"its name {damage}"))
         table.account.notes.append(
             f"{len(unnamed):,} captions come from names, such as {texts[unnamed[0]]!r} for {names[unnamed[0]]!r}"
         )
@@ -223,7 +230,7 @@ def drop_masks(table: SampleTable, request: Request) -> None:
 def compacted(table: SampleTable) -> SampleTable:
     """Returns the usable rows alone. With no table to list them, pictures that are no samples have no numbers."""
     table.account.skipped += table.unusable.values()
-    faulty = [name for name, why in table.unusable.values() if account.kind_of(why) in account.OF_SAMPLES]
+    faulty = [file.path for file in table.unusable.values() if file.kind in account.OF_SAMPLES]
     if faulty:
         table.account.unnumbered = picture_table(table.account.listing, faulty, "image")
     return table.take(table.usable()) if table.unusable else table
@@ -253,9 +260,9 @@ def _mark_regularisation(table: SampleTable) -> None:
 def _refusal(table: SampleTable, listing: Listing, doubt: str | None) -> DatasetError:
     """Returns the error for a folder in which nothing pairs, with what was found and what would load it."""
     unused = [*table.unusable.values(), *listing.unused("", [table.names])]
-    kinds = Counter(account.kind_of(reason) for _, reason in unused)
-    notable = [file for file in unused if account.kind_of(file.reason) in _WORTH_NAMING]
-    causes = [*table.account.notes, *(f"{path}: {reason}" for path, reason in notable[:1] if ": " in reason)]
+    kinds = Counter(file.kind for file in unused)
+    notable = [file for file in unused if file.kind in _WORTH_NAMING]
+    causes = [*table.account.notes, *(f"{file.path}: {file.reason}" for file in notable[:1] if file.detail)]
     if listing.others("mds"):
         causes.append("the .mds files are MosaicML's shards, which cannot be read; convert them to tars or Parquet")
     found = f"{len(listing.pictures)} images and {kinds[account.UNUSED_CAPTION]} captions"

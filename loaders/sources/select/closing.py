@@ -9,7 +9,7 @@ from typing import Any
 
 from loaders.errors import DatasetError, Unclear
 from loaders.sources import account
-from loaders.sources.account import Caution, Skipped, Stage, example, kind_of, summarize
+from loaders.sources.account import Caution, Reason, Skipped, Stage, example, summarize
 from loaders.sources.captions import NO_CAPTIONS
 from loaders.sources.listing import (
     IMAGE_EXTENSIONS,
@@ -22,6 +22,7 @@ from loaders.sources.listing import (
     within,
     without,
 )
+from loaders.sources.splits import doubtful_split
 from loaders.sources.table import SampleTable
 
 _DIGIT = re.compile("[0-9]")
@@ -39,20 +40,17 @@ def close_account(table: SampleTable, name: str) -> None:
     for place, (path, _) in enumerate(unused):
         if path in held_out or stem_of(path) in stems or folder_of(path) in folders:
             unused[place] = Skipped(path, account.OTHER_SPLIT)
-    if held_out:
-        own.notes.append(
-            f"only the training split is used, and not such as {min(held_out)!r}; to load another, give its path"
-        )
     _note_orphans(table, unused)
     unusable = [file for row, file in sorted(table.unusable.items()) if table.kept is None or table.kept[row]]
     # A broken link costs a sample only if it is named like a picture.
     costly = [
-        file for file in unused if file.reason != account.BROKEN_LINK or extension_of(file.path) in IMAGE_EXTENSIONS
+        file for file in unused if file.kind != account.BROKEN_LINK or extension_of(file.path) in IMAGE_EXTENSIONS
     ]
     counted = {file for stage in own.stages for file in stage.skipped}
     rows = len(table) + own.dropped - len(own.held_out)
     own.stages += [Stage([file for file in costly if file not in counted], rows), Stage(unusable, table.count)]
     own.skipped = [*unusable, *sorted([*unused, *_held_out_files(table)])]
+    _note_held_out(table, unused)
     own.listing = own.unnumbered = None
     own.held_out_paths = set()
     if not table.count:
@@ -61,12 +59,12 @@ def close_account(table: SampleTable, name: str) -> None:
 
 def nothing_usable(name: str, skipped: list[Skipped], root: str | None = None) -> DatasetError:
     """Returns the error for a dataset of which nothing is left. `root` is where its loose files' paths start."""
-    lost = [file for file in skipped if kind_of(file.reason) in account.OF_SAMPLES]
-    reasons = {reason for _, reason in lost}
+    lost = [file for file in skipped if file.kind in account.OF_SAMPLES]
+    kinds = {file.kind for file in lost}
     message = f"{name} has no usable sample: {summarize(lost or skipped) or 'it is empty'}{example(lost or skipped)}"
-    if root and account.MISSING_FILE in reasons:
+    if root and account.MISSING_FILE in kinds:
         message += f". Paths start from {root}"
-    return Unclear(message, NO_CAPTIONS) if account.NO_CAPTION in reasons else Unclear(message)
+    return Unclear(message, NO_CAPTIONS) if account.NO_CAPTION in kinds else Unclear(message)
 
 
 def _unused_files(table: SampleTable) -> list[Skipped]:
@@ -89,15 +87,31 @@ def _held_out_files(table: SampleTable) -> list[Skipped]:
     if not len(rows):
         return []
     if not table.reader.is_loose:
-        return [Skipped(".", f"{account.OTHER_SPLIT}: {len(rows):,}")]
+        return [Skipped(".", Reason(account.OTHER_SPLIT, f"{len(rows):,}"))]
     paths = set().union(*(column.take(rows) for column in (*table.files.values(), table.caption_files)))
     return [Skipped(path, account.OTHER_SPLIT) for path in paths.difference([""], table.names.take(table.usable()))]
 
 
+def _note_held_out(table: SampleTable, unused: list[Skipped]) -> None:
+    """Says that splits are left out. That is a warning if a name may just as well be a subject's."""
+    own = table.account
+    files = [file.path for file in unused if file.kind == account.OTHER_SPLIT]
+    paths = [*table.names.take(own.held_out[:1]), *files, *own.held_out_paths]
+    if not paths:
+        return
+    own.notes.append(
+        f"only the training split is used, and not such as {min(paths)!r}. To load another, give its path or "
+        "where={'split': ...}; Source(held_out=True) keeps all"
+    )
+    if name := doubtful_split(paths, table.names):
+        advice = "If it is none, pass Source(held_out=True). If it is, put 'train' into the name of its training part"
+        own.notes.append(Caution(f"{name!r} is left out, since it is named like a split. {advice}"))
+
+
 def _note_orphans(table: SampleTable, unused: list[Skipped]) -> None:
     """Points out captions whose pictures are gone. They are named like the samples, or are too many to be strays."""
-    explained = {stem_of(path) for path, reason in unused if reason != account.UNUSED_CAPTION}
-    orphans = [path for path, reason in unused if reason == account.UNUSED_CAPTION and stem_of(path) not in explained]
+    explained = {stem_of(file.path) for file in unused if file.kind != account.UNUSED_CAPTION}
+    orphans = [path for path, _ in unused if stem_of(path) not in explained]
     if orphans and table.account.listing:
         orphans = _without_a_picture(orphans, table.account.listing)
     if orphans:

@@ -17,9 +17,11 @@ import xxhash
 from loaders import system
 from loaders.errors import DatasetError
 from loaders.parallel.threads import watched, with_progress
+from loaders.sources.account import skipped_from_json
 from loaders.sources.shards.part import INDEX_VERSION, PLACE
 from loaders.sources.strings import Strings
 from loaders.storage.last_use import keep_in_use
+from loaders.storage.privacy import OWNER, Readers
 
 _TYPES: dict[str, Any] = {"places": PLACE, "turn": "u1", "original": "<u4"}
 _TYPES.update(dict.fromkeys(("shard", "run", "row", "header"), "<i4"))
@@ -36,6 +38,7 @@ class Stored:
         self.folder = folder
         description = Path(folder, _DESCRIPTION)
         self.facts = json.loads(watched(str(description), description.read_bytes))
+        self.facts["skipped"] = skipped_from_json(self.facts["skipped"])
         paths = {name: os.path.join(folder, name) for name in self.facts["checksums"]}
         self.maps = {name: watched(path, _map, path) for name, path in paths.items()}
         keep_in_use(self, [str(description)])
@@ -84,14 +87,19 @@ def _open_if_whole(folder: str) -> Stored | None:
     return None
 
 
-def write_stored(folder: str, pieces: Iterable[Mapping[str, Any]], facts: dict[str, Any], is_parquet: bool) -> None:
+def write_stored(
+    folder: str, pieces: Iterable[Mapping[str, Any]], facts: dict[str, Any], is_parquet: bool, readers: Readers = OWNER
+) -> None:
     """Writes each shard's piece of the columns, and then `facts`, to which making the pieces may add.
 
-    One piece is in memory at a time. The draft has a name of its own, so it is safe where locks do not work.
+    Only `readers` can enter the folder. One piece is in memory at a time. The draft has a name of its own, so it is
+    safe where locks do not work.
     """
     draft = f"{folder}.{uuid.uuid4().hex}.draft"
-    os.makedirs(draft)
+    may_enter = (readers.file_mode & 0o444) >> 2
+    os.makedirs(draft, readers.file_mode | may_enter)
     try:
+        readers.restrict(draft)
         with contextlib.closing(_Writer(draft)) as writer:
             runs = size = 0
             for number, piece in enumerate(pieces):
