@@ -2,12 +2,15 @@
 
 import html
 import logging
+import re
+from pathlib import Path
 
 import ftfy
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import loaders
 from loaders import Buckets, Cache, Crop, Loader, Picture
 from loaders.cli.main import main
 from loaders.errors import DatasetError, SettingError
@@ -111,10 +114,20 @@ def test_names_in_the_log_and_in_errors_stay_text(tmp_path, caplog):
     write_files(write_pairs(tmp_path, 2), {"b\x1b[2J.png": "junk", "b\x1b[2J.txt": "a"})
     loader = Loader(tmp_path, 3, image_size=8)
     list(loader)
-    logging.getLogger("loaders.any.child").warning("100%% of %s", "a\x9b\u202eb")
+    logging.getLogger("loaders.sources").warning("100%% of %s", "a\x9b\u202eb")
     logging.getLogger("loaders_of_others").warning("%s", "\x1b[1m")
     *ours, theirs = caplog.messages
     assert all(map(str.isprintable, ours)) and "b\\x1b[2J.png" in ours[0] and ours[-1] == "100% of a\\x9b\\u202eb"
     assert theirs == "\x1b[1m" and "b\x1b[2J.png" in loader.damaged["b\x1b[2J.png"]
     with pytest.raises(DatasetError, match=r"gone\\x1b\[2J"):
         Loader(tmp_path / "gone\x1b[2J", 1)
+
+
+def test_every_logger_of_ours_keeps_text_printable_and_no_other_is_touched():
+    package = Path(loaders.__file__).parent
+    names = {
+        name for path in package.rglob("*.py") for name in re.findall(r'getLogger\("(loaders.*?)"', path.read_text())
+    }
+    assert "loaders.cache" in names
+    assert all(logging.getLogger(name).filters for name in names)
+    assert logging.getLogRecordFactory().__module__.partition(".")[0] != "loaders"

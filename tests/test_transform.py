@@ -50,6 +50,10 @@ def turned_by_numpy(image):
     return image.rotate(90 * np.random.rand())
 
 
+def with_dropout(image):
+    return torch.nn.functional.dropout(transforms.functional.to_tensor(image))
+
+
 def numbered_by_numpy(caption, record, rng):
     return f"{caption} {np.random.randint(1000)} {torch.randint(1000, ()).item()}"
 
@@ -57,6 +61,7 @@ def numbered_by_numpy(caption, record, rng):
 GLOBAL_DRAWS = [
     {"transform": turned_by_python},
     {"transform": turned_by_numpy},
+    {"transform": with_dropout},
     {"captions": Captions(function=numbered_by_numpy)},
 ]
 

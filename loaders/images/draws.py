@@ -24,15 +24,14 @@ _this_thread = threading.local()
 
 @contextlib.contextmanager
 def borrowed_global_generators() -> Iterator[None]:
-    """Lets `own_draws` seed `random` and NumPy on this thread, while no other uses them. They are put back after."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    _this_thread.may_seed = True
-    try:
+    """Lets `own_draws` seed the global generators on this thread, while no other uses them. They are put back after."""
+    with contextlib.ExitStack() as restoring:
+        restoring.callback(random.setstate, random.getstate())
+        restoring.callback(np.random.set_state, np.random.get_state())
+        restoring.callback(torch.set_rng_state, torch.get_rng_state())
+        restoring.callback(setattr, _this_thread, "may_seed", False)
+        _this_thread.may_seed = True
         yield
-    finally:
-        _this_thread.may_seed = False
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
 
 
 class _OwnGenerator(TorchFunctionMode):
@@ -59,9 +58,10 @@ def own_draws(seed: int) -> TorchFunctionMode:
     if getattr(_this_thread, "may_seed", False):
         random.seed(seed)
         np.random.seed(divmod(seed, 1 << 32))
+        torch.default_generator.manual_seed(seed >> 1)  # for the few functions that take no generator, as dropout
     return _OwnGenerator(seed)
 
 
 def global_states() -> bytes:
-    """Returns the state of `random` and NumPy, which differs once any thread has drawn from either."""
-    return pickle.dumps((random.getstate(), np.random.get_state()))
+    """Returns what differs once any thread has drawn from the global generator of `random`, NumPy or torch."""
+    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))

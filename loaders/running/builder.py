@@ -42,7 +42,7 @@ RESERVED_NAMES = (
     *CONDITIONING,
 )
 _DAMAGE = (HIDDEN, "damage")  # for each row, the samples that it passed over and why
-_DREW = (HIDDEN, "drew")  # whether anything drew from `random` or NumPy while a row was filled
+_DREW = (HIDDEN, "drew")  # whether anything drew from a global generator while a row was filled
 _MOST_ROWS_TRIED = 32
 _TEXTS = "caption", "key"
 
@@ -193,7 +193,7 @@ class Builder:
 
     @contextlib.contextmanager
     def _guarding_draws(self, arrays: Arrays, is_alone: bool) -> Iterator[None]:
-        """Has a user's code draw from seeded `random` and NumPy. Among threads, it only notes that something drew."""
+        """Has a user's code draw from seeded global generators. Among threads, it only notes that something drew."""
         if not self.runs_user_code:
             yield
             return
@@ -213,8 +213,8 @@ class Builder:
             if global_states() == before:
                 return
         raise SettingError(
-            "your transform, caption function or dataset draws from `random` or NumPy's global generator, which "
-            "threads share, so its results would not repeat or resume; pass processes=True, or draw with torch"
+            "your transform, caption function or dataset draws from a global generator, such as `random` or NumPy's. "
+            "Threads share those, so it would not repeat or resume; pass processes=True, or draw with torch.rand"
         )
 
     def _note_damage(self, arrays: Arrays) -> dict[str, DamagedContent]:
