@@ -170,6 +170,12 @@ def test_crops_that_vary_come_from_a_larger_copy(tmp_path, settled, decodes, cro
         plain.load_state_dict(cached.state_dict())
 
 
+def test_a_mixs_copies_are_never_taken_for_finished_pixels(tmp_path):
+    data = write_shapes(tmp_path / "set", [(64, 64)] * 4)
+    epochs(make([data, Source(data, crop=Crop(random=True))], cache=tmp_path / "cache"))
+    assert epochs(make(data, cache=tmp_path / "cache")) == epochs(make(data))
+
+
 def test_the_copy_is_no_larger_than_the_smallest_crop_needs(tmp_path):
     write_shapes(tmp_path / "set", [(800, 800)])
     make(tmp_path / "set", cache=tmp_path / "cache", crop=Crop(scale=(0.25, 1))).prepare()

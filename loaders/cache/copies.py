@@ -35,6 +35,11 @@ class CachedCopies(CachedPixels):
         self._copies = _Copies(pictures.first, pictures.layers, pictures.cropping.unflipped(), pictures.side)
         self.stored = Cached(self._copies, self.stored.finder, self._copies.shapes)
 
+    def settings(self, sizes: str) -> dict[str, Any]:
+        """Only the first source's crop names a store, and a fixed one would give it finished pixels' name."""
+        settings = super().settings(sizes)
+        return settings if self.pictures.cropping.rules[0].crop.varies else {**settings, "copies": True}
+
     def disk_bytes(self, builder: Builder) -> int:
         total = 0.0
         buckets = builder.arrangement.buckets

@@ -31,10 +31,13 @@ class CachedPixels(KeptField):
     def __init__(self, pictures: Pictures, folder: Folder, sizes: str, draws: FixedDraws) -> None:
         self.pictures = pictures
         self.pixel_formats = pictures.pixel_formats
-        self.store = Store(folder, "pixels", picture_settings(pictures, sizes))
+        self.store = Store(folder, "pixels", self.settings(sizes))
         unflipped = dataclasses.replace(pictures.for_transfer(), cropping=pictures.cropping.unflipped())
         self.stored = Cached(unflipped, finder_of(pictures, self.store, draws.picture_variants))
         self._draws = draws
+
+    def settings(self, sizes: str) -> dict[str, Any]:
+        return picture_settings(self.pictures, sizes)
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
         return self.pictures.entries(shape)
