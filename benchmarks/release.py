@@ -94,6 +94,10 @@ WORK = {
     "float32": Work("coco", 256, "float32"),
     "processes": Work("coco", 256, "processes"),
     "get_data": Work("coco", 256, "get_data"),
+    "cached": Work("coco", 256, "cached"),
+    "cached-crops": Work("coco", 256, "cached crops"),
+    "filling": Work("coco", 256, "filling"),
+    "first-cached-epoch": Work("coco", 256, "first cached epoch"),
     "progressive": Work("coco", 256, prepare=functools.partial(saved_as, ".jpg", progressive=True)),
     "webp": Work("coco", 256, prepare=functools.partial(saved_as, ".webp")),
 }
@@ -106,9 +110,9 @@ def unpack_release(folder: Path) -> Path:
     return folder
 
 
-def compare(name: str, work: Work, source: Path, release: Path, rounds: int) -> bool:
+def compare(name: str, work: Work, source: Path, release: Path, rounds: int, scratch: Path) -> bool:
     builders = {
-        label: Build("benchmarks.workloads:loader", code, work.kind, source, work.size)
+        label: Build("benchmarks.workloads:loader", code, work.kind, source, work.size, cache=scratch / label)
         for label, code in (("release", release), ("now", CHECKOUT))
     }
     turns = interleaved(builders, rounds, TURN_SECONDS)
@@ -130,7 +134,7 @@ def main() -> int:
             with tempfile.TemporaryDirectory() as scratch:
                 work = WORK[name]
                 source = work.prepare(getattr(args, work.folder), Path(scratch))
-                results.append(compare(name, work, source, release, args.rounds))
+                results.append(compare(name, work, source, release, args.rounds, Path(scratch)))
     if "quality" in args.only:
         results.append(Build("benchmarks.quality:check_quality", vars(args))())
     return 0 if all(results) else 1

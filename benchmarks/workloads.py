@@ -21,10 +21,12 @@ def package(code: Path) -> Any:
     return loaders
 
 
-def loader(code: Path, kind: str, source: Any, size: int, batch_size: int = BATCH_SIZE) -> Any:
+def loader(code: Path, kind: str, source: Any, size: int, batch_size: int = BATCH_SIZE, cache: Any = None) -> Any:
     loaders = package(code)
     if kind == "get_data":
         return importlib.import_module("benchmarks.dalle").dalle_loader(size, input_folder=source, byteio=True)
+    if kind in ("filling", "first cached epoch"):
+        return importlib.import_module("benchmarks.ours").FirstEpochs(source, size, cache, kept=kind != "filling")
     if kind == "pairs":
         source = loaders.Source(source, images={"image": "target", "source": "source"})
     changes = {
@@ -32,6 +34,8 @@ def loader(code: Path, kind: str, source: Any, size: int, batch_size: int = BATC
         "buckets": {"buckets": True, "crop": loaders.Crop(jitter=20, flip=0.5)},
         "float32": {"dtype": "float32", "value_range": (-1, 1)},
         "processes": {"processes": True},
+        "cached": {"cache": cache},
+        "cached crops": {"cache": cache, "crop": loaders.Crop(scale=(0.5, 1), flip=0.5)},
     }
     settings = {"image_size": size, "dtype": "uint8", "tokenizer": "simple", "text_len": TEXT_LEN, "workers": WORKERS}
     return loaders.Loader(source, batch_size, **{**settings, **changes.get(kind, {})})

@@ -25,7 +25,7 @@ from loaders.parallel.spread import with_progress_bar
 from loaders.running.builder import Builder
 from loaders.running.feed import Feed
 from loaders.sources.catalog import Catalog
-from loaders.storage.privacy import Readers, readers_of
+from loaders.storage.privacy import Readers
 
 _LABEL = "captions"
 _PROBE = "a photo"  # Changing it would make users' encoders look changed.
@@ -80,7 +80,7 @@ class CachedEmbeddings(KeptField):
     def fill(self, rows: Rows) -> None:
         rows.arrays[self.results.waiting][:] = None
         if missing := self._get_many(rows.arrays, rows.pending(), rows.stats):
-            self._restrict(rows.catalog, rows.slots.samples[missing])
+            self.store.restrict_to_readers_of(rows.catalog.loose_files(rows.slots.samples[missing], None))
 
     def finish(self, arrays: Arrays, shape: Any, stats: Stats) -> None:
         waiting = [row for row, each in enumerate(arrays[self.results.waiting].tolist()) if each]
@@ -90,7 +90,7 @@ class CachedEmbeddings(KeptField):
         catalog = feed.builder.catalog
         samples = feed.builder.arrangement.samples()
         own: Any = samples[share_of(len(samples), feed.ranks)]
-        self._restrict(catalog, own)
+        self.store.restrict_to_readers_of(catalog.loose_files(own, None))
         every = with_progress_bar(functools.partial(self.captions_of, catalog), own, 1, "reading captions")
         captions = itertools.chain([] if feed.ranks.rank else [""], itertools.chain.from_iterable(every))
         has_room = True
@@ -103,9 +103,6 @@ class CachedEmbeddings(KeptField):
             tally.left_out += left_out
             tally.progress.total += len(part)
             tally.progress.update(len(part))
-
-    def _restrict(self, catalog: Catalog, samples: np.ndarray) -> None:
-        self.store.restrict(readers_of(filter(None, catalog.loose_files(samples, None))))
 
     def _complete(self, arrays: Arrays, rows: Iterable[int], stats: Stats) -> int:
         """Gets or makes these rows' results. Returns how many could not be kept."""

@@ -17,7 +17,6 @@ from loaders.images.decoding import Decoding
 from loaders.images.tiff import open_deep
 from loaders.images.unencoded import content_bytes
 from loaders.storage.files import Status, settled_before, statuses
-from loaders.storage.privacy import readers_of
 
 Keys = Sequence[Optional[bytes]]  # An entry's first key comes from its content, and its second is a shortcut.
 Gather = Callable[[Rows, np.ndarray], "list[int]"]  # Fills the rows that have a record, and returns the whole ones.
@@ -73,7 +72,7 @@ class Finder:
         if len(served) < len(rows):
             wanted = sorted(set(rows.pending()).difference(served))
             self._known[rows.slots.samples[wanted]] = 0
-            self.store.restrict(readers_of(own[row] for own in paths for row in wanted if own[row]))
+            self.store.restrict_to_readers_of(own[row] for own in paths for row in wanted)
             missing = self._by_content(rows.view(wanted), variants, shortcut, gather)
         rows.stats.cache += perf_counter() - rows.stats.read - start
         return missing

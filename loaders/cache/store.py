@@ -9,7 +9,7 @@ import logging
 import os
 import time
 from pathlib import Path
-from typing import Any, Mapping, NamedTuple, Sequence
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -22,7 +22,7 @@ from loaders.parallel.threads import watched
 from loaders.storage.last_use import keep_in_use
 from loaders.storage.locks import open_for_writing
 from loaders.storage.paths import exists
-from loaders.storage.privacy import EVERYONE, Readers
+from loaders.storage.privacy import EVERYONE, OWNER, Readers, readers_of
 
 log = logging.getLogger("loaders")
 
@@ -65,6 +65,7 @@ class Store:
         self._room = (0.0, 0)  # until this time, nothing larger than this is tried
         self._warned: set[str] = set()
         self._readers = EVERYONE
+        self._folders: dict[str, Readers] = {}
 
     def restrict(self, readers: Readers) -> None:
         """Keeps its files from anyone but these readers. If they are another user's, nothing more is put in them."""
@@ -74,6 +75,11 @@ class Store:
             for path in (path for files in self._all for path in files.paths):
                 with contextlib.suppress(OSError):
                     watched(path, narrower.restrict, path)
+
+    def restrict_to_readers_of(self, paths: Iterable[str]) -> None:
+        """Does the same for these files, which entries are about to be made from. Empty paths are passed over."""
+        if self._readers != OWNER:
+            self.restrict(readers_of(filter(None, paths), self._folders))
 
     def refresh(self) -> None:
         """Takes in what any process has added, and lets go of a file that has been deleted."""

@@ -56,7 +56,7 @@ class Cropping:
         if len(self.distinct) == 1:
             yield self.rules[0], slice(None)
             return
-        numbers = [self.distinct.index(self.rule(rows, row)) for row in members]
+        numbers = list(map(self.distinct.index, self._rules_of(rows, members)))
         for number, places in equal_runs(np.array(numbers)):
             yield self.distinct[number], places
 
@@ -64,26 +64,38 @@ class Cropping:
         """Returns whether each of these rows is mirrored. All of a sample's pictures share that."""
         if not self.has_flips:
             return np.zeros(len(members), bool)
-        chances = [self.rule(rows, row).crop.flip for row in members]
+        chances = [rule.crop.flip for rule in self._rules_of(rows, members)]
         return uniform(rows.crop_seeds[members], Purpose.CROP)[:, 0] < chances
 
-    def plan(
+    def plan(self, rows: Rows, members: Sequence[int], sizes: np.ndarray) -> CropPlan:
+        """Returns the crops of these rows' first pictures, which have these sizes. Several fields ask for the same."""
+        key = id(self), tuple(members), sizes.tobytes()
+        if key not in rows.plans:
+            outputs = np.full(sizes.shape, rows.shape, np.int64)
+            rows.plans[key] = self._plan(rows, members, sizes, outputs, rows.crop_seeds, Purpose.CROP)
+        return rows.plans[key]
+
+    def plan_own(self, rows: Rows, members: Sequence[int], sizes: np.ndarray, outputs: np.ndarray) -> CropPlan:
+        """Returns the crops of pictures that have their own output sizes, and share only the flip."""
+        return self._plan(rows, members, sizes, outputs, rows.slots.seeds, Purpose.OWN_CROP)
+
+    def _plan(
         self,
         rows: Rows,
         members: Sequence[int],
         sizes: np.ndarray,
-        outputs: np.ndarray | None = None,
-        purpose: Purpose = Purpose.CROP,
+        outputs: np.ndarray,
+        seeds: np.ndarray,
+        purpose: Purpose,
     ) -> CropPlan:
-        """Returns the crops of these rows' pictures, which have these sizes. The default output is the bucket's."""
-        if outputs is None:
-            outputs = np.full(sizes.shape, rows.shape, np.int64)
         draws = sizes[:, :0]
         if self.varies:
-            seeds = rows.crop_seeds if purpose == Purpose.CROP else rows.slots.seeds
             draws = uniform(seeds[members], purpose, max(rule.crop.draws_needed for rule in self.distinct))
         boxes = np.empty((len(members), 4), np.int64)
         for (crop, enlarge), places in self.by_rule(rows, members):
             boxes[places] = crop.boxes(sizes[places], outputs[places], draws[places], enlarge)
-        interpolations = [self.rule(rows, row).crop.interpolation for row in members]
+        interpolations = [rule.crop.interpolation for rule in self._rules_of(rows, members)]
         return CropPlan(sizes, boxes, self.flips(rows, members), interpolations)
+
+    def _rules_of(self, rows: Rows, members: Sequence[int]) -> list[CropRule]:
+        return [self.rules[rows.picks[row][0]] for row in members]

@@ -32,7 +32,7 @@ class Conditioning(Field):
         original_sizes, offsets, outputs = (rows.arrays[name] for name in CONDITIONING)
         original_sizes[:] = sizes
         outputs[:] = rows.shape
-        offsets[:] = self.cropping.plan(rows, range(len(rows)), sizes, outputs).offsets(outputs)
+        offsets[:] = self.cropping.plan(rows, range(len(rows)), sizes).offsets(outputs)
         if any(table.reader.originals is not None for table in rows.catalog.tables):
             for row, (_, table, place) in enumerate(rows.picks):
                 if table.reader.originals is not None and table.reader.originals.item(place, 0):

@@ -10,6 +10,7 @@ import numpy as np
 
 from loaders.errors import DamagedContent, LoaderError
 from loaders.fields.stats import COUNTS, Stats
+from loaders.images.crop_plan import CropPlan
 from loaders.images.draws import own_draws
 from loaders.plan.randomness import Purpose, mix, uniform
 from loaders.plan.steps import Slots
@@ -43,6 +44,7 @@ class Rows:
         self.failures: dict[int, Exception] = {}
         self.crop_seeds = slots.seeds  # They decide each row's flip, and its aligned pictures' crop.
         self.caption_seeds = slots.seeds  # They decide how each row's caption is varied.
+        self.plans: dict[Any, CropPlan] = {}  # those that have been made for these rows
         self._wanted: Iterable[int] = range(len(self.picks))
         self._contents: dict[str, dict[int, Any]] = {}
 

@@ -13,7 +13,6 @@ from loaders.fields.layer import Layer
 from loaders.fields.rows import Name, Rows
 from loaders.images.crop import Size
 from loaders.plan.buckets import Buckets
-from loaders.plan.randomness import Purpose
 
 
 @dataclasses.dataclass
@@ -64,7 +63,7 @@ class Unaligned(Field):
         for slot in self.slots:
             for group in layer.open(rows, slot):
                 outputs = self.output_sizes(group.sizes)
-                plan = self.cropping.plan(rows, group.members, group.sizes, outputs, Purpose.OWN_CROP)
+                plan = self.cropping.plan_own(rows, group.members, group.sizes, outputs)
                 planes = [np.empty((layer.pixels.channels, *size), layer.pixels.values.dtype) for size in outputs]
                 layer.render(rows, group, plan, planes)
                 for row, own in zip(group.members, planes):

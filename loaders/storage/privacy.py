@@ -6,7 +6,8 @@ import os
 import stat
 from typing import Iterable, NamedTuple
 
-from loaders.parallel.threads import watched
+from loaders.parallel.threads import watched, with_progress
+from loaders.storage.urls import without_secrets
 from loaders.system import ROOTS
 
 _OTHERS = stat.S_IRWXO
@@ -53,37 +54,50 @@ OWNER = Readers()
 UNKNOWN = Readers(is_known=False)
 
 
-def readers_of(paths: Iterable[str]) -> Readers:
-    """Returns who may read all of these files, through the folders that hold them. Absent files do not count."""
+def readers_of(paths: Iterable[str], folders: dict[str, Readers] | None = None) -> Readers:
+    """Returns who may read all of these files, through the folders that hold them. Absent files do not count.
+
+    `folders` remembers who may pass through each, from one call to the next.
+    """
+    paths = list(paths)
+    return (
+        watched(without_secrets(paths[0]), _readers_of_all, paths, {} if folders is None else folders)
+        if paths
+        else EVERYONE
+    )
+
+
+def _readers_of_all(paths: list[str], folders: dict[str, Readers]) -> Readers:
     readers = EVERYONE
-    folders: dict[str, Readers] = {}
-    for path in paths:
-        own = watched(path, _readers_of_file, path, folders) if path.startswith(ROOTS) else UNKNOWN
-        readers = readers.shared_with(own)
+    for path in with_progress(paths):
+        readers = readers.shared_with(_readers_of_file(path, folders) if path.startswith(ROOTS) else UNKNOWN)
+        if readers == OWNER:
+            break
     return readers
 
 
 def _readers_of_file(path: str, folders: dict[str, Readers]) -> Readers:
-    if os.path.islink(path):
-        path = os.path.realpath(path)
-    folder = os.path.dirname(path)
-    if folder not in folders:
-        folders[folder] = _passers(os.path.realpath(folder))
-    return folders[folder].shared_with(_allowed(path, stat.S_IROTH, stat.S_IRGRP))
+    try:
+        status = os.lstat(path)
+        if stat.S_ISLNK(status.st_mode):
+            path = os.path.realpath(path)
+            status = os.stat(path)
+        folder = os.path.dirname(path)
+        if folder not in folders:
+            folders[folder] = _passers(os.path.realpath(folder))
+    except OSError:
+        return EVERYONE
+    return folders[folder].shared_with(_allowed(status, stat.S_IROTH, stat.S_IRGRP))
 
 
 def _passers(folder: str) -> Readers:
     """Returns who may pass through a folder and all above it."""
-    own = _allowed(folder, stat.S_IXOTH, stat.S_IXGRP)
+    own = _allowed(os.stat(folder), stat.S_IXOTH, stat.S_IXGRP)
     above = os.path.dirname(folder)
     return own if above == folder else own.shared_with(_passers(above))
 
 
-def _allowed(path: str, for_others: int, for_group: int) -> Readers:
-    try:
-        status = os.stat(path)
-    except OSError:
-        return EVERYONE
+def _allowed(status: os.stat_result, for_others: int, for_group: int) -> Readers:
     if status.st_mode & for_others:
         return EVERYONE
     return Readers(group=status.st_gid) if status.st_mode & for_group else OWNER
