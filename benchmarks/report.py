@@ -2,9 +2,10 @@
 
 python -m benchmarks.report --coco DIR --photos DIR
 
-cost: the same steps with the report's clocks, its watch on the GIL and a call to it, and without them. Turns are short
-and come in pairs, since a difference of 1% is far less than a machine drifts by.
-advice: makes the disk, decoding and the GIL the bottleneck in turn, and applies the first setting that is advised.
+cost: the same steps with the loop's clocks and a call to it, and without them. Turns are short and come in pairs,
+since a difference of 1% is far less than a machine drifts by.
+advice: makes the disk, decoding and a caption function in Python the bottleneck in turn, and applies the first setting
+that is advised.
 """
 
 from __future__ import annotations
@@ -38,9 +39,9 @@ SAMPLES = 200
 
 
 def cost_percent(folder: Path, cache: str | None, pairs: int) -> list[float]:
-    """The extra CPU time, for each pair of turns. Each turn starts afresh, when the GIL is tried most often."""
+    """The extra CPU time, for each pair of turns."""
     from benchmarks.ours import loader
-    from loaders.running import builder, cursor, prefetch
+    from loaders.running import meter
 
     batches = loader(folder, 256, cache=cache)
     if cache:
@@ -51,10 +52,7 @@ def cost_percent(folder: Path, cache: str | None, pairs: int) -> list[float]:
         batches.load_state_dict(start)
         with contextlib.ExitStack() as stack:
             if not reports:  # `float` stands in for a clock: it returns 0 at almost no cost.
-                stack.enter_context(mock.patch.object(prefetch.Prefetch, "watching_gil", prefetch.Prefetch.batches))
-                stack.enter_context(mock.patch.object(builder, "perf_counter", float))
-                stack.enter_context(mock.patch.object(builder.Builder.fill, "__defaults__", (float,)))
-                stack.enter_context(mock.patch.object(cursor.Cursor, "_note_step", staticmethod(float)))
+                stack.enter_context(mock.patch.multiple(meter, perf_counter=float, process_time=float))
             began = time.process_time()
             for _ in itertools.islice(batches.forever(), steps):
                 pass
@@ -88,7 +86,7 @@ class Training:
         if bottleneck == "storage":  # Each file takes as long as on a hard disk or a network mount.
             read = picture.try_reading
             picture.try_reading = lambda paths, limit: (time.sleep(READ_SECONDS * len(paths)), read(paths, limit))[1]
-        elif bottleneck == "gil":
+        elif bottleneck == "transform":
             changes["captions"] = Captions(function=rewrite_in_python)
         self.loader = loader(Source(folder, limit=SAMPLES), 256, **changes)
 
@@ -134,7 +132,7 @@ def main() -> int:
             low, middle, high = statistics.quantiles(costs)
             what = f"coco -> 256 px, {what}: % more CPU time, quartiles {low:.2f} to {high:.2f} of {pairs} pairs"
             results.append(verdict(what, middle, COST_TARGET_PERCENT, at_most=True))
-        folders = {"storage": args.coco, "decoding": args.photos, "gil": args.coco}
+        folders = {"storage": args.coco, "decoding": args.photos, "transform": args.coco}
         for bottleneck, folder in folders.items() if "advice" in args.only else ():
             results.append(advice_helps(bottleneck, folder, f"{scratch}/advice", args.rounds))
     return 0 if all(results) else 1

@@ -31,8 +31,7 @@ from loaders.errors import BatchTooLarge, DeviceError, SettingError
 from loaders.fields.generated import Generated
 from loaders.fields.stats import STAGES
 from loaders.running.advice import Spelling
-from loaders.running.diagnosis import NEGLIGIBLE
-from loaders.running.report import KEEPS_UP, make_report
+from loaders.running.report import KEEPS_UP, NEGLIGIBLE, make_report
 from loaders.sources.demo import demo_folder
 from loaders.storage.urls import without_secrets
 
@@ -41,7 +40,7 @@ log = logging.getLogger("loaders")
 _IPU_FACTORS = ("batch_size", "device_iterations", "replication_factor", "gradient_accumulation")
 _GO_WITH_LOADER = ("loader", "model", "json", "steps", "epochs", "step_time", "step_python", "synthetic_data")
 _FLAGS = Spelling(
-    "--dataloader-workers {}",
+    "--dataloader-workers ",
     "--worker-processes",
     "--cache DIR",
     "--cache-budget",

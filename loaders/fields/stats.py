@@ -35,8 +35,6 @@ class Stats:
         loading: The part of `waiting` that went to getting batches ready, and not to the device.
         busy: The workers' whole time on their tasks, in the stages and between them.
         computing: The part of `busy` in which they ran on a core.
-        gil_looks: How often the GIL was tried while worker threads had work.
-        gil_held: How many of those tries found that another thread kept it for milliseconds.
 
     Example:
         ```python
@@ -68,8 +66,6 @@ class Stats:
     loading: float = 0.0
     busy: float = 0.0
     computing: float = 0.0
-    gil_looks: int = 0
-    gil_held: int = 0
 
     @property
     def working(self) -> float:

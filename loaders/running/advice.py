@@ -4,199 +4,111 @@ from __future__ import annotations
 
 import math
 import multiprocessing
-import pickle
-from typing import Iterator, NamedTuple
-
-import torch
+from typing import Mapping, NamedTuple
 
 from loaders import native
-from loaders.fields.picture import Pictures
-from loaders.images.format import UNIT_RANGE
-from loaders.running.diagnosis import NEGLIGIBLE, Diagnosis, usable_cpus
+from loaders.parallel.cpus import default_workers
 from loaders.running.feed import Feed
 
-_NOTABLE = 0.25  # of the work
-_HEADROOM = 1.25
-_MOST_READING_THREADS, _READING_PROCESSES_PER_CPU = 64, 4
+_READING_THREADS = 64
+_READING_PROCESSES_PER_CPU = 4
+_STALLED = 0.75  # Workers that run on a CPU for less of their time than this are held up by something.
+_FULL = 0.9  # A cache that serves this share of the samples needs no more filling.
 
 
 class Spelling(NamedTuple):
-    """How one interface names the settings."""
+    """How one interface names the settings. The defaults are `Loader`'s."""
 
-    workers: str
-    processes: str
-    cache: str
-    budget: str
-    prepare: str
-    uint8: str
-    batch_size: str
-
-
-LOADER = Spelling(
-    "workers={}",
-    "processes=True",
-    'cache="DIR"',
-    "Cache(budget=...)",
-    "loader.prepare()",
-    'dtype="uint8"',
-    "batch_size",
-)
-GET_DATA = LOADER._replace(
-    workers="dataloader_workers={}", processes="worker_processes=True", budget="cache_budget", uint8="byteio=True"
-)
+    workers: str = "workers="
+    processes: str = "processes=True"
+    cache: str = 'cache="DIR"'
+    budget: str = "Cache(budget=...)"
+    prepare: str = "loader.prepare()"
+    uint8: str = 'dtype="uint8", with no value_range'
+    batch_size: str = "batch_size"
 
 
-class Adviser:
-    def __init__(self, found: Diagnosis, feed: Feed, spelling: Spelling) -> None:
-        self._found, self._feed, self._say = found, feed, spelling
-        self._fields = feed.builder.fields
-        self._has_processes = bool(feed.processes and feed.workers)
-
-    def changes(self) -> list[str]:
-        """The most useful first. There are none if the data keeps up."""
-        remedies = {
-            None: (),
-            "storage": (self._readers, self._cache, self._nearer_storage),
-            "gil": (self._processes, self._cache, self._less_python),
-            "decoding": (self._workers, self._cache, self._kernel, self._bytes, self._cpus),
-            "transform": (self._workers, self._cheaper_transform, self._cpus),
-            "tokenizing": (self._workers, self._cheaper_tokens, self._cpus),
-            "copying": (self._workers, self._bytes, self._cache, self._cpus),
-            "encoders": (self._fuller_cache,),
-            "handover": (self._bytes, self._larger_batches),
-            "contention": (self._cache, self._processes, self._bytes, self._fewer_workers),
-        }
-        return [change for remedy in remedies[self._found.bottleneck] for change in remedy()]
-
-    def _wanted_workers(self, most: int) -> int:
-        """As many as would do a step's loading within a step."""
-        found = self._found
-        needed = _HEADROOM * found.totals["busy"] / max(found.seconds - found.waited, 1e-9)
-        return min(most, max(math.ceil(needed), self._feed.workers + 1))
-
-    def _workers(self) -> Iterator[str]:
-        cpus, workers = self._found.cpus, self._feed.workers
-        if (wanted := self._wanted_workers(usable_cpus(processes=self._feed.processes))) > workers:
-            now = f"uses {workers}" if workers else "loads only while the training loop stands still"
-            yield f"{self._say.workers.format(wanted)}: this rank has {_cpus(cpus)}, and {now}"
-
-    def _readers(self) -> Iterator[str]:
-        if self._reads_ahead and self._feed.workers:  # Their requests have threads of their own.
-            return
-        most = _READING_PROCESSES_PER_CPU * self._found.cpus if self._feed.processes else _MOST_READING_THREADS
-        if (wanted := self._wanted_workers(most)) > self._feed.workers:
-            yield f"{self._say.workers.format(wanted)}: more reads are then under way at once, and they need no CPU"
-
-    @property
-    def _reads_ahead(self) -> bool:
-        return any(table.reader.fetcher for table in self._feed.builder.catalog.tables)
-
-    def _nearer_storage(self) -> Iterator[str]:
-        shares = self._found.stage_shares
-        if shares["cache"] > shares["read"]:
-            yield "a local SSD for the cache's folder, and for loose files too, since each is checked for changes"
-        else:
-            yield f"a copy of the {'shards' if self._reads_ahead else 'dataset'} on a local SSD"
-
-    def _cache(self) -> Iterator[str]:
-        found = self._found
-        if found.share_of("decoding") + found.stage_shares["read"] < _NOTABLE:
-            return
-        if any(field.counts_as_cached for field in self._fields):
-            if found.totals["cached"] < 0.9 * found.totals["samples"]:
-                yield from self._fuller_cache()
-        elif self._pictures and not self._pictures.transform:
-            setting = "Cache(pixels=True)" if any(field.is_cache for field in self._fields) else self._say.cache
-            yield f"{setting}: each picture is then read and decoded only once, so later epochs are faster"
-
-    @property
-    def _pictures(self) -> Pictures | None:
-        """Those that no cache holds."""
-        return next((field for field in self._fields if isinstance(field, Pictures) and field.pixel_formats), None)
-
-    def _fuller_cache(self) -> Iterator[str]:
-        totals = self._found.totals
-        misses = totals["samples"] - totals["cached"] if any(each.counts_as_cached for each in self._fields) else 0
-        if totals["kept"] > misses / 2:
-            yield f"{self._say.prepare} before training: the cache was still being filled, which happens only once"
-        else:
-            yield f"a larger {self._say.budget}, or a larger disk: the cache had no room for what was missing"
-
-    def _processes(self) -> Iterator[str]:
-        if self._has_processes or not self._feed.workers or multiprocessing.current_process().daemon:
-            return
-        if self._found.cpus > 1 and (self._found.bottleneck == "gil" or self._found.gil_share > _NOTABLE):
-            first = "" if self._can_be_sent() else "a transform and tokenizer that can be pickled, and then "
-            yield f"{first}{self._say.processes}: each worker then has a GIL of its own"
-
-    def _can_be_sent(self) -> bool:
-        """To a worker process, which needs nothing sent if it is forked."""
-        if (multiprocessing.get_start_method(allow_none=True) or multiprocessing.get_all_start_methods()[0]) != "fork":
-            try:
-                pickle.dumps(self._fields)
-            except Exception:  # A user's object can raise anything.
-                return False
-        return True
-
-    def _less_python(self) -> Iterator[str]:
-        found, shares = self._found, self._found.stage_shares
-        in_workers = found.totals["computing"]
-        seconds = {
-            "the training step": found.totals["process"] - in_workers,
-            "the transform or caption function": shares["transform"] * in_workers,
-            "the tokenizer": shares["tokenize"] * in_workers,
-            "reading each sample": shares["read"] * in_workers,
-        }
-        yield f"less Python in {max(seconds, key=seconds.__getitem__)}"
-
-    def _cheaper_tokens(self) -> Iterator[str]:
-        yield "a quicker tokenizer, such as the fast kind from Hugging Face: it runs for every sample in every epoch"
-
-    def _cheaper_transform(self) -> Iterator[str]:
-        if self._pictures and self._pictures.transform:
-            yield "a quicker transform, or crop=Crop(...) if it only crops and flips: it gets each picture at full size"
-        else:
-            yield "a quicker Captions(function=...): it runs for every sample in every epoch"
-
-    def _kernel(self) -> Iterator[str]:
-        if native.advice:
-            yield native.advice
-
-    def _bytes(self) -> Iterator[str]:
-        formats, shares = self._feed.builder.pixel_formats.values(), self._found.stage_shares
-        found = self._found
-        # They are copied from a worker process, or to a device that takes them as they are.
-        is_sent = self._has_processes and found.bottleneck == "handover"
-        is_sent |= found.totals["waiting"] - found.waited > _NOTABLE * found.seconds
-        if (
-            (is_sent or shares["write"] + shares["cache"] + shares["generate"] > _NOTABLE)
-            and any(pixels.dtype != torch.uint8 for pixels in formats)
-            and not (self._feed.traits.converts_on_device or (self._pictures and self._pictures.transform))
-        ):
-            is_plain = all(pixels.value_range == UNIT_RANGE for pixels in formats)
-            setting = self._say.uint8 + " and no value_range" * (not is_plain)
-            yield f"{setting}: floats are up to four times the bytes, and the training step can convert them"
-
-    def _larger_batches(self) -> Iterator[str]:
-        yield f"a larger {self._say.batch_size}: handing a batch over costs about the same at any size"
-
-    def _cpus(self) -> Iterator[str]:
-        found = self._found
-        if found.core_share > 0.5 and found.used_cores < found.cpus / 2:
-            yield "fewer other programs on this machine: the workers spent most of their time waiting for a core"
-        if (needed := found.totals["computing"] / max(found.seconds - found.waited, 1e-9)) > found.cpus:
-            about = f"about {math.ceil(needed)}" if needed < 100 * found.cpus else "far more"
-            yield f"more CPUs: keeping up with these steps takes {about}, and this rank has {found.cpus}"
-        elif self._feed.workers >= found.cpus:
-            yield f"more CPUs: this rank has {found.cpus}, which the workers share with the training step"
-
-    def _fewer_workers(self) -> Iterator[str]:
-        found = self._found
-        enough = max(1, math.ceil(2 * found.totals["computing"] / found.seconds))
-        if enough < self._feed.workers and found.waiting_share < NEGLIGIBLE:
-            yield f"{self._say.workers.format(enough)}: so few would keep up, and leave more cores to the step"
-        yield f"more CPUs: this rank has {found.cpus}, which the workers share with the training step"
+GET_DATA = Spelling("dataloader_workers=", "worker_processes=True", budget="cache_budget", uint8="byteio=True")
 
 
-def _cpus(count: int) -> str:
-    return f"{count} CPU{'s' * (count > 1)}"
+def advice_for(
+    bottleneck: str, report: Mapping[str, float], totals: Mapping[str, float], feed: Feed, say: Spelling
+) -> list[str]:
+    """Returns the changes that apply, the most useful first. `totals` are those that the report was made from."""
+    traits = feed.traits
+    cpus = default_workers(processes=True)
+    cpus_needed = math.ceil(totals["computing"] / (totals["stepping"] or 1))
+    workers = default_workers(feed.processes)
+    readers = _READING_PROCESSES_PER_CPU * cpus if feed.processes else _READING_THREADS
+
+    lacks_cpus = cpus_needed > cpus
+    lacks_workers = feed.workers < workers
+    lacks_readers = feed.workers < readers and not (traits.fetches_ahead and feed.workers)
+    is_stalled = report["cpu_share"] < _STALLED
+    could_use_processes = feed.workers and not feed.processes and not multiprocessing.current_process().daemon
+    # Threads can queue for the GIL only while the process keeps a whole core busy.
+    may_want_gil = is_stalled and cpus > 1 and (bottleneck != "storage" or report["cores_while_waiting"] >= 1)
+    misses = report["samples"] - report["cached"] if traits.picture_cache else 0
+    has_misses = bottleneck == "encoders" or misses > (1 - _FULL) * report["samples"]
+    is_filling = totals["kept"] > misses / 2
+
+    computing = ("decoding", "transform", "tokenizing", "copying")
+    loading = ("storage", "decoding", "copying", "contention")
+    more_workers = f"{say.workers}{workers}: it now has {feed.workers}, which leaves some of this rank's CPUs unused"
+    cache = "Cache(pixels=True)" if traits.has_cache else say.cache
+    # Each row has the bottlenecks that a change mends, whether it applies to this loader, and its words.
+    table = (
+        (
+            ("storage",),
+            lacks_readers,
+            f"{say.workers}{readers}: more reads are then under way at once, and they need no CPU",
+        ),
+        (computing, lacks_workers and not is_stalled, more_workers),
+        (
+            (*loading, "encoders"),
+            has_misses and is_filling,
+            f"{say.prepare} before training: the cache was still being filled, which happens only once",
+        ),
+        (
+            (*loading, "encoders"),
+            has_misses and not is_filling,
+            f"a larger {say.budget}, or a larger disk: the cache had no room for what was missing",
+        ),
+        (
+            loading,
+            traits.could_cache_pictures,
+            f"{cache}: each picture is then read and decoded only once, so later epochs are faster",
+        ),
+        (
+            (*computing, *loading),
+            may_want_gil and could_use_processes,
+            f"{say.processes}: threads wait for the GIL while your training step or your functions run Python",
+        ),
+        (computing, lacks_workers and is_stalled, more_workers),
+        (("storage",), True, "a local SSD for the dataset, and for the cache if there is one"),
+        (("decoding",), native.advice, native.advice),
+        (
+            ("transform",),
+            traits.has_transform,
+            "a quicker transform, or crop=Crop(...) if it only crops and flips: it gets each picture at full size",
+        ),
+        (("transform",), not traits.has_transform, "a quicker Captions(function=...): it runs for every sample"),
+        (("tokenizing",), True, "a quicker tokenizer, such as the fast kind from Hugging Face"),
+        (
+            ("copying", "handover", "contention"),
+            traits.could_send_bytes,
+            f"{say.uint8}: floats are larger, and the training step can make them",
+        ),
+        (("handover",), True, f"a larger {say.batch_size}: handing a batch over costs about the same at any size"),
+        (
+            computing,
+            lacks_cpus,
+            f"more CPUs: keeping up with these steps takes about {cpus_needed:,}, and this rank has {cpus}",
+        ),
+        (
+            (*computing, *loading),
+            is_stalled or bottleneck == "contention" or not (lacks_workers or lacks_cpus),
+            "fewer other programs, if they or the training step keep this rank's CPUs busy",
+        ),
+    )
+    return [str(words) for mends, applies, words in table if bottleneck in mends and applies]

@@ -2,75 +2,71 @@
 
 from __future__ import annotations
 
-import contextlib
 import uuid
 from time import perf_counter, process_time
 from typing import Any
 
-import psutil
-
 from loaders.errors import SettingError
 from loaders.fields.stats import Stats
-from loaders.running.advice import LOADER
+from loaders.running.advice import Spelling
 from loaders.running.report import COUNTED, Report, difference, make_report
 
-_PAUSE_SECONDS, _PAUSE_STEPS = 2.0, 20  # A step that is longer than both is validation, a checkpoint or compiling.
+# A step that is longer than both of these is validation, a checkpoint or compiling.
+_PAUSE_SECONDS = 2.0
+_PAUSE_STEPS = 20
 
 
 class Meter:
-    """The cursor tells it when the loop asks for a batch, and when it gets one."""
+    """Adds up a loop's waits and steps. The cursor tells it when the loop asks for a batch, and when it gets one."""
 
     def __init__(self) -> None:
         self.stats = Stats()
         self.run = uuid.uuid4()  # Reports carry it, since only those of one loader can be compared.
-        self.at_first_batch: dict[str, float] | None = None  # the totals
+        self.at_first_batch: dict[str, float] = {}  # the totals
         self._steps = 0
         self._stepping = self._paused = self._last_step = 0.0  # the caller's seconds with its batches
-        self._asked = self._handed = 0.0
+        self._cpu_while_waiting = 0.0
+        self._asked = self._cpu_when_asked = self._handed = 0.0
 
     def loop_starts(self) -> None:
         self._asked = perf_counter()
+        self._cpu_when_asked = process_time()
 
     def delivers(self, stats: Stats) -> None:
         self.stats.add(stats)
+        self._cpu_while_waiting += process_time() - self._cpu_when_asked
         self._handed = perf_counter()
         self.stats.waiting += self._handed - self._asked
         self._steps += 1
-        if self.at_first_batch is None:
+        if not self.at_first_batch:
             self.at_first_batch = self.totals()
 
     def loop_returns(self) -> None:
-        self._asked = perf_counter()
-        self._note_step(self._asked - self._handed)
+        self.loop_starts()
+        step = self._asked - self._handed
+        if step > max(_PAUSE_SECONDS, _PAUSE_STEPS * self._last_step):
+            self._stepping += self._last_step
+            self._paused += step - self._last_step
+        else:
+            self._stepping += step
+        self._last_step = step
 
     def totals(self) -> dict[str, float]:
-        """All that a report rests on. Each only grows, so the difference of two describes the time between them."""
-        own = {"steps": self._steps, "stepping": self._stepping, "paused": self._paused}
-        clocks = {"clock": perf_counter(), "process": process_time(), "idle": _idle_core_seconds()}
-        return {**vars(self.stats), **own, **clocks}
-
-    def _note_step(self, seconds: float) -> None:
-        if seconds > _PAUSE_SECONDS and seconds > _PAUSE_STEPS * self._last_step:
-            self._stepping += self._last_step
-            self._paused += seconds - self._last_step
-        else:
-            self._stepping += seconds
-        self._last_step = seconds
-
-
-def _idle_core_seconds() -> float:
-    """Of the whole machine. A sandbox may hide them, and its cores then count as busy."""
-    with contextlib.suppress(OSError):
-        times = psutil.cpu_times()
-        return times.idle + getattr(times, "iowait", 0.0)
-    return 0.0
+        """Returns all that a report rests on. Each only grows, so the difference of two covers the time between."""
+        return {
+            **vars(self.stats),
+            "steps": self._steps,
+            "stepping": self._stepping,
+            "paused": self._paused,
+            "cpu_while_waiting": self._cpu_while_waiting,
+        }
 
 
 class Reporting:
     """A loader's `stats` and `report()`."""
 
     _cursor: Any
-    _spelling = LOADER
+    _spelling = Spelling()
 
     @property
     def stats(self) -> Stats:
@@ -125,13 +121,15 @@ class Reporting:
         """
         cursor = self._cursor
         cursor.check_counts_deliveries("how long they were waited for")
-        if since is not None and getattr(since, "_run", None) != cursor.meter.run:
+        meter = cursor.meter
+        if since is not None and getattr(since, "_run", None) != meter.run:
             raise SettingError(f"since must be an earlier report() of this same loader, not {since!r:.60}")
-        now = cursor.meter.totals()
+        now = meter.totals()
         # The first batch adds to the counts, but its times are those of starting up.
-        start = {**(cursor.meter.at_first_batch or now), **dict.fromkeys(COUNTED, 0)}
-        if since is not None and since._totals["steps"]:
+        start = {**(meter.at_first_batch or now), **dict.fromkeys(COUNTED, 0), "kept": 0}
+        if since and since._totals["steps"]:
             start = since._totals
         report = make_report(difference(now, start), cursor.feed, self._spelling)
-        report._run, report._totals = cursor.meter.run, now
+        report._run = meter.run
+        report._totals = now
         return report

@@ -5,17 +5,24 @@ from __future__ import annotations
 from typing import Any, Dict, Mapping
 
 from loaders.fields.stats import COUNTS, STAGES
-from loaders.running.advice import Adviser, Spelling
-from loaders.running.diagnosis import Diagnosis, share
+from loaders.parallel.cpus import default_workers
+from loaders.running.advice import Spelling, advice_for
 from loaders.running.feed import Feed
 
-COUNTED = ("steps", "samples", "kept", *COUNTS)  # the totals that are not times
+NEGLIGIBLE = 0.02  # of the run's time
+COUNTED = ("steps", "samples", *COUNTS)  # the totals that a report passes on as they are
 KEEPS_UP = "nothing: the data keeps up with the model"
 
 _LABEL_WIDTH = 14
-_EXPLANATIONS = {
-    "storage": "storage: the workers waited for reads {storage_share:.0%} of their time",
-    "gil": "the GIL: the workers waited for other threads' Python about {gil_share:.0%} of their time",
+_STAGES = (*STAGES, "encode")
+_WORK = {
+    "decoding": ("decode", "resize"),
+    "transform": ("transform",),
+    "tokenizing": ("tokenize",),
+    "copying": ("read", "write", "generate", "cache"),
+}
+_REASONS = {
+    "storage": "storage: the workers mostly waited for reads",
     "decoding": "decoding and resizing pictures",
     "transform": "your transform or caption function",
     "tokenizing": "tokenizing captions",
@@ -40,10 +47,12 @@ class Report(Dict[str, float]):
     | `cached`, `cached_share` | Rows whose pixels or latents came from the cache |
     | `replaced`, `truncated`, `uncaptioned` | Rows with a substitute, a cut caption, or no caption |
     | `read_share`, `decode_share`, ... | Each stage's part of the work. `Stats` lists them, from `read` to `encode` |
-    | `storage_share`, `gil_share` | Estimates of the part of the workers' time spent waiting for each |
+    | `cpu_share` | The workers' CPU time over their wall time. The rest went to storage, the GIL or other programs |
+    | `storage_share` | The most of their time that storage can have taken: they were reading, and not on a CPU |
+    | `cores_while_waiting` | This process's CPU time over wall time, while the loop waited |
 
     Attributes:
-        bottleneck: "storage", "gil", "decoding", "transform", "tokenizing", "copying", "encoders" or "handover".
+        bottleneck: "storage", "decoding", "transform", "tokenizing", "copying", "encoders" or "handover".
             It is None if the data keeps up, or before the second batch.
         reason: The same in words.
         slowest_stage: The stage with the largest share, such as "decode", or None if no work was done.
@@ -64,56 +73,90 @@ class Report(Dict[str, float]):
         ```
     """
 
-    bottleneck: str | None
-    reason: str | None
-    slowest_stage: str | None
+    bottleneck: str | None = None
+    reason: str | None = None
+    slowest_stage: str | None = None
     advice: list[str]
     _run: Any
     _totals: dict[str, float]
-    _has_cache: bool
 
     def __str__(self) -> str:
-        if not self["waiting_seconds"] and self["steps"] < 2:
-            return table({"waiting": "not known yet: too few batches have been delivered", "samples": self._counts()})
-        paused = f", without {self['paused_seconds']:,.1f} s of pauses" if self["paused_seconds"] else ""
-        waiting = "{waiting_share:.1%} of the time ({waiting_seconds:,.2f} of {seconds:,.2f} s, in {steps:,} steps{})"
-        stages = {stage: self[f"{stage}_share"] for stage in (*STAGES, "encode")}
+        waiting = "{waiting_share:.1%} of the time ({waiting_seconds:,.2f} of {seconds:,.2f} s, in {steps:,} steps)"
+        if self["paused_seconds"]:
+            waiting += ", without {paused_seconds:,.1f} s of pauses"
+        samples = "{samples:,}: {replaced:,} replaced by substitutes, {truncated:,} captions truncated"
+        if self["cached"]:
+            samples += ", {cached:,} from the cache ({cached_share:.0%})"
+        if self["steps"] < 2 and not self["waiting_seconds"]:
+            return table({"waiting": "not known yet: too few batches have been delivered"})
         return table(
             {
-                "waiting": waiting.format(paused, **self),
-                "work": ranked(stages),
-                "samples": self._counts(),
+                "waiting": waiting.format_map(self),
+                "work": ranked({stage: self[f"{stage}_share"] for stage in _STAGES}),
+                "on a CPU": "{cpu_share:.0%} of the workers' time".format_map(self),
+                "samples": samples.format_map(self),
                 "bottleneck": self.reason,
                 "change": "\n".join(self.advice) or KEEPS_UP,
             }
         )
 
-    def _counts(self) -> str:
-        cached = "{cached:,} from the cache ({cached_share:.0%}), " * self._has_cache
-        counts = "{samples:,}: " + cached + "{replaced:,} replaced by substitutes, {truncated:,} captions truncated"
-        return counts.format(**self)
-
 
 def make_report(totals: Mapping[str, float], feed: Feed, spelling: Spelling, lost: float | None = None) -> Report:
-    """`totals` and `lost` are as for `Diagnosis`."""
-    found = Diagnosis(totals, lost)
-    stages = found.stage_shares
+    """Returns the report on some stretch of time.
+
+    Args:
+        totals: The difference between `Meter.totals()` at its end and at its start.
+        feed: The loader's.
+        spelling: How the advice names settings.
+        lost: The share of time that loading cost, if that was measured against synthetic data.
+    """
+    # "waiting" also holds waits for a GPU, and on an IPU "loading" is timed in another process.
+    waited = min(totals["waiting"], totals["loading"])
+    seconds = totals["waiting"] + totals["stepping"]
+    work = sum(totals[stage] for stage in _STAGES)
+    stalled_in_reads = min(totals["read"] + totals["cache"], totals["busy"] - totals["computing"])
     report = Report(
-        waiting_share=found.waiting_share,
-        waiting_seconds=found.waited,
-        seconds=found.seconds,
+        waiting_share=_share(waited, seconds),
+        waiting_seconds=waited,
+        seconds=seconds,
         paused_seconds=totals["paused"],
-        **{name: totals[name] for name in ("steps", "samples", *COUNTS)},
-        cached_share=share(totals["cached"], totals["samples"]),
-        **{f"{stage}_share": each for stage, each in stages.items()},
-        storage_share=found.storage_share,
-        gil_share=found.gil_share,
+        **{name: totals[name] for name in COUNTED},
+        cached_share=_share(totals["cached"], totals["samples"]),
+        **{f"{stage}_share": _share(totals[stage], work) for stage in _STAGES},
+        cpu_share=_share(totals["computing"], totals["busy"]),
+        storage_share=_share(stalled_in_reads, totals["busy"]),
+        cores_while_waiting=totals["cpu_while_waiting"] / (totals["waiting"] or 1),
     )
-    report.bottleneck, report.advice = found.bottleneck, Adviser(found, feed, spelling).changes()
-    report.reason = found.bottleneck and _EXPLANATIONS[found.bottleneck].format(**report)
-    report.slowest_stage = max(stages, key=stages.__getitem__) if any(stages.values()) else None
-    report._has_cache = any(field.counts_as_cached for field in feed.builder.fields)
+    report.advice = []
+    if work:
+        report.slowest_stage = max(_STAGES, key=totals.__getitem__)
+    if lost is None:
+        lost = report["waiting_share"]
+    if lost >= NEGLIGIBLE:
+        report.bottleneck = bottleneck = _bottleneck(report, totals, feed, lost)
+        report.reason = _REASONS[bottleneck]
+        report.advice = advice_for(bottleneck, report, totals, feed, spelling)
     return report
+
+
+def _bottleneck(report: Report, totals: Mapping[str, float], feed: Feed, lost: float) -> str:
+    """Returns the first cause that accounts for more than half, or else the largest kind of work."""
+    half_the_wait = report["waiting_seconds"] / 2
+    usable_cores = min(feed.workers or 1, default_workers(processes=True))
+    if report["waiting_share"] < lost / 2:
+        return "contention"
+    if totals["encode"] > half_the_wait:
+        return "encoders"
+    if totals["busy"] < half_the_wait:
+        return "handover"
+    # Reads also stall while a training step holds the GIL. But then the cores are busy once the loop waits.
+    if report["storage_share"] > 0.5 and report["cores_while_waiting"] < usable_cores / 2:
+        return "storage"
+    return max(_WORK, key=lambda work: sum(totals[stage] for stage in _WORK[work]))
+
+
+def _share(part: float, whole: float) -> float:
+    return min(1.0, max(0.0, part / (whole or 1)))
 
 
 def difference(later: Mapping[str, float], earlier: Mapping[str, float]) -> dict[str, float]:
@@ -121,11 +164,12 @@ def difference(later: Mapping[str, float], earlier: Mapping[str, float]) -> dict
 
 
 def ranked(shares: Mapping[str, float]) -> str:
+    """Returns names with their percentages, the largest first."""
     names = sorted(shares, key=shares.__getitem__, reverse=True)
     return ", ".join(f"{name} {shares[name]:.0%}" for name in names if shares[name])
 
 
 def table(rows: Mapping[str, Any]) -> str:
-    """Rows with nothing to say are left out."""
+    """Returns labels and their texts in two columns. Rows with nothing to say are left out."""
     indent = "\n" + " " * _LABEL_WIDTH
-    return "\n".join(f"{name:<{_LABEL_WIDTH}}" + text.replace("\n", indent) for name, text in rows.items() if text)
+    return "\n".join(name.ljust(_LABEL_WIDTH) + text.replace("\n", indent) for name, text in rows.items() if text)

@@ -6,8 +6,10 @@ from typing import NamedTuple
 
 
 class Traits(NamedTuple):
-    has_pictures: bool = False
+    has_files: bool = False  # Its data is neither generated nor synthetic.
     has_transform: bool = False
     has_cache: bool = False
-    caches_pictures: bool = False
-    converts_on_device: bool = False
+    picture_cache: str | None = None  # the folder that keeps its pixels or latents
+    could_cache_pictures: bool = False  # It decodes them in every epoch, and would take a cache for them.
+    could_send_bytes: bool = False  # Its workers write floats, and would write a quarter as much as uint8.
+    fetches_ahead: bool = False  # Remote shards are fetched by threads that are not its workers.
