@@ -1,13 +1,20 @@
+import html
 import json
 import os
 import shutil
 import sys
+import types
+from collections import Counter
 
 import numpy as np
 import pytest
 
 from loaders import Loader
+from loaders.cli.check.kinds import KINDS
+from loaders.cli.check.subject import Subject
 from loaders.cli.main import main
+from loaders.errors import DamagedContent
+from loaders.printable import printable
 from loaders.storage import files as storage
 from tests.helpers import DATA, encoded, json_lines, npy, picture, run_python, write_files, write_shapes
 
@@ -56,7 +63,7 @@ def assert_adds_up(report, files):
 
 @pytest.mark.posix
 def test_every_file_is_accounted_for_and_every_problem_is_listed(messy, capsys):
-    code, report = check(capsys, messy)
+    code, report = check(capsys, messy, "--tokenizer", "simple")
     assert_adds_up(report, 33)
     assert (code, report["ok"], report["layout"], report["samples"], report["used"]) == (1, False, "sidecar", 10, 20)
     assert paths(report["damaged"]) == ["001.jpg", "blank.txt", "broken.jpg", "empty.jpg"]
@@ -77,7 +84,7 @@ def test_deep_decodes_everything_with_a_progress_bar(messy, capsys, monkeypatch)
 
 def test_buckets_and_steps_are_the_loaders(tmp_path, capsys):
     write_shapes(tmp_path, [(128, 128)] * 4 + [(32, 32), (100, 200)])
-    _, report = check(capsys, tmp_path, "--image-size", 64, "--batch-size", 2)
+    _, report = check(capsys, tmp_path, "--image-size", 64, "--batch-size", 2, "--buckets")
     assert report["steps_per_epoch"] == len(Loader(tmp_path, 2, image_size=64, buckets=True)) == 4
     wide, square = report["buckets"]
     assert square == {**square, "shape": [64, 64], "samples": 5, "steps": 3, "enlarged": 1, "max_enlargement": 2}
@@ -85,6 +92,65 @@ def test_buckets_and_steps_are_the_loaders(tmp_path, capsys):
     (only,) = check(capsys, tmp_path, "--buckets", "false")[1]["buckets"]
     assert (only["samples"], only["max_crop_loss"], only["mean_crop_loss"]) == (6, 0.5, pytest.approx(0.5 / 6))
     assert not any(each["enlarged"] for each in check(capsys, tmp_path, "--no-enlarge")[1]["buckets"])
+
+
+@pytest.mark.parametrize(
+    "flags, settings",
+    [
+        ([], {}),
+        (["--buckets"], {"buckets": True}),
+        (["--tokenizer=simple", "--image-size=32"], {"tokenizer": "simple", "image_size": 32}),
+        (["--text-len=9"], {"tokenizer": "simple", "text_len": 9}),
+    ],
+)
+def test_it_judges_the_loader_that_the_same_settings_give(tmp_path, capsys, flags, settings):
+    loader = Loader(write_shapes(tmp_path, [(128, 128), (100, 200), (200, 100)]), 32, **settings)
+    batch = next(iter(loader))
+    _, report = check(capsys, tmp_path, *flags)
+    assert {tuple(bucket["shape"]): bucket["samples"] for bucket in report["buckets"]} == loader.buckets
+    assert {entry["name"] for entry in report["entries"]} == set(batch)
+    assert report["text_len"] == (batch["tokens"].shape[1] if "tokens" in batch else None)
+
+
+def test_the_token_limit_is_the_tokenizers_own(tmp_path, capsys, monkeypatch):
+    tokenizer = types.SimpleNamespace(encode=lambda text: [1] * 100, model_max_length=128)
+    loading = types.SimpleNamespace(from_pretrained={"long": tokenizer}.get)
+    monkeypatch.setitem(sys.modules, "transformers", types.SimpleNamespace(AutoTokenizer=loading))
+    _, report = check(capsys, write_shapes(tmp_path, [(80, 80)]), "--tokenizer=hf:long")
+    assert (report["text_len"], report["long_captions"]) == (128, [])
+
+
+def test_much_cropping_is_a_note_that_buckets_mend(tmp_path, capsys):
+    write_shapes(tmp_path, [(128, 128), (100, 200)])
+    code, report = check(capsys, tmp_path, "--strict")
+    assert code == 0
+    assert report["findings"] == [{"kind": "cropped", "path": "001.jpg", "detail": "50% is cut off"}]
+    assert "buckets=True" in report["actions"][0]["advice"]
+    assert check(capsys, tmp_path, "--buckets")[1]["findings"] == []
+
+
+@pytest.mark.posix
+def test_text_json_and_page_show_the_same_findings(messy, tmp_path, capsys):
+    flags = [str(messy), "--tokenizer=simple", "--deep"]
+    _, report = check(capsys, *flags)
+    main(["check", *flags, "--html", str(tmp_path / "a.html")])
+    text = capsys.readouterr().out
+    page = html.unescape((tmp_path / "a.html").read_text(encoding="utf-8"))
+    counts = Counter(finding["kind"] for finding in report["findings"])
+    assert len(counts) == 9
+    words = [f"{KINDS[kind].title.capitalize()} ({count})" for kind, count in counts.items()]
+    words += [printable(finding[part]).rstrip() for finding in report["findings"] for part in ("path", "detail")]
+    assert [each for each in words if each not in text] == []
+    assert [each for each in words if each not in page] == []
+
+
+def test_a_damaged_file_is_blamed_whatever_its_message_names(tmp_path, capsys, monkeypatch):
+    def load(subject, sample):
+        raise DamagedContent(f"it is unlike {tmp_path}/000.jpg", f"{tmp_path}/000.txt")
+
+    monkeypatch.setattr(Subject, "load", load)
+    _, report = check(capsys, write_shapes(tmp_path, [(80, 80)]), "--deep")
+    assert report["damaged"] == [{"path": "000.txt", "reason": f"damaged: it is unlike {tmp_path}/000.jpg"}]
 
 
 def test_exit_codes(tmp_path, capsys):
@@ -178,7 +244,8 @@ def test_the_page_in_chromium(messy, tmp_path):
     sync_api, chromium = pytest.importorskip("playwright.sync_api"), shutil.which("chromium")
     if chromium is None:
         pytest.skip("chromium is not on PATH")
-    main(["check", str(messy), "--html", str(tmp_path / "page.html"), "--image-size", "64"])
+    flags = ["--image-size=64", "--buckets", "--tokenizer=simple"]
+    main(["check", str(messy), "--html", str(tmp_path / "page.html"), *flags])
     batches = list(Loader(messy, 32, image_size=64, buckets=True))
     events = []
     with sync_api.sync_playwright() as playwright:

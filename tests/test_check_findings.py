@@ -40,7 +40,7 @@ def entries(report):
 
 
 def findings(report):
-    return [(action["finding"], action["count"]) for action in report["actions"]]
+    return [(action["finding"], action["count"]) for action in report["actions"] if action["severity"] != "note"]
 
 
 @pytest.fixture(autouse=True)
@@ -62,7 +62,7 @@ def write_stored_set(folder):
     return write_files(folder, {**files, "c.png": png(6, 96, 32), "c.txt": "wide", "d.png": "", "d.txt": "none"})
 
 
-STORED_FLAGS = ("--image-size", 32, "--text-len", 4, "--batch-size", 2)
+STORED_FLAGS = ("--image-size", 32, "--text-len", 4, "--batch-size", 2, "--buckets")
 
 
 def holds(now, then):
@@ -73,13 +73,13 @@ def holds(now, then):
     return now == (pytest.approx(then) if isinstance(then, float) else then)
 
 
-@pytest.mark.parametrize("version", [1, 2])
+@pytest.mark.parametrize("version", [1, 2, 3])
 def test_every_field_of_a_stored_report_is_still_there(tmp_path, capsys, version):
     _, report = check(capsys, write_stored_set(tmp_path), *STORED_FLAGS)
     stored = json.loads((DATA / f"check-v{version}.json").read_text().replace("DATASET", str(tmp_path)))
-    assert (stored.pop("version"), report.pop("version")) == (version, 2)
+    assert (stored.pop("version"), report.pop("version")) == (version, 3)
     assert [name for name in stored if not holds(report[name], stored[name])] == []
-    assert version == 1 or report.keys() == stored.keys()
+    assert version < 3 or report.keys() == stored.keys()
 
 
 def test_columns_a_join_and_a_limit(tmp_path, capsys):
@@ -87,6 +87,7 @@ def test_columns_a_join_and_a_limit(tmp_path, capsys):
     table = "stem,score,kind\n" + "".join(f"{n},{n + 0.5},猫\n" for n in range(4))
     write_files(tmp_path, {"scores.csv": table.encode("gbk"), "set/cat/0.txt": "一只猫".encode("gbk")})
     flags = ["--key", "stem", "--join", tmp_path / "scores.csv", "--encoding", "gbk", "--limit", 3]
+    flags += ["--tokenizer", "simple"]
     flags += ["--columns", "label", "--columns", "score", "--columns", "kind", "--html", tmp_path / "a.html"]
     code, report = check(capsys, tmp_path / "set", *flags, "--strict")
     assert_adds_up(report, 8)
@@ -102,7 +103,7 @@ def test_columns_a_join_and_a_limit(tmp_path, capsys):
 
 def test_one_caption_for_all(tmp_path, capsys):
     write_files(tmp_path, {"0.png": png(0), "1.png": png(1)})
-    code, report = check(capsys, tmp_path, "--caption", "a photo of number {stem}", "--strict")
+    code, report = check(capsys, tmp_path, "--caption", "a photo of number {stem}", "--strict", "--tokenizer=simple")
     assert (code, report["caption_lengths"]) == (0, [{"tokens": 5, "captions": 2}])
 
 

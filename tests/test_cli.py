@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from loaders.cli.config import preset_names, read_config
+from loaders.cli.config import PRESETS, read_config
 from loaders.cli.main import main
 from loaders.tokenizers import YttmTokenizer
 from tests.helpers import DATA, run_python, write_files, write_pairs
@@ -108,7 +108,7 @@ def test_flags_beat_the_file(report, tmp_path, folder):
 
 def test_presets_have_mini_dalles_batch_shapes():
     factors = ("batch_size", "gradient_accumulation", "replication_factor", "device_iterations")
-    combined = {name: torch.tensor([read_config(name)[key] for key in factors]).prod() for name in preset_names()}
+    combined = {name: torch.tensor([read_config(name)[key] for key in factors]).prod() for name in PRESETS}
     assert combined == {"unit_test": 2, "L16_CLIP_vocab": 15, "L16": 16384, "L16_POD16": 16384, "L16_POD64": 16384}
 
 
@@ -170,6 +170,12 @@ def test_prepare_fills_the_cache_that_a_run_then_uses(report, capsys, tmp_path):
     assert (done["made"], done["reused"], list(done["damaged"])) == (4, 3, ["001.jpg"])
     figures = report("--config", tmp_path / "run.yml")
     assert figures["cached"] == figures["samples"] == 8
+
+
+@pytest.mark.parametrize("flags", [[], ["--buckets"]])
+def test_prepare_takes_a_config_of_an_ipu_run(report, folder, tmp_path, no_poptorch, flags):
+    flags = [*flags, "--config=L16", "--device=ipu", "--cache", tmp_path, "--dataloader-workers=1"]
+    assert report("prepare", folder, *flags)["made"] == 22
 
 
 def test_prepare_with_buckets_or_a_loader_of_ones_own(report, folder, tmp_path, monkeypatch):

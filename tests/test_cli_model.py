@@ -3,7 +3,6 @@
 import itertools
 import json
 import sys
-import time
 import types
 
 import pytest
@@ -13,9 +12,9 @@ from loaders import Cache, Encoder, Loader, Source, SyntheticData, get_data
 from loaders.cli import comparison, measure
 from loaders.cli.main import main
 from loaders.devices import cuda
-from loaders.fields import picture
 from loaders.running import meter as cursor
 from loaders.running import prefetch
+from loaders.running import report as report_module
 from tests.helpers import ROOT, dalle_configs, run_python, torchrun, worker_threads, write_files, write_shapes
 
 OWN, WITH_MODEL = ["--loader", "mine:make"], ["--loader", "mine:make", "--model", "mine:step"]
@@ -137,14 +136,16 @@ def test_a_loss_within_the_noise_gets_no_advice(mine, run, folder, clock):
 
 
 def test_advice_is_spelled_as_the_loader_was_described(mine, run, folder, monkeypatch):
-    read = picture.try_reading
-    monkeypatch.setattr(picture, "try_reading", lambda *given: (time.sleep(0.15), read(*given))[1])
+    monkeypatch.setattr(report_module, "_bottleneck", lambda *_: "storage")
+    monkeypatch.setattr(report_module, "NEGLIGIBLE", 0)
     flags = ["--input-folder", folder, "--batch-size=1", "--dataloader-workers=0", "--device=cpu", "--steps=2"]
-    by_flags = run(*flags, "--model", "mine:step", "--synthetic-data", "--json")
-    assert (by_flags["data"], by_flags["bottleneck"]) == ("folder", "storage")
-    assert by_flags["advice"][0].startswith("--dataloader-workers ")
-    mine.make = lambda: Loader(folder, 1, image_size=8, workers=0)
-    assert "\nchange        workers=" in run(*OWN, "--steps=2", "--step-time=1ms")
+    assert run(*flags, "--step-time=1ms", "--json")["advice"][0].startswith("--dataloader-workers 64")
+    assert "\nchange        workers=64" in run(*OWN, "--steps=2", "--step-time=1ms")
+
+
+def test_a_model_gets_real_data_though_synthetic_data_is_asked_for(mine, run, folder):
+    flags = ["--input-folder", folder, "--batch-size=1", "--device=cpu", "--steps=2", "--synthetic-data"]
+    assert run(*flags, "--model", "mine:step", "--json")["data"] == "folder"
 
 
 def test_step_time_reports_the_share_spent_waiting_after_the_first_batch(mine, run, folder, clock):

@@ -8,7 +8,7 @@ import torch
 
 
 def entries_of(batch: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """An entry within an entry gets a dotted name."""
+    """Yields each entry with its name. An entry within an entry gets a dotted name."""
     for name, entry in batch.items() if isinstance(batch, dict) else zip(("tokens", "image"), batch):
         if isinstance(entry, dict):
             yield from entries_of(entry, f"{prefix}{name}.")
@@ -21,12 +21,12 @@ def rows_in(batch: Any) -> int:
 
 
 def shapes_of(batch: Any) -> tuple[torch.Size, ...]:
-    """Of its stacked tensors. They tell one bucket from another."""
+    """Returns the shapes of its stacked tensors, which tell one bucket from another."""
     return tuple(entry.shape for _, entry in entries_of(batch) if isinstance(entry, torch.Tensor))
 
 
 def twin_of(part: Any) -> Any:
-    """It shares the tensors' memory, but a step can pop its entries or reshape them without harm to the original."""
+    """Returns a batch over the same memory, whose entries a step can pop or reshape without harm to the original."""
     if isinstance(part, dict):
         return {name: twin_of(entry) for name, entry in part.items()}
     if isinstance(part, list):
@@ -35,14 +35,14 @@ def twin_of(part: Any) -> Any:
 
 
 def describe(batch: Any) -> dict[str, Any]:
-    """For the report. An entry that is a list has no shape and no dtype."""
-    entries: dict[str, dict[str, Any]] = {
-        name: {"shape": list(entry.shape[1:]), "dtype": str(entry.dtype).replace("torch.", "")}
-        if isinstance(entry, torch.Tensor)
-        else {"shape": None, "dtype": None}
-        for name, entry in entries_of(batch)
-    }
-    image, tokens = entries.get("image", {}), entries.get("tokens")
+    """Returns the report's fields on a batch. An entry that is a list has no shape and no dtype."""
+    entries: dict[str, Any] = {}
+    for name, entry in entries_of(batch):
+        entries[name] = {"shape": None, "dtype": None}
+        if isinstance(entry, torch.Tensor):
+            entries[name] = {"shape": list(entry.shape[1:]), "dtype": str(entry.dtype).replace("torch.", "")}
+    image = entries.get("image", {})
+    tokens = entries.get("tokens")
     return {
         "batch_size": rows_in(batch),
         "image_shape": image.get("shape"),

@@ -14,7 +14,8 @@ import psutil
 
 from loaders import system
 
-INTERRUPTED, _PIPE_CLOSED = 130, 141  # as a shell reports SIGINT and SIGPIPE
+INTERRUPTED = 130  # as a shell reports SIGINT
+_PIPE_CLOSED = 141  # and SIGPIPE
 _GRACE_SECONDS = 2.0
 
 
@@ -43,7 +44,8 @@ class _Interruption:
     """Unwinds, so that finished work is kept and drafts are removed. After a delay or a second Ctrl-C, it exits."""
 
     def __init__(self) -> None:
-        self._owner, self.has_come = os.getpid(), False
+        self._owner = os.getpid()
+        self.has_come = False
 
     def __call__(self, *_: object) -> None:
         if os.getpid() != self._owner:  # a worker that has only just been forked

@@ -1,45 +1,50 @@
-"""Parses flags, for every subcommand."""
+"""Parses flags. Each subcommand describes its own in a table of name -> `Flag`."""
 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
-from typing import Any, Callable, Iterable, NoReturn, Sequence
+from functools import partial
+from typing import Any, Callable, Collection, Mapping, NamedTuple, NoReturn, Sequence
 
 from loaders.checks import number, suggestion, truth, whole_number
 from loaders.errors import SettingError
 
-RAY_HELP = "work on this Ray cluster, or `auto` for the one that is running"
 _MOST_DIGITS = 20  # as many as the largest seed has
+_POSITIONAL = ("dataset", "folders")
 
-Parse = Callable[[str, str], Any]  # (name, text) -> value
+Parse = Callable[[str, str], Any]  # (name, text) -> value. It raises SettingError.
+
+
+def word(name: str, text: str) -> str:
+    return text
 
 
 def boolean(name: str, text: str) -> bool:
     if not text:
-        raise SettingError(f"{name} must be true or false, not {text!r}")
+        raise SettingError(f"{name} is empty; it must be true or false")
     return truth(name, text)
 
 
 def path(name: str, text: str) -> str:
     if not text:
         raise SettingError(f"{name} is empty; it must be a path")
-    try:
-        is_possible = b"\0" not in os.fsencode(text)
-    except UnicodeError:
-        is_possible = False
-    if not is_possible:
-        raise SettingError(f"{name} has a character that no path can hold: {text!r}")
-    return text
+    with contextlib.suppress(UnicodeError):
+        if b"\0" not in os.fsencode(text):
+            return text
+    raise SettingError(f"{name} has a character that no path can hold: {text!r}")
 
 
-def at_least(minimum: int) -> Parse:
-    def parse(name: str, text: str) -> int:
-        if text.isdecimal() and len(text) > _MOST_DIGITS:
-            raise SettingError(f"{name} must have at most {_MOST_DIGITS} digits, not {len(text):,}")
-        return whole_number(name, int(text) if text.isdecimal() else text, minimum)
+def count(name: str, text: str, minimum: int = 1) -> int:
+    if not text.isdecimal():
+        return whole_number(name, text, minimum)
+    if len(text) > _MOST_DIGITS:
+        raise SettingError(f"{name} must have at most {_MOST_DIGITS} digits, not {len(text):,}")
+    return whole_number(name, int(text), minimum)
 
-    return parse
+
+count_or_zero = partial(count, minimum=0)
 
 
 def share(name: str, text: str) -> float:
@@ -49,37 +54,57 @@ def share(name: str, text: str) -> float:
         raise SettingError(f"{name} must be a number from 0 to 1, not {text!r}") from None
 
 
-def flag(name: str) -> str:
-    return "--" + name.replace("_", "-")
+class Flag(NamedTuple):
+    help: str
+    parse: Parse | None = word  # None for a switch, which takes no value
+    default: Any = None
+    options: Mapping[str, Any] = {}  # more arguments for argparse's `add_argument`
 
 
-def add_loader_flag(parser: argparse.ArgumentParser, purpose: str) -> None:
-    parser.add_argument("--loader", metavar="MODULE:FUNCTION", help=f"a function that returns your Loader, {purpose}")
+def spelled(name: str) -> str:
+    """Returns a flag as it is typed, or a positional argument as the help shows it."""
+    return name.upper() if name in _POSITIONAL else "--" + name.replace("_", "-")
 
 
-def refuse_beside_loader(given: Iterable[str], allowed: Sequence[str]) -> None:
+def parse_flags(arguments: Sequence[str], flags: Mapping[str, Flag], **about: str) -> dict[str, Any]:
+    """Returns the values of the flags that were given. `about` has the command's `prog` and `description`."""
+    parser = _Parser(allow_abbrev=False, **about)  # type: ignore[arg-type]
+    for name, flag in flags.items():
+        options = {"help": flag.help, "default": None, **flag.options}
+        if flag.default:
+            options["help"] += f" (default: {flag.default})".lower()
+        if flag.parse:
+            options["type"] = partial(_value, flag.parse, spelled(name))
+        else:
+            options["action"] = "store_true"
+        if flag.parse is boolean:
+            options.update(nargs="?", const=True, metavar="BOOL")
+        parser.add_argument(name if name in _POSITIONAL else spelled(name), **options)
+    parsed, unknown = parser.parse_known_args(arguments)
+    if unknown:
+        known = [*map(spelled, flags), "cache", "check", "prepare", "train-tokenizer"]
+        raise SettingError(f"unknown argument {unknown[0]!r}{suggestion(unknown[0].partition('=')[0], known)}")
+    return {name: value for name, value in vars(parsed).items() if value is not None}
+
+
+def with_defaults(given: Mapping[str, Any], flags: Mapping[str, Flag]) -> argparse.Namespace:
+    return argparse.Namespace(**{name: given.get(name, flag.default) for name, flag in flags.items()})
+
+
+def refuse_beside_loader(given: Mapping[str, Any], allowed: Collection[str]) -> None:
+    """Refuses the flags that describe a loader, if `--loader` names one."""
     for name in given:
-        if name not in allowed:
-            shown = "DATASET" if name == "dataset" else flag(name)
-            raise SettingError(f"--loader brings all of its own settings, so it takes no {shown}")
+        if "loader" in given and name not in allowed:
+            raise SettingError(f"--loader brings all of its own settings, so it takes no {spelled(name)}")
 
 
-class Parser(argparse.ArgumentParser):
-    """Fails with one line, and suggests the nearest flag or command."""
+def _value(parse: Parse, name: str, text: str) -> Any:
+    try:
+        return parse(name, text)
+    except SettingError as error:  # argparse would replace its message, as it does any ValueError's.
+        raise argparse.ArgumentError(None, str(error)) from error
 
-    def __init__(self, **details: Any) -> None:
-        super().__init__(allow_abbrev=False, **details)
 
+class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         raise SettingError(message)
-
-    def given(self, parsed: argparse.Namespace) -> list[str]:
-        """The names of the flags that are not at their defaults."""
-        return [name for name, value in vars(parsed).items() if value != self.get_default(name)]
-
-    def parse_all(self, arguments: Sequence[str]) -> argparse.Namespace:
-        parsed, unknown = self.parse_known_args(arguments)
-        if unknown:
-            known = [*map(flag, vars(parsed)), "cache", "check", "prepare", "train-tokenizer"]
-            self.error(f"unknown argument {unknown[0]!r}{suggestion(unknown[0].partition('=')[0], known)}")
-        return parsed

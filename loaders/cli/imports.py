@@ -21,7 +21,7 @@ class UserCodeError(LoaderError):
 
 @contextlib.contextmanager
 def users_code(what: str) -> Iterator[None]:
-    """Our own errors pass, since their messages say all that is needed."""
+    """Names the user's code in what it raises. Our own errors pass, since their messages say all that is needed."""
     try:
         yield
     except (LoaderError, MemoryError, BrokenPipeError):
@@ -31,7 +31,7 @@ def users_code(what: str) -> Iterator[None]:
 
 
 def import_function(flag: str, name: str) -> Any:
-    """The module may be in the current folder, which stays on the path for later imports and for worker processes."""
+    """Returns the function. The current folder stays on the path, for later imports and for worker processes."""
     module, _, function = name.partition(":")
     if not (function.isidentifier() and all(module.split("."))) or module.endswith(".py"):
         raise SettingError(f"{flag} must be MODULE:FUNCTION, such as train:main for main() in train.py, not {name!r}")
@@ -52,7 +52,7 @@ def import_function(flag: str, name: str) -> Any:
 
 
 def restore_search_path() -> None:
-    """At the command's end."""
+    """Takes the current folder off the path again, at the command's end."""
     while _added_folders:
         with contextlib.suppress(ValueError):  # The user's module may have replaced sys.path.
             sys.path.remove(_added_folders.pop())
@@ -70,8 +70,9 @@ def users_loader(name: str) -> Preparable:
 
 
 def users_step(name: str) -> Callable[[Any], object]:
-    """A function that needs a batch is the step itself. One that needs nothing builds the model and returns it."""
-    step, what = import_function("--model", name), f"--model {name}"
+    """Returns the training step: the named function if it takes a batch, or else what it returns."""
+    step = import_function("--model", name)
+    what = f"--model {name}"
     if _accepts(step) and (inspect.isfunction(step) or not _accepts(step, "batch")):  # A model takes any arguments.
         with users_code(what):
             step = step()

@@ -19,7 +19,9 @@ from loaders.parallel.threads import watched, with_progress
 from loaders.storage.header_store import parse_headers
 from loaders.storage.locks import locked
 
-DRAFT, PART, RECORD = "draft", "shard", "set record"
+DRAFT = "draft"
+PART = "shard"
+RECORD = "set record"
 _CACHES = ("pixels", "latents", "embeddings")
 _HASH = "[0-9a-f]{32}"
 # Files whose names share a `stem` belong together.
@@ -46,7 +48,7 @@ class Held(NamedTuple):
         return sum(status.st_size for status in self._statuses())
 
     def last_use(self) -> float:
-        """Jobs keep one file's access time true; see storage/last_use.py."""
+        """Returns when it was last written or used. Jobs keep one file's access time true; see storage/last_use.py."""
         marked = {"index": f"{self.path}/index.json", **dict.fromkeys(_CACHES, f"{self.path}.data")}
         times = [status.st_mtime for status in self._statuses()]
         with contextlib.suppress(OSError):
@@ -55,8 +57,9 @@ class Held(NamedTuple):
         return max(times, default=0)
 
     def content(self) -> tuple[int | None, dict[str, object]]:
-        """How many entries, samples or files it holds, and a cache's settings, as far as they can be read."""
-        count, settings = None, {}
+        """Returns how many entries, samples or files it holds, and a cache's settings, if they can be read."""
+        count = 1 if self.kind == PART else None
+        settings = {}
         with contextlib.suppress(OSError, ValueError, TypeError):
             if self.kind in _CACHES and self.version in (1, 2):
                 records = RecordFile(f"{self.path}.index", self.version)
@@ -70,7 +73,7 @@ class Held(NamedTuple):
         return count, {name: value for name, value in settings.items() if name not in ("kind", "version")}
 
     def remove(self, unused_seconds: float) -> bool:
-        """False if a job has turned to it since it was listed. A reader sees all of it or nothing."""
+        """Removes it, or returns False if a job has used it since it was listed. A reader sees all of it or nothing."""
         with contextlib.ExitStack() as stack:
             if self.kind in _CACHES and not stack.enter_context(locked(str(self.path.with_name(LOCK)), _LOCK_SECONDS)):
                 raise OSError(f"a writer keeps {self.path.with_name(LOCK)} locked")
@@ -91,7 +94,7 @@ class Held(NamedTuple):
 
 
 def held_in(folder: Path) -> list[Held]:
-    """`folder` is a cache's, an index's, or the user's cache with its `indexes`, `headers` and `sets`."""
+    """Lists a folder: a cache's, an index's, or the user's cache with its `indexes`, `headers` and `sets`."""
     try:
         inner = [folder / name for name in ("indexes", "headers", "sets")]
         inner = [each for each in inner if watched(str(each), each.is_dir)]
@@ -109,7 +112,8 @@ def _listed(folder: Path) -> list[Held]:
             match = pattern.fullmatch(path.name)
             if not match or path.is_symlink() or (kind == "headers" and not _is_header_store(path)):
                 continue
-            stem, version = match["stem"], match.groupdict().get("version")
+            stem = match["stem"]
+            version = match.groupdict().get("version")
             own_kind = stem.partition("-")[0] if kind == "cache" else kind
             held = Held(own_kind, folder / stem, int(version) if version else None, [])
             found.setdefault(stem, held).files.append(path)
@@ -117,7 +121,7 @@ def _listed(folder: Path) -> list[Held]:
 
 
 def _is_header_store(path: Path) -> bool:
-    """Other programs name JSON files by a hash too."""
+    """Whether it holds our headers. Other programs name JSON files by a hash too."""
     with contextlib.suppress(OSError):
         start = _read_unnoticed(path, 64) if path.parent.resolve().name == "headers" else b""
         return bool(re.match(rb'\{"version": \d+, "check": ', start))
@@ -125,7 +129,7 @@ def _is_header_store(path: Path) -> bool:
 
 
 def _read_unnoticed(path: Path, length: int = -1) -> bytes:
-    """Listing is no use of a file, so its access time is put back, where this user may do that."""
+    """Reads a file and puts its access time back, where this user may, since listing it is no use of it."""
     before = path.stat()
     with path.open("rb") as file:
         data = file.read(length)

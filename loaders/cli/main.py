@@ -11,8 +11,8 @@ from typing import Callable, Sequence
 from loaders.cli import bench, cache, prepare, train_tokenizer
 from loaders.cli.check import command as check
 from loaders.cli.imports import UserCodeError, restore_search_path
-from loaders.cli.terminal import PrintableFormatter, printable
 from loaders.errors import LoaderError, SampleError
+from loaders.printable import printable
 
 _NOT_THE_USERS = ("loaders", "contextlib", "importlib")
 _COMMANDS: dict[str, Callable[[Sequence[str]], int | None]] = {
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a path need not fit the terminal's encoding
     handler = logging.StreamHandler()
-    handler.setFormatter(PrintableFormatter())
+    handler.setFormatter(_Formatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
     try:
         return _COMMANDS[command](arguments) or 0
@@ -43,8 +43,16 @@ def main(argv: Sequence[str] | None = None) -> int:
         restore_search_path()
 
 
+class _Formatter(logging.Formatter):
+    """Shows a record as one printable line. Other packages' records pass through it too."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        label = "warning" if record.levelno >= logging.WARNING else "note"
+        return f"{label}: {printable(record.getMessage())}"
+
+
 def _print_traceback(cause: BaseException | None) -> None:
-    """From the first frame that is not ours. One from a worker process has its frames in a cause of its own."""
+    """Prints it from the first frame that is not ours. A worker process puts its frames in a further cause."""
     if cause is None or isinstance(cause, LoaderError) or not (cause.__traceback__ or cause.__cause__):
         return
     frames = cause.__traceback__

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from loaders.cli.batches import rows_in
 from loaders.devices.cuda import wait_for_gpu
-from loaders.running.report import COUNTED, difference
+from loaders.running.report import difference
 
 _MEMORY_LOOK_SECONDS = 0.05
 
@@ -24,9 +24,22 @@ class Timing(NamedTuple):
     """The timed span of a run."""
 
     latencies: list[float]  # from each batch to the next
-    seconds: float
-    totals: dict[str, float]  # the loader's, over that span
+    totals: dict[str, float]  # the loader's over that span, and its "seconds"
     waits: dict[str, float]  # the same, without the waits for first batches
+
+
+def totals_of(loader: Any) -> dict[str, float]:
+    """Returns the loader's totals so far, with the time."""
+    return {**loader._cursor.meter.totals(), "seconds": perf_counter()}
+
+
+def totals_since(earlier: dict[str, float], loader: Any) -> dict[str, float]:
+    """Waits for the devices, and returns what the loader has added to its earlier totals."""
+    wait_for_devices()
+    totals = difference(totals_of(loader), earlier)
+    # The loader notes a step only when it is asked for the next batch, and does not see the wait for the devices.
+    totals["stepping"] = totals["seconds"] - totals["waiting"]
+    return totals
 
 
 def endless(loader: Any) -> Iterator[Any]:
@@ -39,51 +52,44 @@ def stop_workers(loader: Any) -> None:
 
 
 def wait_for_devices() -> None:
-    """A step may use a GPU even if its batches arrive on the CPU."""
+    """Waits for queued work. A step may use a GPU even if its batches arrive on the CPU."""
     wait_for_gpu()
     if torch.backends.mps.is_available():
         torch.zeros(1, device="mps").cpu()
 
 
 def first_batch(loader: Any) -> tuple[Any, float]:
-    """With its seconds. The loader is put back, so that every timed sample is also made inside the timed span."""
-    start, asked = loader._cursor.position, perf_counter()
+    """Returns it with its seconds, and puts the loader back, so that each timed sample is made in the timed span."""
+    start = loader._cursor.position
+    before = totals_of(loader)
     batch = next(iter(loader))
-    wait_for_devices()
-    seconds = perf_counter() - asked
+    seconds = totals_since(before, loader)["seconds"]
     loader._cursor.move_to(start)
     return batch, seconds
 
 
-def measure(
-    loader: Any, steps: int, step_time: float | None = None, python_share: float = 0.0, repeated: Any = None
-) -> Timing:
-    """With a `repeated` batch, the loader itself stays idle."""
+def measure(loader: Any, steps: int, step_time: float | None, python_share: float, repeated: Any) -> Timing:
+    """Times so many steps. With a `repeated` batch, the loader itself stays idle."""
     batches = endless(loader) if repeated is None else itertools.repeat(repeated)
     with tqdm(total=steps, unit="step", desc="loading", leave=False, disable=None) as progress:
-        start, clock = loader._cursor.meter.totals(), [perf_counter()]
-        for _ in itertools.islice(batches, steps):
+        start = warm = totals_of(loader)
+        clock = [start["seconds"]]
+        for step, _ in zip(range(steps), batches):
             clock.append(perf_counter())
-            if len(clock) == 2:
-                at_first_batch = loader._cursor.meter.totals()
+            if step == 0 and steps > 1:  # With one step, the first wait is all that there is to go by.
+                warm = totals_of(loader)
             progress.update()
             if step_time:
                 _imitate_step(step_time, python_share)
-        wait_for_devices()
-        seconds, end = perf_counter() - clock[0], loader._cursor.meter.totals()
-    totals = difference(end, start)
+        totals = totals_since(start, loader)
+        waits = totals_since(warm, loader)
     if repeated is not None:
         totals.update(steps=steps, samples=steps * rows_in(repeated))
-    if steps == 1:  # Its first batch is all that there is to go by.
-        return Timing([clock[1] - clock[0]], seconds, totals, {**totals, "stepping": seconds - totals["waiting"]})
-    waits = {**difference(end, at_first_batch), **{name: totals[name] for name in COUNTED}}
-    # The loader notes a step only when it is asked for the next batch.
-    waits["stepping"] = seconds - (clock[1] - clock[0]) - waits["waiting"]
-    return Timing(np.diff(clock).tolist(), seconds, totals, waits)
+    return Timing(np.diff(clock).tolist(), totals, waits)
 
 
 def _imitate_step(seconds: float, python_share: float) -> None:
-    """Python launches a model's kernels, holding the GIL, and then waits for the device."""
+    """Runs Python and then sleeps, as a step launches a model's kernels and then waits for the device."""
     end = thread_time() + seconds * python_share
     while thread_time() < end:
         sum(range(100))
@@ -94,7 +100,9 @@ class PeakMemory:
     """Looks at this process's resident memory throughout a `with` block, since not every system keeps the peak."""
 
     def __enter__(self) -> PeakMemory:
-        self._process, self._peak, self._ended = psutil.Process(), 0, threading.Event()
+        self._process = psutil.Process()
+        self._peak = 0
+        self._ended = threading.Event()
         threading.Thread(target=self._watch, daemon=True).start()
         return self
 
@@ -106,7 +114,7 @@ class PeakMemory:
             self._peak = max(self._peak, self._process.memory_info().rss)
 
     def megabytes(self) -> float:
-        """With the memory that its children (workers, poptorch's fetcher) hold privately now."""
+        """Returns the peak, plus what its children (workers, poptorch's fetcher) hold privately now."""
         total = max(self._peak, self._process.memory_info().rss)
         for child in self._process.children(recursive=True):
             with contextlib.suppress(psutil.Error, OSError):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from typing import Any
 
-from loaders.cli.terminal import printable
+from loaders.printable import printable
 from loaders.running.report import ranked, table
 
 SYNTHETIC_CAVEAT = (
@@ -30,61 +30,60 @@ _KERNEL = {
 
 
 def format_report(report: dict[str, Any]) -> str:
-    on_host = report["backend"] == "host"
-    label = "" if report["data"] in ("folder", "loader") else f", {report['data']} data"
+    def filled(template: str) -> str:
+        return printable(template.format(**report, **report["step_latency_ms"], **(report["model"] or {})))
+
+    device = "{device} (NOT AVAILABLE: ran on the host)" if report["backend"] == "host" else "{device}"
+    throughput = "{samples_per_second:,.0f} samples/s ({samples:,} in {seconds:.2f} s"
+    if report["data"] not in ("folder", "loader"):
+        throughput += ", {data} data"
     rows = {
-        "device": report["device"] + (" (NOT AVAILABLE: ran on the host)" if on_host else ""),
-        "note": report["note"],
-        "data": _DATA[report["data"]].format(**report),
-        "batch": _batch(report),
-        "entries": report["loader"] and ", ".join(map(_entry, report["entries"].items())),
+        "device": filled(device),
+        "note": report["note"] and filled("{note}"),
+        "data": filled(_DATA[report["data"]]),
+        "batch": filled(_batch(report)),
+        "entries": report["loader"] and textwrap.fill(_entries(report["entries"]), _TEXT_WIDTH),
         "pictures": _KERNEL.get(report["kernel"]),
         "faster": report["kernel_advice"],
-        "throughput": "{samples_per_second:,.0f} samples/s ({samples:,} in {seconds:.2f} s{})".format(label, **report),
-        "first batch": "{first_batch_seconds:.2f} s, after {setup_seconds:.2f} s of set-up".format(**report),
-        "step latency": "median {median:,.2f} ms, p95 {p95:,.2f} ms, max {max:,.2f} ms".format(
-            **report["step_latency_ms"]
-        ),
-        "peak memory": f"{report['peak_memory_mb']:,.0f} MB",
+        "throughput": filled(throughput + ")"),
+        "first batch": filled("{first_batch_seconds:.2f} s, after {setup_seconds:.2f} s of set-up"),
+        "step latency": filled("median {median:,.2f} ms, p95 {p95:,.2f} ms, max {max:,.2f} ms"),
+        "peak memory": filled("{peak_memory_mb:,.0f} MB"),
         "worker time": _stages(report["stage_seconds"], report["samples"]),
-        "cache": report["cache"] and "{cached:,} of {samples:,} samples came from {cache}".format(**report),
-        "replaced": report["replaced"] and f"{report['replaced']:,} damaged samples",
-        "truncated": report["truncated"] and f"{report['truncated']:,} captions",
+        "cache": report["cache"] and filled("{cached:,} of {samples:,} samples came from {cache}"),
+        "replaced": report["replaced"] and filled("{replaced:,} damaged samples"),
+        "truncated": report["truncated"] and filled("{truncated:,} captions"),
+        "meaning": textwrap.fill(report["caveat"] or "", _TEXT_WIDTH),
     }
-    rows = {name: text and printable(text) for name, text in rows.items()}
-    rows["meaning"] = report["caveat"]
-    for name in ("entries", "meaning"):
-        rows[name] = textwrap.fill(rows[name] or "", _TEXT_WIDTH)
-    return table({**rows, **(_verdict(report) if report["advice"] else {})})
+    if report["model"]:
+        rows["model"] = filled("{name}, in {turns} turns of each kind after warming up")
+        rows["training"] = filled(
+            "{real_samples_per_second:,.1f} samples/s with real data, "
+            "{synthetic_samples_per_second:,.1f} with synthetic"
+        )
+        rows["lost"] = filled("{lost_share:.1%} of the time goes to loading, give or take {lost_share_margin:.1%}")
+    if report["advice"]:
+        rows["waiting"] = filled("{waiting_share:.1%} of the time")
+        if report["step_time"]:
+            rows["waiting"] += f", with steps of {1000 * report['step_time']:g} ms"
+        rows["bottleneck"] = report["reason"]
+        rows["change"] = "\n".join(report["advice"])
+    return table(rows)
 
 
 def _batch(report: dict[str, Any]) -> str:
-    workers = f"{report['workers']} {'worker processes' if report['worker_processes'] else 'workers'}"
-    if report["loader"]:
-        buckets = f", from one of {report['buckets']:,} buckets" * (report["buckets"] > 1)
-        return f"{report['batch_size']:,} samples in the first{buckets}, {workers}"
-    return "{batch_size:,} x {image_shape} {dtype}, {text_len} tokens each, {}".format(workers, **report)
+    """Returns the template for the row on batches and workers."""
+    workers = ", {workers} worker processes" if report["worker_processes"] else ", {workers} workers"
+    if not report["loader"]:
+        return "{batch_size:,} x {image_shape} {dtype}, {text_len} tokens each" + workers
+    if report["buckets"] > 1:
+        return "{batch_size:,} samples in the first, from one of {buckets:,} buckets" + workers
+    return "{batch_size:,} samples in the first" + workers
 
 
-def _entry(named: tuple[str, dict[str, Any]]) -> str:
-    name, entry = named
-    return f"{name} {entry['shape']} {entry['dtype']}" if entry["dtype"] else name
-
-
-def _verdict(report: dict[str, Any]) -> dict[str, str]:
-    waiting = f"{report['waiting_share']:.1%} of the time"
-    if model := report["model"]:
-        real, synthetic = model["real_samples_per_second"], model["synthetic_samples_per_second"]
-        lost, margin = model["lost_share"], model["lost_share_margin"]
-        rows = {
-            "model": f"{printable(model['name'])}, in {model['turns']} turns of each kind after warming up",
-            "training": f"{real:,.1f} samples/s with real data, {synthetic:,.1f} with synthetic",
-            "lost": f"{lost:.1%} of the time goes to loading, give or take {margin:.1%}",
-            "waiting": waiting,
-        }
-    else:
-        rows = {"waiting": f"{waiting}, with steps of {1000 * report['step_time']:g} ms"}
-    return {**rows, "bottleneck": report["reason"], "change": "\n".join(report["advice"])}
+def _entries(entries: dict[str, Any]) -> str:
+    words = (f"{name} {entry['shape']} {entry['dtype']}" if entry["dtype"] else name for name, entry in entries.items())
+    return printable(", ".join(words))
 
 
 def _stages(seconds: dict[str, float], samples: int) -> str:

@@ -10,45 +10,49 @@ from typing import Iterator, Sequence
 from tqdm import tqdm
 
 from loaders.building.opening import open_source
-from loaders.cli import flags
+from loaders.cli.flags import Flag, count, parse_flags, path, with_defaults
 from loaders.cli.output import write_result
 from loaders.cli.settings import SETTINGS
 from loaders.errors import DamagedContent, SettingError
+from loaders.printable import printable
 from loaders.sources.account import warn_of_case
 from loaders.sources.caption_reading import every_caption
 from loaders.sources.demo import demo_folder
 from loaders.sources.source import Source
 from loaders.sources.table import SampleTable
+from loaders.storage.urls import without_secrets
 from loaders.tokenizers.training import train_yttm
 
 log = logging.getLogger("loaders")
 
+_FLAGS = {
+    "input_folder": SETTINGS["input_folder"],
+    "encoding": SETTINGS["encoding"],
+    "output": Flag("the file to write", path, "bpe.model"),
+    "vocab_size": Flag("ids in the model", count, 8192),
+    "force": Flag("replace the output if it exists", None),
+}
+
 
 def main(arguments: Sequence[str]) -> None:
-    parser = flags.Parser(
-        prog="loaders train-tokenizer", description="Learns a YouTokenToMe model from a dataset's captions."
-    )
-    parser.add_argument("--input-folder", help=SETTINGS["input_folder"].help)
-    parser.add_argument("--encoding", help=SETTINGS["encoding"].help)
-    parser.add_argument("--output", type=Path, default="bpe.model", help="the file to write (default: %(default)s)")
-    parser.add_argument("--vocab-size", default="8192", help="ids in the model (default: %(default)s)")
-    parser.add_argument("--force", action="store_true", help="replace the output if it exists")
-    parsed = parser.parse_all(arguments)
-    vocab_size = flags.at_least(1)("--vocab-size", parsed.vocab_size)
-    output: Path = parsed.output
-    if output.exists() and not parsed.force:
+    about = "Learns a YouTokenToMe model from a dataset's captions."
+    settings = with_defaults(parse_flags(arguments, _FLAGS, prog="loaders train-tokenizer", description=about), _FLAGS)
+    output = Path(settings.output)
+    vocab_size = settings.vocab_size
+    if output.exists() and not settings.force:
         raise SettingError(f"{output} exists, and models trained with it need it; pass --force to replace it")
     if not output.parent.is_dir():
         raise SettingError(f"cannot write {output}: the folder {output.parent} does not exist")
 
-    folder = demo_folder() if parsed.input_folder is None else flags.path("--input-folder", parsed.input_folder)
-    table = open_source(Source(folder, encoding=parsed.encoding), prefers_caption_files=True)
+    source = Source(settings.input_folder or demo_folder(), encoding=settings.encoding)
+    table = open_source(source, prefers_caption_files=True)
     with tqdm(total=vocab_size, unit="merge", desc="merging", leave=False, disable=None, delay=1) as progress:
         model = train_yttm(_captions(table), vocab_size, progress.update)
     if model.vocab_size < vocab_size:
         log.warning("the captions support only %d of the %d ids asked for", model.vocab_size, vocab_size)
-    write_result(output, model.to_text())
-    print(f"wrote {output}: {model.vocab_size} ids, from the captions of {table.count:,} images in {table.root}")
+    write_result(output, model.to_text(), [table])
+    origin = f"the captions of {table.count:,} images in {without_secrets(table.root)}"
+    print(printable(f"wrote {output}: {model.vocab_size} ids, from {origin}"))
 
 
 def _captions(table: SampleTable) -> Iterator[str]:

@@ -6,13 +6,14 @@ import os
 from collections import Counter
 from typing import Collection, Iterable, Iterator, Mapping, NamedTuple
 
-from loaders.sources.account import FILTERED, OTHER_KIND, OTHER_SPLIT, UNLISTED, Skipped, kind_of
+from loaders.sources.account import FILTERED, OTHER_KIND, OTHER_SPLIT, UNLISTED, Skipped
 from loaders.sources.catalog import Catalog
 from loaders.sources.listing import IMAGE_EXTENSIONS, LATENT_EXTENSIONS, Listing, extension_of
 from loaders.sources.table import SampleTable
 from loaders.storage.paths import normal_path
 
 COMPANION = "belongs to a skipped sample"
+_SAMPLE_EXTENSIONS = IMAGE_EXTENSIONS | LATENT_EXTENSIONS
 
 
 class Accounts(NamedTuple):
@@ -26,7 +27,7 @@ class Accounts(NamedTuple):
 def account_for(
     folder: str | None, catalog: Catalog, used: Collection[int], split_off: Collection[int], reported: Iterable[Skipped]
 ) -> Accounts:
-    """All of `folder` is walked. Without one, only the folders that samples lie in are looked at.
+    """Returns what became of each file in `folder`, or without one in the folders that samples lie in.
 
     `used` and `split_off` hold samples' numbers. A shard counts as one file of metadata, and each picture in a shard
     or record as a file.
@@ -74,22 +75,24 @@ class _Ledger:
             if table.caption_files[row]:
                 files[self._name(table.caption_path(row))] = "captions"
             self._listed.update(dict.fromkeys(files, reason or COMPANION))
-            self._used.update(files if is_used else {})
+            if is_used:
+                self._used.update(files)
         elif is_used:
             self._inner_used["samples"] += len(paths)
         elif reason:
             self._inner_skipped += [Skipped(self._catalog.label(source, path), reason) for path in paths]
 
     def closed(self, folder: str | None, reported: Iterable[Skipped]) -> Accounts:
-        reasons, inner = {}, self._inner_skipped
-        for path, reason in reported:
-            if kind_of(reason) in (FILTERED, OTHER_SPLIT) and path in self._totals:
+        reasons = {}
+        inner = self._inner_skipped
+        for file in reported:
+            if file.kind in (FILTERED, OTHER_SPLIT) and file.path in self._totals:
                 continue
-            name = self._name(path)
+            name = self._name(file.path)
             if name in self._listed or name in self._claimed:
-                reasons[name] = reason
+                reasons[name] = file.reason
             else:
-                inner.append(Skipped(path, reason))
+                inner.append(file)
         found = self._found(folder, reasons)
         skipped = [
             Skipped(path, reasons.get(path) or self._listed.get(path) or _of_folder(path, reasons) or reason)
@@ -97,10 +100,9 @@ class _Ledger:
             if path not in self._used
         ]
         held_out = {
-            path: self._full(path)
-            for path, reason in skipped
-            if kind_of(reason) == OTHER_SPLIT
-            and path.rpartition(".")[2].lower() in IMAGE_EXTENSIONS | LATENT_EXTENSIONS
+            file.path: self._full(file.path)
+            for file in skipped
+            if file.kind == OTHER_SPLIT and extension_of(file.path) in _SAMPLE_EXTENSIONS
         }
         unseen = sorted(path for path in reasons.keys() - found.keys() if not os.path.isdir(self._full(path)))
         counts = Counter(self._used.values()) + self._inner_used
@@ -137,25 +139,28 @@ class _Ledger:
 
 
 def _of_folder(path: str, reasons: Mapping[str, str]) -> str | None:
-    """A layout may skip a folder as a whole."""
-    while (path := path.rpartition("/")[0]) and path not in reasons:
-        pass
-    return reasons.get(path) if path else None
+    """Returns the reason for which a layout skips a whole folder above this file, if it does."""
+    while path := path.rpartition("/")[0]:
+        if path in reasons:
+            return reasons[path]
+    return None
 
 
 def _walk(folder: str, recursive: bool) -> Iterator[Skipped]:
-    """Every file, with the reason to give if the loader has none."""
-    listing = Listing(folder, IMAGE_EXTENSIONS | LATENT_EXTENSIONS, recursive=recursive)
+    """Yields every file, with the reason to give if the loader has none."""
+    listing = Listing(folder, _SAMPLE_EXTENSIONS, recursive=recursive)
     for path, reason in listing.unused(UNLISTED):
         if reason == UNLISTED and extension_of(path) in LATENT_EXTENSIONS:
             reason = OTHER_KIND
         full_path = f"{folder}/{path}".rstrip("/")
-        if recursive or not path.endswith("/"):
-            yield from _every_file(full_path, reason) if path.endswith("/") else [Skipped(full_path, reason)]
+        if not path.endswith("/"):
+            yield Skipped(full_path, reason)
+        elif recursive:
+            yield from _every_file(full_path, reason)
 
 
 def _every_file(folder: str, reason: str) -> Iterator[Skipped]:
-    """A link to a folder counts as one file, since it may be a loop."""
+    """Yields all files below a folder. A link to one counts as one file, since it may be a loop."""
     if os.path.islink(folder):
         yield Skipped(folder, reason)
     else:

@@ -29,7 +29,7 @@ def describe_entries(subject: Subject, samples: Sequence[Sample]) -> list[dict[s
 
 
 def _shape(forms: Sequence[Entry]) -> list[int | None] | None:
-    """One row's, with None for a side that differs between buckets."""
+    """Returns one row's shape, with None for a side that differs between buckets."""
     if forms[0].dtype is None or len({len(form.shape) for form in forms}) > 1:
         return None
     return [sides[0] if len(set(sides)) == 1 else None for sides in zip(*(form.shape for form in forms))]

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import math
 from typing import Any, Iterator, Mapping, NamedTuple
 
 import numpy as np
@@ -16,13 +17,13 @@ from loaders.images.header import ends_as_it_should
 from loaders.images.survey import survey_images
 from loaders.parallel.on_ray import spread_on_ray
 from loaders.parallel.spread import with_progress_bar
-from loaders.printable import printable
 from loaders.sources.account import DAMAGED, Skipped
 from loaders.sources.prose import looks_cut_up
 from loaders.sources.table import SampleTable
 
 _MOST_UNREADABLE = 10  # each takes a second of retries, and so many mean that the storage has gone
-_FEWEST_ROWS_ON_RAY, _MOST_TASKS = 64, 1024
+_FEWEST_ROWS_ON_RAY = 64
+_MOST_TASKS = 1024
 _MASKS_DECODED = 1000  # of each source, without --deep
 
 
@@ -40,62 +41,75 @@ class Sample(NamedTuple):
     masks: Mapping[str, float | None]  # If it was decoded: each mask's mean in 0..1, or None where it has none.
 
 
-class Findings(NamedTuple):
+class Inspection(NamedTuple):
     sound: list[Sample]
     damaged: list[Skipped]  # the files that spoil the other samples
-    unusable_pairs: list[Skipped]  # those of them that cannot share their sample's crop
+    unusable_pairs: set[str]  # the paths of those that cannot share their sample's crop
 
 
 class Inspector:
+    """Reads every header and caption. It decodes all pictures if `deep`, and otherwise the suspect ones."""
+
     def __init__(self, subject: Subject, deep: bool) -> None:
-        self._subject, self._deep = subject, deep
+        self._subject = subject
+        self._deep = deep
         self._masks = [name for name, pixels in subject.formats.items() if pixels.channels == 1]
         self._sizes: dict[int, Size] = {}
         self._decoded_for_masks: set[int] = set()
         self._unreadable = 0
 
-    def inspect(self, ray: str | None) -> Findings:
-        found, samples = Findings([], [], []), []
+    def inspect(self, ray: str | None) -> Inspection:
+        found = Inspection([], [], set())
+        samples = []
         for source, start in enumerate(self._subject.catalog.starts[:-1]):
-            own = (start + self._with_sound_headers(source, found)).tolist()
-            self._decoded_for_masks.update(own[:: -(-len(own) // _MASKS_DECODED)] if own and self._masks else ())
-            samples += own
-        label, per_task, delay = ("decoding", 4, 0) if self._deep else ("inspecting", 64, 1)
-        if ray is None:
-            results = list(with_progress_bar(self._inspect, samples, self._subject.workers, label, per_task, delay))
-        else:
-            size = max(_FEWEST_ROWS_ON_RAY, len(samples) // _MOST_TASKS)
-            tasks = [samples[start : start + size] for start in range(0, len(samples), size)]
-            parts = spread_on_ray(Inspector._inspect_all, self, tasks, ray)
-            results = list(itertools.chain.from_iterable(tqdm(parts, label, len(tasks), leave=False, disable=None)))
-        found.sound.extend(result for result in results if isinstance(result, Sample))
-        found.damaged.extend(result for result in results if isinstance(result, Skipped))
+            sound = (start + self._with_sound_headers(source, found)).tolist()
+            if sound and self._masks:
+                self._decoded_for_masks.update(sound[:: math.ceil(len(sound) / _MASKS_DECODED)])
+            samples += sound
+        for result in self._on_ray(samples, ray) if ray else self._on_threads(samples):
+            if isinstance(result, Sample):
+                found.sound.append(result)
+            else:
+                found.damaged.append(result)
         return found
 
-    def _with_sound_headers(self, source: int, found: Findings) -> np.ndarray:
+    def _on_threads(self, samples: list[int]) -> Iterator[Sample | Skipped]:
+        if self._deep:
+            return with_progress_bar(self._inspect, samples, self._subject.workers, "decoding", per_task=4, delay=0)
+        return with_progress_bar(self._inspect, samples, self._subject.workers, "inspecting")
+
+    def _on_ray(self, samples: list[int], address: str) -> Iterator[Sample | Skipped]:
+        size = max(_FEWEST_ROWS_ON_RAY, len(samples) // _MOST_TASKS)
+        tasks = [samples[start : start + size] for start in range(0, len(samples), size)]
+        parts = spread_on_ray(Inspector._inspect_all, self, tasks, address)
+        return itertools.chain.from_iterable(tqdm(parts, "inspecting", len(tasks), leave=False, disable=None))
+
+    def _with_sound_headers(self, source: int, found: Inspection) -> np.ndarray:
         """Returns those rows, and adds the other rows' files to `found`."""
         subject = self._subject
-        table, start, rows = subject.catalog.tables[source], subject.catalog.starts[source], subject.rows_of(source)
+        table = subject.catalog.tables[source]
+        start = subject.catalog.starts[source]
+        rows = subject.rows_of(source)
         for position, slot in enumerate(self._picture_slots(table)):
-            having = rows[~table.files[slot].are_blank()[rows]]
+            files = table.files[slot]
+            having = rows[~files.are_blank()[rows]]
             survey = survey_images(table, having, subject.workers, subject.decoding, slot)
             spoiled = np.setdiff1d(having, survey.rows).tolist()
             # A picture that is too large is reported under its sample's key, though it may be another of its files.
-            own_file = {table.names[row]: table.files[slot][row] for row in spoiled}
+            own_file = {table.names[row]: files[row] for row in spoiled}
             for path, reason in survey.skipped:
                 found.damaged.append(Skipped(subject.catalog.label(source, own_file.get(path, path)), reason))
-            sizes = zip(survey.rows.tolist(), (Size(*size) for size in survey.each_shape()))
-            if not position:
-                self._sizes.update((start + row, size) for row, size in sizes)
-            elif slot in subject.aligned:
-                for row, size in sizes:
-                    try:
-                        subject.check_pair(source, self._sizes[start + row], size)
-                    except DamagedContent as damage:
-                        file = Skipped(subject.catalog.label(source, table.files[slot][row]), f"{DAMAGED}: {damage}")
-                        found.damaged.append(file)
-                        found.unusable_pairs.append(file)
-                        spoiled.append(row)
+            for row, shape in zip(survey.rows.tolist(), survey.each_shape()):
+                try:
+                    if position == 0:
+                        self._sizes[start + row] = Size(*shape)
+                    elif slot in subject.aligned:
+                        subject.check_pair(source, self._sizes[start + row], Size(*shape))
+                except DamagedContent as damage:
+                    path = subject.catalog.label(source, files[row])
+                    found.damaged.append(Skipped(path, f"{DAMAGED}: {damage.cause}"))
+                    found.unusable_pairs.add(path)
+                    spoiled.append(row)
             rows = np.setdiff1d(rows, spoiled)
         return rows
 
@@ -106,37 +120,42 @@ class Inspector:
         return list(map(self._inspect, samples))
 
     def _inspect(self, sample: int) -> Sample | Skipped:
-        subject, masks = self._subject, {}
-        source, table, row = subject.catalog.find(sample)
+        subject = self._subject
+        _, table, row = subject.catalog.find(sample)
+        masks = {}
         try:
             lines, texts = subject.wordings(sample)
             if self._deep or sample in self._decoded_for_masks or self._may_be_cut_off(table, row):
                 loaded = subject.load(sample)
                 masks = {name: self._mean(name, loaded) for name in self._masks}
-        except (DamagedContent, StorageError) as problem:
-            self._unreadable += isinstance(problem, StorageError)
-            if isinstance(problem, StorageError) and self._unreadable > _MOST_UNREADABLE:
+        except DamagedContent as damage:
+            return self._spoiling_file(sample, damage.path, damage.cause)
+        except StorageError as error:
+            self._unreadable += 1
+            if self._unreadable > _MOST_UNREADABLE:
                 raise
-            path, cause = _blamed(table, row, str(problem))
-            return Skipped(subject.catalog.label(source, path), f"{DAMAGED}: {cause}")
+            return self._spoiling_file(sample, error.path, str(error))
         lengths = []
         for (name, tokenizer), wording in itertools.product(subject.tokenizers.items(), texts):
             text = wording if isinstance(wording, str) else wording[name]
             count = len(tokenizer.all_ids(text))
-            lengths.append(Length(name, count, text * (count > tokenizer.length)))
-        return Sample(sample, self._sizes.get(sample), lengths, lines[0] if looks_cut_up(lines) else None, masks)
+            lengths.append(Length(name, count, text if count > tokenizer.length else ""))
+        fragment = lines[0] if looks_cut_up(lines) else None
+        return Sample(sample, self._sizes.get(sample), lengths, fragment, masks)
+
+    def _spoiling_file(self, sample: int, full_path: str, cause: str) -> Skipped:
+        """Returns the sample's file that has this path, or else its first, as damaged."""
+        source, table, row = self._subject.catalog.find(sample)
+        names = [column[row] for column in (*table.files.values(), table.caption_files)]
+        name = next((name for name in names if table.locate(name) == full_path), names[0])
+        return Skipped(self._subject.catalog.label(source, name), f"{DAMAGED}: {cause}")
 
     def _may_be_cut_off(self, table: SampleTable, row: int) -> bool:
         paths = (table.path(row, slot) for slot in self._picture_slots(table) if table.files[slot][row])
         return table.reader.is_loose and not all(map(ends_as_it_should, paths))
 
     def _mean(self, name: str, loaded: Mapping[str, Any]) -> float | None:
-        masks = self._subject.planes(name, loaded[name]) if loaded.get(presence(name), True) else []
-        return min((mask.mean().item() for mask in masks), default=None)
-
-
-def _blamed(table: SampleTable, row: int, message: str) -> tuple[str, str]:
-    """The sample's file that a message names, or else its first, and the rest of the message."""
-    paths = filter(None, (column[row] for column in (*table.files.values(), table.caption_files)))
-    path = max(paths, key=lambda path: len(path) * (printable(table.locate(path)) in printable(message)))
-    return path, message.replace(f"{table.locate(path)}: ", "", 1)
+        """Returns the mean of an entry's faintest mask, or None if the sample has none."""
+        if not loaded.get(presence(name), True):
+            return None
+        return min((mask.mean().item() for mask in self._subject.planes(name, loaded[name])), default=None)

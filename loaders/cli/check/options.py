@@ -1,143 +1,131 @@
-"""`check`'s flags, and the loader that they describe."""
+"""`check`'s flags."""
 
 from __future__ import annotations
 
 import argparse
+import os
+from functools import partial
 from typing import Any, Sequence
 
-from loaders import Buckets, Captions, Decoding, ErrorBudget, Loader, Shards, Source
-from loaders.cache.prepare import Preparable
-from loaders.cli import flags
-from loaders.cli.check.subject import without_caches
-from loaders.cli.imports import import_function, users_loader
+from loaders import Buckets, Captions, Decoding
+from loaders.checks import one_of
+from loaders.cli.flags import Flag, count, count_or_zero, parse_flags, path, refuse_beside_loader, share, with_defaults
+from loaders.cli.imports import import_function
+from loaders.cli.settings import BUCKETS, DATASET, JSON, LOADER, RAY, SETTINGS
 from loaders.errors import SettingError
 from loaders.extras import import_extra
 from loaders.sources.demo import demo_folder
 from loaders.sources.source import LAYOUTS
 from loaders.storage.urls import absolute
 
-_NUMBERS = {
-    "image_size": (1, 256, "side of the square, or of the buckets' area"),
-    "batch_size": (1, 32, "samples a step, over all ranks"),
-    "text_len": (1, 77, "the token limit"),
-    "tiny": (1, 64, "images with a side under this are listed"),
-    "max_pixels": (1, Decoding.max_pixels, "larger images count as damaged"),
-    "seed": (0, 0, "of the page's batches"),
-    "workers": (0, None, "threads (default: one for each usable CPU)"),
-    "limit": (1, None, "keep only the first so many samples"),
+
+def _page(name: str, text: str) -> str:
+    if not text.lower().endswith((".html", ".htm")):  # A slip must not overwrite a dataset's file.
+        raise SettingError(f"{name} must name a file that ends in .html, not {text!r}")
+    if not os.path.isdir(os.path.dirname(text) or "."):
+        raise SettingError(f"cannot write {text}: its folder does not exist")
+    return os.path.abspath(text)
+
+
+def _location(name: str, text: str) -> str:
+    """Returns a path in full, since a user's module may change the working folder."""
+    return absolute(path(name, text))
+
+
+_REPEATED = {"action": "append", "metavar": "NAME"}
+# These say how to check, and so go with --loader.
+_OF_CHECK = {
+    "loader": LOADER,
+    "validation": Flag("look for duplicates across a Split that holds out this share", share),
+    "deep": Flag("decode every file", None, False),
+    "ray": RAY,
+    "strict": Flag("fail on warnings too", None),
+    "json": JSON,
+    "html": Flag("write a page with plots and real batches to this file", _page),
+    "tiny": Flag("images with a side under this are listed", count, 64),
+    "workers": Flag("threads (default: one for each usable CPU)", count_or_zero),
 }
-_GO_WITH_LOADER = ("loader", "deep", "ray", "strict", "json", "html", "tiny", "validation", "workers")
+# These describe a `Loader`. One that is left out has the loader's own default.
+_FLAGS = {
+    "dataset": DATASET._replace(parse=_location),
+    **_OF_CHECK,
+    "layout": Flag(f"{', '.join(LAYOUTS)}, or your own as MODULE:FUNCTION (default: detected)"),
+    "images": Flag("a column, subfolder or pattern of images; may be repeated", options=_REPEATED),
+    "masks": Flag("the same for masks", options=_REPEATED),
+    "latents": Flag("the same for latents", options=_REPEATED),
+    "text": Flag("the captions' column or subfolder"),
+    "columns": Flag("a column to deliver, such as label; may be repeated", options=_REPEATED),
+    "key": Flag("the column that identifies a sample"),
+    "join": Flag("a table whose columns are added by key", _location),
+    "caption": Flag("one caption for all samples; it may hold {column}"),
+    "encoding": SETTINGS["encoding"],
+    "root": Flag("where a manifest's relative paths start", _location),
+    "limit": Flag("keep only the first so many samples", count),
+    "lines": Flag(
+        "what to take of a caption file: random, first or all (default: the layout's rule)",
+        partial(one_of, choices=("random", "first", "all")),
+    ),
+    "keep_uncaptioned": Flag("use images that have no caption", None),
+    "buckets": BUCKETS,
+    "no_enlarge": Flag("use buckets, and give small images smaller ones", None),
+    "image_size": Flag("side of the square, or of the buckets' area (default: Loader's, 256)", count),
+    "batch_size": Flag("samples a step, over all ranks", count, 32),
+    "tokenizer": Flag("measure captions with simple, a YouTokenToMe model, or hf:NAME (default: none)"),
+    "text_len": Flag("the token limit (default: the tokenizer's own); alone, it implies --tokenizer simple", count),
+    "max_pixels": Flag("larger images count as damaged", count, Decoding.max_pixels),
+    "seed": Flag("of the page's batches", count_or_zero),
+}
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
-    parser = flags.Parser(
+    given = parse_flags(
+        arguments,
+        _FLAGS,
         prog="loaders check",
         description="Accounts for every file of a dataset, and shows what would be trained on. No model is loaded. "
         "Exits with 0 if it passes, 1 if samples are damaged, missing or unpaired, and 2 if it cannot be opened.",
     )
-    add = parser.add_argument
-    add("dataset", nargs="?", help="a folder, a manifest, a kohya TOML, or shards' glob or URL (default: the demo set)")
-    flags.add_loader_flag(parser, "for any other setting")
-    add("--validation", metavar="SHARE", help="look for duplicates across a Split that holds out this share")
-    add("--deep", action="store_true", help="decode every file")
-    add("--ray", metavar="ADDRESS", help=flags.RAY_HELP)
-    add("--strict", action="store_true", help="fail on warnings too")
-    add("--json", action="store_true", help="print the report as one JSON object")
-    add("--html", metavar="FILE", help="write a page with plots and real batches")
-    add("--layout", help=f"{', '.join(LAYOUTS)}, or your own as MODULE:FUNCTION (default: detected)")
-    for name in ("images", "masks", "latents"):
-        add(
-            f"--{name}",
-            action="append",
-            metavar="NAME",
-            help=f"a column, subfolder or pattern of {name}; may be repeated",
-        )
-    add("--text", metavar="NAME", help="the captions' column or subfolder")
-    add("--columns", action="append", metavar="NAME", help="a column to deliver, such as label; may be repeated")
-    add("--key", metavar="NAME", help="the column that identifies a sample")
-    add("--join", metavar="TABLE", help="a table whose columns are added by key")
-    add("--caption", metavar="TEXT", help="one caption for all samples; it may hold {column}")
-    add("--encoding", metavar="NAME", help="of captions and tables that are not UTF-8, such as gbk")
-    add("--root", help="where a manifest's relative paths start")
-    add(
-        "--lines",
-        choices=("random", "first", "all"),
-        help="what to take of a caption file (default: the layout's rule)",
-    )
-    add("--keep-uncaptioned", action="store_true", help="use images that have no caption")
-    add("--buckets", nargs="?", const="true", default="true", metavar="BOOL", help="aspect buckets (default: true)")
-    add("--no-enlarge", action="store_true", help="give small images smaller buckets")
-    add("--tokenizer", default="simple", help="simple, a YouTokenToMe model, hf:NAME, or none (default: simple)")
-    for name, (_, default, meaning) in _NUMBERS.items():
-        add(flags.flag(name), metavar="N", help=meaning + f" (default: {default})" * (default is not None))
-    parsed = parser.parse_all(arguments)
-    if parsed.loader is not None:
-        flags.refuse_beside_loader(parser.given(parsed), _GO_WITH_LOADER)
-    if parsed.validation is not None:
-        parsed.validation = flags.share("--validation", parsed.validation)
-    for name, (least, default, _) in _NUMBERS.items():
-        text = getattr(parsed, name)
-        setattr(parsed, name, default if text is None else flags.at_least(least)(flags.flag(name), text))
-    parsed.buckets = flags.boolean("--buckets", parsed.buckets)
-    if parsed.no_enlarge and not parsed.buckets:
-        raise SettingError("--no-enlarge chooses among buckets, so it needs --buckets")
-    if parsed.loader is None:
-        parsed.dataset = absolute(demo_folder() if parsed.dataset is None else flags.path("DATASET", parsed.dataset))
-    return parsed
+    refuse_beside_loader(given, _OF_CHECK)
+    settings = with_defaults(given, _FLAGS)
+    settings.input_folder = None
+    return settings
 
 
-def build_loader(parsed: argparse.Namespace) -> Preparable:
-    if parsed.loader is None:
-        return _from_flags(parsed)
-    with without_caches():
-        return users_loader(parsed.loader)
+def describe_loader(settings: argparse.Namespace) -> None:
+    """Turns the flags into the arguments that `open_loader` gives to `Source` and `Loader`."""
+    settings.input_folder = settings.dataset or str(demo_folder())
+    settings.images = _places("image", settings.images)
+    settings.masks = _places("mask", settings.masks)
+    settings.latents = _places("latent", settings.latents)
+    if ":" in (settings.layout or ""):
+        settings.layout = import_function("--layout", settings.layout)
+    if settings.no_enlarge:
+        if settings.buckets is False:
+            raise SettingError("--no-enlarge chooses among buckets, so it cannot go with --buckets false")
+        settings.buckets = Buckets(enlarge=False)
+    if settings.lines or settings.keep_uncaptioned:
+        settings.captions = Captions(settings.lines, missing="empty" if settings.keep_uncaptioned else "skip")
+    if settings.text_len and not settings.tokenizer:
+        settings.tokenizer = "simple"
+    settings.tokenizer = _tokenizer(settings.tokenizer)
+    settings.decoding = Decoding(max_pixels=settings.max_pixels)
+    settings.error_budget = 1  # Losses are reported, and must not stop the check.
+    settings.world_size = 1
 
 
-def _from_flags(parsed: argparse.Namespace) -> Loader:
-    def places(kind: str) -> Any:
-        names = getattr(parsed, f"{kind}s")
-        if names and len(names) > 1:
-            return {f"{kind} {name}": name for name in names}
-        return names and names[0]
-
-    # A layout's module may change the working folder.
-    root, join = (path and absolute(path) for path in (parsed.root, parsed.join))
-    source = Source(
-        parsed.dataset,
-        places("image"),
-        places("mask"),
-        places("latent"),
-        parsed.text,
-        import_function("--layout", parsed.layout) if ":" in (parsed.layout or "") else parsed.layout,
-        root,
-        shards=Shards(ray=parsed.ray),
-        join=join,
-        **{name: getattr(parsed, name) for name in ("columns", "key", "caption", "limit", "encoding")},
-    )
-    keeps_uncaptioned = parsed.keep_uncaptioned or not (source.pictures or parsed.text)
-    return Loader(
-        source,
-        parsed.batch_size,
-        image_size=parsed.image_size,
-        buckets=parsed.buckets and Buckets(enlarge=not parsed.no_enlarge),
-        decoding=Decoding(max_pixels=parsed.max_pixels),
-        errors=ErrorBudget(share=1),
-        tokenizer=_tokenizer(parsed.tokenizer),
-        text_len=parsed.text_len,
-        captions=Captions(parsed.lines, missing="empty" if keeps_uncaptioned else "skip"),
-        seed=parsed.seed,
-        workers=parsed.workers,
-        world_size=1,
-    )
+def _places(kind: str, names: list[str] | None) -> Any:
+    if names and len(names) > 1:
+        return {f"{kind} {name}": name for name in names}
+    return names and names[0]
 
 
-def _tokenizer(name: str) -> Any:
-    return None if name == "none" else _hugging_face(name[3:]) if name.startswith("hf:") else name
-
-
-def _hugging_face(name: str) -> Any:
+def _tokenizer(name: str | None) -> Any:
+    if name is None or name == "none":
+        return None
+    if not name.startswith("hf:"):
+        return name
     transformers = import_extra("transformers", "hf", "--tokenizer hf:NAME")
     try:
-        return transformers.AutoTokenizer.from_pretrained(name)
+        return transformers.AutoTokenizer.from_pretrained(name[3:])
     except (OSError, ValueError) as error:
-        raise SettingError(f"--tokenizer hf:{name} cannot be loaded: {' '.join(str(error).split())}") from error
+        raise SettingError(f"--tokenizer {name} cannot be loaded: {' '.join(str(error).split())}") from error

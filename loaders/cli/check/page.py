@@ -13,8 +13,8 @@ from PIL import Image
 
 from loaders.cli.check import plots, sections
 from loaders.cli.check.subject import Subject
-from loaders.cli.terminal import printable
 from loaders.errors import LoaderError
+from loaders.printable import printable
 
 _BATCHES = 4
 _LONGEST_SIDE = 320
@@ -22,10 +22,13 @@ _LONGEST_CELL = 80
 
 
 def format_page(report: dict[str, Any], subject: Subject) -> str:
+    shown = []
+    failure = None
     try:
-        shown, failure = list(subject.first_batches(_BATCHES)) if subject.aligned else [], None
+        if subject.aligned:
+            shown = list(subject.first_batches(_BATCHES))
     except LoaderError as error:
-        shown, failure = [], str(error)
+        failure = str(error)
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader(__package__),
         autoescape=True,
@@ -56,7 +59,8 @@ def _cell(value: Any) -> str:
 
 def _data_url(unit_planes: torch.Tensor) -> str:
     planes = (unit_planes * 255).round().to(torch.uint8)
-    picture, out = Image.fromarray(planes.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy()), io.BytesIO()
+    picture = Image.fromarray(planes.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())
+    out = io.BytesIO()
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     picture.save(out, "JPEG", quality=85)
     return f"data:image/jpeg;base64,{base64.b64encode(out.getvalue()).decode()}"

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, NamedTuple, Sequence
-
-from loaders.cli.check.sections import shape_name
 
 _MOST_BINS = 40
 
@@ -22,24 +21,26 @@ class Chart(NamedTuple):
 
 
 def charts(report: dict[str, Any]) -> list[Chart]:
-    return [_bucket_chart(report), *([_caption_chart(report)] if report["text_len"] else [])]
-
-
-def _bucket_chart(report: dict[str, Any]) -> Chart:
     by_aspect = sorted(report["buckets"], key=lambda bucket: bucket["shape"][-1] / bucket["shape"][-2:][0])
-    bars = [_Bar(shape_name(bucket).replace(" x ", "×"), bucket["samples"]) for bucket in by_aspect]
-    return Chart("Samples per bucket", "height × width, from tall to wide", bars)
+    bars = [_Bar("×".join(map(str, bucket["shape"])), bucket["samples"]) for bucket in by_aspect]
+    found = [Chart("Samples per bucket", "height × width, from tall to wide", bars)]
+    if report["caption_lengths"]:
+        found.append(_caption_chart(report["caption_lengths"], report["text_len"]))
+    return found
 
 
-def _caption_chart(report: dict[str, Any]) -> Chart:
-    limit, lengths = report["text_len"], report["caption_lengths"]
-    longest = max((each["tokens"] for each in lengths), default=0)
-    width = -(-max(1, min(longest, limit)) // _MOST_BINS)
-    counts = [0] * (min(longest, limit) // width + 1)
+def _caption_chart(lengths: list[dict[str, int]], limit: int) -> Chart:
+    """Returns a histogram up to the limit, with one more bar for all that is longer. `lengths` are in rising order."""
+    longest = min(lengths[-1]["tokens"], limit)
+    width = math.ceil(longest / _MOST_BINS) or 1
+    counts = dict.fromkeys(range(0, longest + 1, width), 0)
+    over = 0
     for each in lengths:
-        if each["tokens"] <= limit:
-            counts[each["tokens"] // width] += each["captions"]
-    bars = [_Bar(str(place * width), count) for place, count in enumerate(counts)]
-    over = sum(each["captions"] for each in lengths if each["tokens"] > limit)
-    axis = f"tokens; {over:,} over the limit of {limit}" + " (red)" * bool(over)
-    return Chart("Caption lengths", axis, bars + [_Bar(f">{limit}", over, True)] * bool(over))
+        if each["tokens"] > limit:
+            over += each["captions"]
+        else:
+            counts[each["tokens"] // width * width] += each["captions"]
+    bars = [_Bar(str(start), count) for start, count in counts.items()]
+    if over:
+        bars.append(_Bar(f">{limit}", over, True))
+    return Chart("Caption lengths", f"tokens; {over:,} over the limit of {limit}", bars)

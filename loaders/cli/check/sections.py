@@ -2,108 +2,77 @@
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+import itertools
+from operator import itemgetter
+from typing import Any, Iterator, NamedTuple, Sequence
 
-_CLASSES_SHOWN, _EXAMPLE_SHOWN = 8, 160
+from loaders.cli.check.kinds import KINDS
+from loaders.sources.account import Skipped
+
+_CLASSES_SHOWN = 8
+_BUCKET_COLUMNS = {
+    "Samples": "{samples:,}",
+    "Steps": "{steps:,}",
+    "Mean crop loss": "{mean_crop_loss:.1%}",
+    "Worst": "{max_crop_loss:.1%}",
+    "Enlarged": "{enlarged:,}",
+    "By up to": "{max_enlargement:.2f}x",
+}
 
 
 class Section(NamedTuple):
     title: str
     header: Sequence[str]
-    rows: list[Sequence[str]]
-
-
-def headline(report: dict[str, Any]) -> str:
-    return "{found:,} files found = {used:,} used + {skipped:,} skipped".format(**report)
+    rows: Sequence[Sequence[str]]
 
 
 def verdict(report: dict[str, Any]) -> str:
-    counts = "{errors:,} errors, {warnings:,} warnings".format(**report)
-    depth = "" if report["deep"] else ". Damage inside a file shows only with --deep"
-    return f"{'Passed' if report['ok'] else 'FAILED'}: {counts}{depth}"
+    text = "Passed" if report["ok"] else "FAILED"
+    text += ": {errors:,} errors, {warnings:,} warnings".format_map(report)
+    if not report["deep"]:
+        text += ". Damage inside a file shows only with --deep"
+    return text
 
 
 def actions(report: dict[str, Any]) -> list[tuple[str, str]]:
-    """What is wrong, and what to do about it."""
-    return [
-        (
-            f"{each['severity']}: {each['problem']} ({each['count']:,}), such as {each['example'][:_EXAMPLE_SHOWN]}",
-            each["advice"],
-        )
-        for each in report["actions"]
-    ]
+    """Returns what is wrong, and what to do about it."""
+    problem = "{severity}: {problem} ({count:,}), such as {example:.160}"
+    return [(problem.format_map(action), action["advice"]) for action in report["actions"]]
 
 
-def summary(report: dict[str, Any]) -> list[tuple[str, str]]:
+def summary(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
+    """Yields the labels and texts that describe the dataset."""
+    yield "dataset", report["dataset"]
+    yield "layout", report["layout"]
+    if len(report["sources"]) > 1:
+        for source in report["sources"]:
+            yield "source", "{root}: {samples:,} samples, {layout} layout".format_map(source)
+    for note in report["notes"]:
+        yield "inferred", note
+    yield "samples", "{samples:,}".format_map(report)
+    yield "files", "{found:,} files found = {used:,} used + {skipped:,} skipped".format_map(report)
     used = ", ".join(f"{count:,} {kind}" for kind, count in report["used_by_kind"].items() if count)
+    yield "used", used.replace("samples", "latents" if report["latents"] else "images") or "none"
+    examples = {Skipped(**file).kind: file["path"] for file in reversed(report["skipped_files"])}
+    for reason, count in report["skipped_by_reason"].items():
+        yield "skipped", f"{count:,}: {reason}, such as {examples[reason]}"
+    if 0 < report["masks_decoded"] < report["samples"]:
+        yield "masks", "{masks_decoded:,} samples' were looked at; --deep looks at all".format_map(report)
+    if not report["text_len"]:
+        yield "tokens", "not counted, since the loader has no tokenizer (see --tokenizer)"
     epoch = "{steps_per_epoch:,} steps of up to {global_batch:,}, {samples_per_epoch:,} samples in all"
-    sources = report["sources"] if len(report["sources"]) > 1 else []
-    masks = [f"{report['masks_decoded']:,} samples' were looked at; --deep looks at all"]
-    return [
-        ("layout", report["layout"]),
-        *(("source", "{root}: {samples:,} samples, {layout} layout".format(**source)) for source in sources),
-        *(("inferred", note) for note in report["notes"]),
-        ("samples", f"{report['samples']:,}"),
-        ("files", headline(report)),
-        ("used", used.replace("samples", "latents" if report["latents"] else "images") or "none"),
-        *(("skipped", f"{count:,}: {reason}") for reason, count in report["skipped_by_reason"].items()),
-        *(("masks", text) for text in masks if 0 < report["masks_decoded"] < report["samples"]),
-        ("an epoch", epoch.format(**report)),
-    ]
+    yield "an epoch", epoch.format_map(report)
 
 
-def problems(report: dict[str, Any]) -> list[Section]:
-    """Only those with something in them."""
-    shown = {file["path"] for name in ("damaged", "orphans") for file in report[name]}
-    files = {"Damaged files": report["damaged"], "Missing files": report["missing"], "Orphans": report["orphans"]}
-    files["Other skipped files"] = [file for file in report["skipped_files"] if file["path"] not in shown]
-    limits = sorted({each["limit"] for each in report["long_captions"]})
-    sections = [
-        *(
-            Section(title, ("File", "Why"), [(each["path"], each["reason"]) for each in rows])
-            for title, rows in files.items()
-        ),
-        Section("Named as held out, but trained on", ("File",), [(path,) for path in report["held_out"]]),
-        Section(
-            "Both in training and held out",
-            ("In training", "Held out"),
-            [(", ".join(each["training"]), ", ".join(each["held_out"])) for each in report["split_duplicates"]],
-        ),
-        Section(
-            "Caption files that would be cut into lines",
-            ("File", "First line"),
-            [(each["path"], each["first_line"]) for each in report["caption_fragments"]],
-        ),
-        Section(
-            "Nearly empty masks",
-            ("File", "Mean"),
-            [(each["path"], f"{each['mean']:.2%}") for each in report["empty_masks"]],
-        ),
-        Section(
-            "Shared caption files",
-            ("File", "Pictures"),
-            [(each["path"], ", ".join(each["pictures"])) for each in report["shared_captions"]],
-        ),
-        Section(
-            "Exact duplicates", ("File", "Copies"), [(first, ", ".join(rest)) for first, *rest in report["duplicates"]]
-        ),
-        Section(
-            f"Tiny images, under {report['tiny_side']} px a side",
-            ("File", "Height x width"),
-            [(each["path"], "{height} x {width}".format(**each)) for each in report["tiny"]],
-        ),
-        Section(
-            f"Captions over {' or '.join(map(str, limits))} tokens",
-            ("File", "Tokens", "Start"),
-            [(each["path"], f"{each['tokens']:,}", each["caption"]) for each in report["long_captions"]],
-        ),
-        Section("Other warnings", ("Message",), [(message,) for message in report["messages"]]),
-    ]
-    return [section for section in sections if section.rows]
+def problems(report: dict[str, Any]) -> Iterator[Section]:
+    """Yields the findings of each kind."""
+    for kind, findings in itertools.groupby(report["findings"], itemgetter("kind")):
+        rows = list(map(itemgetter("path", "detail"), findings))
+        yield Section(KINDS[kind].title.capitalize(), ("File", "Detail"), rows)
 
 
 def entries(report: dict[str, Any]) -> Section:
-    rows: list[Sequence[str]] = []
+    rows = []
     for entry in report["entries"]:
         shape = " x ".join("*" if side is None else str(side) for side in entry["shape"] or ())
         rows.append((entry["name"], shape or "-", entry["dtype"], _values(entry)))
@@ -112,12 +81,15 @@ def entries(report: dict[str, Any]) -> Section:
 
 def _values(entry: dict[str, Any]) -> str:
     if "classes" in entry:
-        named = [f"{name[:40]} ({count:,})" for name, count in entry["classes"].items()]
-        rest = len(named) - _CLASSES_SHOWN
-        return ", ".join(named[:_CLASSES_SHOWN]) + f" and {rest:,} more" * (rest > 0)
+        named = [f"{name:.40} ({count:,})" for name, count in entry["classes"].items()]
+        if len(named) > _CLASSES_SHOWN:
+            named[_CLASSES_SHOWN:] = [f"and {len(named) - _CLASSES_SHOWN:,} more"]
+        return ", ".join(named)
     if "range" in entry:
         return " to ".join(map(number, entry["range"]))
-    return f"{entry['present']:.1%} of the samples have it" if "present" in entry else ""
+    if "present" in entry:
+        return "{present:.1%} of the samples have it".format_map(entry)
+    return ""
 
 
 def number(value: float) -> str:
@@ -125,14 +97,13 @@ def number(value: float) -> str:
 
 
 def buckets(report: dict[str, Any]) -> Section:
-    rows: list[Sequence[str]] = []
+    rows = []
     for bucket in report["buckets"]:
-        counts = [shape_name(bucket), f"{bucket['samples']:,}", f"{bucket['steps']:,}"]
-        losses = "{mean_crop_loss:.1%}|{max_crop_loss:.1%}|{enlarged:,}|{max_enlargement:.2f}x"
-        rows.append(counts + (losses.format(**bucket).split("|") if "enlarged" in bucket else ["-"] * 4))
-    shape = "Shape" if report["latents"] else "Height x width"
-    return Section("Buckets", (shape, "Samples", "Steps", "Mean crop loss", "Worst", "Enlarged", "By up to"), rows)
-
-
-def shape_name(bucket: dict[str, Any]) -> str:
-    return " x ".join(map(str, bucket["shape"]))
+        row = [" x ".join(map(str, bucket["shape"]))]
+        for template in _BUCKET_COLUMNS.values():
+            try:
+                row.append(template.format_map(bucket))
+            except KeyError:  # Latents are not cropped, and a bucket may have no sound sample.
+                row.append("-")
+        rows.append(row)
+    return Section("Buckets", ("Shape" if report["latents"] else "Height x width", *_BUCKET_COLUMNS), rows)
