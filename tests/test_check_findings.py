@@ -287,12 +287,13 @@ def test_a_gap_in_the_shards(tmp_path, capsys):
 
 def test_masks_that_are_nearly_empty(tmp_path, capsys):
     levels = np.zeros((4, 64, 64), np.uint8)
-    levels[:, :32] = np.array([255, 1, 2, 0])[:, None, None]  # A mask of 0s and 1s is read at full strength.
+    levels[:2, :32] = np.array([255, 2])[:, None, None]  # Small numbers are read at full strength.
+    levels[2, :4, :4] = 255
     masks = {f"{n}-mask.png": encoded(Image.fromarray(each), "PNG") for n, each in enumerate(levels)}
     write_files(tmp_path, {**pairs(*range(4)), **masks})
     _, report = check(capsys, tmp_path, "--masks", "{stem}-mask.png", "--image-size", 64)
     assert (paths(report["empty_masks"]), findings(report)) == (["2-mask.png", "3-mask.png"], [("empty_masks", 2)])
-    assert [each["mean"] for each in report["empty_masks"]] == [pytest.approx(1 / 255), 0]
+    assert [each["mean"] for each in report["empty_masks"]] == [pytest.approx(1 / 256), 0]
 
 
 def test_it_leads_with_what_to_do_the_most_serious_first(tmp_path, capsys):

@@ -195,7 +195,7 @@ def test_the_tutorial_resumes_with_the_same_losses(tmp_path, monkeypatch, capsys
     monkeypatch.chdir(tmp_path)
     run_samples(TUTORIAL, samples(TUTORIAL), {})
     printed = capsys.readouterr().out
-    assert "Exact duplicates (12)" in printed and Path("check.html").exists()
+    assert "Pictures with exact copies (12)" in printed and Path("check.html").exists()
 
     lines = re.findall(r"^step (\d+), epoch \d+, loss (.*)", printed, re.MULTILINE)
     assert [step for step, _ in lines] == ["25", "50", "75", "100"] * 2

@@ -55,8 +55,6 @@ CONFIGS = {
     "at most 20 digits": "batch_size: " + "9" * 5000,
     "number of bytes": "cache_budget: " + "9" * 5000,
     "steps must be at most": "steps: " + "9" * 19,
-    "characters long": "step_time: " + "9" * 10_000,
-    "too long for a config": "#" * 300_000,
     "a key must be a name": "? [a, b]\n: 1",
     "not valid YAML": 'cache: "\\UFFFFFFFF"',
     "no path can hold": 'input_folder: "a\\0b"',

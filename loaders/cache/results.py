@@ -65,6 +65,11 @@ class Results:
         self.forms = {label: self._form(label) for label in self._probes}
         return had_entries and self.model.can_encode
 
+    @property
+    def names(self) -> list[str]:
+        """Those of the entries that it adds to a batch."""
+        return list(next(iter(self.forms.values())))
+
     def entries(self, label: str) -> dict[Name, Entry]:
         return dict([*self.forms[label].items(), (self.waiting, Entry())])
 

@@ -66,6 +66,7 @@ class Store:
         self._warned: set[str] = set()
         self._readers = EVERYONE
         self._folders: dict[str, Readers] = {}
+        keep_in_use(self, [files.data.path for files in self._all])
 
     def restrict(self, readers: Readers) -> None:
         """Keeps its files from anyone but these readers. If they are another user's, nothing more is put in them."""
@@ -83,7 +84,6 @@ class Store:
 
     def refresh(self) -> None:
         """Takes in what any process has added, and lets go of a file that has been deleted."""
-        keep_in_use(self, [files.data.path for files in self._all])
         self.records.refresh()
         for files in self._all:
             files.data.refresh()

@@ -9,8 +9,6 @@ import logging
 import random
 from typing import Any, Callable, Iterable, Sequence
 
-import numpy as np
-
 from loaders.cache.copies import CachedCopies
 from loaders.cache.embeddings import CachedEmbeddings
 from loaders.cache.folder import Folder, format_bytes
@@ -32,13 +30,12 @@ from loaders.images.crop import Crop
 from loaders.plan.arrangement import Bucket
 from loaders.running.builder import RESERVED_NAMES, Builder
 from loaders.sources.captions import Captions
-from loaders.sources.table import SampleTable
-from loaders.storage.privacy import EVERYONE, UNKNOWN, Readers, readers_of
+from loaders.sources.privacy import readers_of_tables
 
 log = logging.getLogger("loaders.cache")
 
 _SAMPLES_TO_TRY = 16
-_FILES_TO_JUDGE = 64
+_ROWS_TO_JUDGE = 64  # for who may read them. Any other file is judged when it is stored.
 
 
 def check_cache(
@@ -120,6 +117,8 @@ class Caching:
         self._keeps_copies = cache.pixels and cropping.varies and not cache.latents
         if cache.latents:
             self._add_latents(Model("latent", cache.latents, device))
+        else:  # A store that has its name counts as in use from now on.
+            self._pixels = self._pixel_fields(self._staying)
         if cache.embeddings:
             self._add_embeddings(Model("embedding", cache.embeddings, device))
 
@@ -133,12 +132,17 @@ class Caching:
     def open(self) -> list[Field]:
         """Opens the stores, and returns the fields. Which pictures stay shows only once the encoder has been tried."""
         wanted = with_buckets(self.plain, self.plain.arrangement.buckets)
-        readers = functools.reduce(Readers.shared_with, map(_readers_of_table, self.plain.catalog.tables), EVERYONE)
+        readers = readers_of_tables(self.plain.catalog.tables, _ROWS_TO_JUDGE)
         encoded = [cache for cache in self.caches if cache.results]
         for cache in encoded:
             cache.open(wanted, readers)
-        returned = [name for results in self.results for name in next(iter(results.forms.values()))]
-        pictures = self._picture_fields([name for name in self._staying if name not in returned])
+        pictures: list[Field] = []
+        if self.latents:
+            self._pixels = self._pixel_fields(
+                [name for name in self._staying if name not in self.latents.results.names]
+            )
+            pictures = [self.latents]
+        pictures = [*self._pixels, *pictures]  # Latents come last, so that they decide whether a row counts as cached.
         pixels = [field for field in pictures if isinstance(field, CachedPixels)]
         for cache in pixels:
             cache.open(wanted, readers)
@@ -153,7 +157,7 @@ class Caching:
             elif field is not self._pictures and not _needs_absent_pixels(field, delivered):
                 fields.append(field)
         fields += [cache for cache in encoded if cache is not self.latents]
-        self._check_names([field for field in fields if field not in encoded], returned)
+        self._check_names([field for field in fields if field not in encoded])
         self._state_size(wanted)
         return fields
 
@@ -174,26 +178,25 @@ class Caching:
                 self._text.possible_captions(self.plain.catalog, sample)  # One that draws is refused now.
         self.caches.append(CachedEmbeddings(self._text, self.folder, self._draws, model))
 
-    def _picture_fields(self, staying: Sequence[str]) -> list[Field]:
-        """Latents come last, so that they decide whether a row counts as cached."""
-        fields: list[Field] = [self.latents] if self.latents else []
-        if not staying:
-            return fields
-        pictures = self._pictures.only(staying)
-        if self._keeps_pixels:
-            kind = CachedCopies if self._keeps_copies else CachedPixels
-            pictures = kind(pictures, self.folder, self._sizes, self._draws)
-        return [pictures, *fields]
+    def _pixel_fields(self, names: Sequence[str]) -> list[Field]:
+        """Returns the field of these pictures, if there are any."""
+        if not names:
+            return []
+        pictures = self._pictures.only(names)
+        if not self._keeps_pixels:
+            return [pictures]
+        kind = CachedCopies if self._keeps_copies else CachedPixels
+        return [kind(pictures, self.folder, self._sizes, self._draws)]
 
     def _text_field(self) -> Field:
         if self._text.varies or any(table.chances for table in self.plain.catalog.tables):
             return self._text
         return RememberedText(self._text)
 
-    def _check_names(self, others: Sequence[Field], returned: Sequence[str]) -> None:
+    def _check_names(self, others: Sequence[Field]) -> None:
         shape = self.plain.arrangement.buckets[0].shape
         taken = {*RESERVED_NAMES, *(name for field in others for name in field.entries(shape))}
-        for name in returned:
+        for name in (name for results in self.results for name in results.names):
             if name in taken:
                 raise CacheError(f"an encoder returns {name!r}, but batches already have an entry of that name")
             taken.add(name)
@@ -226,18 +229,6 @@ def _needs_absent_pixels(field: Field, delivered: set[str]) -> bool:
         return False
     options = field.layer.options
     return bool(options.channel) and options.aligned and field.layer.name not in delivered
-
-
-def _readers_of_table(table: SampleTable) -> Readers:
-    """Returns who may read a dataset. Of loose files it looks at a few, and later at each one that is stored."""
-    reader: Any = table.reader
-    if reader.window:
-        return readers_of(shard.location for shard in reader.bytes.shards)
-    if not reader.is_loose:
-        return UNKNOWN
-    rows = spread_over(np.arange(len(table)), _FILES_TO_JUDGE)
-    files = [path for slot in (*table.files, None) for path in table.loose_files(rows, slot) if path]
-    return readers_of([*table.account.tables, *files])
 
 
 def _without_draws(function: Any) -> Any:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import sys
 from pathlib import Path
-from typing import ContextManager, Iterator, Sequence
+from typing import ContextManager, Sequence
 
 from loaders.errors import StorageError
+from loaders.sources.privacy import readers_of_tables
 from loaders.sources.table import SampleTable
-from loaders.storage.privacy import OWNER, readers_of
 from loaders.storage.writing import write_whole
 
 
@@ -20,19 +19,8 @@ def only_the_report_on_stdout() -> ContextManager[object]:
 
 
 def write_result(path: Path, text: str, tables: Sequence[SampleTable]) -> None:
-    """Writes a file that tells of these datasets' content, and so is no more readable than they are.
-
-    Who may read shards, records or a joined table is not looked into, so what tells of those is for its owner alone.
-    """
-    readers = OWNER
-    if all(table.reader.is_loose and "join" not in table.settings for table in tables):
-        readers = readers_of(path for table in tables for path in _files_of(table))
+    """Writes a file that tells of these datasets' content, and so is no more readable than they are."""
     try:
-        write_whole(path, text.encode(), readers)
+        write_whole(path, text.encode(), readers_of_tables(tables))
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror}") from error
-
-
-def _files_of(table: SampleTable) -> Iterator[str]:
-    names = itertools.chain(table.account.metadata, table.caption_files, *table.files.values())
-    return map(table.locate, filter(None, names))

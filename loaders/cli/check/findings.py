@@ -54,15 +54,16 @@ def of_pictures(subject: Subject, samples: Sequence[Sample], tiny_side: int) -> 
                 yield Finding("empty_masks", path, f"a mean of {mean:.2%}", {"path": path, "entry": name, "mean": mean})
 
 
-def crop_losses(samples: Sequence[Sample], shape: Sequence[int]) -> np.ndarray:
+def crop_losses(subject: Subject, samples: Sequence[Sample], shape: Sequence[int]) -> np.ndarray:
     """Returns the share of each picture's area that is cut off to give it this shape."""
-    return 1 - 1 / misfit(np.array([sample.size for sample in samples], np.int64), np.array(shape))
+    losses = 1 - 1 / misfit(np.array([sample.size for sample in samples], np.int64), np.array(shape))
+    return np.where([subject.crops(sample.number) for sample in samples], losses, 0.0)
 
 
 def of_crops(subject: Subject, samples: Sequence[Sample]) -> Iterator[Finding]:
     """Yields the pictures that lose much, if all are cropped to one shape."""
     if samples and subject.aligned and len(subject.buckets) == 1:
-        for sample, loss in zip(samples, crop_losses(samples, subject.buckets[0].shape)):
+        for sample, loss in zip(samples, crop_losses(subject, samples, subject.buckets[0].shape)):
             if loss > _MUCH_CROPPED:
                 yield Finding("cropped", subject.label(sample.number), f"{loss:.0%} is cut off")
 

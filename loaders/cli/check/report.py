@@ -145,7 +145,7 @@ def _of_bucket(bucket: BucketFacts, sound: dict[int, Sample], subject: Subject) 
     members = [sound[number] for number in bucket.samples.tolist() if number in sound]
     row: dict[str, Any] = {"shape": bucket.shape, "samples": len(members), "steps": bucket.steps}
     if members and subject.aligned:
-        losses = findings.crop_losses(members, bucket.shape)
+        losses = findings.crop_losses(subject, members, bucket.shape)
         scales = (bucket.shape / np.array([member.size for member in members])).max(axis=1)
         row.update(
             mean_crop_loss=float(losses.mean()),

@@ -121,6 +121,10 @@ class Subject:
                 raise naming_sample(table, row, error) from error
         return Wordings(lines if table.caption_files[row] and rules.lines != "all" else [], texts)
 
+    def crops(self, sample: int) -> bool:
+        """Whether a sample's picture is cropped to its bucket's shape, and not stretched to it."""
+        return bool(self._pictures and not self._pictures.cropping.rules[self.catalog.find(sample)[0]].crop.stretch)
+
     def truncates(self, source: int) -> bool:
         return self._text.rules[source].truncate
 
