@@ -26,24 +26,22 @@ from loaders.parallel.cpus import checked_workers
 from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.plan.split import Split
-from loaders.plan.steps import Position
-from loaders.resume.cursor import Cursor
+from loaders.resume.loops import Cursor
 from loaders.running.budget import ErrorBudget
 from loaders.running.builder import Batch
-from loaders.running.groups import ranks_in
+from loaders.running.groups import process_group, ranks_in
 from loaders.running.ranks import Ranks, given_ranks
 from loaders.sources.account import Skipped, summarize
 from loaders.sources.captions import Captions
 from loaders.sources.source import Source
 from loaders.sources.synthetic import RandomData
-from loaders.tokenizers.encoder import text_encoders
+from loaders.tokenizers.encoder import TextEncoder, text_encoders
 
 log = logging.getLogger("loaders")
 
 _OneSource = Union[str, "os.PathLike[str]", Source, Sized]
 
 _MANY_TRUNCATED, _ENOUGH_CAPTIONS = 0.1, 200  # The share is judged after so many, or after an epoch.
-_RESTARTS_TO_WARN, _PEEKS_TO_WARN = 2, 4
 
 
 class SourceSummary(NamedTuple):
@@ -56,8 +54,8 @@ class Loader(Preparable):
     """Reads a dataset and gives batches for training, one epoch in each `for` loop.
 
     The same data, settings and seed give the same batches with any number of workers, and a restored loader goes on
-    with exactly the next one. `len(loader)` is the number of batches in a whole epoch. A loop that is left early starts
-    its epoch again the next time, and a new loop ends any older one.
+    with exactly the next one. `len(loader)` is the number of batches in a whole epoch. After a loop that is left early,
+    the next is a new epoch, but once in each epoch a look at the first batch is free. A new loop ends any older one.
 
     On several ranks, each loader already takes only its own share. It is not a torch `DataLoader`, so that accelerate
     does not divide it a second time. Warnings go to the logger named `loaders`.
@@ -115,7 +113,7 @@ class Loader(Preparable):
         captions: A `Captions`. By default, the layout's rule chooses among a file's lines, and a caption that is too
             long is cut.
         shuffle: Whether each epoch has a new random order.
-        seed: It decides the order, the captions, the crops and the flips. Give every rank the same one.
+        seed: It decides the order, the captions, the crops and the flips. All ranks must have the same one.
         drop_last: Whether to drop each bucket's last, partial batch. Otherwise that batch is short on one CPU or GPU,
             and is filled with repeats on several ranks or an IPU.
         workers: The number of threads or processes that load. The default is this rank's share of the CPUs, and at most
@@ -140,7 +138,7 @@ class Loader(Preparable):
     `shuffle`, `drop_last` and `fixed` also take words such as "false", as config files give them.
 
     Raises:
-        SettingError: An argument cannot be used, or cannot go with another.
+        SettingError: An argument cannot be used, or cannot go with another. In a loop: ranks differ in seed or data.
         DatasetError: The dataset is missing or has no usable sample, or too many samples are damaged.
         DeviceError: The device is absent. The loader never falls back to another.
         StorageError: A file cannot be read, even after retries.
@@ -187,11 +185,12 @@ class Loader(Preparable):
         if transform is not None and not callable(transform):
             raise SettingError(f"transform must be callable, not {transform!r}")
         accelerator = device if is_accelerator(device) else None
+        ranks, peers = _ranks(given_ranks(rank, world_size), group, accelerator)
         recipe = Recipe(
             batch_size=checks.whole_number("batch_size", batch_size),
             workers=checked_workers("workers", workers, checks.switch("processes", processes)),
             processes=processes,
-            ranks=_ranks(given_ranks(rank, world_size), group, accelerator),
+            ranks=ranks,
             shuffle=checks.truth("shuffle", shuffle),
             drop_last=checks.truth("drop_last", drop_last),
             fixed=checks.truth("fixed", fixed),
@@ -211,16 +210,15 @@ class Loader(Preparable):
             text_len=text_len,
             cache=Cache.parse(cache),
         )
-        self._device, self._has_files = recipe.device, not isinstance(source, RandomData)
+        self._device = recipe.device
+        self._has_files = not isinstance(source, RandomData)
         self._device.check_shapes(recipe.buckets, packs)
-        self._cursor = Cursor(build(source, recipe), seed)
+        self._cursor = Cursor(build(source, recipe), seed, peers)
         self._warned_batch: int | None = None
         self._warn_of_starved_buckets()
         self._knows_all_ranks = world_size is None and (group is not None or accelerator is not None)
         self._is_fixed = recipe.fixed
-        self._left_at: list[int] = []  # the steps at which the current epoch was left and begun again
-        self._warns_of_restarts, self._warns_of_truncation = not recipe.fixed, True
-        self._forever_at: Position | None = None
+        self._warns_of_truncation = not _is_at_a_limit(tokenizer, recipe.encoders)
         self._is_accelerated = accelerator is not None
         if accelerator is not None:
             from loaders.devices.accelerated import drop_filler_when_gathering
@@ -230,13 +228,7 @@ class Loader(Preparable):
                 accelerator.register_for_checkpointing(self)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        self._warn_of_starved_buckets()  # the ranks may be known only now
-        batches = self._cursor.deliver(self._device.epoch)
-        if self._is_accelerated:
-            from loaders.devices.accelerated import shown_to_accelerate
-
-            batches = shown_to_accelerate(batches, self._cursor)
-        return self._watched(batches)
+        return self._loop(is_endless=False)
 
     def forever(self) -> Iterator[dict[str, Any]]:
         """Yields batches epoch after epoch, with no wait between epochs.
@@ -253,12 +245,8 @@ class Loader(Preparable):
             assert loader.epoch == 1
             ```
         """
-        if self._cursor.position == self._forever_at and self._cursor.position.step:
-            self._cursor.move_to(self._cursor.position)
         while True:
-            for batch in self:
-                self._forever_at = self._cursor.position
-                yield batch
+            yield from self._loop(is_endless=True)
 
     def load_state_dict(self, state: Mapping[str, Any], on_change: str = "error") -> None:
         """Makes the next loop start with the batch after the last one that was delivered when `state` was saved.
@@ -413,35 +401,26 @@ class Loader(Preparable):
         """
         return dict(self._cursor.feed.builder.damaged)
 
-    def _watched(self, batches: Iterator[Batch]) -> Iterator[dict[str, Any]]:
-        before = self._cursor.position
-        for count, batch in enumerate(batches):
-            now, stats = self._cursor.position, self.stats
-            is_last = now.epoch != before.epoch
-            if not count:
-                self._note_start(before.step if now.step == 1 and not is_last else 0)
-            if stats.truncated > _MANY_TRUNCATED * stats.samples and (is_last or stats.samples >= _ENOUGH_CAPTIONS):
+    def _loop(self, is_endless: bool) -> Iterator[dict[str, Any]]:
+        self._warn_of_starved_buckets()  # The ranks may be known only now.
+        batches = self._cursor.deliver(self._device.epoch, is_endless)
+        if self._is_accelerated:
+            from loaders.devices.accelerated import shown_to_accelerate
+
+            batches = shown_to_accelerate(batches, self._cursor)
+        return self._as_dicts(batches)
+
+    def _as_dicts(self, batches: Iterator[Batch]) -> Iterator[dict[str, Any]]:
+        for batch in batches:
+            if self._warns_of_truncation:
                 self._warn_of_truncation()
             yield batch.as_dict()
 
-    def _note_start(self, left_at: int) -> None:
-        """`left_at` is the step that this epoch had reached, if it has now begun again."""
-        self._left_at = [*self._left_at[-_PEEKS_TO_WARN:], left_at] if left_at else []
-        times = len(self._left_at)
-        if self._warns_of_restarts and (
-            times >= _PEEKS_TO_WARN or sum(step > 1 for step in self._left_at) >= _RESTARTS_TO_WARN
-        ):
-            self._warns_of_restarts = False
-            log.warning(
-                "epoch %d was left early %d times, after at most %d of its %d steps, and each new loop gives the same "
-                "batches again. To go on instead, iterate loader.forever(), or call loader.set_epoch() with a new "
-                "number before each loop; for validation, pass fixed=True",
-                self.epoch, times, max(self._left_at), len(self),
-            )  # fmt: skip
-
     def _warn_of_truncation(self) -> None:
-        if self._warns_of_truncation:
-            self._warns_of_truncation, stats = False, self.stats
+        stats = self.stats
+        can_judge = stats.samples >= _ENOUGH_CAPTIONS or self._cursor.position.step == 0
+        if can_judge and stats.truncated > _MANY_TRUNCATED * stats.samples:
+            self._warns_of_truncation = False
             log.warning(
                 "%.0f%% of the captions so far (%d of %d) are longer than text_len and were truncated; raise text_len "
                 "if the model allows, or shorten them. loader.stats.truncated keeps the count",
@@ -460,13 +439,25 @@ class Loader(Preparable):
         self._warned_batch = global_batch
 
 
-def _ranks(given: Ranks | None, group: Any, accelerator: Any) -> Ranks | None:
+def _ranks(given: Ranks | None, group: Any, accelerator: Any) -> tuple[Ranks | None, Sequence[int]]:
+    """Returns this loader's ranks if the arguments tell them, and the global ranks that must agree with it."""
     if group is not None:
         if given:
             raise SettingError("give group, or rank and world_size, but not both")
-        return ranks_in(group)
+        group = process_group(group)
+        return ranks_in(group), torch.distributed.get_process_group_ranks(group)
     if given or accelerator is None:
-        return given
+        return given, ()
     from loaders.devices.accelerated import data_parallel_ranks
 
-    return data_parallel_ranks(accelerator)
+    return data_parallel_ranks(accelerator), range(accelerator.num_processes)
+
+
+def _is_at_a_limit(tokenizer: Any, encoders: Mapping[str, TextEncoder]) -> bool:
+    """Whether a text length is already the most that its tokenizer states, so that it cannot be raised."""
+    tokenizers = tokenizer if isinstance(tokenizer, Mapping) else {"": tokenizer}
+    return any(
+        getattr(tokenizers[name], limit, None) == encoder.length
+        for name, encoder in encoders.items()
+        for limit in ("model_max_length", "context_length")
+    )

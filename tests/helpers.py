@@ -167,7 +167,22 @@ def epochs(loader, count=1):
     return [rows(batch) for _ in range(count) for batch in loader]
 
 
+def state_details(state):
+    """The part of a state that varies with the settings and the history."""
+    return json.loads(state["fingerprint"]["dataset"])
+
+
+def with_details(state, details):
+    return {**state, "fingerprint": {"dataset": json.dumps(details)}}
+
+
+def as_version_1(state):
+    """The same position and settings, as release 3695c95 saved them."""
+    return {**state, "version": 1, "fingerprint": state_details(state)["fingerprint"]}
+
+
 def take(loader, steps):
+    """The next steps. If the last loop is left in mid-epoch after two or more, the one after it is a new epoch."""
     taken = []
     while len(taken) < steps:
         for batch in loader:

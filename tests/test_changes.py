@@ -1,20 +1,24 @@
 """Changing data and settings in mid-epoch, with on_change="continue"."""
 
 import dataclasses
+import functools
 import io
+import itertools
 import json
+import logging
 import os
 import pickle
 import random
 import shutil
 from collections import Counter
 
+import numpy as np
 import pytest
 from PIL import Image
 
 from loaders import Buckets, Captions, Crop, GeneratedData, Loader, Packs, Shards, Source, Split
 from loaders.errors import StateError
-from tests.helpers import DATA, epochs, json_lines, take, write_files
+from tests.helpers import DATA, as_version_1, epochs, json_lines, state_details, take, with_details, write_files
 from tests.shards import tar_bytes
 
 
@@ -61,10 +65,6 @@ def assert_continues(old, make_new, steps=2, state=None):
     whole = keys(epochs(new))
     new.load_state_dict(state, on_change="continue")
     assert keys(epochs(new)) == whole - seen != whole and new.epoch == 1
-
-
-def as_version_1(loader):
-    return {"version": 1, **{name: saved(loader)[name] for name in ("fingerprint", "seed", "epoch", "step")}}
 
 
 @pytest.fixture
@@ -170,7 +170,7 @@ def test_random_chains_of_changes_deliver_what_was_not_seen(tmp_path, seed):
         resumed.load_state_dict(state)
         fresh.set_epoch(1)
         assert take(resumed, len(rest) - count + 1) == rest[count:] + take(fresh, 1)
-        assert "earlier" not in resumed.state_dict()
+        assert not state_details(resumed.state_dict())["earlier"]
 
 
 def test_what_was_seen_is_remembered_while_it_is_away(tmp_path):
@@ -278,9 +278,8 @@ def test_a_damaged_record_is_refused_and_an_unwritable_one_only_warns(tmp_path, 
     take(loader, 1)
     state, (record,) = saved(loader), records.iterdir()
     record.write_bytes(record.read_bytes()[:-40])
-    with pytest.raises(StateError, match="other files"):
+    with pytest.raises(StateError, match=f"other files.*{record.name}, is damaged"):
         make(put_files(tmp_path, range(13))).load_state_dict(state, on_change="continue")
-    assert f"{record} is damaged" in caplog.text
     shutil.rmtree(records)
     records.write_text("in the way")
     assert saved(make(tmp_path))["step"] == 0 and "cannot write" in caplog.text
@@ -383,13 +382,14 @@ def test_fixed_rows_continue_only_with_the_same_steps(tmp_path):
 def test_version_1_is_refused_where_it_holds_too_little_and_the_advice_works(tmp_path):
     old = make(put_files(tmp_path / "old", range(12)))
     seen, new = keys(take(old, 1)), make(put_files(tmp_path / "new", range(13)))
-    state = as_version_1(old)
+    state = as_version_1(saved(old))
     for on_change, words in {"error": "does not fit", "continue": "version 1.*next_epoch"}.items():
         with pytest.raises(StateError, match=words):
             new.load_state_dict(state, on_change)
     old.load_state_dict(state)
     new.load_state_dict(saved(old), on_change="continue")
-    assert saved(new)["order"] == 1 and seen + keys(epochs(new)) == Counter(f"{n}.png" for n in range(13))
+    assert state_details(saved(new))["order"] == 1
+    assert seen + keys(epochs(new)) == Counter(f"{n}.png" for n in range(13))
 
 
 @pytest.mark.parametrize(
@@ -406,7 +406,9 @@ def test_damaged_changes_are_refused(folder, damage):
     old, new = make(folder), make(folder, 3)
     take(old, 2)
     new.load_state_dict(saved(old), on_change="continue")
-    damage(state := saved(new))
+    details = state_details(saved(new))
+    damage(details)
+    state = with_details(saved(new), details)
     with pytest.raises(StateError, match="damaged"):
         make(folder, 3).load_state_dict(state)
 
@@ -420,3 +422,144 @@ def test_ranks_that_appear_after_loading_are_refused(folder, monkeypatch):
     for use in (lambda: next(iter(new)), new.state_dict):
         with pytest.raises(StateError, match="after the ranks are set up"):
             use()
+
+
+def captions(steps):
+    return Counter(row["caption"] for step in steps for row in step)
+
+
+def test_what_was_done_is_logged_as_information_in_plain_words(tmp_path, caplog):
+    old = make(put_files(tmp_path, range(12)))
+    take(old, 2)
+    new = make(put_files(tmp_path, range(14)), 2)
+    with caplog.at_level(logging.INFO, "loaders"):
+        new.load_state_dict(saved(old), on_change="continue")
+    assert [(record.levelname, record.message) for record in caplog.records] == [
+        (
+            "INFO",
+            "changed since the state was saved: the samples or their order, global batch. "
+            "The run goes on with the 3 steps that are left of epoch 0",
+        )
+    ]
+
+
+@pytest.mark.parametrize("as_function", [False, True])
+@pytest.mark.parametrize("kinds", ["b", "ba", "cab"])
+def test_sources_that_filter_one_table_are_told_apart(tmp_path, kinds, as_function):
+    def source(kind):
+        where = (lambda columns: columns["kind"] == kind) if as_function else {"kind": kind}
+        return Source(tmp_path / "set.jsonl", where=where)
+
+    records = [{"image": f"{n}.png", "caption": "a", "kind": "abc"[n % 3]} for n in range(30)]
+    write_files(put_files(tmp_path, range(30)), {"set.jsonl": json_lines(*records)})
+    assert_continues(make([source("a"), source("b")]), lambda: make(list(map(source, kinds))), steps=3)
+
+
+def test_sources_of_one_table_that_all_change_are_refused_unless_their_filters_tell_them_apart(tmp_path):
+    def loader(count, wheres):
+        records = [{"image": f"{n}.png", "caption": "a", "odd": n % 2} for n in range(count)]
+        write_files(tmp_path, {"set.jsonl": json_lines(*records)})
+        return make([Source(tmp_path / "set.jsonl", where=where) for where in wheres])
+
+    put_files(tmp_path, range(24))
+    wheres = [{"odd": 0}, {"odd": 1}]
+    assert_continues(loader(20, wheres), lambda: loader(24, wheres[::-1]))
+    functions = [lambda columns: columns["odd"] == 0, lambda columns: columns["odd"] == 1]
+    with pytest.raises(StateError, match="unclear which"):
+        assert_continues(loader(20, functions), lambda: loader(24, functions[::-1]))
+
+
+@pytest.mark.parametrize(
+    "after", [{"cat": 20, "owl": 24}, {"cat": 20, "owl": 300}, {"dog": 30, "cat": 25}, {"dog": 24}], ids=str
+)
+def test_lists_of_records_with_the_same_keys_are_told_apart(after):
+    def loader(counts):
+        lists = [
+            [{"id": n, "image": png(n % 9), "text": f"{name} {n}"} for n in range(counts[name])] for name in counts
+        ]
+        return make([Source(records, key="id") for records in lists])
+
+    old = loader({"cat": 20, "dog": 24})
+    seen = captions(take(old, 6))
+    new = loader(after)
+    whole = captions(epochs(new))
+    new.load_state_dict(saved(old), on_change="continue")
+    assert captions(epochs(new)) == whole - seen
+
+
+def test_numbered_records_continue_under_other_captions():
+    records = [{"image": png(n), "text": f"photo {n}", "name": f"n{n}"} for n in range(12)]
+    for settings in ({"text": "name"}, {"caption": "a {name}"}):
+        assert_continues(make(records), functools.partial(make, Source(records, **settings), 3))
+
+
+def put_parquet(path, numbers):
+    import pyarrow.parquet
+
+    rows = [{"image": {"bytes": png(n), "path": None}, "text": f"photo {n}", "id": n} for n in numbers]
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), path)
+    return path
+
+
+@pytest.mark.parametrize("rewritten", [range(11, -1, -1), range(3, 12)], ids=["reordered", "shortened"])
+def test_a_rewritten_parquet_shard_needs_a_key(tmp_path, rewritten):
+    put_parquet(tmp_path / "0.parquet", range(12))
+    numbered = make(tmp_path)
+    keyed = make(Source(tmp_path, key="id"))
+    take(numbered, 1)
+    seen = captions(take(keyed, 1))
+    states = saved(numbered), saved(keyed)
+    put_parquet(tmp_path / "0.parquet", rewritten)
+    with pytest.raises(StateError, match="contents was"):
+        make(tmp_path).load_state_dict(states[0])
+    with pytest.raises(StateError, match=r"rewritten.*Source\(key=\)"):
+        make(tmp_path).load_state_dict(states[0], on_change="continue")
+    keyed = make(Source(tmp_path, key="id"))
+    keyed.load_state_dict(states[1], on_change="continue")
+    assert captions(epochs(keyed)) == Counter(f"photo {n}" for n in rewritten) - seen
+
+
+def test_parquet_that_is_only_filtered_or_extended_needs_no_key(tmp_path):
+    def extended():
+        put_parquet(tmp_path / "1.parquet", range(12, 20))
+        return make(Source(tmp_path, shards=Shards(where={"id": (3, None)})))
+
+    put_parquet(tmp_path / "0.parquet", range(12))
+    assert_continues(make(tmp_path), extended)
+
+
+@pytest.mark.parametrize("damage", [lambda data: b"", lambda data: data.replace(b"buckets", b"muckets")])
+def test_a_damaged_record_is_written_anew_and_never_copied(tmp_path, new_machine, damage):
+    records = new_machine()
+    make(put_files(tmp_path / "set", range(12))).save_set_records(records)
+    (record,) = records.iterdir()
+    sound = record.read_bytes()
+    record.write_bytes(damage(sound))
+    old = make(tmp_path / "set")
+    seen = keys(take(old, 2))
+    old.save_set_records(tmp_path / "checkpoint")
+    state = saved(old)
+    put_files(tmp_path / "set", range(1, 12))
+    for folder in (records, tmp_path / "checkpoint"):
+        new_machine()
+        new = make(tmp_path / "set")
+        new.load_set_records(folder)
+        new.load_state_dict(state, on_change="continue")
+        assert keys(epochs(new)) == Counter(f"{n}.png" for n in range(1, 12)) - seen
+
+
+def test_a_race_in_pythons_parser_does_not_lose_a_record(tmp_path, monkeypatch):
+    load = np.load
+    calls = itertools.count()
+
+    def racing(file):
+        if next(calls) % 2:
+            raise SystemError("AST constructor recursion depth mismatch")
+        return load(file)
+
+    def smaller():
+        loader = make(put_files(tmp_path, range(1, 12)))
+        monkeypatch.setattr(np, "load", racing)
+        return loader
+
+    assert_continues(make(put_files(tmp_path, range(12))), smaller)

@@ -117,6 +117,14 @@ def test_dtypes_and_the_default_device(folder, byteio, fp16, dtype):
     assert (images.dtype, images.is_cuda) == (dtype, torch.cuda.is_available())
 
 
+@pytest.mark.parametrize("local_rank, name", [(None, "cuda"), ("1", "cuda:1"), ("5", "cuda:1")])
+def test_the_default_gpu_is_the_local_ranks(folder, monkeypatch, local_rank, name):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 4)
+    if local_rank:
+        monkeypatch.setenv("LOCAL_RANK", local_rank)
+    assert get_data(dalle_configs(folder, device=None), None, 8)._device.name == name
+
+
 def test_resume(folder):
     loaders = [get_data(dalle_configs(folder, batch_size=7), None, 8) for _ in range(2)]
     assert_resumes_at_every_step(loaders[0], lambda: loaders[1])

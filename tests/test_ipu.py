@@ -127,6 +127,12 @@ def test_set_epoch_reaches_the_fetcher(folder, ipu_data):
         assert take(loader, 2) == take(expected, 2)
 
 
+def test_loops_that_are_left_early_move_the_fetcher_to_new_epochs(folder, ipu_data):
+    loader = ipu_data(True)
+    expected = epochs(on_host(folder, 4), 3)
+    assert [take(loader, 2) for _ in range(3)] == [expected[start : start + 2] for start in (0, 5, 10)]
+
+
 def test_the_seed_of_the_options_is_used(folder, ipu_data, options):
     assert epochs(ipu_data(False, options().randomSeed(5))) == epochs(on_host(folder, 4, random_seed=5))
 

@@ -18,10 +18,10 @@ SIZES = np.array([(37 * n % 1500 + 20, 101 * n % 1900 + 20) for n in range(40)])
 
 
 def steps(arrangement, seed=3, epoch=2, shuffle=True, first=0, version=2):
-    plan = Plan(arrangement, 4, shuffle, False, True, version)
+    plan = Plan(arrangement, 4, shuffle, False, True)
     return [
         f"{step.bucket}: {step.samples[step.valid].tolist()} {step.samples[~step.valid].tolist()} {step.seeds[-1]:x}"
-        for step in plan.steps(Position(seed, epoch, first))
+        for step in plan.steps(Position(seed, epoch, first, version))
     ]
 
 

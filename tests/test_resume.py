@@ -4,7 +4,7 @@ import shutil
 import pytest
 
 from loaders import Crop, Loader
-from loaders.errors import StateError
+from loaders.errors import SettingError, StateError
 from tests.helpers import DATA, assert_resumes_at_every_step, clip, epochs, rows, take, write_pairs
 
 CROP = Crop(scale=(0.3, 1), flip=0.5)
@@ -47,14 +47,14 @@ def test_skipped_steps_are_not_read(folder, reads):
     assert len(epochs(loader)) == 1 and len(reads) == 4 and len(loader) == 4
 
 
-def test_a_new_iterator_restarts_the_epoch_and_ends_the_old_one(folder):
+def test_a_new_iterator_ends_the_old_one(folder):
     loader, expected = make(folder), epochs(make(folder), 2)
     old = iter(loader)
     next(old)
     assert take(loader, 2) == expected[:2]
     with pytest.raises(StateError, match="newer"):
         next(old)
-    assert epochs(loader, 2) == expected and loader.epoch == 2
+    assert epochs(loader) == expected[4:]
 
 
 def test_an_older_iterator_that_has_not_begun_leaves_the_newer_one_alone(folder):
@@ -69,12 +69,11 @@ def test_an_older_iterator_that_has_not_begun_leaves_the_newer_one_alone(folder)
 @pytest.mark.parametrize(
     "variables, steps",
     [
-        ({"SLURM_STEP_NUM_TASKS": "2"}, slice(1, None, 2)),
         ({"SLURM_NTASKS": "2"}, slice(None)),
         ({"SLURM_STEP_NUM_TASKS": "2", "SLURM_PTY_PORT": "1"}, slice(None)),
         ({"SLURM_STEP_NUM_TASKS": "2", "RANK": "0", "WORLD_SIZE": "2"}, slice(0, None, 2)),
     ],
-    ids=["srun", "sbatch", "srun --pty", "srun torchrun"],
+    ids=["sbatch", "srun --pty", "srun torchrun"],
 )
 def test_ranks_under_slurm(folder, monkeypatch, variables, steps):
     for name, value in {"SLURM_PROCID": "1", **variables}.items():
@@ -82,12 +81,23 @@ def test_ranks_under_slurm(folder, monkeypatch, variables, steps):
     assert epochs(make(folder, 1)) == epochs(make(folder, 1, world_size=1))[steps]
 
 
-def test_losing_a_restored_step_is_announced(folder, caplog):
-    loader, expected = make(folder), epochs(make(folder))
+def test_tasks_of_srun_without_a_process_group_must_say_whether_they_share_the_data(folder, monkeypatch):
+    whole = epochs(make(folder, 1))
+    monkeypatch.setenv("SLURM_PROCID", "1")
+    monkeypatch.setenv("SLURM_STEP_NUM_TASKS", "2")
+    loader = make(folder, 1)
+    assert len(loader) == 11, "a process group may yet be set up"
+    with pytest.raises(SettingError, match="pass rank=1, world_size=2.*world_size=1"):
+        next(iter(loader))
+    assert epochs(make(folder, 1, rank=1, world_size=2)) == whole[1::2]
+    assert epochs(make(folder, 1, world_size=1)) == whole
+
+
+def test_state_that_is_loaded_after_iter_still_counts(folder):
+    loader = make(folder)
     batches = iter(loader)
     loader.load_state_dict(after(make(folder), 2))
-    assert rows(next(batches)) == expected[2] and not caplog.text
-    assert epochs(loader) == expected and "restored at step 2" in caplog.text
+    assert list(map(rows, batches)) == epochs(make(folder))[2:]
 
 
 def test_set_epoch_moves_forward_only(folder):
@@ -127,7 +137,7 @@ def test_changed_settings_are_named(folder, changes, words):
 
 @pytest.mark.parametrize(
     "damage",
-    [{"version": 3}, {"order": 3}, {"set": None}, {"step": 4}, {"epoch": "1"}, {"seed": None}, {"fingerprint": 1}],
+    [{"version": 4}, {"step": 4}, {"epoch": "1"}, {"seed": None}, {"fingerprint": 1}],
 )
 def test_damaged_state_is_refused(folder, damage):
     loader = make(folder)

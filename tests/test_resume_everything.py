@@ -14,6 +14,7 @@ from tests.helpers import (
     encoded,
     epochs,
     picture,
+    state_details,
     take,
     valid_rows,
     write_files,
@@ -78,7 +79,8 @@ def test_the_fingerprint_stays_under_1_kb_with_every_setting_long(data):
     )
     loader.set_epoch(10**9)
     state = loader.state_dict()
-    assert len(json.dumps(state["fingerprint"])) < 1000 and json.loads(json.dumps(state)) == state
+    assert len(json.dumps(state_details(state)["fingerprint"])) < 1000
+    assert json.loads(json.dumps(state)) == state
 
 
 @pytest.mark.parametrize(
@@ -118,7 +120,7 @@ def test_an_image_that_changes_bucket_is_noticed(data, tmp_path):
 
 
 @pytest.mark.parametrize("whole_epochs, steps, next_epoch", [(0, 4, 1), (2, 0, 2), (2, 1, 3)])
-def test_going_on_from_the_next_epoch_after_a_change(data, caplog, whole_epochs, steps, next_epoch):
+def test_going_on_from_the_next_epoch_after_a_change(data, whole_epochs, steps, next_epoch):
     saved = everything(data, seed=5)
     state = after(saved, whole_epochs * len(saved) + steps)
     changed, expected = everything(data, batch_size=20), everything(data, batch_size=20, seed=5)
@@ -126,7 +128,7 @@ def test_going_on_from_the_next_epoch_after_a_change(data, caplog, whole_epochs,
         changed.load_state_dict(state)
     changed.load_state_dict(state, on_change="next_epoch")
     expected.set_epoch(next_epoch)
-    assert epochs(changed) == epochs(expected) and "global batch was 6 and is now 20; going on" in caplog.text
+    assert epochs(changed) == epochs(expected)
 
     unchanged = everything(data)
     unchanged.load_state_dict(state, on_change="next_epoch")

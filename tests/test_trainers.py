@@ -52,23 +52,6 @@ def test_a_new_forever_goes_on_after_the_last_but_a_peek_is_free(ten, caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize(("steps", "loops", "warnings"), [(2, 2, 0), (2, 9, 1), (1, 4, 0), (1, 9, 1), (5, 9, 0)])
-def test_leaving_epochs_early_again_and_again_warns_once(ten, caplog, steps, loops, warnings):
-    loader = make(ten)
-    for _ in range(loops):
-        first(loader, steps)
-    assert caplog.text.count("loader.forever()") == warnings
-
-
-def test_leaving_early_is_fine_with_set_epoch_restored_state_or_fixed(ten, caplog):
-    numbered, restored, fixed = make(ten), make(ten), make(ten, fixed=True)
-    for epoch in range(6):
-        numbered.set_epoch(epoch)
-        restored.load_state_dict(restored.state_dict())
-        assert all(first(loader, 2) for loader in (numbered, restored, fixed))
-    assert not caplog.text
-
-
 @pytest.mark.parametrize("layout", ["folder", "mix"])
 def test_fixed_repeats_the_first_epoch(ten, tmp_path, layout):
     source, settings = ten, {"captions": Captions(dropout=0.3)}
@@ -96,6 +79,21 @@ def test_many_truncated_captions_warn_once_with_the_share(tmp_path, caplog, long
     write_files(write_pairs(tmp_path, 10), {f"{n:03d}.txt": "word " * 20 for n in range(long)})
     epochs(make(tmp_path, tokenizer="simple", text_len=10), 3)
     assert [message.partition(" are longer")[0] for message in caplog.messages] == said
+
+
+def test_truncation_is_no_warning_where_the_tokenizer_allows_no_more(ten, caplog):
+    class Letters:
+        model_max_length = 4
+
+        def encode(self, text):
+            return list(text.encode())
+
+    loader = make(ten, tokenizer=Letters())
+    epochs(loader)
+    assert loader.stats.truncated == 10
+    assert not caplog.text
+    epochs(make(ten, tokenizer=Letters(), text_len=3))
+    assert "raise text_len" in caplog.text
 
 
 def test_group_needs_torch_distributed_and_no_numbers(ten):

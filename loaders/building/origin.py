@@ -9,6 +9,7 @@ import json
 from typing import Any, Callable, Iterator, Mapping, Sequence
 
 import numpy as np
+import xxhash
 
 from loaders.building.opening import open_for_loader
 from loaders.building.recipe import Recipe
@@ -24,7 +25,10 @@ from loaders.sources.select.apply import limit
 from loaders.sources.source import Source
 from loaders.sources.table import SampleTable
 
-_FUNCTION, _LISTED = "a function", "listed"
+_FUNCTION = "a function"
+_LISTED = "listed"
+_LONGEST_RULE = 256  # characters; state holds only a digest of a longer one
+_DIGEST = "digest "
 _FILTERS = "where", "limit", "min_side", "max_aspect", "shards_where"
 
 
@@ -120,12 +124,12 @@ def _source_settings(source: Source) -> dict[str, Any]:
 def _filtered_as(saved: Mapping[str, Any], source: Source) -> Source:
     if saved.get("where") == _FUNCTION and not callable(source.where):
         raise StateError("the earlier filter was a function")
-    where = source.where if saved.get("where") == _FUNCTION else _rules(saved.get("where")) or None
+    where = source.where if saved.get("where") == _FUNCTION else _rules(saved.get("where"), source.where) or None
     shards = dataclasses.replace(
         source.shards,
         min_side=saved.get("min_side", 0),
         max_aspect=saved.get("max_aspect"),
-        where=_rules(saved.get("shards_where")),
+        where=_rules(saved.get("shards_where"), source.shards.where),
     )
     return dataclasses.replace(source, where=where, limit=None, shards=shards)
 
@@ -158,8 +162,13 @@ def _buckets(saved: Any, today: Buckets | None) -> Any:
 
 
 def _conditions(where: Mapping[str, Any] | None) -> dict[str, Any] | None:
-    """JSON has no tuples, and no infinity or NaN, so each rule is text that says what it is."""
-    return {column: json.dumps(_tagged(rule), default=_plain) for column, rule in (where or {}).items()} or None
+    return {column: _spelled(rule) for column, rule in (where or {}).items()} or None
+
+
+def _spelled(rule: Any) -> str:
+    """Returns a rule as text that says what it is, since JSON has no tuples, and no infinity or NaN."""
+    text = json.dumps(_tagged(rule), default=_plain)
+    return text if len(text) <= _LONGEST_RULE else _DIGEST + xxhash.xxh3_64_hexdigest(text.encode())
 
 
 def _tagged(rule: Any) -> Any:
@@ -168,9 +177,18 @@ def _tagged(rule: Any) -> Any:
     return {"range": rule} if isinstance(rule, tuple) else rule
 
 
-def _rules(saved: Mapping[str, str] | None) -> dict[str, Any]:
-    rules = {column: json.loads(text) for column, text in (saved or {}).items()}
-    return {column: tuple(rule["range"]) if isinstance(rule, dict) else rule for column, rule in rules.items()}
+def _rules(saved: Mapping[str, str] | None, today: Any) -> dict[str, Any]:
+    """Reads saved conditions. One that was too long to be saved must still be among today's."""
+    rules = {}
+    for column, text in (saved or {}).items():
+        if not text.startswith(_DIGEST):
+            rule = json.loads(text)
+            rules[column] = tuple(rule["range"]) if isinstance(rule, dict) else rule
+        elif isinstance(today, Mapping) and _spelled(today.get(column)) == text:
+            rules[column] = today[column]
+        else:
+            raise StateError(f"the earlier filter's list for {column!r} was too long to be saved")
+    return rules
 
 
 def _fields(settings: Any) -> dict[str, Any] | None:

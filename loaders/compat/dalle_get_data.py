@@ -14,13 +14,13 @@ from loaders.checks import number, truth, whole_number
 from loaders.compat.configs import read_setting
 from loaders.compat.dalle_dataset import TextImageDataset
 from loaders.compat.torch_loader import TorchDataLoader
-from loaders.devices.cuda import cuda_is_available
+from loaders.devices.cuda import _local_rank, cuda_is_available
 from loaders.devices.ipu.device import IpuDevice, is_options, make_options
 from loaders.devices.select import select_device
 from loaders.errors import SettingError
 from loaders.parallel.cpus import checked_workers
 from loaders.plan.split import Split
-from loaders.resume.cursor import Cursor
+from loaders.resume.loops import Cursor
 from loaders.running.budget import budget_of_share
 from loaders.sources.source import Source
 from loaders.sources.synthetic import SyntheticData
@@ -54,7 +54,7 @@ def get_data(
     | `cache`, `cache_budget` | None | A folder in which to keep resized pictures, and its limit |
     | `validation_share` | 0 | The share that is held out, as by a `Split`, and that `train=False` gives |
     | `random_seed` | 0 | The seed, unless `model_opts` has one |
-    | `device` | CUDA if present, else the CPU | The device, if `model_opts` is None |
+    | `device` | This local rank's GPU if there is one, else the CPU | The device, if `model_opts` is None |
     | `device_iterations`, `replication_factor` | 1 | They make the Options, if `device` is "ipu" |
     | `gradient_accumulation` | The Options', or 1 | The same. It also sets the size of asynchronous chunks |
 
@@ -101,8 +101,10 @@ def get_data(
     elif name == "ipu":
         factors = (setting(key, 1) for key in ("device_iterations", "replication_factor", "gradient_accumulation"))
         device = select_device(make_options(*factors))
+    elif name == "auto":
+        device = select_device(_default_device())
     else:
-        device = select_device(name if name != "auto" else "cuda" if cuda_is_available() else "cpu")
+        device = select_device(name)
 
     folder = setting("input_folder") or None
     named = {name: setting(name) for name in ("layout", "encoding") if setting(name)}
@@ -125,8 +127,6 @@ def get_data(
     if isinstance(source, SampleTable):
         recipe = dataclasses.replace(recipe, cache=cache, split=split)
     feed = build(source, dataclasses.replace(recipe, device=device))
-    if recipe.split:
-        feed.builder.arrangement.settings["split"] = str(split)  # Saved state spells it this way.
     dataset._feed = feed
     dataset._feeds_a_loader = True
     seed = setting("random_seed", 0)
@@ -139,6 +139,16 @@ def get_data(
     cursor = Cursor(feed, options.random_seed if options.exists("random_seed") else seed)
     chunk_rows = max(setting("gradient_accumulation", options.Training.gradient_accumulation) // 4, batch_size)
     return IpuDataLoader(device, dataset, cursor, batch_size, chunk_rows, truth("async_dataloader", async_dataloader))
+
+
+def _default_device() -> str:
+    """Returns the local rank's GPU, since a launcher numbers the ranks but selects no device."""
+    if not cuda_is_available():
+        return "cpu"
+    rank = _local_rank()
+    if rank is None:
+        return "cuda"
+    return f"cuda:{rank % torch.cuda.device_count()}"  # noqa: TID251
 
 
 def _cache(given: Any, budget: Any) -> Cache | None:

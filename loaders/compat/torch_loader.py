@@ -9,7 +9,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from loaders.cache.prepare import Preparable
 from loaders.compat.items import SeededIndex
 from loaders.devices.cpu import HostDevice
-from loaders.resume.cursor import Cursor
+from loaders.resume.loops import Cursor
 from loaders.running.advice import GET_DATA
 
 
@@ -51,11 +51,12 @@ class PlanSampler(DistributedSampler):
         named_again = self._named_epoch is not None and self._named_epoch == self._named_before
         if self._exhausted_epoch is not None and not named_again:
             self._cursor.skip_to_epoch(self._exhausted_epoch + 1)
-        self._named_before, self._exhausted_epoch = self._named_epoch, None
-        start = self._cursor.begin()
-        self._cursor.counts_deliveries = False
+        self._named_before = self._named_epoch
+        self._exhausted_epoch = None
+        start = self._cursor.lend()
         for step in self._cursor.feed.steps(start):
             yield from map(SeededIndex, step.samples.tolist(), step.seeds.tolist())
+            self._cursor.check_ranks_agree()
         self._exhausted_epoch = start.epoch
 
     def set_epoch(self, epoch: int) -> None:

@@ -12,7 +12,7 @@ from accelerate.state import GradientState
 from accelerate.utils import gather_object, recursively_apply
 
 from loaders.errors import SettingError
-from loaders.resume.cursor import Cursor
+from loaders.resume.loops import Cursor
 from loaders.running.builder import Batch
 from loaders.running.ranks import Ranks
 
@@ -40,11 +40,12 @@ def drop_filler_when_gathering(accelerator: Any) -> None:
 
 def shown_to_accelerate(batches: Iterator[Batch], cursor: Cursor) -> Iterator[Batch]:
     """While these are iterated they are accelerate's active loader, whose last batch syncs the gradients."""
-    current, epoch = _Pass(), cursor.position.epoch
+    current = _Pass()
     current.begin()
     try:
         for batch in batches:
-            current.end_of_dataloader, current.valid = cursor.position.epoch != epoch, batch.tensors["valid"]
+            current.end_of_dataloader = cursor.position.step == 0
+            current.valid = batch.tensors["valid"]
             yield batch
     finally:
         current.end()

@@ -60,8 +60,9 @@ class _Cycles:
 
     def __init__(self, plan: Plan, part: Bucket, rows: int, start: Position, number: int) -> None:
         alone = Arrangement((part,), locality=plan.arrangement.locality)
-        self._alone = Plan(alone, rows, plan.shuffle, False, False, plan.order_version)
-        self._size, self._epoch = part.size, start.epoch
+        self._alone = Plan(alone, rows, plan.shuffle, False, False)
+        self._size = part.size
+        self._start = start
         self._key = mix(epoch_key(start.seed, 0, Purpose.CYCLE), number)
         self._last: tuple[int, np.ndarray] = -1, np.empty(0, np.int64)
 
@@ -72,7 +73,7 @@ class _Cycles:
     def _order(self, cycle: int) -> np.ndarray:
         if self._last[0] != cycle:
             alone = dataclasses.replace(self._alone)  # A plan keeps the orders that it has laid out.
-            self._last = cycle, alone.order(0, Position(mix(self._key, cycle).item(), self._epoch, 0))
+            self._last = cycle, alone.order(0, self._start._replace(seed=mix(self._key, cycle).item()))
         return self._last[1]
 
 

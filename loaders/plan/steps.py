@@ -18,9 +18,16 @@ PLACES_PER_BUCKET = 1 << 40  # keeps the buckets' hashes apart
 
 
 class Position(NamedTuple):
+    """Where a run stands. With the data and the settings, it decides every later batch."""
+
     seed: int
     epoch: int
     step: int
+    order_version: int = ORDER_VERSION  # An older one comes from saved state, and lasts to the end of that epoch.
+
+    def next_epoch(self) -> Position:
+        """Returns the first step of the following epoch."""
+        return Position(self.seed, self.epoch + 1, 0)
 
 
 @dataclass(frozen=True)
@@ -74,7 +81,6 @@ class Plan:
     shuffle: bool
     drop_last: bool
     fill_last: bool
-    order_version: int = ORDER_VERSION
     _laid: dict[tuple[int, int, int], tuple[np.ndarray, np.ndarray]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
@@ -182,7 +188,7 @@ class Plan:
     def extras(self, number: int, at: Position) -> list[np.ndarray]:
         """For each of a bucket's shares, the samples that its fractional repeats add to this epoch."""
         bucket, key = self.arrangement.buckets[number], mix(epoch_key(at.seed, 0, Purpose.EXTRAS), number)
-        return epoch_extras(bucket.shares, bucket.extras, key, at.epoch, self.order_version)
+        return epoch_extras(bucket.shares, bucket.extras, key, at.epoch, at.order_version)
 
     def _in_lanes(self, number: int, at: Position) -> tuple[np.ndarray, np.ndarray]:
         locality, key = self.arrangement.locality, (at.seed, at.epoch, number)

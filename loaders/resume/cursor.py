@@ -1,118 +1,14 @@
-"""The one owner of a loader's position, and the methods through which users read and move it."""
+"""The methods through which users read and move a loader's cursor."""
 
 from __future__ import annotations
 
-import logging
 import os
 from pathlib import Path
-from typing import Any, Callable, Generator, Iterator, Mapping
+from typing import Any, Mapping
 
-from loaders.checks import whole_number
 from loaders.errors import StateError
-from loaders.plan.randomness import MAX_SEED
-from loaders.plan.steps import Position
-from loaders.resume.state import Saver
-from loaders.running.builder import Batch
-from loaders.running.feed import Feed
-from loaders.running.meter import Meter, Reporting
-
-log = logging.getLogger("loaders")
-
-_ENDED = "this iterator was ended by a newer one, by set_epoch() or by load_state_dict()"
-
-OpenEpoch = Callable[[Feed, Position], Generator[Batch, None, None]]
-
-
-class Cursor:
-    """Counts steps delivered, never steps prepared."""
-
-    def __init__(self, feed: Feed, seed: int) -> None:
-        self.feed = feed
-        self.position = Position(whole_number("seed", seed, 0, MAX_SEED), 0, 0)
-        self.meter = Meter()
-        self.saver = Saver(feed)
-        self.counts_deliveries = True  # False while another loader draws on the plan through a sampler
-        self._restored: Position | None = None
-        self._turn = 0  # an iterator is current while this keeps the value that it started with
-        self._iterators = 0  # that have been asked for
-        self._running_on: dict[Any, Generator[Batch, None, None]] = {}  # the stream that has begun the next epoch
-        len(feed.plan)  # refuses an epoch with no steps
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_running_on": {}}
-
-    def move_to(self, position: Position) -> None:
-        self.position = self._restored = position
-        self.feed.course.rest = self.feed.rest_at(position)
-        self._turn += 1
-        self._running_on = {}
-
-    def skip_to_epoch(self, epoch: int) -> None:
-        if whole_number("epoch", epoch, 0) > self.position.epoch:
-            self.move_to(Position(self.position.seed, int(epoch), 0))
-
-    def begin(self) -> Position:
-        """Starts a pass: where state was just loaded, or else at the top of the current epoch or its last change."""
-        rest = self.feed.course.rest = self.feed.rest_at(self.position)
-        top = rest.start.step if rest else 0
-        if self.position != self._restored:
-            if self._restored and self._restored.step > top and self._restored.epoch == self.position.epoch:
-                log.warning(
-                    "epoch %d was restored at step %d and now restarts from step %d; peek before load_state_dict()",
-                    self.position.epoch,
-                    self._restored.step,
-                    top,
-                )
-            self.position, self._restored = self.position._replace(step=top), None
-        self._turn += 1
-        return self.position
-
-    def following(self, steps_in_epoch: int) -> Position:
-        seed, epoch, step = self.position
-        return Position(seed, epoch, step + 1) if step + 1 < steps_in_epoch else Position(seed, epoch + 1, 0)
-
-    def check_counts_deliveries(self, wanted: str) -> None:
-        if not self.counts_deliveries:
-            raise StateError(
-                "this loader's batches are delivered by a rebuilt copy, as after accelerator.prepare(), so it cannot "
-                f"know {wanted}; iterate the loader itself, which already takes only this rank's share"
-            )
-
-    def deliver(self, open_epoch: OpenEpoch) -> Iterator[Batch]:
-        """Nothing happens before the first next(), so state loaded after iter() still counts."""
-        self._iterators += 1
-        return self._deliver(open_epoch, self._iterators)
-
-    def _deliver(self, open_epoch: OpenEpoch, number: int) -> Iterator[Batch]:
-        if number != self._iterators:
-            raise StateError(_ENDED)
-        self.meter.loop_starts()
-        start, steps = self.begin(), len(self.feed.plan)
-        turn, process, self.counts_deliveries = self._turn, os.getpid(), True
-        ranks = self.feed.ranks
-        batches = self._running_on.get((start, ranks, process)) or open_epoch(self.feed, start)
-        self._running_on, leads_on = {}, False
-        try:
-            for _ in range(start.step, steps):
-                if turn != self._turn:
-                    raise StateError(_ENDED)
-                if process != os.getpid():
-                    raise StateError(
-                        "this iterator began before a fork, and its workers stayed behind; to go on from here, "
-                        "call loader.load_state_dict(loader.state_dict()) and iterate again"
-                    )
-                batch = next(batches)
-                self.position = self.following(steps)
-                self.meter.delivers(batch.stats)
-                if leads_on := batch.leads_on:
-                    self._running_on = {(self.position, ranks, process): batches}
-                    del batches  # This iterator may linger, and must not keep the workers.
-                yield batch
-                del batch
-                self.meter.loop_returns()
-        finally:
-            if not leads_on:
-                batches.close()
+from loaders.resume.loops import Cursor
+from loaders.running.meter import Reporting
 
 
 class Resumable(Reporting):
@@ -134,7 +30,9 @@ class Resumable(Reporting):
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch, counted from 0. It rises as soon as an epoch's last batch is delivered.
+        """The epoch of the next batch, counted from 0.
+
+        It rises as soon as an epoch's last batch is delivered, or its loop is left early.
 
         Example:
             ```python
@@ -146,7 +44,7 @@ class Resumable(Reporting):
                     pass
             ```
         """
-        return self._cursor.position.epoch
+        return self._cursor.epoch
 
     def set_epoch(self, epoch: int) -> None:
         """Moves forward to the top of an epoch. A loader goes on to the next by itself, so this is seldom needed.
@@ -175,7 +73,7 @@ class Resumable(Reporting):
         """The position after the last batch that was delivered, whatever has been prefetched since.
 
         Returns:
-            Plain JSON values, the same on every rank, for `load_state_dict`.
+            Plain JSON values, the same on every rank, for `load_state_dict`. Their keys never vary.
 
         Raises:
             StateError: If a rebuilt copy delivers the batches, as after `accelerator.prepare(get_data(...))`.
@@ -224,7 +122,7 @@ class Resumable(Reporting):
     def save_set_records(self, folder: str | os.PathLike[str]) -> None:
         """Writes what another machine needs to continue `state_dict()` after samples have been removed.
 
-        That is one file for each set of samples that this epoch has had. Those that are there already are left alone.
+        That is one file for each set of samples that this epoch has had. Sound ones that are there already stay.
 
         Args:
             folder: Where to put them, such as beside the checkpoint.

@@ -1,144 +1,97 @@
-"""Which of an earlier set's sources and samples are which of today's."""
+"""Which of an epoch's earlier sources are which of today's."""
 
 from __future__ import annotations
 
 import itertools
 import logging
 from collections import defaultdict
-from typing import Any, Callable, Sequence
-
-import numpy as np
+from typing import Any, Iterator, NamedTuple, Sequence
 
 from loaders.errors import StateError
-from loaders.plan.randomness import mix
-from loaders.plan.rest import occurrences
-from loaders.resume.sets import NUMBERED, KnownSet, Sketch, SourceSketch, key_hashes
+from loaders.resume.keys import BY_NAME, BY_PATH, NUMBERED
+from loaders.resume.sets import Sketch, SourceSketch, pairs_in, with_keys
 from loaders.sources.catalog import Catalog
 
 log = logging.getLogger("loaders")
 
-_SIGNS: tuple[Callable[[SourceSketch], Any], ...] = (
-    lambda source: (source.path, source.blocks),
-    lambda source: source.path,
-    lambda source: (source.name, source.blocks),
-    lambda source: source.name,
-)
+
+class _Pair(NamedTuple):
+    """An earlier source, and one of today's that it could be."""
+
+    old: SourceSketch
+    new: SourceSketch
+
+    @property
+    def rows(self) -> tuple[str, ...]:
+        return self.old.blocks, self.old.selection, self.new.blocks, self.new.selection
 
 
-def source_ids(now: Sketch, earlier: Sequence[Sketch], catalog: Catalog) -> list[int]:
-    """A source is known by its path, or else by the path's last part. A run's only source is always the same one."""
-    unmatched = {source.id: source for sketch in earlier for source in sketch.sources}
-    if len(unmatched) == len(now.sources) == 1:
-        return list(unmatched)
-    ids: dict[int, int] = {}
-    unused = itertools.count(max(unmatched) + 1)
-    for number, sign in enumerate(_SIGNS):
-        groups: dict[Any, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
-        for source in unmatched.values():
-            groups[sign(source)][0].append(source.id)
-        for place, source in enumerate(now.sources):
-            groups[sign(source)][1].extend([place] * (place not in ids))
-        for old, new in groups.values():
-            if old and new and len(old) != len(new) and number % 2:
+def continued(today: Sketch, earlier: Sequence[Sketch], ids: Sequence[int], catalog: Catalog) -> Sketch:
+    """Returns today's set as a changed epoch knows it: each source with its id, and with the keys that it had.
+
+    Records may now be known by their paths, where the epoch began by knowing them by their names or numbers.
+    """
+    kinds = {source.id: source.key for sketch in earlier for source in sketch.sources}
+    sources = []
+    for source, own, table in zip(today.sources, ids, catalog.tables):
+        if source.key == BY_PATH and kinds.get(own) in (BY_NAME, NUMBERED):
+            source = with_keys(source, table, kinds[own])
+        sources.append(source._replace(id=own))
+    return today._replace(sources=tuple(sources))
+
+
+def source_ids(today: Sketch, earlier: Sequence[Sketch], catalog: Catalog) -> list[int]:
+    """Returns an id for each of today's sources: that of the likest earlier one, or else a new one."""
+    # The earlier sources that are not matched yet, each as it was last described.
+    old = {source.id: (source, settings) for sketch in earlier for source, settings in _with_settings(sketch)}
+    if len(old) == len(today.sources) == 1:
+        return list(old)
+    ids: dict[int, int] = {}  # by place
+    unused = itertools.count(max(old) + 1)
+    for pairs in _by_likeness(list(old.values()), today):
+        while pairs := [each for each in pairs if each.old.id in old and each.new.id not in ids]:
+            pair = pairs[0]
+            root = catalog.tables[pair.new.id].root
+            rivals = (each for each in pairs if each.old is pair.old or each.new is pair.new)
+            if any(rival.rows != pair.rows for rival in rivals):
                 raise StateError(
-                    f"several sources are named like {catalog.tables[new[0]].root}, and it is unclear which of them "
-                    "is which; change the list of sources and their samples in separate steps"
+                    f"several sources are named like {root}, and it is unclear which of them is which; change the "
+                    "list of sources and their samples in separate steps"
                 )
-            for own, place in zip(old, new):
-                ids[place] = own
-                if unmatched.pop(own).path != now.sources[place].path:
-                    log.warning("%s is taken for an earlier source of that name", catalog.tables[place].root)
+            ids[pair.new.id] = pair.old.id
+            del old[pair.old.id]
+            if pair.old.path != pair.new.path:
+                log.info("%s is taken for an earlier source of that name", root)
     for place, table in enumerate(catalog.tables):
         if place not in ids:
             ids[place] = next(unused)
-            log.warning("%s is a new source, so none of its samples counts as seen", table.root)
-    return [ids[place] for place in range(len(now.sources))]
+            log.info("%s is a new source, so none of its samples counts as seen", table.root)
+    return [ids[place] for place in today.ids]
 
 
-def check_keys_last(sketches: Sequence[Sketch]) -> None:
-    """Refuses sources whose keys may now mean other samples."""
-    first: dict[int, SourceSketch] = {}
-    for source in (source for sketch in sketches for source in sketch.sources):
-        old = first.setdefault(source.id, source)
-        if old.blocks != source.blocks and old.key != source.key:
-            raise StateError("Source.key has changed, so the samples that were seen cannot be told by their keys")
-        if old.blocks != source.blocks and source.key == NUMBERED:
-            raise StateError(
-                f"a source had {old.size:,} records and now has {source.size:,}, with no keys but their numbers; "
-                "a run that names a column with Source(key=) can continue after such a change"
-            )
-
-
-class Numbering:
-    """One number for each sample of any set: its own if it is in today's, or else one past those."""
-
-    def __init__(self, now: Sketch, catalog: Catalog) -> None:
-        self._today = dict(zip(now.ids, zip(now.sources, catalog.tables, catalog.starts)))
-        self._gone: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # by source: keys, and their numbers
-        self.count = catalog.starts[-1]
-
-    def of(self, sketch: Sketch, known: KnownSet) -> np.ndarray:
-        """Blocks that are still there keep their order, so only the other blocks' keys are compared."""
-        size = sum(source.size for source in sketch.sources)
-        numbers = np.empty(size, np.int32 if self.count + size < 2**31 else np.int64)
-        keys, start = None, 0
-        for source in sketch.sources:
-            today, _, first = self._today.get(source.id, (None, None, 0))
-            ranges, changed = today.ranges() if today else {}, []
-            for block, rows in source.ranges().items():
-                part = slice(start + rows.start, start + rows.stop)
-                if same := ranges.pop(block, None):
-                    numbers[part] = np.arange(first + same.start, first + same.stop, dtype=numbers.dtype)
-                else:
-                    changed.append(part)
-            if changed:
-                keys = known.keys() if keys is None else keys
-                found = self._by_key(source.id, np.concatenate([keys[part] for part in changed]), [*ranges.values()])
-                for part in changed:
-                    numbers[part], found = found[: part.stop - part.start], found[part.stop - part.start :]
-            start += source.size
-        return numbers
-
-    def _by_key(self, source: int, keys: np.ndarray, candidates: Sequence[range]) -> np.ndarray:
-        keys, numbers = _distinct(keys), np.full(len(keys), -1)
-        gone_keys, gone_numbers = self._gone.get(source, (keys[:0], numbers[:0]))
-        order = np.argsort(keys)
-        keys = keys[order]
-        _look_up(keys, gone_keys, gone_numbers, numbers)
-        if candidates:
-            _, table, first = self._today[source]
-            own = np.concatenate([np.arange(first + rows.start, first + rows.stop) for rows in candidates])
-            _look_up(keys, _distinct(key_hashes(table, candidates)), own, numbers)
-            if table.layout == "records" and "key" not in table.settings and numbers.max() < 0:
-                raise StateError(
-                    "none of the records has the path that it had, so those that were seen cannot be told; a run that "
-                    "names a column with Source(key=) can continue after its files have moved"
-                )
-        missing = np.flatnonzero(numbers < 0)
-        numbers[missing] = np.arange(self.count, self.count + len(missing))
-        self.count += len(missing)
-        self._gone[source] = (
-            np.concatenate((gone_keys, keys[missing])),
-            np.concatenate((gone_numbers, numbers[missing])),
+def _by_likeness(earlier: Sequence[tuple[SourceSketch, Any]], today: Sketch) -> list[list[_Pair]]:
+    """Returns the pairs that could be one source, in groups of equal likeness, with the likest first."""
+    groups = defaultdict(list)
+    for (old, old_settings), (new, settings) in itertools.product(earlier, _with_settings(today)):
+        if old.name != new.name:
+            continue
+        captions = pairs_in(new.captions)
+        agreeing = [captions[key] == digest for key, digest in pairs_in(old.captions).items() if key in captions]
+        if agreeing and not any(agreeing):
+            continue  # These are other records under the same keys.
+        likeness = (
+            old.path == new.path,
+            (old.blocks, old.selection) == (new.blocks, new.selection),
+            any(agreeing),
+            old.contents == new.contents,
+            old_settings.get("where") == settings.get("where"),
+            old_settings == settings,
         )
-        found = np.empty_like(numbers)
-        found[order] = numbers
-        return found
+        groups[likeness].append(_Pair(old, new))
+    return [groups[likeness] for likeness in sorted(groups, reverse=True)]
 
 
-def _look_up(rising: np.ndarray, keys: np.ndarray, numbers: np.ndarray, out: np.ndarray) -> None:
-    """Sorted on both sides, the search stays in the CPU's cache."""
-    order = np.argsort(keys)
-    for part in np.array_split(order, 1 + len(order) // 2**18):
-        places = rising.searchsorted(keys[part]).clip(max=len(rising) - 1)
-        is_found = rising[places] == keys[part]
-        out[places[is_found]] = numbers[part[is_found]]
-
-
-def _distinct(keys: np.ndarray) -> np.ndarray:
-    """A table may list a file several times. Those rows are told apart by their order."""
-    rising = np.sort(keys)
-    if (rising[1:] != rising[:-1]).all():
-        return keys
-    before = occurrences(keys)
-    return np.where(before > 0, mix(keys, before), keys)
+def _with_settings(sketch: Sketch) -> Iterator[tuple[SourceSketch, Any]]:
+    """Yields each source with its own settings. Generated data has none."""
+    settings = (sketch.made_with or {}).get("sources", ())
+    return itertools.zip_longest(sketch.sources, settings, fillvalue={})  # type: ignore[arg-type]

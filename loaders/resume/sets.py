@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
-import operator
 import posixpath
 import re
 from typing import Any, Callable, Mapping, NamedTuple, Sequence
@@ -13,33 +11,36 @@ import numpy as np
 import xxhash
 
 from loaders.plan.arrangement import Arrangement
-from loaders.plan.randomness import mix
+from loaders.resume.keys import BY_NAME, BY_PATH, NUMBERED, key_hashes, keys_of, kind_of_key, packed
 from loaders.sources.catalog import Catalog
-from loaders.sources.strings import Strings
 from loaders.sources.table import SampleTable
 
-# In place of a key column: the keys only count the records, or are the paths that the records give.
-NUMBERED = "#"
-BY_PATH = "/"
 _COUNT_OF_RECORDS = re.compile(r" of [\d,]+ records>$")  # in the name of a source that has no path
-_HASHED_AT_ONCE = 1 << 15  # These stay in the CPU's cache.
-_FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+_CAPTIONS_SAMPLED = 6
 
 
 class SourceSketch(NamedTuple):
-    """A block is one shard's samples, or all of a source that has no shards."""
+    """One source of a set. A block is one shard's samples, or all of a source that has no shards.
+
+    It holds digests, since state should be small, and should not give away where data lies.
+    """
 
     id: int  # It stays with the source through an epoch's changes.
-    path: str  # This and the next are digests, since state should not give away where data lies.
-    name: str
+    path: str
+    name: str  # the path's last part
     blocks: str  # "count:digest" of each block's keys, with spaces between
-    key: str = ""  # the column that the keys come from
+    key: str = BY_NAME  # the column that the keys come from, or another kind of key
+    selection: str = ""  # the rows that filters keep
+    contents: str = ""  # "part:digest" of what the rows hold, where their keys are only their numbers
+    captions: str = ""  # "key:digest" of a few captions, for records whose keys any other list may have too
 
     def ranges(self) -> dict[str, range]:
-        """Block -> its rows."""
-        ranges, start = {}, 0
+        """Returns each block's rows."""
+        ranges = {}
+        start = 0
         for block in self.blocks.split():
-            ranges[block] = range(start, start := start + int(block.partition(":")[0]))
+            ranges[block] = range(start, start + int(block.partition(":")[0]))
+            start = ranges[block].stop
         return ranges
 
     @property
@@ -52,7 +53,7 @@ class Sketch(NamedTuple):
     arrangement: str
     window: int
     listed_packs: str
-    made_with: str  # JSON of `Arrangement.made_with`
+    made_with: Any  # `Arrangement.made_with`
 
     @property
     def name(self) -> str:
@@ -64,20 +65,14 @@ class Sketch(NamedTuple):
     def ids(self) -> list[int]:
         return [source.id for source in self.sources]
 
-    def with_ids(self, ids: Sequence[int]) -> Sketch:
-        return self._replace(sources=tuple(source._replace(id=own) for source, own in zip(self.sources, ids)))
-
-    def as_json(self) -> dict[str, Any]:
-        return {**self._asdict(), "sources": list(map(list, self.sources)), "made_with": json.loads(self.made_with)}
-
     @classmethod
     def parse(cls, saved: Mapping[str, Any]) -> Sketch:
-        """Raises KeyError, TypeError or ValueError if it is damaged."""
+        """Reads what `_asdict()` gave, after JSON. Raises KeyError, TypeError or ValueError if it is damaged."""
         sources = tuple(SourceSketch(int(own), *map(str, rest)) for own, *rest in saved["sources"])
         if not sources or not all(source.size for source in sources):
             raise ValueError("a source has no samples")
-        listed_packs, made_with = str(saved["listed_packs"]), json.dumps(saved["made_with"])
-        return cls(sources, str(saved["arrangement"]), int(saved["window"]), listed_packs, made_with)
+        listed_packs = str(saved["listed_packs"])
+        return cls(sources, str(saved["arrangement"]), int(saved["window"]), listed_packs, saved["made_with"])
 
 
 class KnownSet(NamedTuple):
@@ -88,89 +83,73 @@ class KnownSet(NamedTuple):
 
 
 def sketch_of(catalog: Catalog, arrangement: Arrangement) -> Sketch:
+    """Describes a loader's own set. Its sources' ids are their places."""
     sources = []
-    for number, table in enumerate(catalog.tables):
-        key = table.settings.get("key", "").rpartition(" ")[0] or _kind_of_key(table)
-        # Generated data has no keys to look at.
-        blocks, key = (blocks_of(table), key) if arrangement.made_with else (f"{len(table)}:", NUMBERED)
+    for place, table in enumerate(catalog.tables):
         root = _COUNT_OF_RECORDS.sub("", table.root)
-        path, name = (_digest(ascii(text).encode())[:8] for text in (root, posixpath.basename(root)))
-        sources.append(SourceSketch(number, path, name, blocks, key))
+        source = SourceSketch(place, _short(root), _short(posixpath.basename(root)), f"{len(table)}:", NUMBERED)
+        if arrangement.made_with:  # Generated data has no keys to look at.
+            source = with_keys(source, table, kind_of_key(table))
+        sources.append(source)
     packs = arrangement.packs
     listed = _digest(np.concatenate((packs.starts, packs.samples)).astype("<i8").tobytes()) if packs else ""
-    return Sketch(tuple(sources), *describe_arrangement(arrangement), listed, json.dumps(arrangement.made_with))
+    return Sketch(tuple(sources), *describe_arrangement(arrangement), listed, arrangement.made_with)
 
 
-def _kind_of_key(table: SampleTable) -> str:
-    if table.ids is not None:
-        return BY_PATH
-    return NUMBERED if table.is_numbered else ""
-
-
-def keyed_as(saved: Sequence[Sketch], catalog: Catalog) -> Catalog:
-    """Returns the catalog with the keys that saved state means. Unless it says so, it knows records by their names."""
-    if any(source.key == BY_PATH for sketch in saved for source in sketch.sources):
-        return catalog
-    tables = [
-        table
-        if table.ids is None or "key" in table.settings
-        else dataclasses.replace(table, ids=None, is_numbered=not table.reader.is_loose)
-        for table in catalog.tables
-    ]
-    return catalog if all(map(operator.is_, tables, catalog.tables)) else Catalog(tables)
-
-
-def describe_arrangement(arrangement: Arrangement) -> tuple[str, int]:
-    """A digest of all in it that decides the order, and the window."""
-    locality = arrangement.locality
-    return arrangement.digest + (locality.digest if locality else ""), locality.window if locality else 0
-
-
-def shard_edges(table: SampleTable) -> list[int]:
-    """The rows where its blocks begin, and its length."""
-    if not table.reader.window:
-        return [0, len(table)]
-    shards = table.reader.stored.array("shard")  # type: ignore[attr-defined]
-    edges: list[int] = np.unique(shards.searchsorted(np.arange(shards[-1] + 2, dtype=shards.dtype))).tolist()
-    return edges
-
-
-def blocks_of(table: SampleTable) -> str:
-    edges = shard_edges(table)
-    return " ".join(
-        f"{stop - start}:{_digest(packed(table.keys, start, stop))}" for start, stop in zip(edges, edges[1:])
+def with_keys(source: SourceSketch, table: SampleTable, kind: str) -> SourceSketch:
+    """Completes a source's description from its table, going by one kind of key."""
+    contents = {} if kind == BY_PATH else table.settings.get("contents", {})
+    return source._replace(
+        blocks=blocks_of(table, kind),
+        key=kind,
+        selection=table.settings.get("filter", "").rpartition(" ")[2],
+        contents=" ".join(f"{_short(part)}:{digest[:8]}" for part, digest in contents.items()),
+        captions=_sampled_captions(table),
     )
 
 
-def packed(column: Strings, start: int, stop: int) -> memoryview:
-    """These rows' bytes, each with a zero after it."""
-    return memoryview(column.data)[column.starts[start] : column.starts[stop]]
+def pairs_in(text: str) -> dict[str, str]:
+    """Reads a source's `contents` or `captions`."""
+    return dict(pair.partition(":")[::2] for pair in text.split())
 
 
-def key_hashes(table: SampleTable, rows: Sequence[range]) -> np.ndarray:
-    """64 bits for each key, made eight bytes at a time for many keys at once. Records of sets store them."""
-    hashes, done = np.empty(sum(map(len, rows)), np.uint64), 0
-    for some in (
-        each[start : start + _HASHED_AT_ONCE] for each in rows for start in range(0, len(each), _HASHED_AT_ONCE)
-    ):
-        data = b"".join([packed(table.keys, some.start, some.stop), bytes(8)])
-        words = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
-        starts = table.keys.starts[some.start : some.stop + 1]
-        places, left = starts[:-1] - starts[0], np.diff(starts) - 1
-        own, done = hashes[done : done + len(some)], done + len(some)
-        own[:] = left
-        going: Any = slice(None)
-        while len(left):
-            own[going] = mix(own[going] ^ (words[places] & _FIRST_BYTES[np.minimum(left, 8)]), 0)
-            places, left = places + 8, left - 8
-            if left.min() <= 0:
-                going, places, left = np.arange(len(own))[going][left > 0], places[left > 0], left[left > 0]
-    return hashes
+def describe_arrangement(arrangement: Arrangement) -> tuple[str, int]:
+    """Returns a digest of all in it that decides the order, and the window."""
+    locality = arrangement.locality
+    if locality is None:
+        return arrangement.digest, 0
+    return arrangement.digest + locality.digest, locality.window
 
 
-def all_key_hashes(tables: Sequence[SampleTable], rows: Sequence[Sequence[range]] | None = None) -> np.ndarray:
-    parts = list(map(key_hashes, tables, rows or [[range(len(table))] for table in tables]))
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+def blocks_of(table: SampleTable, kind: str) -> str:
+    keys = keys_of(table, kind)
+    edges = _block_edges(table)
+    return " ".join(f"{stop - start}:{_digest(packed(keys, start, stop))}" for start, stop in zip(edges, edges[1:]))
+
+
+def _block_edges(table: SampleTable) -> Sequence[int]:
+    """Returns the rows where its blocks begin, and its length."""
+    if not table.reader.window:
+        return [0, len(table)]
+    shards = table.reader.stored.array("shard")  # type: ignore[attr-defined]
+    return list(np.unique(shards.searchsorted(np.arange(shards[-1] + 2, dtype=shards.dtype))).tolist())
+
+
+def _sampled_captions(table: SampleTable) -> str:
+    """Describes the captions of the shortest keys, which two lists that count their records will both have."""
+    if table.layout != "records" or "key" not in table.settings:
+        return ""
+    rows = table.usable()
+    lengths = np.diff(table.keys.starts).astype(np.uint64)
+    ranks = lengths << np.uint64(48) | key_hashes(table.keys) >> np.uint64(16)
+    count = min(_CAPTIONS_SAMPLED, len(rows))
+    rows = np.sort(rows[np.argpartition(ranks[rows], count - 1)[:count]])
+    made_by = table.settings.get("text"), table.settings.get("caption column")
+    return " ".join(f"{_short((table.keys[row], made_by))}:{_short(table.texts[row])}" for row in rows)
+
+
+def _short(value: Any) -> str:
+    return _digest(ascii(value).encode())[:8]
 
 
 def _digest(data: Any) -> str:

@@ -11,7 +11,6 @@ from typing import Any, Generator, Iterable, Iterator
 from loaders.memory import Allocate
 from loaders.plan.portions import PortionPlan
 from loaders.plan.rest import Rest
-from loaders.plan.shares import ORDER_VERSION
 from loaders.plan.steps import Plan, Position, Slots
 from loaders.running.budget import DamageLedger
 from loaders.running.builder import Batch, Builder
@@ -24,7 +23,6 @@ from loaders.running.workers import Workers
 class Course:
     """What loaded state decides besides the position. A feed shares it with its copies."""
 
-    order_version: int = ORDER_VERSION
     rest: Rest | None = None  # of the epoch in which data or settings were changed
 
 
@@ -72,8 +70,7 @@ class Feed:
         world_size = self.ranks.world_size
         fill_last = self.fixed_shape or world_size > 1
         kind = PortionPlan if self.builder.arrangement.rows else Plan
-        rows, version = self.batch_size * world_size, self.course.order_version
-        return kind(self.builder.arrangement, rows, self.shuffle, self.drop_last, fill_last, version)
+        return kind(self.builder.arrangement, self.batch_size * world_size, self.shuffle, self.drop_last, fill_last)
 
     def fingerprint(self) -> dict[str, Any]:
         """Leaves out what does not change the samples: ranks, workers, device and dtype."""

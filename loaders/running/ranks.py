@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-import logging
 import os
-from functools import lru_cache
-from typing import NamedTuple
+from typing import Mapping, NamedTuple
 
 import torch.distributed
 
 from loaders.checks import whole_number
 from loaders.errors import SettingError
 
-log = logging.getLogger("loaders")
-
+# The variable that holds the rank -> the one that holds their number.
+_LAUNCHER_VARIABLES = {"RANK": "WORLD_SIZE", "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE"}
 # An sbatch script is one task, though it has SLURM_NTASKS too. Only srun sets the step's count.
-_SLURM_VARIABLES = "SLURM_PROCID", "SLURM_STEP_NUM_TASKS"
-_LAUNCHER_VARIABLES = (("RANK", "WORLD_SIZE"), ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"), _SLURM_VARIABLES)
+_SRUN_VARIABLES = {"SLURM_PROCID": "SLURM_STEP_NUM_TASKS"}
 
 
 class Ranks(NamedTuple):
@@ -37,29 +34,44 @@ def checked_ranks(rank: int, world_size: int) -> Ranks:
     return Ranks(whole_number("rank", rank, 0, world_size - 1), world_size)
 
 
+def is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
+
+
 def launcher_ranks() -> Ranks:
-    """From torch.distributed if it is set up, else from torchrun's, MPI's or srun's environment."""
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
+    """Returns the ranks of torch.distributed if it is set up, else those in torchrun's, MPI's or srun's variables."""
+    if is_distributed():
         return Ranks(torch.distributed.get_rank(), torch.distributed.get_world_size())
-    for rank_name, size_name in _LAUNCHER_VARIABLES:
-        rank, size = os.environ.get(rank_name), os.environ.get(size_name)
+    return _from_variables(_LAUNCHER_VARIABLES) or _from_srun() or Ranks(0, 1)
+
+
+def check_launcher() -> None:
+    """Refuses ranks that only srun's variables give, since its tasks may as well be separate runs."""
+    if is_distributed() or _from_variables(_LAUNCHER_VARIABLES):
+        return
+    ranks = _from_srun()
+    if ranks and ranks.world_size > 1:
+        raise SettingError(
+            f"this is task {ranks.rank} of srun's {ranks.world_size}, and there is no process group, so it is unclear "
+            "whether the tasks share the data. If they do, call torch.distributed.init_process_group() before the "
+            f"first batch, or pass rank={ranks.rank}, world_size={ranks.world_size}. If they are separate runs, pass "
+            "world_size=1. The variables RANK and WORLD_SIZE say the same to get_data and the command"
+        )
+
+
+def _from_srun() -> Ranks | None:
+    if "SLURM_PTY_PORT" in os.environ:  # What is typed into srun --pty runs in one task alone.
+        return None
+    return _from_variables(_SRUN_VARIABLES)
+
+
+def _from_variables(names: Mapping[str, str]) -> Ranks | None:
+    """Reads the first pair of variables that is set."""
+    for rank_name, size_name in names.items():
+        rank = os.environ.get(rank_name)
+        size = os.environ.get(size_name)
         if rank and size:
             if not (rank.isdecimal() and size.isdecimal() and int(rank) < int(size)):
                 raise SettingError(f"the environment's {rank_name}={rank} and {size_name}={size} name no rank")
-            if rank_name in _SLURM_VARIABLES:
-                if "SLURM_PTY_PORT" in os.environ:  # What is typed into srun --pty runs in one task alone.
-                    break
-                _announce_srun(int(rank), int(size))
             return Ranks(int(rank), int(size))
-    return Ranks(0, 1)
-
-
-@lru_cache(maxsize=None)
-def _announce_srun(rank: int, size: int) -> None:
-    if size > 1:
-        log.warning(
-            "this is task %d of srun's %d, so it takes that rank's share; if the tasks are separate runs, "
-            "pass world_size=1",
-            rank,
-            size,
-        )
+    return None

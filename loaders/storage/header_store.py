@@ -16,6 +16,7 @@ from typing import Any, Dict, Iterable, NamedTuple, Tuple
 
 import numpy as np
 
+from loaders import migrate
 from loaders.parallel.threads import watched
 from loaders.storage.last_use import mark_used
 from loaders.storage.writing import write_whole
@@ -145,10 +146,8 @@ def _parse(data: bytes) -> tuple[Known, bool]:
             version, files = content["version"], content["files"]
             if version > HEADERS_VERSION or content["check"] != _check(line.partition(b'"files": ')[2].rstrip()[:-1]):
                 continue
-            if version == 1:
-                files = [(header, [stamp(now[0], now[1], now[2], path)]) for path, (now, header) in files.items()]
             shared: dict[Header, Header] = {}
-            for header, stamps in files:
+            for header, stamps in migrate.header_groups(version, files):
                 known.update(dict.fromkeys(stamps, shared.setdefault(tuple(header), tuple(header))))
             good += 1
     return known, good == len(lines)

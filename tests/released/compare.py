@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from loaders.resume.state import parse_state
+
 LARGEST_LATENT_SIDE = 4  # among the stored arrays that the programs read
 
 
@@ -57,18 +59,17 @@ def without(mapping, *names):
 
 def assert_states_alike(now, then):
     """A state's descriptions of sets may differ. They are checked by loading them."""
-    assert_equal(now["version"], 2, "the state's version")
-    assert_equal(now["fingerprint"], then["fingerprint"], "the fingerprint")
-    if then["version"] == 1:
-        assert_equal(now["order"], 2, "the state's order")
-        assert_equal(without(now, "version", "order", "set"), without(then, "version"), "the state")
-    else:
-        assert_equal(without_sets(now), without_sets(then), "the state")
+    assert_equal(now["version"], 3, "the state's version")
+    now = parse_state(now)
+    then = parse_state(then)
+    assert_equal(without(now.fingerprint, *then.unrecorded), then.fingerprint, "the fingerprint")
+    assert_equal(now.position[:3], then.position[:3], "the position")
+    assert_equal(now.first_step, then.first_step, "the step of the last change")
+    assert_equal(without_sets(now), without_sets(then), "the earlier stretches")
 
 
 def without_sets(state):
-    earlier = [without(stretch, "set") for stretch in state.get("earlier", [])]
-    return {**without(state, "set"), "earlier": earlier}
+    return [stretch._replace(set=None) for stretch in state.earlier]
 
 
 def assert_reports_alike(now, then):

@@ -13,7 +13,7 @@ from loaders.devices.ipu.device import IpuDevice
 from loaders.devices.ipu.view import Offsets, PlanView, already_collated
 from loaders.errors import DeviceError
 from loaders.plan.steps import Position
-from loaders.resume.cursor import Cursor
+from loaders.resume.loops import Cursor
 from loaders.running.advice import GET_DATA
 from loaders.running.builder import Batch
 from loaders.running.feed import Feed
@@ -59,7 +59,6 @@ class IpuDataLoader(Preparable, poptorch.DataLoader):
         self._view = view
         self._ring: Iterator[Any] | None = None
         self._ring_position: Position | None = cursor.position
-        self._ring_order = feed.course.order_version
         self._rows_taken = 0  # since the fetcher's last restart
         self._terminated = False
 
@@ -104,12 +103,12 @@ class IpuDataLoader(Preparable, poptorch.DataLoader):
     def _ring_at(self, view: PlanView, position: Position) -> Iterator[Any]:
         if self._ring is None:
             self._ring = super().__iter__()
-        order = self._cursor.feed.course.order_version
-        if (position, order) != (self._ring_position, self._ring_order):
+        if position != self._ring_position:
             if not self._rows_taken:
                 next(self._ring)  # poptorch ignores a restart until a batch has been taken since the last one
             view.start_at(position)
-            self._ring, self._rows_taken, self._ring_order = super().__iter__(), 0, order
+            self._ring = super().__iter__()
+            self._rows_taken = 0
         return self._ring
 
 

@@ -33,8 +33,7 @@ class _Mailbox(ctypes.Structure):
     """Shared by both processes: where the next pass starts, how far this one has got, and what stopped it."""
 
     _fields_ = (
-        ("start", ctypes.c_uint64 * 3),
-        ("order_version", ctypes.c_uint8),
+        ("start", ctypes.c_uint64 * len(Position._fields)),
         ("restarting", ctypes.c_bool),
         ("rows_made", ctypes.c_uint64),
         ("error", ctypes.c_ubyte * MOST_BYTES),
@@ -74,7 +73,6 @@ class PlanView(torch.utils.data.Dataset):
 
     def __getitems__(self, offsets: Sequence[int]) -> list[torch.Tensor]:
         if offsets[0] == 0 or self._chunks is None:
-            self._feed.course.order_version = self._mailbox.order_version
             self._chunks = self._stream(Position(*self._mailbox.start))
             self._mailbox.rows_made, self._mailbox.restarting = 0, False
         chunk = next(self._chunks)
@@ -82,7 +80,7 @@ class PlanView(torch.utils.data.Dataset):
         return chunk
 
     def start_at(self, position: Position) -> None:
-        self._mailbox.start[:], self._mailbox.order_version = position, self._feed.course.order_version
+        self._mailbox.start[:] = position
         self._mailbox.restarting = True
 
     def sleep_until_made(self, rows: int) -> None:

@@ -115,10 +115,21 @@ def records_table(given: Any, request: Request, name: str | None = None) -> Samp
     listed.add_captions(table, request)
     if len(lengths):  # Records that have no names are told apart by their files' lengths and their captions.
         table.settings["records"] = xxhash.xxh3_64_hexdigest(lengths.tobytes() + _texts_digest(table))
+    if table.is_numbered or (len(lengths) and table.ids is not None):
+        # Its names are its rows' numbers, which stand for the same samples only while these stay the same.
+        pictures = xxhash.xxh3_64_hexdigest(lengths.tobytes())
+        table.settings["contents"] = {"pictures": pictures, _captions_read(request): table.settings["records"]}
     records.kept = columns.loaded
     for row in range(0, columns.count, 1 + columns.count // _RECORDS_TRIED):
         records.check(row, list(cells))
     return table
+
+
+def _captions_read(request: Request) -> str:
+    """Names the captions that the layout reads, so that saved state compares only like with like."""
+    if not request.reads_text:
+        return "no captions"
+    return f"captions in {request.text}" if request.text else "captions"
 
 
 def _image_column(columns: Columns, taken: Collection[str]) -> str:

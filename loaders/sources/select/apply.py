@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Mapping
+from typing import Any, Iterable, Mapping
 
 import numpy as np
 import xxhash
@@ -48,6 +48,7 @@ def select(table: SampleTable, source: Source, request: Request, rules: Captions
         lookup.keys = spelled_keys(lookup[source.key])
         table.ids = Strings(lookup.keys)
         table.settings["key"] = f"{source.key} {table.ids.digest().hex()[:12]}"
+        table.settings.pop("contents", None)  # The rows' numbers no longer matter.
         key_column = lookup[source.key]  # before a joined one hides it
     if source.join is not None:
         lookup.joined = Join(read_joined(source.join, source.key, source.encoding), table, lookup, source.key)
@@ -75,6 +76,8 @@ def select(table: SampleTable, source: Source, request: Request, rules: Captions
     left_out = before - table.count
     if source.caption is not None or (source.text is not None and not table.has_captions):
         _make_captions(table, source, lookup, rules)
+    elif source.text:
+        table.settings["caption column"] = source.text
     left_out += limit(table, source.limit)
 
     for name in source.columns_by_name.values() if table.count else ():
@@ -134,12 +137,21 @@ def _make_captions(table: SampleTable, source: Source, lookup: Lookup, rules: Ca
         texts = from_template(source.caption, table, lookup, rules.wildcards)
     if source.caption == CLASS_NAME:
         table.account.notes.append("each caption is the name of its sample's class")
+    if table.is_numbered and "contents" in table.settings:
+        _note_caption_columns(table, chances if source.caption is None else named_columns(source.caption), lookup)
     table.caption_files = Blanks(len(table))
     give_captions(table, texts, keep_uncaptioned=rules.missing == "empty" or source.caption == "")
 
 
+def _note_caption_columns(table: SampleTable, names: Iterable[str], lookup: Lookup) -> None:
+    """Lets saved state tell numbered records apart by those of their own columns that captions are made from."""
+    for name in names:
+        if column := lookup.own.find(name):
+            table.settings["contents"][f"column {name}"] = _digest({name: column}).rpartition(" ")[2]
+
+
 def _digest(columns: Mapping[str, Column]) -> str:
-    """Returns what saved state knows of the joined columns."""
+    """Returns what saved state knows of some columns."""
     digest = xxhash.xxh3_64()
     for name, column in sorted(columns.items()):
         cells = column.cells.tolist()

@@ -60,6 +60,8 @@ def shards_table(path: str, request: Request, settings: Shards) -> SampleTable:
     stored = index.filtered() if settings.chooses_samples else index.whole()
     table = index.table(stored)
     table.has_captions = request.reads_text
+    if contents := stored.facts.get("contents"):  # A row's number stands for a sample only while these stay the same.
+        table.settings["contents"] = contents
     table.account = _account(located, stored.facts)
     table.account.unnumbered = unnumbered_of(table, stored)
     return table
@@ -86,12 +88,12 @@ class _Index:
 
     def _scan_of(self, shard: ShardFile) -> Scan:
         request = self._request
-        stamps = _stamps(shard)
+        stamps = shard.stamps()
         entries = [*request.places.items(), *request.patterns.items()]
         kinds = map(sorted, (request.optional, request.unaligned, request.arrays))
         text = [] if shard.is_parquet else [request.text, request.encoding]
         path = self._path(_name("shard", INDEX_VERSION, stamps[1], entries, *kinds, *text) + ".npz")
-        names = older_names(stamps, shard.is_parquet, request, request.keep_uncaptioned)
+        names = older_names(shard, stamps, request)
         older = (f"{self._folders[0]}/{_name('shard', *name)}.npz" for name in names)
         return Scan(shard, request, path, list(filter(exists, older)))
 
@@ -117,6 +119,7 @@ class _Index:
 
         def make(facts: dict[str, Any]) -> Iterator[dict[str, Any]]:
             scan_missing(self._scans, default_workers(processes=True), self._settings.ray)
+            facts["contents"] = _content_digests(self._scans)
             return pieces_of_parts(self._scans, self._request, facts)
 
         return self._stored(self._facts, make)
@@ -177,11 +180,12 @@ class _Index:
         raise nothing_usable(root, skipped)
 
 
-def _stamps(shard: ShardFile) -> tuple[str, str]:
-    """Returns what told a shard's content apart in version 1, which went by an ETag, and what does so since."""
-    etag = shard.remote and shard.remote.passed_over_etags.get(shard.location)
-    stamps = shard.stamps()
-    return (dataclasses.replace(shard, version=etag).stamps()[0], stamps[1]) if etag else stamps
+def _content_digests(scans: Sequence[Scan]) -> dict[str, str]:
+    """Returns a digest of each Parquet shard's pictures, in their order. No filter or caption changes it."""
+    parquet = (scan for scan in scans if scan.shard.is_parquet)
+    return {
+        scan.shard.name: xxhash.xxh3_64_hexdigest(scan.part().places["checksum"][:, :1].tobytes()) for scan in parquet
+    }
 
 
 def _fits(size: Sequence[int], settings: Shards) -> bool:

@@ -1,0 +1,179 @@
+"""`Cursor`: a loader's position, and how loops move it."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from typing import Any, Callable, Generator, Iterator, Sequence
+
+from loaders.checks import whole_number
+from loaders.errors import StateError
+from loaders.plan.randomness import MAX_SEED
+from loaders.plan.steps import Position
+from loaders.resume.saver import Saver
+from loaders.running.agreement import Agreement
+from loaders.running.builder import Batch
+from loaders.running.feed import Feed
+from loaders.running.meter import Meter
+from loaders.running.ranks import check_launcher
+
+_ENDED = "this iterator was ended by a newer one, by set_epoch() or by load_state_dict()"
+
+OpenEpoch = Callable[[Feed, Position], Generator[Batch, None, None]]
+
+
+@dataclasses.dataclass
+class _Loop:
+    """A loop that has not run to its end."""
+
+    start: Position
+    is_endless: bool = False  # It belongs to `forever()`.
+    batches: int = 0  # that it has delivered
+    is_left: bool = False
+
+
+class Cursor:
+    """Counts steps delivered, never steps prepared.
+
+    A loop starts at the position, unless the one before it was left early. Then:
+
+    1. `forever()` goes on where `forever()` stopped.
+    2. If that loop took only one batch, it was a look, and the new one starts where it did. That works once an epoch.
+    3. Otherwise the new loop is the next epoch, as with torch.
+
+    `peers` are the global ranks whose loaders must agree with this one, as `Agreement` takes them.
+    """
+
+    def __init__(self, feed: Feed, seed: int, peers: Sequence[int] = ()) -> None:
+        self.feed = feed
+        self.position = Position(whole_number("seed", seed, 0, MAX_SEED), 0, 0)
+        self.meter = Meter()
+        self.saver = Saver(feed)
+        self._agreement = Agreement(peers)
+        self._is_lent = False  # Another loader draws on the plan through a sampler.
+        self._loop: _Loop | None = None
+        self._looked_at: Position | None = None
+        self._turn = 0  # An iterator is current while this keeps the value that it started with.
+        self._iterators = 0  # that have been asked for
+        self._running_on: dict[Any, Generator[Batch, None, None]] = {}  # the stream that has begun the next epoch
+        len(feed.plan)  # refuses an epoch with no steps
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_running_on": {}}
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch."""
+        if self._loop and self._loop.is_left:
+            return self._next_start(self._loop.is_endless).epoch
+        return self.position.epoch
+
+    def move_to(self, position: Position) -> None:
+        """Has the next loop start at a position. It ends any open iterator, and drops what was prefetched."""
+        self.position = position
+        self.feed.course.rest = self.feed.rest_at(position)
+        self._loop = None
+        self._looked_at = None
+        self._turn += 1
+        self._running_on = {}
+
+    def skip_to_epoch(self, epoch: int) -> None:
+        epoch = whole_number("epoch", epoch, 0)
+        if epoch > self.position.epoch:
+            self.move_to(Position(self.position.seed, epoch, 0))
+        elif self._loop and epoch > self._loop.start.epoch:
+            self._loop = None  # It took its epoch's last batch, and was no look. Lightning never asks for more.
+
+    def following(self, steps_in_epoch: int) -> Position:
+        """Returns the position after the next batch."""
+        if self.position.step + 1 < steps_in_epoch:
+            return self.position._replace(step=self.position.step + 1)
+        return self.position.next_epoch()
+
+    def lend(self) -> Position:
+        """Starts a loop whose batches another loader delivers, and returns its start.
+
+        Nothing tells how many that loader takes, so an epoch's first such loop counts as a look.
+        """
+        loop = self._begin(is_endless=False)
+        loop.batches = 1
+        self._is_lent = True
+        return loop.start
+
+    def check_counts_deliveries(self, wanted: str) -> None:
+        if self._is_lent:
+            raise StateError(
+                "this loader's batches are delivered by a rebuilt copy, as after accelerator.prepare(), so it cannot "
+                f"know {wanted}; iterate the loader itself, which already takes only this rank's share"
+            )
+
+    def check_ranks_agree(self) -> None:
+        self._agreement.check(self.feed, self.position.seed)
+
+    def deliver(self, open_epoch: OpenEpoch, is_endless: bool = False) -> Iterator[Batch]:
+        """Returns one loop's batches. Nothing happens before the first next(), so state loaded after iter() counts."""
+        self._iterators += 1
+        return self._deliver(open_epoch, is_endless, self._iterators)
+
+    def _next_start(self, is_endless: bool) -> Position:
+        last = self._loop
+        if last is None or not last.batches or (is_endless and last.is_endless):
+            return self.position
+        if last.batches == 1 and last.start != self._looked_at:
+            return last.start
+        return last.start.next_epoch()
+
+    def _begin(self, is_endless: bool) -> _Loop:
+        if self.feed.fixed_ranks is None:
+            check_launcher()
+        self.position = self._next_start(is_endless)
+        if self._loop and self._loop.batches and self._loop.start == self.position:
+            self._looked_at = self.position
+        self.feed.course.rest = self.feed.rest_at(self.position)
+        self._loop = _Loop(self.position, is_endless)
+        self._is_lent = False
+        self._turn += 1
+        return self._loop
+
+    def _deliver(self, open_epoch: OpenEpoch, is_endless: bool, number: int) -> Iterator[Batch]:
+        if number != self._iterators:
+            raise StateError(_ENDED)
+        self.meter.loop_starts()
+        loop = self._begin(is_endless)
+        steps = len(self.feed.plan)
+        turn = self._turn
+        process = os.getpid()
+        ranks = self.feed.ranks
+        batches = self._running_on.get((loop.start, ranks, process)) or open_epoch(self.feed, loop.start)
+        self._running_on = {}
+        leads_on = False
+        try:
+            for _ in range(loop.start.step, steps):
+                self._check_is_current(turn, process)
+                batch = next(batches)
+                self.position = self.following(steps)
+                loop.batches += 1
+                self.meter.delivers(batch.stats)
+                if leads_on := batch.leads_on:
+                    self._running_on = {(self.position, ranks, process): batches}
+                    del batches  # This iterator may linger, and must not keep the workers.
+                yield batch
+                del batch
+                if loop.batches == 1 and process == os.getpid():  # A look never gets here, so it waits for no rank.
+                    self.check_ranks_agree()
+                self.meter.loop_returns()
+            if self._loop is loop:
+                self._loop = None
+        finally:
+            loop.is_left = True
+            if not leads_on:
+                batches.close()
+
+    def _check_is_current(self, turn: int, process: int) -> None:
+        if turn != self._turn:
+            raise StateError(_ENDED)
+        if process != os.getpid():
+            raise StateError(
+                "this iterator began before a fork, and its workers stayed behind; to go on from here, "
+                "call loader.load_state_dict(loader.state_dict()) and iterate again"
+            )

@@ -1,0 +1,96 @@
+"""Scenes in which two ranks differ, or only one takes part. Each returns what its rank saw, for the test to judge."""
+
+from unittest import mock
+
+import torch.distributed
+
+from loaders import Loader, get_data
+from loaders.errors import SettingError
+from loaders.running import meetings
+from tests.helpers import dalle_configs
+from tests.jobs import Job
+
+job = Job()
+
+
+def make(name="a", **settings):
+    return Loader(job.data / name, 2, image_size=8, workers=0, **settings)
+
+
+def outcome(loader):
+    """The steps of an epoch in which the ranks keep in step, as training does, or else the error."""
+    try:
+        return len([torch.distributed.barrier() for _ in loader])
+    except SettingError as error:
+        return str(error)
+
+
+def seeds():
+    return outcome(make(seed=42 + job.rank))
+
+
+def seeds_with_ranks_given():
+    return outcome(make(seed=job.rank, rank=job.rank, world_size=2))
+
+
+def seeds_of_get_data():
+    return outcome(get_data(dalle_configs(job.data / "a", random_seed=job.rank), None, 8))
+
+
+def data():
+    return outcome(make("ab"[job.rank]))
+
+
+def own_data():
+    return outcome(make("ab"[job.rank], seed=job.rank, world_size=1))
+
+
+def own_groups():
+    groups = [torch.distributed.new_group([rank]) for rank in range(2)]
+    return outcome(make("ab"[job.rank], group=groups[job.rank]))
+
+
+def restored_seeds():
+    loader = make(seed=job.rank)
+    next(iter(loader))
+    loader.load_state_dict(make(seed=7).state_dict())
+    return outcome(loader)
+
+
+def look():
+    loader = make()
+    with mock.patch.object(meetings.Meeting, "join") as join:
+        if job.rank == 0:
+            next(iter(loader))
+    return [join.call_count, outcome(loader)]
+
+
+def validation_on_one_rank():
+    """Rank 1 trains while rank 0 goes through other data, under another seed."""
+    validated = len(list(make("b", seed=5))) if job.rank == 0 else 0
+    return [validated, len(list(make()))]
+
+
+def main_process_first():
+    loader = make(cache=job.out / "first")
+    if job.rank:
+        torch.distributed.barrier()
+    prepared = loader.prepare()
+    if not job.rank:
+        torch.distributed.barrier()
+    return [prepared.made, prepared.reused]
+
+
+def preparing_after_one_rank_did():
+    if job.rank == 0:
+        make("b", cache=job.out / "validation").prepare()
+    make(cache=job.out / "training").prepare()
+    loader = make(cache=job.out / "training")
+    return sum(1 for _ in loader) * 2 - loader.stats.cached
+
+
+SCENES = [seeds, seeds_with_ranks_given, seeds_of_get_data, data, own_data, own_groups, restored_seeds, look]
+SCENES += [validation_on_one_rank, main_process_first, preparing_after_one_rank_did]
+results = {scene.__name__: job.gather([scene()]) for scene in SCENES}
+job.write("scenes.json", results)
+job.finish()
