@@ -11,7 +11,7 @@ import pytest
 from loaders.errors import StateError
 from loaders.sources.shards import scanning
 from tests.helpers import ROOT, run_python
-from tests.released import records, scenarios
+from tests.released import changes, records, scenarios
 from tests.released.compare import assert_alike, assert_reports_alike, assert_states_alike, without
 from tests.released.inputs import first, second
 from tests.released.releases import FIRST, RELEASES, SECOND, TABLES, Release
@@ -135,7 +135,7 @@ def each_program(*tables):
 
 def assert_batches_alike(name, now, then, exact=False):
     assert then
-    if name in records.FREE_KEYS:
+    if name in records.FREE_KEYS or name in changes.FREE_KEYS:
         now = [without(batch, "key") for batch in now]
         then = [without(batch, "key") for batch in then]
     assert_alike(now, then, exact)

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Callable, NamedTuple
 
 from loaders import Shards, Source
-from tests.released.records import as_bytes, records
+from tests.released.records import as_absolute_path, as_bytes, records
 from tests.released.sources import SHAPES, TRAIN, is_good, maker
 
 
@@ -54,7 +54,14 @@ STATE_IS_ENOUGH = {
     "an added source": lambda _: Change(maker("flat"), maker(["coco", "flat"])),
     "an added shard": lambda _: Change(maker("growing tars"), maker("growing tars"), add_shard),
 }
+# The release knew these records by other keys than today's.
+FREE_KEYS = {
+    "removed records, absolute paths": lambda _: Change(
+        maker(records(as_absolute_path)), maker(records(as_absolute_path)[:1:-1], 1)
+    ),
+}
 NEEDS_SET_RECORD = {
+    **FREE_KEYS,
     "removed pictures": lambda _: Change(maker("shrinking"), maker("shrinking", 1), remove_pictures),
     "a removed shard": lambda _: Change(maker("shrinking tars"), maker("shrinking tars", 2), remove_shard),
     "a removed source": lambda _: Change(maker(["stems", "flat"]), maker(["flat"], 2)),
