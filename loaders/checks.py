@@ -24,14 +24,6 @@ MAX_RANKS = 1 << 20
 MAX_WORKERS = 1 << 12
 MAX_STEPS = 10**10
 
-_LIMITS = {  # for the callers that give no `limit`
-    "batch_size": MAX_ROWS,
-    "world_size": MAX_RANKS,
-    **dict.fromkeys(("text_len", "text_seq_len"), MAX_TEXT_LEN),
-    **dict.fromkeys(("workers", "dataloader_workers"), MAX_WORKERS),
-    **dict.fromkeys(("resolution", "Picture.size", "Buckets.step"), MAX_SIDE),
-    **dict.fromkeys(("steps", "epochs"), MAX_STEPS),
-}
 _LONGEST_SHOWN = 80
 
 
@@ -43,7 +35,6 @@ def whole_number(
     if not is_whole or value < minimum or (maximum is not None and value > maximum):
         allowed = f"of at least {minimum}" if maximum is None else f"from {minimum} to {maximum}"
         raise SettingError(f"{name} must be a whole number {allowed}, not {_shown(value)}")
-    limit = limit or _LIMITS.get(name)
     if limit is not None and value > limit:
         raise SettingError(f"{name} must be at most {limit:,}, not {_shown(value)}")
     return int(value)

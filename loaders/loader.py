@@ -35,7 +35,7 @@ from loaders.sources.account import Skipped, summarize
 from loaders.sources.captions import Captions
 from loaders.sources.source import Source
 from loaders.sources.synthetic import RandomData
-from loaders.tokenizers.encoder import TextEncoder, text_encoders
+from loaders.tokenizers.encoder import text_encoders
 
 log = logging.getLogger("loaders")
 
@@ -187,7 +187,7 @@ class Loader(Preparable):
         accelerator = device if is_accelerator(device) else None
         ranks, peers = _ranks(given_ranks(rank, world_size), group, accelerator)
         recipe = Recipe(
-            batch_size=checks.whole_number("batch_size", batch_size),
+            batch_size=checks.whole_number("batch_size", batch_size, limit=checks.MAX_ROWS),
             workers=checked_workers("workers", workers, checks.switch("processes", processes)),
             processes=processes,
             ranks=ranks,
@@ -218,7 +218,7 @@ class Loader(Preparable):
         self._warn_of_starved_buckets()
         self._knows_all_ranks = world_size is None and (group is not None or accelerator is not None)
         self._is_fixed = recipe.fixed
-        self._warns_of_truncation = not _is_at_a_limit(tokenizer, recipe.encoders)
+        self._warns_of_truncation = not any(encoder.is_at_limit for encoder in recipe.encoders.values())
         self._is_accelerated = accelerator is not None
         if accelerator is not None:
             from loaders.devices.accelerated import drop_filler_when_gathering
@@ -345,10 +345,9 @@ class Loader(Preparable):
             ```
         """
         counts: Counter[tuple[int, ...]] = Counter()
-        for bucket in self._cursor.feed.builder.arrangement.buckets:
-            counts[tuple(bucket.shape) if isinstance(bucket.shape, Size) else bucket.shape[0][1:]] += len(
-                bucket.samples
-            )
+        builder = self._cursor.feed.builder
+        for bucket in builder.arrangement.buckets:
+            counts[tuple(builder.dimensions(bucket.shape))] += len(bucket.samples)
         return dict(counts)
 
     @property
@@ -451,13 +450,3 @@ def _ranks(given: Ranks | None, group: Any, accelerator: Any) -> tuple[Ranks | N
     from loaders.devices.accelerated import data_parallel_ranks
 
     return data_parallel_ranks(accelerator), range(accelerator.num_processes)
-
-
-def _is_at_a_limit(tokenizer: Any, encoders: Mapping[str, TextEncoder]) -> bool:
-    """Whether a text length is already the most that its tokenizer states, so that it cannot be raised."""
-    tokenizers = tokenizer if isinstance(tokenizer, Mapping) else {"": tokenizer}
-    return any(
-        getattr(tokenizers[name], limit, None) == encoder.length
-        for name, encoder in encoders.items()
-        for limit in ("model_max_length", "context_length")
-    )

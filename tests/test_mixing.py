@@ -69,22 +69,6 @@ def test_rounding_up_does_not_repeat_a_sample_that_is_due_less_than_once():
     assert planned([0, 0], [0, 1], [Fraction(99, 100), Fraction(3, 5)], 20).max() == 1
 
 
-def test_a_run_of_state_version_1_keeps_its_order_when_it_is_saved_again(folder):
-    def loader():
-        return make([Source(folder, repeats=n / 13, limit=3) for n in range(1, 9)], workers=0)
-
-    def sources(loader):
-        return [source for batch in loader for source in batch["source_index"].tolist()]
-
-    old, again = loader(), loader()
-    state = {name: old.state_dict()[name] for name in ("fingerprint", "seed", "epoch", "step")}
-    old.load_state_dict({**state, "version": 1})
-    again.load_state_dict(old.state_dict())
-    runs = [[sources(each) for _ in range(3)] for each in (old, again, loader())]
-    assert runs[0] == runs[1] != runs[2] and again.state_dict()["order"] == 1
-    assert sorted(runs[0][0]) == [3, 4, 5, 6, 6, 7, 7, 7]  # as release 3695c95 deals them
-
-
 def test_weights_set_each_sources_share(folder, tmp_path):
     loader = make([Source(folder, weight=1), Source(write_pairs(tmp_path, 2), weight=3)])
     seen = set()

@@ -55,9 +55,6 @@ def test_a_part_is_as_open_as_its_shard(public):
 
 def test_an_index_is_closed_once_its_shards_are(public):
     write_tars(public / "set", 2, 2)
-    indexed(public)
-    for path in public.glob("index/*"):
-        path.chmod(0o755 if path.is_dir() else 0o644)
     assert indexed(public) == ([0o644, 0o644], [0o755])
     (public / "set").chmod(0o700)
     assert indexed(public) == ([0o600, 0o600], [0o700])

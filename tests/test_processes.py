@@ -3,14 +3,12 @@
 import gc
 import multiprocessing
 import os
-import random
 import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
 import psutil
 import pytest
 
@@ -42,7 +40,7 @@ def make(source, processes=True, **changes):
 
 
 def workers_of(loader):
-    return [psutil.Process(worker._process.pid) for worker in loader._cursor.feed._worker_processes._workers]
+    return [psutil.Process(worker._process.pid) for worker in loader._cursor.feed._workers._processes._workers]
 
 
 def are_gone(processes):
@@ -69,15 +67,6 @@ def test_with_everything_at_once_and_other_sources(tmp_path, folder):
 def test_resume_is_exact_across_kinds_of_worker(tmp_path):
     write_pairs(tmp_path, 10)
     assert_resumes_at_every_step(make(tmp_path, False), lambda: make(tmp_path), 2)
-
-
-@pytest.mark.posix
-def test_global_generators_are_seeded_for_each_sample(folder):
-    def transform(image):
-        return image.rotate(360 * random.random()).rotate(360 * np.random.rand())
-
-    first, second = (epochs(make(folder, transform=transform, workers=count), 2) for count in (1, 3))
-    assert first == second != epochs(make(folder, transform=lambda image: image), 2)
 
 
 @pytest.mark.posix

@@ -90,6 +90,24 @@ def test_global_draws_repeat_in_processes_and_with_no_workers(folder, changes):
     assert random.getstate() == before
 
 
+class AugmentingDataset:
+    def __len__(self):
+        return 10
+
+    def __getitem__(self, number):
+        return {"image": turned_by_python(Image.linear_gradient("L").resize((16, 16))), "text": f"slope {number}"}
+
+
+def test_a_dataset_class_that_draws_is_treated_like_a_transform():
+    def make(**more):
+        return Loader(AugmentingDataset(), 4, image_size=8, **more)
+
+    assert_resumes_at_every_step(make(workers=2, processes=True), lambda: make(workers=0), epoch_count=2)
+    assert len({row["image"] for step in epochs(make(workers=0), 2) for row in step}) > 12
+    with pytest.raises(SettingError, match="processes=True"):
+        next(iter(make(workers=2)))
+
+
 def test_a_training_loop_that_draws_is_not_taken_for_the_transform(folder):
     def slow(image):
         time.sleep(0.002)

@@ -56,7 +56,7 @@ class Arranger:
         self.packs, self.split, self.workers = self.recipe.packs, self.recipe.split, self.recipe.workers
         self.has_spatial_arrays = False  # Some that lie beside pictures have the shape of a latent.
         self._bucketings = [_bucketing_of(source, self.recipe) for source in self.sources]
-        self._first = self._bucketings[0]
+        self.bucketing = self._bucketings[0]  # The first source decides the buckets' shapes.
         self._buckets = self.recipe.buckets_of(self.sources[0])
         self._shape_numbers: dict[Any, int] = {}
         self._surveyed_arrays: dict[int, Survey] = {}  # by source, where they lie beside pictures
@@ -69,13 +69,13 @@ class Arranger:
             placed = [self._place(number) for number in range(len(self.sources))]
             buckets, pack_list = self._mixed(self._in_first_shapes(placed) if self.rows else placed), None
             if self.packs:
-                rows = [self.packs.rows(*(1, *self._first.dimensions(bucket.shape))[-2:]) for bucket in buckets]
+                rows = [self.packs.rows(*(1, *self.bucketing.dimensions(bucket.shape))[-2:]) for bucket in buckets]
                 buckets = [dataclasses.replace(bucket, pack_rows=count) for bucket, count in zip(buckets, rows)]
-        if len(buckets) > 1 and not (self._first.can_crop or self._buckets):
+        if len(buckets) > 1 and not (self.bucketing.can_crop or self._buckets):
             examples = " and ".join(self._describe_latent(bucket) for bucket in buckets[:2])
             raise DatasetError(f"the latents differ in shape, such as {examples}; buckets=True batches them by shape")
         if self.rows:
-            buckets = with_parts(buckets, self.catalog, self._first.can_crop)
+            buckets = with_parts(buckets, self.catalog, self.bucketing.can_crop)
         if self._surveyed_arrays:
             self.array_headers = self._array_headers(buckets)
         locality = None if pack_list else _locality_of(self.catalog)
@@ -92,7 +92,7 @@ class Arranger:
         listed = self.packs and self.packs.batches is not None
         sizes = [self.recipe.size_of(source) for source in self.sources]
         return {
-            "image_size": self._first.size,
+            "image_size": self.bucketing.size,
             "buckets": self._buckets and (non_defaults(self._buckets) or True),
             "packs": "listed" if listed else self.packs and non_defaults(self.packs),
             "split": self.split and f"{self.split.part} {self.split.validation}",
@@ -147,7 +147,7 @@ class Arranger:
     def _in_first_shapes(self, placed: list[_Placed]) -> list[_Placed]:
         """A batch needs rows from the first source, so the others' pictures go to the nearest bucket that it has."""
         shapes, own = list(self._shape_numbers), np.unique(placed[0].shape_numbers)
-        if not (self._first.can_crop and len(own)):
+        if not (self.bucketing.can_crop and len(own)):
             return placed
         nearest = own[[nearest_shape(shape, [shapes[number] for number in own.tolist()]) for shape in shapes]]
         return [part._replace(shape_numbers=nearest[part.shape_numbers]) for part in placed]
@@ -231,7 +231,7 @@ class Arranger:
 
     def _pack_shape(self, table: SampleTable, pack: list[int], shapes: dict[int, Any]) -> Any:
         """What the pack as a whole is bucketed as: for images, the one of median aspect."""
-        if not self._first.can_crop:
+        if not self.bucketing.can_crop:
             for sample in pack:
                 if shapes[sample] != shapes[pack[0]]:
                     keys = f"{table.names[pack[0]]} and {table.names[sample]}"
@@ -259,7 +259,7 @@ class Arranger:
 
     def _describe_latent(self, bucket: Bucket) -> str:
         _, table, row = self.catalog.find(int(bucket.samples[0]))
-        return f"{table.first_path(row)}, {self._first.describe(bucket.shape)},"
+        return f"{table.first_path(row)}, {self.bucketing.describe(bucket.shape)},"
 
     def _name(self, source: int) -> str:
         return self.sources[source].name

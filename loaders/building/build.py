@@ -16,7 +16,7 @@ from loaders.building.portions import rows_of
 from loaders.building.recipe import Recipe
 from loaders.building.traits import traits_of
 from loaders.cache.wrap import check_cache, with_cache
-from loaders.checks import whole_number
+from loaders.checks import MAX_TEXT_LEN, whole_number
 from loaders.errors import SettingError
 from loaders.fields.generated import Generated, RandomText
 from loaders.plan.arrangement import Arrangement
@@ -94,6 +94,7 @@ def _file_builder(given: Any, recipe: Recipe, described: Source | None) -> tuple
         skipped,
         excluded=excluded,
         substitutes_are_valid=not recipe.fixed,
+        dimensions=arranger.bucketing.dimensions,
     )
     if excluded:
         check_substitutes(builder)
@@ -132,9 +133,8 @@ def _random_builder(source: RandomData, recipe: Recipe) -> Builder:
             raise SettingError(f"{source.label} data has no files and one shape, so {name} cannot apply to it")
     texts = {}
     if source.vocab_size and not recipe.encoders:
-        texts[""] = RandomText(
-            whole_number("text_len", USUAL_LENGTH if recipe.text_len is None else recipe.text_len), source.vocab_size
-        )
+        length = USUAL_LENGTH if recipe.text_len is None else recipe.text_len
+        texts[""] = RandomText(whole_number("text_len", length, limit=MAX_TEXT_LEN), source.vocab_size)
     for name, encoder in recipe.encoders.items():
         vocab_size = source.vocab_size or encoder.vocab_size
         if not vocab_size:

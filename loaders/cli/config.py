@@ -10,7 +10,7 @@ from typing import Any, Mapping
 
 import yaml
 
-from loaders.checks import suggestion, whole_number
+from loaders.checks import MAX_STEPS, suggestion, whole_number
 from loaders.cli import flags
 from loaders.cli.settings import SETTINGS
 from loaders.errors import SettingError
@@ -34,8 +34,8 @@ def with_config(given: Mapping[str, Any], table: Mapping[str, flags.Flag]) -> ar
         if any(map(given.get, rivals)):
             config = {name: value for name, value in config.items() if name not in rivals}
     settings = flags.with_defaults({**config, **given}, table)
-    whole_number("steps", settings.steps or 1)
-    whole_number("epochs", settings.epochs or 1)
+    whole_number("steps", settings.steps or 1, limit=MAX_STEPS)
+    whole_number("epochs", settings.epochs or 1, limit=MAX_STEPS)
     if settings.cache_budget is not None and not settings.cache:
         raise SettingError("--cache-budget needs --cache DIR")
     return settings

@@ -278,7 +278,7 @@ class TextImageDataset(torch.utils.data.Dataset):
     def _own_tokenizer(self) -> Any:
         is_dalles = hasattr(self.tokenizer, "tokenize") and not is_hugging_face(self.tokenizer)
         return (
-            _ByTokenize(self.tokenizer, checks.whole_number("text_len", self.text_len))
+            _ByTokenize(self.tokenizer, checks.whole_number("text_len", self.text_len, limit=checks.MAX_TEXT_LEN))
             if is_dalles and not isinstance(self.tokenizer, BpeTokenizer)
             else self.tokenizer
         )

@@ -10,11 +10,11 @@ import torch
 
 from loaders.building.build import build
 from loaders.cache.settings import Cache
-from loaders.checks import number, truth, whole_number
+from loaders.checks import MAX_ROWS, MAX_TEXT_LEN, number, truth, whole_number
 from loaders.compat.configs import read_setting
 from loaders.compat.dalle_dataset import TextImageDataset
 from loaders.compat.torch_loader import TorchDataLoader
-from loaders.devices.cuda import _local_rank, cuda_is_available
+from loaders.devices.cuda import cuda_is_available, local_rank
 from loaders.devices.ipu.device import IpuDevice, is_options, make_options
 from loaders.devices.select import select_device
 from loaders.errors import SettingError
@@ -88,8 +88,8 @@ def get_data(
         raise SettingError(f"model_opts must be a poptorch.Options or None, not {type(model_opts).__name__}")
     if is_set("generated_data") and is_set("synthetic_data"):
         raise SettingError("generated_data and synthetic_data are both set; choose one")
-    batch_size = whole_number("batch_size", setting("batch_size"))
-    text_len = whole_number("text_seq_len", setting("text_seq_len"))
+    batch_size = whole_number("batch_size", setting("batch_size"), limit=MAX_ROWS)
+    text_len = whole_number("text_seq_len", setting("text_seq_len"), limit=MAX_TEXT_LEN)
     processes = is_set("worker_processes")
     workers = checked_workers("dataloader_workers", setting("dataloader_workers"), processes)
     cache = _cache(setting("cache") or None, setting("cache_budget"))
@@ -145,7 +145,7 @@ def _default_device() -> str:
     """Returns the local rank's GPU, since a launcher numbers the ranks but selects no device."""
     if not cuda_is_available():
         return "cpu"
-    rank = _local_rank()
+    rank = local_rank()
     if rank is None:
         return "cuda"
     return f"cuda:{rank % torch.cuda.device_count()}"  # noqa: TID251

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from loaders.checks import whole_number
+from loaders.checks import MAX_SIDE, whole_number
 from loaders.images.crop import Crop, near_centre
 from loaders.plan.buckets import Buckets
 
@@ -39,7 +39,7 @@ def get_aspect_buckets(resolution: int) -> list[list[int]]:
         assert get_aspect_buckets(512)[:3] == [[512, 512], [576, 448], [448, 576]]
         ```
     """
-    side = whole_number("resolution", resolution, min(_LANDSCAPES)) // _STEP * _STEP
+    side = whole_number("resolution", resolution, min(_LANDSCAPES), limit=MAX_SIDE) // _STEP * _STEP
     if side in _LANDSCAPES:
         landscapes = [list(map(int, size.split("x"))) for size in _LANDSCAPES[side].split()]
     else:

@@ -36,11 +36,11 @@ def wait_for_gpu() -> None:
 
 def use_local_gpu() -> None:
     """Makes this rank's GPU the current one. A launcher only numbers the ranks, and selects no device."""
-    if (rank := _local_rank()) is not None and cuda_is_available():
+    if (rank := local_rank()) is not None and cuda_is_available():
         torch.cuda.set_device(rank % torch.cuda.device_count())
 
 
-def _local_rank() -> int | None:
+def local_rank() -> int | None:
     given = (os.environ.get(name, "") for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"))
     return next((int(text) for text in given if text.isdecimal()), None)
 
@@ -76,13 +76,13 @@ class CudaDevice(HostDevice):
         """It is looked up late, since a script may call `torch.cuda.set_device()` after building the loader."""
         if self._index is not None:
             return self._index
-        index, own = torch.cuda.current_device(), (_local_rank() or 0) % torch.cuda.device_count()
+        index, own = torch.cuda.current_device(), (local_rank() or 0) % torch.cuda.device_count()
         if own and not index and not self._warned:
             self._warned = True
             log.warning(
                 'device "cuda" means GPU 0 here, but this is local rank %d. Call torch.cuda.set_device(%d) first, or '
                 'ask for "cuda:%d"',
-                _local_rank(), own, own,
+                local_rank(), own, own,
             )  # fmt: skip
         return index
 

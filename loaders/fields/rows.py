@@ -89,9 +89,9 @@ class Rows:
         _, table, place = self.picks[row]
         if row in self.failures or not self.has_file(row, slot):
             return None
-        if not getattr(table.reader, "runs_user_code", False):
+        if not table.reader.runs_user_code:
             return table.read(place, slot)
-        with own_draws(mix(self.slots.seeds[[row]], Purpose.TRANSFORM).item() ^ 1):
+        with own_draws(mix(self.slots.seeds[[row]], Purpose.RECORD).item()):
             return table.read(place, slot)
 
     def has_file(self, row: int, slot: str) -> bool:

@@ -11,7 +11,12 @@ from loaders.images.draws import own_draws
 from loaders.plan.randomness import Purpose, mix, permutation, uniform
 
 Wording = Union[str, Mapping[str, str]]  # one caption, or a text for each tokenizer
-_PURPOSES = {"tags": Purpose.TAG_DROPOUT, "wildcards": Purpose.WILDCARDS, "function": Purpose.CAPTION_FUNCTION}
+_PURPOSES = {
+    "tags": Purpose.TAG_DROPOUT,
+    "wildcards": Purpose.WILDCARDS,
+    "function": Purpose.CAPTION_FUNCTION,
+    "globals": Purpose.CAPTION_GLOBALS,
+}
 
 
 class SlotDraws(NamedTuple):
@@ -50,7 +55,7 @@ def rewritten(
     function: Callable[..., Any], caption: str, record: dict[str, Any], draws: SlotDraws, tokenizers: list[str]
 ) -> Wording:
     """Returns what the user's function makes of a caption."""
-    with own_draws(draws.seed("function") ^ 1):
+    with own_draws(draws.seed("globals")):
         result = function(caption, record, draws.generator("function"))
     if isinstance(result, str):
         return str(result)

@@ -14,6 +14,7 @@ import torch
 from loaders.errors import DamagedContent, DatasetError
 from loaders.extras import import_extra
 from loaders.storage.files import read_file, read_start, with_retries
+from loaders.storage.numpy_files import despite_parser_race
 
 _MAX_LATENT_BYTES = 1 << 31
 _NPY_HEADER_BYTES = 1 << 12
@@ -95,16 +96,17 @@ def _sample_shape(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(shape[1:] if len(shape) == 4 and shape[0] == 1 else shape)
 
 
-def _npy_header(data: bytes, tries: int = 10) -> _NpyHeader:
-    stream = io.BytesIO(data)
-    try:
+def _npy_header(data: bytes) -> _NpyHeader:
+    def parse() -> _NpyHeader:
+        stream = io.BytesIO(data)
         major, _ = np.lib.format.read_magic(stream)
         read = np.lib.format.read_array_header_1_0 if major == 1 else np.lib.format.read_array_header_2_0
-        header = _NpyHeader(*read(stream), stream.tell())
-    except SystemError:  # Python 3.11's parser can fail when two threads use it, which says nothing of the file.
-        if tries == 1:
-            raise
-        return _npy_header(data, tries - 1)
+        return _NpyHeader(*read(stream), stream.tell())
+
+    try:
+        header = despite_parser_race(parse)
+    except SystemError:  # It says nothing of the file.
+        raise
     except Exception as error:  # NumPy lets its parser's own errors through
         raise DamagedContent(f"not a .npy file: {str(error)[:200]}") from error
     if header.dtype.kind not in "fiub" or header.dtype.itemsize > 8:

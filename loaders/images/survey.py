@@ -15,7 +15,7 @@ from loaders.images.header import read_header, read_size, record_size
 from loaders.images.latent import measure_latent, read_latent_header
 from loaders.images.orientation import BY_EXIF_VALUE, UPRIGHT, Orientation
 from loaders.parallel.spread import with_progress_bar
-from loaders.sources.account import UNREADABLE_HEADER, Skipped
+from loaders.sources.account import UNREADABLE_HEADER, Reason, Skipped
 from loaders.sources.table import SampleTable
 from loaders.storage.headers import read_headers
 
@@ -61,7 +61,7 @@ def survey_images(
         try:
             Size(*size).check(decoding.max_pixels)
         except DamagedContent as damage:
-            faults[number], sizes[number] = f"{UNREADABLE_HEADER}: {damage}", (1, 1)
+            faults[number], sizes[number] = Reason(UNREADABLE_HEADER, damage), (1, 1)
     if not faults:
         return Survey(rows, sizes, numbers, skipped)
     bad = np.isin(numbers, list(faults))
@@ -110,7 +110,7 @@ def _survey(table: SampleTable, rows: np.ndarray, readers: dict[str, _Reader], w
         else:
             headers = list(with_progress_bar(reader.tried, rows.tolist(), workers, "reading headers", per_task=256))
         for place in [place for place, header in enumerate(headers) if isinstance(header, DamagedContent)]:
-            skipped.append(Skipped(paths[place], f"{UNREADABLE_HEADER}: {headers[place]}"))
+            skipped.append(Skipped(paths[place], Reason(UNREADABLE_HEADER, headers[place])))
             readable[place] = False
         columns.append(headers)
     distinct: dict[Any, int] = {}

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Iterator
 
 from loaders import system
-from loaders.checks import whole_number
+from loaders.checks import MAX_WORKERS, whole_number
 
 _MOST_USEFUL_THREADS = 32  # beyond this they queue for the GIL
 _CGROUP_QUOTA = Path("/sys/fs/cgroup/cpu.max")  # of the root group, below which the others lie
@@ -42,7 +42,7 @@ def default_workers(processes: bool = False) -> int:
 
 
 def checked_workers(name: str, workers: int | None, processes: bool) -> int:
-    return default_workers(processes) if workers is None else whole_number(name, workers, 0)
+    return default_workers(processes) if workers is None else whole_number(name, workers, 0, limit=MAX_WORKERS)
 
 
 def _local_ranks() -> int:

@@ -8,7 +8,7 @@ from typing import Any, Sequence
 
 import numpy as np
 
-from loaders.checks import image_size, number, side, switch, whole_number
+from loaders.checks import MAX_SIDE, image_size, number, side, switch, whole_number
 from loaders.errors import SettingError
 
 _LARGEST_DEFAULT_STEP = 64
@@ -53,7 +53,7 @@ class Buckets:
         switch("Buckets.enlarge", self.enlarge)
         object.__setattr__(self, "max_ratio", number("Buckets.max_ratio", self.max_ratio, 1))
         if self.step is not None:
-            object.__setattr__(self, "step", whole_number("Buckets.step", self.step))
+            object.__setattr__(self, "step", whole_number("Buckets.step", self.step, limit=MAX_SIDE))
         if self.resolutions is not None:
             sides = {side("a resolution", each) for each in _listed("resolutions", self.resolutions, _MOST_RESOLUTIONS)}
             object.__setattr__(self, "resolutions", tuple(sorted(sides)))

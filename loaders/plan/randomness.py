@@ -39,6 +39,8 @@ class Purpose(enum.IntEnum):
     OWN_CROP = 17
     CYCLE = 18
     REST = 19
+    RECORD = 20
+    CAPTION_GLOBALS = 21
 
 
 def mix(keys: np.ndarray, values: np.ndarray | int) -> np.ndarray:

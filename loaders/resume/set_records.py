@@ -20,6 +20,7 @@ from loaders.plan.locality import Locality
 from loaders.plan.rest import shape_name
 from loaders.plan.shares import Share
 from loaders.resume.sets import KnownSet, Sketch
+from loaders.storage.numpy_files import despite_parser_race
 from loaders.storage.paths import exists
 from loaders.storage.user_cache import cache_folder
 from loaders.storage.writing import write_whole
@@ -130,13 +131,12 @@ def _read(path: Path, sketch: Sketch) -> KnownSet:
     return KnownSet(Arrangement(tuple(buckets), locality=locality), lambda: _array(path, "keys"))
 
 
-def _array(path: Path, name: str, tries: int = 10) -> np.ndarray:
-    try:
+def _array(path: Path, name: str) -> np.ndarray:
+    def read() -> np.ndarray:
         with open(path, "rb") as file, np.load(file) as stored:
             return np.asarray(stored[name])
-    except SystemError:  # Python 3.11's parser can fail when two threads use it, which says nothing of the file.
-        if tries == 1:
-            raise
-        return _array(path, name, tries - 1)
+
+    try:
+        return despite_parser_race(read)
     except _DAMAGE as error:
         raise StorageError(f"cannot read {path}: {error}") from error

@@ -14,7 +14,7 @@ import json
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from loaders import migrate
-from loaders.checks import whole_number
+from loaders.checks import MAX_STEPS, whole_number
 from loaders.errors import StateError
 from loaders.plan.randomness import MAX_SEED
 from loaders.plan.shares import ORDER_VERSION
@@ -106,7 +106,7 @@ def _parse(given: Mapping[str, Any], details: Mapping[str, Any]) -> State:
         if each["set"] is not None:
             sketch = Sketch.parse(each["set"])
         global_batch = whole_number("global_batch", each["global_batch"])
-        steps = whole_number("steps", each["steps"])
+        steps = whole_number("steps", each["steps"], limit=MAX_STEPS)
         earlier.insert(0, Stretch(sketch, global_batch, bool(each["shuffle"]), bool(each["drop_last"]), steps))
     if earlier and not last:
         raise ValueError("it has changes, but no set")

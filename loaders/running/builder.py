@@ -83,6 +83,7 @@ class Builder:
     skipped: the files that were found but are not in the arrangement.
     excluded: samples that keep their slots, but always leave them to a substitute.
     substitutes_are_valid: False where each sample must count only once, so that a substitute is filler.
+    dimensions: gives a bucket's shape as users see it.
     """
 
     fields: Sequence[Field]
@@ -95,12 +96,13 @@ class Builder:
     damaged_samples: set[int] = dataclasses.field(default_factory=set)  # the same, by number
     excluded: frozenset[int] = frozenset()
     substitutes_are_valid: bool = True
+    dimensions: Callable[[Any], Sequence[int]] = tuple
 
     def __post_init__(self) -> None:
         self._entries: dict[int, dict[Name, Entry]] = {}
         self._suspect_batches = 0
-        readers = (table.reader for table in self.catalog.tables)
-        self.runs_user_code = any(getattr(each, "runs_user_code", False) for each in (*self.fields, *readers))
+        in_readers = any(table.reader.runs_user_code for table in self.catalog.tables)
+        self.runs_user_code = in_readers or any(field.runs_user_code for field in self.fields)
 
     @property
     def pixel_formats(self) -> Mapping[str, PixelFormat]:

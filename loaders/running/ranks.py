@@ -7,7 +7,7 @@ from typing import Mapping, NamedTuple
 
 import torch.distributed
 
-from loaders.checks import whole_number
+from loaders.checks import MAX_RANKS, whole_number
 from loaders.errors import SettingError
 
 # The variable that holds the rank -> the one that holds their number.
@@ -30,7 +30,7 @@ def given_ranks(rank: int | None, world_size: int | None) -> Ranks | None:
 
 
 def checked_ranks(rank: int, world_size: int) -> Ranks:
-    world_size = whole_number("world_size", world_size)
+    world_size = whole_number("world_size", world_size, limit=MAX_RANKS)
     return Ranks(whole_number("rank", rank, 0, world_size - 1), world_size)
 
 

@@ -87,12 +87,12 @@ class Skipped(NamedTuple):
     @property
     def kind(self) -> str:
         """The reason without its detail, which is the same for all files that are skipped alike."""
-        return self.reason.kind if isinstance(self.reason, Reason) else kind_of(self.reason)
+        return self.reason.kind if isinstance(self.reason, Reason) else self.reason
 
     @property
     def detail(self) -> str:
         """What the reason says about this file alone, or ""."""
-        return self.reason.detail if isinstance(self.reason, Reason) else self.reason.partition(": ")[2]
+        return self.reason.detail if isinstance(self.reason, Reason) else ""
 
 
 class Caution(str):
@@ -130,16 +130,12 @@ class Account:
 
 
 def skipped_from_json(pairs: Iterable[Sequence[str]]) -> list[Skipped]:
-    """Reads what an index of any version has stored: pairs of a path and "KIND" or "KIND: DETAIL"."""
+    """Reads what an index or a report has stored: pairs of a path and "KIND" or "KIND: DETAIL"."""
     skipped = []
     for path, stored in pairs:
         kind, has_detail, detail = stored.partition(": ")
         skipped.append(Skipped(path, Reason(kind, detail) if has_detail else kind))
     return skipped
-
-
-def kind_of(reason: str) -> str:
-    return reason.partition(": ")[0]
 
 
 def summarize(skipped: Iterable[Skipped]) -> str:

@@ -7,7 +7,7 @@ import re
 from dataclasses import dataclass
 
 from loaders import system
-from loaders.checks import image_size, instance, interval, one_of, switch, whole_number
+from loaders.checks import MAX_SIDE, image_size, instance, interval, one_of, switch, whole_number
 
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
 PATTERN_FIELD = re.compile(r"\{(stem|name|folder)\}")
@@ -58,8 +58,10 @@ class Picture:
         instance("Picture.place", self.place, (str, os.PathLike), "a subfolder, a column or a pattern")
         object.__setattr__(self, "place", system.slashed(os.fspath(self.place)))
         if self.size is not None:
-            check = image_size if isinstance(self.size, (tuple, list)) else whole_number
-            object.__setattr__(self, "size", check("Picture.size", self.size))
+            if isinstance(self.size, (tuple, list)):
+                object.__setattr__(self, "size", image_size("Picture.size", self.size))
+            else:
+                object.__setattr__(self, "size", whole_number("Picture.size", self.size, limit=MAX_SIDE))
         if self.value_range is not None:
             object.__setattr__(self, "value_range", interval("Picture.value_range", self.value_range))
         if self.interpolation is not None:

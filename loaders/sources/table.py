@@ -29,6 +29,7 @@ class Reader:
     is_loose = True  # Each picture is a file of its own.
     names_last = True  # A picture keeps its name when the dataset is filtered or shuffled.
     may_name_splits = True  # False if it is known that no path names one.
+    runs_user_code = False  # Reading a sample calls a dataset class of the user's.
     window = 0  # for shards: how many samples are mixed at a time
     fetcher: Any = None  # what reads ahead, for shards that cannot be read in place
     turns: np.ndarray | None = None  # each row's EXIF orientation, where that was kept apart from its picture, or 0

@@ -23,9 +23,11 @@ class TextEncoder:
     """`tokenizer` is "simple", a YouTokenToMe model's path, or an object whose `encode(text)` gives ids."""
 
     def __init__(self, tokenizer: Any, length: int | None, name: str = "") -> None:
+        stated = _stated_limit(tokenizer)
         if length is None:
-            length = _default_length(tokenizer, name)
+            length = _default_length(stated, name)
         self.length = whole_number("text_len", length, limit=MAX_TEXT_LEN)
+        self.is_at_limit = self.length == stated  # The length cannot be raised.
         self._places = np.arange(self.length)
         if isinstance(tokenizer, (str, os.PathLike)):
             tokenizer = SimpleTokenizer() if tokenizer == "simple" else YttmTokenizer(tokenizer)
@@ -86,18 +88,22 @@ class TextEncoder:
             masks[:] = used
 
 
-def _default_length(tokenizer: Any, name: str) -> int:
-    """Returns the limit that a tokenizer states, as Hugging Face's and open_clip's do. `name` is its key in a dict."""
+def _stated_limit(tokenizer: Any) -> int | None:
+    """Returns the most tokens that a tokenizer says its model takes, as Hugging Face's and open_clip's do."""
     stated = getattr(tokenizer, "model_max_length", None) or getattr(tokenizer, "context_length", None)
-    if not isinstance(stated, (int, float, np.integer)) or not 0 < stated < _NO_LIMIT:
-        return USUAL_LENGTH
-    if int(stated) > _LONGEST_DEFAULT:
+    is_limit = isinstance(stated, (int, float, np.integer)) and 0 < stated < _NO_LIMIT
+    return int(stated) if stated and is_limit else None
+
+
+def _default_length(stated: int | None, name: str) -> int:
+    """Returns the text length for a tokenizer with this limit. `name` is its key in a dict."""
+    if stated and stated > _LONGEST_DEFAULT:
         example = {name: 256} if name else 256
         raise SettingError(
-            f"the tokenizer takes up to {int(stated):,} tokens, and every caption would be padded to that; "
+            f"the tokenizer takes up to {stated:,} tokens, and every caption would be padded to that; "
             f"choose the length, as in text_len={example}"
         )
-    return int(stated)
+    return stated or USUAL_LENGTH
 
 
 def text_encoders(tokenizer: Any, text_len: int | Mapping[str, int] | None) -> dict[str, TextEncoder]:

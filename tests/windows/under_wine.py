@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from loaders import native
-from tests.helpers import ROOT, write_pairs
+from tests.helpers import ROOT, state_details, with_details, write_pairs
 from tests.installs.check import IGNORED
 from tests.kernel import programs
 from tests.test_kernel_programs import own_results, seeds  # noqa: F401
@@ -86,10 +86,9 @@ def test_an_install_with_no_compiler_runs_the_readme_and_the_command(tmp_path):
 
 def without_place(state):
     """It holds a hash of each source's full path, which here starts with a drive on one side."""
-    return {
-        **state,
-        "set": {**state["set"], "sources": [[number, *rest] for number, _, *rest in state["set"]["sources"]]},
-    }
+    details = state_details(state)
+    details["set"]["sources"] = [[number, *rest] for number, _, *rest in details["set"]["sources"]]
+    return with_details(state, details)
 
 
 def test_keys_pixels_state_and_caches_are_those_of_linux(tmp_path, with_kernel):

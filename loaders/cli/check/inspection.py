@@ -17,7 +17,7 @@ from loaders.images.header import ends_as_it_should
 from loaders.images.survey import survey_images
 from loaders.parallel.on_ray import spread_on_ray
 from loaders.parallel.spread import with_progress_bar
-from loaders.sources.account import DAMAGED, Skipped
+from loaders.sources.account import DAMAGED, Reason, Skipped
 from loaders.sources.prose import looks_cut_up
 from loaders.sources.table import SampleTable
 
@@ -107,7 +107,7 @@ class Inspector:
                         subject.check_pair(source, self._sizes[start + row], Size(*shape))
                 except DamagedContent as damage:
                     path = subject.catalog.label(source, files[row])
-                    found.damaged.append(Skipped(path, f"{DAMAGED}: {damage.cause}"))
+                    found.damaged.append(Skipped(path, Reason(DAMAGED, damage.cause)))
                     found.unusable_pairs.add(path)
                     spoiled.append(row)
             rows = np.setdiff1d(rows, spoiled)
@@ -148,7 +148,7 @@ class Inspector:
         source, table, row = self._subject.catalog.find(sample)
         names = [column[row] for column in (*table.files.values(), table.caption_files)]
         name = next((name for name in names if table.locate(name) == full_path), names[0])
-        return Skipped(self._subject.catalog.label(source, name), f"{DAMAGED}: {cause}")
+        return Skipped(self._subject.catalog.label(source, name), Reason(DAMAGED, cause))
 
     def _may_be_cut_off(self, table: SampleTable, row: int) -> bool:
         paths = (table.path(row, slot) for slot in self._picture_slots(table) if table.files[slot][row])

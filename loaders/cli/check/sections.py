@@ -7,7 +7,7 @@ from operator import itemgetter
 from typing import Any, Iterator, NamedTuple, Sequence
 
 from loaders.cli.check.kinds import KINDS
-from loaders.sources.account import Skipped
+from loaders.sources.account import skipped_from_json
 
 _CLASSES_SHOWN = 8
 _BUCKET_COLUMNS = {
@@ -53,7 +53,8 @@ def summary(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "files", "{found:,} files found = {used:,} used + {skipped:,} skipped".format_map(report)
     used = ", ".join(f"{count:,} {kind}" for kind, count in report["used_by_kind"].items() if count)
     yield "used", used.replace("samples", "latents" if report["latents"] else "images") or "none"
-    examples = {Skipped(**file).kind: file["path"] for file in reversed(report["skipped_files"])}
+    skipped = skipped_from_json(map(itemgetter("path", "reason"), report["skipped_files"]))
+    examples = {file.kind: file.path for file in reversed(skipped)}
     for reason, count in report["skipped_by_reason"].items():
         yield "skipped", f"{count:,}: {reason}, such as {examples[reason]}"
     if 0 < report["masks_decoded"] < report["samples"]:

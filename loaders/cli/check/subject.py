@@ -20,7 +20,7 @@ from loaders.images.crop import Size
 from loaders.images.decoding import Decoding
 from loaders.running.budget import DamageLedger, ErrorBudget
 from loaders.running.failures import naming_sample
-from loaders.sources.account import FILTERED, Skipped
+from loaders.sources.account import FILTERED, Reason, Skipped
 
 
 class BucketFacts(NamedTuple):
@@ -65,7 +65,7 @@ class Subject:
         self.global_batch, self.epoch_samples = feed.plan.global_batch, builder.arrangement.size
         self.epoch_steps = len(feed.plan)
         self.buckets = [
-            BucketFacts(list(bucket.shape if self.aligned else bucket.shape[0][1:]), bucket.samples, steps)
+            BucketFacts(list(builder.dimensions(bucket.shape)), bucket.samples, steps)
             for bucket, steps in zip(builder.arrangement.buckets, feed.plan.steps_per_bucket)
         ]
         self._bucket_of = np.full(self.catalog.starts[-1], -1, np.int32)
@@ -73,7 +73,8 @@ class Subject:
             self._bucket_of[bucket.samples] = number
         excluded = sorted(builder.excluded)
         self._bucket_of[excluded] = -1
-        self.skipped = [*self.skipped, *(Skipped(self.label(sample), f"{FILTERED}: exclude") for sample in excluded)]
+        reason = Reason(FILTERED, "exclude")
+        self.skipped = [*self.skipped, *(Skipped(self.label(sample), reason) for sample in excluded)]
 
     def rows_of(self, source: int) -> np.ndarray:
         """Those that take part in an epoch."""

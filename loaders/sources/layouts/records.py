@@ -38,6 +38,7 @@ class RecordReader(Reader):
     def __init__(self, records: Records, columns: Mapping[str, str], base: str) -> None:
         super().__init__(records.name)
         self.records = records
+        self.runs_user_code = records.runs_user_code
         self._columns = columns
         self._base = base  # where relative paths start
 

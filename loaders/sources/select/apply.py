@@ -85,7 +85,7 @@ def select(table: SampleTable, source: Source, request: Request, rules: Captions
     if left_out:
         assert table.kept is not None
         table.settings["filter"] = f"keeps {table.count} samples, {xxhash.xxh3_64_hexdigest(table.kept.tobytes())[:8]}"
-        table.account.skip(["."], f"{account.FILTERED}: {left_out:,}")
+        table.account.skip(["."], account.Reason(account.FILTERED, f"{left_out:,}"))
     if lookup.joined and lookup.joined.used:
         table.settings["join"] = _digest(lookup.joined.used)
     close_account(table, source.name)

@@ -47,7 +47,7 @@ def upgraded(old: dict[str, Any], request: Request) -> Part | None:
     texts = fields.pop("texts")
     part = Part(**fields)
     same = (*_SAME_TODAY, account.OTHER_MEMBERS) if request.places[request.first] else _SAME_TODAY
-    if not all(account.kind_of(reason) in same or _NO_IMAGE in reason for _, reason in part.skipped):
+    if not all(file.kind in same or _NO_IMAGE in file.detail for file in part.skipped):
         return None
     if part.file_columns:
         return part

@@ -15,7 +15,7 @@ from loaders.errors import DatasetError, SettingError, StorageError
 from loaders.parallel.cpus import default_workers
 from loaders.parallel.spread import on_threads
 from loaders.sources import account
-from loaders.sources.account import Account, Skipped, kind_of
+from loaders.sources.account import Account
 from loaders.sources.caption_cells import first_texts, no_caption_column, usual_names
 from loaders.sources.columns import KEY_COLUMNS, Columns
 from loaders.sources.request import Request
@@ -40,6 +40,7 @@ from loaders.storage.files import status
 from loaders.storage.last_use import mark_used
 from loaders.storage.locks import taking_turns
 from loaders.storage.paths import exists, is_folder
+from loaders.storage.privacy import readers_of
 from loaders.storage.shard_file import ShardFile
 from loaders.storage.streams import file_digest
 from loaders.storage.user_cache import cache_folder
@@ -101,8 +102,13 @@ class _Index:
         paths = [f"{folder}/{name}" for folder in self._folders]
         return next(filter(exists, paths[:-1]), paths[-1])
 
-    def _stored(self, facts: list[Any], make: Callable[[dict[str, Any]], Iterator[dict[str, Any]]]) -> Stored:
-        """Returns the index that these facts name. If it is missing or damaged, `make` gives its pieces."""
+    def _stored(
+        self, facts: list[Any], make: Callable[[dict[str, Any]], Iterator[dict[str, Any]]], captions: Sequence[str] = ()
+    ) -> Stored:
+        """Returns the index that these facts name. If it is missing or damaged, `make` gives its pieces.
+
+        A new one is for those who may read the shards and the `captions` files.
+        """
         path = self._path(_name("set", INDEX_VERSION, *facts))
         if stored := open_stored(path):
             return stored
@@ -111,7 +117,9 @@ class _Index:
             pieces = make(described)
             with taking_turns(f"{path}.lock"):
                 if open_stored(path) is None:
-                    write_stored(path, pieces, described, self._located.shards[0].is_parquet)
+                    shards = self._located.shards
+                    readers = readers_of([*captions, *(shard.location for shard in shards)])
+                    write_stored(path, pieces, described, shards[0].is_parquet, readers)
             return Stored(path)
 
     def whole(self) -> Stored:
@@ -162,16 +170,17 @@ class _Index:
             name: sorted(map(repr, rule)) if isinstance(rule, CHOICES) else repr(rule)
             for name, rule in settings.where.items()
         }
-        captions = settings.captions and file_digest(existing_file(settings.captions))
+        files = [existing_file(settings.captions)] if settings.captions else []
+        captions = settings.captions and file_digest(files[0])
         choice = [settings.min_side, settings.max_aspect, sorted(where.items()), captions, self._needs_text]
-        return self._stored([*self._facts, self._request.encoding, choice], make)
+        return self._stored([*self._facts, self._request.encoding, choice], make, files)
 
     def table(self, stored: Stored) -> SampleTable:
         root = self._located.root
         if len(stored.array("run")):
             return table_of(ShardReader(root, stored, self._scans, self._settings))
-        skipped = list(map(Skipped._make, stored.facts["skipped"]))
-        if any(reason == account.NO_CAPTION for _, reason in skipped) and not self._settings.captions:
+        skipped = stored.facts["skipped"]
+        if any(file.kind == account.NO_CAPTION for file in skipped) and not self._settings.captions:
             part = next(part for part in map(Scan.part, self._scans) if len(part))
             error = no_caption_column(part.columns(root), self._request)
             advice = "" if part.file_columns else ". Unpack a tar whose captions are in a table or in other folders"
@@ -211,13 +220,13 @@ def _read_captions(path: Any, encoding: str | None) -> Columns:
 def _account(located: Located, facts: dict[str, Any]) -> Account:
     """Adds what the index has skipped. A shard that is absent or cut off has lost what an average one holds."""
     own = located.account
-    own.skipped += map(Skipped._make, facts["skipped"])
+    own.skipped += facts["skipped"]
     own.notes += facts["notes"]
     own.dropped = facts["dropped"]
     own.has_dropped_training = facts.get("has_dropped_training", False)
     held = dict(zip((shard.name for shard in located.shards), facts["held"]))
     own.metadata.update(held)
-    cut = {path for path, reason in own.skipped if kind_of(reason) == account.CUT_SHARD}
+    cut = {file.path for file in own.skipped if file.kind == account.CUT_SHARD}
     whole = [count for name, count in held.items() if count and name not in cut]
     own.has_whole_shard = bool(whole)
     average = -(-sum(whole) // len(whole)) if whole else max(held.values())

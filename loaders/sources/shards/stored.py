@@ -21,7 +21,7 @@ from loaders.sources.account import skipped_from_json
 from loaders.sources.shards.part import INDEX_VERSION, PLACE
 from loaders.sources.strings import Strings
 from loaders.storage.last_use import keep_in_use
-from loaders.storage.privacy import OWNER, Readers
+from loaders.storage.privacy import Readers
 
 _TYPES: dict[str, Any] = {"places": PLACE, "turn": "u1", "original": "<u4"}
 _TYPES.update(dict.fromkeys(("shard", "run", "row", "header"), "<i4"))
@@ -88,7 +88,7 @@ def _open_if_whole(folder: str) -> Stored | None:
 
 
 def write_stored(
-    folder: str, pieces: Iterable[Mapping[str, Any]], facts: dict[str, Any], is_parquet: bool, readers: Readers = OWNER
+    folder: str, pieces: Iterable[Mapping[str, Any]], facts: dict[str, Any], is_parquet: bool, readers: Readers
 ) -> None:
     """Writes each shard's piece of the columns, and then `facts`, to which making the pieces may add.
 

@@ -46,6 +46,8 @@ class Embedded(NamedTuple):
 class Records:
     """Reads anything with `len` and indexing. Each record is read at the start, and again when it is used."""
 
+    runs_user_code = True
+
     def __init__(self, records: Any, name: str) -> None:
         self.records = records
         self.name = name
@@ -135,6 +137,8 @@ class Records:
 class CopiedRecords(Records):
     """Reads a list of dicts. It has its own copy, so the user may shuffle or edit theirs."""
 
+    runs_user_code = False
+
     def __init__(self, records: Sequence[Any], name: str) -> None:
         super().__init__([dict(each) if isinstance(each, Mapping) else each for each in records], name)
 
@@ -223,6 +227,8 @@ def _nested_lists(cell: Any) -> Any:
 
 class ArrowRecords(Records):
     """Reads a `datasets.Dataset`. Cells come straight from its memory map, so nothing is decoded or copied first."""
+
+    runs_user_code = False
 
     def __init__(self, records: Any, name: str) -> None:
         super().__init__(records, name)
