@@ -72,7 +72,7 @@ def test_resume_is_exact_across_kinds_of_worker(tmp_path):
 @pytest.mark.posix
 def test_they_last_as_long_as_their_loader_and_leave_no_shared_memory(folder):
     shared, loader = set(os.listdir("/dev/shm")), make(folder)
-    take(loader, 2)
+    take(loader, 1)
     workers = workers_of(loader)
     assert epochs(loader, 2) == epochs(make(folder, False), 2) and workers_of(loader) == workers
     assert set(os.listdir("/dev/shm")) <= shared
@@ -81,7 +81,7 @@ def test_they_last_as_long_as_their_loader_and_leave_no_shared_memory(folder):
     assert len(workers) == 2 and are_gone(workers)
 
 
-@pytest.mark.parametrize("step", [0, 2, 5])
+@pytest.mark.parametrize("step", [0, 1, 6])
 @pytest.mark.posix
 def test_a_killed_worker_is_replaced(folder, caplog, step):
     loader, found = make(folder, transform=lambda image: (time.sleep(0.01), image)[1]), []

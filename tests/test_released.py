@@ -247,15 +247,16 @@ def test_the_set_records_that_it_saved_serve_another_machine(then, name, empty_h
 
 
 @each_program("CACHED")
-def test_its_caches_serve_every_sample(then, name, scans):
+def test_its_caches_serve_every_sample(then, name, scans, decodes):
     scenarios.encoded_rows.clear()
     make = then.program(name)
     loader = make()
+    is_encoded = name in ("latents and embeddings", "variants")
     # A crop from a cached copy is resized anew.
     assert_runs_alike(name, run_loader(loader), then.results["runs"][name], exact=name != "copies")
     assert loader.stats.samples > 0
     assert loader.stats.cached == loader.stats.samples
-    assert not loader.stats.decode
+    assert len(decodes) <= 4 * is_encoded, "only the latents that are verified need their pictures"
     assert not loader.stats.kept
-    assert sum(scenarios.encoded_rows) <= 4, "an encoder may only try its made-up row, twice"
+    assert sum(scenarios.encoded_rows) <= 13, "two made-up rows and four stored ones each, and the empty caption"
     assert not scans

@@ -1,1 +1,1 @@
-"""Turns the plan's steps into batches: the builder, the workers, prefetch, and the position with its saved state."""
+"""Turns the plan's steps into batches: the builder, the workers, prefetch, the ranks and the report."""

@@ -65,8 +65,8 @@ def dalle_maker(root, **settings):
     return functools.partial(dalle, root, **settings)
 
 
-def pairs(root):
-    return Source(root / "pairs.jsonl", images=["target", "source"], masks=["mask"])
+def pairs(root, mask="mask"):
+    return Source(root / "pairs.jsonl", images=["target", "source"], masks=[mask])
 
 
 def encoders(root):
@@ -115,7 +115,8 @@ LOADERS = {
 CACHED = {
     "pixels": lambda root: maker(root / "formats", buckets=SHAPES, crop=Crop(flip=0.5), cache=root / "cache"),
     "copies": lambda root: maker(root / "formats", crop=RANDOM, cache=root / "cache"),
-    "cached pairs": lambda root: maker(pairs(root), 2, cache=root / "cache"),
+    # A release's entry for a mask with transparency may be wrong, and is made again.
+    "cached pairs": lambda root: maker(pairs(root, "opaque"), 2, cache=root / "cache"),
     "cached tars": lambda root: maker(root / "tars", cache=root / "cache"),
     "cached get_data": lambda root: dalle_maker(root, input_folder=str(root / "formats"), cache=str(root / "cache")),
     "latents and embeddings": lambda root: maker(

@@ -37,6 +37,7 @@ def write_datasets(root):
     for name, data in formats.items():
         files.update({f"formats/{name}": data, f"formats/{Path(name).stem}.txt": name})
     pair = {"source": "formats/rgb.png", "mask": "formats/palette.png", "caption": ["an edit", "a change"]}
+    pair["opaque"] = "formats/rgb.png"
     targets = ["progressive.jpg", "wide.jpg", "lossy.webp", "grey.jpg", "plain.bmp"]
     tim = [{"image_file": f"photos/{n}.jpg", "bucket": "64x32", "captions": ["a", "b", "c"]} for n in range(4)]
     files["pairs.jsonl"] = json_lines(*[{**pair, "target": f"formats/{name}"} for name in targets])
