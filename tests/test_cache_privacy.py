@@ -1,5 +1,6 @@
 """A cache is no more readable by others than its dataset."""
 
+import json
 import os
 import shutil
 import stat
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from loaders import Cache, Encoder, Loader
+from loaders import Cache, Encoder, Loader, Source
 from tests.helpers import picture, write_pairs
 from tests.shards import write_tars
 
@@ -49,6 +50,27 @@ def test_embeddings_have_the_readers_of_the_captions(public):
     assert modes_after_an_epoch(data, public / "cache", embeddings=encoder, pixels=False) == {0o600}
 
 
+@pytest.mark.parametrize("origin", ["a late sidecar", "a joined file", "joined records", "records of paths"])
+def test_captions_from_elsewhere_close_a_store_that_was_open(public, origin):
+    data = write_pairs(public / "set", 130)
+    settings = {"embeddings": Encoder(lambda batch: torch.ones(len(batch["caption"])), "ones"), "pixels": False}
+    assert modes_after_an_epoch(data, public / "cache", **settings) == {0o644}
+    records = [{"image": str(path), "stem": path.stem, "note": "secret"} for path in sorted(data.glob("*.jpg"))]
+    notes = [{"stem": record["stem"], "note": "secret"} for record in records]
+    for note in notes if origin == "a late sidecar" else ():
+        (data / f"{note['stem']}.json").write_text(json.dumps(note))
+    private = data / "101.json" if origin == "a late sidecar" else public / "notes.json"
+    private.write_text(json.dumps(notes[101] if origin == "a late sidecar" else notes))
+    private.chmod(0o600)
+    source = {
+        "a late sidecar": Source(data, text="note"),
+        "a joined file": Source(data, text="note", join=private, key="stem"),
+        "joined records": Source(data, text="note", join=notes, key="stem"),
+        "records of paths": Source(records, text="note"),
+    }[origin]
+    assert modes_after_an_epoch(source, public / "cache", **settings) == {0o600}
+
+
 def test_one_private_shard_closes_a_cache_that_was_open(public):
     write_tars(public / "set")
     assert modes_after_an_epoch(public / "set", public / "cache") == {0o644}
@@ -60,5 +82,5 @@ def test_data_that_is_in_no_file_is_private_until_its_owner_shares_it_with_a_gro
     records = [{"image": picture(16, 16, n), "caption": "a"} for n in range(4)]
     assert modes_after_an_epoch(records, public / "cache") == {0o600}
     for path in (public / "cache").iterdir():
-        path.chmod(0o666)
+        path.chmod(0o660)
     assert modes_after_an_epoch(records, public / "cache") == {0o660}

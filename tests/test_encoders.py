@@ -96,12 +96,24 @@ def test_other_weights_or_inputs_get_entries_of_their_own(data, tmp_path):
         assert loader.prepare().made == ENTRIES and epochs(loader) == expected(data, 1, gain, **changes)
 
 
-@pytest.mark.parametrize("change", [lambda latent: latent * 0.18, lambda latent: latent[:, :2], torch.Tensor.half])
+CHANGES = [lambda latent: latent * 0.18, lambda latent: latent * 1.03, lambda latent: latent[:, :2], torch.Tensor.half]
+
+
+@pytest.mark.parametrize("change", CHANGES)
 def test_a_changed_function_under_the_same_identity_is_refused(data, tmp_path, change):
     make(data, Cache(tmp_path, latents=Encoder(Model().latents, "vae"))).prepare()
     with pytest.raises(CacheError, match=r"other results .* same identity, \['vae'\]"):
         epochs(make(data, Cache(tmp_path, latents=Encoder(lambda batch: change(Model().latents(batch)), "vae"))))
     assert make(data, Cache(tmp_path, latents=Encoder(Model(2.01).latents, "vae"))).prepare().made == 0
+
+
+def test_the_rounding_of_other_hardware_is_no_change(data, tmp_path):
+    def rounded(batch):
+        latent = Model().latents(batch)
+        return latent * (1 + 0.03 * (torch.arange(latent[0].numel()) % 3 - 1).view_as(latent[0]))
+
+    make(data, Cache(tmp_path, latents=Encoder(Model().latents, "vae"))).prepare()
+    assert make(data, Cache(tmp_path, latents=Encoder(rounded, "vae"))).prepare().made == 0
 
 
 def test_an_encoder_that_is_being_trained_is_refused(data, tmp_path):
@@ -131,12 +143,27 @@ def test_slight_noise_follows_from_the_entry_and_leaves_trainings_generator_alon
 
 
 @pytest.mark.parametrize("from_the_start", [True, False])
-def test_a_model_in_training_mode_is_refused(data, tmp_path, from_the_start):
+def test_a_model_in_training_mode_that_is_known_only_by_name_is_refused(data, tmp_path, from_the_start):
     model = torch.nn.Dropout(0.1).train(from_the_start)
-    cache = Cache(tmp_path, latents=Encoder(lambda batch: model(batch["image"]), model))
+    cache = Cache(tmp_path, latents=Encoder(lambda batch: model(batch["image"]), "dropout"))
     with pytest.raises(CacheError, match="results are random"):
         for _ in make(data, cache):
             model.train()
+
+
+def test_a_model_runs_in_eval_mode_and_is_left_in_its_own(data, tmp_path):
+    model = torch.nn.Dropout(0.5).train()
+    cache = Cache(tmp_path, latents=Encoder(lambda batch: model(torch.ones_like(batch["image"])), model))
+    assert all(batch["latent"].eq(1).all() for batch in make(data, cache))
+    assert model.training
+
+
+def test_an_encoder_that_drops_a_caption_now_and_then_is_refused(data, tmp_path):
+    def encode(batch):
+        return (1.0 + batch["tokens"]) * (torch.rand(len(batch["tokens"]), 1) > 0.1)
+
+    with pytest.raises(CacheError, match="results are random"):
+        make(data, Cache(tmp_path, embeddings=Encoder(encode, "text"))).prepare()
 
 
 def test_a_function_that_changes_only_for_the_empty_caption_is_refused(data, tmp_path):

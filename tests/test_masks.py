@@ -7,7 +7,7 @@ from PIL import Image
 
 from loaders import Cache, Crop, Encoder, Loader, Picture, Source
 from loaders.cache import finder
-from loaders.errors import SettingError
+from loaders.errors import DatasetError, SettingError
 from loaders.fields import layer
 from tests.helpers import encoded, npy, picture, write_files
 
@@ -32,10 +32,10 @@ def with_palette(image, colours):
 FORMS = {
     "painted": (labels(255, 255), LEFT),
     "ones": (labels(1, 1), LEFT),
-    "labels": (labels(1, 25), LEFT),
-    "deep labels": (labels(2, 90, np.uint16), LEFT),
+    "labels": (labels(25, 25), LEFT),
+    "deep labels": (labels(90, 90, np.uint16), LEFT),
     "alpha": (in_alpha(), LEFT),
-    "black palette": (with_palette(labels(1, 2), [0] * 9), LEFT),
+    "black palette": (with_palette(labels(2, 2), [0] * 9), LEFT),
     "soft": (labels(51, 51), LEFT * 0.2),
     "empty": (labels(0, 0), LEFT * 0),
     "empty, by a palette's second colour": (with_palette(Image.new("L", (16, 16), 1), [255] * 3 + [0] * 3), LEFT * 0),
@@ -72,6 +72,27 @@ def test_every_path_gives_a_mask_the_same_strength(tmp_path, routines, form, pat
     write(tmp_path / "set", mask)
     for _ in ("cold", "warm"):
         assert np.allclose(mask_of(tmp_path / "set", **settings), expected, atol=0.002)
+
+
+@pytest.mark.parametrize("mask", [labels(3, 12), labels(2, 90, np.uint16), with_palette(labels(1, 2), [0] * 9)])
+def test_several_small_numbers_need_a_choice(tmp_path, mask):
+    write(tmp_path / "set", mask)
+    with pytest.raises(DatasetError, match=r"Picture\(binary=True\)"):
+        mask_of(tmp_path / "set")
+    assert np.array_equal(mask_of(tmp_path / "set", {"binary": True}), LEFT)
+
+
+@pytest.mark.parametrize("numbers", [(1, 1), (3, 12), (3, 40)])
+def test_class_numbers_can_be_kept_or_all_counted(tmp_path, numbers):
+    write(tmp_path / "set", labels(*numbers))
+    for binary, expected in ((False, labels(*numbers)), (True, LEFT * 255)):
+        options = {"binary": binary, "interpolation": "nearest"}
+        assert np.array_equal(mask_of(tmp_path / "set", options, dtype="uint8", cache=tmp_path / "cache"), expected)
+
+
+def test_a_dark_depth_map_keeps_its_levels(tmp_path):
+    depths = labels(500, 5000, np.uint16)
+    assert np.allclose(mask_of(write(tmp_path, depths)), np.asarray(depths) / 65535, atol=0.003)
 
 
 def outside_the_crop():

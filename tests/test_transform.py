@@ -1,4 +1,5 @@
 import random
+import threading
 import time
 
 import numpy as np
@@ -33,6 +34,7 @@ def test_other_sizes_are_cropped_and_resized(folder, transform):
 def test_random_transforms_repeat_and_resume(folder, module, caplog):
     steps = [module.RandomResizedCrop(16), module.RandomHorizontalFlip(), module.ColorJitter(0.4, 0.4)]
     steps += [module.RandAugment(), transforms.ToTensor(), module.RandomErasing(), lambda x: x + torch.randn_like(x)]
+    steps += [lambda x: x + torch.randint_like(x, 3) + torch.randint_like(x, low=1, high=3)]
 
     def make(workers):
         return Loader(folder, 8, image_size=16, shuffle=False, transform=transforms.Compose(steps), workers=workers)
@@ -108,6 +110,48 @@ def test_a_dataset_class_that_draws_is_treated_like_a_transform():
         next(iter(make(workers=2)))
 
 
+class WithOwnGenerator:
+    def __init__(self, is_seeded):
+        self.generator = np.random.default_rng()
+        self.is_seeded = is_seeded
+
+    def __call__(self, image):
+        if self.is_seeded:
+            self.generator = np.random.default_rng(int(torch.randint(2**31, ())))
+        return image.rotate(90 * self.generator.random())
+
+
+@pytest.mark.parametrize("workers", [{"workers": 0}, {"workers": 2}, {"workers": 2, "processes": True}])
+def test_a_generator_of_its_own_stops_the_run(folder, workers):
+    with pytest.raises(SettingError, match="seed that on each call"):
+        next(iter(Loader(folder, 4, image_size=8, transform=WithOwnGenerator(False), **workers)))
+
+
+def test_seeded_as_the_error_says_it_repeats_and_differs_between_epochs(folder):
+    def run(**workers):
+        return epochs(Loader(folder, 8, image_size=8, transform=WithOwnGenerator(True), **workers), 2)
+
+    steps = run(workers=2, processes=True)
+    assert steps == run(workers=0)
+    assert len({row["image"] for step in steps for row in step}) > 30
+
+
+def test_another_thread_that_draws_all_the_time_is_not_taken_for_the_transform(folder):
+    done = threading.Event()
+
+    def draw():
+        while not done.wait(0.0001):
+            random.random(), torch.rand(1)
+
+    thread = threading.Thread(target=draw)
+    thread.start()
+    try:
+        assert len(epochs(Loader(folder, 4, image_size=8, workers=2, transform=transforms.Resize(200)))) == 6
+    finally:
+        done.set()
+        thread.join()
+
+
 def test_a_training_loop_that_draws_is_not_taken_for_the_transform(folder):
     def slow(image):
         time.sleep(0.002)
@@ -119,7 +163,7 @@ def test_a_training_loop_that_draws_is_not_taken_for_the_transform(folder):
         for _ in range(5):
             time.sleep(0.001 * random.random())
     assert steps == 11
-    assert loader._cursor.feed.builder._suspect_batches
+    assert loader._cursor.feed.builder._repeatability._cues[0]
 
 
 def test_a_transform_that_normalises_is_not_scaled_again(folder):

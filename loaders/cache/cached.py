@@ -12,7 +12,8 @@ from loaders.cache.finder import Finder, Keys
 from loaders.cache.records import LENGTH, SIZE_COLUMNS
 from loaders.cache.store import Item
 from loaders.fields.field import Entry, Field
-from loaders.fields.rows import SIZE, Name, Rows
+from loaders.fields.rows import SIZE, Arrays, Name, Rows
+from loaders.fields.stats import Stats
 
 # Takes some rows and their first pictures' sizes, and gives each ragged entry a shape for each of those rows.
 Shapes = Callable[[Rows, Sequence[int], np.ndarray], Mapping[Name, Sequence[Sequence[int]]]]
@@ -25,6 +26,15 @@ class Cached(Field):
     field: Field
     finder: Finder
     shapes: Shapes | None = None
+
+    def fingerprint(self) -> dict[str, Any]:
+        return self.field.fingerprint()
+
+    def stand_ins(self, shape: Any, shapes: Sequence[Any]) -> Iterable[int]:
+        return self.field.stand_ins(shape, shapes)
+
+    def finish(self, arrays: Arrays, shape: Any, stats: Stats) -> None:
+        self.field.finish(arrays, shape, stats)
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
         return self.field.entries(shape)

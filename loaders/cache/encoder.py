@@ -23,7 +23,7 @@ class Encoder:
         encode: A function that gets a dict like a batch, on the loader's device, and returns a tensor or a dict of
             tensors with a row for each sample. The results' shapes may depend only on the inputs' shapes. It runs in
             the calling thread, without gradients. With None the cache is only read, and a missing result is an error.
-        identity: A torch module, whose weights are hashed; a name; or a list of these.
+        identity: A torch module, which runs in eval mode and whose weights are hashed; a name; or a list of these.
         inputs: The entries that the function gets. A result is stored for each distinct set of them. For latents they
             are aligned pictures and masks, by default all. The results replace the images that you name here, or else
             the first. For embeddings they are "caption", "tokens" and "attention_mask", by default all that there are.

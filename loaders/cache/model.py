@@ -11,6 +11,7 @@ import xxhash
 
 from loaders.cache.encoder import Encoder
 from loaders.errors import CacheError, SampleError, SettingError
+from loaders.images.draws import global_states
 
 Inputs = Dict[str, Any]
 Outputs = Dict[str, torch.Tensor]
@@ -24,6 +25,7 @@ class Model:
         self.encoder = encoder
         self.device = device  # where its inputs go
         self.identity: list[str] = []  # It is known once the weights have been checked, and the same on any device.
+        self.has_drawn = False  # Its last run has moved a global generator.
         self._stamps: dict[bool, Any] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -41,10 +43,6 @@ class Model:
         """Lets go of the function and the modules."""
         self.encoder = Encoder(None, self.identity)
         self._stamps = {}
-
-    def modes(self) -> list[bool]:
-        """Returns whether each module is in training mode."""
-        return [each.training for module in self._modules for each in module.modules()]
 
     def check_weights(self, thoroughly: bool) -> None:
         stamp = _weights_stamp(self._modules, thoroughly)
@@ -65,8 +63,10 @@ class Model:
         with torch.inference_mode(False), torch.no_grad():
             try:
                 inputs = _moved(inputs, self.device)  # This comes first, since it may create the GPU's generator.
-                with own_random_numbers(seed, self.device):
+                with own_random_numbers(seed, self.device), _in_eval_mode(self._modules):
+                    before = _generator_states()
                     returned = self.encoder.encode(inputs)
+                    self.has_drawn = _generator_states() != before
             except Exception as error:
                 raise SampleError(
                     f"the {self.kind} encoder failed on a batch with {names[0]}: {type(error).__name__}: {error}"
@@ -122,6 +122,24 @@ def own_random_numbers(seed: int, device: str) -> Iterator[None]:
             restoring.callback(backend.set_rng_state, backend.get_rng_state())
             backend.manual_seed(seed)
         yield
+
+
+def _generator_states() -> list[bytes]:
+    on_gpus = torch.cuda.default_generators  # noqa: TID251
+    return [*global_states(), *(generator.get_state().numpy().tobytes() for generator in on_gpus)]
+
+
+@contextlib.contextmanager
+def _in_eval_mode(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
+    """A trainer's call of train() reaches every module. Flags are set directly, since some change weights in eval()."""
+    training = [each for module in modules for each in module.modules() if each.training]
+    for each in training:
+        each.training = False
+    try:
+        yield
+    finally:
+        for each in training:
+            each.training = True
 
 
 def _weights(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:

@@ -31,5 +31,5 @@ def picture_settings(pictures: Pictures, sizes: str) -> dict[str, Any]:
 
 
 def finder_of(pictures: Pictures, store: Store, variants: Variants) -> Finder:
-    masks = [layer.name for layer in pictures.layers if layer.is_painted_mask]
+    masks = [layer.name for layer in pictures.layers if layer.may_be_faint]
     return Finder(store, pictures.files, variants, masks, pictures.first.decoding.max_pixels)

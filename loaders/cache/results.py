@@ -28,6 +28,9 @@ Probes = Mapping[str, Callable[[], Inputs]]  # made-up inputs of each shape, by 
 SAME_RESULT = 0.05  # Other hardware or half precision moves them less.
 _MOST_NOISE = 0.01
 
+_SEEDS_FOR_RARE_DRAWS = 64
+_FEWEST_TO_FIT = 32
+
 
 class Unencoded(NamedTuple):
     """A row that has no entry yet."""
@@ -50,7 +53,7 @@ class Results:
         self._folder = folder
         self._settings = settings
         self._probes = probes
-        self._tried_modes: list[bool] = []
+        self._drew_in_probe = False
         self._unsaved: dict[str, bytes] = {}  # notes that the store could not take at the time
 
     def open(self, readers: Readers) -> bool:
@@ -113,9 +116,12 @@ class Results:
         if not self.model.can_encode:
             raise self._missing(names[0])
         self.model.check_weights(thoroughly=True)
-        if self.model.modes() != self._tried_modes:  # A trainer's call of train() reaches every module.
-            self._try_probe()
         results = self.model.run(inputs, names, int.from_bytes(wanted[0].keys[0][:7], "little"))
+        if (
+            self.model.has_drawn and not self._drew_in_probe
+        ):  # A module that is not in its identity may be training now.
+            self._drew_in_probe = True
+            self._refuse_if_random(label, is_thorough=True)
         found = {name: tuple(result.shape[1:]) for name, result in results.items()}
         expected = {name: entry.shape for name, entry in self.forms[label].items()}
         if found != expected:
@@ -137,12 +143,8 @@ class Results:
         """Refuses an encoder whose result for a made-up input is random, or differs from the one that is stored."""
         stored = {label: self._note(f"probe {label}") for label in self._probes}
         label = next((label for label, note in stored.items() if note), next(iter(stored)))
-        first, second = (self._probe(label, seed) for seed in (0, 1))
-        if not all(_is_close(first[name], second[name], _MOST_NOISE) for name in first):
-            raise CacheError(
-                f"the {self.model.kind} encoder's results are random, and a cache would keep one draw for good. Put "
-                "the model in eval mode; for a VAE, return its mean and deviation, and draw during training"
-            )
+        first = self._refuse_if_random(label, is_thorough=stored[label] is None)
+        self._drew_in_probe = self.model.has_drawn
         parts = [result.float().ravel() for result in first.values()]
         now = torch.cat(parts).numpy().astype("<f4")
         if (note := stored[label]) is None:
@@ -151,9 +153,27 @@ class Results:
             raise self._changed("a made-up sample")
         else:
             before = torch.from_numpy(np.frombuffer(note, "<f4").astype(np.float32)).split(list(map(len, parts)))
-            if not all(_is_close(old, part, SAME_RESULT) for old, part in zip(before, parts)):
+            if any(
+                _is_rescaled(old, part) or not _is_close(old, part, SAME_RESULT) for old, part in zip(before, parts)
+            ):
                 raise self._changed("a made-up sample")
-        self._tried_modes = self.model.modes()
+
+    def _refuse_if_random(self, label: str, is_thorough: bool) -> Outputs:
+        """Returns the result for a made-up input, if other seeds give the same.
+
+        An encoder that draws, and yet repeats exactly, may draw for something rare, such as dropping a caption.
+        """
+        first = self._probe(label)
+        for seed in range(1, _SEEDS_FOR_RARE_DRAWS):
+            other = self._probe(label, seed)
+            if not all(_is_close(first[name], other[name], _MOST_NOISE) for name in first):
+                raise CacheError(
+                    f"the {self.model.kind} encoder's results are random, and a cache would keep one draw for good. "
+                    "Put the model in eval mode; for a VAE, return its mean and deviation, and draw during training"
+                )
+            if not (is_thorough and self.model.has_drawn and all(first[name].equal(other[name]) for name in first)):
+                break
+        return first
 
     def _probe(self, label: str, seed: int = 0) -> Outputs:
         return self.model.run(self._probes[label](), ["a made-up sample"], seed)
@@ -194,6 +214,16 @@ class Results:
 def _is_close(one: torch.Tensor, other: torch.Tensor, tolerance: float) -> bool:
     """NaN counts as close, since a real sample that gives it is reported by name."""
     return not (one.double() - other.double()).norm() > tolerance * other.double().norm()
+
+
+def _is_rescaled(before: torch.Tensor, now: torch.Tensor) -> bool:
+    """Whether they differ by a factor and a shift, as under another scaling constant. Rounding has no such pattern."""
+    if len(now) < _FEWEST_TO_FIT or _is_close(before, now, _MOST_NOISE):
+        return False
+    change = (now - before).double()
+    centred = before.double() - before.double().mean()
+    fitted = change.mean() + centred * (centred @ change) / (centred @ centred)
+    return bool((change - fitted).norm() < change.norm() / 4)
 
 
 def _describe_form(results: Outputs) -> bytes:

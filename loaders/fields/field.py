@@ -95,7 +95,7 @@ def ragged_tensors(cells: list[Any], dtype: torch.dtype) -> Any:
         return map_cells(tensor, np.ndarray, cells)
 
 
-def map_cells(change: Callable[[Any], Any], kind: type, value: Any) -> Any:
+def map_cells(change: Callable[[Any], Any], kind: type | tuple[type, ...], value: Any) -> Any:
     """Returns a value, or lists of values to any depth, with each one of this kind changed."""
     if isinstance(value, list):
         return [map_cells(change, kind, cell) for cell in value]

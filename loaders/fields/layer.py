@@ -19,7 +19,7 @@ from loaders.images.crop_plan import CropPlan
 from loaders.images.decode import Opened, open_picture, upright_pixels
 from loaders.images.decoding import Decoding
 from loaders.images.format import BYTES, PixelFormat
-from loaders.images.masks import HIGHEST_LABEL, open_alpha, open_faint_mask
+from loaders.images.masks import HIGHEST_LABEL, open_alpha, open_binary_mask, open_faint_mask
 from loaders.images.render import Job, Target, render
 from loaders.images.survey import lost_orientation
 from loaders.images.transform import Transform, apply_transform, check_floats
@@ -63,9 +63,9 @@ class Layer:
         return self.pixels.channels == 1
 
     @property
-    def is_painted_mask(self) -> bool:
-        """Whether it is a mask that is read from the colours, and not from the alpha channel."""
-        return self.is_mask and not self.options.channel
+    def may_be_faint(self) -> bool:
+        """Whether it is a mask that is read from the colours, and whose options do not say how."""
+        return self.is_mask and not self.options.channel and self.options.binary is None
 
     def described_options(self) -> str | None:
         """Returns those of its own options that change its pixels, as they would be typed."""
@@ -121,13 +121,14 @@ class Layer:
         for row, job in zip(group.members, jobs):
             if job.picture.colour.fault and row not in rows.failures:
                 self._warn(rows.path(row, group.slot), job.picture.colour.fault)
-            if self.is_painted_mask and group.is_from_files and job.target.seems_darker_than(_DARK):
+            if self.may_be_faint and group.is_from_files and job.target.seems_darker_than(_DARK):
                 self._render_if_faint(rows.view([row]), group.slot, job)
 
     def _open(self, rows: Rows, row: int, content: Any) -> Opened:
         start = perf_counter()
         if self.transform is None:
-            picture = (open_alpha if self.options.channel else open_picture)(content, *self._opening(rows, row))
+            opener = open_binary_mask if self.options.binary else open_picture
+            picture = (open_alpha if self.options.channel else opener)(content, *self._opening(rows, row))
             rows.stats.decode += perf_counter() - start
             return picture
         pixels, colour = upright_pixels(content, *self._opening(rows, row))

@@ -50,7 +50,14 @@ class _OwnGenerator(TorchFunctionMode):
             if name in _FILLED_BY:
                 kwargs.pop("generator", None)
                 return getattr(torch.empty_like(*args, **kwargs), _FILLED_BY[name])(generator=self._generator)
+            if name == "randint_like":
+                return self._randint_like(*args, **kwargs)
         return func(*args, **kwargs)
+
+    def _randint_like(self, input: torch.Tensor, *ends: int, generator: None = None, **options: Any) -> torch.Tensor:
+        named = [options.pop(name) for name in ("low", "high") if name in options]
+        low, high = (0, *ends, *named)[-2:]
+        return torch.empty_like(input, **options).random_(low, high, generator=self._generator)
 
 
 def own_draws(seed: int) -> TorchFunctionMode:
@@ -62,6 +69,6 @@ def own_draws(seed: int) -> TorchFunctionMode:
     return _OwnGenerator(seed)
 
 
-def global_states() -> bytes:
-    """Returns what differs once any thread has drawn from the global generator of `random`, NumPy or torch."""
-    return pickle.dumps((random.getstate(), np.random.get_state(), torch.get_rng_state().numpy()))
+def global_states() -> list[bytes]:
+    """Returns the states of the global generators of `random`, NumPy and torch. Any thread's draw changes one."""
+    return list(map(pickle.dumps, (random.getstate(), np.random.get_state(), torch.get_rng_state().numpy())))

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from loaders.errors import DamagedContent
 from loaders.images import jpeg, pillow
 from loaders.images.crop import Size
 from loaders.images.decode import Opened, open_picture
@@ -29,22 +30,46 @@ def open_alpha(data: Any, decoding: Decoding, turn: Orientation | None = None) -
     return _grey(alpha, turn or orientation)
 
 
+def open_binary_mask(data: Any, decoding: Decoding, turn: Orientation | None = None) -> Opened:
+    """Returns a mask in which every pixel that is not 0 counts in full."""
+    with pillow.loaded(_ended(data, decoding), decoding) as (image, orientation):
+        levels, _ = _levels(image, decoding)
+    return _grey((levels > 0) * np.uint8(255), turn or orientation)
+
+
 def open_faint_mask(data: Any, decoding: Decoding, turn: Orientation | None = None) -> Opened | None:
-    """Returns a mask at full strength if its whole file looks black, but holds labels or a shape in its alpha."""
-    if isinstance(data, bytes):
-        data = with_end_marker(data, decoding)
-    with pillow.loaded(data, decoding) as (image, orientation):
-        levels = pillow.rgb_pixels(image, decoding.background).max(axis=2)
-        if levels.max() > HIGHEST_LABEL:
-            return None
-        if not levels.any() and _may_hide_labels(image):
-            levels = np.asarray(image)
+    """Returns a mask at full strength if its whole file looks black, but holds one label or a shape in its alpha.
+
+    Raises DamagedContent if it holds several, since they may be objects that all count, or classes.
+    """
+    with pillow.loaded(_ended(data, decoding), decoding) as (image, orientation):
+        levels, peak = _levels(image, decoding)
+        is_deep = image.mode.startswith(("I", "F"))
         alpha = pillow.alpha_of(image)
-    if (levels > 0).any():
+    if peak > HIGHEST_LABEL or (is_deep and peak > 1):  # A depth map may be dark, but holds no labels.
+        return None
+    labels = np.unique(levels[levels > 0])
+    if len(labels) > 1:
+        raise DamagedContent(
+            f"is all but black, with levels from {labels[0]} to {labels[-1]}. Picture(binary=True) counts them all in "
+            "full, and Picture(binary=False) keeps them as they are"
+        )
+    if len(labels):
         return _grey((levels > 0) * np.uint8(255), turn or orientation)
     if alpha is not None and alpha.min() < 255:
         return _grey(alpha, turn or orientation)
     return None
+
+
+def _ended(data: Any, decoding: Decoding) -> Any:
+    return with_end_marker(data, decoding) if isinstance(data, bytes) else data
+
+
+def _levels(image: Image.Image, decoding: Decoding) -> tuple[np.ndarray, int]:
+    """Returns each pixel's brightest channel, or the file's own numbers if those look black, and the 8-bit peak."""
+    levels = pillow.rgb_pixels(image, decoding.background).max(axis=2)
+    peak = int(levels.max())
+    return np.asarray(image) if not peak and _may_hide_labels(image) else levels, peak
 
 
 def _may_hide_labels(image: Image.Image) -> bool:

@@ -11,7 +11,7 @@ from typing import Any, Callable, Iterator, Mapping, Sequence, TypeVar
 import numpy as np
 import torch
 
-from loaders.errors import DamagedContent, DatasetError, SettingError
+from loaders.errors import DamagedContent, DatasetError
 from loaders.fields.details import CONDITIONING
 from loaders.fields.field import Entry, Field, empty_entries, map_cells, nested, ragged_tensors
 from loaders.fields.rows import HIDDEN, MARKS, Arrays, Name, Rows
@@ -24,6 +24,7 @@ from loaders.plan.arrangement import Arrangement, Bucket
 from loaders.plan.randomness import substitutes
 from loaders.plan.steps import Slots
 from loaders.running.failures import naming_sample
+from loaders.running.repeatability import Repeatability
 from loaders.sources.account import Skipped, warn_of_case
 from loaders.sources.catalog import Catalog
 from loaders.storage.files import versions
@@ -42,8 +43,6 @@ RESERVED_NAMES = (
     *CONDITIONING,
 )
 _DAMAGE = (HIDDEN, "damage")  # for each row, the samples that it passed over and why
-_DREW = (HIDDEN, "drew")  # whether anything drew from a global generator while a row was filled
-_MOST_ROWS_TRIED = 32
 _TEXTS = "caption", "key"
 
 
@@ -100,7 +99,7 @@ class Builder:
 
     def __post_init__(self) -> None:
         self._entries: dict[int, dict[Name, Entry]] = {}
-        self._suspect_batches = 0
+        self._repeatability = Repeatability()
         in_readers = any(table.reader.runs_user_code for table in self.catalog.tables)
         self.runs_user_code = in_readers or any(field.runs_user_code for field in self.fields)
 
@@ -145,8 +144,6 @@ class Builder:
             entries = {name: entry for field in self.fields for name, entry in field.entries(shape).items()}
             if self.details:
                 entries["source_index"] = Entry((), torch.int64)
-            if self.runs_user_code:
-                entries[_DREW] = Entry((), torch.bool)
             entries.update({"key": Entry(), "valid": Entry((), torch.bool)})
             self._entries[bucket] = {**entries, _DAMAGE: Entry(), MARKS: Entry((len(COUNTS),), torch.bool)}
         return self._entries[bucket]
@@ -163,8 +160,9 @@ class Builder:
         """A worker's task: fills any run of a batch's rows. `is_alone` says that no other thread is at work."""
         start = perf_counter()
         cpu_start = cpu_time()
-        with self._guarding_draws(arrays, is_alone):
-            rows = self._attempt(self.without_excluded(slots), arrays)
+        slots = self.without_excluded(slots)
+        with self._guarding_draws(slots, is_alone):
+            rows = self._attempt(slots, arrays)
             for row in sorted(rows.failures):
                 self._replace(rows, row)
         rows.stats.computing = cpu_time() - cpu_start
@@ -173,8 +171,6 @@ class Builder:
 
     def finish(self, slots: Slots, tensors: dict[Name, torch.Tensor], arrays: Arrays, stats: Stats) -> Batch:
         """Makes a batch of rows that are all filled, on the caller's thread."""
-        if self.runs_user_code and arrays[_DREW].any():
-            self._check_draws(slots[arrays[_DREW]][:_MOST_ROWS_TRIED])
         vars(stats).update(zip(COUNTS, arrays[MARKS].sum(axis=0).tolist()), samples=len(slots))
         damage = self._note_damage(arrays)
         if not (self.substitutes_are_valid or self.arrangement.rows):
@@ -194,30 +190,22 @@ class Builder:
         return batch
 
     @contextlib.contextmanager
-    def _guarding_draws(self, arrays: Arrays, is_alone: bool) -> Iterator[None]:
-        """Has a user's code draw from seeded global generators. Among threads, it only notes that something drew."""
+    def _guarding_draws(self, slots: Slots, is_alone: bool) -> Iterator[None]:
+        """Has a user's code draw from seeded global generators where it can, and stops if that code does not repeat."""
         if not self.runs_user_code:
             yield
             return
-        before = global_states()
+        before = None if is_alone else global_states()
         with borrowed_global_generators() if is_alone else contextlib.nullcontext():
             yield
-        arrays[_DREW][:] = not is_alone and global_states() != before
+            self._repeatability.check(self._fill_by_user_code, slots, before)
 
-    def _check_draws(self, slots: Slots) -> None:
-        """Stops the run if these rows draw again while the training loop, which may have been the one, stands still."""
-        self._suspect_batches += 1
-        if self._suspect_batches & (self._suspect_batches - 1):  # A loop that draws at each step is tested ever less.
-            return
-        for _ in range(2):  # Once could be chance, such as the pause before a read is tried again.
-            before = global_states()
-            self.try_out(self.without_excluded(slots))
-            if global_states() == before:
-                return
-        raise SettingError(
-            "your transform, caption function or dataset draws from a global generator, such as `random` or NumPy's. "
-            "Threads share those, so it would not repeat or resume; pass processes=True, or draw with torch.rand"
-        )
+    def _fill_by_user_code(self, slots: Slots) -> Rows:
+        """Returns new rows of just the entries that a user's code has a part in. No cache serves them."""
+        in_readers = any(table.reader.runs_user_code for table in self.catalog.tables)
+        fields = [field for field in self.plain().fields if field.runs_user_code or (in_readers and field.files)]
+        builder = dataclasses.replace(self.plain(), fields=fields)
+        return builder._attempt(slots, builder.empty(slots)[1])
 
     def _note_damage(self, arrays: Arrays) -> dict[str, DamagedContent]:
         """Returns the damage that a batch has met, and reports what is new."""

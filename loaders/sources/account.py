@@ -121,6 +121,8 @@ class Account:
     held_out_shards: dict[str, str] = field(default_factory=dict)  # those that were asked for -> their split
     has_dropped_training: bool = False  # whether samples for training are among the `dropped`
     tables: list[str] = field(default_factory=list)  # the full paths of the tables that list the samples
+    joined_files: list[str] = field(default_factory=list)  # the full paths of tables that add columns
+    joins_records: bool = False  # Columns come from records in memory.
     unnumbered: Any = None  # a `SampleTable` of the samples that are too faulty to have a row, until they are judged
     listing: Any = None  # the folder's `Listing`, until every file in it is accounted for
     stages: list[Stage] = field(default_factory=list)  # for the error budget

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 from loaders import system
 from loaders.checks import MAX_SIDE, image_size, instance, interval, one_of, switch, whole_number
+from loaders.errors import SettingError
 
 INTERPOLATIONS = ("bilinear", "bicubic", "lanczos", "nearest")
 PATTERN_FIELD = re.compile(r"\{(stem|name|folder)\}")
@@ -34,6 +35,9 @@ class Picture:
         optional: Whether a sample may lack it. The batch then has a full mask or a black image there, and its entry
             "NAME_present" is false. Otherwise such a sample is skipped.
         channel: "alpha" makes a mask from the file's transparency. With no place, that is the first image's file.
+        binary: For a mask. True counts every pixel that is not 0 in full, and False keeps all levels, such as class
+            numbers. By default, a file that is all but black counts in full if it marks with one level, and is
+            damaged if it has several.
 
     Example:
         ```python
@@ -53,6 +57,7 @@ class Picture:
     aligned: bool = True
     optional: bool = False
     channel: str | None = None
+    binary: bool | None = None
 
     def __post_init__(self) -> None:
         instance("Picture.place", self.place, (str, os.PathLike), "a subfolder, a column or a pattern")
@@ -68,6 +73,10 @@ class Picture:
             one_of("Picture.interpolation", self.interpolation, INTERPOLATIONS)
         if self.channel is not None:
             one_of("Picture.channel", self.channel, ("alpha",))
+        if self.binary is not None:
+            switch("Picture.binary", self.binary)
+            if self.channel:
+                raise SettingError("Picture.binary is for a painted mask, and cannot go with Picture.channel")
         switch("Picture.aligned", self.aligned)
         switch("Picture.optional", self.optional)
 

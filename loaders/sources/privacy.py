@@ -18,11 +18,13 @@ def readers_of_tables(tables: Sequence[SampleTable], most_rows: int | None = Non
 
 def _readers(table: SampleTable, most_rows: int | None) -> Readers:
     reader: Any = table.reader
-    if "join" in table.settings or not (reader.is_loose or reader.window):
-        return UNKNOWN
+    of_tables = readers_of([*table.account.tables, *table.account.joined_files])
+    if table.layout == "records" or table.account.joins_records or not (reader.is_loose or reader.window):
+        of_tables = of_tables.shared_with(UNKNOWN)
     if reader.window:
-        return readers_of(shard.location for shard in reader.bytes.shards)
+        return of_tables.shared_with(readers_of(shard.location for shard in reader.bytes.shards))
+    if not reader.is_loose:
+        return of_tables
     rows = np.arange(0, len(table), 1 + len(table) // (most_rows or len(table) + 1))
     files = [path for slot in (*table.files, None) for path in table.loose_files(rows, slot) if path]
-    metadata = sorted(table.account.metadata)[:most_rows]
-    return readers_of([*table.account.tables, *map(table.locate, metadata), *files])
+    return of_tables.shared_with(readers_of([*map(table.locate, table.account.metadata), *files]))

@@ -192,6 +192,8 @@ class Source:
                 raise SettingError(f"{name!r} is a sample's first image, so its size is image_size")
             if picture.channel and self.kinds[name] != "mask":
                 raise SettingError(f'channel="alpha" makes a mask, so name {name!r} in Source.masks')
+            if picture.binary is not None and self.kinds[name] != "mask":
+                raise SettingError(f"Picture.binary is for a mask, so name {name!r} in Source.masks")
             if position and not picture.place and not picture.channel and self.kinds[name] == "mask":
                 raise SettingError(f'the mask {name!r} needs a place, or channel="alpha"')
 

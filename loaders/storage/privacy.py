@@ -43,7 +43,8 @@ class Readers(NamedTuple):
         if self.everyone:
             return
         status = os.stat(path)
-        is_group_allowed = status.st_gid == self.group or not self.is_known
+        was_shared_by_owner = not self.is_known and not status.st_mode & _OTHERS
+        is_group_allowed = status.st_gid == self.group or was_shared_by_owner
         forbidden = _OTHERS if is_group_allowed else _OTHERS | _GROUP
         if status.st_mode & forbidden:
             os.chmod(path, stat.S_IMODE(status.st_mode) & ~forbidden)

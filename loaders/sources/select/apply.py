@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import Any, Iterable, Mapping
 
 import numpy as np
@@ -88,6 +89,10 @@ def select(table: SampleTable, source: Source, request: Request, rules: Captions
         table.account.skip(["."], account.Reason(account.FILTERED, f"{left_out:,}"))
     if lookup.joined and lookup.joined.used:
         table.settings["join"] = _digest(lookup.joined.used)
+        if isinstance(source.join, (str, os.PathLike)):
+            table.account.joined_files.append(lookup.joined.other.path)
+        else:
+            table.account.joins_records = True
     close_account(table, source.name)
 
 

@@ -1,0 +1,81 @@
+"""Stops a run whose user code gives other results for the same sample and seed, since that could not be resumed."""
+
+from __future__ import annotations
+
+from typing import Any, Callable, Iterable
+
+import numpy as np
+import xxhash
+
+from loaders.errors import SettingError
+from loaders.fields.field import map_cells
+from loaders.fields.rows import HIDDEN, Rows
+from loaders.images.draws import global_states
+from loaders.plan.steps import Slots
+
+_FIRST_ROWS = 8
+_MOST_REPEATS = 6
+_OWN_GENERATOR = (
+    "If it has a generator of its own, as an albumentations pipeline does, seed that on each call with "
+    "int(torch.randint(2**31, ()))"
+)
+
+
+class Repeatability:
+    """Fills some rows again, and compares. It takes each process's first rows, and any during which something drew.
+
+    A draw is only a cue, since it may have been the training loop's.
+    """
+
+    def __init__(self) -> None:
+        self._first_rows_left = _FIRST_ROWS
+        self._cues = [0, 0, 0]  # for each global generator
+
+    def check(self, fill: Callable[[Slots], Rows], slots: Slots, before: list[bytes] | None) -> None:
+        """`before` are the global generators' states before `slots` were filled, or None if those were seeded."""
+        if before is not None and self._is_suspect(before):
+            repeats = _MOST_REPEATS
+        elif self._first_rows_left > 0:
+            repeats = 1
+            slots = slots[: self._first_rows_left]
+        else:
+            return
+        if not _repeats(fill, slots, repeats):
+            shared = ". Threads share the generators of `random` and NumPy, so for those, pass processes=True"
+            raise SettingError(
+                "your transform, caption function or dataset gives other results when it is called again for the "
+                f"same sample, so the run would not repeat or resume. {_OWN_GENERATOR}{shared if before else ''}"
+            )
+        self._first_rows_left -= len(slots)
+
+    def _is_suspect(self, before: list[bytes]) -> bool:
+        """A generator that the loop draws from at each step is heeded ever less: at its cues number 1, 2, 4, 8..."""
+        moved = [number for number, now in enumerate(global_states()) if now != before[number]]
+        for number in moved:
+            self._cues[number] += 1
+        return any(self._cues[number] & (self._cues[number] - 1) == 0 for number in moved)
+
+
+def _repeats(fill: Callable[[Slots], Rows], slots: Slots, most: int) -> bool:
+    """Whether the rows come out the same. One repeat is enough unless something draws during it."""
+    first = _digests(fill(slots))
+    for _ in range(most):
+        before = global_states()
+        again = _digests(fill(slots))
+        if any(first[row] != again[row] for row in first.keys() & again.keys()):
+            return False
+        if global_states() == before:
+            break
+    return True
+
+
+def _digests(rows: Rows) -> dict[int, list[Any]]:
+    """Returns the content of each row that has not failed."""
+    columns: Iterable[np.ndarray] = [array for name, array in rows.arrays.items() if name[0] != HIDDEN]
+    return {
+        row: [map_cells(_digest, (np.ndarray, np.generic), each[row]) for each in columns] for row in rows.pending()
+    }
+
+
+def _digest(array: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(array.tobytes())
