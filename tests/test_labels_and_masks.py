@@ -130,15 +130,17 @@ def test_bad_settings_are_refused_at_once(settings, words):
 def test_a_picture_that_the_encoder_reads_is_replaced_even_when_the_encoder_is_gone(tmp_path):
     write_files(tmp_path / "set", {f"{name}/0.jpg": jpeg(0) for name in ("image", "read", "unread", "mask")})
 
-    def entries(encode):
+    def entries(encode, inputs):
         source = Source(tmp_path / "set", ["image", "read", "unread"], "mask", caption="a")
-        return {"image", "read", "unread", "mask"} & set(
-            only_batch(source, cache=Cache(tmp_path, latents=Encoder(encode, "v")))
-        )
+        batch = only_batch(source, cache=Cache(tmp_path, latents=Encoder(encode, "v", inputs)))
+        return {"image", "read", "unread", "mask"} & set(batch)
 
-    assert (
-        entries(lambda batch: batch["image"] + batch.get("read") * batch["mask"]) == entries(None) == {"unread", "mask"}
-    )
+    def encode(batch):
+        return batch["image"] + batch["read"] * batch["mask"]
+
+    named = ["image", "read", "mask"]
+    assert entries(encode, named) == entries(None, named) == {"unread", "mask"}
+    assert entries(encode, None) == entries(None, None) == {"read", "unread", "mask"}
 
 
 def test_release_frees_the_models_unless_they_are_still_needed(folder, tmp_path):

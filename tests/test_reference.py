@@ -32,7 +32,7 @@ def members(cls):
 
 def public_names():
     """What several modules export is listed under the first."""
-    found = {"loaders.fields.field.Stats": Stats}  # Users meet it as `loader.stats`.
+    found = {"loaders.fields.stats.Stats": Stats}  # Users meet it as `loader.stats`.
     for module in map(importlib.import_module, MODULES):
         for name in module.__all__:
             if (value := getattr(module, name)) not in found.values():

@@ -14,7 +14,7 @@ import pytest
 from fsspec.implementations.memory import MemoryFileSystem
 
 from loaders.errors import SettingError, StorageError
-from loaders.sources.shards import opening
+from loaders.sources.shards.older_parts import stamps_by_version
 from loaders.storage import remote
 from loaders.storage.shard_file import ShardFile
 from loaders.storage.urls import without_secrets
@@ -169,7 +169,8 @@ def test_a_host_in_the_url_is_kept(hosted, tail):
 def test_an_object_is_known_by_its_hash_and_to_version_1_by_its_etag(hosted, monkeypatch):
     def stamps():
         store, url = remote.Remote(hosted, {}), f"{hosted}/000.tar"
-        return opening._stamps(ShardFile("000.tar", url, *store.describe(url), store))
+        shard = ShardFile("000.tar", url, *store.describe(url), store)
+        return stamps_by_version(shard, shard.stamps())
 
     before = stamps()
     monkeypatch.setattr(Hosted, "etag", "second")

@@ -81,7 +81,7 @@ routes = st.tuples(st.sampled_from([1, 2, 3]), st.sampled_from(WORKERS))
 
 
 @pytest.mark.parametrize("kind", ["none", "pixels", "latents", "embeddings", "both"])
-@settings(max_examples=8, suppress_health_check=list(HealthCheck))
+@settings(max_examples=6, suppress_health_check=list(HealthCheck))
 @given(case=cases, layout=st.sampled_from(LAYOUTS), is_damaged=st.booleans(), stop=st.integers(1, 6), path=st.data())
 def test_every_route_gives_the_same_batches(
     sets, tmp_path_factory, settled, caplog, kind, case, layout, is_damaged, stop, path

@@ -111,7 +111,7 @@ def test_a_stalled_cache_does_not_hold_up_another(folder, tmp_path):
     (index,) = (tmp_path / "dead").glob("*.index")
     with stalled_call("open", str(index)):
         with pytest.raises(StorageError, match=f"{index.name} has stalled"):
-            Loader(folder, 4, image_size=8, cache=tmp_path / "dead")
+            list(Loader(folder, 4, image_size=8, cache=tmp_path / "dead"))
         assert epochs(Loader(folder, 4, image_size=8, cache=tmp_path / "alive")) == unbroken
 
 

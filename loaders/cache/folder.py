@@ -30,12 +30,8 @@ class Folder:
         self.path = os.path.abspath(os.path.expanduser(path))
         self._budget = budget
         self._insists = self._was_busy = self._has_warned = False
-        existing = watched(self.path, _nearest_existing, self.path)
-        if not os.path.isdir(existing):
-            cause = "it is a file" if existing == self.path else f"{existing} is a file"
-            raise SettingError(f"cannot use {self.path} as a cache folder: {cause}")
-        if existing != self.path and not os.access(existing, os.W_OK):
-            raise SettingError(f"cannot use {self.path} as a cache folder: {existing} cannot be written to")
+        if fault := watched(self.path, _why_unusable, self.path):
+            raise SettingError(f"cannot use {self.path} as a cache folder: {fault}")
 
     @cached_property
     def budget(self) -> int:
@@ -82,6 +78,15 @@ class Folder:
                 if held or not self._insists:
                     yield held
                     return
+
+
+def _why_unusable(path: str) -> str | None:
+    existing = _nearest_existing(path)
+    if not os.path.isdir(existing):
+        return "it is a file" if existing == path else f"{existing} is a file"
+    if existing != path and not os.access(existing, os.W_OK):
+        return f"{existing} cannot be written to"
+    return None
 
 
 def _nearest_existing(path: str) -> str:

@@ -27,16 +27,17 @@ class ArrayFiles:
     def __init__(self, read: Callable[[Any, str], torch.Tensor] = read_latent) -> None:
         self._read = read
         self._loaded: dict[tuple[Any, str], torch.Tensor] = {}
+        self._damaged: dict[tuple[Any, str], DamagedContent] = {}
 
     def preload(self, files: Iterable[tuple[Any, str]], workers: int) -> list[DamagedContent]:
-        """Reads these places' entries into memory. Returns the damage that it met, which `get` will meet again."""
+        """Reads these places' entries into memory. Returns the damage that it met, which `get` raises again."""
 
         def load(file: tuple[Any, str]) -> DamagedContent | None:
             try:
                 self._loaded[file] = self.get(*file)
             except DamagedContent as damage:
-                return damage
-            return None
+                self._damaged[file] = DamagedContent(damage.cause, damage.path)  # without its traceback
+            return self._damaged.get(file)
 
         found = with_progress_bar(load, list(dict.fromkeys(files)), workers, "preloading", per_task=8)
         return list(filter(None, found))
@@ -45,6 +46,8 @@ class ArrayFiles:
         """Returns an array, which is not the caller's to change."""
         if (place, name) in self._loaded:
             return self._loaded[place, name]
+        if known := self._damaged.get((place, name)):
+            raise DamagedContent(known.cause, known.path)
         try:
             return self._read(place, name)
         except DamagedContent as damage:

@@ -95,7 +95,7 @@ def preparing(group):
 
 def failure():
     def encode(batch):
-        assert job.rank == 0, "out of memory"
+        assert job.rank == 0 or len(batch["image"]) == 1, "out of memory"
         return batch["image"]
 
     try:

@@ -21,12 +21,17 @@ _NO_IMAGE = "not an image in a known format"
 _SAME_TODAY = (account.FAILED_DOWNLOADS, account.CUT_SHARD, account.UNUSED_CAPTION)
 
 
+def stamps_by_version(shard: ShardFile, stamps: tuple[str, str]) -> tuple[str, str]:
+    """Returns a shard's stamps as versions 1 and 2 made them. Version 1 went by an object's ETag, and not its hash."""
+    if etag := shard.remote and shard.remote.passed_over_etags.get(shard.location):
+        return dataclasses.replace(shard, version=etag).stamps()[0], stamps[1]
+    return stamps
+
+
 def older_names(shard: ShardFile, stamps: tuple[str, str], request: Request) -> list[tuple[Any, ...]]:
     """Returns the version, and the facts that named the file, of each earlier part that could serve this request."""
-    if etag := shard.remote and shard.remote.passed_over_etags.get(shard.location):  # Version 1 went by it.
-        stamps = dataclasses.replace(shard, version=etag).stamps()[0], stamps[1]
     return migrate.older_part_names(
-        stamps,
+        stamps_by_version(shard, stamps),
         places=request.places,
         patterns=request.patterns,
         kinds=[request.optional, request.unaligned, request.arrays],
