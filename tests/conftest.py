@@ -1,5 +1,7 @@
 import importlib
+import os
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -119,6 +121,16 @@ def reads(monkeypatch):
 def settled(monkeypatch):
     """Files count as old at once, so a cache relies on their status, as it does for a real dataset."""
     monkeypatch.setattr(files, "_SETTLED_NANOSECONDS", 0)
+
+
+@pytest.fixture
+def public():
+    """A folder that everyone can enter, unlike pytest's own, and the usual umask."""
+    umask = os.umask(0o022)
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        os.chmod(folder, 0o755)
+        yield Path(folder)
+    os.umask(umask)
 
 
 @pytest.fixture

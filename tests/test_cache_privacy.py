@@ -1,11 +1,7 @@
 """A cache is no more readable by others than its dataset."""
 
 import json
-import os
-import shutil
 import stat
-import tempfile
-from pathlib import Path
 
 import pytest
 import torch
@@ -15,17 +11,6 @@ from tests.helpers import picture, write_pairs
 from tests.shards import write_tars
 
 pytestmark = pytest.mark.posix
-
-
-@pytest.fixture
-def public():
-    """A folder that everyone may pass through, as pytest's own are not."""
-    earlier = os.umask(0o022)
-    folder = Path(tempfile.mkdtemp(dir="/tmp"))
-    folder.chmod(0o755)
-    yield folder
-    shutil.rmtree(folder)
-    os.umask(earlier)
 
 
 def modes_after_an_epoch(source, cache, **settings):

@@ -1,9 +1,6 @@
 """What the command prints keeps users' text as text, and what it writes is as private as their data."""
 
-import os
 import stat
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -36,16 +33,6 @@ def test_control_characters_in_a_path_are_spelled_out(tmp_path, monkeypatch, cap
     printed = "".join(capsys.readouterr())
     assert "\\x1b[2J" in printed
     assert "\x1b" not in printed
-
-
-@pytest.fixture
-def public():
-    """A folder that everyone can reach, which pytest's own are not, under the usual umask."""
-    umask = os.umask(0o022)
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        os.chmod(folder, 0o755)
-        yield Path(folder)
-    os.umask(umask)
 
 
 def mode_of(path):

@@ -2,8 +2,6 @@
 
 import os
 import stat
-import tempfile
-from pathlib import Path
 
 import pytest
 
@@ -12,16 +10,6 @@ from loaders.storage.spool import Spool
 from loaders.storage.user_cache import cache_folder
 from tests.helpers import json_lines, write_files
 from tests.shards import write_tars
-
-
-@pytest.fixture
-def public():
-    """A folder that everyone can enter, unlike pytest's own, and the usual umask."""
-    umask = os.umask(0o022)
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        os.chmod(folder, 0o755)
-        yield Path(folder)
-    os.umask(umask)
 
 
 def mode_of(path):
