@@ -34,7 +34,7 @@ def state_details(state: Mapping[str, Any]) -> dict[str, Any]:
         raise StateError(_ONLY_SOME_KEYS)
     if split := _SPLIT_OF_GET_DATA.fullmatch(fingerprint.get("split", "")):
         fingerprint["split"] = " ".join(split.groups())
-    details = {"fingerprint": fingerprint, "earlier": [], "first_step": 0, "unrecorded": _NEW_IN_STATE_3}
+    details = {"fingerprint": fingerprint, "earlier": [], "first_step": 0, "loop": [], "unrecorded": _NEW_IN_STATE_3}
     if old["version"] == 1:
         return {**details, "order": 1, "set": None}
     _complete_sources(old["set"]["sources"], fingerprint)

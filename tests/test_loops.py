@@ -93,13 +93,43 @@ def test_state_after_a_short_loop_goes_on_with_its_epoch(make):
 
 
 @pytest.mark.parametrize("count", [1, 3])
-def test_forever_goes_on_where_it_stopped_and_a_plain_loop_after_it_is_whole(folder, count):
+def test_forever_goes_on_where_it_stopped_and_so_does_a_plain_loop(folder, count):
     loader = Loader(folder, 4, image_size=8)
     expected = epochs(Loader(folder, 4, image_size=8), 4)
     assert [step for _ in range(9 // count) for step in first(loader.forever(), count)] == expected[:9]
     assert loader.epoch == 1
     first(loader.forever(), 2)
-    assert epochs(loader) == expected[12:18]
+    assert epochs(loader) == expected[11:12]
+
+
+def test_a_look_between_two_stretches_of_forever_is_free(folder):
+    loader = Loader(folder, 4, image_size=8)
+    steps = []
+    for _ in range(4):
+        steps += first(loader.forever(), 2)
+        next(iter(loader))
+    assert steps == epochs(Loader(folder, 4, image_size=8), 2)[:8]
+
+
+def cycled(loader, done):
+    """Yields three epochs of six steps, as Lightning does with the shorter of two loaders."""
+    for epoch in range(done // 6, 3):
+        loader.set_epoch(epoch)
+        batches = itertools.chain.from_iterable(itertools.repeat(loader))
+        yield from map(rows, itertools.islice(batches, 6 - max(0, done - 6 * epoch)))
+
+
+def test_a_loader_that_is_cycled_within_named_epochs_resumes_exactly(make):
+    live = make()
+    steps, states = zip(*[(step, live.state_dict()) for step in cycled(live, 0)])
+    for done in range(1, 13):
+        restored = make()
+        if done % 6:  # At an epoch's end, Lightning loads no state.
+            restored.load_state_dict(states[done - 1])
+        assert tuple(cycled(restored, done)) == steps[done:]
+    restored.load_state_dict(states[4])
+    restored.set_epoch(restored.epoch)
+    assert first(restored, 1) == [steps[5]], "naming the epoch undid the restore"
 
 
 def test_fixed_passes_that_are_left_early_start_again(folder):

@@ -50,9 +50,10 @@ class Resumable(Reporting):
         """Moves forward to the top of an epoch. A loader goes on to the next by itself, so this is seldom needed.
 
         It never moves back, so calling it before each loop cannot undo a restore. A move ends any open iterator.
+        If an extra loop ran ahead into this epoch and was left, the next loop starts the epoch from its top.
 
         Args:
-            epoch: Counted from 0. The current epoch, or an earlier one, changes nothing.
+            epoch: Counted from 0. An earlier epoch than the current one changes nothing.
 
         Raises:
             SettingError: If `epoch` is not a whole number from 0 up.
@@ -90,7 +91,7 @@ class Resumable(Reporting):
             ```
         """
         self._cursor.check_counts_deliveries("its position")
-        return self._cursor.saver.dump(self._cursor.position)
+        return self._cursor.dump()
 
     def load_state_dict(self, state: Mapping[str, Any], on_change: str = "error") -> None:
         """Has the next iteration start at the saved step, under the saved seed. It ends any open iterator.
@@ -117,7 +118,7 @@ class Resumable(Reporting):
             assert next(iter(resumed))["key"] == next(batches)["key"]
             ```
         """
-        self._cursor.move_to(self._cursor.saver.load(state, on_change))
+        self._cursor.load(state, on_change)
 
     def save_set_records(self, folder: str | os.PathLike[str]) -> None:
         """Writes what another machine needs to continue `state_dict()` after samples have been removed.

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import os
-from typing import Any, Callable, Generator, Iterator, Sequence
+from typing import Any, Callable, Generator, Iterator, Mapping, Sequence
 
 from loaders.checks import whole_number
 from loaders.errors import StateError
 from loaders.plan.randomness import MAX_SEED
 from loaders.plan.steps import Position
 from loaders.resume.saver import Saver
+from loaders.resume.state import LoopFacts, parse_state
 from loaders.running.agreement import Agreement
 from loaders.running.builder import Batch
 from loaders.running.feed import Feed
@@ -30,14 +31,17 @@ class _Loop:
     is_endless: bool = False  # It belongs to `forever()`.
     batches: int = 0  # that it has delivered
     is_left: bool = False
+    is_ahead: bool = False  # It began in an epoch that a trainer, which names each one, had not named yet.
+    starts_again: bool = False  # That epoch has been named since.
 
 
 class Cursor:
     """Counts steps delivered, never steps prepared.
 
-    A loop starts at the position, unless the one before it was left early. Then:
+    A loop starts at the position, unless the one before it was a plain loop that was left early. Then:
 
-    1. `forever()` goes on where `forever()` stopped.
+    1. If that loop ran ahead into an epoch which `set_epoch` has named since, the new one starts at that epoch's top.
+       Lightning cycles the shorter of two loaders so, and at an epoch's end it restores nothing but the epoch's number.
     2. If that loop took only one batch, it was a look, and the new one starts where it did. That works once an epoch.
     3. Otherwise the new loop is the next epoch, as with torch.
 
@@ -53,6 +57,9 @@ class Cursor:
         self._is_lent = False  # Another loader draws on the plan through a sampler.
         self._loop: _Loop | None = None
         self._looked_at: Position | None = None
+        self._named_epoch: int | None = None  # the highest that `set_epoch` got since the last restore
+        self._loops_since_named = 0
+        self._resumes_ahead = False  # The restored state `is_ahead`.
         self._turn = 0  # An iterator is current while this keeps the value that it started with.
         self._iterators = 0  # that have been asked for
         self._running_on: dict[Any, Generator[Batch, None, None]] = {}  # the stream that has begun the next epoch
@@ -65,8 +72,19 @@ class Cursor:
     def epoch(self) -> int:
         """The epoch of the next batch."""
         if self._loop and self._loop.is_left:
-            return self._next_start(self._loop.is_endless).epoch
+            return self._next_start().epoch
         return self.position.epoch
+
+    def dump(self) -> dict[str, Any]:
+        """Returns the state from which `load` goes on."""
+        return self.saver.dump(self.position, LoopFacts(is_ahead=self._is_ahead()))
+
+    def load(self, state: Mapping[str, Any], on_change: str) -> None:
+        """Has the next loop go on from saved state."""
+        saved = parse_state(state)
+        self.move_to(self.saver.load(saved, on_change))
+        self._named_epoch = None  # So the first `set_epoch` cannot undo the restore.
+        self._resumes_ahead = saved.loop.is_ahead and self.position.epoch == saved.position.epoch
 
     def move_to(self, position: Position) -> None:
         """Has the next loop start at a position. It ends any open iterator, and drops what was prefetched."""
@@ -74,6 +92,7 @@ class Cursor:
         self.feed.course.rest = self.feed.rest_at(position)
         self._loop = None
         self._looked_at = None
+        self._resumes_ahead = False
         self._turn += 1
         self._running_on = {}
 
@@ -83,6 +102,11 @@ class Cursor:
             self.move_to(Position(self.position.seed, epoch, 0))
         elif self._loop and epoch > self._loop.start.epoch:
             self._loop = None  # It took its epoch's last batch, and was no look. Lightning never asks for more.
+        if self._named_epoch is None or epoch > self._named_epoch:
+            if self._loop and self._loop.is_ahead and self._loop.start.epoch == epoch:
+                self._loop.starts_again = True
+            self._named_epoch = epoch
+            self._loops_since_named = 0
 
     def following(self, steps_in_epoch: int) -> Position:
         """Returns the position after the next batch."""
@@ -115,10 +139,24 @@ class Cursor:
         self._iterators += 1
         return self._deliver(open_epoch, is_endless, self._iterators)
 
-    def _next_start(self, is_endless: bool) -> Position:
+    def _is_ahead(self) -> bool:
+        """Whether a loop is open, and the next batch lies in an epoch that the trainer has not named yet."""
+        loop = self._loop
+        if loop is None:
+            return self._resumes_ahead
+        if loop.is_left:
+            return False
+        if self.position.epoch == loop.start.epoch:
+            return loop.is_ahead
+        return loop.start.epoch == self._named_epoch
+
+    def _next_start(self) -> Position:
         last = self._loop
-        if last is None or not last.batches or (is_endless and last.is_endless):
+        if last is None or not last.batches or last.is_endless:
             return self.position
+        if last.starts_again:
+            rest = self.feed.rest_at(last.start)
+            return rest.start if rest else last.start._replace(step=0)
         if last.batches == 1 and last.start != self._looked_at:
             return last.start
         return last.start.next_epoch()
@@ -126,11 +164,15 @@ class Cursor:
     def _begin(self, is_endless: bool) -> _Loop:
         if self.feed.fixed_ranks is None:
             check_launcher()
-        self.position = self._next_start(is_endless)
+        self.position = self._next_start()
         if self._loop and self._loop.batches and self._loop.start == self.position:
             self._looked_at = self.position
         self.feed.course.rest = self.feed.rest_at(self.position)
         self._loop = _Loop(self.position, is_endless)
+        if self._named_epoch is not None and self.position.epoch > self._named_epoch:
+            self._loop.is_ahead = self._resumes_ahead or self._loops_since_named > 0
+        self._loops_since_named += 1
+        self._resumes_ahead = False
         self._is_lent = False
         self._turn += 1
         return self._loop
@@ -153,6 +195,7 @@ class Cursor:
                 batch = next(batches)
                 self.position = self.following(steps)
                 loop.batches += 1
+                loop.starts_again = False
                 self.meter.delivers(batch.stats)
                 if leads_on := batch.leads_on:
                     self._running_on = {(self.position, ranks, process): batches}

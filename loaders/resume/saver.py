@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from pathlib import Path
-from typing import Any, Mapping, Sequence
+from typing import Any, Sequence
 
 from loaders.checks import one_of
 from loaders.errors import StateError
@@ -18,7 +18,7 @@ from loaders.resume.matching import continued, source_ids
 from loaders.resume.numbering import check_keys_last
 from loaders.resume.set_records import SetRecords
 from loaders.resume.sets import KnownSet, Sketch, sketch_of
-from loaders.resume.state import State, Stretch, parse_state
+from loaders.resume.state import LoopFacts, State, Stretch
 from loaders.running.feed import Feed
 
 log = logging.getLogger("loaders")
@@ -48,22 +48,21 @@ class Saver:
     def _today(self) -> Sketch:
         return sketch_of(self._catalog, self.feed.builder.arrangement)
 
-    def dump(self, position: Position) -> dict[str, Any]:
+    def dump(self, position: Position, loop: LoopFacts) -> dict[str, Any]:
         state = self._state_at(position)
         # Earlier sets are recorded too, since a later change may take away what they were rebuilt from.
         for sketch in self._recordable(state):
             self.records.keep(sketch, functools.partial(self._obtain, sketch, state.set))
-        return state.as_dict()
+        return state._replace(loop=loop).as_dict()
 
     def copy_records(self, position: Position, folder: Path) -> None:
         state = self._state_at(position)
         for sketch in self._recordable(state):
             self.records.copy(sketch, folder, functools.partial(self._obtain, sketch, state.set))
 
-    def load(self, given: Mapping[str, Any], on_change: str) -> Position:
+    def load(self, saved: State, on_change: str) -> Position:
         """Returns where to go on. It sets the feed's rest, but only once nothing can be refused any more."""
         one_of("on_change", on_change, ("error", "next_epoch", "continue"))
-        saved = parse_state(given)
         position = saved.position
         changes = changes_since(saved, fingerprint_of(self.feed))
         if not changes:

@@ -34,6 +34,12 @@ class Stretch(NamedTuple):
     steps: int
 
 
+class LoopFacts(NamedTuple):
+    """What decides, besides the position, where later loops start. `Cursor` has the rules."""
+
+    is_ahead: bool = False  # The next batch lies in an epoch that the open loop's trainer has not named yet.
+
+
 class State(NamedTuple):
     position: Position
     fingerprint: dict[str, Any]
@@ -41,6 +47,7 @@ class State(NamedTuple):
     earlier: Sequence[Stretch] = ()  # this epoch's, before its last change
     first_step: int = 0  # since the last change
     unrecorded: Sequence[str] = ()  # the names that its release's fingerprints did not have
+    loop: LoopFacts = LoopFacts()
 
     def last_stretch(self) -> list[Stretch]:
         """Returns the steps since the last change as one more stretch, or nothing if there were none."""
@@ -64,6 +71,7 @@ class State(NamedTuple):
             "set": self.set._asdict(),
             "earlier": earlier,  # A set is left out where it is the same as the next.
             "first_step": self.first_step,
+            "loop": [name for name, is_true in self.loop._asdict().items() if is_true],
         }
         return {
             "version": STATE_VERSION,
@@ -113,4 +121,5 @@ def _parse(given: Mapping[str, Any], details: Mapping[str, Any]) -> State:
     first_step = whole_number("first_step", details["first_step"], 0, position.step if earlier else 0)
     fingerprint = details["fingerprint"]
     whole_number("global batch", fingerprint["global batch"])
-    return State(position, fingerprint, last, earlier, first_step, details.get("unrecorded", ()))
+    loop = LoopFacts(**dict.fromkeys(details["loop"], True))
+    return State(position, fingerprint, last, earlier, first_step, details.get("unrecorded", ()), loop)
