@@ -120,7 +120,10 @@ class _Run(NamedTuple):
         # With several pieces each, all ranks have a part in what is missing, even if that lies in one stretch.
         world_size = torch.distributed.get_world_size()
         most = world_size if self.ray else world_size * _PIECES_PER_RANK
-        return share_out(samples and min(most, max(world_size, samples // _TASK_SAMPLES)), work)
+        pieces = samples and min(most, max(world_size, samples // _TASK_SAMPLES))
+        roots = [table.root for table in builder.catalog.tables]
+        folders = [str(cache.store.folder.path) for cache in caches]
+        return share_out(pieces, work, subject=[self.feed.fingerprint(), roots, folders])
 
 
 def _borrowed(builder: Builder) -> Iterator[Bucket]:

@@ -53,7 +53,7 @@ class Cursor:
         self.position = Position(whole_number("seed", seed, 0, MAX_SEED), 0, 0)
         self.meter = Meter()
         self.saver = Saver(feed)
-        self._agreement = Agreement(peers)
+        self._agreement = Agreement(feed, peers)
         self._is_lent = False  # Another loader draws on the plan through a sampler.
         self._loop: _Loop | None = None
         self._looked_at: Position | None = None
@@ -95,6 +95,7 @@ class Cursor:
         self._resumes_ahead = False
         self._turn += 1
         self._running_on = {}
+        self._agreement.end_run()
 
     def skip_to_epoch(self, epoch: int) -> None:
         epoch = whole_number("epoch", epoch, 0)
@@ -132,7 +133,7 @@ class Cursor:
             )
 
     def check_ranks_agree(self) -> None:
-        self._agreement.check(self.feed, self.position.seed)
+        self._agreement.check_order(self.position.seed)
 
     def deliver(self, open_epoch: OpenEpoch, is_endless: bool = False) -> Iterator[Batch]:
         """Returns one loop's batches. Nothing happens before the first next(), so state loaded after iter() counts."""
@@ -190,10 +191,14 @@ class Cursor:
         self._running_on = {}
         leads_on = False
         try:
+            if is_endless:  # Its caller may take a single batch each time.
+                self._agreement.check_when_due(self.position, steps)
             for _ in range(loop.start.step, steps):
                 self._check_is_current(turn, process)
                 batch = next(batches)
-                self.position = self.following(steps)
+                following = self.following(steps)
+                self._agreement.note_step(self.position, following)
+                self.position = following
                 loop.batches += 1
                 loop.starts_again = False
                 self.meter.delivers(batch.stats)
@@ -202,9 +207,11 @@ class Cursor:
                     del batches  # This iterator may linger, and must not keep the workers.
                 yield batch
                 del batch
-                if loop.batches == 1 and process == os.getpid():  # A look never gets here, so it waits for no rank.
-                    self.check_ranks_agree()
+                if process == os.getpid():  # A look never gets here, so it waits for no rank.
+                    self._agreement.check_when_due(self.position, steps)
                 self.meter.loop_returns()
+            if loop.start.step == 0 and process == os.getpid():
+                self._agreement.end_pass()
             if self._loop is loop:
                 self._loop = None
         finally:

@@ -7,7 +7,7 @@ from typing import Any, Callable
 import torch.distributed
 
 from loaders.errors import CacheError, SettingError
-from loaders.running.meetings import Meeting, place_in_program, wait_until
+from loaders.running.meetings import Meeting, next_visit, place_in_program, wait_until
 from loaders.running.ranks import Ranks, is_distributed
 
 __all__ = ["is_distributed", "process_group", "ranks_in", "share_out"]
@@ -33,14 +33,16 @@ def ranks_in(group: Any) -> Ranks:
     return Ranks(torch.distributed.get_rank(group), torch.distributed.get_world_size(group))
 
 
-def share_out(pieces: int, work: Callable[[Ranks], int]) -> int:
+def share_out(pieces: int, work: Callable[[Ranks], int], subject: object) -> int:
     """Does work in pieces, together with the other ranks that call this, and returns the sum of all results.
+
+    Only ranks with the same `subject`, which is any JSON value, share their work.
 
     `work` gets a piece's number and the count of pieces. Ranks wait a moment for each other, and then each takes
     pieces until none is left. So a rank that is alone does them all, and one that is a little late joins in. One that
     comes after the end goes through all pieces by itself, as inside accelerate's `main_process_first()`.
     """
-    name = place_in_program()
+    name = next_visit(place_in_program(), subject, pieces)
     try:
         meeting = Meeting(name)
         is_over = meeting.count("done") >= pieces

@@ -7,6 +7,7 @@ The store does none of that.
 from __future__ import annotations
 
 import inspect
+import json
 import os
 import time
 import traceback
@@ -23,14 +24,19 @@ _visits: Counter[str] = Counter()
 
 
 def place_in_program() -> str:
-    """Returns a name that is the same on all ranks that reach this call along the same lines, equally often.
+    """Returns a name that is the same on all ranks that reach this call along the same lines.
 
     A count of calls would not do: a call that only some ranks make, as for rank 0's validation, would shift it.
     """
     lines = [(frame.f_code.co_name, line) for frame, line in traceback.walk_stack(inspect.currentframe())]
-    place = xxhash.xxh3_64_hexdigest(ascii(lines).encode())
-    _visits[place] += 1
-    return f"{place}/{_visits[place]}"
+    return ascii(lines)
+
+
+def next_visit(*facts: object) -> str:
+    """Returns a meeting's name. It is the same on all ranks that have given these facts equally often."""
+    digest = xxhash.xxh3_64_hexdigest(json.dumps(facts).encode())
+    _visits[digest] += 1
+    return f"{digest}/{_visits[digest]}"
 
 
 def wait_until(is_ready: Callable[[], bool], seconds: float) -> bool:
@@ -66,6 +72,9 @@ class Meeting:
     def propose(self, name: str, note: str) -> str:
         """Writes a note unless another rank has, and returns the one that stands."""
         return bytes(self._store.compare_set(name, "", note)).decode()
+
+    def write(self, name: str, note: str) -> None:
+        self._store.set(name, note)
 
     def read(self, name: str) -> str:
         """Returns a note that is known to be there."""

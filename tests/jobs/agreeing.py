@@ -1,5 +1,7 @@
 """Scenes in which two ranks differ, or only one takes part. Each returns what its rank saw, for the test to judge."""
 
+import itertools
+import logging
 from unittest import mock
 
 import torch.distributed
@@ -23,6 +25,24 @@ def outcome(loader):
         return len([torch.distributed.barrier() for _ in loader])
     except SettingError as error:
         return str(error)
+
+
+def impatient():
+    return mock.patch.object(meetings, "_MEETING_SECONDS", 0)
+
+
+def in_turn(batches):
+    """The steps that this rank takes while the other waits, or else the error. Rank 0 goes first."""
+    if job.rank == 1:
+        torch.distributed.barrier()
+    try:
+        with impatient():
+            return len(list(batches))
+    except SettingError as error:
+        return str(error)
+    finally:
+        if job.rank == 0:
+            torch.distributed.barrier()
 
 
 def seeds():
@@ -67,8 +87,62 @@ def look():
 
 def validation_on_one_rank():
     """Rank 1 trains while rank 0 goes through other data, under another seed."""
-    validated = len(list(make("b", seed=5))) if job.rank == 0 else 0
-    return [validated, len(list(make()))]
+    with impatient(), mock.patch.object(logging.getLogger("loaders"), "warning") as warning:
+        validated = len(list(make("b", seed=5, fixed=True))) if job.rank == 0 else 0
+    return [validated, len(list(make())), ["world_size=1" in call.args[0] for call in warning.call_args_list]]
+
+
+def seeds_on_different_lines():
+    if job.rank == 0:
+        return in_turn(make(seed=0, drop_last=True))
+    return in_turn(make(seed=1, drop_last=True))
+
+
+def seeds_of_single_steps():
+    loader = make(seed=job.rank)
+    return outcome(next(loader.forever()) for _ in range(3))
+
+
+def one_more_loader_without_peers():
+    wanted = [("a", 1), ("a", None), ("b", None)][job.rank :]
+    loaders = [make(name, world_size=world_size) for name, world_size in wanted]
+    return [outcome(loader) for loader in loaders[-2:]]
+
+
+def preview_on_one_rank():
+    loader = make()
+    if job.rank == 0:
+        with impatient():
+            list(itertools.islice(loader, 2))
+    return in_turn(loader)
+
+
+def state_on_one_rank():
+    loader = make()
+    if job.rank == 0:
+        loader.load_state_dict({**loader.state_dict(), "step": 1})
+    return in_turn(loader)
+
+
+def different_moments():
+    """Rank 0 previews and goes back. Then it runs all its loops, some left early, before rank 1 begins."""
+
+    def loops():
+        if job.rank == 0:
+            state = loader.state_dict()
+            list(itertools.islice(loader, 2))
+            list(itertools.islice(loader, 2))
+            loader.load_state_dict(state)
+        for steps in (3, 2, 3, 2, 2):
+            yield from itertools.islice(loader, steps)
+
+    loader = make()
+    return in_turn(loops())
+
+
+def preparing_different_data():
+    with impatient():
+        return make("ab"[job.rank], cache=job.out / "different").prepare().made
 
 
 def main_process_first():
@@ -91,6 +165,8 @@ def preparing_after_one_rank_did():
 
 SCENES = [seeds, seeds_with_ranks_given, seeds_of_get_data, data, own_data, own_groups, restored_seeds, look]
 SCENES += [validation_on_one_rank, main_process_first, preparing_after_one_rank_did]
+SCENES += [seeds_on_different_lines, seeds_of_single_steps, one_more_loader_without_peers]
+SCENES += [preview_on_one_rank, state_on_one_rank, different_moments, preparing_different_data]
 results = {scene.__name__: job.gather([scene()]) for scene in SCENES}
 job.write("scenes.json", results)
 job.finish()
