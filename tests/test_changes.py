@@ -337,6 +337,37 @@ def test_sources_with_the_same_keys_are_told_apart_after_a_move(tmp_path):
     assert seen == Counter((name, f"{n}.png") for name in "abc" for n in range(10))
 
 
+def test_a_renamed_source_is_known_by_its_keys_unless_another_has_them_too(tmp_path):
+    def mix(*names, batch_size=4):
+        return make(
+            [put_files(tmp_path / name, range(9) if "cats" in name else range(9, 20)) for name in names], batch_size
+        )
+
+    def numbers(steps):
+        return Counter(os.path.basename(key) for key in keys(steps).elements())
+
+    old = mix("cats", "dogs")
+    seen = numbers(take(old, 3))
+    new = mix("dogs", "my cats", batch_size=3)
+    new.load_state_dict(saved(old), on_change="continue")
+    assert seen + numbers(epochs(new)) == Counter(f"{n}.png" for n in range(20))
+    with pytest.raises(StateError, match="unclear which"):
+        mix("dogs", "my cats", "your cats").load_state_dict(saved(old), on_change="continue")
+
+
+def test_a_source_is_not_taken_for_another_by_its_name_alone_and_the_advice_works(tmp_path):
+    dogs = put_files(tmp_path / "dogs", range(20, 32))
+    old = make([put_files(tmp_path / "cats/train", range(10)), dogs])
+    take(old, 3)
+    new = make([put_files(tmp_path / "birds/train", range(12)), dogs])
+    with pytest.raises(StateError, match="birds/train may be a new source"):
+        new.load_state_dict(saved(old), on_change="continue")
+    between = make(dogs)
+    between.load_state_dict(saved(old), on_change="continue")
+    new.load_state_dict(saved(between), on_change="continue")
+    assert sum(row["source_index"] == 0 for step in epochs(new) for row in step) == 12
+
+
 def test_a_table_may_list_a_file_several_times(tmp_path):
     def table(numbers):
         write_files(tmp_path, {"set.jsonl": json_lines(*[{"image": f"{n}.png", "caption": "a"} for n in numbers])})
@@ -483,7 +514,14 @@ def test_lists_of_records_with_the_same_keys_are_told_apart(after):
     seen = captions(take(old, 6))
     new = loader(after)
     whole = captions(epochs(new))
-    new.load_state_dict(saved(old), on_change="continue")
+    state = saved(old)
+    if "owl" in after:  # They may as well be the dogs, with other captions.
+        with pytest.raises(StateError, match="may be a new source"):
+            new.load_state_dict(state, on_change="continue")
+        between = loader({"cat": 20})
+        between.load_state_dict(state, on_change="continue")
+        state = saved(between)
+    new.load_state_dict(state, on_change="continue")
     assert captions(epochs(new)) == whole - seen
 
 

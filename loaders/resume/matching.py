@@ -25,6 +25,14 @@ class _Pair(NamedTuple):
     def rows(self) -> tuple[str, ...]:
         return self.old.blocks, self.old.selection, self.new.blocks, self.new.selection
 
+    @property
+    def has_same_name(self) -> bool:
+        return self.old.name == self.new.name
+
+    @property
+    def shares_a_block(self) -> bool:
+        return not set(self.old.blocks.split()).isdisjoint(self.new.blocks.split())
+
 
 def continued(today: Sketch, earlier: Sequence[Sketch], ids: Sequence[int], catalog: Catalog) -> Sketch:
     """Returns today's set as a changed epoch knows it: each source with its id, and with the keys that it had.
@@ -41,53 +49,78 @@ def continued(today: Sketch, earlier: Sequence[Sketch], ids: Sequence[int], cata
 
 
 def source_ids(today: Sketch, earlier: Sequence[Sketch], catalog: Catalog) -> list[int]:
-    """Returns an id for each of today's sources: that of the likest earlier one, or else a new one."""
+    """Returns an id for each of today's sources: that of the likest earlier one, or else a new one.
+
+    Raises StateError where either would be a guess.
+    """
     # The earlier sources that are not matched yet, each as it was last described.
     old = {source.id: (source, settings) for sketch in earlier for source, settings in _with_settings(sketch)}
     if len(old) == len(today.sources) == 1:
         return list(old)
     ids: dict[int, int] = {}  # by place
     unused = itertools.count(max(old) + 1)
-    for pairs in _by_likeness(list(old.values()), today):
+    paths = {source.path for source, table in zip(today.sources, catalog.tables) if table.layout != "records"}
+    has_run_moved = paths.isdisjoint(source.path for source, _ in old.values())
+    for pairs in _by_likeness(list(old.values()), today, has_run_moved):
         while pairs := [each for each in pairs if each.old.id in old and each.new.id not in ids]:
             pair = pairs[0]
             root = catalog.tables[pair.new.id].root
-            rivals = (each for each in pairs if each.old is pair.old or each.new is pair.new)
-            if any(rival.rows != pair.rows for rival in rivals):
+            rivals = [each for each in pairs[1:] if each.old is pair.old or each.new is pair.new]
+            if any(rival.rows != pair.rows or not rival.has_same_name for rival in rivals):
                 raise StateError(
-                    f"several sources are named like {root}, and it is unclear which of them is which; change the "
-                    "list of sources and their samples in separate steps"
+                    f"several sources are like {root}, and it is unclear which of them is which; change the list of "
+                    "sources, their paths and their samples in separate steps"
                 )
             ids[pair.new.id] = pair.old.id
             del old[pair.old.id]
             if pair.old.path != pair.new.path:
-                log.info("%s is taken for an earlier source of that name", root)
-    for place, table in enumerate(catalog.tables):
+                log.info("%s is taken for an earlier source that has moved", root)
+    just_gone = [source for source in earlier[-1].sources if source.id in old]
+    for place, (source, table) in enumerate(zip(today.sources, catalog.tables)):
         if place not in ids:
+            _check_is_new(source, just_gone, table.root)
             ids[place] = next(unused)
             log.info("%s is a new source, so none of its samples counts as seen", table.root)
     return [ids[place] for place in today.ids]
 
 
-def _by_likeness(earlier: Sequence[tuple[SourceSketch, Any]], today: Sketch) -> list[list[_Pair]]:
-    """Returns the pairs that could be one source, in groups of equal likeness, with the likest first."""
+def _check_is_new(source: SourceSketch, just_gone: Sequence[SourceSketch], root: str) -> None:
+    """Refuses a source that resembles one which it replaces, though too little to be taken for it."""
+    pairs = (_Pair(old, source) for old in just_gone)
+    if any(pair.has_same_name or pair.shares_a_block for pair in pairs):
+        raise StateError(
+            f"{root} may be a new source, or an earlier one with other samples, captions or another path. If it is "
+            "new, continue without either of them first, and add it in a second step from that loader's state. If it "
+            "is the same, change its path and its samples in separate steps, and keep its captions until the epoch ends"
+        )
+
+
+def _by_likeness(earlier: Sequence[tuple[SourceSketch, Any]], today: Sketch, has_run_moved: bool) -> list[list[_Pair]]:
+    """Returns the pairs that could be one source, in groups of equal likeness, with the likest first.
+
+    A name alone, such as "train", is enough only if no source has kept its path, as on another machine.
+    """
     groups = defaultdict(list)
     for (old, old_settings), (new, settings) in itertools.product(earlier, _with_settings(today)):
-        if old.name != new.name:
-            continue
+        pair = _Pair(old, new)
         captions = pairs_in(new.captions)
         agreeing = [captions[key] == digest for key, digest in pairs_in(old.captions).items() if key in captions]
         if agreeing and not any(agreeing):
-            continue  # These are other records under the same keys.
+            continue  # These may be other records under the same keys.
+        has_same_rows = (old.blocks, old.selection) == (new.blocks, new.selection)
+        is_name_confirmed = old.path == new.path or has_run_moved or pair.shares_a_block or any(agreeing)
+        if not has_same_rows and not (pair.has_same_name and is_name_confirmed):
+            continue
         likeness = (
             old.path == new.path,
-            (old.blocks, old.selection) == (new.blocks, new.selection),
+            pair.has_same_name,
+            has_same_rows,
             any(agreeing),
             old.contents == new.contents,
             old_settings.get("where") == settings.get("where"),
             old_settings == settings,
         )
-        groups[likeness].append(_Pair(old, new))
+        groups[likeness].append(pair)
     return [groups[likeness] for likeness in sorted(groups, reverse=True)]
 
 
