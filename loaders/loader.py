@@ -138,7 +138,8 @@ class Loader(Preparable):
     `shuffle`, `drop_last` and `fixed` also take words such as "false", as config files give them.
 
     Raises:
-        SettingError: An argument cannot be used, or cannot go with another. In a loop: ranks differ in seed or data.
+        SettingError: An argument cannot be used, or cannot go with another. In a loop: ranks differ in seed, data or
+            position.
         DatasetError: The dataset is missing or has no usable sample, or too many samples are damaged.
         DeviceError: The device is absent. The loader never falls back to another.
         StorageError: A file cannot be read, even after retries.
@@ -417,7 +418,8 @@ class Loader(Preparable):
 
     def _warn_of_truncation(self) -> None:
         stats = self.stats
-        can_judge = stats.samples >= _ENOUGH_CAPTIONS or self._cursor.position.step == 0
+        has_whole_epoch = self._cursor.position.step == 0 and self._cursor.meter.totals()["steps"] >= len(self)
+        can_judge = stats.samples >= _ENOUGH_CAPTIONS or has_whole_epoch
         if can_judge and stats.truncated > _MANY_TRUNCATED * stats.samples:
             self._warns_of_truncation = False
             log.warning(

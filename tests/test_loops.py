@@ -172,3 +172,12 @@ def test_lightnings_limit_on_batches_takes_the_start_of_each_epoch(folder, tmp_p
         trainer.save_checkpoint(checkpoint)
     unbroken = Loader(folder, 4, image_size=8)
     assert trained == [keys for _ in range(4) for keys in [batch["key"] for batch in unbroken][:limit]]
+
+
+def test_truncation_is_not_judged_by_the_tail_of_a_resumed_epoch(folder, caplog):
+    loader = Loader(folder, 4, image_size=8, tokenizer="simple", text_len=2)
+    loader.load_state_dict({**loader.state_dict(), "step": len(loader) - 1})
+    epochs(loader)
+    assert "truncated" not in caplog.text
+    epochs(loader)
+    assert "truncated" in caplog.text
