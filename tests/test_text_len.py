@@ -56,6 +56,7 @@ def test_each_tokenizer_of_a_dict_has_its_own_default(long_caption):
     assert {name: ids.shape[1] for name, ids in tokens.items()} == {"clip": 77, "t5": 512, "llm": 256}
 
 
+@pytest.mark.tooling
 @pytest.mark.parametrize("limit, length", [(None, 77), (77, 77), (128, 128), (512, 512)])
 def test_hugging_faces_ids_are_those_of_its_own_padding(long_caption, tmp_path, limit, length):
     transformers = pytest.importorskip("transformers")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Callable, Iterable
 
 import numpy as np
@@ -13,7 +14,7 @@ from loaders.fields.rows import HIDDEN, Rows
 from loaders.images.draws import global_states
 from loaders.plan.steps import Slots
 
-_FIRST_ROWS = 8
+_FIRST_TRIES = 8
 _MOST_REPEATS = 6
 _OWN_GENERATOR = (
     "If it has a generator of its own, as an albumentations pipeline does, seed that on each call with "
@@ -22,31 +23,30 @@ _OWN_GENERATOR = (
 
 
 class Repeatability:
-    """Fills some rows again, and compares. It takes each process's first rows, and any during which something drew.
+    """Fills some rows again, and compares. It takes each process's first task, and any during which something drew.
 
     A draw is only a cue, since it may have been the training loop's.
     """
 
     def __init__(self) -> None:
-        self._first_rows_left = _FIRST_ROWS
+        self._has_checked = False
         self._cues = [0, 0, 0]  # for each global generator
 
     def check(self, fill: Callable[[Slots], Rows], slots: Slots, before: list[bytes] | None) -> None:
         """`before` are the global generators' states before `slots` were filled, or None if those were seeded."""
-        if before is not None and self._is_suspect(before):
-            repeats = _MOST_REPEATS
-        elif self._first_rows_left > 0:
-            repeats = 1
-            slots = slots[: self._first_rows_left]
-        else:
+        is_suspect = before is not None and self._is_suspect(before)
+        if self._has_checked and not is_suspect:
             return
-        if not _repeats(fill, slots, repeats):
+        if not is_suspect:
+            slots = slots[:_FIRST_TRIES]
+        least = 1 if self._has_checked else math.ceil(_FIRST_TRIES / len(slots))
+        if not _repeats(fill, slots, least, _MOST_REPEATS if is_suspect else least):
             shared = ". Threads share the generators of `random` and NumPy, so for those, pass processes=True"
             raise SettingError(
                 "your transform, caption function or dataset gives other results when it is called again for the "
                 f"same sample, so the run would not repeat or resume. {_OWN_GENERATOR}{shared if before else ''}"
             )
-        self._first_rows_left -= len(slots)
+        self._has_checked = True
 
     def _is_suspect(self, before: list[bytes]) -> bool:
         """A generator that the loop draws from at each step is heeded ever less: at its cues number 1, 2, 4, 8..."""
@@ -56,15 +56,15 @@ class Repeatability:
         return any(self._cues[number] & (self._cues[number] - 1) == 0 for number in moved)
 
 
-def _repeats(fill: Callable[[Slots], Rows], slots: Slots, most: int) -> bool:
-    """Whether the rows come out the same. One repeat is enough unless something draws during it."""
+def _repeats(fill: Callable[[Slots], Rows], slots: Slots, least: int, most: int) -> bool:
+    """Whether the rows come out the same. `least` repeats are enough, unless something draws during them."""
     first = _digests(fill(slots))
-    for _ in range(most):
+    for count in range(1, max(least, most) + 1):
         before = global_states()
         again = _digests(fill(slots))
         if any(first[row] != again[row] for row in first.keys() & again.keys()):
             return False
-        if global_states() == before:
+        if count >= least and global_states() == before:
             break
     return True
 

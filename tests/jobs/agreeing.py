@@ -142,7 +142,8 @@ def different_moments():
 
 def preparing_different_data():
     with impatient():
-        return make("ab"[job.rank], cache=job.out / "different").prepare().made
+        prepared = make("ab"[job.rank], cache=job.out / "different").prepare()
+    return prepared.made + prepared.reused  # The two sets have files alike, whose entries either may make first.
 
 
 def main_process_first():
