@@ -22,8 +22,8 @@ from loaders.plan.steps import Slots
 from loaders.resume.cursor import Resumable
 from loaders.running.builder import MAX_SUBSTITUTES, Builder
 from loaders.running.feed import Feed
-from loaders.running.groups import is_distributed, share_out
-from loaders.running.ranks import Ranks
+from loaders.running.groups import share_out
+from loaders.running.ranks import Ranks, is_distributed
 
 _TASK_SAMPLES, _MOST_TASKS = 64, 1024  # on Ray
 _PIECES_PER_RANK = 16

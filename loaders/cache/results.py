@@ -117,9 +117,8 @@ class Results:
             raise self._missing(names[0])
         self.model.check_weights(thoroughly=True)
         results = self.model.run(inputs, names, int.from_bytes(wanted[0].keys[0][:7], "little"))
-        if (
-            self.model.has_drawn and not self._drew_in_probe
-        ):  # A module that is not in its identity may be training now.
+        # A module that is not in its identity may be training now.
+        if self.model.has_drawn and not self._drew_in_probe:
             self._drew_in_probe = True
             self._refuse_if_random(label, is_thorough=True)
         found = {name: tuple(result.shape[1:]) for name, result in results.items()}

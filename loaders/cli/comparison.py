@@ -14,7 +14,7 @@ from tqdm import tqdm
 from loaders.cli.batches import shapes_of, twin_of
 from loaders.cli.measure import Timing, endless, stop_workers, totals_of, totals_since, wait_for_devices
 from loaders.errors import SettingError
-from loaders.running.groups import is_distributed
+from loaders.running.ranks import is_distributed
 
 _WARM_UP_STEPS = 3  # for each shape. A model compiles, tunes its kernels and allocates when it first meets one.
 _TURN_SECONDS = 1.0

@@ -34,7 +34,7 @@ def open_binary_mask(data: Any, decoding: Decoding, turn: Orientation | None = N
     """Returns a mask in which every pixel that is not 0 counts in full."""
     with pillow.loaded(_ended(data, decoding), decoding) as (image, orientation):
         levels, _ = _levels(image, decoding)
-    return _grey((levels > 0) * np.uint8(255), turn or orientation)
+    return _in_full(levels, turn or orientation)
 
 
 def open_faint_mask(data: Any, decoding: Decoding, turn: Orientation | None = None) -> Opened | None:
@@ -55,7 +55,7 @@ def open_faint_mask(data: Any, decoding: Decoding, turn: Orientation | None = No
             "full, and Picture(binary=False) keeps them as they are"
         )
     if len(labels):
-        return _grey((levels > 0) * np.uint8(255), turn or orientation)
+        return _in_full(levels, turn or orientation)
     if alpha is not None and alpha.min() < 255:
         return _grey(alpha, turn or orientation)
     return None
@@ -76,6 +76,11 @@ def _may_hide_labels(image: Image.Image) -> bool:
     """Whether black may stand for several numbers: small 16-bit ones round to 0, and a palette may be all black."""
     background = (image.getpalette() or [0])[:3]
     return len(image.getbands()) == 1 and "transparency" not in image.info and not any(background)
+
+
+def _in_full(levels: np.ndarray, orientation: Orientation) -> Opened:
+    """Returns a mask that is white wherever a level is not 0."""
+    return _grey((levels > 0) * np.uint8(255), orientation)
 
 
 def _grey(levels: np.ndarray, orientation: Orientation) -> Opened:

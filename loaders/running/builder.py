@@ -100,8 +100,8 @@ class Builder:
     def __post_init__(self) -> None:
         self._entries: dict[int, dict[Name, Entry]] = {}
         self._repeatability = Repeatability()
-        in_readers = any(table.reader.runs_user_code for table in self.catalog.tables)
-        self.runs_user_code = in_readers or any(field.runs_user_code for field in self.fields)
+        self._reads_by_user_code = any(table.reader.runs_user_code for table in self.catalog.tables)
+        self.runs_user_code = self._reads_by_user_code or any(field.runs_user_code for field in self.fields)
 
     @property
     def pixel_formats(self) -> Mapping[str, PixelFormat]:
@@ -202,9 +202,9 @@ class Builder:
 
     def _fill_by_user_code(self, slots: Slots) -> Rows:
         """Returns new rows of just the entries that a user's code has a part in. No cache serves them."""
-        in_readers = any(table.reader.runs_user_code for table in self.catalog.tables)
-        fields = [field for field in self.plain().fields if field.runs_user_code or (in_readers and field.files)]
-        builder = dataclasses.replace(self.plain(), fields=fields)
+        plain = self.plain()
+        fields = [field for field in plain.fields if field.runs_user_code or (self._reads_by_user_code and field.files)]
+        builder = dataclasses.replace(plain, fields=fields)
         return builder._attempt(slots, builder.empty(slots)[1])
 
     def _note_damage(self, arrays: Arrays) -> dict[str, DamagedContent]:

@@ -10,8 +10,6 @@ from loaders.errors import CacheError, SettingError
 from loaders.running.meetings import Meeting, next_visit, place_in_program, wait_until
 from loaders.running.ranks import Ranks, is_distributed
 
-__all__ = ["is_distributed", "process_group", "ranks_in", "share_out"]
-
 _LONGEST_WAIT_HOURS = 24  # A rank that was killed leaves no word, and not every launcher then ends the others.
 
 

@@ -40,7 +40,8 @@ class Repeatability:
         if not is_suspect:
             slots = slots[:_FIRST_TRIES]
         least = 1 if self._has_checked else math.ceil(_FIRST_TRIES / len(slots))
-        if not _repeats(fill, slots, least, _MOST_REPEATS if is_suspect else least):
+        most = max(least, _MOST_REPEATS) if is_suspect else least
+        if not _repeats(fill, slots, least, most):
             shared = ". Threads share the generators of `random` and NumPy, so for those, pass processes=True"
             raise SettingError(
                 "your transform, caption function or dataset gives other results when it is called again for the "
@@ -59,7 +60,7 @@ class Repeatability:
 def _repeats(fill: Callable[[Slots], Rows], slots: Slots, least: int, most: int) -> bool:
     """Whether the rows come out the same. `least` repeats are enough, unless something draws during them."""
     first = _digests(fill(slots))
-    for count in range(1, max(least, most) + 1):
+    for count in range(1, most + 1):
         before = global_states()
         again = _digests(fill(slots))
         if any(first[row] != again[row] for row in first.keys() & again.keys()):
