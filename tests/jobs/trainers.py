@@ -68,6 +68,12 @@ def groups():
     return {**seen, **preparing(own)}
 
 
+def once_both_have_a_piece(scene):
+    """Waits for the other rank to encode too. On a busy machine, one could otherwise do all the work alone."""
+    (job.out / f"{scene}-{job.rank}").touch()
+    assert eventually((job.out / f"{scene}-{1 - job.rank}").exists)
+
+
 def preparing(group):
     """Both ranks hold one model. Rank 1 is stuck in its first piece until rank 0 has done all the others."""
     at_barriers, barrier = [], torch.distributed.barrier
@@ -78,6 +84,7 @@ def preparing(group):
 
     def encode(batch):
         if len(batch["image"]) > 1:  # not the made-up sample
+            once_both_have_a_piece("preparing")
             assert job.rank == 0 or eventually(lambda: encoded() >= 192)
             with open(job.out / "encoded", "a") as file:
                 file.write("." * len(batch["image"]))
@@ -95,7 +102,9 @@ def preparing(group):
 
 def failure():
     def encode(batch):
-        assert job.rank == 0 or len(batch["image"]) == 1, "out of memory"
+        if len(batch["image"]) > 1:
+            once_both_have_a_piece("failure")
+            assert job.rank == 0, "out of memory"
         return batch["image"]
 
     try:
