@@ -34,7 +34,7 @@ def state_details(state: Mapping[str, Any]) -> dict[str, Any]:
         raise StateError(_ONLY_SOME_KEYS)
     if split := _SPLIT_OF_GET_DATA.fullmatch(fingerprint.get("split", "")):
         fingerprint["split"] = " ".join(split.groups())
-    details = {"fingerprint": fingerprint, "earlier": [], "first_step": 0, "loop": [], "unrecorded": _NEW_IN_STATE_3}
+    details = {"fingerprint": fingerprint, "earlier": [], "first_step": 0, "loop": {}, "unrecorded": _NEW_IN_STATE_3}
     if old["version"] == 1:
         return {**details, "order": 1, "set": None}
     _complete_sources(old["set"]["sources"], fingerprint)
@@ -64,6 +64,23 @@ def _of_each_source(value: Any, count: int) -> list[Any]:
     if isinstance(value, list):
         return [each or "" for each in value]
     return [""] * count
+
+
+# Caches. A record of version 1 has a word each for the height and the width, where today's has both sides and a salt.
+
+
+def upgrade_cache_records(words: np.ndarray, version: int) -> None:
+    """Turns rows of an index into today's, in place. Those of version 1 get the salt 0, which selects its checksum."""
+    if version == 1:
+        words[:, 5] |= words[:, 6] << 32
+        words[:, 6] = 0
+
+
+def downgrade_cache_records(words: np.ndarray, version: int) -> None:
+    """Does the reverse. An old entry that gets another key is recorded in its own index."""
+    if version == 1:
+        words[:, 6] = words[:, 5] >> 32
+        words[:, 5] &= 0xFFFFFFFF
 
 
 # Headers

@@ -76,6 +76,11 @@ def test_a_rank_stops_if_it_delivers_what_another_skipped(scenes, scene, place):
     assert f"different positions: rank 0 went on at {place}" in scenes[scene][1]
 
 
+def test_a_rank_stops_if_it_trains_on_an_epoch_that_another_took_alone(scenes):
+    assert "rank 0 took all of epoch 1 by itself" in scenes["epoch_on_one_rank"][1]
+    assert scenes["epoch_on_one_rank_that_goes_back"] == [1, 1]
+
+
 def test_ranks_may_take_the_same_steps_at_different_moments(scenes):
     assert scenes["different_moments"] == [12, 12]
 

@@ -28,9 +28,9 @@ def png(number):
     return out.getvalue()
 
 
-def put_files(folder, numbers):
+def put_files(folder, numbers, text="a"):
     shutil.rmtree(folder, ignore_errors=True)
-    return write_files(folder, {f"{n}.{end}": data for n in numbers for end, data in (("png", png(n)), ("txt", "a"))})
+    return write_files(folder, {f"{n}.{end}": data for n in numbers for end, data in (("png", png(n)), ("txt", text))})
 
 
 def put_shards(folder, numbers, each=6):
@@ -366,6 +366,35 @@ def test_a_source_is_not_taken_for_another_by_its_name_alone_and_the_advice_work
     between.load_state_dict(saved(old), on_change="continue")
     new.load_state_dict(saved(between), on_change="continue")
     assert sum(row["source_index"] == 0 for step in epochs(new) for row in step) == 12
+
+
+@pytest.mark.parametrize("on_change", ["error", "continue"])
+@pytest.mark.parametrize("count", [12, 15])
+@pytest.mark.parametrize("others", [[], ["owls"]])
+def test_another_dataset_is_not_taken_for_one_with_the_same_names(tmp_path, others, count, on_change):
+    def loader(top, animal, count):
+        first = put_files(tmp_path / top / "train", range(count), animal)
+        return make([first, *(put_files(tmp_path / top / name, range(20, 26), name) for name in others)])
+
+    old = loader("here", "cat", 12)
+    take(old, 2)
+    new = loader("there", "dog", count)
+    with pytest.raises(StateError, match="next_epoch"):
+        new.load_state_dict(saved(old), on_change=on_change)
+    new.load_state_dict(saved(old), on_change="next_epoch")
+    assert new.epoch == 1
+
+
+@pytest.mark.parametrize("others", [[], ["owls"]])
+@pytest.mark.parametrize("name, text", [("cats", "another caption"), ("moved", "a")])
+def test_a_source_may_either_move_or_get_new_captions(tmp_path, others, name, text):
+    rest = [put_files(tmp_path / other, range(20, 26)) for other in others]
+    old = make([put_files(tmp_path / "cats", range(12)), *rest])
+    seen = sum(map(len, take(old, 2)))
+    state = saved(old)
+    new = make([put_files(tmp_path / name, range(12), text), *rest], batch_size=2)
+    new.load_state_dict(state, on_change="continue")
+    assert seen + sum(map(len, epochs(new))) == new.samples
 
 
 def test_a_table_may_list_a_file_several_times(tmp_path):

@@ -92,6 +92,57 @@ def test_state_after_a_short_loop_goes_on_with_its_epoch(make):
     assert epochs(loader) == epochs(make())[2:]
 
 
+def test_a_run_that_cuts_its_epochs_short_resumes_exactly_and_warns_of_the_state_that_came_too_early(make, caplog):
+    live = make()
+    loops, states = zip(*[(first(live, 2), live.state_dict()) for _ in range(4)])
+    assert len(caplog.records) == 1 and "step 2 of epoch 0" in caplog.text and "set_epoch" in caplog.text
+    for done, state in enumerate(states):
+        restored = make()
+        restored.load_state_dict(state)
+        if done == 0:
+            restored.set_epoch(1)
+        for later in range(done + 1, 4):
+            assert first(restored, 2) == loops[later]
+            assert done == 0 or restored.state_dict() == states[later]
+    assert len(caplog.records) == 1
+
+
+def test_a_run_that_names_its_short_epochs_is_quiet(make, caplog):
+    loader = make()
+    for epoch in range(3):
+        loader.set_epoch(epoch)
+        first(loader, 2)
+        loader.state_dict()
+    assert not caplog.text
+
+
+def test_a_preview_is_not_taken_for_a_habit_of_cutting_epochs(make):
+    loader = make()
+    first(loader, 2)
+    epochs(loader)
+    first(loader, 2)
+    assert (loader.state_dict()["epoch"], loader.state_dict()["step"]) == (2, 2)
+
+
+def test_a_run_that_saves_after_its_looks_is_warned_once_and_then_resumes_exactly(make, caplog):
+    live = make()
+    for epoch in range(3):
+        first(live, 1)
+        restored = make()
+        restored.load_state_dict(live.state_dict())
+        whole = epochs(live)
+        assert epochs(restored) == (whole if epoch else whole[1:])
+    assert len(caplog.records) == 1 and "Save state before you look" in caplog.text
+
+
+def test_a_run_that_only_looks_may_end_after_an_epochs_first_batch(make):
+    loader = make()
+    first(loader, 1)
+    epochs(loader)
+    first(loader, 1)
+    assert (loader.state_dict()["epoch"], loader.state_dict()["step"]) == (1, 1)
+
+
 @pytest.mark.parametrize("count", [1, 3])
 def test_forever_goes_on_where_it_stopped_and_so_does_a_plain_loop(folder, count):
     loader = Loader(folder, 4, image_size=8)

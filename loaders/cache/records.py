@@ -8,7 +8,7 @@ from typing import NamedTuple, Sequence
 
 import numpy as np
 
-from loaders import system
+from loaders import migrate, system
 from loaders.cache.folder import write_at
 from loaders.cache.keys import KEY_BYTES
 from loaders.parallel.threads import watched
@@ -115,9 +115,9 @@ class RecordFile:
         table = np.empty((len(records), 8), _WORD)
         table[:, :2] = np.frombuffer(b"".join(key for key, _ in records), _WORD).reshape(-1, 2)
         numbers = np.array([record for _, record in records], _WORD)
-        table[:, 2:7] = numbers[:, :SALT]
-        if self._version > 1:  # The two sides share a word, which leaves one for the salt.
-            table[:, 5], table[:, 6] = table[:, 5] | table[:, 6] << 32, numbers[:, SALT]
+        offsets, lengths, checksums, heights, widths, salts = numbers.T
+        table[:, 2:7] = np.column_stack((offsets, lengths, checksums, heights | widths << 32, salts))
+        migrate.downgrade_cache_records(table, self._version)
         table[:, 7] = _seals(table)
         with open_for_writing(self.path) as descriptor:
             write_at(descriptor, memoryview(table.tobytes()), self._bytes_read)  # over any torn record
@@ -133,10 +133,8 @@ class RecordFile:
     def _take_in(self, added: np.ndarray) -> None:
         """In memory, a row is a key and a `Record`."""
         added = added[added[:, 7] == _seals(added)]
-        if self._version > 1:
-            added[:, 5:] = np.column_stack((added[:, 5] & 0xFFFFFFFF, added[:, 5] >> 32 & 0xFFFFFFFF, added[:, 6]))
-        else:
-            added[:, 7] = 0
+        migrate.upgrade_cache_records(added, self._version)
+        added[:, 5:] = np.column_stack((added[:, 5] & 0xFFFFFFFF, added[:, 5] >> 32 & 0xFFFFFFFF, added[:, 6]))
         self.end = int((added[:, 2] + added[:, 3]).max(initial=self.end))
         self._unsorted.append(added)
         _, table, recent = self._known

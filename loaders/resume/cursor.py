@@ -137,7 +137,7 @@ class Resumable(Reporting):
             loader.save_set_records("checkpoint/")
             ```
         """
-        self._cursor.saver.copy_records(self._cursor.position, Path(folder).expanduser())
+        self._cursor.saver.copy_records(self._cursor.position_to_save(), Path(folder).expanduser())
 
     def load_set_records(self, folder: str | os.PathLike[str]) -> None:
         """Has `load_state_dict(state, on_change="continue")` also look in a folder for the saved sets of samples.

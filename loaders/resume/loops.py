@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 import os
 from typing import Any, Callable, Generator, Iterator, Mapping, Sequence
 
@@ -18,7 +19,17 @@ from loaders.running.feed import Feed
 from loaders.running.meter import Meter
 from loaders.running.ranks import check_launcher
 
+log = logging.getLogger("loaders")
+
 _ENDED = "this iterator was ended by a newer one, by set_epoch() or by load_state_dict()"
+_SAVED_AFTER_LOOK = (
+    "the state that was just saved counts a batch of epoch %d that this run only looked at, so a run that resumes from "
+    "it would skip that batch. Save state before you look"
+)
+_SAVED_AFTER_CUT = (
+    "the state that was just saved goes on at step %d of epoch %d, where its loop was left, but this run starts a new "
+    "epoch. To resume from it exactly, call loader.set_epoch(epoch) before each loop"
+)
 
 OpenEpoch = Callable[[Feed, Position], Generator[Batch, None, None]]
 
@@ -33,6 +44,7 @@ class _Loop:
     is_left: bool = False
     is_ahead: bool = False  # It began in an epoch that a trainer, which names each one, had not named yet.
     starts_again: bool = False  # That epoch has been named since.
+    saved_at: Position | None = None  # what the last state that was taken during it, or after it, holds
 
 
 class Cursor:
@@ -44,6 +56,9 @@ class Cursor:
        Lightning cycles the shorter of two loaders so, and at an epoch's end it restores nothing but the epoch's number.
     2. If that loop took only one batch, it was a look, and the new one starts where it did. That works once an epoch.
     3. Otherwise the new loop is the next epoch, as with torch.
+
+    State that is saved after such a loop goes on with the next batch of its epoch, since the run may be about to end.
+    Once the run has shown that it goes on instead, by looks or by cutting its epochs short, state follows these rules.
 
     `peers` are the global ranks whose loaders must agree with this one, as `Agreement` takes them.
     """
@@ -57,6 +72,8 @@ class Cursor:
         self._is_lent = False  # Another loader draws on the plan through a sampler.
         self._loop: _Loop | None = None
         self._looked_at: Position | None = None
+        self._saves_after_looks = False
+        self._cut_step = 0  # where the last loop was left that a new epoch followed, until a loop gets further
         self._named_epoch: int | None = None  # the highest that `set_epoch` got since the last restore
         self._loops_since_named = 0
         self._resumes_ahead = False  # The restored state `is_ahead`.
@@ -77,7 +94,18 @@ class Cursor:
 
     def dump(self) -> dict[str, Any]:
         """Returns the state from which `load` goes on."""
-        return self.saver.dump(self.position, LoopFacts(is_ahead=self._is_ahead()))
+        position = self.position_to_save()
+        if self._loop:
+            self._loop.saved_at = position
+        return self.saver.dump(position, LoopFacts(self._is_ahead(), self._cut_step))
+
+    def position_to_save(self) -> Position:
+        loop = self._loop
+        if loop is None or not loop.is_left:
+            return self.position
+        start = self._next_start()
+        will_go_on = self._saves_after_looks if start == loop.start else self.position.step == self._cut_step
+        return start if will_go_on else self.position
 
     def load(self, state: Mapping[str, Any], on_change: str) -> None:
         """Has the next loop go on from saved state."""
@@ -85,6 +113,7 @@ class Cursor:
         self.move_to(self.saver.load(saved, on_change))
         self._named_epoch = None  # So the first `set_epoch` cannot undo the restore.
         self._resumes_ahead = saved.loop.is_ahead and self.position.epoch == saved.position.epoch
+        self._cut_step = saved.loop.cut_step
 
     def move_to(self, position: Position) -> None:
         """Has the next loop start at a position. It ends any open iterator, and drops what was prefetched."""
@@ -162,10 +191,25 @@ class Cursor:
             return last.start
         return last.start.next_epoch()
 
+    def _note_habit(self, left: _Loop, start: Position) -> None:
+        """Notes that the run goes on from `start` after a loop that it left, and warns if saved state does not."""
+        was_saved = left.saved_at == self.position
+        if start == left.start:
+            if was_saved and not self._saves_after_looks:
+                log.warning(_SAVED_AFTER_LOOK, start.epoch)
+            self._saves_after_looks |= was_saved
+        else:
+            if was_saved and not self._cut_step:
+                log.warning(_SAVED_AFTER_CUT, self.position.step, self.position.epoch)
+            self._cut_step = self.position.step
+
     def _begin(self, is_endless: bool) -> _Loop:
         if self.feed.fixed_ranks is None:
             check_launcher()
-        self.position = self._next_start()
+        start = self._next_start()
+        if self._loop and start != self.position and not self._loop.starts_again:
+            self._note_habit(self._loop, start)
+        self.position = start
         if self._loop and self._loop.batches and self._loop.start == self.position:
             self._looked_at = self.position
         self.feed.course.rest = self.feed.rest_at(self.position)
@@ -198,6 +242,8 @@ class Cursor:
                 batch = next(batches)
                 following = self.following(steps)
                 self._agreement.note_step(self.position, following)
+                if self.position.step == self._cut_step:
+                    self._cut_step = 0
                 self.position = following
                 loop.batches += 1
                 loop.starts_again = False

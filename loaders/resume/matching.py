@@ -33,6 +33,21 @@ class _Pair(NamedTuple):
     def shares_a_block(self) -> bool:
         return not set(self.old.blocks.split()).isdisjoint(self.new.blocks.split())
 
+    @property
+    def agreeing(self) -> list[bool]:
+        """For each key whose caption both describe, whether that is the same."""
+        captions = pairs_in(self.new.captions)
+        return [captions[key] == digest for key, digest in pairs_in(self.old.captions).items() if key in captions]
+
+    @property
+    def has_other_captions(self) -> bool:
+        return bool(self.agreeing) and not any(self.agreeing)
+
+
+def may_be_replaced(old: SourceSketch, new: SourceSketch) -> bool:
+    """Whether a source has both another path and other captions, so that only its keys suggest that it is the same."""
+    return old.path != new.path and _Pair(old, new).has_other_captions
+
 
 def continued(today: Sketch, earlier: Sequence[Sketch], ids: Sequence[int], catalog: Catalog) -> Sketch:
     """Returns today's set as a changed epoch knows it: each source with its id, and with the keys that it had.
@@ -56,12 +71,16 @@ def source_ids(today: Sketch, earlier: Sequence[Sketch], catalog: Catalog) -> li
     # The earlier sources that are not matched yet, each as it was last described.
     old = {source.id: (source, settings) for sketch in earlier for source, settings in _with_settings(sketch)}
     if len(old) == len(today.sources) == 1:
+        if may_be_replaced(earlier[-1].sources[0], today.sources[0]):
+            raise StateError(
+                f"{catalog.tables[0].root} has keys that the saved source had, but another path and other captions, so "
+                "it may be another dataset. If it is the same, load the state with it at its old path"
+            )
         return list(old)
     ids: dict[int, int] = {}  # by place
     unused = itertools.count(max(old) + 1)
     paths = {source.path for source, table in zip(today.sources, catalog.tables) if table.layout != "records"}
-    has_run_moved = paths.isdisjoint(source.path for source, _ in old.values())
-    for pairs in _by_likeness(list(old.values()), today, has_run_moved):
+    for pairs in _by_likeness(list(old.values()), today, paths):
         while pairs := [each for each in pairs if each.old.id in old and each.new.id not in ids]:
             pair = pairs[0]
             root = catalog.tables[pair.new.id].root
@@ -95,27 +114,29 @@ def _check_is_new(source: SourceSketch, just_gone: Sequence[SourceSketch], root:
         )
 
 
-def _by_likeness(earlier: Sequence[tuple[SourceSketch, Any]], today: Sketch, has_run_moved: bool) -> list[list[_Pair]]:
+def _by_likeness(earlier: Sequence[tuple[SourceSketch, Any]], today: Sketch, paths: set[str]) -> list[list[_Pair]]:
     """Returns the pairs that could be one source, in groups of equal likeness, with the likest first.
 
-    A name alone, such as "train", is enough only if no source has kept its path, as on another machine.
+    `paths` are those of today's sources that have one. A name alone, such as "train", is enough only if no source has
+    kept its path, as on another machine.
     """
+    has_run_moved = paths.isdisjoint(source.path for source, _ in earlier)
     groups = defaultdict(list)
     for (old, old_settings), (new, settings) in itertools.product(earlier, _with_settings(today)):
         pair = _Pair(old, new)
-        captions = pairs_in(new.captions)
-        agreeing = [captions[key] == digest for key, digest in pairs_in(old.captions).items() if key in captions]
-        if agreeing and not any(agreeing):
-            continue  # These may be other records under the same keys.
+        has_path = new.path in paths
+        if pair.has_other_captions and not (has_path and old.path == new.path):
+            continue  # These may be other samples under the same keys.
+        are_records_alike = not has_path and any(pair.agreeing)  # Folders often share a caption, such as a class's.
         has_same_rows = (old.blocks, old.selection) == (new.blocks, new.selection)
-        is_name_confirmed = old.path == new.path or has_run_moved or pair.shares_a_block or any(agreeing)
+        is_name_confirmed = old.path == new.path or has_run_moved or pair.shares_a_block or are_records_alike
         if not has_same_rows and not (pair.has_same_name and is_name_confirmed):
             continue
         likeness = (
             old.path == new.path,
             pair.has_same_name,
             has_same_rows,
-            any(agreeing),
+            are_records_alike,
             old.contents == new.contents,
             old_settings.get("where") == settings.get("where"),
             old_settings == settings,

@@ -14,12 +14,13 @@ from loaders.plan.steps import Position
 from loaders.resume.changes import rest_after
 from loaders.resume.earlier_sets import obtain
 from loaders.resume.fingerprints import Change, changes_since, fingerprint_of, in_full, in_plain_words
-from loaders.resume.matching import continued, source_ids
+from loaders.resume.matching import continued, may_be_replaced, source_ids
 from loaders.resume.numbering import check_keys_last
 from loaders.resume.set_records import SetRecords
 from loaders.resume.sets import KnownSet, Sketch, sketch_of
 from loaders.resume.state import LoopFacts, State, Stretch
 from loaders.running.feed import Feed
+from loaders.storage.urls import without_secrets
 
 log = logging.getLogger("loaders")
 
@@ -64,7 +65,10 @@ class Saver:
         """Returns where to go on. It sets the feed's rest, but only once nothing can be refused any more."""
         one_of("on_change", on_change, ("error", "next_epoch", "continue"))
         position = saved.position
+        has_begun = bool(position.step or saved.earlier)
         changes = changes_since(saved, fingerprint_of(self.feed))
+        if has_begun and not changes:
+            changes = self._replacements(saved)
         if not changes:
             return self._resume(saved)
         if on_change == "error":
@@ -72,7 +76,6 @@ class Saver:
                 f"the state does not fit this loader: {in_full(changes)}. To go on with the samples not yet seen, call "
                 'load_state_dict(state, on_change="continue"), or on_change="next_epoch" to start the next epoch'
             )
-        has_begun = bool(position.step or saved.earlier)
         if on_change == "continue" and has_begun:
             try:
                 position = self._continue(saved, changes)
@@ -89,6 +92,15 @@ class Saver:
             in_plain_words(changes), len(self.feed.plan) - position.step, position.epoch,
         )  # fmt: skip
         return position
+
+    def _replacements(self, saved: State) -> list[Change]:
+        """Returns a change for each source that may be another dataset whose files have the same names."""
+        sources = zip(saved.set.sources if saved.set else (), self._today.sources, self._catalog.tables)
+        return [
+            Change("a source", "elsewhere, with other captions", without_secrets(table.root))
+            for old, new, table in sources
+            if may_be_replaced(old, new)
+        ]
 
     def _state_at(self, position: Position) -> State:
         rest = self.feed.rest_at(position)

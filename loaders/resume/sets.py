@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import posixpath
 import re
@@ -10,8 +11,10 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence
 import numpy as np
 import xxhash
 
+from loaders.errors import DamagedContent, StorageError
 from loaders.plan.arrangement import Arrangement
 from loaders.resume.keys import BY_NAME, BY_PATH, NUMBERED, key_hashes, keys_of, kind_of_key, packed
+from loaders.sources.caption_reading import captions_of
 from loaders.sources.catalog import Catalog
 from loaders.sources.table import SampleTable
 
@@ -32,7 +35,7 @@ class SourceSketch(NamedTuple):
     key: str = BY_NAME  # the column that the keys come from, or another kind of key
     selection: str = ""  # the rows that filters keep
     contents: str = ""  # "part:digest" of what the rows hold, where their keys are only their numbers
-    captions: str = ""  # "key:digest" of a few captions, for records whose keys any other list may have too
+    captions: str = ""  # "key:digest" of a few captions, since another source may have the same keys
 
     def ranges(self) -> dict[str, range]:
         """Returns each block's rows."""
@@ -136,16 +139,26 @@ def _block_edges(table: SampleTable) -> Sequence[int]:
 
 
 def _sampled_captions(table: SampleTable) -> str:
-    """Describes the captions of the shortest keys, which two lists that count their records will both have."""
-    if table.layout != "records" or "key" not in table.settings:
+    """Describes the captions of a few keys that any other source with such keys would choose too."""
+    is_records = table.layout == "records"
+    if is_records and "key" not in table.settings:
         return ""
+    rows = _with_shortest_keys(table) if is_records else table.usable()[:_CAPTIONS_SAMPLED]
+    made_by = table.settings.get("text"), table.settings.get("caption column")
+    pairs = []
+    for row in rows.tolist():
+        with contextlib.suppress(DamagedContent, StorageError):  # The run reports those, if it comes to the file.
+            pairs.append(f"{_short((table.keys[row], made_by))}:{_short(captions_of(table, row))}")
+    return " ".join(pairs)
+
+
+def _with_shortest_keys(table: SampleTable) -> np.ndarray:
+    """Returns a few rows whose keys two lists that count their records will both have, in any order."""
     rows = table.usable()
     lengths = np.diff(table.keys.starts).astype(np.uint64)
     ranks = lengths << np.uint64(48) | key_hashes(table.keys) >> np.uint64(16)
     count = min(_CAPTIONS_SAMPLED, len(rows))
-    rows = np.sort(rows[np.argpartition(ranks[rows], count - 1)[:count]])
-    made_by = table.settings.get("text"), table.settings.get("caption column")
-    return " ".join(f"{_short((table.keys[row], made_by))}:{_short(table.texts[row])}" for row in rows)
+    return np.sort(rows[np.argpartition(ranks[rows], count - 1)[:count]])
 
 
 def _short(value: Any) -> str:

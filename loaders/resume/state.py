@@ -38,6 +38,7 @@ class LoopFacts(NamedTuple):
     """What decides, besides the position, where later loops start. `Cursor` has the rules."""
 
     is_ahead: bool = False  # The next batch lies in an epoch that the open loop's trainer has not named yet.
+    cut_step: int = 0  # where the run has been cutting its epochs short, or 0
 
 
 class State(NamedTuple):
@@ -71,7 +72,7 @@ class State(NamedTuple):
             "set": self.set._asdict(),
             "earlier": earlier,  # A set is left out where it is the same as the next.
             "first_step": self.first_step,
-            "loop": [name for name, is_true in self.loop._asdict().items() if is_true],
+            "loop": self.loop._asdict(),
         }
         return {
             "version": STATE_VERSION,
@@ -121,5 +122,5 @@ def _parse(given: Mapping[str, Any], details: Mapping[str, Any]) -> State:
     first_step = whole_number("first_step", details["first_step"], 0, position.step if earlier else 0)
     fingerprint = details["fingerprint"]
     whole_number("global batch", fingerprint["global batch"])
-    loop = LoopFacts(**dict.fromkeys(details["loop"], True))
+    loop = LoopFacts(**details["loop"])
     return State(position, fingerprint, last, earlier, first_step, details.get("unrecorded", ()), loop)

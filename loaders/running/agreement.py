@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import logging
+import threading
 from typing import Any, Mapping, NamedTuple, Sequence, Tuple
 
 import torch.distributed
@@ -20,6 +21,7 @@ log = logging.getLogger("loaders")
 
 _DECIDE_THE_ORDER = "dataset", "records", "arrangement", "window", "global batch", "shuffle", "drop_last", "rows"
 _LONGER_THAN_A_PREVIEW = 16  # steps
+_NO_EPOCH = -1
 
 _Step = Tuple[int, int]  # an epoch, and a step in it
 
@@ -44,6 +46,9 @@ class Agreement:
     rank tells which steps it last skipped, and its neighbour stops if it delivers those. The store is asked after
     1, 2, 4 and so on steps in a row, and before each epoch's last.
 
+    A rank that takes a whole epoch by itself skips nothing, and may be merely early. It shows once another rank takes
+    that epoch with collectives between its steps, since the first took part in none.
+
     `peers` are the global ranks that must agree. Without them it is all ranks, if the loader's ranks are the job's.
     """
 
@@ -60,6 +65,7 @@ class Agreement:
         self._steps_in_run = 0
         self._skipped = _Span()  # by the last jump forward
         self._landings: set[_Step] = set()
+        self._collectives_at_top: dict[int, int | None] = {}  # of the last epoch that was begun
 
     def end_run(self) -> None:
         """Has the next step count as a jump. What was delivered before a restore is no longer this rank's course."""
@@ -72,6 +78,8 @@ class Agreement:
             self._jump_to(step)
         self._run = _Span(self._run.start, (following.epoch, following.step))
         self._steps_in_run += 1
+        if start.step == 0 and self._peers():
+            self._collectives_at_top = {start.epoch: _collectives_so_far()}
 
     def check_when_due(self, at: Position, steps_in_epoch: int) -> None:
         """Raises SettingError if a counterpart differs. At most steps it does nothing."""
@@ -80,7 +88,11 @@ class Agreement:
         has_doubled = at.step > 0 and count & (count - 1) == 0
         if count and (is_last or has_doubled):
             self.check_order(at.seed, is_no_preview=is_last or count >= _LONGER_THAN_A_PREVIEW)
+            if not self._peers() or isinstance(self._feed, FixedFeed):  # Its passes are all alike.
+                return
             self._check_position(at)
+            if is_last and at.step:
+                self._check_in_step(at.epoch)
 
     def check_order(self, seed: int, is_no_preview: bool = False) -> None:
         """Raises SettingError if a counterpart has another seed or other data. It waits only on joining a meeting."""
@@ -120,6 +132,10 @@ class Agreement:
             return range(ranks.world_size)
         return self._given_peers
 
+    def _neighbour(self) -> int:
+        peers = self._peers()
+        return peers[(peers.index(torch.distributed.get_rank()) + 1) % len(peers)]
+
     def _meetings(self) -> list[Meeting]:
         peers = self._peers()
         return [Meeting(f"{name}/{peers[0]}") for name in self._joined if peers]
@@ -128,7 +144,7 @@ class Agreement:
         self._joined.append(name)
         meeting = self._meetings()[-1]
         _announce(meeting, self._feed, seed)
-        self._tell_skipped()
+        self._tell("skipped", self._skipped)
         meeting.join(len(self._peers()))
 
     def _settle(self) -> None:
@@ -138,6 +154,7 @@ class Agreement:
             self._is_settled |= have_all_joined
 
     def _jump_to(self, step: _Step) -> None:
+        goes_back = step < self._run.stop
         if step > self._run.stop:
             self._skipped = _Span(self._run.stop, step)
         else:
@@ -146,22 +163,21 @@ class Agreement:
         self._run = _Span(step, step)
         self._steps_in_run = 0
         with contextlib.suppress(RuntimeError):
-            self._tell_skipped()
+            self._tell("skipped", self._skipped)
+            if goes_back:
+                self._tell("alone", _NO_EPOCH)
 
-    def _tell_skipped(self) -> None:
+    def _tell(self, topic: str, fact: Any) -> None:
         for meeting in self._meetings():
-            meeting.write(f"skipped/{torch.distributed.get_rank()}", json.dumps(self._skipped))
+            meeting.write(f"{topic}/{torch.distributed.get_rank()}", json.dumps(fact))
 
     def _check_position(self, at: Position) -> None:
         """Raises SettingError if this rank delivers steps that the next has skipped, or another has found such."""
-        peers = self._peers()
-        if not peers or isinstance(self._feed, FixedFeed):  # Its passes are all alike, and each starts at the top.
-            return
         run = self._run
         if at.step and run.stop == (at.epoch, at.step):  # That step has been asked for.
             run = _Span(run.start, (at.epoch, at.step + 1))
         rank = torch.distributed.get_rank()
-        neighbour = peers[(peers.index(rank) + 1) % len(peers)]
+        neighbour = self._neighbour()
         with contextlib.suppress(RuntimeError):
             for meeting in self._meetings():
                 start, stop = json.loads(meeting.propose(f"skipped/{neighbour}", json.dumps(_Span())))
@@ -169,6 +185,41 @@ class Agreement:
                 if skipped.overlaps(run) and skipped.stop not in self._landings:
                     _object(meeting, _other_position(neighbour, skipped, rank))
                 _raise_objection(meeting)
+
+    def _check_in_step(self, epoch: int) -> None:
+        """Raises SettingError if this rank is taking an epoch between collectives that the next took with none."""
+        now = _collectives_so_far()
+        before = self._collectives_at_top.get(epoch)
+        if now is None or before is None:
+            return
+        neighbour = self._neighbour()
+        with contextlib.suppress(RuntimeError):
+            if now == before:
+                self._tell("alone", epoch)
+                return
+            for meeting in self._meetings():
+                if epoch <= json.loads(meeting.propose(f"alone/{neighbour}", json.dumps(_NO_EPOCH))):
+                    _object(meeting, _alone(neighbour, epoch))
+                _raise_objection(meeting)
+
+
+def _collectives_so_far() -> int | None:
+    """Returns a number that each collective of the default group changes, if it follows the loop's own order."""
+    if threading.current_thread() is not threading.main_thread():  # A prefetching thread runs ahead by chance.
+        return None
+    world: Any = torch.distributed.group.WORLD
+    try:
+        return int(world._get_sequence_number_for_group())
+    except (AttributeError, RuntimeError):  # Only gloo and NCCL count them.
+        return None
+
+
+def _alone(rank: int, epoch: int) -> str:
+    return (
+        f"the ranks' loaders stand at different positions: rank {rank} took all of epoch {epoch} by itself and has "
+        "gone on, so their samples overlap. For a pass that only one rank makes, use a loader of its own with "
+        "world_size=1"
+    )
 
 
 def _announce(meeting: Meeting, feed: Feed, seed: int) -> None:

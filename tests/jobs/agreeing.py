@@ -27,6 +27,18 @@ def outcome(loader):
         return str(error)
 
 
+def in_step(loader):
+    """The same, for an epoch whose last step may be refused on one rank only."""
+    steps = iter(loader)
+    for _ in range(len(loader) - 1):
+        next(steps)
+        torch.distributed.barrier()
+    try:
+        return len(list(steps))
+    except SettingError as error:
+        return str(error)
+
+
 def impatient():
     return mock.patch.object(meetings, "_MEETING_SECONDS", 0)
 
@@ -124,6 +136,24 @@ def state_on_one_rank():
     return in_turn(loader)
 
 
+def epoch_on_one_rank():
+    loader = make()
+    outcome(loader)
+    if job.rank == 0:
+        list(loader)
+    return in_step(loader)
+
+
+def epoch_on_one_rank_that_goes_back():
+    loader = make()
+    outcome(loader)
+    if job.rank == 0:
+        state = loader.state_dict()
+        list(loader)
+        loader.load_state_dict(state)
+    return in_step(loader)
+
+
 def different_moments():
     """Rank 0 previews and goes back. Then it runs all its loops, some left early, before rank 1 begins."""
 
@@ -168,6 +198,7 @@ SCENES = [seeds, seeds_with_ranks_given, seeds_of_get_data, data, own_data, own_
 SCENES += [validation_on_one_rank, main_process_first, preparing_after_one_rank_did]
 SCENES += [seeds_on_different_lines, seeds_of_single_steps, one_more_loader_without_peers]
 SCENES += [preview_on_one_rank, state_on_one_rank, different_moments, preparing_different_data]
+SCENES += [epoch_on_one_rank, epoch_on_one_rank_that_goes_back]
 results = {scene.__name__: job.gather([scene()]) for scene in SCENES}
 job.write("scenes.json", results)
 job.finish()
