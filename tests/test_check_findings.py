@@ -277,6 +277,8 @@ def test_held_out_names_in_training(tmp_path, capsys, check_loader):
     mix = check_loader(lambda: Loader([tmp_path / "train", tmp_path / "val"], 1))[1]
     assert mix["held_out"] == [f"{tmp_path}/val/b.png"]
     assert check(capsys, tmp_path / "val", "--strict")[0] == 0
+    write_files(tmp_path, pairs("test/c", first=2))
+    assert check_loader(lambda: Loader([tmp_path / "val", tmp_path / "test"], 1))[1]["held_out"] == []
 
 
 def test_a_gap_in_the_shards(tmp_path, capsys):

@@ -78,7 +78,7 @@ def held_out_by_name(subject: Subject, samples: Sequence[int]) -> list[Finding]:
     picks = map(subject.catalog.find, samples)
     folders = [posixpath.dirname(posixpath.join(ends[source], table.names[row])) for source, table, row in picks]
     held_out = held_out_folders(set(folders))
-    if held_out == set(folders):
+    if held_out.keys() == set(folders):
         return []
     paths = {subject.label(sample) for sample, folder in zip(samples, folders) if folder in held_out}
     return [Finding("held_out", path, "", path) for path in sorted(paths)]
