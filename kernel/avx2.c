@@ -22,6 +22,38 @@ AVX2 static bool read_mcus(Scan *scan, int count, int16_t *blocks) {
     return read_or_skip_mcus(scan, count, true, blocks);
 }
 AVX2 static bool skip_mcus(Scan *scan, int count) { return read_or_skip_mcus(scan, count, false, NULL); }
+AVX2 static bool read_band(Band *band, Stream *stream, Blocks blocks) {
+    return read_first_blocks(band, stream, blocks);
+}
+AVX2 static bool refine_band(Band *band, Stream *stream, Blocks blocks) {
+    return read_refining_blocks(band, stream, blocks);
+}
+
+// Each coefficient's bit in its block's mask.
+static const int16_t MASK_BITS[BLOCK] = {
+    63, 61, 60, 54, 53, 43, 42, 28, 62, 59, 55, 52, 44, 41, 29, 27, 58, 56, 51, 45, 40, 30,
+    26, 15, 57, 50, 46, 39, 31, 25, 16, 14, 49, 47, 38, 32, 24, 17, 13, 6,  48, 37, 33, 23,
+    18, 12, 7,  5,  36, 34, 22, 19, 11, 8,  4,  1,  35, 21, 20, 10, 9,  3,  2,  0,
+};
+
+// AMD's Zen 1 and 2 take a few cycles for each bit that pdep deposits. That is about what the plain loop takes.
+AVX2 static void correct(Blocks blocks, int bit) {
+    Vector bytes[4], bits[4], step = _mm256_set1_epi16((int16_t)(1 << bit));
+    for (int n = 0; n < 4; n++) {
+        Vector numbers = load(MASK_BITS + 16 * n), in_byte = _mm256_and_si256(numbers, _mm256_set1_epi16(7));
+        bytes[n] = _mm256_srli_epi16(numbers, 3);
+        bits[n] = _mm256_shuffle_epi8(_mm256_set1_epi64x((int64_t)0x8040201008040201u), in_byte);
+        bits[n] = _mm256_and_si256(bits[n], _mm256_set1_epi16(0xFF));
+    }
+    for (int block = 0; block < blocks.count; block++) {
+        Vector mask = _mm256_set1_epi64x((int64_t)_pdep_u64(blocks.corrections[block], blocks.corrected[block]));
+        for (int n = 0; n < 4; n++) {
+            int16_t *coefficients = blocks.coefficients + (size_t)block * BLOCK + 16 * n;
+            Vector is_set = _mm256_and_si256(_mm256_shuffle_epi8(mask, bytes[n]), bits[n]), old = load(coefficients);
+            store(coefficients, add(old, _mm256_sign_epi16(_mm256_sign_epi16(step, is_set), old)));
+        }
+    }
+}
 
 // A vector holds one row of two blocks.
 HELPER void dct_8(Vector *v) {
@@ -73,14 +105,20 @@ HELPER void store_two_rows(Vector rows, int side, uint8_t *to, size_t stride) {
     memcpy(to + stride, &lower, 2 * (size_t)side);
 }
 
-HELPER void inverse_dcts(BlockRow row, const Scales *scales, int side, uint8_t *to, size_t stride) {
+HELPER bool inverse_dcts(BlockRow row, const Scales *scales, int side, uint8_t *to, size_t stride) {
+    Vector limit = _mm256_set1_epi32(SAFE_SUM << (DCT_BITS - 2)), largest = limit;
     for (int pair = 0; pair < row.pairs; pair++, row.blocks += row.to_next_pair, to += 2 * side) {
-        Vector one[8], other[8];
+        Vector one[8], other[8], sums = _mm256_setzero_si256();
         for (int y = 0; y < 8; y++) {
             Vector coefficients = load_halves(row.blocks + 8 * y, row.blocks + row.to_partner + 8 * y);
-            one[y] = _mm256_mulhrs_epi16(_mm256_mullo_epi16(coefficients, load_twice(scales->quantisers + 8 * y)),
-                                         load_twice(scales->factors + 8 * y));
+            Vector quantisers = load_twice(scales->quantisers + 8 * y);
+            sums = _mm256_add_epi32(sums, _mm256_madd_epi16(_mm256_abs_epi16(coefficients), quantisers));
+            one[y] = _mm256_mullo_epi16(coefficients, quantisers);
+            one[y] = _mm256_mulhrs_epi16(one[y], load_twice(scales->factors + 8 * y));
         }
+        sums = _mm256_add_epi32(sums, _mm256_shuffle_epi32(sums, _MM_SHUFFLE(1, 0, 3, 2)));
+        sums = _mm256_add_epi32(sums, _mm256_shuffle_epi32(sums, _MM_SHUFFLE(2, 3, 0, 1)));
+        largest = _mm256_max_epu32(largest, sums);
         dct(one, side);
         interleave_words(one, other);
         interleave_words(other, one);
@@ -92,12 +130,13 @@ HELPER void inverse_dcts(BlockRow row, const Scales *scales, int side, uint8_t *
             store_two_rows(_mm256_packus_epi16(upper, lower), side, to + y * stride, stride);
         }
     }
+    return _mm256_movemask_epi8(_mm256_cmpeq_epi32(largest, limit)) == -1;
 }
 
-AVX2 static void inverse_dct(BlockRow row, const Scales *scales, int side, uint8_t *to, size_t stride) {
-    if (side == 8) inverse_dcts(row, scales, 8, to, stride);
-    if (side == 4) inverse_dcts(row, scales, 4, to, stride);
-    if (side == 2) inverse_dcts(row, scales, 2, to, stride);
+AVX2 static bool inverse_dct(BlockRow row, const Scales *scales, int side, uint8_t *to, size_t stride) {
+    if (side == 8) return inverse_dcts(row, scales, 8, to, stride);
+    if (side == 4) return inverse_dcts(row, scales, 4, to, stride);
+    return inverse_dcts(row, scales, 2, to, stride);
 }
 
 // Adds two rows' products to the sums. Each multiplication takes one byte from either row.
@@ -192,8 +231,10 @@ AVX2 static void ycc_to_rgb(const uint8_t *const *ycc, uint8_t *const *rgb, int 
     }
 }
 
-static const Routines AVX2_ROUTINES = {"avx2",    read_mcus, skip_mcus, inverse_dct, blend_rows,
-                                       transpose, unfilter,  enlarge,   ycc_to_rgb};
+static const Routines AVX2_ROUTINES = {
+    "avx2",      read_mcus,  skip_mcus, read_band, refine_band, correct,
+    inverse_dct, blend_rows, transpose, unfilter,  enlarge,     ycc_to_rgb,
+};
 
 const Routines *fastest_routines(void) { return has_avx2() ? &AVX2_ROUTINES : &PLAIN_ROUTINES; }
 

@@ -4,6 +4,7 @@
 #define COMPILER_H
 
 #include <stdbool.h>
+#include <stdint.h>
 
 #if defined(_MSC_VER)
 #define ALWAYS_INLINE static __forceinline
@@ -14,6 +15,20 @@
 #else
 #define ALWAYS_INLINE static inline
 #define RARELY(condition) (condition)
+#endif
+
+// Compilers know this sequence, and use one instruction where the processor has it.
+ALWAYS_INLINE uint64_t count_bits(uint64_t bits) {
+    bits -= bits >> 1 & 0x5555555555555555u;
+    bits = (bits & 0x3333333333333333u) + (bits >> 2 & 0x3333333333333333u);
+    return ((bits + (bits >> 4)) & 0x0F0F0F0F0F0F0F0Fu) * 0x0101010101010101u >> 56;
+}
+
+// The number of the lowest bit that is set. There must be one.
+#if defined(__GNUC__)
+ALWAYS_INLINE int lowest_bit(uint64_t bits) { return __builtin_ctzll(bits); }
+#else
+ALWAYS_INLINE int lowest_bit(uint64_t bits) { return (int)count_bits(~bits & (bits - 1)); }
 #endif
 
 // Where AVX2 is defined, a function that is marked with it may use those instructions and BMI2's. Call it only if

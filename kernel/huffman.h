@@ -1,4 +1,4 @@
-// Decodes a JPEG's scan into blocks of coefficients. This is most of the time that a JPEG takes.
+// Decodes Huffman-coded coefficients into blocks. This is most of the time that a JPEG takes.
 //
 // Each look-up has to wait for the one before, so the aim is few of them, and little else in between. One look-up
 // gives up to two coefficients, and one branch covers the end of a block and every special case.
@@ -8,7 +8,7 @@
 
 #include <string.h>
 
-#include "jpeg.h"
+#include "stream.h"
 
 #define AC_BITS 11  // Larger tables fall out of the L1 cache, and take long to build.
 #define DC_BITS 8
@@ -16,6 +16,19 @@
 // Added to a step's `last`, these send it out of the loop over a block. Bit 6 of the new place then tells a regular
 // end (63, or 128 to 191) from all that needs a second look.
 enum { LONG_CODE = 64, ENDS_BLOCK = 128 };
+
+#define END_OF_BLOCK 0x00
+#define SIXTEEN_ZEROS 0xF0
+#define LARGEST_AC_SIZE 10
+
+// The symbols that a scan may use. A symbol's low half counts its value's bits, and its high half the zeros before it.
+typedef struct {
+    bool is_dc;
+    bool is_progressive;  // A symbol with no value then ends a run of blocks, whose length is its step's value.
+    int largest_size;
+} Alphabet;
+
+#define DC_ALPHABET ((Alphabet){.is_dc = true, .largest_size = 11})
 
 // What the next few bits mean: one or two symbols, with their values.
 typedef struct {
@@ -35,6 +48,7 @@ typedef struct {
 
 // For the codes that are too long for a table.
 typedef struct {
+    Alphabet alphabet;
     uint16_t limits[16];  // Sixteen bits that are below limits[n] start with a code of n + 1 bits or fewer.
     int offsets[16];      // A code of n + 1 bits plus offsets[n] is its symbol's index.
     uint8_t counts[16], symbols[256];  // These are copied from the file, so that the next file can be compared.
@@ -45,12 +59,9 @@ typedef struct {
     Code dc, ac;
 } Tables;
 
+// The one scan of a baseline file.
 typedef struct {
-    // The stream is the scan without its stuffed zeros. Each marker in it is a run of ones, and more follow its end. No
-    // code is all ones, so decoding always stops there, and needs no other check of its position.
-    const uint8_t *stream;
-    uint64_t position, end;  // These count bits.
-    int restart_interval, mcus_to_restart;
+    Stream stream;
     int mcu_blocks;
     struct {
         const Tables *tables;
@@ -66,42 +77,13 @@ extern const uint8_t ZIGZAG[256];
 
 // NULL unless the markers in the scan are as the frame says.
 Scan *open_scan(Workspace *workspace, const Frame *frame);
-// False unless the scan's next marker follows at once.
-bool pass_marker(Scan *scan);
+
+void build_code(CodeList list, Alphabet alphabet, Code *code);
+void build_steps(const Code *code, Steps *steps);
+// The symbol whose code is at the word's top, with that code's length. It is -1 if there is none.
+int find_symbol(const Code *code, uint64_t word, int *length);
 // A step of one symbol for a code that its table lacks. It has no bits if the code is invalid.
-Step long_step(const Code *code, bool is_dc, uint64_t word);
-
-typedef struct {
-    uint64_t word;   // The next bits are at its top, and there are always enough of them for a look-up.
-    uint64_t count;  // So many of them lie before `next`.
-    const uint8_t *next;
-} Bits;
-
-// Raises the count to 56 or more. Compilers make one load of the eight bytes.
-ALWAYS_INLINE void refill(Bits *bits) {
-    const uint8_t *at = bits->next;
-    uint64_t word = (uint64_t)at[0] << 56 | (uint64_t)at[1] << 48 | (uint64_t)at[2] << 40 | (uint64_t)at[3] << 32 |
-                    (uint64_t)at[4] << 24 | (uint64_t)at[5] << 16 | (uint64_t)at[6] << 8 | at[7];
-    bits->word |= word >> (bits->count & 63);
-    bits->next += (bits->count ^ 63) >> 3;
-    bits->count |= 56;
-}
-
-ALWAYS_INLINE void drop(Bits *bits, uint64_t count) {
-    bits->word <<= count & 63;
-    bits->count -= count;
-}
-
-ALWAYS_INLINE Bits bits_at(const Scan *scan, uint64_t position) {
-    Bits bits = {0, 0, scan->stream + (position >> 3)};
-    refill(&bits);
-    drop(&bits, position & 7);
-    return bits;
-}
-
-ALWAYS_INLINE uint64_t position_of(const Scan *scan, Bits bits) {
-    return 8 * (uint64_t)(bits.next - scan->stream) - bits.count;
-}
+Step long_step(const Code *code, uint64_t word);
 
 ALWAYS_INLINE Step step_at(const Steps *steps, size_t index) {
     return (Step){steps->bits[index], steps->first[index], steps->last[index], steps->first_value[index],
@@ -123,7 +105,7 @@ ALWAYS_INLINE size_t take_step(Bits *bits, Step step, size_t place, bool keep, i
 }
 
 // Reads the 63 coefficients after the first. Without `keep` they are only checked.
-ALWAYS_INLINE bool read_ac(const Scan *scan, Bits *bits, const Tables *tables, bool keep, int16_t *block) {
+ALWAYS_INLINE bool read_ac(const Stream *stream, Bits *bits, const Tables *tables, bool keep, int16_t *block) {
     const Steps *steps = &tables->ac_steps;
     for (size_t place = 0;;) {  // This is the place of the last coefficient that was read.
         size_t index;
@@ -141,48 +123,57 @@ ALWAYS_INLINE bool read_ac(const Scan *scan, Bits *bits, const Tables *tables, b
         place -= step.last;
         if (step.bits) {
             // If the first symbol filled the block, the rest belongs to the next one. Any other overrun is a fault.
-            *bits = bits_at(scan, position_of(scan, *bits) - step.bits + steps->first_bits[index]);
+            *bits = bits_at(stream, position_of(stream, *bits) - step.bits + steps->first_bits[index]);
             return place + step.first == BLOCK - 1;
         }
         refill(bits);
-        place = take_step(bits, long_step(&tables->ac, false, bits->word), place, keep, block);
+        place = take_step(bits, long_step(&tables->ac, bits->word), place, keep, block);
         if (place >= BLOCK - 1) return !(place & BLOCK);
         refill(bits);
     }
 }
 
-ALWAYS_INLINE bool read_block(const Scan *scan, Bits *bits, const Tables *tables, int *prediction, bool keep,
-                              int16_t *block) {
-    Step step = step_at(&tables->dc_steps, bits->word >> (64 - DC_BITS));
+// Adds the next difference to a DC coefficient, and leaves enough bits for a step.
+ALWAYS_INLINE bool read_dc(Bits *bits, const Steps *steps, const Code *code, int *level) {
+    Step step = step_at(steps, bits->word >> (64 - DC_BITS));
     refill(bits);
-    int level = *prediction + consume(bits, step);
     if (RARELY(!step.bits)) {
-        step = long_step(&tables->dc, true, bits->word);
-        if (!step.bits) return false;
-        level = *prediction + consume(bits, step);
+        step = long_step(code, bits->word);
+        *level += consume(bits, step);
         refill(bits);
+        return step.bits != 0;
     }
+    *level += consume(bits, step);
+    return true;
+}
+
+ALWAYS_INLINE bool read_block(const Stream *stream, Bits *bits, const Tables *tables, int *prediction, bool keep,
+                              int16_t *block) {
+    int level = *prediction;
+    if (RARELY(!read_dc(bits, &tables->dc_steps, &tables->dc, &level))) return false;
     *prediction = level;
-    if (RARELY(level < -2048 || level > 2047 || !read_ac(scan, bits, tables, keep, block))) return false;
+    if (RARELY(level < -2048 || level > 2047 || !read_ac(stream, bits, tables, keep, block))) return false;
     if (keep) block[0] = (int16_t)level;
     return true;
 }
 
 ALWAYS_INLINE bool read_or_skip_mcus(Scan *scan, int count, bool keep, int16_t *blocks) {
-    Bits bits = bits_at(scan, scan->position);
-    for (; count > 0; count--) {
-        if (RARELY(scan->restart_interval && scan->mcus_to_restart-- == 0)) {
-            scan->position = position_of(scan, bits);
-            if (!pass_marker(scan)) return false;
-            bits = bits_at(scan, scan->position);
+    Stream *stream = &scan->stream;
+    Bits bits = bits_at(stream, stream->position);
+    for (; count > 0; count--, stream->mcus_to_restart--) {
+        if (RARELY(stream->mcus_to_restart == 0)) {
+            stream->position = position_of(stream, bits);
+            if (!restart(stream)) return false;
+            memset(scan->predictions, 0, sizeof scan->predictions);
+            bits = bits_at(stream, stream->position);
         }
         for (int n = 0; n < scan->mcu_blocks; n++) {
-            if (!read_block(scan, &bits, scan->blocks[n].tables, scan->blocks[n].prediction, keep, blocks))
+            if (!read_block(stream, &bits, scan->blocks[n].tables, scan->blocks[n].prediction, keep, blocks))
                 return false;
             if (keep) blocks += BLOCK;
         }
     }
-    scan->position = position_of(scan, bits);
+    stream->position = position_of(stream, bits);
     return true;
 }
 

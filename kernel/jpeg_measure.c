@@ -1,14 +1,16 @@
-// Finds a JPEG's size and orientation, for indexing. It gives just what `read_header` in loaders/images/jpeg.py does.
+// Finds a JPEG's size, orientation and profile. It gives just what `read_header` in loaders/images/jpeg.py does.
 
 #include <string.h>
 
 #include "kernel.h"
 
-enum { SOF0 = 0xC0, DHT = 0xC4, RESERVED = 0xC8, DAC = 0xCC, SOF15 = 0xCF, SOS = 0xDA, APP1 = 0xE1 };
+enum { SOF0 = 0xC0, DHT = 0xC4, RESERVED = 0xC8, DAC = 0xCC, SOF15 = 0xCF, SOS = 0xDA, APP1 = 0xE1, APP2 };
 enum { ORIENTATION_TAG = 0x0112, SHORT_TYPE = 3, ENTRY_SIZE = 12 };
 
 #define EXIF_PREFIX "Exif\0"  // With the string's own end, this is two zeros.
-#define SEGMENT_START 10      // So many bytes of a segment reach its size, or pass its prefix.
+#define PROFILE_PREFIX "ICC_PROFILE"
+#define PROFILE_START 18  // A part's number and the count of parts follow the prefix.
+#define SEGMENT_START 10  // So many bytes of a segment reach its size, or pass its prefix.
 
 // The tags in an EXIF segment, which are laid out as a TIFF file.
 typedef struct {
@@ -59,10 +61,16 @@ bool measure_jpeg(const uint8_t *data, size_t size, Shape *shape) {
             has_size = true;
             shape->height = segment[5] << 8 | segment[6];
             shape->width = segment[7] << 8 | segment[8];
+            shape->components = segment[9];
         } else if (marker == APP1 && !has_exif && memcmp(segment + 4, EXIF_PREFIX, sizeof EXIF_PREFIX) == 0) {
             has_exif = true;
             if (length > SEGMENT_START)
                 shape->orientation = read_orientation(segment + SEGMENT_START, length - SEGMENT_START);
+        } else if (marker == APP2 && size - at >= 4 + sizeof PROFILE_PREFIX &&
+                   memcmp(segment + 4, PROFILE_PREFIX, sizeof PROFILE_PREFIX) == 0) {
+            shape->profile_parts++;
+            shape->profile_start = at + PROFILE_START;
+            shape->profile_end = at + length;
         }
         at += length;
     }

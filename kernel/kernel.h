@@ -92,7 +92,7 @@ typedef struct {
     size_t size;
 } Buffer;
 
-typedef enum { STREAM, SCAN, PLANES, ROWS, TAPS, STRIPS, RESIZED, BUFFER_COUNT } BufferName;
+typedef enum { STREAM, SCAN, PROGRESSION, PLANES, ROWS, TAPS, STRIPS, RESIZED, BUFFER_COUNT } BufferName;
 
 // The memory that one thread reuses from job to job. Start it as zeros, apart from `routines`.
 typedef struct {
@@ -114,10 +114,13 @@ bool write_picture(Workspace *workspace, const Job *job, Profile profile, const 
 bool decode_jpeg(Workspace *workspace, const Job *job, Decoded *decoded);
 bool decode_png(Workspace *workspace, const Job *job, Decoded *decoded);
 
-// What a JPEG's header says of its shape.
+// What a JPEG's header says of its shape and its colours.
 typedef struct {
     int height, width;     // These are as stored.
     uint32_t orientation;  // This is EXIF's value, or 0 for none.
+    int components;
+    int profile_parts;
+    size_t profile_start, profile_end;  // These are the last part's places in the file.
 } Shape;
 
 // False unless the segments lead to a scan. It takes any kind of JPEG, and checks nothing else.

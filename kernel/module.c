@@ -5,8 +5,12 @@
 
 #include "routines.h"
 
-enum { SOURCE, PALETTE, SHARES, LEVELS, TARGET, VALUES, VIEW_COUNT };
+enum { SOURCE, PALETTE, SHARES, LEVELS, TARGET, VIEW_COUNT };
 enum { DECODING, RESIZING, WRITING, STAGE_COUNT };
+
+// The columns of a job's numbers, and of a JPEG's header, as loaders/images/_kernel.pyi lists them.
+enum { TOP, LEFT, HEIGHT, WIDTH, REVERSE_ROWS, REVERSE_COLUMNS, TRANSPOSE, BICUBIC, REDUCTION, NUMBER_COUNT };
+enum { HEADER_COLUMNS = 7 };
 
 // A job, with the buffers that must stay in place while it runs.
 typedef struct {
@@ -33,12 +37,12 @@ static bool read_pixels(PyObject *array, Task *task) {
     return true;
 }
 
-static bool read_jpeg(PyObject *fields, Task *task) {
+static bool read_jpeg(PyObject *file, double reduction, Task *task) {
     Py_buffer *view = &task->views[SOURCE];
-    int reduction;
-    if (!PyArg_ParseTuple(fields, "y*i", view, &reduction)) return false;
+    if (PyObject_GetBuffer(file, view, PyBUF_SIMPLE) < 0) return false;
     task->job.kind = JPEG;
-    task->job.source.jpeg = (JpegSource){view->buf, (size_t)view->len, reduction};
+    task->job.source.jpeg =
+        (JpegSource){view->buf, (size_t)view->len, reduction >= 1 && reduction <= 8 ? (int)reduction : 0};
     return true;
 }
 
@@ -65,10 +69,9 @@ static bool read_profile(PyObject *tables, Task *task) {
                    "a profile's tables have the wrong size");
 }
 
-static bool read_target(PyObject *array, PyObject *values, Task *task) {
-    Py_buffer *view = &task->views[TARGET], *table = &task->views[VALUES];
+static bool read_target(PyObject *array, const Py_buffer *table, Task *task) {
+    Py_buffer *view = &task->views[TARGET];
     if (PyObject_GetBuffer(array, view, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE) < 0) return false;
-    if (PyObject_GetBuffer(values, table, PyBUF_SIMPLE) < 0) return false;
     Py_ssize_t size = view->itemsize;
     if (!require(view->ndim == 3 && (view->shape[0] == 1 || view->shape[0] == 3) &&
                      (size == 1 || size == 2 || size == 4) && table->len == 256 * size,
@@ -78,17 +81,29 @@ static bool read_target(PyObject *array, PyObject *values, Task *task) {
     return true;
 }
 
-static bool read_task(PyObject *fields, Task *task) {
-    PyObject *source, *tables, *target, *values;
-    int rows, columns, transpose, bicubic;
-    Job *job = &task->job;
-    if (!PyArg_Parse(fields, "(O(dddd)(ppp)pOOO)", &source, &job->box.top, &job->box.left, &job->box.height,
-                     &job->box.width, &rows, &columns, &transpose, &bicubic, &tables, &target, &values))
-        return false;
-    job->reverse_rows = rows, job->reverse_columns = columns, job->transpose = transpose, job->bicubic = bicubic;
-    if (!read_profile(tables, task) || !read_target(target, values, task)) return false;
-    if (!PyTuple_Check(source)) return read_pixels(source, task);
-    return PyTuple_Size(source) == 2 ? read_jpeg(source, task) : read_png(source, task);
+// The arguments of one call, with an item in each for every job.
+typedef struct {
+    PyObject *sources, *profiles, *targets;
+    Py_buffer numbers, values;
+} Columns;
+
+static bool read_task(const Columns *columns, Py_ssize_t n, Task *task) {
+    PyObject *source = PyTuple_GET_ITEM(columns->sources, n);
+    if (source == Py_None) return true;
+    double numbers[NUMBER_COUNT];
+    memcpy(numbers, (const char *)columns->numbers.buf + (size_t)n * sizeof numbers, sizeof numbers);
+    task->taken = true;
+    task->job = (Job){
+        .box = {numbers[TOP], numbers[LEFT], numbers[HEIGHT], numbers[WIDTH]},
+        .reverse_rows = numbers[REVERSE_ROWS] != 0,
+        .reverse_columns = numbers[REVERSE_COLUMNS] != 0,
+        .transpose = numbers[TRANSPOSE] != 0,
+        .bicubic = numbers[BICUBIC] != 0,
+    };
+    if (!read_profile(PyTuple_GET_ITEM(columns->profiles, n), task)) return false;
+    if (!read_target(PyTuple_GET_ITEM(columns->targets, n), &columns->values, task)) return false;
+    if (PyBytes_Check(source)) return read_jpeg(source, numbers[REDUCTION], task);
+    return PyTuple_Check(source) ? read_png(source, task) : read_pixels(source, task);
 }
 
 // The seconds since the last call with this `last`.
@@ -104,7 +119,7 @@ static void run_tasks(const Routines *routines, Task *tasks, Py_ssize_t count, d
     for (Task *task = tasks; task < tasks + count; task++) {
         Decoded decoded;
         Pixels resized;
-        task->taken = decode_picture(&workspace, &task->job, &decoded);
+        if (task->taken) task->taken = decode_picture(&workspace, &task->job, &decoded);
         seconds[DECODING] += lap(&last);
         if (task->taken) task->taken = resize_picture(&workspace, &task->job, &decoded, &resized);
         seconds[RESIZING] += lap(&last);
@@ -120,14 +135,16 @@ static PyObject *report(const Task *tasks, Py_ssize_t count, const double *secon
     return Py_BuildValue("N(ddd)", taken, seconds[DECODING], seconds[RESIZING], seconds[WRITING]);
 }
 
-static PyObject *render(PyObject *Py_UNUSED(module), PyObject *arguments) {
-    PyObject *jobs, *result = NULL;
-    int portable;
-    if (!PyArg_ParseTuple(arguments, "O!p", &PyTuple_Type, &jobs, &portable)) return NULL;
-    Py_ssize_t count = PyTuple_Size(jobs), ready = 0;
+static PyObject *render_columns(const Columns *columns, bool portable) {
+    Py_ssize_t count = PyTuple_GET_SIZE(columns->sources), ready = 0;
+    if (!require(PyTuple_GET_SIZE(columns->profiles) == count && PyTuple_GET_SIZE(columns->targets) == count &&
+                     (size_t)columns->numbers.len == (size_t)count * NUMBER_COUNT * sizeof(double),
+                 "each job needs a source, a row of numbers, a profile and a target"))
+        return NULL;
+    PyObject *result = NULL;
     Task *tasks = PyMem_Calloc((size_t)count, sizeof *tasks);
     if (!tasks) return PyErr_NoMemory();
-    while (ready < count && read_task(PyTuple_GetItem(jobs, ready), &tasks[ready])) ready++;
+    while (ready < count && read_task(columns, ready, &tasks[ready])) ready++;
     if (ready == count) {
         double seconds[STAGE_COUNT] = {0};
         PyThreadState *thread = PyEval_SaveThread();
@@ -139,6 +156,43 @@ static PyObject *render(PyObject *Py_UNUSED(module), PyObject *arguments) {
         for (int view = 0; view < VIEW_COUNT; view++) PyBuffer_Release(&tasks[n].views[view]);
     PyMem_Free(tasks);
     return result;
+}
+
+static PyObject *render(PyObject *Py_UNUSED(module), PyObject *arguments) {
+    Columns columns;
+    int portable;
+    if (!PyArg_ParseTuple(arguments, "O!y*O!O!y*p", &PyTuple_Type, &columns.sources, &columns.numbers, &PyTuple_Type,
+                          &columns.profiles, &PyTuple_Type, &columns.targets, &columns.values, &portable))
+        return NULL;
+    PyObject *result = render_columns(&columns, portable);
+    PyBuffer_Release(&columns.numbers);
+    PyBuffer_Release(&columns.values);
+    return result;
+}
+
+static PyObject *read_headers(PyObject *Py_UNUSED(module), PyObject *files) {
+    if (!require(PyList_Check(files), "files must be a list")) return NULL;
+    size_t row_size = HEADER_COLUMNS * sizeof(int64_t);
+    PyObject *rows = PyBytes_FromStringAndSize(NULL, PyList_GET_SIZE(files) * (Py_ssize_t)row_size);
+    for (Py_ssize_t n = 0; rows && n < PyList_GET_SIZE(files); n++) {
+        PyObject *file = PyList_GET_ITEM(files, n);
+        const uint8_t *data = PyBytes_Check(file) ? (const uint8_t *)PyBytes_AS_STRING(file) : NULL;
+        size_t size = data ? (size_t)PyBytes_GET_SIZE(file) : 0;
+        Shape shape;
+        bool is_plain = measure_jpeg(data, size, &shape) && data[size - 2] == 0xFF && data[size - 1] == 0xD9 &&
+                        (shape.components == 1 || shape.components == 3) && shape.profile_parts <= 1;
+        int64_t row[HEADER_COLUMNS] = {
+            shape.height,
+            shape.width,
+            is_plain ? (int64_t)shape.height * shape.width : 0,
+            shape.orientation,
+            shape.components,
+            (int64_t)shape.profile_start,
+            (int64_t)shape.profile_end,
+        };
+        memcpy(PyBytes_AS_STRING(rows) + (size_t)n * row_size, row, row_size);
+    }
+    return rows;
 }
 
 static PyObject *measure(PyObject *Py_UNUSED(module), PyObject *file) {
@@ -155,6 +209,7 @@ static PyObject *measure(PyObject *Py_UNUSED(module), PyObject *file) {
 
 static PyMethodDef METHODS[] = {
     {"render", render, METH_VARARGS, "See loaders/images/_kernel.pyi."},
+    {"read_headers", read_headers, METH_O, "See loaders/images/_kernel.pyi."},
     {"measure_jpeg", measure, METH_O, "See loaders/images/_kernel.pyi."},
     {0},
 };

@@ -4,6 +4,21 @@
 
 static bool read_mcus(Scan *scan, int count, int16_t *blocks) { return read_or_skip_mcus(scan, count, true, blocks); }
 static bool skip_mcus(Scan *scan, int count) { return read_or_skip_mcus(scan, count, false, NULL); }
+static bool read_band(Band *band, Stream *stream, Blocks blocks) { return read_first_blocks(band, stream, blocks); }
+static bool refine_band(Band *band, Stream *stream, Blocks blocks) {
+    return read_refining_blocks(band, stream, blocks);
+}
+
+static void correct(Blocks blocks, int bit) {
+    for (int n = 0; n < blocks.count; n++) {
+        int16_t *block = blocks.coefficients + (size_t)n * BLOCK;
+        uint64_t places = blocks.corrected[n];
+        for (uint64_t corrections = blocks.corrections[n]; corrections; corrections >>= 1, places &= places - 1) {
+            int16_t *coefficient = &block[ZIGZAG[BLOCK - 1 - lowest_bit(places)]];
+            *coefficient += (int16_t)((int)((corrections & 1) << bit) * (*coefficient >> 15 | 1));
+        }
+    }
+}
 
 // The rounded product with a fraction of 1 << 15. Processors have one instruction for it.
 ALWAYS_INLINE int16_t times(int16_t value, int16_t fraction) { return (int16_t)(((value * fraction >> 14) + 1) >> 1); }
@@ -59,11 +74,13 @@ typedef union {
     int16_t all[BLOCK], rows[8][8];
 } Square;
 
-ALWAYS_INLINE void inverse_dcts(BlockRow row, const Scales *scales, int side, uint8_t *to, size_t stride) {
+ALWAYS_INLINE bool inverse_dcts(BlockRow row, const Scales *scales, int side, uint8_t *to, size_t stride) {
+    bool are_safe = true;
     for (int n = 0; n < 2 * row.pairs; n++, to += side) {
         const int16_t *block = row.blocks + n / 2 * row.to_next_pair + n % 2 * row.to_partner;
         Square one, other;
         uint8_t levels[BLOCK];
+        are_safe &= has_safe_sum(block, scales);
         for (int k = 0; k < BLOCK; k++)
             one.all[k] = times((int16_t)(block[k] * scales->quantisers[k]), scales->factors[k]);
         dct(one.rows, side);
@@ -75,12 +92,13 @@ ALWAYS_INLINE void inverse_dcts(BlockRow row, const Scales *scales, int side, ui
         for (int k = 0; k < 8 * side; k++) levels[k] = clamp_level(other.all[k] >> DCT_BITS);
         for (int y = 0; y < side; y++) memcpy(to + y * stride, levels + 8 * y, (size_t)side);
     }
+    return are_safe;
 }
 
-static void inverse_dct(BlockRow row, const Scales *scales, int side, uint8_t *to, size_t stride) {
-    if (side == 8) inverse_dcts(row, scales, 8, to, stride);
-    if (side == 4) inverse_dcts(row, scales, 4, to, stride);
-    if (side == 2) inverse_dcts(row, scales, 2, to, stride);
+static bool inverse_dct(BlockRow row, const Scales *scales, int side, uint8_t *to, size_t stride) {
+    if (side == 8) return inverse_dcts(row, scales, 8, to, stride);
+    if (side == 4) return inverse_dcts(row, scales, 4, to, stride);
+    return inverse_dcts(row, scales, 2, to, stride);
 }
 
 ALWAYS_INLINE void blend_piece(const uint8_t *from, size_t stride, const int16_t *weights, int taps, int width,
@@ -141,5 +159,7 @@ static void ycc_to_rgb(const uint8_t *const *ycc, uint8_t *const *rgb, int count
     convert(ycc[0], ycc[1], ycc[2], rgb[0], rgb[1], rgb[2], count);
 }
 
-const Routines PLAIN_ROUTINES = {"portable", read_mcus, skip_mcus, inverse_dct, blend_rows,
-                                 transpose,  unfilter,  enlarge,   ycc_to_rgb};
+const Routines PLAIN_ROUTINES = {
+    "portable",  read_mcus,  skip_mcus, read_band, refine_band, correct,
+    inverse_dct, blend_rows, transpose, unfilter,  enlarge,     ycc_to_rgb,
+};

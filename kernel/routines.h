@@ -3,11 +3,14 @@
 #ifndef ROUTINES_H
 #define ROUTINES_H
 
-#include "huffman.h"
+#include "bands.h"
 
 #define STRIP 32        // Resizing and unfiltering work on this many rows at once, one in each byte of a vector.
 #define WEIGHT_BITS 14  // A filter's weights add up to 1 << WEIGHT_BITS.
 #define DCT_BITS 5      // The inverse DCT keeps this many bits of fraction, which leaves room for levels of +-1024.
+
+// A block's levels stay in that room if its coefficients times their quantisers add up to no more than this.
+#define SAFE_SUM 3500
 
 // The inverse DCT's constants, as fractions of 1 << 15. They are sqrt(2) - 1, 2 cos(pi/8) - 1 and 2 sin(pi/8).
 enum { TAN_PI_8 = 13573, COS_PI_8 = 27779, SIN_PI_8 = 25080 };
@@ -40,8 +43,14 @@ typedef struct Routines {
     // Both are false at any irregularity. The blocks must be zeros beforehand.
     bool (*read_mcus)(Scan *scan, int count, int16_t *blocks);
     bool (*skip_mcus)(Scan *scan, int count);
+    // Both read a scan's part of some blocks, within one restart interval. They are false at any irregularity.
+    bool (*read_band)(Band *band, Stream *stream, Blocks blocks);
+    bool (*refine_band)(Band *band, Stream *stream, Blocks blocks);
+    // Moves each coefficient whose correction is set away from zero, by this bit.
+    void (*correct)(Blocks blocks, int bit);
     // Turns each block into side x side pixels, where `side` is 8, 4 or 2. Each is the mean of those that it covers.
-    void (*inverse_dct)(BlockRow row, const Scales *scales, int side, uint8_t *to, size_t stride);
+    // Returns whether all blocks are within SAFE_SUM.
+    bool (*inverse_dct)(BlockRow row, const Scales *scales, int side, uint8_t *to, size_t stride);
     // Makes each output row from input rows, all `width` bytes long.
     void (*blend_rows)(const uint8_t *from, size_t from_stride, int width, Taps taps, uint8_t *to, size_t to_stride);
     // The input's rows and columns are both multiples of STRIP.
@@ -59,6 +68,13 @@ extern const Routines PLAIN_ROUTINES;
 const Routines *fastest_routines(void);
 
 ALWAYS_INLINE uint8_t clamp_level(int16_t level) { return (uint8_t)(level < 0 ? 0 : level > 255 ? 255 : level); }
+
+ALWAYS_INLINE bool has_safe_sum(const int16_t *block, const Scales *scales) {
+    uint32_t sum = 0;
+    for (int k = 0; k < BLOCK; k++)
+        sum += (uint32_t)((int16_t)(block[k] < 0 ? -block[k] : block[k]) * scales->quantisers[k]);
+    return sum <= SAFE_SUM << (DCT_BITS - 2);
+}
 
 // Compilers vectorise the loops below well, so both sets of routines are made from the same source.
 

@@ -79,7 +79,7 @@ static inline uint64_t try_job(Job job, int height, int width, uint64_t *state) 
     return hash;
 }
 
-// Whether a JPEG is taken must not depend on its crop or its reduction.
+// Returns 0 unless a JPEG is taken for one of two crops. Levels that overflow in only one may set the two apart.
 static inline uint64_t try_jpeg(const uint8_t *data, size_t size) {
     Frame frame;
     if (!read_frame(data, size, &frame) || !frame.height || !frame.width) return 0;
@@ -91,8 +91,7 @@ static inline uint64_t try_jpeg(const uint8_t *data, size_t size) {
         int height = divide_up(frame.height, reduction), width = divide_up(frame.width, reduction);
         hashes[n] = try_job(job, height, width, &state);
     }
-    CHECK(!hashes[0] == !hashes[1]);
-    return hashes[0] * hashes[1];
+    return hashes[0] && hashes[1] ? hashes[0] * hashes[1] : hashes[0] | hashes[1];
 }
 
 // The input is a colour type, a width, a palette's length and then rows. They are also tried as decoded pixels.

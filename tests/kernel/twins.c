@@ -32,10 +32,31 @@ static void try_inverse_dct(const Routines **twins) {
     uint8_t *results[2];
     start_alike(results, side * stride);
     BlockRow row = {blocks, (size_t)spacing * BLOCK, 2 * (size_t)spacing * BLOCK, pairs};
-    for (int n = 0; n < 2; n++) twins[n]->inverse_dct(row, scales, side, results[n], stride);
+    bool are_safe = twins[0]->inverse_dct(row, scales, side, results[0], stride);
+    CHECK(twins[1]->inverse_dct(row, scales, side, results[1], stride) == are_safe);
     compare(results, side * stride);
     free(blocks);
     free(scales);
+}
+
+static void try_correct(const Routines **twins) {
+    int count = between(1, 3), bit = between(0, 9);
+    size_t size = (size_t)count * BLOCK * sizeof(int16_t);
+    uint64_t *masks = noise(&state, 3 * sizeof *masks), *corrections = noise(&state, 3 * sizeof *corrections);
+    uint8_t *results[2];
+    start_alike(results, size);
+    for (int n = 0; n < count; n++) {
+        masks[n] >>= 1;
+        corrections[n] &= ((uint64_t)1 << count_bits(masks[n])) - 1;
+    }
+    for (int twin = 0; twin < 2; twin++) {
+        int16_t *coefficients = (int16_t *)results[twin];
+        for (int n = 0; n < count * BLOCK; n++) coefficients[n] |= 1 << 10;  // Only non-zero ones are corrected.
+        twins[twin]->correct((Blocks){coefficients, NULL, masks, corrections, count}, bit);
+    }
+    compare(results, size);
+    free(masks);
+    free(corrections);
 }
 
 static void try_blend_rows(const Routines **twins) {
@@ -115,6 +136,7 @@ int main(int count, char **arguments) {
     const Routines *twins[2] = {&PLAIN_ROUTINES, fastest_routines()};
     for (int round = 0; round < 2000; round++) {
         try_inverse_dct(twins);
+        try_correct(twins);
         try_blend_rows(twins);
         try_transpose(twins);
         try_unfilter(twins);

@@ -8,6 +8,14 @@ import zlib
 import numpy as np
 
 # Blocks across and down in an MCU, for each component.
+RARE_SAMPLINGS = {
+    "4:1:1": [(4, 1), (1, 1), (1, 1)],
+    "4:1:0": [(4, 2), (1, 1), (1, 1)],
+    "thirds": [(3, 1), (1, 1), (3, 1)],
+    "tall thirds": [(2, 3), (1, 3), (1, 1)],
+    "unlike colour planes": [(2, 2), (2, 1), (1, 1)],
+    "coarse brightness": [(1, 1), (2, 2), (1, 2)],
+}
 SAMPLINGS = {
     "grey": [(1, 1)],
     "grey 2x2": [(2, 2)],
@@ -17,7 +25,9 @@ SAMPLINGS = {
     "4:2:0": [(2, 2), (1, 1), (1, 1)],
     "FFmpeg's 4:4:4": [(1, 2)] * 3,
     "FFmpeg's 4:2:2": [(2, 2), (1, 2), (1, 2)],
+    **RARE_SAMPLINGS,
 }
+END = b"\xff\xd9"
 PNG_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by colour type
 _ZIGZAG = sorted(range(64), key=lambda n: (n // 8 + n % 8, n // 8 if (n // 8 + n % 8) % 2 else n % 8))
 _DCT = np.cos(np.outer(range(8), np.arange(8) + 0.5) * np.pi / 8) * np.array([[8**-0.5]] + [[0.5]] * 7)
@@ -29,31 +39,52 @@ def segment(marker, body):
 
 def jpeg(image, sampling, step=4, restart=0, codes="short", padding="1"):
     """`step` is the finest quantiser. `codes` gives common symbols "short" or "long" codes, or is a seed."""
+    start, blocks = framed(image, sampling, step, 0xC0)
+    mcus = list(zip(*blocks))
+    intervals = [list(_symbols(each)) for each in in_intervals(mcus, restart)]
+    return start + scan(intervals, range(len(sampling)), (0, 63, 0), restart, codes, padding) + END
+
+
+def framed(image, sampling, step, marker):
+    """Returns a file's segments up to its frame, and each component's (MCUs, blocks, 64) coefficients."""
     factors = [(1, 1)] if len(sampling) == 1 else sampling
     quantisers = np.minimum(255, step + np.arange(64) * (step - 1) // 8)
     planes = np.atleast_3d(np.asarray(image.convert("L" if len(sampling) == 1 else "YCbCr"), float))
     blocks = [_blocks(planes[..., n], each, factors, quantisers) for n, each in enumerate(factors)]
-    mcus = list(zip(*blocks))
-    step = restart or len(mcus)
-    intervals = [list(_symbols(mcus[start : start + step])) for start in range(0, len(mcus), step)]
-    uses = collections.Counter(symbol[:2] for interval in intervals for symbol in interval)
-    tables = {table: _code(table, uses, codes) for table in sorted({table for table, _ in uses})}
     frame = struct.pack(">BHHB", 8, image.height, image.width, len(sampling))
     frame += b"".join(bytes([n + 1, across << 4 | down, 0]) for n, (across, down) in enumerate(sampling))
-    parts = [b"\xff\xd8", segment(0xDB, bytes([0, *quantisers.tolist()])), segment(0xC0, frame)]
+    return b"\xff\xd8" + segment(0xDB, bytes([0, *quantisers.tolist()])) + segment(marker, frame), blocks
+
+
+def in_intervals(mcus, restart):
+    count = restart or len(mcus)
+    return [mcus[start : start + count] for start in range(0, len(mcus), count)]
+
+
+def scan(intervals, components, selection, restart, codes, padding="1"):
+    """A scan with its tables. Each interval has (table, symbol, further bits), where the table may be None."""
+    uses = collections.Counter(each[:2] for interval in intervals for each in interval if each[0] is not None)
+    tables = {table: _code(table, uses, codes) for table in sorted({table for table, _ in uses})}
+    parts = []
     for table, code in tables.items():
         counts = collections.Counter(map(len, code.values()))
         parts.append(segment(0xC4, bytes([table, *[counts[length] for length in range(1, 17)], *code])))
-    if restart:
-        parts.append(segment(0xDD, struct.pack(">H", restart)))
-    selectors = [byte for n in range(len(sampling)) for byte in (n + 1, 0x11 * n)]
-    parts.append(segment(0xDA, bytes([len(sampling), *selectors, 0, 63, 0])))
+    parts.append(segment(0xDD, struct.pack(">H", restart)))
+    selectors = [byte for n in components for byte in (n + 1, 0x11 * n)]
+    parts.append(segment(0xDA, bytes([len(components), *selectors, *selection])))
+    tables[None] = {None: ""}
     for number, interval in enumerate(intervals):
         bits = "".join(tables[table][symbol] + value for table, symbol, value in interval)
         bits += padding * (-len(bits) % 8)
+        if number:
+            parts.append(bytes([0xFF, 0xD0 + (number - 1) % 8]))
         parts.append(int(bits, 2).to_bytes(len(bits) // 8, "big").replace(b"\xff", b"\xff\0"))
-        parts.append(bytes([0xFF, 0xD9 if number == len(intervals) - 1 else 0xD0 + number % 8]))
     return b"".join(parts)
+
+
+def coded(table, zeros, value):
+    size = abs(value).bit_length()
+    return table, zeros << 4 | size, format((value - (value < 0)) % (1 << size), f"0{size}b") if size else ""
 
 
 def _blocks(plane, own, factors, quantisers):
@@ -67,11 +98,6 @@ def _blocks(plane, own, factors, quantisers):
 
 def _symbols(mcus):
     """(table, symbol, the value's bits). Every component has tables of its own."""
-
-    def coded(table, zeros, value):
-        size = abs(value).bit_length()
-        return table, zeros << 4 | size, format((value - (value < 0)) % (1 << size), f"0{size}b") if size else ""
-
     previous = [0, 0, 0]
     for mcu in mcus:
         for component, blocks in enumerate(mcu):
