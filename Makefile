@@ -34,6 +34,7 @@ gpu: $(VENV)/.bench $(VENV)/.dev
 fuzz: $(VENV)/.dev
 	$(BIN)/python -m tests.kernel.programs jpeg build/fuzz -max_total_time=$(FUZZ_SECONDS)
 	$(BIN)/python -m tests.kernel.programs png build/fuzz -max_total_time=$(FUZZ_SECONDS)
+	$(BIN)/python -m tests.kernel.programs lines build/fuzz -max_total_time=$(FUZZ_SECONDS)
 
 wine: $(VENV)/.dev
 	$(BIN)/python -m tests.windows.wine $(WINE_PACKAGES)

@@ -16,9 +16,11 @@ FLAGS = {
     "msvc": ["/O2", "/std:c11", "/fp:precise"],
 }
 # They are optional: without a compiler, libraries and Python do their work.
+FOLDERS = {"images._kernel": "kernel", "storage._files": "kernel/storage", "_text": "kernel/text"}
+HEADERS = glob("kernel/**/*.h", recursive=True)
 EXTENSIONS = [
-    Extension(name, sorted(glob(f"{folder}/*.c")), depends=glob("kernel/**/*.h", recursive=True), optional=True)
-    for name, folder in {"loaders.images._kernel": "kernel", "loaders.storage._files": "kernel/storage"}.items()
+    Extension(f"loaders.{name}", sorted(glob(f"{folder}/*.c")), depends=HEADERS, optional=True)
+    for name, folder in FOLDERS.items()
 ]
 
 

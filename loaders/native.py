@@ -11,19 +11,21 @@ from loaders.checks import one_of
 from loaders.errors import SettingError
 
 _VARIABLE = "LOADERS_KERNEL"
+_EXTENSIONS = "images._kernel", "storage._files", "_text"
 
 routines = "off"  # What makes pictures in this process: "avx2", "portable" or "off".
 advice: str | None = None  # How to get faster routines, if there are any for this machine.
 pictures: Any = None  # See images/_kernel.pyi.
 files: Any = None  # See storage/_files.pyi.
+text: Any = None  # See _text.pyi.
 
 
 def load() -> None:
     """Sets the names above from the environment. It runs at import, and again whenever a loader is built."""
-    global routines, advice, pictures, files
+    global routines, advice, pictures, files, text
     chosen = one_of(_VARIABLE, os.environ.get(_VARIABLE) or "auto", ("auto", "portable", "off"))
     try:
-        modules = [importlib.import_module(f"loaders.{name}") for name in ("images._kernel", "storage._files")]
+        modules = [importlib.import_module(f"loaders.{name}") for name in _EXTENSIONS]
     except ImportError as error:
         advice = (
             "the native kernel is about three times as fast: install a C compiler and Python's headers, then run "
@@ -33,7 +35,7 @@ def load() -> None:
     fastest = modules[0].ROUTINES
     routines = fastest if chosen == "auto" else chosen
     advice = None if routines == fastest else f"unset {_VARIABLE} to get the {fastest} kernel"
-    pictures, files = (None, None) if routines == "off" else modules
+    pictures, files, text = (None, None, None) if routines == "off" else modules
 
 
 with contextlib.suppress(SettingError):  # Building a loader reports it.

@@ -9,7 +9,8 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from loaders import native
-from loaders.fields import layer, rows
+from loaders.fields import layer
+from loaders.sources import table
 from loaders.storage import files
 from tests.helpers import DOUBLE, using_routines, write_pairs
 
@@ -112,8 +113,8 @@ def no_kernel():
 @pytest.fixture
 def reads(monkeypatch):
     """The paths of the picture files that this process reads."""
-    paths, read = [], rows.try_reading
-    monkeypatch.setattr(rows, "try_reading", lambda some, limit: (paths.extend(some), read(some, limit))[1])
+    paths, read = [], table.try_reading
+    monkeypatch.setattr(table, "try_reading", lambda some, limit: (paths.extend(some), read(some, limit))[1])
     return paths
 
 
@@ -136,6 +137,12 @@ def public():
 @pytest.fixture
 def decodes(monkeypatch):
     """Grows by one for each picture that this process decodes."""
-    started, start = [], layer.open_picture
-    monkeypatch.setattr(layer, "open_picture", lambda *arguments: (started.append(1), start(*arguments))[1])
+    started, open_groups = [], layer.Layer.open
+
+    def counting(*arguments):
+        for group in open_groups(*arguments):
+            started.extend(group.members)
+            yield group
+
+    monkeypatch.setattr(layer.Layer, "open", counting)
     return started

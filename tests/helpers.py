@@ -20,7 +20,8 @@ from loaders import Decoding, ErrorBudget, Loader, Source, native
 from loaders.building.opening import open_source
 from loaders.images.crop import whole_picture
 from loaders.images.decode import open_picture
-from loaders.images.render import Job, Target, render
+from loaders.images.opened_many import OpenedMany
+from loaders.images.render import Target, render_one
 from loaders.tokenizers import SimpleTokenizer
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -117,9 +118,12 @@ def rendered(data, choose_box, size=None, decoding=Decoding(), interpolation="bi
     """(H, W, 3) pixels, made as a loader makes them. The size is the picture's own unless one is given."""
     opened = open_picture(data, decoding)
     box, target = choose_box(opened.upright_size), Target.fresh(size or opened.upright_size)
-    for error in render([Job(opened.reduced_for(box, target.size), box, target, interpolation)]).values():
-        raise error
-    return target.planes.transpose(1, 2, 0)
+    return render_one(opened, box, target, interpolation).transpose(1, 2, 0)
+
+
+def reduction_for(data, box, size):
+    alone = OpenedMany.of([open_picture(data, Decoding())])
+    return alone.reduced_for(np.array([box]), np.array([size]), ["bilinear"]).reductions[0]
 
 
 def decode_upright(data, decoding=Decoding()):

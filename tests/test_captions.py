@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 from loaders import Captions, GeneratedData, Loader
 from loaders.errors import DatasetError, SampleError, SettingError, StateError
 from loaders.sources import prose
+from loaders.storage.files import try_decoding
 from tests.helpers import DATA, clip, encoded, epochs, hugging_face_clip, picture, valid_rows, write_files
 
 JPEG = encoded(picture(8, 8))
@@ -169,4 +170,14 @@ LINE_PARTS = [
 @settings(max_examples=500)
 @given(st.lists(st.tuples(*map(st.sampled_from, LINE_PARTS)).map("".join), min_size=2, max_size=5))
 def test_the_quick_test_of_a_files_lines_agrees_with_the_full_one(lines):
-    assert prose.lines_of("\n".join(lines), True) == prose._joined_if_one(lines)
+    assert prose.lines_of_files(["\n".join(lines).encode()], None, True) == [prose._joined_if_one(lines)]
+
+
+FILE_PARTS = [b"a fox", b"A hen.", b" ", b"\t", b"\n", b"\r\n", b"\r", b"\0", b"\x1c", b"\xff", b"\xef\xbb\xbf"]
+
+
+@settings(max_examples=500)
+@given(st.lists(st.sampled_from([*FILE_PARTS, "é\xa0".encode()]), max_size=8).map(b"".join), st.booleans())
+def test_many_files_have_the_lines_that_each_has_alone(file, joins_prose):
+    alone = prose.lines_of(try_decoding(file, None), joins_prose)
+    assert prose.lines_of_files([None, file, b""], None, joins_prose) == [[], alone, []]

@@ -54,7 +54,7 @@ def test_a_large_set_that_is_all_bad_stops_after_few_reads(tmp_path, reads):
     write_files(tmp_path, {f"{n}.{extension}": "junk" for n in range(3000) for extension in ("jpg", "txt")})
     with pytest.raises(DatasetError, match="201 samples in a row are damaged"):
         next(iter(Loader(tmp_path, 64, image_size=4, workers=0, errors=ErrorBudget(share=1))))
-    assert len(reads) == 32 + 200  # one task, and its first row's substitutes
+    assert len(reads) == 64 + 200  # one task, and its first row's substitutes
 
 
 def test_a_mount_that_has_gone_is_never_papered_over(tmp_path, monkeypatch):

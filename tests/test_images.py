@@ -13,9 +13,8 @@ from loaders import Crop, Decoding
 from loaders.errors import DamagedContent
 from loaders.images.colour import conversion_for
 from loaders.images.crop import Box, Size
-from loaders.images.decode import open_picture
 from tests.boxes import centre_box
-from tests.helpers import decode_upright, encoded, exif, picture, psnr, rendered
+from tests.helpers import decode_upright, encoded, exif, picture, psnr, reduction_for, rendered
 from tests.profiles import ADOBE_RGB, DISPLAY_P3, rgb_profile
 
 pytestmark = pytest.mark.usefixtures("routines")
@@ -46,7 +45,7 @@ def test_any_crop_and_size_matches_pillow(routines, data, kind):
 @pytest.mark.parametrize("left", [0, 1, 3, 101, 238])
 def test_reduced_decoding_does_not_shift_the_picture(side, reduction, left):
     data, size, box = encoded(picture(625, 427, grain=20), quality=95), Size(side, side), Box(21, left, 384, 384)
-    assert open_picture(data, Decoding()).reduced_for(box, size).reduction == reduction
+    assert reduction_for(data, box, size) == reduction
     assert psnr(ours(data, size, box), pillows(data, size, box)) > 38
 
 

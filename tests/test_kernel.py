@@ -18,9 +18,11 @@ from loaders import Crop, Decoding, Loader, Source, get_data, native
 from loaders.errors import DamagedContent, LoaderError
 from loaders.fields import layer
 from loaders.images import jpeg, pillow, render
-from loaders.images.crop import Box, Size, whole_picture
+from loaders.images.crop import Box, Size, whole_picture, whole_pictures
+from loaders.images.crop_plan import CropPlan
 from loaders.images.decode import open_picture
 from loaders.images.format import BYTES, PixelFormat
+from loaders.images.opened_many import OpenedMany, open_plain_jpegs
 from tests import profiles
 from tests.fuzz_targets import with_checksums
 from tests.helpers import (
@@ -31,12 +33,13 @@ from tests.helpers import (
     exif,
     picture,
     psnr,
+    reduction_for,
     rendered,
     using_routines,
     write_files,
     write_pairs,
 )
-from tests.kernel import writers
+from tests.kernel import progressive, writers
 from tests.kernel.writers import PNG_CHANNELS, SAMPLINGS, chunk, segment
 from tests.shards import write_parquet, write_tars
 
@@ -52,9 +55,10 @@ def is_taken(data, choose_box=whole_picture, size=SMALL):
         opened = open_picture(data, Decoding())
     except DamagedContent:
         return False
-    box = choose_box(opened.upright_size)
-    job = render.Job(opened.reduced_for(box, size), box, render.Target.fresh(size))
-    return bool(opened.file) and render._run_kernel([job], render.Seconds())[0]
+    plan = CropPlan.of_one(opened.upright_size, choose_box(opened.upright_size), False, "bilinear")
+    alone = OpenedMany.of([opened]).reduced_for(plan.boxes, np.array([size]), plan.interpolations)
+    planes = render.Target.fresh(size).planes
+    return bool(opened.file) and render.run_kernel(alone, plan, [planes], BYTES, render.Seconds())[0]
 
 
 def gap(some, others):
@@ -77,7 +81,7 @@ def boxes(height, width):
 @settings(max_examples=25)
 @given(st.data())
 def test_any_sampling_code_and_restart_interval_decodes_as_libjpeg_does(sampling, data):
-    width, height, grain = (data.draw(st.integers(low, high)) for low, high in ((5, 90), (1, 90), (1, 9)))
+    width, height, grain = (data.draw(st.integers(low, high)) for low, high in ((1, 90), (1, 90), (1, 9)))
     choices = ([1, 2, 9, 60, 255], [0, 1, 2, 7], ["short", "long", 1, 2], "10")
     file = writers.jpeg(
         picture(width, height, grain=grain), SAMPLINGS[sampling], *map(data.draw, map(st.sampled_from, choices))
@@ -87,13 +91,56 @@ def test_any_sampling_code_and_restart_interval_decodes_as_libjpeg_does(sampling
     assert is_taken(file, lambda _: box) and gap(rendered(file, lambda _: box, Size(*box[2:])), expected) <= 5
 
 
+@pytest.mark.parametrize("sampling", SAMPLINGS)
+@settings(max_examples=25)
+@given(st.data())
+def test_any_script_of_scans_gives_the_pixels_of_the_baseline_file(sampling, data):
+    width, height, grain, seed = (data.draw(st.integers(*span)) for span in ((1, 60), (1, 60), (1, 9), (0, 9999)))
+    choices = ([1, 2, 9, 60, 255], ["short", "long", 1, 2], [1, 3, progressive.LONGEST_RUN])
+    step, codes, longest_run = (data.draw(st.sampled_from(each)) for each in choices)
+    image, factors = picture(width, height, grain=grain), SAMPLINGS[sampling]
+    file = progressive.jpeg(image, factors, progressive.random_script(len(factors), seed), step, codes, longest_run)
+    baseline = writers.jpeg(image, factors, step)
+    by_libjpeg = [np.asarray(Image.open(io.BytesIO(each))) for each in (file, baseline)]
+    assert np.array_equal(*by_libjpeg), "the writer is wrong"
+    box = data.draw(boxes(height, width))
+    arguments = lambda _: box, Size(*box[2:])
+    assert is_taken(file, *arguments)
+    for routines in ("auto", "portable"):
+        with using_routines(routines):
+            assert np.array_equal(rendered(file, *arguments), rendered(baseline, *arguments))
+
+
+@pytest.mark.parametrize("side", [600, 200, 100, 50])
+def test_a_large_progressive_file_with_long_runs_at_each_reduction(side):
+    image = Image.new("RGB", (1600, 1400), "teal")
+    image.paste(picture(300, 200, grain=6), (900, 1150))
+    file, baseline = (encoded(image, progressive=each) for each in (True, False))
+    arguments = lambda _: Box(500, 701, 899, 899), Size(side, side)
+    assert is_taken(file, *arguments) and np.array_equal(rendered(file, *arguments), rendered(baseline, *arguments))
+
+
+@pytest.mark.parametrize("is_progressive", [False, True])
+@pytest.mark.parametrize("side", [64, 4])
+def test_levels_that_would_overflow_are_left_to_libjpeg(is_progressive, side):
+    """One changed byte among the quantisers is enough, and libjpeg has no complaint."""
+    file = bytearray(encoded(picture(64, 64, grain=2), quality=100, progressive=is_progressive))
+    file[file.index(b"\xff\xdb") + 5] = 200
+    arguments = whole_picture, Size(side, side)
+    assert not is_taken(bytes(file), *arguments)
+    assert gap(rendered(bytes(file), *arguments), by_libraries(bytes(file), *arguments)) <= 2
+
+
+@pytest.mark.parametrize("is_progressive", [False, True])
 @pytest.mark.parametrize("subsampling", ["4:4:4", "4:2:2", "4:2:0"])
 @pytest.mark.parametrize("quality", [1, 10, 30, 50, 75, 90, 95, 100])
-def test_every_quality_even_of_the_harshest_pictures(subsampling, quality):
+def test_every_quality_even_of_the_harshest_pictures(subsampling, quality, is_progressive):
     noise = np.random.RandomState(quality).randint(0, 2, (83, 131, 3), np.uint8) * 255
     chequers = np.indices((83, 131, 3))[:2].sum(axis=0).astype(np.uint8) % 2 * 255
     for image in (picture(131, 83), *map(Image.fromarray, (noise, chequers, noise[..., 0]))):
-        file = encoded(image, quality=quality, subsampling=subsampling, optimize=quality % 4 == 2)
+        file = encoded(
+            image, quality=quality, subsampling=subsampling, optimize=quality % 4 == 2, progressive=is_progressive
+        )
         expected = simplejpeg.decode_jpeg(file)
         assert is_taken(file) and gap(decode_upright(file), expected) <= 5 and psnr(decode_upright(file), expected) > 47
 
@@ -107,8 +154,8 @@ def test_reduced_decoding_matches_libjpegs(sampling, reduction):
         Box(3, 37, 224, 256),
         Size(112 // reduction, 128 // reduction),
     )
-    assert open_picture(file, Decoding()).reduced_for(box, size).reduction == reduction
-    assert is_taken(file, lambda _: box, size)
+    assert reduction_for(file, box, size) == reduction
+    assert is_taken(file, lambda _: box, size) == (sampling not in writers.RARE_SAMPLINGS)
     assert psnr(rendered(file, lambda _: box, size), by_libraries(file, lambda _: box, size)) > 42
 
 
@@ -126,13 +173,15 @@ def test_files_with_other_tables_in_one_call_do_not_disturb_each_other():
     files = [writers.jpeg(picture(40, 30, grain=2), SAMPLINGS[name], 2, 0, codes) for name, codes in kinds]
     files += [encoded(picture(40, 30, seed)) for seed in (1, 2)]
     files.insert(3, files[0][:-40] + b"\xff\xd9")
-    jobs = [
-        render.Job(open_picture(file, Decoding()), Box(0, 0, 30, 40), render.Target.fresh(Size(30, 40)))
-        for file in files
-    ]
-    assert list(render.render(jobs)) == [3]
-    for file, job in [*zip(files, jobs)][:3] + [*zip(files, jobs)][4:]:
-        assert np.array_equal(job.target.planes.transpose(1, 2, 0), decode_upright(file))
+    files += [progressive.jpeg(picture(40, 30), SAMPLINGS["4:2:0"], progressive.random_script(3, n)) for n in (1, 2)]
+    files.append(files[1])
+    _, pictures = open_plain_jpegs(files, Decoding())
+    count = len(files)
+    plan = CropPlan(pictures.sizes, whole_pictures(pictures.sizes), np.zeros(count, bool), ["bilinear"] * count)
+    planes = np.zeros((count, 3, 30, 40), np.uint8)
+    assert list(render.render(pictures, plan, list(planes), BYTES)) == [3]
+    for number in set(range(count)) - {3}:
+        assert np.array_equal(planes[number].transpose(1, 2, 0), decode_upright(files[number]))
 
 
 @pytest.mark.parametrize("colour_type", PNG_CHANNELS)
@@ -158,7 +207,7 @@ def test_resizing_turning_and_flipping_match_pillow(data, interpolation, orienta
     upright = Image.fromarray(by_libraries(file))
     box = data.draw(boxes(upright.height, upright.width))
     target = render.Target.fresh(Size(*size))._replace(flip=flip)
-    assert not render.render([render.Job(open_picture(file, Decoding()), box, target, interpolation)])
+    render.render_one(open_picture(file, Decoding()), box, target, interpolation)
     part = upright.crop((box.left, box.top, box.left + box.width, box.top + box.height))
     expected = np.asarray(part.resize(size[::-1], Image.Resampling[interpolation.upper()]))
     assert gap(target.planes.transpose(1, 2, 0), expected[:, ::-1] if flip else expected) <= 2
@@ -197,6 +246,24 @@ PIXELS = np.asarray(picture(20, 40))
 PNG = writers.png(PIXELS, 2)
 
 
+def scans(script, sampling="4:2:0"):
+    return progressive.jpeg(picture(40, 40, grain=3), SAMPLINGS[sampling], script)
+
+
+SCRIPT = progressive.plain_script(3, low_bit=1)
+PROGRESSIVE = scans(SCRIPT)
+LAST_SCAN = PROGRESSIVE.rindex(b"\xff\xc4")
+ONE_BY_ONE = [progressive.Scan((0,), place, place) for place in range(64)]
+
+
+def between_scans(*parts):
+    return PROGRESSIVE[:LAST_SCAN] + b"".join(parts) + PROGRESSIVE[LAST_SCAN:]
+
+
+def bit_by_bit(script, highest):
+    return [each._replace(low_bit=bit, refines=bit < highest) for bit in range(highest, -1, -1) for each in script]
+
+
 def after_start(*parts):
     return JPEG[:2] + b"".join(parts) + JPEG[2:]
 
@@ -212,16 +279,24 @@ TAKEN = {
     "a profile in parts": after_start(profile_part(1, 2), profile_part(2, 2)),
     "extended sequential": JPEG.replace(b"\xff\xc0", b"\xff\xc1", 1),
     "Adobe's YCbCr": after_start(segment(0xEE, b"Adobe\0d\0\0\0\0\1")),
+    "progressive": PROGRESSIVE,
+    "a comment and new quantisers between scans": between_scans(segment(0xFE, b"a"), segment(0xDB, b"\0" + b"c" * 64)),
+    "high frequencies that never come": scans(ONE_BY_ONE[:10], "grey"),
+    "the most scans": scans(bit_by_bit(ONE_BY_ONE, 1), "grey"),
     "bytes after a PNG": PNG + b"more",
     "notes around a PNG's pixels": writers.png(
         PIXELS, 2, before=chunk(b"zTXt", b"a\0\0" + zlib.compress(b"b")), after=chunk(b"tIME", bytes(7))
     ),
 }
 DECLINED = {
-    "progressive": encoded(picture(40, 40), progressive=True),
-    "4:1:1": writers.jpeg(picture(40, 40), [(4, 1), (1, 1), (1, 1)]),
-    "unlike colour planes": writers.jpeg(picture(40, 40), [(2, 2), (2, 1), (1, 1)]),
-    "a narrow 4:2:0": encoded(picture(4, 40)),
+    "too many scans": scans(bit_by_bit(ONE_BY_ONE[:1], 2) + bit_by_bit(ONE_BY_ONE[1:], 1), "grey"),
+    "a last scan that never comes": scans(SCRIPT[:-1]),
+    "a scan that comes twice": scans([*SCRIPT, SCRIPT[-1]]),
+    "refining before the first scan": scans(SCRIPT[::-1]),
+    "a band before the DC coefficients": scans([SCRIPT[1], SCRIPT[0], *SCRIPT[2:]]),
+    "bytes between scans": between_scans(bytes(9)),
+    "a short last scan": PROGRESSIVE[:-9] + PROGRESSIVE[-2:],
+    "eleven blocks in an MCU": writers.jpeg(picture(40, 40), [(3, 3), (1, 1), (1, 1)]),
     "CMYK": encoded(picture(40, 40).convert("CMYK")),
     "Adobe's RGB": after_start(segment(0xEE, b"Adobe\0d\0\0\0\0\0")),
     "a later JFIF": after_start(segment(0xE0, b"JFIF\0\2\0\0\0\1\0\1\0\0")),
@@ -272,8 +347,8 @@ def test_oddities_are_judged_by_the_libraries_alone(monkeypatch, name, lenient_p
     assert_one_verdict(data)
 
 
-@settings(max_examples=400)
-@given(st.sampled_from([JPEG, encoded(picture(48, 40), optimize=True), PNG]), st.data())
+@settings(max_examples=600)
+@given(st.sampled_from([JPEG, encoded(picture(48, 40), optimize=True), PNG, PROGRESSIVE]), st.data())
 def test_damage_depends_neither_on_the_crop_nor_on_the_kernel(file, data):
     mangled = bytearray(file)
     for _ in range(data.draw(st.integers(1, 2))):
@@ -315,6 +390,7 @@ def png_pairs(folder):
 USERS = {
     "folder": lambda own: Loader(write_pairs(own, 6), 3, buckets=True),
     "PNG": lambda own: Loader(png_pairs(own), 3),
+    "progressive": lambda own: Loader(write_files(own, {"a.jpg": PROGRESSIVE, "a.txt": "a"}), 1),
     "tars": lambda own: Loader(write_tars(own), 3),
     "Parquet": lambda own: Loader(write_parquet(own), 3),
     "processes": lambda own: Loader(write_pairs(own, 6), 3, processes=True),
@@ -332,7 +408,7 @@ def test_no_library_touches_the_pixels_of_plain_files(tmp_path, monkeypatch, use
     assert list(loader) and loader.stats.decode > 0 and not loader.stats.replaced
 
 
-@pytest.mark.parametrize("options", [{"kind": "WEBP"}, {"progressive": True}])
+@pytest.mark.parametrize("options", [{"kind": "WEBP"}, {"kind": "BMP"}])
 def test_what_a_library_decodes_takes_the_kernels_resize(monkeypatch, options):
     file = encoded(picture(300, 200), **options)
     expected = by_libraries(file, whole_picture, Size(40, 50))
@@ -358,9 +434,9 @@ def test_a_bad_setting_is_named(folder, monkeypatch):
 
 def test_other_threads_run_while_it_works():
     """With so long a switch interval, this thread gets the GIL back only if the kernel gives it up."""
-    opened, target = open_picture(encoded(picture(1500, 1500)), Decoding()), render.Target.fresh(Size(900, 900))
-    fields, finished = render._kernel_fields(render.Job(opened, Box(0, 0, 1500, 1500), target)), []
-    worker = threading.Thread(target=lambda call=native.pictures.render: finished.append(call((fields,) * 100, False)))
+    job = {"source": encoded(picture(1500, 1500)), "box": (0, 0, 1500, 1500), "target": np.empty((3, 900, 900), "u1")}
+    arguments, finished = kernel_arguments(*[job] * 100), []
+    worker = threading.Thread(target=lambda call=native.pictures.render: finished.append(call(*arguments)))
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)
     try:
@@ -375,12 +451,16 @@ def test_other_threads_run_while_it_works():
 SOURCE = np.zeros((4, 4, 3), np.uint8)
 
 
-def run_jobs(jobs):
-    return native.pictures.render(jobs, False)
+FIELDS = {"source": SOURCE, "box": (0, 0, 4, 4), "tables": None, "target": np.zeros((3, 2, 2), np.uint8)}
 
 
-FIELDS = {"source": SOURCE, "box": (0, 0, 4, 4), "turn": (0, 0, 0), "bicubic": False, "tables": None}
-FIELDS.update(target=np.zeros((3, 2, 2), np.uint8), values=BYTES.values)
+def kernel_arguments(*changes):
+    sources, spans, tables, targets = zip(*({**FIELDS, **change}.values() for change in changes))
+    return sources, np.array([(*box, 0, 0, 0, 0, 1) for box in spans], float), tables, targets, BYTES.values, False
+
+
+def run_jobs(*changes):
+    return native.pictures.render(*kernel_arguments(*changes))
 
 
 @pytest.mark.parametrize(
@@ -399,20 +479,38 @@ FIELDS.update(target=np.zeros((3, 2, 2), np.uint8), values=BYTES.values)
 )
 def test_the_binding_refuses_buffers_of_the_wrong_form(change):
     with pytest.raises((ValueError, TypeError, BufferError)):
-        run_jobs((tuple(FIELDS.values()), tuple({**FIELDS, **change}.values())))
+        run_jobs({}, change)
 
 
 @pytest.mark.parametrize("box", [(0, 0, 5, 4), (-1, 0, 4, 4), (0, 0, 0, 4), (0, np.nan, 4, 4), (0, 0, 4, np.inf)])
 def test_a_box_outside_the_picture_is_declined(box):
-    assert run_jobs((tuple(FIELDS.values()), tuple({**FIELDS, "box": box}.values())))[0] == [True, False]
+    assert run_jobs({}, {"box": box})[0] == [True, False]
+
+
+@pytest.mark.parametrize("column", range(4))
+def test_the_binding_refuses_columns_of_different_lengths(column):
+    arguments = list(kernel_arguments({}, {}))
+    arguments[column] = arguments[column][:1]
+    with pytest.raises(ValueError, match="each job needs"):
+        native.pictures.render(*arguments)
 
 
 def test_the_binding_lets_go_of_its_buffers():
-    data = bytearray(JPEG)
-    for target in (FIELDS["target"], None):
-        try:
-            run_jobs((tuple({**FIELDS, "source": (data, 1)}.values()), tuple({**FIELDS, "target": target}.values())))
-        except TypeError:
-            assert target is None
-        data.append(0)  # this fails while any view on it is held
-    assert len(data) == len(JPEG) + 2
+    before = sys.getrefcount(JPEG)
+    run_jobs({"source": JPEG}, {})
+    with pytest.raises(TypeError):
+        run_jobs({"source": JPEG}, {"target": None})
+    after = sys.getrefcount(JPEG)
+    assert after == before
+
+
+def test_many_headers_in_one_call_are_read_as_each_is_alone():
+    profile = profiles.rgb_profile(profiles.DISPLAY_P3)
+    plain = [encoded(picture(24, 9), exif=exif(value)) for value in range(10)]
+    plain += [PROGRESSIVE, encoded(picture(9, 9).convert("L"), icc_profile=profile)]
+    others = [None, b"", PNG, PIXELS, DECLINED["CMYK"], PROGRESSIVE[:-2], JPEG]
+    others.append(encoded(picture(9, 9), icc_profile=profile + bytes(70_000)))
+    for decoding in (Decoding(max_pixels=6399), Decoding(max_pixels=6399, srgb=False)):
+        places, pictures = open_plain_jpegs([*others, *plain], decoding)
+        assert places == list(range(len(others), len(others) + len(plain)))
+        assert list(map(pictures.one, range(len(places)))) == [open_picture(file, decoding) for file in plain]

@@ -12,6 +12,7 @@ from tests.kernel import programs
 
 pytestmark = pytest.mark.tooling
 ARM_COMPILER = "aarch64-linux-gnu-gcc"
+BINDINGS = [ROOT / "kernel/module.c", *sorted(ROOT.glob("kernel/*/*.c"))]
 
 
 def needs(*tools):
@@ -66,14 +67,14 @@ def test_the_plain_routines_are_vectorised_for_arm():
 
 
 @needs("gcc")
-@pytest.mark.parametrize("source", ["module.c", "storage/files.c", "storage/gather.c", "storage/posix.c"])
+@pytest.mark.parametrize("source", BINDINGS, ids=lambda path: f"{path.parent.name}/{path.name}")
 def test_the_bindings_compile_without_warnings(source):
     headers = ["-isystem", sysconfig.get_path("include")]
-    assert not output_of("gcc", *programs.STRICT, *headers, "-fsyntax-only", ROOT / "kernel" / source).stderr
+    assert not output_of("gcc", *programs.STRICT, *headers, "-fsyntax-only", source).stderr
 
 
 @needs("clang")
-@pytest.mark.parametrize("kind", ["jpeg", "png"])
+@pytest.mark.parametrize("kind", ["jpeg", "png", "lines"])
 def test_a_seeded_round_of_fuzzing(tmp_path, kind):
     corpus = programs.write_seeds(kind, tmp_path / kind)
     flags = ["-seed=1", "-runs=10000", "-timeout=60", f"-artifact_prefix={tmp_path}/"]

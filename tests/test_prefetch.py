@@ -135,7 +135,7 @@ def shared_steps(monkeypatch):
     """Makes every run share its tasks, and lists how many steps each job had."""
     sizes, submit = [], prefetch.Prefetch._submit
     monkeypatch.setattr(prefetch, "_HURRIED_STEPS", 0)
-    monkeypatch.setattr(prefetch, "_SHARED_ROWS", 13)
+    monkeypatch.setattr(prefetch, "_HURRIED_ROWS", 13)
     monkeypatch.setattr(prefetch.Prefetch, "_submit", lambda *a: (sizes.append(len(a[1])), submit(*a))[1])
     return sizes
 

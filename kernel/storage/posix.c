@@ -20,6 +20,7 @@
 #endif
 
 Handle open_file(const char *path) { return open(path, O_RDONLY | O_CLOEXEC); }
+Handle handle_of(int descriptor) { return descriptor; }
 void close_file(Handle file) { close((int)file); }
 
 int64_t size_of_file(Handle file) {
@@ -27,10 +28,10 @@ int64_t size_of_file(Handle file) {
     return fstat((int)file, &found) == 0 && S_ISREG(found.st_mode) ? found.st_size : -1;
 }
 
-bool read_whole(Handle file, char *to, size_t size) {
+bool read_at(Handle file, int64_t offset, char *to, size_t size) {
     ssize_t count;
     for (size_t done = 0; done < size; done += (size_t)count)
-        if ((count = pread((int)file, to + done, size - done, (off_t)done)) <= 0) return false;
+        if ((count = pread((int)file, to + done, size - done, (off_t)offset + (off_t)done)) <= 0) return false;
     return true;
 }
 

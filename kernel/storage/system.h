@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 typedef intptr_t Handle;
-#define NO_HANDLE ((Handle)-1)
+#define NO_HANDLE ((Handle) - 1)
 
 // As loaders/storage/files.py has it. The times are in nanoseconds from 1970, and one that does not fit is a failure.
 typedef struct {
@@ -17,8 +17,9 @@ typedef struct {
 } Status;
 
 Handle open_file(const char *path);
+Handle handle_of(int descriptor);   // It is NO_HANDLE where threads cannot share one of Python's open files.
 int64_t size_of_file(Handle file);  // It is -1 for anything but a regular file.
-bool read_whole(Handle file, char *to, size_t size);
+bool read_at(Handle file, int64_t offset, char *to, size_t size);  // False unless it gets all of them.
 void close_file(Handle file);
 bool status_of(const char *path, Status *status);
 

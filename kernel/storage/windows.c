@@ -6,7 +6,7 @@
 
 #include <windows.h>
 
-#define LONGEST_PATH 2048                                // A longer one is left to Python.
+#define LONGEST_PATH 2048                              // A longer one is left to Python.
 #define TICKS_BEFORE_1970 INT64_C(116444736000000000)  // A tick is 100 ns, and they are counted from 1601.
 
 static HANDLE open_for(DWORD access, DWORD flags, const char *path) {
@@ -24,9 +24,17 @@ int64_t size_of_file(Handle file) {
     return GetFileType((HANDLE)file) == FILE_TYPE_DISK && GetFileSizeEx((HANDLE)file, &size) ? size.QuadPart : -1;
 }
 
-bool read_whole(Handle file, char *to, size_t size) {
+Handle handle_of(int descriptor) {
+    (void)descriptor;
+    return NO_HANDLE;  // A read would move its position.
+}
+
+bool read_at(Handle file, int64_t offset, char *to, size_t size) {
+    OVERLAPPED place = {0};
     DWORD count;
-    return size <= MAXDWORD && ReadFile((HANDLE)file, to, (DWORD)size, &count, NULL) && count == size;
+    place.Offset = (DWORD)offset;
+    place.OffsetHigh = (DWORD)(offset >> 32);
+    return !size || (size <= MAXDWORD && ReadFile((HANDLE)file, to, (DWORD)size, &count, &place) && count == size);
 }
 
 static bool to_nanoseconds(int64_t ticks, int64_t *time) {

@@ -46,7 +46,8 @@ class CachedCopies(CachedPixels):
         for number, bucket in enumerate(buckets):
             tried = spread_over(bucket.samples, max(4, _SAMPLES_TO_ESTIMATE // len(buckets)))
             rows = builder.rows(Slots.of(tried, number), {})
-            found = (survey_images(table, np.array([row]), 0).each_shape() for _, table, row in rows.picks)
+            picks = builder.catalog.find_all(tried)
+            found = (survey_images(table, np.array([row]), 0).each_shape() for _, table, row in picks)
             sizes = np.array([each[0] if each else bucket.shape for each in found])
             shapes = self._copies.shapes(rows, range(len(rows)), sizes).values()
             total += len(bucket.samples) * np.mean([disk_bytes(np.prod(own, axis=1)) for own in zip(*shapes)])

@@ -26,6 +26,7 @@ from loaders.running.builder import Builder
 from loaders.running.feed import Feed
 from loaders.sources.catalog import Catalog
 from loaders.storage.privacy import Readers
+from loaders.tokenizers.bpe import pack_ids
 
 _LABEL = "captions"
 _PROBE = "a photo"  # Changing it would make users' encoders look changed.
@@ -148,7 +149,7 @@ class CachedEmbeddings(KeptField):
         arrays["caption"][:] = list(map(text_for, captions))
         for name, tokenizer in self._text.encoders.items():
             ids = [tokenizer.cut(tokenizer.all_ids(text_for(each, name))) for each in captions]
-            write_tokens(arrays, name, tokenizer, list(itertools.chain.from_iterable(ids)), list(map(len, ids)))
+            write_tokens(arrays, name, tokenizer, list(map(pack_ids, ids)))
         return arrays
 
     def _inputs(self, arrays: Arrays, rows: list[int]) -> Inputs:

@@ -7,7 +7,7 @@ from typing import Any, Callable, Iterable, Optional, Sequence
 
 import numpy as np
 
-from loaders.cache.keys import content_key, indexed_key, status_key
+from loaders.cache.keys import content_key, indexed_key, status_keys
 from loaders.cache.outdated import REVISED, is_outdated, is_tiff
 from loaders.cache.records import LENGTH, SALT, SIZE_COLUMNS, Record
 from loaders.cache.store import Store
@@ -16,11 +16,13 @@ from loaders.fields.rows import SIZE, Rows
 from loaders.images.decoding import Decoding
 from loaders.images.tiff import open_deep
 from loaders.images.unencoded import content_bytes
-from loaders.storage.files import Status, settled_before, statuses
+from loaders.storage.files import settled_before, stamps, statuses
 
 Keys = Sequence[Optional[bytes]]  # An entry's first key comes from its content, and its second is a shortcut.
 Gather = Callable[[Rows, np.ndarray], "list[int]"]  # Fills the rows that have a record, and returns the whole ones.
 Variants = Callable[[Rows], "list[str]"]  # Returns what tells each row's entry from others of the same files.
+
+_STAMP_FACTOR = 1_000_003
 
 
 class Finder:
@@ -50,57 +52,53 @@ class Finder:
 
     def will_read(self, rows: Rows) -> Iterable[int]:
         """Returns the rows that have no entry, as far as that can be told without looking at files."""
-        keys = [self._shortcut(rows, row, variant) for row, variant in enumerate(self._variants(rows))]
+        keys = self._shortcuts(rows, self._variants(rows), [])
         return list(np.flatnonzero(self.store.records.find(keys)[:, LENGTH] == 0))
 
     def get_many(self, rows: Rows, gather: Gather) -> dict[int, Keys]:
         """Fills the rows that have a whole entry. Returns the keys of the other pending rows."""
         start = perf_counter() - rows.stats.read
         variants = self._variants(rows)
-        settled = settled_before()
         paths = [rows.catalog.loose_files(rows.slots.samples, slot) for slot in self._files]
-        found = list(map(statuses, paths))
-
-        def shortcut(row: int) -> bytes | None:
-            files = [(own_paths[row], own_statuses[row]) for own_paths, own_statuses in zip(paths, found)]
-            return self._shortcut(rows, row, variants[row], files, settled)
-
+        stamp = _stamp_of(variants, paths)
+        shortcuts: Keys = ()
+        records = self._recall(rows, stamp)
+        if records is None:
+            shortcuts = self._shortcuts(rows, variants, paths)
+            records = self.store.records.find(shortcuts)
+            self._known[rows.slots.samples] = np.column_stack((stamp, records))
         rows.mark("cached", slice(None), False)
-        stamps = list(map(hash, zip(variants, *found)))
-        served = self._serve(rows, self._recall(rows, stamps, shortcut), gather)
+        served = self._serve(rows, records, gather)
         missing: dict[int, Keys] = {}
         if len(served) < len(rows):
             wanted = sorted(set(rows.pending()).difference(served))
             self._known[rows.slots.samples[wanted]] = 0
             self.store.restrict_to_readers_of(own[row] for own in paths for row in wanted)
-            missing = self._by_content(rows.view(wanted), variants, shortcut, gather)
+            shortcuts = shortcuts or self._shortcuts(rows, variants, paths)
+            missing = self._by_content(rows.view(wanted), variants, shortcuts, gather)
         rows.stats.cache += perf_counter() - rows.stats.read - start
         return missing
 
-    def _shortcut(
-        self, rows: Rows, row: int, variant: str, files: Sequence[tuple[str, Status | None]] = (), settled: int = 0
-    ) -> bytes | None:
-        """Returns None unless the key would change with the content. `files` are a loose row's paths and statuses."""
-        _, table, place = rows.picks[row]
-        if self._masks or is_tiff(table.names[place]):
-            variant += REVISED
-        if version := table.reader.version(table, place):
-            return indexed_key(variant, version)
-        if files and table.reader.is_loose and all(not path or (own and own[0] <= settled) for path, own in files):
-            return status_key(variant, files)
-        return None
+    def _shortcuts(self, rows: Rows, variants: list[str], paths: Sequence[list[str]]) -> list[bytes | None]:
+        """Returns each row's, or None unless it would change with the content. `paths` has each slot's."""
+        samples = rows.slots.samples
+        names = rows.catalog.gather(samples, lambda table, own: table.names.take(own))
+        variants = [each + REVISED if self._masks or is_tiff(name) else each for each, name in zip(variants, names)]
+        settled = settled_before()
+        keys = status_keys(variants, [(own, statuses(own)) for own in paths], settled)
+        for source, places, own in rows.catalog.by_source(samples):
+            table = rows.catalog.tables[source]
+            if not table.reader.is_loose:
+                for row, version in zip(places, table.reader.versions(table, own)):
+                    keys[row] = indexed_key(variants[row], version) if version else None
+        return keys
 
-    def _recall(self, rows: Rows, stamps: list[int], shortcut: Callable[[int], bytes | None]) -> np.ndarray:
-        """Returns each row's record. One is looked up only if its stamp is new, which takes longer than its copy."""
+    def _recall(self, rows: Rows, stamp: np.ndarray) -> np.ndarray | None:
+        """Returns each row's record, or None if a stamp is new. That spares making the keys again."""
         if not len(self._known):
             self._known = np.zeros((rows.catalog.starts[-1], 1 + len(Record._fields)), np.int64)
         known = self._known[rows.slots.samples]
-        if known[:, 0].tolist() != stamps:
-            new = np.flatnonzero(known[:, 0] != stamps)
-            known[:, 0] = stamps
-            known[new, 1:] = self.store.records.find(list(map(shortcut, new.tolist())))
-            self._known[rows.slots.samples[new]] = known[new]
-        return known[:, 1:]
+        return None if np.count_nonzero(known[:, 0] != stamp) else known[:, 1:]
 
     def _serve(self, rows: Rows, records: np.ndarray, gather: Gather) -> list[int]:
         served = gather(rows, records) if records.any() else []
@@ -110,9 +108,7 @@ class Finder:
             rows.arrays[SIZE][places] = records[places, SIZE_COLUMNS]
         return served
 
-    def _by_content(
-        self, rows: Rows, variants: list[str], shortcut: Callable[[int], bytes | None], gather: Gather
-    ) -> dict[int, Keys]:
+    def _by_content(self, rows: Rows, variants: list[str], shortcuts: Keys, gather: Gather) -> dict[int, Keys]:
         """A file that has been moved or touched is still known by its content, and only gets a new shortcut."""
         columns = list(map(rows.read, self._files))
         files = {row: [column[row] for column in columns] for row in rows.pending()}
@@ -121,9 +117,9 @@ class Finder:
         records = self.store.records.find(keys)
         adopted = self._adopt(records, unrevised, files) if any(unrevised) else []
         served = self._serve(rows, records, gather)
-        links = [(shortcut(row), row) for row in served] + [(keys[row], row) for row in adopted]
+        links = [(shortcuts[row], row) for row in served] + [(keys[row], row) for row in adopted]
         self.store.put([], [(key, Record._make(records[row].tolist())) for key, row in links if key])
-        return {row: (keys[row], shortcut(row)) for row in rows.pending() if row not in served}
+        return {row: (keys[row], shortcuts[row]) for row in rows.pending() if row not in served}
 
     def _content_keys(
         self, rows: Rows, variants: list[str], files: dict[int, list[Any]]
@@ -132,7 +128,7 @@ class Finder:
         keys: list[bytes | None] = [None] * len(rows)
         unrevised = keys.copy()
         for row, own in files.items():
-            _, table, place = rows.picks[row]
+            _, table, place = rows.pick(row)
             name = table.names[place] if table.reader.names_last else ""
             try:
                 contents = [b"" if each is None else content_bytes(each, self._max_pixels) for each in own]
@@ -154,3 +150,11 @@ class Finder:
                 records[row] = earlier[row]
                 adopted.append(row)
         return adopted
+
+
+def _stamp_of(variants: list[str], paths: Sequence[list[str]]) -> np.ndarray:
+    """Returns a hash of each row's variant, and of its files' statuses in each slot."""
+    stamp = np.array(list(map(hash, variants)), np.int64)
+    for own in paths:
+        stamp = stamp * _STAMP_FACTOR + stamps(own)
+    return stamp

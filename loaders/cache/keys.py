@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Iterable
+from typing import Iterable, List, Optional, Sequence, Tuple
 
 from xxhash import xxh3_128_digest
 
 from loaders.storage.files import Status
+
+Files = Tuple[List[str], List[Optional[Status]]]  # many rows' paths in one slot, and their statuses
 
 KEY_BYTES = 16
 
@@ -20,9 +22,18 @@ def content_key(name: str, variant: str, contents: Iterable[bytes]) -> bytes:
     return text_key("\0".join(["content", name, variant, *(xxh3_128_digest(each).hex() for each in contents)]))
 
 
-def status_key(variant: str, files: Iterable[tuple[str, Status | None]]) -> bytes:
-    """A shortcut to the same entry, from the paths and statuses alone of files that have settled."""
-    return text_key("\0".join(["status", variant, *[f"{path}\0{status}" for path, status in files]]))
+def status_keys(variants: list[str], files: Sequence[Files], settled: int) -> list[bytes | None]:
+    """Returns a shortcut to each of many entries, from their files' paths and statuses alone.
+
+    It is None if one of the files has changed since the time `settled`, or if no files are given.
+    """
+    texts = [f"status\0{variant}" if files else "" for variant in variants]
+    for paths, statuses in files:
+        texts = [
+            f"{text}\0{path}\0{status}" if text and (not path or (status and status[0] <= settled)) else ""
+            for text, path, status in zip(texts, paths, statuses)
+        ]
+    return [text_key(text) if text else None for text in texts]
 
 
 def indexed_key(variant: str, version: str) -> bytes:

@@ -1,89 +1,67 @@
-"""Keeps each sample's tokenized captions in memory, since making them takes longer than fetching a cached picture."""
+"""Keeps captions and their tokens in memory, since making them takes nearly as long as copying a cached picture."""
 
 from __future__ import annotations
 
-import marshal
 import multiprocessing
-from array import array
-from time import perf_counter
+from collections import defaultdict
 from typing import Any
 
 import numpy as np
 
-from loaders.fields.field import Entry, Field
-from loaders.fields.rows import Name, Rows
-from loaders.fields.text import Text, write_tokens
-from loaders.plan.randomness import Purpose
-from loaders.sources.catalog import Pick
-from loaders.storage.files import Status, settled_before, statuses
+from loaders.fields.rows import Rows
+from loaders.fields.text import Text
+from loaders.storage.files import stamps
+from loaders.tokenizers.encoder import TextEncoder
+
+_MOST_FILES = 250_000  # of each source
+_MOST_CAPTIONS = 1_000_000  # for each tokenizer
 
 
-class RememberedText(Field):
-    """Has the entries of a `Text` that only chooses among each sample's captions.
+class RememberedText(Text):
+    """A caption is tokenized when it is first drawn. Its file's status is checked at every use."""
 
-    A caption takes about 200 bytes, a thousandth of a cached picture. Its file's status is checked at every use.
-    """
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        # By source and row: a stamp, and then the lines. Unlike lists, flat tuples cost the garbage collector nothing.
+        self._files: list[dict[int, tuple[Any, ...]]] = [{} for _ in self.rules]
+        self._tokens: dict[TextEncoder, dict[str, bytes]] = defaultdict(dict)
 
-    def __init__(self, text: Text) -> None:
-        self._text = text
-        # By sample: a hash of its file's status, whether it has no caption, and then each caption that it can get.
-        self._known: dict[int, tuple[Any, ...]] = {}
+    def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
+        return RememberedText, (self.rules, self.encoders, self.details, self.values)
 
-    def __reduce__(self) -> tuple[type, tuple[Text]]:
-        return RememberedText, (self._text,)
+    @classmethod
+    def of(cls, text: Text) -> RememberedText:
+        return cls(text.rules, text.encoders, text.details, text.values)
 
-    def entries(self, shape: Any) -> dict[Name, Entry]:
-        return self._text.entries(shape)
+    def try_captions(self, rows: Rows, source: int, table_rows: np.ndarray) -> list[list[str]]:
+        paths = rows.catalog.tables[source].loose_files(table_rows, None)
+        if not any(paths) or not _is_worth_it(rows):
+            return super().try_captions(rows, source, table_rows)
+        known = self._files[source]
+        numbers = table_rows.tolist()
+        now = stamps(paths).tolist()  # This comes before reading, so that an edit in between shows next time.
+        recalled = map(known.get, numbers)
+        captions: list[Any] = [each and each[0] == stamp and each[1:] for each, stamp in zip(recalled, now)]
+        if unread := [place for place, lines in enumerate(captions) if not lines]:
+            for place, lines in zip(unread, super().try_captions(rows, source, table_rows[unread])):
+                captions[place] = lines
+                if now[place] % 2 and len(known) < _MOST_FILES:  # It has settled.
+                    known[numbers[place]] = (now[place], *lines)
+        return captions
 
-    def fill(self, rows: Rows) -> None:
-        start = perf_counter()
-        # It is no help beside decoding, and each of many worker processes would hold a copy.
-        is_worth_it = rows.marked("cached").all() and not multiprocessing.current_process().daemon
-        known = self._recall(rows) if is_worth_it else None
-        if known is None:
-            return self._text.fill(rows)
-        draws = rows.draws(Purpose.CAPTION).tolist()
-        chosen = [each[2 + int(draw * (len(each) - 2))] for each, draw in zip(known, draws)]
-        for row in self._text.drop(rows):
-            chosen[row] = self._packed("")
-        rows.arrays["caption"][:], were_cut, *columns = zip(*map(marshal.loads, chosen))
-        for (name, encoder), ids in zip(self._text.encoders.items(), columns):
-            lengths = [len(each) // 4 for each in ids]
-            write_tokens(rows.arrays, name, encoder, np.frombuffer(b"".join(ids), np.int32), lengths)
-        rows.marked("truncated")[:] = were_cut
-        rows.marked("uncaptioned")[:] = [each[1] for each in known]
-        rows.stats.cache += perf_counter() - start
+    def try_encoding(self, rows: Rows, encoder: TextEncoder, captions: list[str]) -> list[bytes | None]:
+        if self.varies or not _is_worth_it(rows):
+            return super().try_encoding(rows, encoder, captions)
+        known = self._tokens[encoder]
+        packed = list(map(known.get, captions))
+        if new := [row for row, ids in enumerate(packed) if ids is None]:
+            for row, ids in zip(new, super().try_encoding(rows, encoder, [captions[row] for row in new])):
+                packed[row] = ids
+                if ids is not None and len(known) < _MOST_CAPTIONS:
+                    known[captions[row]] = ids
+        return packed
 
-    def _recall(self, rows: Rows) -> list[Any] | None:
-        """Returns what is known of each row, or None unless all can be remembered."""
-        samples = rows.slots.samples.tolist()
-        settled = settled_before()
-        found = statuses(rows.catalog.loose_files(rows.slots.samples, None))  # before reading, so that an edit shows
-        known: list[Any] = list(map(self._known.get, samples))
-        for row, (each, status) in enumerate(zip(known, found)):
-            if each is None or each[0] != hash(status):
-                known[row] = self._learn(rows.picks[row], status, settled)
-                if known[row] is None:
-                    return None
-                self._known[samples[row]] = known[row]
-        return known
 
-    def _learn(self, pick: Pick, status: Status | None, settled: int) -> tuple[Any, ...] | None:
-        source, table, place = pick
-        if table.caption_files[place] and not (status and status[0] <= settled):
-            return None
-        rules = self._text.rules[source].for_row(table, place)
-        try:
-            variants = self._text.variants(pick)
-            packed = [self._packed(rules.compose(choice, 0)) for choice in rules.choices(variants)]
-        except Exception:  # The text meets it too, and reports it.
-            return None
-        if not rules.truncate and any(marshal.loads(each)[1] for each in packed):
-            return None
-        return (hash(status), not variants, *packed)
-
-    def _packed(self, caption: str) -> bytes:
-        """Returns the caption, whether it is too long, and each tokenizer's ids, in one object."""
-        found = [(encoder, encoder.all_ids(caption)) for encoder in self._text.encoders.values()]
-        is_long = any(len(ids) > encoder.length for encoder, ids in found)
-        return marshal.dumps((caption, is_long, *[array("i", encoder.cut(ids)).tobytes() for encoder, ids in found]))
+def _is_worth_it(rows: Rows) -> bool:
+    """Remembering is no help beside decoding, and each of many worker processes would hold a copy."""
+    return all(rows.marked("cached").tolist()) and not multiprocessing.current_process().daemon

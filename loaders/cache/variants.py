@@ -59,10 +59,9 @@ class FixedDraws(Field):
     def picture_variants(self, rows: Rows) -> list[str]:
         """Returns what tells each row's unflipped pixels from others of the same files. Stored keys hold it."""
         variants = ["{}x{}".format(*rows.shape)] * len(rows)
-        has_turns = any(table.reader.turns is not None for table in rows.catalog.tables)
-        if not (has_turns or self.crops or self.cropping.distinct[1:]):
+        if not (rows.catalog.has_turns or self.crops or self.cropping.distinct[1:]):
             return variants
-        for row, (_, table, place) in enumerate(rows.picks):
+        for row, (_, table, place) in enumerate(rows.catalog.find_all(rows.slots.samples)):
             rule = self.cropping.rule(rows, row)
             if turn := table.turn(place):
                 variants[row] += f" turned {turn}"

@@ -153,7 +153,7 @@ class Caching:
         delivered = {name for field in pictures for name in field.pixel_formats}
         for field in self.plain.fields:
             if isinstance(field, Text):
-                fields.append(self._text_field())
+                fields.append(RememberedText.of(self._text))
             elif field is not self._pictures and not _needs_absent_pixels(field, delivered):
                 fields.append(field)
         fields += [cache for cache in encoded if cache is not self.latents]
@@ -187,11 +187,6 @@ class Caching:
             return [pictures]
         kind = CachedCopies if self._keeps_copies else CachedPixels
         return [kind(pictures, self.folder, self._sizes, self._draws)]
-
-    def _text_field(self) -> Field:
-        if self._text.varies or any(table.chances for table in self.plain.catalog.tables):
-            return self._text
-        return RememberedText(self._text)
 
     def _check_names(self, others: Sequence[Field]) -> None:
         shape = self.plain.arrangement.buckets[0].shape

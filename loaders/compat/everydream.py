@@ -30,6 +30,7 @@ from loaders.sources.captions import Captions
 from loaders.sources.source import Source
 from loaders.sources.strings import Strings
 from loaders.sources.table import Reader, SampleTable
+from loaders.storage.files import try_decoding
 
 __all__ = ["DataLoaderMultiAspect", "EveryDreamBatch", "ImageTrainItem", "get_aspect_buckets"]
 
@@ -39,8 +40,11 @@ _DEBUG_FOLDER = Path("test", "output")
 
 
 class _WholeFile(Captions):
-    def variants(self, text: str, joins_prose: bool) -> list[str]:
+    def variants(self, text: str, table: SampleTable) -> list[str]:
         return [text.strip()] if text.strip() else []
+
+    def variants_of_files(self, files: Sequence[bytes | None], table: SampleTable) -> list[list[str]]:
+        return [self.variants(try_decoding(file, table.encoding), table) for file in files]
 
 
 class _Progress:

@@ -49,7 +49,7 @@ class Cropping:
         return {"crop": non_defaults(usual.crop), "sources' crops": others or None}
 
     def rule(self, rows: Rows, row: int) -> CropRule:
-        return self.rules[rows.picks[row][0]]
+        return self.rules[rows.sources.item(row)]
 
     def by_rule(self, rows: Rows, members: Sequence[int]) -> Iterator[tuple[CropRule, Any]]:
         """Yields each rule that some of these rows have, with their places among them."""
@@ -98,4 +98,6 @@ class Cropping:
         return CropPlan(sizes, boxes, self.flips(rows, members), interpolations)
 
     def _rules_of(self, rows: Rows, members: Sequence[int]) -> list[CropRule]:
-        return [self.rules[rows.picks[row][0]] for row in members]
+        if len(self.distinct) == 1:
+            return self.distinct * len(members)
+        return list(map(self.rules.__getitem__, rows.sources[members].tolist()))

@@ -33,10 +33,10 @@ class Conditioning(Field):
         original_sizes[:] = sizes
         outputs[:] = rows.shape
         offsets[:] = self.cropping.plan(rows, range(len(rows)), sizes).offsets(outputs)
-        if any(table.reader.originals is not None for table in rows.catalog.tables):
-            for row, (_, table, place) in enumerate(rows.picks):
-                if table.reader.originals is not None and table.reader.originals.item(place, 0):
-                    original_sizes[row] = table.reader.originals[place]
+        for source, places, table_rows in rows.catalog.by_source(rows.slots.samples):
+            originals = rows.catalog.tables[source].reader.originals
+            if originals is not None and (told := originals[table_rows]).any():
+                original_sizes[places] = np.where(told[:, :1], told, sizes[places])
 
 
 @dataclasses.dataclass

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
+import contextlib
 import math
-from typing import Any, Callable, Iterable, Mapping, NamedTuple, Sequence
+from typing import Any, Callable, ContextManager, Iterable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -80,7 +81,7 @@ def empty_entries(
     entries: Mapping[Name, Entry], count: int, allocate: Allocate = allocate_fresh
 ) -> tuple[dict[Name, torch.Tensor], Arrays]:
     """Returns the tensors of `count` rows, and the arrays through which all entries are written."""
-    with torch.inference_mode(False):  # A batch that is made ahead may be used outside the caller's present mode.
+    with _outside_inference_mode():
         tensors = {name: allocate((count, *entry.shape), entry.dtype) for name, entry in entries.items() if entry.dtype}
     return tensors, {name: as_array(tensors[name]) if name in tensors else np.empty(count, object) for name in entries}
 
@@ -91,8 +92,13 @@ def ragged_tensors(cells: list[Any], dtype: torch.dtype) -> Any:
     def tensor(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).view(torch.int64 if array.dtype == np.int64 else dtype)
 
-    with torch.inference_mode(False):
+    with _outside_inference_mode():
         return map_cells(tensor, np.ndarray, cells)
+
+
+def _outside_inference_mode() -> ContextManager[Any]:
+    """A batch that is made ahead may be used outside the caller's present mode."""
+    return torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
 
 
 def map_cells(change: Callable[[Any], Any], kind: type | tuple[type, ...], value: Any) -> Any:

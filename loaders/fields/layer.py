@@ -20,13 +20,15 @@ from loaders.images.decode import Opened, open_picture, upright_pixels
 from loaders.images.decoding import Decoding
 from loaders.images.format import BYTES, PixelFormat
 from loaders.images.masks import HIGHEST_LABEL, open_alpha, open_binary_mask, open_faint_mask
-from loaders.images.render import Job, Target, render
+from loaders.images.opened_many import OpenedMany, open_plain_jpegs
+from loaders.images.render import Target, render, render_one
 from loaders.images.survey import lost_orientation
 from loaders.images.transform import Transform, apply_transform, check_floats
 from loaders.memory import keep_freed_memory
 from loaders.plan.randomness import Purpose, mix
 from loaders.sources.account import warn_of_case
 from loaders.sources.picture import Picture
+from loaders.sources.table import SampleTable
 
 _MOST_PIXELS_HELD = 1 << 18  # decoded ones; they are rendered while they are still in the CPU's cache
 _DARK = 2 * HIGHEST_LABEL  # Resizing overshoots a level by less than this.
@@ -37,14 +39,14 @@ class Group(NamedTuple):
 
     slot: str
     members: list[int]  # their rows
-    pictures: list[Opened]
+    pictures: OpenedMany
     sizes: np.ndarray  # (height, width), upright
     is_from_files: bool = True  # False for pixels that have been rendered before
 
     @classmethod
     def of(cls, slot: str, pictures: dict[int, Opened], is_from_files: bool = True) -> Group:
-        sizes = np.array([picture.upright_size for picture in pictures.values()], np.int64)
-        return cls(slot, list(pictures), list(pictures.values()), sizes, is_from_files)
+        many = OpenedMany.of(list(pictures.values()))
+        return cls(slot, list(pictures), many, many.upright_sizes, is_from_files)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,9 +90,13 @@ class Layer:
         JPEGs stay encoded until they are rendered, so a whole task's make one group. Others are held at full size.
         """
         keep_freed_memory()
+        contents = rows.read(slot)
+        if plain := self._open_plain_jpegs(rows, slot, contents):
+            contents = {row: contents[row] for row in sorted(contents.keys() - plain.members)}
+            yield plain
         pictures: dict[int, Opened] = {}
         held = 0
-        for row, content in rows.read(slot).items():
+        for row, content in contents.items():
             if content is None or row in rows.failures:
                 continue
             try:
@@ -109,20 +115,33 @@ class Layer:
 
     def render(self, rows: Rows, group: Group, plan: CropPlan, planes: Sequence[np.ndarray]) -> None:
         """Writes each picture's crop into its planes, or fails its row. The group's pictures are then let go of."""
-        crops = zip(group.pictures, plan.boxes.tolist(), planes, plan.flips.tolist(), plan.interpolations)
-        jobs = [
-            Job.of(picture, Box(*box), self.target(own, flip), self.options.interpolation or interpolation)
-            for picture, box, own, flip, interpolation in crops
-        ]
-        group.pictures.clear()
-        errors = render(jobs, rows.stats)
+        if self.options.interpolation:
+            plan = plan._replace(interpolations=[self.options.interpolation] * len(planes))
+        errors = render(group.pictures, plan, planes, self.target(planes[0]).format, rows.stats)
+        group.pictures.release()
         for number in sorted(errors):
             rows.fail(group.members[number], errors.pop(number), group.slot)
-        for row, job in zip(group.members, jobs):
-            if job.picture.colour.fault and row not in rows.failures:
-                self._warn(rows.path(row, group.slot), job.picture.colour.fault)
-            if self.may_be_faint and group.is_from_files and job.target.seems_darker_than(_DARK):
-                self._render_if_faint(rows.view([row]), group.slot, job)
+        for row, colour in zip(group.members, group.pictures.colours):
+            if colour.fault and row not in rows.failures:
+                self._warn(rows.path(row, group.slot), colour.fault)
+        for number, row in enumerate(group.members if self.may_be_faint and group.is_from_files else ()):
+            target = self.target(planes[number], plan.flips.item(number))
+            if target.seems_darker_than(_DARK):
+                self._render_if_faint(rows.view([row]), group.slot, plan.one(number), target)
+
+    def _open_plain_jpegs(self, rows: Rows, slot: str, contents: dict[int, Any]) -> Group | None:
+        """Returns a group of those pictures that need nothing but their header read."""
+        if self.transform or self.options.channel or self.options.binary:
+            return None
+        start = perf_counter()
+        members = list(contents)
+        files = list(contents.values())
+        if rows.catalog.has_turns:  # A dataset's own orientation is for `_open` to judge.
+            turns = rows.catalog.gather(rows.slots.samples[members], SampleTable.turns)
+            files = [None if turn else file for turn, file in zip(turns, files)]
+        places, pictures = open_plain_jpegs(files, self._decoding)
+        rows.stats.decode += perf_counter() - start
+        return pictures and Group(slot, [members[place] for place in places], pictures, pictures.upright_sizes)
 
     def _open(self, rows: Rows, row: int, content: Any) -> Opened:
         start = perf_counter()
@@ -140,17 +159,20 @@ class Layer:
             check_floats(pixels, self.pixels)
         return Opened.of_pixels(pixels)._replace(colour=Conversion(fault=colour.fault))
 
-    def _opening(self, rows: Rows, row: int) -> tuple[Decoding, Any]:
-        _, table, place = rows.picks[row]
-        turn = None if table.reader.turns is None else lost_orientation(table, place)
-        return self.decoding.for_masks() if self.is_mask else self.decoding, turn
+    @property
+    def _decoding(self) -> Decoding:
+        return self.decoding.for_masks() if self.is_mask else self.decoding
 
-    def _render_if_faint(self, one: Rows, slot: str, job: Job) -> None:
+    def _opening(self, rows: Rows, row: int) -> tuple[Decoding, Any]:
+        _, table, place = rows.pick(row)
+        return self._decoding, lost_orientation(table, place)
+
+    def _render_if_faint(self, one: Rows, slot: str, plan: CropPlan, target: Target) -> None:
         """A dark crop is only the cue to look. The whole file decides, so that all of its crops agree."""
         for row, content in one.read(slot).items():
             try:
                 if mask := open_faint_mask(content, *self._opening(one, row)):
-                    render([job._replace(picture=mask)], one.stats)
+                    render_one(mask, Box(*plan.boxes[0]), target, plan.interpolations[0], one.stats)
             except Exception as error:
                 one.fail(row, error, slot)
 

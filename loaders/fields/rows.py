@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import itertools
 from time import perf_counter
 from typing import Any, Dict, Iterable, Iterator, Tuple, Union
 
@@ -14,8 +15,7 @@ from loaders.images.crop_plan import CropPlan
 from loaders.images.draws import own_draws
 from loaders.plan.randomness import Purpose, mix, uniform
 from loaders.plan.steps import Slots
-from loaders.sources.catalog import Catalog
-from loaders.storage.files import MAX_IMAGE_BYTES, try_reading
+from loaders.sources.catalog import Catalog, Pick
 
 Name = Union[str, Tuple[str, str]]  # A pair is an entry within an entry, such as one tokenizer's tokens.
 Arrays = Dict[Name, np.ndarray]
@@ -29,7 +29,7 @@ class Rows:
     """Some rows of a batch, numbered from 0, which each field fills in its turn.
 
     slots: each row's sample and seed.
-    picks: where each sample lies in the catalog.
+    sources: the number of each one's source.
     shape: their bucket's.
     arrays: every entry's rows, as NumPy views. A list is an array of objects.
     """
@@ -39,17 +39,21 @@ class Rows:
         self.catalog = catalog
         self.shape = shape
         self.arrays = arrays
-        self.picks = catalog.find_all(slots.samples)
+        self.sources = catalog.sources(slots.samples)
         self.stats = Stats()
         self.failures: dict[int, Exception] = {}
         self.crop_seeds = slots.seeds  # They decide each row's flip, and its aligned pictures' crop.
         self.caption_seeds = slots.seeds  # They decide how each row's caption is varied.
         self.plans: dict[Any, CropPlan] = {}  # those that have been made for these rows
-        self._wanted: Iterable[int] = range(len(self.picks))
+        self._wanted: Iterable[int] = range(len(slots))
         self._contents: dict[str, dict[int, Any]] = {}
 
     def __len__(self) -> int:
-        return len(self.picks)
+        return len(self.slots)
+
+    def pick(self, row: int) -> Pick:
+        """Returns where a row's sample lies in the catalog."""
+        return self.catalog.find(self.slots.samples.item(row))
 
     def view(self, wanted: Iterable[int] | None = None, arrays: Arrays | None = None) -> Rows:
         """Returns the same rows for another field to fill: only the `wanted` ones, or into other `arrays`."""
@@ -62,7 +66,7 @@ class Rows:
 
     def pending(self) -> Iterator[int]:
         """Yields the rows that are to be filled, and have not failed by then."""
-        return (row for row in self._wanted if row not in self.failures)
+        return itertools.filterfalse(self.failures.__contains__, self._wanted)
 
     def draws(self, purpose: Purpose) -> np.ndarray:
         """Returns a number in [0, 1) for each row, which follows from its slot."""
@@ -75,18 +79,19 @@ class Rows:
         """
         start = perf_counter()
         contents = self._contents.setdefault(slot, {})
-        if unread := [row for row in self.pending() if row not in contents]:
-            paths = self.catalog.loose_files(self.slots.samples[unread], slot)
-            for row, content in zip(unread, try_reading(paths, MAX_IMAGE_BYTES)):
+        if unread := list(itertools.filterfalse(contents.__contains__, self.pending())):
+            quick = self.catalog.gather(self.slots.samples[unread], lambda table, rows: table.try_reading(rows, slot))
+            contents.update(zip(unread, quick))
+            for row in [row for row, content in zip(unread, quick) if not content]:
                 try:
-                    contents[row] = content or self._read_one(row, slot)
+                    contents[row] = self._read_one(row, slot)
                 except Exception as error:
                     self.fail(row, error, slot)
         self.stats.read += perf_counter() - start
         return {row: contents[row] for row in self.pending()}
 
     def _read_one(self, row: int, slot: str) -> Any:
-        _, table, place = self.picks[row]
+        _, table, place = self.pick(row)
         if row in self.failures or not self.has_file(row, slot):
             return None
         if not table.reader.runs_user_code:
@@ -95,11 +100,11 @@ class Rows:
             return table.read(place, slot)
 
     def has_file(self, row: int, slot: str) -> bool:
-        _, table, place = self.picks[row]
+        _, table, place = self.pick(row)
         return slot in table.files and bool(table.files[slot][place])
 
     def path(self, row: int, slot: str) -> str:
-        _, table, place = self.picks[row]
+        _, table, place = self.pick(row)
         return table.path(place, slot)
 
     def fail(self, row: int, error: Exception, slot: str | None = None) -> None:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import itertools
 from time import perf_counter
 from typing import Any, Mapping, Sequence
 
@@ -18,11 +17,10 @@ from loaders.fields.rows import Arrays, Name, Rows
 from loaders.fields.value import Value
 from loaders.fields.wording import SlotDraws, Wording, chosen_group, rewritten, text_for
 from loaders.plan.randomness import Purpose
-from loaders.sources.caption_cells import MAX_CAPTION_BYTES
-from loaders.sources.caption_reading import caption_groups, captions_of
+from loaders.sources.caption_reading import caption_groups, captions_of, try_captions
 from loaders.sources.captions import Captions
 from loaders.sources.catalog import Catalog, Pick
-from loaders.storage.files import try_reading
+from loaders.tokenizers.bpe import ID_BYTES, pack_ids, unpack_ids
 from loaders.tokenizers.encoder import TextEncoder
 
 _ONE_SEED = np.zeros(1, np.uint64)
@@ -43,7 +41,8 @@ class Text(Field):
     def __post_init__(self) -> None:
         self.runs_user_code = any(each.function for each in self.rules)
         self.varies = self.runs_user_code or any(each.varies for each in self.rules)  # beyond the choice of a line
-        self._has_dropout = any(each.dropout for each in self.rules)
+        self._dropouts = np.array([each.dropout for each in self.rules])
+        self._has_dropout = self._dropouts.any()
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
         return text_entries({name: encoder.length for name, encoder in self.encoders.items()}, self.details)
@@ -62,14 +61,13 @@ class Text(Field):
     def fill(self, rows: Rows) -> None:
         start = perf_counter() - rows.stats.transform  # A caption function's time is not reading.
         wordings = self._choose(rows)
-        for row in self.drop(rows):
+        for row in self._drop(rows):
             wordings[row] = ""
-        rows.arrays["caption"][:] = list(map(text_for, wordings))
+        rows.arrays["caption"][:] = self._texts_for(wordings, None)
         chosen = perf_counter()
         rows.stats.read += chosen - rows.stats.transform - start
         for name, encoder in self.encoders.items():
-            ids = self._tokenize(rows, encoder, [text_for(wording, name) for wording in wordings])
-            write_tokens(rows.arrays, name, encoder, list(itertools.chain.from_iterable(ids)), list(map(len, ids)))
+            write_tokens(rows.arrays, name, encoder, self._tokenize(rows, encoder, self._texts_for(wordings, name)))
         if self.encoders:
             rows.stats.tokenize += perf_counter() - chosen
 
@@ -92,39 +90,58 @@ class Text(Field):
         draws = [None] if seeds is None else [SlotDraws(seeds, row) for row in range(len(seeds))]
         return [self._rewrite(rules, rules.compose(choice, 0, own), sample, own) for choice in choices for own in draws]
 
-    def drop(self, rows: Rows) -> list[int]:
+    def _drop(self, rows: Rows) -> list[int]:
         """Returns the rows that dropout leaves without a caption, and notes them in the batch."""
         is_dropped = np.zeros(len(rows), bool)
         if self._has_dropout:
-            is_dropped = rows.draws(Purpose.DROPOUT) < [self.rules[source].dropout for source, _, _ in rows.picks]
+            is_dropped = rows.draws(Purpose.DROPOUT) < self._dropouts[rows.sources]
         if self.details:
             rows.arrays["caption_dropped"][:] = is_dropped
         dropped: list[int] = is_dropped.nonzero()[0].tolist()
         return dropped
 
     def _choose(self, rows: Rows) -> list[Wording]:
-        samples = rows.slots.samples
-        files = try_reading(rows.catalog.loose_files(samples, None), MAX_CAPTION_BYTES)
-        texts = rows.catalog.texts(samples)
-        line_draws = rows.draws(Purpose.CAPTION).tolist()
+        """Returns each row's caption. Only those that need more than a choice among lines are handled one by one."""
+        draws = rows.draws(Purpose.CAPTION)
         wordings: list[Wording] = [""] * len(rows)
-        for row in rows.pending():
-            source, table, place = rows.picks[row]
-            rules = self.rules[source].for_row(table, place)
-            draws = SlotDraws(rows.caption_seeds, row) if self.varies else None
-            try:
-                groups = caption_groups(table, place, rules, files[row], texts[row])
-                variants = chosen_group(groups, table.chances, rows.slots.seeds[[row]]) if groups[1:] else groups[0]
-                wordings[row] = caption = rules.compose(variants, line_draws[row], draws)
-                if rules.function:
-                    start = perf_counter()
-                    wordings[row] = self._rewrite(rules, caption, samples.item(row), draws)
-                    rows.stats.transform += perf_counter() - start
-                if not variants:
-                    rows.mark("uncaptioned", row)
-            except Exception as error:
-                rows.fail(row, error)
+        for source, places, table_rows in rows.catalog.by_source(rows.slots.samples):
+            rules = self.rules[source]
+            variants = self.try_captions(rows, source, table_rows)
+            is_plain = not (rules.edits or rules.function)
+            for row, own, caption in zip(places, variants, rules.choose(variants, draws[places].tolist())):
+                if own and is_plain:
+                    wordings[row] = caption
+                elif row not in rows.failures:
+                    try:
+                        wordings[row] = self._compose(rows, row, own, draws.item(row))
+                    except Exception as error:
+                        rows.fail(row, error)
         return wordings
+
+    def try_captions(self, rows: Rows, source: int, table_rows: np.ndarray) -> list[list[str]]:
+        """Returns the captions of a task's rows from one source, with none where a quick try does not get them."""
+        return try_captions(rows.catalog.tables[source], table_rows, self.rules[source])
+
+    def _compose(self, rows: Rows, row: int, variants: list[str], draw: float) -> Wording:
+        """Returns one row's caption. Without `variants`, it reads them."""
+        source, table, place = rows.pick(row)
+        rules = self.rules[source].for_row(table, place)
+        if not variants:
+            groups = caption_groups(table, place, rules)
+            variants = chosen_group(groups, table.chances, rows.slots.seeds[[row]]) if groups[1:] else groups[0]
+            rows.mark("uncaptioned", row, not variants)
+        draws = SlotDraws(rows.caption_seeds, row) if self.varies else None
+        caption = rules.compose(variants, draw, draws)
+        if not rules.function:
+            return caption
+        start = perf_counter()
+        wording = self._rewrite(rules, caption, rows.slots.samples.item(row), draws)
+        rows.stats.transform += perf_counter() - start
+        return wording
+
+    def _texts_for(self, wordings: list[Any], tokenizer: str | None) -> list[str]:
+        """Only a user's function gives each tokenizer a text of its own."""
+        return [text_for(wording, tokenizer) for wording in wordings] if self.runs_user_code else wordings
 
     def _rewrite(self, rules: Captions, caption: str, sample: int, draws: SlotDraws | None) -> Wording:
         if rules.function is None:
@@ -132,26 +149,37 @@ class Text(Field):
         record = {name: value.of(sample) for name, value in self.values.items()}
         return rewritten(rules.function, caption, record, draws or SlotDraws(_ONE_SEED, 0), list(self.encoders))
 
-    def _tokenize(self, rows: Rows, encoder: TextEncoder, captions: list[str]) -> list[list[int]]:
-        ids: list[list[int]] = [[]] * len(rows)
-        for row in rows.pending():
+    def _tokenize(self, rows: Rows, encoder: TextEncoder, captions: list[str]) -> list[bytes]:
+        """Returns each row's packed ids, cut to the encoder's length."""
+        packed = self.try_encoding(rows, encoder, captions)
+        longest = encoder.length * ID_BYTES
+        for row in [row for row, ids in enumerate(packed) if ids is None or len(ids) > longest]:
             try:
-                own = encoder.all_ids(captions[row])
-                if len(own) > encoder.length:
-                    source, table, place = rows.picks[row]
-                    if not self.rules[source].truncate:
-                        encoder.refuse_if_long(captions[row], table.caption_path(place))
-                    own = encoder.cut(own)
-                    rows.mark("truncated", row)
-                ids[row] = own
+                packed[row] = (
+                    b"" if row in rows.failures else self._fitted(rows, row, encoder, captions[row], packed[row])
+                )
             except Exception as error:
+                packed[row] = b""
                 rows.fail(row, error)
-        return ids
+        return packed  # type: ignore[return-value]
+
+    def try_encoding(self, rows: Rows, encoder: TextEncoder, captions: list[str]) -> list[bytes | None]:
+        """Returns each row's packed ids, uncut, with None where a quick try does not get them."""
+        return encoder.try_encoding(captions)
+
+    def _fitted(self, rows: Rows, row: int, encoder: TextEncoder, caption: str, packed: bytes | None) -> bytes:
+        ids = encoder.all_ids(caption) if packed is None else unpack_ids(packed)
+        if len(ids) > encoder.length:
+            source, table, place = rows.pick(row)
+            if not self.rules[source].truncate:
+                encoder.refuse_if_long(caption, table.caption_path(place))
+            rows.mark("truncated", row)
+        return pack_ids(encoder.cut(ids))
 
 
-def write_tokens(arrays: Arrays, name: str, encoder: TextEncoder, ids: Any, lengths: list[int]) -> None:
-    """Fills in one tokenizer's entries. `ids` are those of all the rows, one after another."""
-    encoder.pad(ids, lengths, arrays[text_name("tokens", name)], arrays.get(text_name("attention_mask", name)))
+def write_tokens(arrays: Arrays, name: str, encoder: TextEncoder, packed: list[bytes]) -> None:
+    """Fills in one tokenizer's entries from each row's packed ids."""
+    encoder.pad(packed, arrays[text_name("tokens", name)], arrays.get(text_name("attention_mask", name)))
 
 
 def text_name(kind: str, tokenizer_name: str) -> Name:

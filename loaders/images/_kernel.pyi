@@ -1,12 +1,31 @@
 from typing import Any
 
+import numpy as np
+
 ROUTINES: str  # "avx2" or "portable": the fastest that this processor can run
 
-def render(jobs: tuple[Any, ...], portable: bool, /) -> tuple[list[bool], tuple[float, float, float]]:
-    """Runs the jobs without the GIL. Returns which it took, and the seconds of decoding, resizing and writing.
+def render(
+    sources: tuple[Any, ...],
+    numbers: np.ndarray,
+    profiles: tuple[Any, ...],
+    targets: tuple[np.ndarray, ...],
+    values: np.ndarray,
+    portable: bool,
+    /,
+) -> tuple[list[bool], tuple[float, float, float]]:
+    """Runs a job for each source without the GIL. Returns which it took, and the seconds of its three stages.
 
-    A job is (source, box, orientation, bicubic, profile's tables or None, target, values). Its source is a JPEG's
-    (bytes, reduction), a `PngRows`, or (H, W, 3 or 4) pixels. A job that is declined leaves its target as it was.
+    A source is a JPEG's bytes, a `PngRows`, (H, W, 3 or 4) pixels, or None to pass it over. Its row of float64 numbers
+    has its box, its orientation, whether the filter is bicubic, and a JPEG's reduction. A profile is its tables, or
+    None. `values` are what the 256 levels become. A job that is declined leaves its target as it was.
+    """
+
+def read_headers(files: list[Any], /) -> bytes:
+    """Returns a row of seven int64 for each file.
+
+    They are the stored height and width, the area, EXIF's orientation, the number of components, and the start and end
+    of the profile or zeros. The area is 0 unless it is a grey or colour JPEG that ends in its end marker, and has no
+    profile in several parts.
     """
 
 def measure_jpeg(file: bytes, /) -> tuple[int, int, bool] | None:

@@ -15,14 +15,24 @@ class CropPlan(NamedTuple):
     flips: np.ndarray
     interpolations: Sequence[str]
 
+    @classmethod
+    def of_one(cls, size: Sequence[int], box: Sequence[float], flip: bool, interpolation: str) -> CropPlan:
+        return cls(np.array([size]), np.array([box]), np.array([flip]), [interpolation])
+
+    def one(self, number: int) -> CropPlan:
+        """Returns the plan of one picture alone."""
+        return CropPlan(*(column[number : number + 1] for column in self))  # type: ignore[arg-type]
+
     def carried_to(self, sizes: np.ndarray) -> CropPlan:
         """Returns the same crops, in proportion, of pictures that have other sizes."""
         return self._replace(sizes=sizes, boxes=self.boxes * np.tile(sizes, 2) / np.tile(self.sizes, 2))
 
     def offsets(self, outputs: np.ndarray) -> np.ndarray:
         """Returns each crop's (top, left) as SDXL defines it: in the resized and flipped picture."""
-        corners = self.boxes[:, :2].copy()
+        corners = self.boxes[:, :2]
         sides = self.boxes[:, 2:]
-        np.copyto(corners[:, 1], self.sizes[:, 1] - corners[:, 1] - sides[:, 1], where=self.flips)
+        if np.count_nonzero(self.flips):
+            corners = corners.copy()
+            np.copyto(corners[:, 1], self.sizes[:, 1] - corners[:, 1] - sides[:, 1], where=self.flips)
         offsets: np.ndarray = np.rint(corners * outputs / sides)
         return offsets

@@ -12,15 +12,10 @@ from loaders import native
 from loaders.errors import DamagedContent
 from loaders.images import jpeg, pillow, png
 from loaders.images.colour import UNCHANGED, Conversion, conversion_for
-from loaders.images.crop import Box, Size
+from loaders.images.crop import Size
 from loaders.images.decoding import Decoding
 from loaders.images.jpeg_end import with_end_marker
 from loaders.images.orientation import UPRIGHT, Orientation
-
-# Reduced decoding blurs and aliases a little. Leaving the resize at least this factor hides it (docs/performance.md).
-_RESIZE_MARGIN = 1.75
-# Below this, two of libjpeg's scales can give the same size, and it may pick the other one.
-_SMALLEST_REDUCIBLE_SIDE = 64
 
 
 class Opened(NamedTuple):
@@ -51,28 +46,12 @@ class Opened(NamedTuple):
         return isinstance(self.content, bytes)
 
     @property
-    def is_float(self) -> bool:
-        return isinstance(self.content, np.ndarray) and self.content.dtype != np.uint8
-
-    @property
     def pixels(self) -> np.ndarray:
         assert isinstance(self.content, np.ndarray), "it has yet to be decoded"
         return self.content
 
-    def reduced_for(self, box: Box, output: Size) -> Opened:
-        """To be decoded no larger than this crop needs."""
-        spare = min(box.height / output.height, box.width / output.width) / _RESIZE_MARGIN
-        if spare < 2 or not self.is_jpeg or min(self.size) < _SMALLEST_REDUCIBLE_SIDE:
-            return self
-        return self._replace(reduction=8 if spare >= 8 else 4 if spare >= 4 else 2)
-
     def without_profile(self) -> Opened:
         return self._replace(colour=UNCHANGED, decoding=dataclasses.replace(self.decoding, srgb=False))
-
-    def stored_box(self, upright: Box) -> Box:
-        """Where a part of the upright picture lies in the decoded pixels."""
-        box = self.orientation.stored_box(upright, self.size)
-        return box if self.reduction == 1 else Box(*[edge / self.reduction for edge in box])
 
     def finish(self, pixels: np.ndarray) -> np.ndarray:
         """Any part of its pixels -> upright sRGB (H, W, 3)."""

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loaders.images.crop import Box, Size
+from loaders.images.crop import Size
 
 EXIF_PREFIX = b"Exif\0\0"
 PNG_END_BYTES = 1 << 17
@@ -26,21 +26,6 @@ class Orientation(NamedTuple):
         """Stored size -> upright size, and back."""
         return Size(size.width, size.height) if self.transpose else size
 
-    def stored_box(self, upright: Box, stored: Size) -> Box:
-        top, left, height, width = upright
-        if self.transpose:
-            top, left, height, width = left, top, width, height
-        if self.reverse_rows:
-            top = stored.height - top - height
-        if self.reverse_columns:
-            left = stored.width - left - width
-        return Box(top, left, height, width)
-
-    def flipped(self) -> Orientation:
-        """What also mirrors the upright picture, left to right."""
-        rows, columns, transpose = self
-        return Orientation(rows != transpose, columns == transpose, transpose)
-
     def upright(self, pixels: np.ndarray) -> np.ndarray:
         view = pixels[:: -1 if self.reverse_rows else 1, :: -1 if self.reverse_columns else 1]
         return view.swapaxes(0, 1) if self.transpose else view
@@ -56,6 +41,32 @@ BY_EXIF_VALUE = {
     7: Orientation(True, True, True),
     8: Orientation(False, True, True),
 }
+_TURNS = np.array([BY_EXIF_VALUE.get(value, UPRIGHT) for value in range(10)])
+
+
+def turns_of(exif_values: np.ndarray) -> np.ndarray:
+    """Returns a row of `Orientation`'s three truth values for each of EXIF's values."""
+    return _TURNS.take(exif_values, axis=0, mode="clip")
+
+
+def transposed(pairs: np.ndarray, turns: np.ndarray) -> np.ndarray:
+    """Turns rows of (height, width) or (top, left) from stored to upright, or back."""
+    return np.where(turns[:, 2:], pairs[:, ::-1], pairs)
+
+
+def stored_boxes(upright: np.ndarray, stored_sizes: np.ndarray, turns: np.ndarray) -> np.ndarray:
+    """Returns where boxes of the upright pictures lie in the stored ones."""
+    corners = transposed(upright[:, :2], turns)
+    sides = transposed(upright[:, 2:], turns)
+    return np.hstack((np.where(turns[:, :2], stored_sizes - corners - sides, corners), sides))
+
+
+def flipped(turns: np.ndarray, flips: np.ndarray) -> np.ndarray:
+    """Returns the turns that also mirror some of the upright pictures, left to right."""
+    result = turns.copy()
+    result[:, 0] ^= flips & turns[:, 2]
+    result[:, 1] ^= flips & ~turns[:, 2]
+    return result
 
 
 def exif_orientation(exif: bytes) -> Orientation:

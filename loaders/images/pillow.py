@@ -10,7 +10,7 @@ import numpy as np
 from PIL import Image, ImageFile
 
 from loaders.errors import DamagedContent, MissingDecoder
-from loaders.images import png, tiff
+from loaders.images import png, tiff, webp
 from loaders.images.colour import UNCHANGED, Conversion, conversion_for
 from loaders.images.crop import Size
 from loaders.images.decoding import Decoding
@@ -37,6 +37,8 @@ class _Stream(io.BytesIO):
 
 def decode(data: Any, decoding: Decoding) -> tuple[np.ndarray, Orientation, str | None]:
     """The first frame's sRGB pixels as stored, how to turn them, and what is odd about their colours."""
+    if webp.is_webp(data) and (decoded := _decode_plain_webp(data, decoding)):
+        return decoded
     with loaded(data, decoding) as (image, orientation):
         conversion = _conversion(image, decoding)
         return rgb_pixels(image, decoding.background, conversion), orientation, _deep_remark(image) or conversion.fault
@@ -109,6 +111,17 @@ def rgb_pixels(
         return np.array(blended)
     image = conversion.apply(image)
     return np.array(image if image.mode == "RGB" else image.convert("RGB"))
+
+
+def _decode_plain_webp(data: bytes, decoding: Decoding) -> tuple[np.ndarray, Orientation, str | None] | None:
+    """Does the same as `decode` more quickly, if the file has no transparency and no colours to convert."""
+    with _opened(io.BytesIO(data)) as image:
+        size = Size(image.height, image.width)
+        size.check(decoding.max_pixels)
+        conversion = _conversion(image, decoding)
+        is_plain = image.mode == "RGB" and conversion.transform is None
+        pixels = webp.decode_opaque(data, size) if is_plain else None
+        return None if pixels is None else (pixels, _orientation(image), conversion.fault)
 
 
 def _eight_bit_grey(image: Image.Image) -> Image.Image:

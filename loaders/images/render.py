@@ -11,12 +11,17 @@ from typing import Any, Iterator, NamedTuple, Sequence
 import numpy as np
 
 from loaders import native
+from loaders.images.colour import UNCHANGED, Conversion
 from loaders.images.crop import Box, Size
+from loaders.images.crop_plan import CropPlan
 from loaders.images.decode import Opened, decode_with_library
 from loaders.images.format import BYTES, PixelFormat
+from loaders.images.opened_many import OpenedMany
+from loaders.images.orientation import flipped
 from loaders.images.resize import resize_pixels
 
 _KERNEL_FILTERS = ("bilinear", "bicubic")
+_KERNEL_NUMBERS = 9  # for each picture
 
 
 class Target(NamedTuple):
@@ -46,20 +51,6 @@ class Target(NamedTuple):
         self.format.write(planes, self.planes)
 
 
-class Job(NamedTuple):
-    picture: Opened
-    box: Box  # in the upright picture
-    target: Target
-    interpolation: str = "bilinear"
-
-    @classmethod
-    def of(cls, picture: Opened, box: Box, target: Target, interpolation: str) -> Job:
-        """It is decoded no larger than it needs to be, unless that would blend the pixels that "nearest" picks."""
-        return cls(
-            picture if interpolation == "nearest" else picture.reduced_for(box, target.size), box, target, interpolation
-        )
-
-
 @dataclasses.dataclass
 class Seconds:
     decode: float = 0.0
@@ -67,78 +58,97 @@ class Seconds:
     write: float = 0.0
 
 
-def render(jobs: Sequence[Job], seconds: Any = None) -> dict[int, Exception]:
-    """Returns what went wrong, by the job's number. The time is added to `seconds`, which has `Seconds`' fields."""
-    seconds, errors = seconds or Seconds(), {}
-    for number, (job, taken) in enumerate(zip(jobs, _run_kernel(jobs, seconds))):
-        if not taken:
-            try:
-                _render_declined(job, seconds)
-            except Exception as error:
-                errors[number] = error
+def render(
+    pictures: OpenedMany, plan: CropPlan, planes: Sequence[np.ndarray], pixels: PixelFormat, seconds: Any = None
+) -> dict[int, Exception]:
+    """Writes each picture's crop into its planes. Returns what went wrong, by the picture's number.
+
+    The time is added to `seconds`, which has `Seconds`' fields.
+    """
+    seconds = seconds or Seconds()
+    errors = {}
+    outputs = _sizes_of(planes)
+    pictures = pictures.reduced_for(plan.boxes, outputs, plan.interpolations)
+    taken = run_kernel(pictures, plan, planes, pixels, seconds)
+    for number in itertools.filterfalse(taken.__getitem__, range(len(taken))):
+        try:
+            _render_declined(pictures.one(number), plan.one(number), planes[number], pixels, seconds)
+        except Exception as error:
+            errors[number] = error
     return errors
 
 
-def render_pixels(pixels: np.ndarray, box: Box, target: Target, interpolation: str) -> np.ndarray:
-    """Takes upright (H, W, 3) pixels, uint8 or float32 in 0..1. Returns the target's planes."""
-    if errors := render([Job(Opened.of_pixels(pixels), box, target, interpolation)]):
+def render_one(picture: Opened, box: Box, target: Target, interpolation: str, seconds: Any = None) -> np.ndarray:
+    """Writes one crop, and returns the target's planes."""
+    plan = CropPlan.of_one(picture.upright_size, box, target.flip, interpolation)
+    if errors := render(OpenedMany.of([picture]), plan, [target.planes], target.format, seconds):
         raise errors.pop(0)
     return target.planes
 
 
-def _run_kernel(jobs: Sequence[Job], seconds: Seconds) -> list[bool]:
-    """Says which it took."""
+def render_pixels(pixels: np.ndarray, box: Box, target: Target, interpolation: str) -> np.ndarray:
+    """Does the same for upright (H, W, 3) pixels, uint8 or float32 in 0..1."""
+    return render_one(Opened.of_pixels(pixels), box, target, interpolation)
+
+
+def run_kernel(
+    pictures: OpenedMany, plan: CropPlan, planes: Sequence[np.ndarray], pixels: PixelFormat, seconds: Seconds
+) -> list[bool]:
+    """Has the kernel render what it can, in one call. Returns which pictures it took."""
     if native.pictures is None:
-        return [False] * len(jobs)
-    offered = list(map(_suits_kernel, jobs))
-    fields = tuple(map(_kernel_fields, itertools.compress(jobs, offered)))
-    taken, (decoding, resizing, writing) = native.pictures.render(fields, native.routines == "portable")
+        return [False] * len(planes)
+    numbers = np.empty((len(planes), _KERNEL_NUMBERS))
+    numbers[:, :4] = pictures.stored_boxes(plan.boxes)
+    numbers[:, 4:7] = flipped(pictures.turns, plan.flips) if np.count_nonzero(plan.flips) else pictures.turns
+    numbers[:, 7] = [each == "bicubic" for each in plan.interpolations]
+    numbers[:, 8] = pictures.reductions
+    sources = tuple(map(_kernel_source, pictures.contents, pictures.colours, plan.interpolations))
+    profiles = tuple([colour.tables for colour in pictures.colours])
+    taken: list[bool]
+    taken, (decoding, resizing, writing) = native.pictures.render(
+        sources, numbers, profiles, tuple(planes), pixels.values, native.routines == "portable"
+    )
     seconds.decode += decoding
     seconds.resize += resizing
     seconds.write += writing
-    outcomes = iter(taken)
-    return [offer and next(outcomes) for offer in offered]
+    return taken
 
 
-def _suits_kernel(job: Job) -> bool:
-    picture = job.picture
-    if picture.content is None or picture.is_float or picture.colour.needs_littlecms:
-        return False
-    return job.interpolation in _KERNEL_FILTERS
+def _sizes_of(planes: Sequence[np.ndarray]) -> np.ndarray:
+    """Returns a row of (height, width) for each, or one row if all are alike."""
+    shapes = [each.shape for each in planes]
+    return np.array(shapes[:1] if shapes.count(shapes[0]) == len(shapes) else shapes)[:, 1:]
 
 
-def _kernel_fields(job: Job) -> tuple[Any, ...]:
-    picture, box, target, interpolation = job
-    return (
-        (picture.content, picture.reduction) if picture.is_jpeg else picture.content,
-        picture.stored_box(box),
-        picture.orientation.flipped() if target.flip else picture.orientation,
-        interpolation == "bicubic",
-        picture.colour.tables,
-        target.planes,
-        target.format.values,
-    )
+def _kernel_source(content: Any, colour: Conversion, interpolation: str) -> Any:
+    """Returns a picture's content, or None unless the kernel can do all that it needs."""
+    is_float = type(content) is not bytes and isinstance(content, np.ndarray) and content.dtype != np.uint8
+    needs_littlecms = colour is not UNCHANGED and colour.needs_littlecms
+    return None if is_float or needs_littlecms or interpolation not in _KERNEL_FILTERS else content
 
 
-def _render_declined(job: Job, seconds: Seconds) -> None:
-    picture, box, target, interpolation = job
+def _render_declined(
+    picture: Opened, plan: CropPlan, planes: np.ndarray, pixels: PixelFormat, seconds: Seconds
+) -> None:
+    """Renders one picture with the libraries' help. The kernel still resizes what they decode, if it can."""
+    target = Target(planes, pixels, plan.flips.item())
     if picture.content is None:
-        target.planes[...] = target.format.values[-1]
+        planes[...] = pixels.values[-1]
         return
-    if picture.colour.needs_littlecms:  # it is slow, so it gets the small result
-        unconverted = Job(picture.without_profile(), box, Target.fresh(target.size), interpolation)
-        if not _run_kernel([unconverted], seconds)[0]:
-            _render_declined(unconverted, seconds)
+    if picture.colour.needs_littlecms:  # It is slow, so it gets the small result.
+        unconverted = Target.fresh(target.size)
+        render_one(picture.without_profile(), Box(*plan.boxes[0]), unconverted, plan.interpolations[0], seconds)
         with _timed(seconds, "write"):
-            target.write(picture.colour.apply_to_pixels(unconverted.target.planes.transpose(1, 2, 0)))
+            target.write(picture.colour.apply_to_pixels(unconverted.planes.transpose(1, 2, 0)))
         return
     with _timed(seconds, "decode"):
         decoded = decode_with_library(picture)
-    if decoded is not picture and _run_kernel([job._replace(picture=decoded)], seconds)[0]:
+    alone = OpenedMany.of([decoded])
+    if decoded is not picture and run_kernel(alone, plan, [planes], pixels, seconds)[0]:
         return
     with _timed(seconds, "resize"):
-        size = decoded.orientation.turn(target.size)
-        small = resize_pixels(decoded.pixels, decoded.stored_box(box), size, interpolation)
+        box = Box(*alone.stored_boxes(plan.boxes)[0].tolist())
+        small = resize_pixels(decoded.pixels, box, decoded.orientation.turn(target.size), plan.interpolations[0])
     with _timed(seconds, "write"):
         target.write(decoded.finish(small))
 

@@ -16,6 +16,8 @@ from loaders.plan.shares import ORDER_VERSION, epoch_extras, epoch_samples
 
 PLACES_PER_BUCKET = 1 << 40  # keeps the buckets' hashes apart
 
+_ROWS_AT_ONCE = 480  # NumPy gives up the GIL for more than 500.
+
 
 class Position(NamedTuple):
     """Where a run stands. With the data and the settings, it decides every later batch."""
@@ -63,6 +65,8 @@ class Slots:
         return cls(samples, seeds, valid, parts[0].bucket, parts[0].epoch)
 
     def part(self, rank: int, world_size: int) -> Slots:
+        if world_size == 1 and self.sections is None and self.pack_starts is None and all(self.valid.tolist()):
+            return self
         if self.sections is not None:
             sections = np.split(np.arange(len(self)), self.sections[1:-1])
             return self[np.concatenate([section.reshape(world_size, -1)[rank] for section in sections])]
@@ -119,22 +123,34 @@ class Plan:
         sequence = self._bucket_sequence(start)
         done = np.bincount(sequence[: start.step], minlength=len(self.arrangement.buckets)).tolist()
         slot_key = epoch_key(start.seed, start.epoch, Purpose.SLOT)
-        orders: dict[int, np.ndarray] = {}
+        streams: dict[int, Iterator[Slots]] = {}
         for number in map(int, sequence[start.step :]):
-            if number not in orders:
-                orders[number] = self.order(number, start)
-            order, step_size = orders[number], self._step_size(self.arrangement.buckets[number])
-            first = done[number] * step_size
-            done[number] += 1
-            count = min(step_size, len(order) - first)
-            places = np.arange(first, first + count + (-count % self.global_batch if self.fill_last else 0))
-            taken, valid = places % len(order), places < len(order)
-            if count < len(places) and self.shuffle and self.arrangement.locality:
-                taken, valid = spread_over_lanes(count, len(places))
-                taken += first
-                places = np.where(valid, taken, places + count)
-            slots = Slots(order[taken], mix(slot_key, places + number * PLACES_PER_BUCKET), valid, number, start.epoch)
+            if number not in streams:
+                streams[number] = self._steps_of_bucket(number, start, done[number], slot_key)
+            slots = next(streams[number])
             yield _unpack(slots, self.arrangement.packs) if self.arrangement.packs else slots
+
+    def _steps_of_bucket(self, number: int, start: Position, done: int, slot_key: np.ndarray) -> Iterator[Slots]:
+        """Yields a bucket's steps after those that are `done`. Many are worked out at once, which costs less."""
+        order = self.order(number, start)
+        step_size = self._step_size(self.arrangement.buckets[number])
+        whole_end = len(order) - len(order) % step_size
+        stretch = step_size * max(1, _ROWS_AT_ONCE // step_size)
+        for first in range(done * step_size, whole_end, stretch):
+            places = np.arange(first, min(first + stretch, whole_end))
+            columns = order[places], mix(slot_key, places + number * PLACES_PER_BUCKET), np.ones(len(places), bool)
+            for samples, seeds, valid in zip(*(column.reshape(-1, step_size) for column in columns)):
+                yield Slots(samples, seeds, valid, number, start.epoch)
+
+        count = len(order) - whole_end
+        places = np.arange(whole_end, len(order) + (-count % self.global_batch if self.fill_last else 0))
+        taken = places % len(order)
+        valid = places < len(order)
+        if count < len(places) and self.shuffle and self.arrangement.locality:
+            taken, valid = spread_over_lanes(count, len(places))
+            taken += whole_end
+            places = np.where(valid, taken, places + count)
+        yield Slots(order[taken], mix(slot_key, places + number * PLACES_PER_BUCKET), valid, number, start.epoch)
 
     def delivered(self, at: Position) -> Iterator[tuple[Bucket, np.ndarray]]:
         """What the steps of its epoch before `at` took from each bucket, apart from filler."""

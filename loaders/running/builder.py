@@ -100,6 +100,7 @@ class Builder:
     def __post_init__(self) -> None:
         self._entries: dict[int, dict[Name, Entry]] = {}
         self._repeatability = Repeatability()
+        self._has_unusable_rows = any(table.unusable for table in self.catalog.tables)
         self._reads_by_user_code = any(table.reader.runs_user_code for table in self.catalog.tables)
         self.runs_user_code = self._reads_by_user_code or any(field.runs_user_code for field in self.fields)
 
@@ -290,8 +291,9 @@ class Builder:
         arrays["valid"][:] = slots.valid
         arrays[MARKS][:] = False
         if self.details:
-            arrays["source_index"][:] = [source for source, _, _ in rows.picks]
-        for row, (_, table, place) in enumerate(rows.picks):
+            arrays["source_index"][:] = rows.sources
+        for row in range(len(rows) if self._has_unusable_rows else 0):
+            _, table, place = rows.pick(row)
             if place in table.unusable:
                 path, reason = table.unusable[place]
                 rows.fail(row, DamagedContent(reason, table.locate(path)))
@@ -304,7 +306,7 @@ class Builder:
         slot = rows.slots[row : row + 1]
         arrays = {name: array[row : row + 1] for name, array in rows.arrays.items()}
         candidates = self._substitutes(slot)
-        failure, pick = rows.failures.get(row), rows.picks[row]
+        failure, pick = rows.failures.get(row), rows.pick(row)
         met = rows.arrays[_DAMAGE][row] = []
         while failure is not None:
             source, table, place = pick
@@ -321,7 +323,7 @@ class Builder:
                 raise DatasetError(f"{len(met)} samples in a row are damaged, starting with {met[0][2]}")
             tried = self._attempt(dataclasses.replace(slot, samples=np.array([sample])), arrays)
             rows.stats.add(tried.stats)
-            failure, pick = tried.failures.get(0), tried.picks[0]
+            failure, pick = tried.failures.get(0), tried.pick(0)
         rows.mark("replaced", row)
         rows.arrays["valid"][row] &= self.substitutes_are_valid
 

@@ -11,7 +11,7 @@ from typing import Any, Callable, Generator, Iterable, Iterator, NamedTuple
 import numpy as np
 import torch
 
-from loaders.fields.rows import Arrays, Name
+from loaders.fields.rows import HIDDEN, Arrays, Name
 from loaders.fields.stats import Stats
 from loaders.memory import Allocate, rows_of
 from loaders.parallel.threads import Pool, in_order
@@ -23,11 +23,15 @@ from loaders.storage.files import settled_before
 _JOBS_AHEAD = 2
 _ROWS_AHEAD_PER_WORKER = 4
 _LARGE_BATCH_BYTES = 512 << 20  # Only one such batch is prepared ahead.
-_TASK_SECONDS = 0.07  # The GIL is held about as long for a task of one row as for a task of five.
-_LARGEST_TASK = 32  # rows; a task holds all of its files in memory
-# Python's cost for a task outweighs that of a small batch from a cache. If that keeps the caller waiting for a
-# number of steps in a row, several steps share a task.
-_QUICK_ROW_SECONDS, _HURRIED_STEPS, _SHARED_ROWS, _SHARED_BYTES = 200e-6, 32, 256, 32 << 20
+_TASK_SECONDS = 0.07  # The GIL is held about as long for a task of one row as for a task of twenty.
+_LARGEST_TASK = 64  # rows; a task holds all of its files in memory
+# Where the workers together finish a row this quickly, as from a cache or on many cores, Python's cost for each task is
+# what limits them. If that keeps the caller waiting for a number of steps in a row, tasks grow, and steps share them.
+_QUICK_ROW_SECONDS = 100e-6
+_HURRIED_STEPS = 8
+_HURRIED_TASK_SECONDS = 0.15
+_HURRIED_ROWS = 480
+_HURRIED_BYTES = 32 << 20
 
 Fill = Callable[[Slots, Arrays], Stats]
 
@@ -150,23 +154,29 @@ class Prefetch:
         if len(job.steps) == 1:
             return [self._builder.finish(job.steps[0], job.tensors, job.arrays, stats)]
         batches: list[Batch] = []
+        delivered = [(name, each) for name, each in job.tensors.items() if name[0] != HIDDEN]
         edges = list(itertools.accumulate(map(len, job.steps), initial=0))
         for slots, cut in zip(job.steps, map(slice, edges, edges[1:])):
             arrays = {name: array[cut] for name, array in job.arrays.items()}
-            tensors = {name: rows_of(each, arrays[name], cut, self._allocate) for name, each in job.tensors.items()}
+            tensors = {name: rows_of(each, arrays[name], cut, self._allocate) for name, each in delivered}
             batches.append(self._builder.finish(slots, tensors, arrays, Stats() if batches else stats))
         return batches
 
     def _adapt(self, job: _Job, row_seconds: float) -> None:
         """Quick rows are handed out in larger tasks."""
-        if self._pool.count:
-            self._fewest_rows = max(1, min(int(_TASK_SECONDS / (row_seconds + 1e-9)), _LARGEST_TASK))
-            is_hurried = row_seconds < _QUICK_ROW_SECONDS and self._caller_seconds < row_seconds * len(job.steps[0])
-            self._hurried_steps = (
-                min(_HURRIED_STEPS * 2, self._hurried_steps + 1) if is_hurried else self._hurried_steps // 2
-            )
-            most_rows = min(_SHARED_ROWS, _SHARED_BYTES * len(job.slots) // job.nbytes)
-            self._shared_rows = most_rows if self._hurried_steps >= _HURRIED_STEPS else 0
+        if not self._pool.count:
+            return
+        row_seconds += 1e-9
+        pace = row_seconds / max(2, self._pool.count)
+        if pace < _QUICK_ROW_SECONDS and self._caller_seconds < 2 * pace * len(job.steps[0]):
+            self._hurried_steps = min(2 * _HURRIED_STEPS, self._hurried_steps + 1)
+        else:
+            self._hurried_steps //= 2
+        self._shared_rows = 0
+        if self._hurried_steps >= _HURRIED_STEPS:
+            fitting = _HURRIED_BYTES * len(job.slots) // job.nbytes
+            self._shared_rows = min(_HURRIED_ROWS, fitting, int(_HURRIED_TASK_SECONDS / row_seconds))
+        self._fewest_rows = max(1, self._shared_rows, min(int(_TASK_SECONDS / row_seconds), _LARGEST_TASK))
 
 
 def _task(fill: Fill, slots: Slots, arrays: Arrays) -> Stats:

@@ -14,7 +14,7 @@ from loaders.sources.account import Caution
 from loaders.sources.caption_cells import MAX_CAPTION_BYTES
 from loaders.sources.captions import KOHYAS_KEEP_SEPARATOR, Captions
 from loaders.sources.table import BETWEEN_CAPTIONS, BETWEEN_COLUMNS, SampleTable
-from loaders.storage.files import decode_text, read_file
+from loaders.storage.files import decode_text, read_file, try_reading
 
 _FILES_JUDGED = 32
 
@@ -23,26 +23,34 @@ def read_text(path: str, encoding: str | None) -> str:
     return decode_text(read_file(path, MAX_CAPTION_BYTES), encoding)
 
 
-def caption_groups(
-    table: SampleTable, row: int, rules: Captions, file: bytes | None = None, text: str | None = None
-) -> list[list[str]]:
-    """Returns a row's captions, in a list for each caption column. It has none only if the rules allow that.
-
-    A caller that has the row's caption `file` or its `text` already may give them.
-    """
+def caption_groups(table: SampleTable, row: int, rules: Captions) -> list[list[str]]:
+    """Returns a row's captions, in a list for each caption column. It has none only if the rules allow that."""
     try:
-        if file is None and table.caption_files[row]:
-            file = read_file(table.caption_path(row), MAX_CAPTION_BYTES)
-        if file is None:
-            columns = (table.texts[row] if text is None else text).split(BETWEEN_COLUMNS)
-            groups = [column.split(BETWEEN_CAPTIONS) if column else [] for column in columns]
+        if table.caption_files[row]:
+            text = decode_text(read_file(table.caption_path(row), MAX_CAPTION_BYTES), table.encoding)
+            groups = [rules.variants(text, table)]
         else:
-            groups = [rules.variants(decode_text(file, table.encoding), table.joins_prose)]
+            columns = table.texts[row].split(BETWEEN_COLUMNS)
+            groups = [column.split(BETWEEN_CAPTIONS) if column else [] for column in columns]
         if not any(groups) and rules.missing == "skip":
             raise DamagedContent("the caption is empty")
     except DamagedContent as damage:
         raise DamagedContent(damage.cause, table.caption_path(row)) from damage
     return groups
+
+
+def try_captions(table: SampleTable, rows: np.ndarray, rules: Captions) -> list[list[str]]:
+    """Returns many rows' captions in one quick try. Where it gives none, `caption_groups` has the answer."""
+    if table.chances:
+        return [[]] * len(rows)
+    paths = table.loose_files(rows, None)
+    found: list[list[str]] = [[]] * len(rows)
+    if any(paths):
+        found = rules.variants_of_files(try_reading(paths, MAX_CAPTION_BYTES), table)
+    if all(paths):
+        return found
+    in_table = [cell.split(BETWEEN_CAPTIONS) if cell else [] for cell in table.texts.take(rows)]
+    return [own if path else listed for path, own, listed in zip(paths, found, in_table)]
 
 
 def captions_of(table: SampleTable, row: int, rules: Captions = Captions()) -> list[str]:

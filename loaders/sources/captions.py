@@ -11,7 +11,7 @@ from typing import Any, Callable, Mapping, Protocol, Sequence
 
 from loaders.checks import number, one_of, switch, truth, whole_number
 from loaders.errors import SettingError
-from loaders.sources.prose import lines_of
+from loaders.sources.prose import lines_of, lines_of_files
 from loaders.sources.table import SampleTable
 
 KOHYAS_KEEP_SEPARATOR = "|||"
@@ -108,6 +108,11 @@ class Captions:
         """Whether one line can become different captions, leaving `function` aside."""
         return self.shuffle_tags or bool(self.tag_dropout) or self.wildcards
 
+    @property
+    def edits(self) -> bool:
+        """Whether `edit` can change a caption."""
+        return self.varies or any((self.prefix, self.suffix, self.keep_separator, self.group_separator, self.trigger))
+
     def for_table(self, table: SampleTable) -> Captions:
         """Returns a copy with `lines` settled, as None where it is random."""
         lines = self.lines or table.lines
@@ -117,16 +122,31 @@ class Captions:
         """A regularisation picture shows what the trigger is not, so it never gets it."""
         return dataclasses.replace(self, trigger=None) if self.trigger and row in table.regularising else self
 
-    def variants(self, text: str, joins_prose: bool) -> list[str]:
-        """Returns the captions in a caption file's text."""
-        return lines_of(text, joins_prose and self.lines != "all")
+    def variants(self, text: str, table: SampleTable) -> list[str]:
+        """Returns the captions in the text of one of a table's caption files."""
+        return lines_of(text, self._joins_prose(table))
+
+    def variants_of_files(self, files: Sequence[bytes | None], table: SampleTable) -> list[list[str]]:
+        """Does the same for many files at once. One that is absent or no text has none."""
+        return lines_of_files(files, table.encoding, self._joins_prose(table))
+
+    def _joins_prose(self, table: SampleTable) -> bool:
+        return table.joins_prose and self.lines != "all"
 
     def compose(self, variants: list[str], draw: float, draws: Draws | None = None) -> str:
         """Everything but `function` and dropout. With no `draws`, tags stay in order and wildcards take the first."""
-        if self.lines == "all" or not variants:
-            caption = " ".join(variants)
-        else:
-            caption = variants[0 if self.lines == "first" else int(draw * len(variants))]
+        return self.edit(self.choose([variants], [draw])[0], draws)
+
+    def choose(self, variants: Sequence[list[str]], draws: Sequence[float]) -> list[str]:
+        """Returns one text for each of many samples, from its captions and a number in [0, 1)."""
+        if self.lines == "all":
+            return list(map(" ".join, variants))
+        if self.lines == "first":
+            draws = [0] * len(variants)
+        return [own[int(draw * len(own))] if own else "" for own, draw in zip(variants, draws)]
+
+    def edit(self, caption: str, draws: Draws | None) -> str:
+        """Returns a chosen caption with its prefix and suffix, its wildcards and tags drawn, and its trigger."""
         if self.prefix or self.suffix:
             caption = " ".join(filter(None, (self.prefix, caption, self.suffix)))
         if self.wildcards:

@@ -8,12 +8,13 @@ import hashlib
 import itertools
 from collections import Counter
 from functools import cached_property
-from typing import Any, Callable, Sequence, Tuple
+from typing import Any, Callable, Iterator, Sequence, Tuple, TypeVar
 
 import numpy as np
 
 from loaders.sources.table import SampleTable
 
+T = TypeVar("T")
 Pick = Tuple[int, SampleTable, int]  # a source's number, its table, and a sample's row there
 
 
@@ -23,6 +24,8 @@ class Catalog:
     def __init__(self, tables: Sequence[SampleTable]) -> None:
         self.tables = tuple(tables)
         self.starts = [0, *itertools.accumulate(map(len, tables))]
+        self._stops = np.array(self.starts[1:])
+        self.has_turns = any(table.reader.turns is not None for table in tables)
         self._uses_of_root = Counter(table.root for table in tables)
 
     def find(self, sample: int) -> Pick:
@@ -34,21 +37,36 @@ class Catalog:
             return list(map(self.find, samples.tolist()))
         return list(zip(itertools.repeat(0), itertools.repeat(self.tables[0]), samples.tolist()))
 
-    def keys(self, samples: np.ndarray) -> list[str]:
-        return self._gather(samples, lambda table, rows: table.keys.take(rows))
+    def sources(self, samples: np.ndarray) -> np.ndarray:
+        """Returns the number of each sample's source."""
+        return self._stops.searchsorted(samples, "right")
 
-    def texts(self, samples: np.ndarray) -> list[str]:
-        """Returns each sample's captions as `SampleTable.texts` holds them."""
-        return self._gather(samples, lambda table, rows: table.texts.take(rows))
+    def by_source(self, samples: np.ndarray) -> Iterator[tuple[int, Sequence[int], np.ndarray]]:
+        """Yields each source of some samples, with their places among those and their rows in its table."""
+        if len(self.tables) == 1:
+            yield 0, range(len(samples)), samples
+            return
+        sources = self.sources(samples)
+        for source in set(sources.tolist()):
+            places = np.flatnonzero(sources == source)
+            yield source, places.tolist(), samples[places] - self.starts[source]
+
+    def gather(self, samples: np.ndarray, take: Callable[[SampleTable, np.ndarray], list[T]]) -> list[T]:
+        """Returns a value for each sample. `take` gives those of some rows of one table."""
+        if len(self.tables) == 1:
+            return take(self.tables[0], samples)
+        values: list[Any] = [None] * len(samples)
+        for source, places, rows in self.by_source(samples):
+            for place, value in zip(places, take(self.tables[source], rows)):
+                values[place] = value
+        return values
+
+    def keys(self, samples: np.ndarray) -> list[str]:
+        return self.gather(samples, lambda table, rows: table.keys.take(rows))
 
     def loose_files(self, samples: np.ndarray, slot: str | None) -> list[str]:
         """Returns each sample's file in a slot, or with None its caption file. It is "" where there is none."""
-        return self._gather(samples, lambda table, rows: table.loose_files(rows, slot))
-
-    def _gather(self, samples: np.ndarray, take: Callable[[SampleTable, np.ndarray], list[str]]) -> list[str]:
-        if len(self.tables) == 1:
-            return take(self.tables[0], samples)
-        return [take(table, np.array([row]))[0] for _, table, row in self.find_all(samples)]
+        return self.gather(samples, lambda table, rows: table.loose_files(rows, slot))
 
     def without_columns(self) -> Catalog:
         """Returns a copy for the workers. Columns are large, and are needed only while the fields are made."""

@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import itertools
-import operator
 import re
 from typing import Sequence
+
+from loaders import native
+from loaders.storage.files import try_decoding
 
 _LINES_SEEN, _CHARACTERS_SEEN = 40, 1000
 _NARROWEST_WRAP, _WIDEST_WRAP = 30, 130
@@ -19,10 +21,17 @@ _SENTENCE_END = re.compile(r"[.!?。！？][\"'”’)]?$")
 _SENTENCE_BREAK = re.compile(r"[a-z]{2}[.!?][\"”]? [A-Z]|[。！？].")
 _LEADING_ON = ("a", "an", "the", "and", "or", "of", "its", "their", "whose", "which")
 _DANGLING = re.compile(f" (?:{'|'.join(_LEADING_ON)})$")
-_REFERS_BACK = re.compile(
-    r"(?:It|Its|He|His|She|Her|They|Their|Overall|Additionally|Also|Finally|Furthermore|Meanwhile|In addition|"
-    r"Behind (?:it|him|her|them)|(?:In the|The) (?:background|foreground|lighting|overall|mood|composition))\b"
+_REFERRING = (
+    *("It", "Its", "He", "His", "She", "Her", "They", "Their"),
+    *("Overall", "Additionally", "Also", "Finally", "Furthermore", "Meanwhile", "In addition"),
+    *(f"Behind {word}" for word in ("it", "him", "her", "them")),
+    *(
+        f"{start} {word}"
+        for start in ("In the", "The")
+        for word in ("background", "foreground", "lighting", "overall", "mood", "composition")
+    ),
 )
+_REFERS_BACK = re.compile(rf"(?:{'|'.join(_REFERRING)})\b")
 _FIELD = re.compile(r"([^\W\d][^\d:,.]{2,30}): \S")
 _SETTINGS = re.compile(r"Negative prompt: |Steps: [0-9]+, Sampler: ")  # Stable Diffusion's web UI adds these lines.
 _FEWEST_TAGS = 4
@@ -30,33 +39,28 @@ _FEWEST_FIELDS = 3
 _NUMBER = r"-?[0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?"
 _BOX = re.compile(rf"\s*(?:\S{{1,40}} )?{_NUMBER}(?:[ ,] ?{_NUMBER}){{3}}(?:[ ,\r\n]|$)")
 _LONG_WORD = re.compile(r"\w{5,}")
-# A line break that one of the tests below would look at twice, for what follows it or what comes before it.
-_ODD_BREAK = re.compile(
-    rf"\n(?:[\W\d]|{_REFERS_BACK.pattern}|{_SETTINGS.pattern}|(?<=:\n)"
-    rf"|(?<=[a-z]\n)(?:{'|'.join(f'(?<= {word}.)' for word in _LEADING_ON)}))",
-    re.DOTALL,
+# The native routine leaves a file to the tests below if a line starts or ends so, or if two lines are long.
+_CUES = (
+    tuple(start.encode() for start in (*_REFERRING, "Negative prompt: ", "Steps: ")),
+    tuple(f" {word}".encode() for word in _LEADING_ON),
+    _SHORTEST_PARAGRAPH,
 )
-_NO_CAPITAL = re.compile(r"\n[^A-Z]")
 
 
 def lines_of(text: str, joins_prose: bool) -> list[str]:
     """Returns a caption file's lines, stripped and without the blank ones. Those of one text may be joined."""
     lines = list(filter(None, map(str.strip, text.split("\n"))))
-    if len(lines) < 2 or not joins_prose or _are_plainly_captions(lines):
+    if len(lines) < 2 or not joins_prose:
         return lines
     return _joined_if_one(lines)
 
 
-def _are_plainly_captions(lines: list[str]) -> bool:
-    """A quick test that spares most files the others. It runs at each use of a sample, and says no when in doubt."""
-    text = "\n".join(lines)
-    first = lines[0]
-    if len(lines) > _LINES_SEEN or not first[0].isalpha() or ":" in first or _ODD_BREAK.search(text):
-        return False
-    if first[0].isupper() and 2 * len(_NO_CAPITAL.findall(text)) >= len(lines):  # It may be wrapped.
-        return False
-    *_, second_longest, _ = sorted(map(len, lines))
-    return second_longest < _SHORTEST_PARAGRAPH and all(map(operator.contains, lines, itertools.repeat(" ")))
+def lines_of_files(files: Sequence[bytes | None], encoding: str | None, joins_prose: bool) -> list[list[str]]:
+    """Returns the same for many files, of which most take one native call. One that is absent or no text has none."""
+    quick = [None] * len(files)
+    if native.text and not encoding:
+        quick = native.text.split_lines(tuple(files), joins_prose, _CUES)
+    return [lines or lines_of(try_decoding(file, encoding), joins_prose) for lines, file in zip(quick, files)]
 
 
 def _joined_if_one(lines: list[str]) -> list[str]:

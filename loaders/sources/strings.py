@@ -8,6 +8,7 @@ from typing import Any, Iterable, Iterator
 
 import numpy as np
 
+from loaders import native
 from loaders.system import NAME_ENCODING
 
 ENCODING = "utf-8", NAME_ENCODING[1]  # A file's name need not be valid text.
@@ -23,7 +24,7 @@ class Strings:
     def __init__(self, items: Iterable[str] = ()) -> None:
         self.data: Any = "\0".join([*items, ""]).encode(*ENCODING)
         ends = np.flatnonzero(np.frombuffer(self.data, np.uint8) == 0)
-        self.starts = np.concatenate(([0], ends + 1))
+        self.starts = np.concatenate(([0], ends + 1)).astype(np.int64, copy=False)
 
     def __len__(self) -> int:
         return len(self.starts) - 1
@@ -44,6 +45,9 @@ class Strings:
         """Returns any rows, several times as fast as one by one."""
         if len(rows) > _ROWS_AT_ONCE and (np.diff(rows) == 1).all():
             return _unpacked(self.data[self.starts[rows[0]] : self.starts[rows[-1] + 1]])
+        if native.text:
+            taken: list[str] = native.text.take(self.data, self.starts, rows.tolist(), ENCODING[1])
+            return taken
         ranges = zip(self.starts[rows].tolist(), self.starts[rows + 1].tolist())
         return _unpacked(b"".join([self.data[start:stop] for start, stop in ranges]))
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from loaders.sources.account import Account, Skipped
 from loaders.sources.strings import Blanks, Strings
-from loaders.storage.files import MAX_IMAGE_BYTES, read_file
+from loaders.storage.files import MAX_IMAGE_BYTES, read_file, try_reading
 from loaders.system import ROOTS
 
 # An entry that is a list of files takes several slots in `SampleTable.files`, named "refs#0", "refs#1" and so on.
@@ -46,6 +46,10 @@ class Reader:
         """Returns a file's bytes. Records may also give a PIL image or an array."""
         return read_file(table.path(row, slot), MAX_IMAGE_BYTES)
 
+    def try_reading(self, table: SampleTable, rows: np.ndarray, slot: str) -> list[bytes | None]:
+        """Returns many rows' files in one quick try. Where it gives None, `read` gets the file or says why not."""
+        return try_reading(table.loose_files(rows, slot), MAX_IMAGE_BYTES)
+
     def read_start(self, row: int, slot: str, count: int) -> bytes | None:
         """Returns the first bytes of a file that is not loose, where those are quicker to get than all."""
         return None
@@ -54,9 +58,9 @@ class Reader:
         """Returns a slot's distinct sizes or array headers, and each row's number among them, if they are known."""
         return None
 
-    def version(self, table: SampleTable, row: int) -> str | None:
-        """Returns what tells a row's content apart, if that is known without looking at files."""
-        return None
+    def versions(self, table: SampleTable, rows: np.ndarray) -> list[str]:
+        """Returns what tells each row's content apart, or "" unless that is known without looking at files."""
+        return [""] * len(rows)
 
     def picture_paths(self, table: SampleTable, rows: np.ndarray) -> list[str]:
         """Returns the paths that the dataset gives to these rows' first pictures, with "" where it gives none."""
@@ -195,6 +199,11 @@ class SampleTable:
     def read(self, row: int, slot: str) -> Any:
         return self.reader.read(self, row, self.aliases.get(slot, slot))
 
+    def try_reading(self, rows: np.ndarray, slot: str) -> list[bytes | None]:
+        if slot not in self.files:
+            return [None] * len(rows)
+        return self.reader.try_reading(self, rows, self.aliases.get(slot, slot))
+
     def add_alias(self, slot: str) -> None:
         """Adds an entry that reads the first file again, as a mask from its transparency does."""
         self.aliases[slot] = next(iter(self.files))
@@ -204,12 +213,17 @@ class SampleTable:
         """Returns the EXIF orientation that the dataset keeps apart from a row's picture, or 0."""
         return 0 if self.reader.turns is None else int(self.reader.turns.item(row))
 
+    def turns(self, rows: np.ndarray) -> list[int]:
+        """Returns the same for many rows."""
+        return [0] * len(rows) if self.reader.turns is None else list(self.reader.turns[rows].tolist())
+
     def loose_files(self, rows: np.ndarray, slot: str | None) -> list[str]:
         """Returns the rows' full paths in a slot, or with None their caption files. It is "" where there is none."""
         column = self.caption_files if slot is None else self.files.get(slot)
         if column is None or not self.reader.is_loose:
             return [""] * len(rows)
-        return [name and self.reader.locate(name) for name in column.take(rows)]
+        folder = f"{self.root}/"
+        return [folder + name if name and not name.startswith(ROOTS) else name for name in column.take(rows)]
 
 
 def entry_of(slot: str) -> str:

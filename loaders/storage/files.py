@@ -9,6 +9,7 @@ import os
 import time
 from typing import Any, Callable, Tuple, TypeVar
 
+import numpy as np
 from xxhash import xxh3_128_digest
 
 from loaders import native, system
@@ -47,6 +48,15 @@ def try_reading(paths: list[str], limit: int) -> list[bytes | None]:
     return read.run(native.files.read, paths, limit, read.place)
 
 
+def try_reading_ranges(paths: list[str], offsets: Any, lengths: Any, descriptor: int = -1) -> list[bytes | None]:
+    """Does the same for a part of each file. With a `descriptor`, all lie in that file, and `paths` only name it."""
+    if native.files is None:
+        return [None] * len(paths)
+    read = Read(paths)
+    ranges = np.column_stack((offsets, lengths)).astype(np.int64, copy=False)
+    return read.run(native.files.read_ranges, paths, ranges, descriptor, read.place)
+
+
 def statuses(paths: list[str]) -> list[Status | None]:
     """None for an empty path, and for a file that cannot be found just now."""
     found: list[Status | None] = [None] * len(paths)
@@ -57,6 +67,22 @@ def statuses(paths: list[str]) -> list[Status | None]:
         rest = (status or path and watched(path, _status, path) or None for path, status in zip(paths, found))
         return watched(max(paths), list, rest)
     return found
+
+
+def stamps(paths: list[str]) -> np.ndarray:
+    """Returns a hash of each file's status, for this process to compare.
+
+    It is 0 where `statuses` gives None, and odd if the file has settled.
+    """
+    if not any(paths):
+        return np.zeros(len(paths), np.int64)
+    settled = settled_before()
+    if native.files:
+        read = Read(paths)
+        found = np.frombuffer(read.run(native.files.stamp, paths, settled, read.place), np.int64)
+        if len(paths) - np.count_nonzero(found) == paths.count(""):
+            return found
+    return np.array([hash(each) & ~3 | 2 | (each[0] <= settled) if each else 0 for each in statuses(paths)], np.int64)
 
 
 def settled_before() -> int:
@@ -89,6 +115,14 @@ def decode_text(data: bytes, encoding: str | None = None) -> str:
     if "\0" in text:
         raise DamagedContent('holds NUL bytes; save it as UTF-8, or name it, as in Source(encoding="utf-16-le")')
     return text.replace("\r\n", "\n").replace("\r", "\n")
+
+
+def try_decoding(file: bytes | None, encoding: str | None) -> str:
+    """Returns a file's text, or "" if there is no file or `decode_text` refuses it."""
+    try:
+        return decode_text(file, encoding) if file else ""
+    except DamagedContent:
+        return ""
 
 
 def not_text(encoding: str) -> DamagedContent:

@@ -8,8 +8,11 @@ import tempfile
 import threading
 import weakref
 
+import numpy as np
+
 from loaders import system
 from loaders.parallel.threads import watched
+from loaders.storage.files import try_reading_ranges
 
 log = logging.getLogger("loaders")
 
@@ -56,8 +59,17 @@ class Spool:
     def read(self, position: int, length: int) -> bytes:
         if self._descriptor is None:
             return b""
-        where = self._folder or "the temporary folder"
-        return watched(where, system.pread, self._descriptor, length, position % self.capacity)
+        return watched(self._name, system.pread, self._descriptor, length, position % self.capacity)
+
+    def try_reading(self, positions: np.ndarray, lengths: np.ndarray) -> list[bytes | None]:
+        """Reads many in one quick try. It gives None for a length of 0."""
+        if self._descriptor is None:
+            return [None] * len(positions)
+        return try_reading_ranges([self._name] * len(positions), positions % self.capacity, lengths, self._descriptor)
+
+    @property
+    def _name(self) -> str:
+        return self._folder or "the temporary folder"
 
     def _create(self) -> int:
         if self._folder is not None:

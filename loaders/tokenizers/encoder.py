@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from typing import Any, Mapping
 
@@ -9,7 +10,7 @@ import numpy as np
 
 from loaders.checks import MAX_TEXT_LEN, whole_number
 from loaders.errors import SampleError, SettingError
-from loaders.tokenizers.bpe import BpeTokenizer
+from loaders.tokenizers.bpe import ID_BYTES, BpeTokenizer, pack_ids
 from loaders.tokenizers.hugging_face import HuggingFaceTokenizer, is_hugging_face
 from loaders.tokenizers.simple import SimpleTokenizer
 from loaders.tokenizers.yttm import YttmTokenizer
@@ -28,7 +29,6 @@ class TextEncoder:
             length = _default_length(stated, name)
         self.length = whole_number("text_len", length, limit=MAX_TEXT_LEN)
         self.is_at_limit = self.length == stated  # The length cannot be raised.
-        self._places = np.arange(self.length)
         if isinstance(tokenizer, (str, os.PathLike)):
             tokenizer = SimpleTokenizer() if tokenizer == "simple" else YttmTokenizer(tokenizer)
         elif not callable(getattr(tokenizer, "encode", None)):
@@ -41,6 +41,9 @@ class TextEncoder:
         self._end_id: int | None = getattr(tokenizer, "eos_token_id", None)
         self._pads_left = getattr(tokenizer, "padding_side", None) == "left"
         self._cuts_left = getattr(tokenizer, "truncation_side", None) == "left"
+        self._padding = pack_ids([self._pad_id]) * self.length
+        # Every attention mask is a slice of this.
+        self._mask_strip = b"".join(pack_ids([mark]) * self.length for mark in (not self._pads_left, self._pads_left))
         self._is_ours = isinstance(tokenizer, BpeTokenizer)
         self._tokenizer: Any = HuggingFaceTokenizer(tokenizer) if is_hugging_face(tokenizer) else tokenizer
         if isinstance(self._tokenizer, HuggingFaceTokenizer):
@@ -78,14 +81,25 @@ class TextEncoder:
     def all_ids(self, caption: str) -> list[int]:
         return self._tokenizer._encode_text(caption) if self._is_ours else list(self._tokenizer.encode(caption))
 
-    def pad(self, ids: Any, lengths: list[int], tokens: np.ndarray, masks: np.ndarray | None) -> None:
-        """Fills rows of tokens, and of attention masks, from all of their ids one after another."""
-        places = self._places[::-1] if self._pads_left else self._places
-        used = places < np.array(lengths)[:, None]
-        tokens[:] = self._pad_id
-        tokens[used] = ids
+    def try_encoding(self, captions: list[str]) -> list[bytes | None]:
+        """Returns the packed ids of many captions in one quick try. Where it gives None, `all_ids` must be asked."""
+        with contextlib.suppress(Exception):  # It comes again with its own caption.
+            if self._is_ours or isinstance(self._tokenizer, HuggingFaceTokenizer):
+                return list(self._tokenizer._encode_many(captions))
+            return [pack_ids(self.all_ids(caption)) for caption in captions]
+        return [None] * len(captions)
+
+    def pad(self, packed: list[bytes], tokens: np.ndarray, masks: np.ndarray | None) -> None:
+        """Fills rows of tokens, and of attention masks, from each row's packed ids."""
+        # NumPy would give up the GIL at each step, and then wait to get it back.
+        length = self.length * ID_BYTES
+        if self._pads_left:
+            tokens.data.cast("B")[:] = b"".join([self._padding[len(ids) :] + ids for ids in packed])
+        else:
+            tokens.data.cast("B")[:] = b"".join([ids + self._padding[len(ids) :] for ids in packed])
         if masks is not None:
-            masks[:] = used
+            starts = map(len, packed) if self._pads_left else [length - len(ids) for ids in packed]
+            masks.data.cast("B")[:] = b"".join([self._mask_strip[start : start + length] for start in starts])
 
 
 def _stated_limit(tokenizer: Any) -> int | None:

@@ -8,6 +8,7 @@ import json
 from typing import Any
 
 from loaders.errors import SettingError
+from loaders.tokenizers.bpe import pack_ids
 
 
 def is_hugging_face(tokenizer: Any) -> bool:
@@ -24,9 +25,17 @@ class HuggingFaceTokenizer:
         framed = self.encode("a")
         self.leading = next(at for at in range(len(framed)) if framed[at : at + len(bare)] == bare)
         self.trailing = len(framed) - len(bare) - self.leading
+        self._has_own_encode = not getattr(tokenizer.encode, "__module__", "").startswith("transformers.")
         vocabulary = json.dumps([sorted(tokenizer.get_vocab().items()), framed, tokenizer.pad_token_id])
         self.fingerprint = f"hf:{hashlib.sha256(vocabulary.encode()).hexdigest()[:12]}"
 
     def encode(self, text: str) -> list[int]:
         """With its special tokens, uncut."""
         return list(self._tokenizer.encode(text, verbose=False))
+
+    def _encode_many(self, texts: list[str]) -> list[bytes]:
+        """Returns the same for many texts in one call, with each one's ids packed."""
+        if self._has_own_encode:
+            return [pack_ids(self.encode(text)) for text in texts]
+        found = self._tokenizer(texts, verbose=False, return_attention_mask=False, return_token_type_ids=False)
+        return list(map(pack_ids, found["input_ids"]))

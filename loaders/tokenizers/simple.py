@@ -11,7 +11,7 @@ import regex
 import torch
 
 from loaders.errors import TokenizerError
-from loaders.tokenizers.bpe import BpeTokenizer, Merges, apply_merges
+from loaders.tokenizers.bpe import BpeTokenizer, Merges, apply_merges, pack_ids
 from loaders.tokenizers.model_file import read_model_text
 from loaders.tokenizers.repair import repaired
 
@@ -24,7 +24,7 @@ _SPECIAL_IDS = {"<|startoftext|>": 49_406, "<|endoftext|>": 49_407}
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
 _BYTE_OF_ID = _VISIBLE + sorted(set(range(256)) - set(_VISIBLE))
 _SPELLINGS = [*map(chr, _VISIBLE), *map(chr, range(256, 512 - len(_VISIBLE)))]
-_ID_OF_BYTE = {byte: token for token, byte in enumerate(_BYTE_OF_ID)}
+_ID_OF_BYTE = bytes(map(_BYTE_OF_ID.index, range(256)))
 _BYTE_OF_SPELLING = dict(zip(map(ord, _SPELLINGS), _BYTE_OF_ID))
 
 _CONTRACTIONS = ["'s", "'t", "'re", "'ve", "'m", "'ll", "'d"]
@@ -60,6 +60,7 @@ class SimpleTokenizer(BpeTokenizer):
     """
 
     vocab_size = 49_408
+    _lowers = True
 
     def __init__(self, bpe_path: str | os.PathLike[str] | None = None) -> None:
         path = bpe_path or _BUNDLED_MERGES
@@ -126,15 +127,14 @@ class SimpleTokenizer(BpeTokenizer):
     def _words(self, text: str) -> Iterable[str]:
         if text.isascii() and text.isprintable() and "&" not in text:
             return text.lower().split()  # nothing to repair, and repairing costs ten times the rest
-        return _NOT_SPACE.findall(repaired(text).strip().lower())
+        return _NOT_SPACE.findall(repaired(text).strip().lower(), concurrent=False)
 
-    def _encode_word(self, word: str) -> list[int]:
-        ids = []
-        for piece in _PIECE.findall(word):
-            if piece in _SPECIAL_IDS:
-                ids.append(_SPECIAL_IDS[piece])
-                continue
-            symbols = [_ID_OF_BYTE[byte] for byte in piece.encode()]
-            symbols[-1] += 256  # the same byte, ending a word
-            ids += apply_merges(symbols, self._merges)
-        return ids
+    def _encode_word(self, word: str) -> bytes:
+        pieces = _PIECE.findall(word, concurrent=False)  # Otherwise it gives up the GIL for each word.
+        if pieces != [word]:
+            return self._encode_words(pieces)
+        if word in _SPECIAL_IDS:
+            return pack_ids([_SPECIAL_IDS[word]])
+        symbols = list(word.encode().translate(_ID_OF_BYTE))
+        symbols[-1] += 256  # the same byte, ending a word
+        return pack_ids(apply_merges(symbols, self._merges))

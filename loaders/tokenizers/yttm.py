@@ -10,7 +10,7 @@ from typing import Any, Collection, Iterable, Sequence
 import torch
 
 from loaders.errors import TokenizerError
-from loaders.tokenizers.bpe import BpeTokenizer, Merges, apply_merges
+from loaders.tokenizers.bpe import BpeTokenizer, Merges, apply_merges, pack_ids
 from loaders.tokenizers.yttm_model import ABSENT, WORD_START, YttmModel
 
 # Not str.split(): a no-break space, for one, is an ordinary character here.
@@ -109,7 +109,7 @@ class YttmTokenizer(BpeTokenizer):
     def _words(self, text: str) -> Iterable[str]:
         return WORD.findall(text)
 
-    def _encode_word(self, word: str) -> list[int]:
+    def _encode_word(self, word: str) -> bytes:
         characters, unknown = self._model.characters, self._model.special.unk
         symbols = [characters[WORD_START]]
         for character in word:
@@ -118,4 +118,4 @@ class YttmTokenizer(BpeTokenizer):
                 symbols.append(symbol)
         ids = apply_merges(symbols, self._merges)
         # youtokentome leaves out an unmerged marker that has id 0.
-        return ids[1:] if ids[0] == 0 else ids
+        return pack_ids(ids[1:] if ids[0] == 0 else ids)

@@ -1,6 +1,8 @@
 """Builds the kernel's C tests, and generates their seeds.
 
-python -m tests.kernel.programs jpeg|png CORPUS [libFuzzer's flags]  fuzzes one parser; CORPUS keeps its progress.
+python -m tests.kernel.programs jpeg|png|lines CORPUS [libFuzzer's flags]
+
+That fuzzes one parser, and CORPUS keeps its progress.
 """
 
 import itertools
@@ -13,7 +15,7 @@ import numpy as np
 from PIL import Image
 
 from tests.helpers import ROOT, encoded, exif, picture, write_files
-from tests.kernel import writers
+from tests.kernel import progressive, writers
 
 HERE = Path(__file__).parent
 SOURCES = [path for path in sorted((ROOT / "kernel").glob("*.c")) if path.name != "module.c"]
@@ -41,6 +43,13 @@ def jpeg_seeds():
         image = picture(*random.randint(5, 150, 2), grain=12)
         yield encoded(image, subsampling=subsampling, quality=quality, optimize=quality == 75, exif=exif(6))
     yield encoded(Image.new("RGB", (300, 9)), comment="plain", icc_profile=b"a profile")
+    for number, (sampling, codes) in enumerate(itertools.product(writers.SAMPLINGS.values(), ["short", "long", 7])):
+        image = picture(*random.randint(5, 40, 2), number, grain=1 + number % 5)
+        script = progressive.random_script(len(sampling), number)
+        yield progressive.jpeg(image, sampling, script, [1, 9, 40][number // 2 % 3], codes)
+    for subsampling, quality in itertools.product(range(3), (5, 75, 100)):
+        image = picture(*random.randint(5, 100, 2), grain=12)
+        yield encoded(image, subsampling=subsampling, quality=quality, progressive=True)
 
 
 def png_seeds():
@@ -51,8 +60,12 @@ def png_seeds():
         yield bytes([colour_type, 71 - side, 255]) + writers.filtered(pixels, random.randint(0, 5, 9).tolist())
 
 
+def lines_seeds():
+    return [b"a fox", b"A fox in snow.\r\nIt looks up at a\r\n\r\n  bird: an owl \n", b"A fox\n" * 17, b"tag\n" * 5]
+
+
 def write_seeds(kind, folder):
-    seeds = {"jpeg": jpeg_seeds, "png": png_seeds}[kind]()
+    seeds = {"jpeg": jpeg_seeds, "png": png_seeds, "lines": lines_seeds}[kind]()
     return write_files(folder, {f"{kind}-{number:02d}": seed for number, seed in enumerate(seeds)})
 
 

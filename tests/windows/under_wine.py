@@ -39,7 +39,8 @@ def mingw_flags():
 @pytest.fixture(scope="session")
 def with_kernel(mingw_flags):
     """The variables under which Python for Windows finds this checkout, with both extensions built in it."""
-    for folder, name in {"kernel": "images/_kernel", "kernel/storage": "storage/_files"}.items():
+    modules = {"kernel": "images/_kernel", "kernel/storage": "storage/_files", "kernel/text": "_text"}
+    for folder, name in modules.items():
         inputs = [*sorted((ROOT / folder).glob("*.c")), PYTHON / "python311.dll"]
         flags = [*programs.STRICT, *mingw_flags, *HEADERS, "-DMS_WIN64", "-shared"]
         subprocess.run([COMPILER, *flags, *inputs, "-o", ROOT / "loaders" / f"{name}.pyd"], check=True)

@@ -47,6 +47,15 @@ class Fetcher:
     def read(self, row: int, entry: int) -> bytes:
         return self.handed.get((row, entry)) or self._fetched(row, entry) or self.reader.read(row, entry)
 
+    def try_reading(self, rows: np.ndarray, entry: int) -> list[bytes | None]:
+        """Returns many rows in one quick try, with None for those that have not been fetched yet."""
+        if self._owner != os.getpid():
+            return [self.handed.get((row, entry)) for row in rows.tolist()]
+        positions = self._positions[rows]
+        lengths = self.reader.places["length"][rows].astype(np.int64)
+        starts = positions - 1 + lengths[:, :entry].sum(axis=1)
+        return self.reader.checked(rows, entry, self._spool.try_reading(starts, lengths[:, entry] * (positions > 0)))
+
     def export(self, rows: Iterable[int]) -> dict[tuple[int, int], bytes]:
         """What it has of these rows, for another process."""
         pictures = ((row, entry) for row in rows for entry in range(self.reader.places.shape[1]))

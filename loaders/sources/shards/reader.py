@@ -11,6 +11,7 @@ import xxhash
 from loaders.errors import StorageError
 from loaders.sources.shards.parquet import RowGroup
 from loaders.sources.shards.stored import Stored
+from loaders.storage.files import try_reading_ranges
 from loaders.storage.shard_file import ShardFile
 
 _SMALL_GAP = 8 << 10  # a caption, a record and their headers
@@ -32,6 +33,18 @@ class ShardBytes:
     def matches(self, row: int, entry: int, data: bytes) -> bool:
         _, length, _, checksum = self.places.item(row, entry)
         return bool(xxhash.xxh3_64_intdigest(data) == checksum if length or checksum else not data)
+
+    def checked(self, rows: np.ndarray, entry: int, contents: list[bytes | None]) -> list[bytes | None]:
+        """Returns the contents, with None for any that is not its row's."""
+        checksums = self.places["checksum"][rows, entry].tolist()
+        digest = xxhash.xxh3_64_intdigest
+        return [data if data and digest(data) == checksum else None for data, checksum in zip(contents, checksums)]
+
+    def try_reading(self, rows: np.ndarray, entry: int) -> list[bytes | None]:
+        """Reads many rows of local tars in one quick try."""
+        places = self.places[rows, entry]
+        paths = [self.shards[number].location for number in self.shard_of[rows].tolist()]
+        return self.checked(rows, entry, try_reading_ranges(paths, places["offset"], places["length"]))
 
     def read(self, row: int, entry: int) -> bytes:
         number = self.shard_of.item(row)

@@ -65,11 +65,14 @@ class ShardReader(Reader):
         data: bytes = (self.fetcher or self.bytes).read(row, self._slots.index(slot))
         return data
 
+    def try_reading(self, table: SampleTable, rows: np.ndarray, slot: str) -> list[bytes | None]:
+        return (self.fetcher or self.bytes).try_reading(rows, self._slots.index(slot))
+
     def headers(self, slot: str) -> tuple[list[Any], np.ndarray]:
         return list(map(tuple, self.stored.facts["headers"])), self.stored.array(f"header{self._slots.index(slot)}")
 
-    def version(self, table: SampleTable, row: int) -> str:
-        return f"{table.names[row]} {self.bytes.places['checksum'][row].tolist()}"
+    def versions(self, table: SampleTable, rows: np.ndarray) -> list[str]:
+        return list(map("{} {}".format, table.names.take(rows), self.bytes.places["checksum"][rows].tolist()))
 
     def picture_paths(self, table: SampleTable, rows: np.ndarray) -> list[str]:
         if not self._is_parquet:
