@@ -18,7 +18,8 @@ from typing import Any, Iterator
 from benchmarks.harness import BATCH_SIZE, Build, compare, spread, start_run, verdict
 from benchmarks.release import CHECKOUT, unpack_release
 
-GIL_TARGET_MICROSECONDS = 50
+GIL_TARGET_MICROSECONDS = 25
+THREADS_TARGET = 0.95  # of the rate of processes
 STEP_SECONDS = 0.02
 _LOOKS_PER_SECOND = 500
 _MEASURED = """
@@ -62,18 +63,21 @@ def gil_microseconds(code: Path, folder: Path, batch_size: int) -> float:
     return looks / _LOOKS_PER_SECOND / int(done.stdout.partition("samples ")[2].split()[0]) * 1e6
 
 
+def compare_gil(release: Path, folder: Path, batch_size: int, rounds: int) -> bool:
+    turns = [[gil_microseconds(code, folder, batch_size) for code in (release, CHECKOUT)] for _ in range(rounds)]
+    before, now = map(list, zip(*turns))
+    what = f"batches of {batch_size}: the release {spread(before, 0)}, now {spread(now, 0)}"
+    return verdict(what, statistics.median(now), GIL_TARGET_MICROSECONDS, at_most=True)
+
+
 def main() -> int:
     args = start_run(__doc__, ("gil", "busy"))
     results = []
     if "gil" in args.only:
         print("\nmicroseconds with the GIL for each sample of coco -> 256 px")
-        for batch_size in (BATCH_SIZE, 64):
-            with tempfile.TemporaryDirectory() as scratch:
-                codes = unpack_release(Path(scratch)), CHECKOUT
-                turns = [[gil_microseconds(code, args.coco, batch_size) for code in codes] for _ in range(args.rounds)]
-            before, held = map(list, zip(*turns))
-            what = f"batches of {batch_size}: the release {spread(before, 0)}, now {spread(held, 0)}"
-            results.append(verdict(what, statistics.median(held), GIL_TARGET_MICROSECONDS, at_most=True))
+        with tempfile.TemporaryDirectory() as scratch:
+            release = unpack_release(Path(scratch))
+            results += [compare_gil(release, args.coco, size, args.rounds) for size in (BATCH_SIZE, 64, 256)]
     if "busy" in args.only:
         loaders = {
             "stock": Build("benchmarks.stock:stock_loader", args.coco, 256),
@@ -83,7 +87,9 @@ def main() -> int:
             "Loader, processes": Build("benchmarks.ours:loader", args.coco, 256, processes=True),
         }
         busy = {name: Build("benchmarks.contention:BusyLoop", build) for name, build in loaders.items()}
-        compare(f"coco -> 256 px, {1000 * STEP_SECONDS:.0f} ms of Python after every {BATCH_SIZE}", busy, args.rounds)
+        title = f"coco -> 256 px, {1000 * STEP_SECONDS:.0f} ms of Python after every {BATCH_SIZE}"
+        rates = compare(title, busy, args.rounds)
+        results.append(verdict("threads over processes", rates["Loader"] / rates["Loader, processes"], THREADS_TARGET))
     return 0 if all(results) else 1
 
 

@@ -1,8 +1,9 @@
-"""On a CUDA GPU: overlap with training, scaling over cores, and the rate into its memory beside DALI and nvJPEG.
+"""On a CUDA GPU: images a second into its memory by the number of workers, and how long a ViT-B/32 waits for them.
 
 python -m benchmarks.gpu [--coco DIR] [--photos DIR]
 
-Without a folder, it uses the demo set. It needs torchvision. DALI is measured too if it is installed.
+Without a folder, it uses the demo set. Besides this package it needs only torchvision, and it says which peers it has
+to leave out.
 """
 
 from __future__ import annotations
@@ -17,11 +18,12 @@ from typing import Any, NamedTuple
 
 from benchmarks.harness import Build, in_fresh_process, interleaved, library_versions, ratios, spread
 
-PARTS = ("rate", "scaling", "overlap")
-TURN_SECONDS = 1.0
+PARTS = ("rate", "workers", "training")
 _STEPS_FOR_EACH_CORE = 24  # In shorter epochs, a DataLoader's workers would be idle for much of the time.
 _CORES = len(os.sched_getaffinity(0))
-_OURS, _TORCH = "benchmarks.on_gpu:our_loader", "benchmarks.on_gpu:PinnedTorchLoader"
+_OURS = "benchmarks.on_gpu:our_loader"
+_TORCH = "benchmarks.on_gpu:PinnedTorchLoader"
+_NVJPEG = "benchmarks.with_torchvision:NvJpegLoader"
 
 
 class Work(NamedTuple):
@@ -30,13 +32,17 @@ class Work(NamedTuple):
     linked: Path  # It lists the files again and again.
     size: int
     batch_size: int
+    device: str
+    absent: dict[str, str]  # the peers that cannot run, with the reasons
 
     def by(self, function: str, workers: int = _CORES, **changes: Any) -> Build:
+        if function != _NVJPEG and "dali" not in function:  # Those have no other device.
+            changes["device"] = self.device
         return Build(function, self.linked, self.size, self.batch_size, workers, **changes)
 
 
-def lengthened(name: str, folder: Path, size: int, batch_size: int, scratch: Path) -> Work:
-    photos, linked = sorted(folder.resolve().glob("*.jpg")), scratch / name
+def lengthened(folder: Path, batch_size: int, linked: Path) -> Path:
+    photos = sorted(folder.resolve().glob("*.jpg"))
     if not photos:
         raise SystemExit(f"{folder} holds no .jpg files")
     for photo in photos:
@@ -45,74 +51,101 @@ def lengthened(name: str, folder: Path, size: int, batch_size: int, scratch: Pat
     for n in range(_STEPS_FOR_EACH_CORE * _CORES * batch_size):
         for suffix in (".jpg", ".txt"):
             (linked / f"{n:07d}{suffix}").symlink_to(photos[n % len(photos)].with_suffix(suffix))
-    return Work(name, folder, linked, size, batch_size)
+    return linked
 
 
-def has_dali() -> bool:
-    return find_spec("nvidia") is not None and find_spec("nvidia.dali") is not None
+def absent_peers(device: str) -> dict[str, str]:
+    if device == "cpu":
+        return dict.fromkeys(("nvJPEG", "DALI"), "it needs a GPU")
+    reasons = {"nvJPEG": in_fresh_process(Build("benchmarks.with_torchvision:why_no_nvjpeg"))}
+    if find_spec("nvidia") is None or find_spec("nvidia.dali") is None:
+        reasons["DALI"] = "it is not installed"
+    return {peer: reason for peer, reason in reasons.items() if reason}
 
 
-def on_all_cores(work: Work) -> dict[str, Build]:
-    engine_shares = (0.5, 0.7, 0.9) if has_dali() else ()
-    return {
-        "torchvision.io": work.by(_TORCH),
-        "stock": work.by(_TORCH, stock=True),
-        "torchvision's nvJPEG": work.by("benchmarks.with_torchvision:NvJpegLoader", min(4, _CORES)),
-        **{
-            f"DALI, {share:.0%} on the JPEG engines": work.by("benchmarks.with_dali:DaliOnGpu", engines=share)
-            for share in engine_shares
-        },
-        "Loader": work.by(_OURS),
-        "Loader, processes": work.by(_OURS, processes=True),
-    }
+def with_workers(work: Work, count: int) -> dict[str, Build]:
+    loaders = {"torchvision.io": work.by(_TORCH, count)}
+    if "nvJPEG" not in work.absent:
+        loaders["nvJPEG"] = work.by(_NVJPEG, count)
+    loaders["Loader"] = work.by(_OURS, count)
+    loaders["Loader, processes"] = work.by(_OURS, count, processes=True)
+    return loaders
 
 
-def rate(work: Work, scratch: Path) -> dict[str, Build]:
-    cached = work._replace(linked=work.files).by("benchmarks.on_gpu:our_cached_loader", cache=scratch / "cache")
-    return {**on_all_cores(work), "Loader, cached": cached}
+def on_all_cores(work: Work, engine_shares: tuple[float, ...]) -> dict[str, Build]:
+    loaders = {**with_workers(work, _CORES), "stock": work.by(_TORCH, stock=True)}
+    for share in () if "DALI" in work.absent else engine_shares:
+        loaders[f"DALI, {share:.0%} on the JPEG engines"] = work.by("benchmarks.with_dali:DaliOnGpu", engines=share)
+    return loaders
 
 
-def scaling(work: Work, _: Path) -> dict[str, Build]:
-    counts = sorted({min(1 << power, _CORES) for power in range(_CORES.bit_length() + 1)})
-    kinds = {"threads": {}, "processes": {"processes": True}}
-    return {f"{kind}: {count}": work.by(_OURS, count, **kinds[kind]) for kind in kinds for count in counts}
-
-
-def overlap(work: Work, _: Path) -> dict[str, Build]:
-    loaders = {name: build for name, build in on_all_cores(work).items() if "50%" not in name and "70%" not in name}
-    return {"a batch that stays on the GPU": work.by("benchmarks.on_gpu:Resident"), **loaders}
-
-
-def report(part: str, work: Work, scratch: Path, rounds: int) -> None:
-    loop = "benchmarks.on_gpu:" + ("Training" if part == "overlap" else "Arrival")
-    loaders = {"rate": rate, "scaling": scaling, "overlap": overlap}[part](work, scratch)
-    turns = interleaved({name: Build(loop, build) for name, build in loaders.items()}, rounds, TURN_SECONDS, 1.0)
-    print(f"\n| {part}: {work.name} -> {work.size} px, batches of {work.batch_size} | Images/s | Ratio | Busy cores |")
-    print("|---|---|---|---|")
+def measured(loaders: dict[str, Build], loop: str, work: Work, args: argparse.Namespace) -> dict[str, list[str]]:
+    """Returns each loader's images/s, its ratio to the first one, its busy cores, and the share that it costs."""
+    loops = {name: Build(f"benchmarks.on_gpu:{loop}", build, work.device) for name, build in loaders.items()}
+    turns = interleaved(loops, args.rounds, args.turn, args.turn)
+    cells = {}
     for name, runs in turns.items():
-        gain = statistics.median(ratios(runs, next(iter(turns.values()))))
+        ratio = statistics.median(ratios(runs, next(iter(turns.values()))))
         cores = statistics.median(run.rate / run.per_cpu_second for run in runs)
-        print(f"| {name} | {spread([run.rate for run in runs], 0)} | {gain:.2f} | {cores:.1f} |", flush=True)
+        cells[name] = [spread([run.rate for run in runs], 0), f"{ratio:.2f}", f"{cores:.1f}", f"{1 - ratio:.0%}"]
+    return cells
+
+
+def print_table(work: Work, header: list[str], rows: dict[Any, list[str]]) -> None:
+    title = f"{work.name} -> {work.size} px, batches of {work.batch_size}"
+    lines = [[title, *header], ["---"] * (1 + len(header)), *([str(name), *cells] for name, cells in rows.items())]
+    print("", *(f"| {' | '.join(line)} |" for line in lines), sep="\n", flush=True)
+
+
+def rate(work: Work, args: argparse.Namespace) -> None:
+    cache = work.linked.with_name(f"{work.name}-cache")
+    cached = work._replace(linked=work.files).by("benchmarks.on_gpu:our_cached_loader", cache=cache)
+    rows = measured({**on_all_cores(work, (0.5, 0.7, 0.9)), "Loader, cached": cached}, "Arrival", work, args)
+    print_table(work, ["Images/s", "Ratio", "Busy cores"], {name: cells[:3] for name, cells in rows.items()})
+
+
+def workers(work: Work, args: argparse.Namespace) -> None:
+    counts = sorted({min(1 << power, _CORES) for power in range(1, _CORES.bit_length() + 1)})
+    rows = {}
+    for count in counts:
+        found = measured(with_workers(work, count), "Arrival", work, args)
+        rows[f"{count} workers"] = [cells[0] for cells in found.values()]
+    print_table(work, list(found), rows)
+
+
+def training(work: Work, args: argparse.Namespace) -> None:
+    loaders = {"a batch that stays on the device": work.by("benchmarks.on_gpu:Resident"), **on_all_cores(work, (0.9,))}
+    rows = {name: [cells[0], cells[3]] for name, cells in measured(loaders, "Training", work, args).items()}
+    print_table(work, ["Images/s in ViT-B/32's training", "Share of the time lost to loading"], rows)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--coco", type=Path, help="pairs of .jpg and .txt, about 640x480")
     parser.add_argument("--photos", type=Path, help="pairs of .jpg and .txt, about 3000x2000")
+    parser.add_argument("--batch-size", type=int, default=256, help="for coco; photos get an eighth of it")
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--turn", type=float, default=1.0, help="its length in seconds")
     parser.add_argument("--only", choices=PARTS, nargs="+", default=PARTS)
+    parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda", help="cpu only tries out this script")
     args = parser.parse_args()
-    print(f"{in_fresh_process(Build('benchmarks.on_gpu:describe_gpu'))}, {_CORES} CPUs, median of {args.rounds} rounds")
-    print(library_versions(), flush=True)
-    if not has_dali():
-        print("DALI is not installed, so it is left out")
-    sets = [each for each in (("coco", args.coco, 256, 128), ("photos", args.photos, 512, 32)) if each[1]]
-    sets = sets or [("demo", in_fresh_process(Build("loaders:demo_folder")), 256, 128)]
+    device = in_fresh_process(Build("benchmarks.on_gpu:describe", args.device))
+    print(f"{device}, {_CORES} CPUs, median of {args.rounds} rounds\n{library_versions()}", flush=True)
+    absent = absent_peers(args.device)
+    for peer, reason in absent.items():
+        print(f"{peer} is left out: {reason}")
+
+    sets = [("coco", args.coco, 256, args.batch_size), ("photos", args.photos, 512, max(1, args.batch_size // 8))]
+    sets = [each for each in sets if each[1]]
+    sets = sets or [("demo", in_fresh_process(Build("loaders:demo_folder")), 256, args.batch_size)]
     with tempfile.TemporaryDirectory() as scratch:
-        works = [lengthened(*each, Path(scratch)) for each in sets]
-        for part in filter(args.only.__contains__, PARTS):
-            for work in works if part == "rate" else works[:1]:
-                report(part, work, Path(scratch), args.rounds)
+        works = [
+            Work(name, folder, lengthened(folder, rows, Path(scratch, name)), size, rows, args.device, absent)
+            for name, folder, size, rows in sets
+        ]
+        for part, chosen in ((rate, works), (workers, works[:1]), (training, works[:1])):
+            for work in chosen if part.__name__ in args.only else ():
+                part(work, args)
 
 
 if __name__ == "__main__":

@@ -15,12 +15,16 @@ from benchmarks.stock import StockDataset, in_torch_loader
 from benchmarks.with_torchvision import TorchvisionDataset
 
 
-def describe_gpu() -> str:
+def describe(device: str) -> str:
+    if device == "cpu":
+        return "NO GPU"
+    if not torch.cuda.is_available():
+        raise SystemExit("torch finds no CUDA GPU")
     return torch.cuda.get_device_name()
 
 
 def our_loader(folder: Path, size: int, batch_size: int, workers: int, **changes: Any) -> Any:
-    return ours.loader(folder, size, batch_size, workers=workers, drop_last=True, device="cuda", **changes)
+    return ours.loader(folder, size, batch_size, workers=workers, drop_last=True, **changes)
 
 
 def our_cached_loader(*arguments: Any, **changes: Any) -> Any:
@@ -33,19 +37,23 @@ def our_cached_loader(*arguments: Any, **changes: Any) -> Any:
 class PinnedTorchLoader:
     """A torch DataLoader with pinned memory, whose batches the loop copies."""
 
-    def __init__(self, folder: Path, size: int, batch_size: int, workers: int, stock: bool = False) -> None:
+    def __init__(
+        self, folder: Path, size: int, batch_size: int, workers: int, device: str, stock: bool = False
+    ) -> None:
         dataset = (StockDataset if stock else TorchvisionDataset)(folder, size)
-        self.loader, self.batches_at_once = in_torch_loader(dataset, batch_size, workers, pin_memory=True), workers
+        self.loader = in_torch_loader(dataset, batch_size, workers, pin_memory=device == "cuda")
+        self.batches_at_once = workers
+        self.device = device
 
     def __iter__(self) -> Iterator[list[torch.Tensor]]:
-        return ([tensor.cuda(non_blocking=True) for tensor in batch] for batch in self.loader)
+        return ([tensor.to(self.device, non_blocking=True) for tensor in batch] for batch in self.loader)
 
 
 class Resident:
-    """One batch that is on the GPU already."""
+    """One batch that is on the device already."""
 
-    def __init__(self, _: Path, size: int, batch_size: int, workers: int) -> None:
-        self.images = torch.randint(256, (batch_size, 3, size, size), dtype=torch.uint8, device="cuda")
+    def __init__(self, _: Path, size: int, batch_size: int, workers: int, device: str) -> None:
+        self.images = torch.randint(256, (batch_size, 3, size, size), dtype=torch.uint8, device=device)
 
     def __iter__(self) -> Iterator[tuple[None, torch.Tensor]]:
         return itertools.repeat((None, self.images))
@@ -54,18 +62,21 @@ class Resident:
 class Arrival:
     """Takes batches as fast as they come. It waits for the one before, so that queued work does not count."""
 
-    def __init__(self, build: Build) -> None:
+    def __init__(self, build: Build, device: str) -> None:
         self.loader = build()
+        self.device = device
         self.batches_at_once = getattr(self.loader, "batches_at_once", 1)
 
     def __iter__(self) -> Iterator[tuple[None, torch.Tensor]]:
-        earlier = torch.cuda.current_stream().record_event()
+        earlier = None
         for batch in self.loader:
             images = batch["image"] if isinstance(batch, dict) else batch[1]
-            assert images.is_cuda and images.dtype == torch.uint8
+            assert (images.device.type, images.dtype) == (self.device, torch.uint8)
             self.step(images)
-            earlier.synchronize()
-            earlier = torch.cuda.current_stream().record_event()
+            if earlier:
+                earlier.synchronize()
+            if images.is_cuda:
+                earlier = torch.cuda.current_stream().record_event()
             yield None, images
 
     def step(self, images: torch.Tensor) -> None:
@@ -73,19 +84,21 @@ class Arrival:
 
 
 class Training(Arrival):
-    """Trains a ResNet-50 in eager mode, and reads the loss at every step."""
+    """Trains a ViT-B/32 in eager mode, and reads the loss at every step."""
 
-    def __init__(self, build: Build) -> None:
-        super().__init__(build)
+    def __init__(self, build: Build, device: str) -> None:
+        super().__init__(build, device)
+        _, size, batch_size, _ = build.arguments
         self.batches_at_once = 1
-        self.model = torchvision.models.resnet50().to("cuda", memory_format=torch.channels_last)
-        self.optimizer = torch.optim.SGD(self.model.parameters(), 1e-3, momentum=0.9)
-        self.step(torch.randint(256, (build.arguments[2], 3, *[build.arguments[1]] * 2), device="cuda"))
+        self.model = torchvision.models.vit_b_32(image_size=size).to(device)
+        self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4)
+        self.step(torch.randint(256, (batch_size, 3, size, size), device=device))
 
     def step(self, images: torch.Tensor) -> None:
-        with torch.autocast("cuda", torch.bfloat16):
-            scores = self.model((images / 255).contiguous(memory_format=torch.channels_last))
-            loss = torch.nn.functional.cross_entropy(scores, torch.arange(len(images), device="cuda"))
+        with torch.autocast(self.device, torch.bfloat16, enabled=images.is_cuda):
+            scores = self.model(images / 255)
+            labels = torch.arange(len(images), device=self.device) % scores.shape[1]
+            loss = torch.nn.functional.cross_entropy(scores, labels)
         self.optimizer.zero_grad()
         loss.backward()
         self.optimizer.step()

@@ -86,7 +86,7 @@ def compare(name: str, builders: dict[str, Build], rounds: int) -> tuple[dict[st
         verdict("memory over stock", memory["Loader"] / memory["stock"], 1, at_most=True),
     ]
     if name == "coco":
-        met += [over(f"cached{kind}", "stock", 100) for kind in ("", ", batches of 16", ", 200,000 samples")]
+        met += [over(f"cached{kind}", "stock", 130) for kind in ("", ", batches of 16", ", 200,000 samples")]
     return rates, all(met)
 
 

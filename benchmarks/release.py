@@ -1,13 +1,12 @@
 """This checkout beside release ec51e6a, in samples a second and in memory. Exits with 1 if a target is missed.
 
-python -m benchmarks.release --coco DIR --photos DIR --web DIR --png DIR
+python -m benchmarks.release --coco DIR --photos DIR --web DIR --png DIR --tiny DIR --progressive DIR
 
 The release's code is taken from this checkout's git history, and its kernel is compiled.
 """
 
 from __future__ import annotations
 
-import functools
 import json
 import statistics
 import subprocess
@@ -15,7 +14,7 @@ import sys
 import tarfile
 import tempfile
 from pathlib import Path
-from typing import Any, Callable, NamedTuple
+from typing import Callable, NamedTuple
 
 from PIL import Image
 
@@ -24,6 +23,12 @@ from benchmarks.harness import TURN_SECONDS, Build, interleaved, peak_memory, ra
 RELEASE = "ec51e6a"
 NOISE = 0.05  # Two runs of the same code differ by this much.
 CHECKOUT = Path(__file__).resolve().parent.parent
+FOLDERS = {
+    "web": "pairs of .jpg and .txt, 256 px on the short side",
+    "png": "pairs of .png and .txt, about 1000x1000",
+    "tiny": "pairs of .jpg and .txt, with pictures so small that decoding costs next to nothing",
+    "progressive": "pairs like --coco's, saved as progressive JPEG",
+}
 _DISTINCT_PHOTOS = 80
 _CONVERTED_FILES = 800
 
@@ -62,14 +67,14 @@ def as_pairs(folder: Path, scratch: Path) -> Path:
     return scratch / "pairs.jsonl"
 
 
-def saved_as(suffix: str, folder: Path, scratch: Path, **options: Any) -> Path:
+def as_webp(folder: Path, scratch: Path) -> Path:
     for number, photo in enumerate(sorted(folder.glob("*.jpg"))[:_CONVERTED_FILES]):
-        copy = scratch / f"{number}{suffix}"
+        copy = scratch / f"{number}.webp"
         if number < _DISTINCT_PHOTOS:
             with Image.open(photo) as image:
-                image.save(copy, quality=90, **options)
+                image.save(copy, quality=90)
         else:
-            copy.write_bytes((scratch / f"{number % _DISTINCT_PHOTOS}{suffix}").read_bytes())
+            copy.write_bytes((scratch / f"{number % _DISTINCT_PHOTOS}.webp").read_bytes())
         copy.with_suffix(".txt").write_bytes(photo.with_suffix(".txt").read_bytes())
     return scratch
 
@@ -79,11 +84,13 @@ class Work(NamedTuple):
     size: int
     kind: str = "plain"  # see benchmarks.workloads
     prepare: Callable[[Path, Path], Path] = as_it_is
+    target: float = 1 - NOISE  # over the release's rate
 
 
 WORK = {
-    "coco": Work("coco", 256),
-    "web": Work("web", 256),
+    "tiny": Work("tiny", 8, "random crops", target=3),
+    "coco": Work("coco", 256, target=1.1),
+    "web": Work("web", 256, target=1.2),
     "photos": Work("photos", 512),
     "png": Work("png", 512),
     "random-crops": Work("coco", 256, "random crops"),
@@ -97,9 +104,9 @@ WORK = {
     "cached": Work("coco", 256, "cached"),
     "cached-crops": Work("coco", 256, "cached crops"),
     "filling": Work("coco", 256, "filling"),
-    "first-cached-epoch": Work("coco", 256, "first cached epoch"),
-    "progressive": Work("coco", 256, prepare=functools.partial(saved_as, ".jpg", progressive=True)),
-    "webp": Work("coco", 256, prepare=functools.partial(saved_as, ".webp")),
+    "first-cached-epoch": Work("coco", 256, "first cached epoch", target=3),
+    "progressive": Work("progressive", 256, target=2),
+    "webp": Work("coco", 256, prepare=as_webp),
 }
 
 
@@ -120,14 +127,14 @@ def compare(name: str, work: Work, source: Path, release: Path, rounds: int, scr
     before, now = (statistics.median(turn.rate for turn in turns[label]) for label in builders)
     memory_before, memory_now = (peak_memory(builder)[0] for builder in builders.values())
     print(f"\n{name}: {before:,.0f} -> {now:,.0f} samples/s, {memory_before:,.0f} -> {memory_now:,.0f} MB")
-    fast = verdict(f"over the release, {spread(gains, 2)}", statistics.median(gains), 1 - NOISE)
+    fast = verdict(f"over the release, {spread(gains, 2)}", statistics.median(gains), work.target)
     return verdict("memory over the release", memory_now / memory_before, 1 + NOISE, at_most=True) and fast
 
 
 def main() -> int:
-    web = {"type": Path, "required": True, "help": "pairs of .jpg and .txt, 256 px on the short side"}
-    png = {"type": Path, "required": True, "help": "pairs of .png and .txt, about 1000x1000"}
-    args, results = start_run(__doc__, (*WORK, "quality"), rounds=7, web=web, png=png), []
+    folders = {name: {"type": Path, "required": True, "help": holds} for name, holds in FOLDERS.items()}
+    args = start_run(__doc__, (*WORK, "quality"), rounds=7, **folders)
+    results = []
     with tempfile.TemporaryDirectory() as code:
         release = unpack_release(Path(code))
         for name in filter(args.only.__contains__, WORK):

@@ -41,6 +41,16 @@ def _in_one_tensor(samples: list[tuple[torch.Tensor, torch.Tensor]]) -> tuple[to
     return torch.stack(tokens), torch.cat(files), list(map(len, files))
 
 
+def why_no_nvjpeg() -> str:
+    """Returns what keeps this torchvision from decoding a batch on the GPU, or "" if it can."""
+    file = io.encode_jpeg(torch.zeros(3, 16, 16, dtype=torch.uint8))
+    try:
+        io.decode_jpeg([file], io.ImageReadMode.RGB, device="cuda")
+    except (AttributeError, RuntimeError, TypeError) as error:
+        return f"torchvision cannot decode a batch with it ({error})"
+    return ""
+
+
 class NvJpegLoader:
     """Workers read and tokenize. The caller decodes each batch with nvJPEG, and crops and resizes on the GPU."""
 
