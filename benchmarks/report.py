@@ -81,11 +81,11 @@ class Training:
     def __init__(self, bottleneck: str, folder: Path, **changes: Any) -> None:
         from benchmarks.ours import loader
         from loaders import Captions, Source
-        from loaders.fields import rows
+        from loaders.sources import table
 
         if bottleneck == "storage":  # Each file takes as long as on a hard disk or a network mount.
-            read = rows.try_reading
-            rows.try_reading = lambda paths, limit: (time.sleep(READ_SECONDS * len(paths)), read(paths, limit))[1]
+            read = table.try_reading
+            table.try_reading = lambda paths, limit: (time.sleep(READ_SECONDS * len(paths)), read(paths, limit))[1]
         elif bottleneck == "transform":
             changes["captions"] = Captions(function=rewrite_in_python)
         self.loader = loader(Source(folder, limit=SAMPLES), 256, **changes)

@@ -1,12 +1,15 @@
 """What is done for a whole task at once gives the same as doing it for one sample at a time."""
 
 import os
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from loaders import Captions, Crop, Loader, native
+from loaders.cache import text as remembered
 from loaders.fields.rows import Rows
 from loaders.storage import files
 from loaders.tokenizers import SimpleTokenizer, YttmTokenizer
@@ -52,10 +55,23 @@ def test_native_tokens_are_pythons(twin_encoders, texts):
         assert ids == list(map(slow.all_ids, texts))
 
 
-def test_a_hugging_face_tokenizer_gives_the_same_ids_for_many_captions():
-    tokenizer = hugging_face_clip(pytest.importorskip("transformers"))
+@pytest.mark.parametrize("pads", [False, True])
+def test_a_hugging_face_tokenizer_gives_the_same_ids_for_many_captions(pads):
+    transformers = pytest.importorskip("transformers")
+
+    class Padding(transformers.CLIPTokenizer):
+        def __call__(self, texts, **options):
+            return super().__call__(texts, padding=True, **options)
+
+    tokenizer = hugging_face_clip(SimpleNamespace(CLIPTokenizer=Padding) if pads else transformers)
     texts = ["", *WORDS, "one two three " * 40]
     assert list(map(unpack_ids, TextEncoder(tokenizer, 77).try_encoding(texts))) == list(map(tokenizer.encode, texts))
+
+
+def test_ids_may_come_as_whole_floats(tmp_path):
+    tokenizer = SimpleNamespace(encode=lambda text: np.array([1.0, 2.0]))
+    batch = next(iter(make(write_pairs(tmp_path, 4), tokenizer=tokenizer, text_len=3)))
+    assert batch["tokens"].tolist() == [[1, 2, 0]] * 4
 
 
 def test_ranges_that_cannot_be_read_whole_are_left(tmp_path):
@@ -95,3 +111,16 @@ def test_a_cached_run_tokenizes_only_the_captions_that_it_draws_and_sees_edits(t
     assert sorted(tokenized) == sorted(drawn)
     write_files(folder, {"003.txt": "quite another caption"})
     assert "quite another caption" in [row["caption"] for row in valid_rows(epochs(loader))]
+
+
+def test_remembered_captions_keep_to_their_memory(tmp_path, settled, monkeypatch):
+    monkeypatch.setattr(remembered, "_MOST_BYTES", 5000)
+    folder = write_pairs(tmp_path / "data", 12)
+    write_files(folder, {f"{n:03d}.txt": f"{n} " + "long " * 300 for n in range(12)})
+    loader = make(folder, cache=tmp_path / "cache")
+    loader.prepare()
+    epochs(loader)
+    tokenized, encode = [], TextEncoder.try_encoding
+    monkeypatch.setattr(TextEncoder, "try_encoding", lambda self, some: (tokenized.extend(some), encode(self, some))[1])
+    epochs(loader)
+    assert len(set(tokenized)) >= 10

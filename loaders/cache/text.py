@@ -13,8 +13,8 @@ from loaders.fields.text import Text
 from loaders.storage.files import stamps
 from loaders.tokenizers.encoder import TextEncoder
 
-_MOST_FILES = 250_000  # of each source
-_MOST_CAPTIONS = 1_000_000  # for each tokenizer
+_MOST_BYTES = 256 << 20
+_STRING_BYTES = 100  # what Python needs to hold a string, apart from its characters
 
 
 class RememberedText(Text):
@@ -25,6 +25,7 @@ class RememberedText(Text):
         # By source and row: a stamp, and then the lines. Unlike lists, flat tuples cost the garbage collector nothing.
         self._files: list[dict[int, tuple[Any, ...]]] = [{} for _ in self.rules]
         self._tokens: dict[TextEncoder, dict[str, bytes]] = defaultdict(dict)
+        self._bytes_left = _MOST_BYTES
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
         return RememberedText, (self.rules, self.encoders, self.details, self.values)
@@ -45,7 +46,8 @@ class RememberedText(Text):
         if unread := [place for place, lines in enumerate(captions) if not lines]:
             for place, lines in zip(unread, super().try_captions(rows, source, table_rows[unread])):
                 captions[place] = lines
-                if now[place] % 2 and len(known) < _MOST_FILES:  # It has settled.
+                if now[place] % 2 and self._bytes_left > 0:  # It has settled.
+                    self._bytes_left -= len("".join(lines)) + _STRING_BYTES * (1 + len(lines))
                     known[numbers[place]] = (now[place], *lines)
         return captions
 
@@ -57,7 +59,8 @@ class RememberedText(Text):
         if new := [row for row, ids in enumerate(packed) if ids is None]:
             for row, ids in zip(new, super().try_encoding(rows, encoder, [captions[row] for row in new])):
                 packed[row] = ids
-                if ids is not None and len(known) < _MOST_CAPTIONS:
+                if ids is not None and self._bytes_left > 0:
+                    self._bytes_left -= len(ids) + len(captions[row]) + _STRING_BYTES
                     known[captions[row]] = ids
         return packed
 

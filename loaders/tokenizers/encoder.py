@@ -79,7 +79,9 @@ class TextEncoder:
         return ids[:head] + ids[len(ids) - (self.length - head) :]
 
     def all_ids(self, caption: str) -> list[int]:
-        return self._tokenizer._encode_text(caption) if self._is_ours else list(self._tokenizer.encode(caption))
+        if self._is_ours:
+            return self._tokenizer._encode_text(caption)
+        return list(map(int, self._tokenizer.encode(caption)))
 
     def try_encoding(self, captions: list[str]) -> list[bytes | None]:
         """Returns the packed ids of many captions in one quick try. Where it gives None, `all_ids` must be asked."""

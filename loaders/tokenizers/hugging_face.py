@@ -15,6 +15,12 @@ def is_hugging_face(tokenizer: Any) -> bool:
     return all(hasattr(tokenizer, name) for name in ("padding_side", "truncation_side", "get_vocab"))
 
 
+def _call_equals_encode(tokenizer: Any) -> bool:
+    """Whether both methods are the base class's. Others may pad a batch, or switch a translator's language."""
+    modules = {getattr(getattr(tokenizer, name, None), "__module__", None) for name in ("__call__", "encode")}
+    return modules == {"transformers.tokenization_utils_base"} and not hasattr(tokenizer, "_switch_to_input_mode")
+
+
 class HuggingFaceTokenizer:
     def __init__(self, tokenizer: Any) -> None:
         if tokenizer.pad_token_id is None:
@@ -25,7 +31,7 @@ class HuggingFaceTokenizer:
         framed = self.encode("a")
         self.leading = next(at for at in range(len(framed)) if framed[at : at + len(bare)] == bare)
         self.trailing = len(framed) - len(bare) - self.leading
-        self._has_own_encode = not getattr(tokenizer.encode, "__module__", "").startswith("transformers.")
+        self._takes_batches = _call_equals_encode(tokenizer)
         vocabulary = json.dumps([sorted(tokenizer.get_vocab().items()), framed, tokenizer.pad_token_id])
         self.fingerprint = f"hf:{hashlib.sha256(vocabulary.encode()).hexdigest()[:12]}"
 
@@ -35,7 +41,7 @@ class HuggingFaceTokenizer:
 
     def _encode_many(self, texts: list[str]) -> list[bytes]:
         """Returns the same for many texts in one call, with each one's ids packed."""
-        if self._has_own_encode:
+        if not self._takes_batches:
             return [pack_ids(self.encode(text)) for text in texts]
         found = self._tokenizer(texts, verbose=False, return_attention_mask=False, return_token_type_ids=False)
         return list(map(pack_ids, found["input_ids"]))
