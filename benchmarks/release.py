@@ -29,6 +29,7 @@ FOLDERS = {
     "tiny": "pairs of .jpg and .txt, with pictures so small that decoding costs next to nothing",
     "progressive": "pairs like --coco's, saved as progressive JPEG",
 }
+_CACHED_EPOCHS = 5  # Tasks grow once a loader is at its steady rate, which the release is not in its first epoch.
 _DISTINCT_PHOTOS = 80
 _CONVERTED_FILES = 800
 
@@ -125,7 +126,8 @@ def compare(name: str, work: Work, source: Path, release: Path, rounds: int, scr
     turns = interleaved(builders, rounds, TURN_SECONDS)
     gains = ratios(turns["now"], turns["release"])
     before, now = (statistics.median(turn.rate for turn in turns[label]) for label in builders)
-    memory_before, memory_now = (peak_memory(builder)[0] for builder in builders.values())
+    epochs = _CACHED_EPOCHS if work.kind == "cached" else 1
+    memory_before, memory_now = (max(peak_memory(builder, epochs)) for builder in builders.values())
     print(f"\n{name}: {before:,.0f} -> {now:,.0f} samples/s, {memory_before:,.0f} -> {memory_now:,.0f} MB")
     fast = verdict(f"over the release, {spread(gains, 2)}", statistics.median(gains), work.target)
     return verdict("memory over the release", memory_now / memory_before, 1 + NOISE, at_most=True) and fast
