@@ -88,7 +88,9 @@ def test_any_sampling_code_and_restart_interval_decodes_as_libjpeg_does(sampling
     )
     box = data.draw(boxes(height, width))
     expected = np.asarray(Image.open(io.BytesIO(file)).convert("RGB"))[box.top :, box.left :][: box.height, : box.width]
-    assert is_taken(file, lambda _: box) and gap(rendered(file, lambda _: box, Size(*box[2:])), expected) <= 5
+    arguments = lambda _: box, Size(*box[2:])
+    assert is_taken(file, *arguments)
+    assert gap(rendered(file, *arguments), expected) <= 5
 
 
 @pytest.mark.parametrize("sampling", SAMPLINGS)

@@ -55,6 +55,7 @@ def test_native_tokens_are_pythons(twin_encoders, texts):
         assert ids == list(map(slow.all_ids, texts))
 
 
+@pytest.mark.tooling
 @pytest.mark.parametrize("pads", [False, True])
 def test_a_hugging_face_tokenizer_gives_the_same_ids_for_many_captions(pads):
     transformers = pytest.importorskip("transformers")
