@@ -27,8 +27,7 @@ def caption_groups(table: SampleTable, row: int, rules: Captions) -> list[list[s
     """Returns a row's captions, in a list for each caption column. It has none only if the rules allow that."""
     try:
         if table.caption_files[row]:
-            text = decode_text(read_file(table.caption_path(row), MAX_CAPTION_BYTES), table.encoding)
-            groups = [rules.variants(text, table)]
+            groups = [rules.variants(read_text(table.caption_path(row), table.encoding), table)]
         else:
             columns = table.texts[row].split(BETWEEN_COLUMNS)
             groups = [column.split(BETWEEN_CAPTIONS) if column else [] for column in columns]
