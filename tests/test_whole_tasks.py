@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from loaders import Captions, Crop, Loader, native
 from loaders.cache import text as remembered
-from loaders.fields.rows import Rows
+from loaders.fields.rows import Rows, as_index
 from loaders.storage import files
 from loaders.tokenizers import SimpleTokenizer, YttmTokenizer
 from loaders.tokenizers.bpe import unpack_ids
@@ -125,3 +125,8 @@ def test_remembered_captions_keep_to_their_memory(tmp_path, settled, monkeypatch
     monkeypatch.setattr(TextEncoder, "try_encoding", lambda self, some: (tokenized.extend(some), encode(self, some))[1])
     epochs(loader)
     assert len(set(tokenized)) >= 10
+
+
+@pytest.mark.parametrize("rows", [[], [0], [2, 3, 4], range(5), [0, 2], [3, 2], [1, 3, 2, 4], [1, 1, 3]])
+def test_an_index_picks_the_same_rows_as_their_list(rows):
+    assert np.arange(6)[as_index(rows)].tolist() == list(rows)

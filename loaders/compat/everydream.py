@@ -40,11 +40,9 @@ _DEBUG_FOLDER = Path("test", "output")
 
 
 class _WholeFile(Captions):
-    def variants(self, text: str, table: SampleTable) -> list[str]:
-        return [text.strip()] if text.strip() else []
-
-    def variants_of_files(self, files: Sequence[bytes | None], table: SampleTable) -> list[list[str]]:
-        return [self.variants(try_decoding(file, table.encoding), table) for file in files]
+    def variants(self, files: Sequence[bytes | None], table: SampleTable) -> list[list[str]]:
+        texts = [try_decoding(file, table.encoding).strip() for file in files]
+        return [[text] if text else [] for text in texts]
 
 
 class _Progress:

@@ -9,7 +9,7 @@ from typing import Any, Iterator, NamedTuple, Sequence
 import numpy as np
 
 from loaders.checks import non_defaults
-from loaders.fields.rows import Rows
+from loaders.fields.rows import Rows, as_index
 from loaders.images.crop import Crop
 from loaders.images.crop_plan import CropPlan
 from loaders.plan.arrangement import equal_runs
@@ -65,7 +65,7 @@ class Cropping:
         if not self.has_flips:
             return np.zeros(len(members), bool)
         chances = [rule.crop.flip for rule in self._rules_of(rows, members)]
-        return uniform(rows.crop_seeds[members], Purpose.CROP)[:, 0] < chances
+        return uniform(rows.crop_seeds[as_index(members)], Purpose.CROP)[:, 0] < chances
 
     def plan(self, rows: Rows, members: Sequence[int], sizes: np.ndarray) -> CropPlan:
         """Returns the crops of these rows' first pictures, which have these sizes. Several fields ask for the same."""
@@ -90,7 +90,7 @@ class Cropping:
     ) -> CropPlan:
         draws = sizes[:, :0]
         if self.varies:
-            draws = uniform(seeds[members], purpose, max(rule.crop.draws_needed for rule in self.distinct))
+            draws = uniform(seeds[as_index(members)], purpose, max(rule.crop.draws_needed for rule in self.distinct))
         boxes = np.empty((len(members), 4), np.int64)
         for (crop, enlarge), places in self.by_rule(rows, members):
             boxes[places] = crop.boxes(sizes[places], outputs[places], draws[places], enlarge)

@@ -40,13 +40,16 @@ class Group(NamedTuple):
     slot: str
     members: list[int]  # their rows
     pictures: OpenedMany
-    sizes: np.ndarray  # (height, width), upright
     is_from_files: bool = True  # False for pixels that have been rendered before
 
     @classmethod
     def of(cls, slot: str, pictures: dict[int, Opened], is_from_files: bool = True) -> Group:
-        many = OpenedMany.of(list(pictures.values()))
-        return cls(slot, list(pictures), many, many.upright_sizes, is_from_files)
+        return cls(slot, list(pictures), OpenedMany.of(list(pictures.values())), is_from_files)
+
+    @property
+    def sizes(self) -> np.ndarray:
+        """Each picture's (height, width), upright."""
+        return self.pictures.upright_sizes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -141,7 +144,7 @@ class Layer:
             files = [None if turn else file for turn, file in zip(turns, files)]
         places, pictures = open_plain_jpegs(files, self._decoding)
         rows.stats.decode += perf_counter() - start
-        return pictures and Group(slot, [members[place] for place in places], pictures, pictures.upright_sizes)
+        return pictures and Group(slot, [members[place] for place in places], pictures)
 
     def _open(self, rows: Rows, row: int, content: Any) -> Opened:
         start = perf_counter()

@@ -14,7 +14,7 @@ from loaders.errors import DamagedContent
 from loaders.fields.cropping import Cropping
 from loaders.fields.field import Entry, Field
 from loaders.fields.layer import Group, Layer
-from loaders.fields.rows import SIZE, Name, Rows
+from loaders.fields.rows import SIZE, Name, Rows, as_index
 from loaders.images.crop import Crop, Size
 from loaders.images.crop_plan import CropPlan
 from loaders.images.decoding import Decoding
@@ -86,12 +86,13 @@ class Pictures(Field):
     def fill(self, rows: Rows) -> None:
         if self.first.name not in self.pixel_formats:
             for group in self.first.open(rows, self.first.name):
-                rows.arrays[SIZE][group.members] = group.sizes
+                rows.arrays[SIZE][as_index(group.members)] = group.sizes
         for layer in self.layers:
             for group in layer.open(rows, layer.name):
                 if layer.name == self.first.name:
-                    rows.arrays[SIZE][group.members] = group.sizes
-                sizes = rows.arrays[SIZE][group.members]
+                    sizes = rows.arrays[SIZE][as_index(group.members)] = group.sizes
+                else:
+                    sizes = rows.arrays[SIZE][as_index(group.members)]
                 plan = self.plan(rows, group.members, sizes)
                 if layer.name != self.first.name:
                     self._fail_misfits(rows, group, sizes)

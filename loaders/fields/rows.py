@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import itertools
 from time import perf_counter
-from typing import Any, Dict, Iterable, Iterator, Tuple, Union
+from typing import Any, Dict, Iterable, Iterator, Sequence, Tuple, Union
 
 import numpy as np
 
@@ -80,7 +80,8 @@ class Rows:
         start = perf_counter()
         contents = self._contents.setdefault(slot, {})
         if unread := list(itertools.filterfalse(contents.__contains__, self.pending())):
-            quick = self.catalog.gather(self.slots.samples[unread], lambda table, rows: table.try_reading(rows, slot))
+            samples = self.slots.samples[as_index(unread)]
+            quick = self.catalog.gather(samples, lambda table, rows: table.try_reading(rows, slot))
             contents.update(zip(unread, quick))
             for row in [row for row, content in zip(unread, quick) if not content]:
                 try:
@@ -129,3 +130,9 @@ class Rows:
 
     def marked(self, count: str) -> np.ndarray:
         return self.arrays[MARKS][:, COUNTS.index(count)]
+
+
+def as_index(rows: Sequence[int]) -> Any:
+    """Returns an index of these rows. It is a slice if they are a run, since NumPy gives up the GIL for a list."""
+    run = range(rows[0], rows[0] + len(rows)) if rows else range(0)
+    return slice(run.start, run.stop) if list(rows) == list(run) else rows

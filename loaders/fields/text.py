@@ -13,7 +13,7 @@ import torch
 from loaders.checks import non_defaults
 from loaders.errors import DamagedContent
 from loaders.fields.field import Entry, Field
-from loaders.fields.rows import Arrays, Name, Rows
+from loaders.fields.rows import Arrays, Name, Rows, as_index
 from loaders.fields.value import Value
 from loaders.fields.wording import SlotDraws, Wording, chosen_group, rewritten, text_for
 from loaders.plan.randomness import Purpose
@@ -107,13 +107,15 @@ class Text(Field):
         for source, places, table_rows in rows.catalog.by_source(rows.slots.samples):
             rules = self.rules[source]
             variants = self.try_captions(rows, source, table_rows)
+            chosen = rules.choose(variants, draws[as_index(places)].tolist())
             is_plain = not (rules.edits or rules.function)
-            for row, own, caption in zip(places, variants, rules.choose(variants, draws[places].tolist())):
+            for row, own, caption in zip(places, variants, chosen):
                 if own and is_plain:
                     wordings[row] = caption
                 elif row not in rows.failures:
                     try:
-                        wordings[row] = self._compose(rows, row, own, draws.item(row))
+                        caption = caption if own else self._read_and_choose(rows, row, draws.item(row))
+                        wordings[row] = self._edit(rows, row, caption)
                     except Exception as error:
                         rows.fail(row, error)
         return wordings
@@ -122,16 +124,20 @@ class Text(Field):
         """Returns the captions of a task's rows from one source, with none where a quick try does not get them."""
         return try_captions(rows.catalog.tables[source], table_rows, self.rules[source])
 
-    def _compose(self, rows: Rows, row: int, variants: list[str], draw: float) -> Wording:
-        """Returns one row's caption. Without `variants`, it reads them."""
+    def _read_and_choose(self, rows: Rows, row: int, draw: float) -> str:
+        """Returns the caption of a row that the quick try did not get."""
+        source, table, place = rows.pick(row)
+        groups = caption_groups(table, place, self.rules[source])
+        variants = chosen_group(groups, table.chances, rows.slots.seeds[[row]]) if groups[1:] else groups[0]
+        rows.mark("uncaptioned", row, not variants)
+        return self.rules[source].choose([variants], [draw])[0]
+
+    def _edit(self, rows: Rows, row: int, caption: str) -> Wording:
+        """Returns what the rules, and then the user's function, make of a row's caption."""
         source, table, place = rows.pick(row)
         rules = self.rules[source].for_row(table, place)
-        if not variants:
-            groups = caption_groups(table, place, rules)
-            variants = chosen_group(groups, table.chances, rows.slots.seeds[[row]]) if groups[1:] else groups[0]
-            rows.mark("uncaptioned", row, not variants)
         draws = SlotDraws(rows.caption_seeds, row) if self.varies else None
-        caption = rules.compose(variants, draw, draws)
+        caption = rules.edit(caption, draws)
         if not rules.function:
             return caption
         start = perf_counter()

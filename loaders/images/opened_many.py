@@ -94,6 +94,6 @@ def open_plain_jpegs(files: list[Any], decoding: Decoding) -> tuple[list[int], O
         conversion_for(file[start:end], _MODES[components]) if end and decoding.srgb else UNCHANGED
         for file, (components, start, end) in zip(files, headers[:, 4:].tolist())
     ]
-    turns = turns_of(headers[:, 3])
+    turns = turns_of(headers[:, 3].tolist())
     count = len(files)
     return places, OpenedMany(files, headers[:, :2], turns, colours, files.copy(), [decoding] * count, [1] * count)

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
 import struct
 import zlib
-from typing import NamedTuple
+from typing import NamedTuple, Sequence
 
 import numpy as np
 
@@ -41,12 +42,13 @@ BY_EXIF_VALUE = {
     7: Orientation(True, True, True),
     8: Orientation(False, True, True),
 }
-_TURNS = np.array([BY_EXIF_VALUE.get(value, UPRIGHT) for value in range(10)])
+_TURNS = {value: bytes(turn) for value, turn in BY_EXIF_VALUE.items()}
 
 
-def turns_of(exif_values: np.ndarray) -> np.ndarray:
+def turns_of(exif_values: Sequence[int]) -> np.ndarray:
     """Returns a row of `Orientation`'s three truth values for each of EXIF's values."""
-    return _TURNS.take(exif_values, axis=0, mode="clip")
+    rows = map(_TURNS.get, exif_values, itertools.repeat(bytes(UPRIGHT)))  # NumPy's `take` would give up the GIL.
+    return np.frombuffer(b"".join(rows), bool).reshape(-1, 3)
 
 
 def transposed(pairs: np.ndarray, turns: np.ndarray) -> np.ndarray:

@@ -27,10 +27,11 @@ def caption_groups(table: SampleTable, row: int, rules: Captions) -> list[list[s
     """Returns a row's captions, in a list for each caption column. It has none only if the rules allow that."""
     try:
         if table.caption_files[row]:
-            groups = [rules.variants(read_text(table.caption_path(row), table.encoding), table)]
+            file = read_file(table.caption_path(row), MAX_CAPTION_BYTES)
+            decode_text(file, table.encoding)  # This says why a file is no text.
+            groups = rules.variants([file], table)
         else:
-            columns = table.texts[row].split(BETWEEN_COLUMNS)
-            groups = [column.split(BETWEEN_CAPTIONS) if column else [] for column in columns]
+            groups = _captions_in(table.texts[row].split(BETWEEN_COLUMNS))
         if not any(groups) and rules.missing == "skip":
             raise DamagedContent("the caption is empty")
     except DamagedContent as damage:
@@ -45,11 +46,15 @@ def try_captions(table: SampleTable, rows: np.ndarray, rules: Captions) -> list[
     paths = table.loose_files(rows, None)
     found: list[list[str]] = [[]] * len(rows)
     if any(paths):
-        found = rules.variants_of_files(try_reading(paths, MAX_CAPTION_BYTES), table)
+        found = rules.variants(try_reading(paths, MAX_CAPTION_BYTES), table)
     if all(paths):
         return found
-    in_table = [cell.split(BETWEEN_CAPTIONS) if cell else [] for cell in table.texts.take(rows)]
+    in_table = _captions_in(table.texts.take(rows))
     return [own if path else listed for path, own, listed in zip(paths, found, in_table)]
+
+
+def _captions_in(cells: list[str]) -> list[list[str]]:
+    return [cell.split(BETWEEN_CAPTIONS) if cell else [] for cell in cells]
 
 
 def captions_of(table: SampleTable, row: int, rules: Captions = Captions()) -> list[str]:

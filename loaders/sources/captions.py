@@ -7,11 +7,12 @@ import itertools
 import random
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Callable, Mapping, Protocol, Sequence
 
 from loaders.checks import number, one_of, switch, truth, whole_number
 from loaders.errors import SettingError
-from loaders.sources.prose import lines_of, lines_of_files
+from loaders.sources.prose import lines_of_files
 from loaders.sources.table import SampleTable
 
 KOHYAS_KEEP_SEPARATOR = "|||"
@@ -108,10 +109,10 @@ class Captions:
         """Whether one line can become different captions, leaving `function` aside."""
         return self.shuffle_tags or bool(self.tag_dropout) or self.wildcards
 
-    @property
+    @cached_property
     def edits(self) -> bool:
-        """Whether `edit` can change a caption."""
-        return self.varies or any((self.prefix, self.suffix, self.keep_separator, self.group_separator, self.trigger))
+        """Whether `edit` may change a caption. A new setting is taken to, unless it is listed as one that does not."""
+        return any(getattr(self, name) != default for name, default in _EDITING_DEFAULTS)
 
     def for_table(self, table: SampleTable) -> Captions:
         """Returns a copy with `lines` settled, as None where it is random."""
@@ -122,16 +123,9 @@ class Captions:
         """A regularisation picture shows what the trigger is not, so it never gets it."""
         return dataclasses.replace(self, trigger=None) if self.trigger and row in table.regularising else self
 
-    def variants(self, text: str, table: SampleTable) -> list[str]:
-        """Returns the captions in the text of one of a table's caption files."""
-        return lines_of(text, self._joins_prose(table))
-
-    def variants_of_files(self, files: Sequence[bytes | None], table: SampleTable) -> list[list[str]]:
-        """Does the same for many files at once. One that is absent or no text has none."""
-        return lines_of_files(files, table.encoding, self._joins_prose(table))
-
-    def _joins_prose(self, table: SampleTable) -> bool:
-        return table.joins_prose and self.lines != "all"
+    def variants(self, files: Sequence[bytes | None], table: SampleTable) -> list[list[str]]:
+        """Returns the captions in each of some of a table's caption files. One that is absent or no text has none."""
+        return lines_of_files(files, table.encoding, table.joins_prose and self.lines != "all")
 
     def compose(self, variants: list[str], draw: float, draws: Draws | None = None) -> str:
         """Everything but `function` and dropout. With no `draws`, tags stay in order and wildcards take the first."""
@@ -174,6 +168,12 @@ class Captions:
     def choices(self, variants: list[str]) -> list[list[str]]:
         """What `compose` chooses among, in the order of its draw."""
         return [[variant] for variant in variants] if variants and self.lines in (None, "random") else [variants]
+
+
+_NOT_FOR_EDITING = "lines", "truncate", "missing", "dropout", "function"
+_EDITING_DEFAULTS = [
+    (each.name, each.default) for each in dataclasses.fields(Captions) if each.name not in _NOT_FOR_EDITING
+]
 
 
 def _without_wildcards(caption: str, draw: Callable[[], float]) -> str:

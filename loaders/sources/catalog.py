@@ -39,6 +39,8 @@ class Catalog:
 
     def sources(self, samples: np.ndarray) -> np.ndarray:
         """Returns the number of each sample's source."""
+        if len(self.tables) == 1:  # A search would give up the GIL.
+            return np.zeros(len(samples), np.intp)
         return self._stops.searchsorted(samples, "right")
 
     def by_source(self, samples: np.ndarray) -> Iterator[tuple[int, Sequence[int], np.ndarray]]:
