@@ -21,6 +21,7 @@ from benchmarks.release import CHECKOUT, unpack_release
 GIL_TARGET_MICROSECONDS = 25
 THREADS_TARGET = 0.95  # of the rate of processes
 STEP_SECONDS = 0.02
+_BATCH_SIZES = BATCH_SIZE, 64, 256
 _LOOKS_PER_SECOND = 500
 _MEASURED = """
 import sys
@@ -28,9 +29,14 @@ from pathlib import Path
 from benchmarks.workloads import loader
 def counted_epoch(batches):
     return sum(len(batch["key"]) for batch in batches)
-batches = loader(Path(sys.argv[3]), "plain", sys.argv[1], 256, int(sys.argv[2]))
-print("samples", counted_epoch(batches))
+folder, batch_size, code, epochs = sys.argv[1:]
+batches = loader(Path(code), "plain", folder, 256, int(batch_size))
+{preparation}
+print("samples", sum(counted_epoch(batches) for _ in range(int(epochs))))
 """
+# Two workers never reach the pace at which tasks grow to their largest size. A dozen would.
+_AS_ON_MANY_CORES = "from loaders.running import task_size; task_size._QUICK_PACE *= 1000"
+_LONG_RUN_EPOCHS = 5
 
 
 class BusyLoop:
@@ -47,14 +53,13 @@ class BusyLoop:
                 sum(range(1000))
 
 
-def gil_microseconds(code: Path, folder: Path, batch_size: int) -> float:
+def gil_microseconds(code: Path, folder: Path, batch_size: int, epochs: int = 1, preparation: str = "") -> float:
     """py-spy looks at fixed intervals, and counts the looks that find a worker or the iterator holding the GIL."""
     with tempfile.NamedTemporaryFile("r", errors="replace") as stacks:
         spy = [str(Path(sys.executable).with_name("py-spy")), "record", "--gil", "--nonblocking", "--format", "raw"]
         spy += ["--rate", str(_LOOKS_PER_SECOND), "--output", stacks.name, "--"]
-        done = subprocess.run(
-            [*spy, sys.executable, "-c", _MEASURED, folder, str(batch_size), code], capture_output=True, text=True
-        )
+        measured = [sys.executable, "-c", _MEASURED.format(preparation=preparation), folder, batch_size, code, epochs]
+        done = subprocess.run([*spy, *map(str, measured)], capture_output=True, text=True)
         if "samples " not in done.stdout:
             raise SystemExit(f"py-spy failed: {done.stderr}")
         looks = sum(
@@ -70,6 +75,13 @@ def compare_gil(release: Path, folder: Path, batch_size: int, rounds: int) -> bo
     return verdict(what, statistics.median(now), GIL_TARGET_MICROSECONDS, at_most=True)
 
 
+def print_gil_as_on_many_cores(folder: Path, batch_size: int, rounds: int) -> None:
+    turns = [gil_microseconds(CHECKOUT, folder, batch_size, _LONG_RUN_EPOCHS, _AS_ON_MANY_CORES) for _ in range(rounds)]
+    print(
+        f"  batches of {batch_size}, {_LONG_RUN_EPOCHS} epochs, with the largest tasks: {spread(turns, 0)}", flush=True
+    )
+
+
 def main() -> int:
     args = start_run(__doc__, ("gil", "busy"))
     results = []
@@ -77,7 +89,9 @@ def main() -> int:
         print("\nmicroseconds with the GIL for each sample of coco -> 256 px")
         with tempfile.TemporaryDirectory() as scratch:
             release = unpack_release(Path(scratch))
-            results += [compare_gil(release, args.coco, size, args.rounds) for size in (BATCH_SIZE, 64, 256)]
+            results += [compare_gil(release, args.coco, size, args.rounds) for size in _BATCH_SIZES]
+        for size in _BATCH_SIZES:
+            print_gil_as_on_many_cores(args.coco, size, args.rounds)
     if "busy" in args.only:
         loaders = {
             "stock": Build("benchmarks.stock:stock_loader", args.coco, 256),

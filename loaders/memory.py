@@ -64,7 +64,11 @@ class RecyclingAllocator:
             return allocate_fresh(shape, dtype)
         # Buckets of about one size share their buffers. Pages that are never touched cost nothing.
         capacity = 1 << (nbytes - 1).bit_length() if nbytes in _RECYCLED_BYTES else nbytes
-        spare = self._spare.setdefault(capacity, deque(maxlen=_SPARE_BUFFERS))
+        spare = self._spare.get(capacity)
+        if spare is None:
+            # Tasks may have grown, so the buffers of smaller sizes are let go of. Those still needed are made again.
+            self._spare = {size: others for size, others in list(self._spare.items()) if size > capacity}
+            spare = self._spare[capacity] = deque(maxlen=_SPARE_BUFFERS)
         memory = spare.pop() if spare else _aligned(capacity)
         lease = np.frombuffer(memory.data, np.uint8, nbytes)  # torch holds this for as long as the storage lives
         weakref.finalize(lease, spare.append, memory).atexit = False

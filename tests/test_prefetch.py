@@ -1,6 +1,7 @@
 """Prefetch across an epoch's end, and steps that share a task. Neither may change what is delivered."""
 
 import copy
+import math
 import pickle
 
 import pytest
@@ -8,7 +9,7 @@ import torch
 
 from loaders import Captions, Crop, Loader, Source
 from loaders.errors import StorageError
-from loaders.running import prefetch
+from loaders.running import prefetch, task_size
 from tests import encoders
 from tests.helpers import encoded, epochs, eventually, npy, picture, rows, write_files, write_pairs
 from tests.shards import write_parquet, write_tars
@@ -134,8 +135,9 @@ def test_nothing_is_encoded_twice_for_being_early(tmp_path):
 def shared_steps(monkeypatch):
     """Makes every run share its tasks, and lists how many steps each job had."""
     sizes, submit = [], prefetch.Prefetch._submit
-    monkeypatch.setattr(prefetch, "_HURRIED_STEPS", 0)
-    monkeypatch.setattr(prefetch, "_HURRIED_ROWS", 13)
+    monkeypatch.setattr(task_size, "_JOBS_IN_A_ROW", 0)
+    monkeypatch.setattr(task_size, "_TASKS_IN_AN_EPOCH", 1)
+    monkeypatch.setattr(task_size, "_AT_QUICK_PACE", task_size._Limit(13, math.inf))
     monkeypatch.setattr(prefetch.Prefetch, "_submit", lambda *a: (sizes.append(len(a[1])), submit(*a))[1])
     return sizes
 

@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from time import perf_counter
 from typing import Any, Callable, Generator, Iterable, Iterator, NamedTuple
 
-import numpy as np
 import torch
 
 from loaders.fields.rows import HIDDEN, Arrays, Name
@@ -18,20 +17,12 @@ from loaders.parallel.threads import Pool, in_order
 from loaders.plan.steps import Slots
 from loaders.running.builder import Batch, Builder
 from loaders.running.failures import without_our_variables
+from loaders.running.task_size import TaskSize
 from loaders.storage.files import settled_before
 
 _JOBS_AHEAD = 2
 _ROWS_AHEAD_PER_WORKER = 4
 _LARGE_BATCH_BYTES = 512 << 20  # Only one such batch is prepared ahead.
-_TASK_SECONDS = 0.07  # The GIL is held about as long for a task of one row as for a task of twenty.
-_LARGEST_TASK = 64  # rows; a task holds all of its files in memory
-# Where the workers together finish a row this quickly, as from a cache or on many cores, Python's cost for each task is
-# what limits them. If that keeps the caller waiting for a number of steps in a row, tasks grow, and steps share them.
-_QUICK_ROW_SECONDS = 100e-6
-_HURRIED_STEPS = 8
-_HURRIED_TASK_SECONDS = 0.15
-_HURRIED_ROWS = 480
-_HURRIED_BYTES = 32 << 20
 
 Fill = Callable[[Slots, Arrays], Stats]
 
@@ -55,10 +46,13 @@ class Prefetch:
     """
 
     def __init__(self, builder: Builder, workers: int, allocate: Allocate, fill: Fill, task_rows: int = 4) -> None:
-        self._builder, self._allocate, self._fill = builder, allocate, fill
-        self._pool, self._task_rows = Pool(workers), task_rows
-        self._fewest_rows = 1 if workers else _LARGEST_TASK
-        self._rows_ahead = self._hurried_steps = self._shared_rows = 0
+        self._builder = builder
+        self._allocate = allocate
+        self._fill = fill
+        self._pool = Pool(workers)
+        samples = sum(bucket.size for bucket in builder.arrangement.buckets)
+        self._task_size = TaskSize(workers, task_rows, samples)
+        self._rows_ahead = 0  # enough to keep all workers busy
         self._caller_seconds = 0.0  # that its last step took
         self._epoch: int | None = None  # of the batch that the caller last asked for
         self._unfinished: deque[_Job] = deque()
@@ -88,19 +82,24 @@ class Prefetch:
                 yield group
                 group = []
             group.append(slots)
-            if slots.leads_on or (len(group) + 1) * len(slots) > self._shared_rows:
+            if slots.leads_on or (len(group) + 1) * len(slots) > self._task_size.shared_rows:
                 yield group
                 group = []
         if group:
             yield group
 
     def _has_room(self, ahead: deque[_Job], upcoming: list[Slots]) -> bool:
-        enough_jobs = len(ahead) >= _JOBS_AHEAD or any(job.nbytes > _LARGE_BATCH_BYTES for job in ahead)
-        if not self._pool.count or (enough_jobs and sum(len(job.slots) for job in ahead) >= self._rows_ahead):
+        if not self._pool.count or self._has_enough(ahead):
             return False
         # A sample waits for its turn in the epoch before, which may yet put it in a cache.
-        earlier = [job.slots.samples for job in self._unfinished if job.slots.epoch != upcoming[0].epoch]
-        return not (earlier and np.isin(Slots.joined(upcoming).samples, np.concatenate(earlier)).any())
+        earlier = [job.slots for job in self._unfinished if job.slots.epoch != upcoming[0].epoch]
+        return not earlier or _samples_of(earlier).isdisjoint(_samples_of(upcoming))
+
+    def _has_enough(self, ahead: deque[_Job]) -> bool:
+        if not self._task_size.is_timed:  # Tasks are small until then, so no more start than keep the workers busy.
+            return _rows_in(self._unfinished) >= self._rows_ahead
+        enough_jobs = len(ahead) >= _JOBS_AHEAD or any(job.nbytes > _LARGE_BATCH_BYTES for job in ahead)
+        return enough_jobs and _rows_in(ahead) >= self._rows_ahead
 
     def _start(self, steps: list[Slots]) -> _Job:
         slots, settled = Slots.joined(steps), settled_before()
@@ -111,9 +110,10 @@ class Prefetch:
         return self._unfinished[-1]
 
     def _submit(self, steps: list[Slots], slots: Slots, began_early: tuple[int, Any] | None = None) -> _Job:
-        (tensors, arrays), count, workers = self._builder.empty(slots, self._allocate), len(slots), self._pool.count
-        rows = count if len(steps) > 1 else max(self._fewest_rows, min(self._task_rows, count // max(1, workers)))
-        rows = -(-count // -(-count // rows))  # There are as many tasks, but of even size.
+        tensors, arrays = self._builder.empty(slots, self._allocate)
+        count = len(slots)
+        rows = count if len(steps) > 1 else self._task_size.rows_for(count)
+        workers = self._pool.count
         self._rows_ahead = max(rows, _ROWS_AHEAD_PER_WORKER) * (workers + workers // 4)
         tasks = [
             self._pool.submit(_task, self._fill, slots[cut], {name: array[cut] for name, array in arrays.items()})
@@ -150,7 +150,8 @@ class Prefetch:
         stats = Stats()
         for task in job.tasks:
             stats.add(self._pool.result(task))
-        self._adapt(job, stats.working / len(job.slots))
+        count = len(job.slots)
+        self._task_size.adapt(stats.working / count, job.nbytes / count, self._caller_seconds / len(job.steps[0]))
         if len(job.steps) == 1:
             return [self._builder.finish(job.steps[0], job.tensors, job.arrays, stats)]
         batches: list[Batch] = []
@@ -162,21 +163,13 @@ class Prefetch:
             batches.append(self._builder.finish(slots, tensors, arrays, Stats() if batches else stats))
         return batches
 
-    def _adapt(self, job: _Job, row_seconds: float) -> None:
-        """Quick rows are handed out in larger tasks."""
-        if not self._pool.count:
-            return
-        row_seconds += 1e-9
-        pace = row_seconds / max(2, self._pool.count)
-        if pace < _QUICK_ROW_SECONDS and self._caller_seconds < 2 * pace * len(job.steps[0]):
-            self._hurried_steps = min(2 * _HURRIED_STEPS, self._hurried_steps + 1)
-        else:
-            self._hurried_steps //= 2
-        self._shared_rows = 0
-        if self._hurried_steps >= _HURRIED_STEPS:
-            fitting = _HURRIED_BYTES * len(job.slots) // job.nbytes
-            self._shared_rows = min(_HURRIED_ROWS, fitting, int(_HURRIED_TASK_SECONDS / row_seconds))
-        self._fewest_rows = max(1, self._shared_rows, min(int(_TASK_SECONDS / row_seconds), _LARGEST_TASK))
+
+def _rows_in(jobs: Iterable[_Job]) -> int:
+    return sum(len(job.slots) for job in jobs)
+
+
+def _samples_of(steps: list[Slots]) -> set[int]:
+    return {sample for slots in steps for sample in slots.samples.tolist()}
 
 
 def _task(fill: Fill, slots: Slots, arrays: Arrays) -> Stats:
