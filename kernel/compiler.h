@@ -40,7 +40,7 @@ ALWAYS_INLINE int lowest_bit(uint64_t bits) { return (int)count_bits(~bits & (bi
 static inline bool has_avx2(void) { return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2"); }
 
 // Microsoft's compiler takes any instruction in any function. When Clang imitates it, it takes only those of its flags.
-#elif defined(_M_X64) && !defined(_M_ARM64EC) && (!defined(__clang__) || defined(__AVX2__))
+#elif defined(_M_X64) && !defined(_M_ARM64EC) && (!defined(__clang__) || (defined(__AVX2__) && defined(__BMI2__)))
 
 #include <intrin.h>
 #define AVX2

@@ -122,6 +122,10 @@ class StorageError(LoaderError, OSError):
     """
 
 
+class StalledRead(StorageError):
+    """A read has not returned within the timeout. Trying it again would only take as long once more."""
+
+
 class TokenizerError(LoaderError, ValueError):
     """A tokenizer's model file is missing or malformed, or an id to decode is not in its vocabulary.
 

@@ -71,10 +71,16 @@ class RecyclingAllocator:
             spare = self._spare[capacity] = deque(maxlen=_SPARE_BUFFERS)
         memory = spare.pop() if spare else _aligned(capacity)
         lease = np.frombuffer(memory.data, np.uint8, nbytes)  # torch holds this for as long as the storage lives
-        weakref.finalize(lease, spare.append, memory).atexit = False
+        weakref.finalize(lease, _give_back, memory, weakref.ref(spare)).atexit = False
         if dtype in _NUMPY_TYPES:
             return torch.from_numpy(lease.view(_NUMPY_TYPES[dtype]).reshape(shape))
         return torch.from_numpy(lease).view(dtype).view(tuple(shape))
+
+
+def _give_back(memory: np.ndarray, pool: Callable[[], deque[np.ndarray] | None]) -> None:
+    """The reference is weak, so that a batch that the user keeps does not keep the spare buffers too."""
+    if (spare := pool()) is not None:
+        spare.append(memory)
 
 
 def rows_of(tensor: torch.Tensor, rows: np.ndarray, cut: slice, allocate: Allocate) -> torch.Tensor:

@@ -1,15 +1,17 @@
 """Prefetch across an epoch's end, and steps that share a task. Neither may change what is delivered."""
 
 import copy
+import itertools
 import math
 import pickle
 
 import pytest
 import torch
 
-from loaders import Captions, Crop, Loader, Source
-from loaders.errors import StorageError
+from loaders import Captions, Crop, Loader, Picture, Source
+from loaders.errors import SampleError, StalledRead, StorageError
 from loaders.running import prefetch, task_size
+from loaders.running.builder import Builder
 from tests import encoders
 from tests.helpers import encoded, epochs, eventually, npy, picture, rows, write_files, write_pairs
 from tests.shards import write_parquet, write_tars
@@ -137,7 +139,7 @@ def shared_steps(monkeypatch):
     sizes, submit = [], prefetch.Prefetch._submit
     monkeypatch.setattr(task_size, "_JOBS_IN_A_ROW", 0)
     monkeypatch.setattr(task_size, "_TASKS_IN_AN_EPOCH", 1)
-    monkeypatch.setattr(task_size, "_AT_QUICK_PACE", task_size._Limit(13, math.inf))
+    monkeypatch.setattr(task_size, "_HURRIED_AND_QUICK", task_size._Limit(3, 13, math.inf))
     monkeypatch.setattr(prefetch.Prefetch, "_submit", lambda *a: (sizes.append(len(a[1])), submit(*a))[1])
     return sizes
 
@@ -181,3 +183,45 @@ def test_an_error_among_them_comes_at_its_own_step(tmp_path, shared_steps, monke
     with pytest.raises(StorageError, match="No such file"):
         list(loader)
     assert loader.state_dict()["step"] == step and max(shared_steps) == 3
+
+
+def test_an_error_that_comes_only_once_among_them_is_still_raised(tmp_path, shared_steps):
+    calls = itertools.count()
+
+    def failing_once(caption, record, rng):
+        if record["name"] == 33 and next(calls) == 0:
+            raise OSError("the disk hiccuped")
+        return caption
+
+    write_pairs(tmp_path, 60)
+    records = [{"image": str(tmp_path / f"{n:03d}.jpg"), "caption": "a", "name": n} for n in range(60)]
+    loader = make(Source(records, columns=["name"]), shuffle=False, captions=Captions(function=failing_once))
+    with pytest.raises(SampleError, match="033.jpg: OSError: the disk hiccuped"):
+        list(loader)
+    assert max(shared_steps) == 3
+
+
+def test_a_stalled_read_among_them_is_not_waited_for_again(tmp_path, shared_steps, monkeypatch):
+    tries = []
+    fill = Builder.fill
+
+    def stalling(builder, slots, arrays):
+        if 33 in slots.samples:
+            tries.append(len(slots))
+            raise StalledRead("it has stalled")
+        return fill(builder, slots, arrays)
+
+    monkeypatch.setattr(Builder, "fill", stalling)
+    with pytest.raises(StorageError, match="it has stalled"):
+        list(make(write_pairs(tmp_path, 60), shuffle=False))
+    assert tries == [12]
+
+
+def test_pictures_of_their_own_size_count_towards_a_tasks_bytes(tmp_path, monkeypatch):
+    costs = []
+    monkeypatch.setattr(task_size.TaskSize, "adapt", lambda _, step, cost, seconds: costs.append(cost.nbytes))
+    write_pairs(tmp_path, 4)
+    records = [{"image": str(path), "refs": [str(path)] * 2, "caption": "a"} for path in tmp_path.glob("*.jpg")]
+    images = {"image": "image", "refs": Picture("refs", aligned=False, size=(64, 64))}
+    next(iter(make(Source(records, images=images), dtype="uint8")))
+    assert 0 < costs[0] - 2 * 3 * 64 * 64 < 2000

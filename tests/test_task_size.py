@@ -6,53 +6,67 @@ import pytest
 import torch
 
 from loaders import memory
-from loaders.running.task_size import TaskSize
+from loaders.plan.steps import Slots
+from loaders.running.task_size import Cost, TaskSize
 
 PICTURE = 3 * 256 * 256
 
 
-def after(jobs, workers=2, row_seconds=1e-3, row_bytes=PICTURE, caller_row_seconds=0.0, samples=10**6):
-    size = TaskSize(workers, 4, samples)
+def step(rows, bucket=0):
+    return Slots.of(range(rows), bucket)
+
+
+def after(jobs, workers=2, row_seconds=1e-3, row_bytes=PICTURE, caller_seconds=0.0, epoch_rows=10**6):
+    size = TaskSize(workers, 4, epoch_rows)
     for _ in range(jobs):
-        size.adapt(row_seconds, row_bytes, caller_row_seconds)
+        size.adapt(step(20), Cost(row_seconds, row_bytes), caller_seconds)
     return size
 
 
 @pytest.mark.parametrize("workers, count, rows", [(2, 256, 4), (16, 32, 2), (16, 3, 1), (0, 100, 50)])
 def test_before_any_timing_a_step_is_shared_out_in_small_tasks(workers, count, rows):
-    assert after(0, workers).rows_for(count) == rows
+    assert after(0, workers).rows_in_task(step(count)) == rows
 
 
 @pytest.mark.parametrize("row_seconds, rows", [(1e-4, 64), (2e-3, 32), (1.0, 4)])
 def test_a_usual_task_is_bounded_by_rows_and_by_time(row_seconds, rows):
-    assert after(1, row_seconds=row_seconds).rows_for(256) == rows
+    assert after(1, row_seconds=row_seconds).rows_in_task(step(256)) == rows
 
 
 @pytest.mark.parametrize(
-    "case, shared_rows",
+    "case, steps",
     [
-        ({}, 42),
-        ({"jobs": 7}, 0),
-        ({"caller_row_seconds": 2e-3}, 0),
-        ({"caller_row_seconds": 2e-3, "workers": 16}, 0),
-        ({"workers": 16}, 149),
-        ({"row_seconds": 4e-5}, 170),
-        ({"row_seconds": 4e-5, "row_bytes": 1000}, 480),
-        ({"row_seconds": 9e-3, "row_bytes": 1000}, 7),
-        ({"workers": 0}, 0),
-        ({"samples": 40}, 10),
+        ({}, 2),
+        ({"jobs": 7}, 1),
+        ({"caller_seconds": 0.019}, 2),
+        ({"caller_seconds": 0.021}, 1),
+        ({"workers": 16}, 7),
+        ({"row_seconds": 3e-4, "row_bytes": 1000}, 4),
+        ({"row_seconds": 4e-5}, 8),
+        ({"row_seconds": 4e-5, "row_bytes": 1000}, 24),
+        ({"row_seconds": 9e-3, "row_bytes": 1000}, 1),
+        ({"row_seconds": 4e-5, "epoch_rows": 240}, 3),
+        ({"workers": 0}, 1),
     ],
 )
-def test_steps_share_a_task_only_while_the_caller_waits_and_within_the_limits(case, shared_rows):
-    assert after(**{"jobs": 8, **case}).shared_rows == shared_rows
+def test_steps_share_a_task_only_in_a_hurry_and_within_the_limits(case, steps):
+    assert after(**{"jobs": 8, **case}).steps_in_task(step(20)) == steps
+
+
+def test_each_bucket_has_its_own_cost():
+    size = after(20, row_seconds=4e-5, row_bytes=1000)
+    assert size.steps_in_task(step(20, bucket=1)) == 1
+    size.adapt(step(20, bucket=1), Cost(1e-4, 4 * PICTURE), 0)
+    assert [size.steps_in_task(step(20, bucket)) for bucket in (0, 1)] == [24, 2]
 
 
 def test_one_slow_step_of_the_caller_does_not_end_the_sharing_but_two_do():
     size = after(30)
-    size.adapt(1e-3, PICTURE, 1.0)
-    assert size.shared_rows == 42
-    size.adapt(1e-3, PICTURE, 1.0)
-    assert size.shared_rows == 0
+    found = []
+    for _ in range(2):
+        size.adapt(step(20), Cost(1e-3, PICTURE), 1.0)
+        found.append(size.steps_in_task(step(20)))
+    assert found == [2, 1]
 
 
 def test_smaller_buffers_are_freed_when_tasks_grow_and_several_sizes_are_still_recycled(monkeypatch):
@@ -72,3 +86,7 @@ def test_smaller_buffers_are_freed_when_tasks_grow_and_several_sizes_are_still_r
         allocate((nbytes,), torch.uint8)
     assert [each().nbytes for each in made if each() is not None] == [1 << 20, 1 << 18]
     assert len(made) == 4
+
+    kept = [allocate((1 << 20,), torch.uint8) for _ in range(3)][0]
+    del allocate
+    assert [each().nbytes for each in made if each() is not None] == [kept.numel()]

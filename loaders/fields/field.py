@@ -108,6 +108,13 @@ def map_cells(change: Callable[[Any], Any], kind: type | tuple[type, ...], value
     return change(value) if isinstance(value, kind) else value
 
 
+def bytes_in_cells(value: Any) -> int:
+    """Returns the size of an array, or of all arrays in lists to any depth."""
+    if isinstance(value, list):
+        return sum(map(bytes_in_cells, value))
+    return value.nbytes if isinstance(value, np.ndarray) else 0
+
+
 def nested(entries: Mapping[Name, Any]) -> dict[str, Any]:
     """Returns entries as users see them, with a dict for the entries within an entry."""
     found: dict[str, Any] = {}

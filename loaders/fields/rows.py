@@ -133,6 +133,9 @@ class Rows:
 
 
 def as_index(rows: Sequence[int]) -> Any:
-    """Returns an index of these rows. It is a slice if they are a run, since NumPy gives up the GIL for a list."""
-    run = range(rows[0], rows[0] + len(rows)) if rows else range(0)
+    """Returns an index of these rows. It is a slice if they are a run, which gives a view.
+
+    NumPy gives up the GIL for a list.
+    """
+    run = range(rows[0], rows[0] + len(rows)) if len(rows) else range(0)
     return slice(run.start, run.stop) if list(rows) == list(run) else rows

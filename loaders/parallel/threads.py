@@ -24,7 +24,7 @@ from typing import Any, Callable, ContextManager, Generator, Iterable, Iterator,
 import torch
 from threadpoolctl import ThreadpoolController
 
-from loaders.errors import SettingError, StorageError
+from loaders.errors import SettingError, StalledRead
 
 Item = TypeVar("Item")
 Started = TypeVar("Started")
@@ -132,9 +132,9 @@ class Pool:
             f"if the storage is only slow, set {_TIMEOUT_VARIABLE} to more seconds"
         )
         for thread in stalled:  # Others may wait for its task too, or for one that is queued behind it.
-            _settle(thread.task, futures.Future.set_exception, StorageError(message))
+            _settle(thread.task, futures.Future.set_exception, StalledRead(message))
             self._add_thread()
-        raise StorageError(message)
+        raise StalledRead(message)
 
 
 def _ends_soon(future: futures.Future[Any]) -> bool:

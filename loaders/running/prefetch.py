@@ -10,6 +10,8 @@ from typing import Any, Callable, Generator, Iterable, Iterator, NamedTuple
 
 import torch
 
+from loaders.errors import StalledRead
+from loaders.fields.field import bytes_in_cells
 from loaders.fields.rows import HIDDEN, Arrays, Name
 from loaders.fields.stats import Stats
 from loaders.memory import Allocate, rows_of
@@ -17,7 +19,7 @@ from loaders.parallel.threads import Pool, in_order
 from loaders.plan.steps import Slots
 from loaders.running.builder import Batch, Builder
 from loaders.running.failures import without_our_variables
-from loaders.running.task_size import TaskSize
+from loaders.running.task_size import Cost, TaskSize
 from loaders.storage.files import settled_before
 
 _JOBS_AHEAD = 2
@@ -45,13 +47,15 @@ class Prefetch:
     `fill` does a task's rows. Until the first batch has been timed, a task has at most `task_rows`.
     """
 
-    def __init__(self, builder: Builder, workers: int, allocate: Allocate, fill: Fill, task_rows: int = 4) -> None:
+    def __init__(
+        self, builder: Builder, workers: int, allocate: Allocate, fill: Fill, world_size: int, task_rows: int = 4
+    ) -> None:
         self._builder = builder
         self._allocate = allocate
         self._fill = fill
         self._pool = Pool(workers)
         samples = sum(bucket.size for bucket in builder.arrangement.buckets)
-        self._task_size = TaskSize(workers, task_rows, samples)
+        self._task_size = TaskSize(workers, task_rows, samples // world_size)
         self._rows_ahead = 0  # enough to keep all workers busy
         self._caller_seconds = 0.0  # that its last step took
         self._epoch: int | None = None  # of the batch that the caller last asked for
@@ -82,7 +86,7 @@ class Prefetch:
                 yield group
                 group = []
             group.append(slots)
-            if slots.leads_on or (len(group) + 1) * len(slots) > self._task_size.shared_rows:
+            if slots.leads_on or len(group) >= self._task_size.steps_in_task(slots):
                 yield group
                 group = []
         if group:
@@ -112,7 +116,7 @@ class Prefetch:
     def _submit(self, steps: list[Slots], slots: Slots, began_early: tuple[int, Any] | None = None) -> _Job:
         tensors, arrays = self._builder.empty(slots, self._allocate)
         count = len(slots)
-        rows = count if len(steps) > 1 else self._task_size.rows_for(count)
+        rows = count if len(steps) > 1 else self._task_size.rows_in_task(slots)
         workers = self._pool.count
         self._rows_ahead = max(rows, _ROWS_AHEAD_PER_WORKER) * (workers + workers // 4)
         tasks = [
@@ -135,11 +139,19 @@ class Prefetch:
             for batch in batches:
                 batch.next_is_ready = batch is not batches[-1] or self._next_job_is_done()
             return batches
-        except Exception:
-            if len(job.steps) == 1:
+        except Exception as error:
+            if len(job.steps) == 1 or isinstance(error, StalledRead):
                 raise
-        # Filled one by one, the steps before the one that fails are still delivered.
-        return (self._batches_of(self._submit([slots], slots))[0] for slots in job.steps)
+            return self._until_error(job.steps, error)
+
+    def _until_error(self, steps: list[Slots], error: Exception) -> Iterator[Batch]:
+        """Fills the steps of a task that failed one by one, so that those before the error are still delivered."""
+        try:
+            for slots in steps[:-1]:
+                yield self._batches_of(self._submit([slots], slots))[0]
+            raise error  # It is the last step's, or else it came only once.
+        finally:
+            del error  # Its traceback keeps this frame.
 
     def _next_job_is_done(self) -> bool:
         """A job of the next epoch never is, since it is checked for changes once that epoch has begun."""
@@ -150,8 +162,7 @@ class Prefetch:
         stats = Stats()
         for task in job.tasks:
             stats.add(self._pool.result(task))
-        count = len(job.slots)
-        self._task_size.adapt(stats.working / count, job.nbytes / count, self._caller_seconds / len(job.steps[0]))
+        self._task_size.adapt(job.steps[0], self._row_cost(job, stats), self._caller_seconds)
         if len(job.steps) == 1:
             return [self._builder.finish(job.steps[0], job.tensors, job.arrays, stats)]
         batches: list[Batch] = []
@@ -162,6 +173,12 @@ class Prefetch:
             tensors = {name: rows_of(each, arrays[name], cut, self._allocate) for name, each in delivered}
             batches.append(self._builder.finish(slots, tensors, arrays, Stats() if batches else stats))
         return batches
+
+    def _row_cost(self, job: _Job, stats: Stats) -> Cost:
+        entries = self._builder.entries(job.slots.bucket)
+        ragged = [job.arrays[name].tolist() for name, entry in entries.items() if entry.ragged]
+        count = len(job.slots)
+        return Cost(max(stats.working / count, 1e-9), (job.nbytes + bytes_in_cells(ragged)) / count)
 
 
 def _rows_in(jobs: Iterable[_Job]) -> int:

@@ -35,7 +35,7 @@ class Processes:
         self._builder, self._count = builder, count
         self._owner: int | None = None
 
-    def batches(self, steps: Iterable[Slots], allocate: Allocate) -> Generator[Batch, None, None]:
+    def batches(self, steps: Iterable[Slots], allocate: Allocate, world_size: int) -> Generator[Batch, None, None]:
         if self._builder.runs_user_code:  # New processes get that code as it is now.
             self._owner = None
         steps = iter(steps)
@@ -47,9 +47,13 @@ class Processes:
                 undelivered.append(slots)
                 yield slots
 
+        def run(steps: Iterable[Slots], threads: int, rows_per_task: int) -> Generator[Batch, None, None]:
+            self._start_missing()
+            return Prefetch(self._builder, threads, allocate, self._fill, world_size, rows_per_task).batches(steps)
+
         while True:
             try:
-                batches = self._run(noted(list(undelivered)), LANES * self._count, _ROWS_PER_TASK, allocate)
+                batches = run(noted(list(undelivered)), LANES * self._count, _ROWS_PER_TASK)
                 with contextlib.closing(batches):
                     for batch in batches:
                         undelivered.popleft()
@@ -59,7 +63,7 @@ class Processes:
             except WorkerGone as gone:
                 log.warning("a worker process %s; starting another", gone.args[0])
             try:  # row by row, so that a sample that kills its worker can be named
-                (batch,) = self._run([undelivered.popleft()], 1, 1, allocate)
+                (batch,) = run([undelivered.popleft()], 1, 1)
             except WorkerGone as gone:
                 fate, (_, table, place) = gone.args[0], self._builder.catalog.find(gone.args[1])
                 raise SampleError(
@@ -68,12 +72,6 @@ class Processes:
                     'that lacks `if __name__ == "__main__":`'
                 ) from None
             yield batch
-
-    def _run(
-        self, steps: Iterable[Slots], threads: int, rows_per_task: int, allocate: Allocate
-    ) -> Generator[Batch, None, None]:
-        self._start_missing()
-        return Prefetch(self._builder, threads, allocate, self._fill, rows_per_task).batches(steps)
 
     def _start_missing(self) -> None:
         """Before the pool's threads exist: a fork would copy the locks that they hold."""

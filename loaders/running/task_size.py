@@ -1,4 +1,4 @@
-"""`TaskSize`: decides how many rows a worker gets at a time, from how long earlier rows took.
+"""`TaskSize`: decides how many rows a worker gets at a time, from what earlier rows cost.
 
 Python holds the GIL nearly as long for a task of one row as for a task of fifty. So larger tasks are faster, but they
 take more memory: each holds all of its files, and its batches are allocated when it is handed out.
@@ -9,25 +9,36 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from loaders.plan.steps import Slots
+
 _QUICK_PACE = 100e-6  # Workers that together finish a row in so few seconds are held back by the GIL.
+_SAFE_LEAD = 2  # Workers that are this many times as fast as the caller need not hurry.
 _JOBS_IN_A_ROW = 8
 _TASKS_IN_AN_EPOCH = 2  # for each worker at least. With fewer, some would idle until the epoch ends.
+
+
+class Cost(NamedTuple):
+    """What one row takes."""
+
+    seconds: float  # of a worker
+    nbytes: float  # of its batch
 
 
 class _Limit(NamedTuple):
     """The most that one task may have."""
 
+    steps: int
     rows: int
     seconds: float
-    nbytes: float = math.inf  # of its part of the batches
+    nbytes: float = math.inf
 
-    def rows_that_fit(self, row_seconds: float, row_bytes: float) -> int:
-        return int(min(self.rows, self.seconds / row_seconds, self.nbytes / row_bytes))
+    def rows_that_fit(self, cost: Cost) -> int:
+        return int(min(self.rows, self.seconds / cost.seconds, self.nbytes / cost.nbytes))
 
 
-_USUAL = _Limit(64, 0.07)
-_WHILE_CALLER_WAITS = _Limit(480, 0.07, 8 << 20)  # NumPy gives up the GIL for more than 500 rows.
-_AT_QUICK_PACE = _Limit(480, 0.15, 32 << 20)
+_USUAL = _Limit(steps=1, rows=64, seconds=0.07)
+_HURRIED = _Limit(steps=4, rows=480, seconds=0.07, nbytes=8 << 20)  # NumPy gives up the GIL for more than 500 rows.
+_HURRIED_AND_QUICK = _Limit(steps=480, rows=480, seconds=0.15, nbytes=32 << 20)
 
 
 class _Streak:
@@ -46,41 +57,55 @@ class _Streak:
 
 
 class TaskSize:
-    """Tasks grow beyond the usual size, and steps share them, only while the workers keep the caller waiting.
+    """Tasks grow beyond the usual size, and steps share them, only while the workers have no safe lead on the caller.
 
-    Attributes:
-        is_timed: Whether any rows have been timed. Until then, a task has at most `first_rows`.
-        shared_rows: Steps share a task as long as they have no more rows than this together.
+    first_rows: the most that a task has until rows of its bucket have been timed.
+    epoch_rows: about how many rows this rank takes in an epoch.
     """
 
-    def __init__(self, workers: int, first_rows: int, samples: int) -> None:
-        self.is_timed = False
-        self.shared_rows = 0
+    def __init__(self, workers: int, first_rows: int, epoch_rows: int) -> None:
         self._workers = workers
         self._first_rows = first_rows
-        self._samples = samples
-        self._wanted_rows = 1 if workers else _USUAL.rows
-        self._waiting = _Streak()
+        self._epoch_rows = epoch_rows
+        self._costs: dict[int, Cost] = {}  # by bucket
+        self._limit = _USUAL
+        self._hurry = _Streak()
         self._quick = _Streak()
 
-    def rows_for(self, count: int) -> int:
-        """Returns the size of the equal tasks that a step of `count` rows is cut into."""
-        fair_share = count // max(1, self._workers)
-        most = max(self._wanted_rows, min(self._first_rows, fair_share))
-        tasks = math.ceil(count / most)
-        return math.ceil(count / tasks)
+    @property
+    def is_timed(self) -> bool:
+        return bool(self._costs)
 
-    def adapt(self, row_seconds: float, row_bytes: float, caller_row_seconds: float) -> None:
-        """Takes in what a row of the last job cost: a worker's time, the batch's memory, and the caller's own time."""
+    def rows_in_task(self, step: Slots) -> int:
+        """Returns the size of the equal tasks that a step is cut into."""
+        if self._workers:
+            cost = self._costs.get(step.bucket)
+            fitting = max(_USUAL.rows_that_fit(cost), self._hurried_rows(step)) if cost else 0
+            most = max(1, fitting, min(self._first_rows, len(step) // self._workers))
+        else:
+            most = _USUAL.rows
+        tasks = math.ceil(len(step) / most)
+        return math.ceil(len(step) / tasks)
+
+    def steps_in_task(self, step: Slots) -> int:
+        """Returns how many steps like this one may share a task."""
+        return max(1, min(self._limit.steps, self._hurried_rows(step) // len(step)))
+
+    def adapt(self, step: Slots, cost: Cost, caller_seconds: float) -> None:
+        """Takes in what a row of this step cost, and how long the caller took for its last step."""
         if not self._workers:
             return
-        self.is_timed = True
-        row_seconds += 1e-9
-        pace = row_seconds / max(2, self._workers)
+        self._costs[step.bucket] = cost
+        pace = cost.seconds / max(2, self._workers)  # A lone worker has the same Python to save as two.
         is_quick = self._quick.note(pace < _QUICK_PACE)
-        self.shared_rows = 0
-        if self._waiting.note(caller_row_seconds < 2 * pace):
-            limit = _AT_QUICK_PACE if is_quick else _WHILE_CALLER_WAITS
-            part_of_epoch = self._samples // (_TASKS_IN_AN_EPOCH * self._workers)
-            self.shared_rows = min(limit.rows_that_fit(row_seconds, row_bytes), part_of_epoch)
-        self._wanted_rows = max(1, self.shared_rows, _USUAL.rows_that_fit(row_seconds, row_bytes))
+        if self._hurry.note(caller_seconds < _SAFE_LEAD * pace * len(step)):
+            self._limit = _HURRIED_AND_QUICK if is_quick else _HURRIED
+        else:
+            self._limit = _USUAL
+
+    def _hurried_rows(self, step: Slots) -> int:
+        """Returns how many rows of a step's bucket a task may have now, or 0 if there is no hurry."""
+        if self._limit is _USUAL or step.bucket not in self._costs:
+            return 0
+        part_of_epoch = self._epoch_rows // (_TASKS_IN_AN_EPOCH * self._workers)
+        return min(self._limit.rows_that_fit(self._costs[step.bucket]), part_of_epoch)

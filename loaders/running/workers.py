@@ -34,12 +34,12 @@ class Workers:
         with contextlib.ExitStack() as stack:
             if any(table.reader.fetcher for table in builder.catalog.tables):
                 steps = stack.enter_context(contextlib.closing(read_ahead(builder, steps, batch_size, world_size)))
-            yield from self._filled(steps, allocate or self._allocator)
+            yield from self._filled(steps, allocate or self._allocator, world_size)
 
-    def _filled(self, steps: Iterable[Slots], allocate: Allocate) -> Generator[Batch, None, None]:
+    def _filled(self, steps: Iterable[Slots], allocate: Allocate, world_size: int) -> Generator[Batch, None, None]:
         if self._processes:
-            return self._processes.batches(steps, allocate)
+            return self._processes.batches(steps, allocate, world_size)
         fill = self._builder.fill
         if not self._count:  # The calling thread hands its reads to another, whose CPU time must count too.
             fill = partial(fill, is_alone=True, cpu_time=time.process_time)
-        return Prefetch(self._builder, self._count, allocate, fill).batches(steps)
+        return Prefetch(self._builder, self._count, allocate, fill, world_size).batches(steps)

@@ -28,8 +28,9 @@ def caption_groups(table: SampleTable, row: int, rules: Captions) -> list[list[s
     try:
         if table.caption_files[row]:
             file = read_file(table.caption_path(row), MAX_CAPTION_BYTES)
-            decode_text(file, table.encoding)  # This says why a file is no text.
             groups = rules.variants([file], table)
+            if not any(groups):
+                decode_text(file, table.encoding)  # If the file is no text, this says why.
         else:
             groups = _captions_in(table.texts[row].split(BETWEEN_COLUMNS))
         if not any(groups) and rules.missing == "skip":

@@ -24,7 +24,7 @@ native_files order_vectors pairs processes records resume resume_everything shar
 """.split()  # noqa: SIM905
 HEADERS = ["-isystem", PYTHON / "include"]
 AS_MICROSOFT = [
-    *("--target=x86_64-pc-windows-msvc", "-O2", "-mavx2", "-mxsave", "-Wno-language-extension-token"),
+    *("--target=x86_64-pc-windows-msvc", "-O2", "-mavx2", "-mbmi2", "-mxsave", "-Wno-language-extension-token"),
     *("-fgnuc-version=4.2.1", "-ffreestanding", "-include", programs.HERE / "as_microsoft.h"),
     *("-idirafter", "/usr/x86_64-w64-mingw32/include"),
 ]
