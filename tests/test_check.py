@@ -146,7 +146,7 @@ def test_text_json_and_page_show_the_same_findings(messy, tmp_path, capsys):
 
 def test_a_damaged_file_is_blamed_whatever_its_message_names(tmp_path, capsys, monkeypatch):
     def load(subject, sample):
-        raise DamagedContent(f"it is unlike {tmp_path}/000.jpg", f"{tmp_path}/000.txt")
+        raise DamagedContent(f"it is unlike {tmp_path}/000.jpg", (tmp_path / "000.txt").as_posix())
 
     monkeypatch.setattr(Subject, "load", load)
     _, report = check(capsys, write_shapes(tmp_path, [(80, 80)]), "--deep")

@@ -38,11 +38,12 @@ def makers(folder):
         return lambda: Loader(source, 2, image_size=16, crop=Crop(scale=(0.4, 1), flip=0.5), workers=2, **more)
 
     sides = {"source": "before", "target": Picture(Path("after"))}
+    records = [{"image": path, "text": "a"} for path in sorted((folder / "tree").rglob("*.jpg"), key=str)]
     return {
         "mix": lambda: everything(folder / "mix", rank=0),
         "tree": make(folder / "tree", exclude=[folder / "tree" / "Zoo" / "001.jpg"]),
         "manifest": make(Source(folder / "list.jsonl", root=folder / "tree", columns=["id", "box"])),
-        "records": make([{"image": path, "text": "a"} for path in sorted((folder / "tree").rglob("*.jpg"), key=str)]),
+        "records": make(Source(records, root=folder / "tree")),
         "pairs": make(Source(folder / "pairs", images=sides)),
         "kohya": make(folder / "kohya"),
         "tars": make(folder / "tars"),

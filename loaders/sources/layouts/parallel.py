@@ -39,7 +39,7 @@ def names_subfolders(root: str, request: Request) -> bool:
 def list_subfolders(root: str, request: Request, recursive: bool = True) -> Listing:
     tops = [_top(place) for place in request.places.values()]
     for top in tops:
-        existing_folder(os.path.join(root, top))
+        existing_folder(normal_path(root, top))
     if request.text and is_folder(os.path.join(root, request.text)):
         tops.append(_top(request.text))
     extensions = {extension for entry in request.places for extension in request.extensions(entry)}
