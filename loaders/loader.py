@@ -119,7 +119,7 @@ class Loader(Preparable):
         workers: The number of threads or processes that load. The default is this rank's share of the CPUs, and at most
             32 threads. With 0, the calling thread does the work. It never changes the data.
         processes: Whether the workers are processes. Choose them for a transform written in Python, a training loop
-            that runs much Python, or more than about 12 workers. Unless multiprocessing forks, the transform and the
+            that runs much Python, or more than about 20 workers. Unless multiprocessing forks, the transform and the
             tokenizer must be picklable, and the script needs an `if __name__ == "__main__":` guard.
         cache: A folder in which to keep resized pictures for later epochs and runs, or a `Cache`.
         device: Where batches arrive: "cpu", "cuda", "cuda:N", another torch device such as "mps", "ipu" or a

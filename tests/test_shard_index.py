@@ -8,13 +8,14 @@ import subprocess
 import sys
 import threading
 import time
+import tracemalloc
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from loaders import Loader, Shards, Source, system
+from loaders import ErrorBudget, Loader, Shards, Source, system
 from loaders.errors import StateError, StorageError
 from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.plan.locality import Locality
@@ -22,8 +23,8 @@ from loaders.plan.steps import Plan, Position
 from loaders.sources.shards import scanning
 from loaders.sources.shards import stored as stored_index
 from loaders.storage import files, locks
-from tests.helpers import DATA, ROOT, epochs, run_python
-from tests.shards import make, numbers_in, write_parquet, write_tars
+from tests.helpers import DATA, ROOT, epochs, run_python, write_files
+from tests.shards import jpeg, make, numbers_in, tar_bytes, write_parquet, write_tars
 
 
 @pytest.fixture
@@ -259,3 +260,24 @@ def test_a_race_in_pythons_parser_does_not_stop_an_opening(tmp_path, monkeypatch
     source = Source(write_tars(tmp_path / "set", 1, 4), shards=Shards(index=tmp_path / "index"))
     assert len(Loader(source, 1)) == 4
     assert not failures
+
+
+def test_fields_that_few_samples_have_take_room_only_for_those(tmp_path):
+    def indexed(count):
+        """Each sample has a field of its own. Every tenth is damaged, and every seventh has no caption."""
+        members = {}
+        for n in range(count):
+            members[f"{n}.jpg"] = jpeg(0) if n % 10 else b"no picture"
+            members[f"{n}.json"] = json.dumps({f"tag{n}": n, "number": n})
+            members[f"{n}.txt"] = f"photo {n}" if n % 7 else ""
+        folder = write_files(tmp_path / str(count), {"0.tar": tar_bytes(members)})
+        tracemalloc.start()
+        source = Source(folder, columns=["number"], where={"tag11": 11})
+        loader = make(source, tokenizer=None, errors=ErrorBudget(share=1), workers=0)
+        peak = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        assert [(batch["caption"], batch["number"].tolist()) for batch in loader] == [(["photo 11"], [11])]
+        return peak
+
+    indexed(20)  # This pays for imports.
+    assert indexed(2000) < 6 * indexed(500)

@@ -90,7 +90,7 @@ def text_fields(columns: Columns) -> list[str]:
 
     for name in columns.names:
         if name not in (*columns.embedded, "__key__"):
-            for cell in columns[name].cells[:_ROWS_LOOKED_AT]:
+            for cell in columns.head(name, _ROWS_LOOKED_AT):
                 look_at(name, cell)
     return list(found)
 

@@ -124,6 +124,7 @@ class Columns:
     embedded: Sequence[str] = ()  # those that hold files' bytes or arrays
     has_header: bool = True  # If not, the names are only what the cells look like.
     loaded: dict[str, np.ndarray] = field(default_factory=dict)
+    first_row: Callable[[str], int] | None = None  # tells where a column's values begin, without making its cells
 
     @classmethod
     def of_cells(cls, path: str, cells: Mapping[str, Any], place: Callable[[int], str]) -> Columns:
@@ -190,6 +191,12 @@ class Columns:
             return column
         raise no_column(self.place(0), wanted, self.names)
 
+    def head(self, name: str, count: int) -> Sequence[Any] | np.ndarray:
+        """Returns a column's first cells, or none if they are known to be empty."""
+        if self.first_row and self.first_row(name) >= count:
+            return ()
+        return self[name].cells[:count]
+
     def put(self, name: str, cells: Sequence[Any]) -> None:
         """Adds or replaces a column."""
         self.readers[name] = lambda: cells
@@ -199,7 +206,12 @@ class Columns:
         """Returns these rows. Their columns too are read only when they are asked for."""
         readers: Any = {name: lambda name=name: self[name].cells[rows] for name in self.readers}
         return dataclasses.replace(
-            self, count=len(rows), readers=readers, place=lambda row: self.place(rows.item(row)), loaded={}
+            self,
+            count=len(rows),
+            readers=readers,
+            place=lambda row: self.place(rows.item(row)),
+            loaded={},
+            first_row=None,
         )
 
 
@@ -220,7 +232,7 @@ def stacked(parts: Sequence[Columns]) -> Columns:
         return parts[number].place(row - starts.item(number))
 
     readers: Any = {name: functools.partial(read, name) for part in parts for name in part.readers}
-    return dataclasses.replace(parts[0], count=starts.item(-1), readers=readers, place=place, loaded={})
+    return dataclasses.replace(parts[0], count=starts.item(-1), readers=readers, place=place, loaded={}, first_row=None)
 
 
 def picture_columns(names: Sequence[str]) -> list[str]:

@@ -9,7 +9,7 @@ import itertools
 import json
 import zipfile
 from dataclasses import field
-from typing import Any, Callable, Mapping, NamedTuple
+from typing import Any, Callable, Dict, Iterable, List, Mapping, NamedTuple, Union
 
 import numpy as np
 
@@ -26,6 +26,10 @@ INDEX_VERSION = 3
 # In a tar, `offset` is in bytes. In Parquet, it is the row within row group `group`.
 PLACE = np.dtype([("group", "<i4"), ("length", "<u4"), ("offset", "<i8"), ("checksum", "<u8")])
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile)
+
+# A column: a cell for each row, or a dict of the rows that have a value. Each sample of a tar may have fields of its
+# own, and a list for each of those would grow with the square of the samples.
+Cells = Union[List[Any], Dict[int, Any]]
 
 
 class Found(NamedTuple):
@@ -71,13 +75,27 @@ class Part:
         return len(self.facts)
 
     def cells(self, column: str) -> list[Any]:
+        return _as_list(self.stored_cells(column), len(self))
+
+    def stored_cells(self, column: str) -> Cells:
         rows, values = json.loads(self.metadata.get(column, b"[[], []]"))
-        return list(values if len(values) == len(self) else map(dict(zip(rows, values)).get, range(len(self))))
+        return list(values) if len(values) == len(self) else dict(zip(rows, values))
 
     def columns(self, label: str) -> Columns:
         readers: Any = {name: functools.partial(self.cells, name) for name in self.metadata}
         names = next(iter(self.names.values()), [])
-        return Columns(label, len(self), readers, lambda row: f"{label}/{names[row]}", classes=self.classes)
+        return Columns(
+            label,
+            len(self),
+            readers,
+            lambda row: f"{label}/{names[row]}",
+            classes=self.classes,
+            first_row=self._first_row,
+        )
+
+    def _first_row(self, column: str) -> int:
+        cells = self.stored_cells(column)
+        return 0 if isinstance(cells, list) else min(cells, default=len(self))
 
     def to_bytes(self) -> bytes:
         """Returns an .npz file, whose checksums show any damage. A column is parsed only when it is asked for."""
@@ -97,7 +115,7 @@ class Part:
 def make_part(
     request: Request,
     files: Mapping[str, Found],
-    values: Mapping[str, list[Any]],
+    values: Mapping[str, Cells],
     skipped: dict[int, Skipped],
 ) -> Part:
     """Takes each slot's `files` and each column's `values`. Rows are left out if `skipped` or unreadable."""
@@ -105,8 +123,8 @@ def make_part(
         for row in (row for row, header in enumerate(headers) if type(header) is str):
             skipped.setdefault(row, Skipped(names[row], Reason(UNREADABLE_HEADER, headers[row])))
     rows = np.delete(np.arange(len(files[request.first].names)), list(skipped))
-    lost = {file.path: record_at(values, row) for row, file in skipped.items() if file.path}
-    values = {name: at(cells, rows) for name, cells in values.items()}
+    lost = {skipped[row].path: record for row, record in records_at(values, skipped).items() if skipped[row].path}
+    values = _columns_at(values, rows) if skipped else values
     headers_by_slot = {
         slot: at(found.headers, rows) if slot in request.arrays else [header[:2] for header in at(found.headers, rows)]
         for slot, found in files.items()
@@ -118,7 +136,7 @@ def make_part(
         headers_by_slot,
         np.stack([found.places[rows] for found in files.values()], axis=1),
         _facts(at(files[request.first].headers, rows) if is_picture else [(1, 1, True)] * len(rows), values),
-        {name: _packed(cells) for name, cells in values.items()},
+        {name: _packed(cells, len(rows)) for name, cells in values.items()},
         list(skipped.values()),
         lost=lost,
     )
@@ -131,9 +149,14 @@ def empty_part(request: Request, reason: str) -> Part:
     return part
 
 
-def record_at(values: Mapping[str, list[Any]], row: int) -> str:
-    """Returns one row of some columns as JSON."""
-    return json.dumps({name: cells[row] for name, cells in values.items() if cells[row] is not None}, default=float)
+def records_at(values: Mapping[str, Cells], rows: Iterable[int]) -> dict[int, str]:
+    """Returns each of these rows of some columns as JSON."""
+    records: dict[int, dict[str, Any]] = {row: {} for row in rows}
+    for name, cells in values.items():
+        for row in records if isinstance(cells, list) else filter(records.__contains__, cells):
+            if cells[row] is not None:
+                records[row][name] = cells[row]
+    return {row: json.dumps(record, default=float) for row, record in records.items()}
 
 
 def at(cells: list[Any], rows: np.ndarray) -> list[Any]:
@@ -141,16 +164,39 @@ def at(cells: list[Any], rows: np.ndarray) -> list[Any]:
     return cells if len(rows) == len(cells) else list(map(cells.__getitem__, rows.tolist()))
 
 
-def _packed(cells: list[Any]) -> bytes:
-    rows = [row for row, cell in enumerate(cells) if cell is not None] if None in cells else []
-    return json.dumps([rows, [cell for cell in cells if cell is not None]], default=float).encode()
+def _columns_at(values: Mapping[str, Cells], rows: np.ndarray) -> dict[str, Cells]:
+    """Returns the columns with only these rows, numbered anew."""
+    new_rows = dict(zip(rows.tolist(), itertools.count()))
+    kept: dict[str, Cells] = {}
+    for name, cells in values.items():
+        if isinstance(cells, list):
+            kept[name] = at(cells, rows)
+        else:
+            kept[name] = {new_rows[row]: cell for row, cell in cells.items() if row in new_rows}
+    return kept
 
 
-def _facts(headers: list[Any], values: Mapping[str, list[Any]]) -> np.ndarray:
+def _as_list(cells: Cells, count: int) -> list[Any]:
+    return cells if isinstance(cells, list) else list(map(cells.get, range(count)))
+
+
+def _packed(cells: Cells, count: int) -> bytes:
+    """Returns JSON of the rows that have a value, and of those values. If all rows have one, none is listed."""
+    if isinstance(cells, dict):
+        rows = sorted(cells)
+    elif None in cells:
+        rows = [row for row, cell in enumerate(cells) if cell is not None]
+    else:
+        return json.dumps([[], cells], default=float).encode()
+    values = [cells[row] for row in rows]
+    return json.dumps([rows if len(rows) < count else [], values], default=float).encode()
+
+
+def _facts(headers: list[Any], values: Mapping[str, Cells]) -> np.ndarray:
     """Returns `Part.facts`, from the first pictures' headers and what img2dataset has recorded of them."""
     measured = np.fromiter(itertools.chain.from_iterable(headers), "<u4").reshape(-1, 3)
     facts = np.pad(measured[:, :2], ((0, 0), (0, 4)))
-    recorded = {name: values[name] for name in RECORDED if name in values}
+    recorded = {name: _as_list(values[name], len(headers)) for name in RECORDED if name in values}
     for row, record in enumerate(zip(*recorded.values()) if recorded.keys() - {"width", "height"} else ()):
         lost, reshaped, *original = record_facts(dict(zip(recorded, record)))
         if lost == 1 or measured[row, 2]:  # A picture's own orientation counts first.

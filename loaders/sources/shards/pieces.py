@@ -14,7 +14,7 @@ from loaders.sources.caption_cells import Texts, caption_column, no_caption_colu
 from loaders.sources.img2dataset import notes_on
 from loaders.sources.request import Request
 from loaders.sources.shards.parquet import read_column
-from loaders.sources.shards.part import PLACE, Part, at, record_at
+from loaders.sources.shards.part import PLACE, Part, at, records_at
 from loaders.sources.shards.scanning import Scan
 from loaders.sources.shards.stored import Stored, StoredStrings
 from loaders.sources.shards.tars import tar_captions
@@ -55,8 +55,8 @@ def pieces_of_parts(scans: Sequence[Scan], request: Request, facts: dict[str, An
 
         piece: dict[str, Any] = {"places": np.zeros((len(rows), len(slots)), PLACE), "row": rows}
         piece.update(turn=part.facts[rows, 2], original=part.facts[rows, 4:], texts=at(found.texts, rows))
-        values = {name: part.cells(name) for name in part.metadata} if lost else {}
-        records = {**part.lost, **{firsts[row]: record_at(values, row) for row in lost}}
+        values = {name: part.stored_cells(name) for name in part.metadata} if lost else {}
+        records = {**part.lost, **{firsts[row]: record for row, record in records_at(values, lost).items()}}
         piece.update(lost_names=[f"{shard}/{name}" for name in records], lost_records=list(records.values()))
         for number, slot in enumerate(slots):
             names = part.names.get(slot, [""] * len(part))

@@ -186,7 +186,7 @@ class _Scan:
     def _has_text(self, stem: str) -> bool:
         return any(f"{one_form(stem)}.{ending}" in self._texts for ending in (*self._caption_endings, "json"))
 
-    def _columns(self, stems: list[str], table: SampleTable) -> tuple[dict[str, list[Any]], list[str]]:
+    def _columns(self, stems: list[str], table: SampleTable) -> tuple[dict[str, dict[int, Any]], list[str]]:
         """Returns each text member's ending and each JSON field with its cells, and then those endings."""
         rows = dict(zip(stems, range(len(stems))))
         members: dict[str, dict[int, Any]] = defaultdict(dict)
@@ -219,7 +219,7 @@ class _Scan:
         for ending, cells in members.items():
             fields[ending].update(cells)
         spelled = sorted(members, key=lambda ending: -len(members[ending]))[:_MOST_ENDINGS]
-        return {name: list(map(cells.get, range(len(stems)))) for name, cells in sorted(fields.items())}, spelled
+        return dict(sorted(fields.items())), spelled
 
 
 def _record(text: str) -> dict[str, Any]:
