@@ -55,6 +55,7 @@ EXTRAS["bench"] = including(
     "datasets examples parquet s3",
     "matplotlib>=3.6",
     "nvidia-dali-cuda130",
+    "open_clip_torch",
     "py-spy",
     "spdl",
     "torchvision",
@@ -63,6 +64,7 @@ EXTRAS["bench"] = including(
 EXTRAS["test"] = including("avif heic parquet s3 safetensors", "hypothesis", "pytest", "torchvision")
 EXTRAS["dev"] = [
     *including("datasets docs examples ray", "lightning", "playwright", "transformers>=5", "webdataset"),
+    "open_clip_torch",
     *("build", "import-linter>=2.6", "mypy", "ruff", "types-psutil", "types-PyYAML", "types-regex", "types-tqdm"),
     *("pytest-xdist>=3.8", "uv"),
 ]

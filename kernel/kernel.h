@@ -51,7 +51,7 @@ typedef struct {
     void *data;
     int channels, height, width;
     int item_size;       // It is 1, 2 or 4 bytes.
-    const void *values;  // [256]: the item for each level. Items of one byte are the levels themselves.
+    const void *values;  // [3][256]: each channel's item for each level. Items of one byte are the levels themselves.
 } Target;
 
 typedef struct {

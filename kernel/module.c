@@ -74,8 +74,8 @@ static bool read_target(PyObject *array, const Py_buffer *table, Task *task) {
     if (PyObject_GetBuffer(array, view, PyBUF_C_CONTIGUOUS | PyBUF_WRITABLE) < 0) return false;
     Py_ssize_t size = view->itemsize;
     if (!require(view->ndim == 3 && (view->shape[0] == 1 || view->shape[0] == 3) &&
-                     (size == 1 || size == 2 || size == 4) && table->len == 256 * size,
-                 "a target must be (1 or 3, height, width) items of 1, 2 or 4 bytes, with 256 values of that size"))
+                     (size == 1 || size == 2 || size == 4) && table->len == 3 * 256 * size,
+                 "a target must be (1 or 3, height, width) items of 1, 2 or 4 bytes, with 3 x 256 such values"))
         return false;
     task->job.target = (Target){view->buf, side_of(view, 0), side_of(view, 1), side_of(view, 2), (int)size, table->buf};
     return true;

@@ -20,9 +20,10 @@ ALWAYS_INLINE void look_up(const uint8_t *levels, int count, const uint8_t *valu
     for (int x = 0; x < count; x++) memcpy(to + x * size, values + levels[x] * size, size);
 }
 
-static void write_row(const Target *target, const uint8_t *levels, uint8_t *to) {
-    if (target->item_size == 4) look_up(levels, target->width, target->values, 4, to);
-    else if (target->item_size == 2) look_up(levels, target->width, target->values, 2, to);
+static void write_row(const Target *target, int channel, const uint8_t *levels, uint8_t *to) {
+    const uint8_t *values = (const uint8_t *)target->values + channel * 256 * target->item_size;
+    if (target->item_size == 4) look_up(levels, target->width, values, 4, to);
+    else if (target->item_size == 2) look_up(levels, target->width, values, 2, to);
     else memcpy(to, levels, (size_t)target->width);
 }
 
@@ -39,7 +40,7 @@ bool write_picture(Workspace *workspace, const Job *job, Profile profile, const 
             if (profile.shares) apply_profile(profile, spare, spare + width, spare + 2 * width, 1, target->width);
             if (target->channels == 1) keep_brightest(spare, spare + width, spare + 2 * width, target->width);
         }
-        for (int n = 0; n < target->channels; n++) write_row(target, levels[n], row + n * plane_size);
+        for (int n = 0; n < target->channels; n++) write_row(target, n, levels[n], row + n * plane_size);
     }
     return true;
 }

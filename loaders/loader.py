@@ -13,7 +13,6 @@ from loaders import checks
 from loaders.building.build import build
 from loaders.building.exclusion import checked_keys
 from loaders.building.recipe import Recipe
-from loaders.cache.prepare import Preparable
 from loaders.cache.settings import Cache
 from loaders.devices.select import is_accelerator, select_device
 from loaders.errors import SettingError
@@ -27,8 +26,10 @@ from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.plan.split import Split
 from loaders.resume.loops import Cursor
+from loaders.resume.saver import ON_CHANGE
 from loaders.running.budget import ErrorBudget
 from loaders.running.builder import Batch
+from loaders.running.collating import Collate
 from loaders.running.groups import process_group, ranks_in
 from loaders.running.ranks import Ranks, given_ranks
 from loaders.sources.account import Skipped, summarize
@@ -36,6 +37,9 @@ from loaders.sources.captions import Captions
 from loaders.sources.source import Source
 from loaders.sources.synthetic import RandomData
 from loaders.tokenizers.encoder import text_encoders
+from loaders.trainers import checkpoints
+from loaders.trainers.driven import Driven
+from loaders.trainers.driver import Driver
 
 log = logging.getLogger("loaders")
 
@@ -50,7 +54,7 @@ class SourceSummary(NamedTuple):
     notes: tuple[str, ...]
 
 
-class Loader(Preparable):
+class Loader(Driven):
     """Reads a dataset and gives batches for training, one epoch in each `for` loop.
 
     The same data, settings and seed give the same batches with any number of workers, and a restored loader goes on
@@ -58,7 +62,8 @@ class Loader(Preparable):
     the next is a new epoch, but once in each epoch a look at the first batch is free. A new loop ends any older one.
 
     On several ranks, each loader already takes only its own share. It is not a torch `DataLoader`, so that accelerate
-    does not divide it a second time. Warnings go to the logger named `loaders`.
+    does not divide it a second time, but it has the attributes that trainers read from one.
+    Warnings go to the logger named `loaders`.
 
     Example:
         ```python
@@ -68,6 +73,11 @@ class Loader(Preparable):
         for batch in loader:
             assert batch["image"].shape == (32, 3, 64, 64)
             assert batch["tokens"].shape == (32, 77)
+
+        loader.sampler.set_epoch(3)
+        assert len(loader.dataset) == loader.num_samples == 512
+        assert len(loader.batch_sampler) == loader.num_batches == 16
+        assert (loader.batch_size, loader.drop_last, loader.epoch) == (32, False, 3)
         ```
 
     A batch is a dict that belongs to you and is never overwritten. With B rows, it holds these entries:
@@ -89,29 +99,39 @@ class Loader(Preparable):
             or a list of these, which are mixed. `GeneratedData` and `SyntheticData` need no files.
         batch_size: The number of samples in each rank's batch. With `packs` it counts packs. On an IPU it is the
             micro-batch, which the Options multiply.
-        image_size: The side of a square, or (height, width). With buckets, it sets their area.
+        image_size: The side of a square, or (height, width). With buckets, it sets their area. With None, each
+            picture arrives at its own size, in a list. A column of lists then gives each row a list, perhaps empty.
         buckets: Batches pictures of like shape together, so that little is cropped away. Give True for generated sizes,
             a list of (height, width), or a `Buckets`.
         packs: A `Packs`, which lets a batch hold more pictures the smaller they are.
         split: A `Split`, which keeps only the training part or the validation part.
-        dtype: The pixels' type: "float32", "float16", "bfloat16" or "uint8", or that torch dtype.
+        dtype: The pixels' type: "float32", "float16", "bfloat16" or "uint8", or that torch dtype. The default is
+            float32. With `image_size=None` and a `collate_fn` it is uint8, as processors take it, unless you also set
+            `value_range`, `normalize` or a `transform`.
         value_range: The floats that black and white become, such as (-1, 1). The default is (0, 1). It cannot be set
             for uint8, which is always 0 to 255.
+        normalize: (mean, std), each one number or one for each channel. Pixels in 0 to 1 become (pixel - mean) / std,
+            as with torchvision's `Normalize`. It cannot go with `value_range` or uint8, and masks are left alone.
         crop: A `Crop`. The default keeps the centre and never flips.
         transform: Your own function, which gets the whole upright picture as a PIL RGB image and returns a PIL image or
             a (3, H, W) tensor. That is then cropped and resized, unless it has the right size and the crop is the
-            default. Floats are not clipped. With a `value_range` they must lie in 0 to 1. Its random draws repeat and
-            resume exactly, but those from `random` and NumPy need `processes=True`, and otherwise stop the run. It runs
-            on several threads at once, and is several times slower than a `Crop`.
+            default. Floats are not clipped. With a `value_range` or `normalize` they must lie in 0 to 1. Its random
+            draws repeat and resume exactly, but those from `random` and NumPy need `processes=True`, and otherwise stop
+            the run. It runs on several threads at once, and is several times slower than a `Crop`.
         decoding: A `Decoding`, which sets the background colour, the use of colour profiles and the pixel limit.
         errors: An `ErrorBudget`, which says how many lost samples stop the run. Until then, another sample takes a
             damaged one's row.
-        tokenizer: "simple" for CLIP's BPE, the path of a YouTokenToMe model, a Hugging Face tokenizer, or any object
+        tokenizer: "clip" for CLIP's BPE with its start and end ids, as open_clip gives them; "simple" for the same
+            without those, as DALL-E takes it; the path of a YouTokenToMe model; a Hugging Face tokenizer; or any object
             whose `encode(text)` gives ids. A dict of name -> tokenizer gives a dict of tokens.
         text_len: The length that tokens are padded or cut to. With several tokenizers it may be a dict too. The default
             is the tokenizer's own limit, or 77 if it states none. If that limit is above 512, you must choose.
+            "longest" pads to each batch's longest caption, and cuts only at the tokenizer's limit.
         captions: A `Captions`. By default, the layout's rule chooses among a file's lines, and a caption that is too
             long is cut.
+        collate_fn: Your own function, which gets a batch's rows as a list of dicts, and returns the batch. The tensors
+            in what it returns go to the device. It runs on a worker, with the same rules for random draws as a
+            `transform`. Threads take turns in it, so pass `processes=True` if it is slow.
         shuffle: Whether each epoch has a new random order.
         seed: It decides the order, the captions, the crops and the flips. All ranks must have the same one.
         drop_last: Whether to drop each bucket's last, partial batch. Otherwise that batch is short on one CPU or GPU,
@@ -134,6 +154,7 @@ class Loader(Preparable):
         fixed: Whether every pass gives the same batches, with the same captions, crops and flips, as for validation.
         exclude: The keys of samples to leave out, or their pictures' paths. At least one must match. Other samples take
             their rows, so nothing else moves and saved state still fits.
+        on_change: The default of `load_state_dict`'s argument of that name, for trainers that call it themselves.
 
     `shuffle`, `drop_last` and `fixed` also take words such as "false", as config files give them.
 
@@ -151,19 +172,21 @@ class Loader(Preparable):
         source: _OneSource | Sequence[_OneSource] | RandomData,
         batch_size: int,
         *,
-        image_size: int | tuple[int, int] = 256,
+        image_size: int | tuple[int, int] | None = 256,
         buckets: bool | Sequence[tuple[int, int]] | Buckets = False,
         packs: Packs | None = None,
         split: Split | None = None,
-        dtype: str | torch.dtype = "float32",
+        dtype: str | torch.dtype | None = None,
         value_range: tuple[float, float] = UNIT_RANGE,
+        normalize: tuple[float | Sequence[float], float | Sequence[float]] | None = None,
         crop: Crop = Crop(),
         transform: Transform | None = None,
         decoding: Decoding = Decoding(),
         errors: ErrorBudget = ErrorBudget(),
         tokenizer: Any = None,
-        text_len: int | Mapping[str, int] | None = None,
+        text_len: int | str | Mapping[str, int | str] | None = None,
         captions: Captions | None = None,
+        collate_fn: Collate | None = None,
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
@@ -176,6 +199,7 @@ class Loader(Preparable):
         group: Any = None,
         fixed: bool = False,
         exclude: Iterable[str] | None = None,
+        on_change: str = "error",
     ) -> None:
         checks.instance("crop", crop, Crop)
         checks.instance("decoding", decoding, Decoding)
@@ -183,8 +207,13 @@ class Loader(Preparable):
         for name, value, kind in (("captions", captions, Captions), ("packs", packs, Packs), ("split", split, Split)):
             if value is not None:
                 checks.instance(name, value, kind)
-        if transform is not None and not callable(transform):
-            raise SettingError(f"transform must be callable, not {transform!r}")
+        for name, function in (("transform", transform), ("collate_fn", collate_fn)):
+            if function is not None and not callable(function):
+                raise SettingError(f"{name} must be callable, not {function!r}")
+        if dtype is None:
+            is_scaled = normalize is not None or value_range != UNIT_RANGE or transform is not None
+            # A processor would take floats in 0..1 for nearly black levels, and scale them again.
+            dtype = "uint8" if image_size is None and collate_fn is not None and not is_scaled else "float32"
         accelerator = device if is_accelerator(device) else None
         ranks, peers = _ranks(given_ranks(rank, world_size), group, accelerator)
         recipe = Recipe(
@@ -195,8 +224,8 @@ class Loader(Preparable):
             shuffle=checks.truth("shuffle", shuffle),
             drop_last=checks.truth("drop_last", drop_last),
             fixed=checks.truth("fixed", fixed),
-            size=Size(*checks.image_size("image_size", image_size)),
-            pixels=PixelFormat.parse(dtype, value_range),
+            size=None if image_size is None else Size(*checks.image_size("image_size", image_size)),
+            pixels=PixelFormat.parse(dtype, value_range, normalize),
             buckets=Buckets.parse(buckets),
             packs=packs,
             split=split,
@@ -210,28 +239,30 @@ class Loader(Preparable):
             encoders=text_encoders(tokenizer, text_len),
             text_len=text_len,
             cache=Cache.parse(cache),
+            collate=collate_fn,
         )
+        self._is_fixed = recipe.fixed
+        self._on_change = self._checked_on_change(on_change)
         self._device = recipe.device
         self._has_files = not isinstance(source, RandomData)
         self._device.check_shapes(recipe.buckets, packs)
-        self._cursor = Cursor(build(source, recipe), seed, peers)
+        self.batch_size = recipe.batch_size
+        self._own_feed = build(source, recipe)
+        self._cursor = Cursor(self._own_feed, seed, peers)
         self._warned_batch: int | None = None
         self._warn_of_starved_buckets()
         self._knows_all_ranks = world_size is None and (group is not None or accelerator is not None)
-        self._is_fixed = recipe.fixed
         self._warns_of_truncation = not any(encoder.is_at_limit for encoder in recipe.encoders.values())
         self._is_accelerated = accelerator is not None
         if accelerator is not None:
-            from loaders.devices.accelerated import drop_filler_when_gathering
+            from loaders.trainers.accelerated import drop_filler_when_gathering, tell_deepspeed
 
             drop_filler_when_gathering(accelerator)
+            tell_deepspeed(accelerator, recipe.batch_size, is_for_training=not recipe.fixed)
             if not recipe.fixed:  # It has nothing worth restoring, and may be built after a checkpoint is loaded.
-                accelerator.register_for_checkpointing(self)
+                checkpoints.register(accelerator, self)
 
-    def __iter__(self) -> Iterator[dict[str, Any]]:
-        return self._loop(is_endless=False)
-
-    def forever(self) -> Iterator[dict[str, Any]]:
+    def forever(self) -> Iterator[Any]:
         """Yields batches epoch after epoch, with no wait between epochs.
 
         Called again, it goes on where the last such iterator stopped. It also resumes exactly from saved state.
@@ -246,10 +277,10 @@ class Loader(Preparable):
             assert loader.epoch == 1
             ```
         """
-        while True:
-            yield from self._loop(is_endless=True)
+        self._follow(Driver())
+        return self._forever(Driver())
 
-    def load_state_dict(self, state: Mapping[str, Any], on_change: str = "error") -> None:
+    def load_state_dict(self, state: Mapping[str, Any], on_change: str | None = None) -> None:
         """Makes the next loop start with the batch after the last one that was delivered when `state` was saved.
 
         The skipped batches are not read, and the saved seed replaces the loader's. The number of ranks may differ, as
@@ -259,7 +290,7 @@ class Loader(Preparable):
             state: What `state_dict()` returned, on any rank.
             on_change: What to do if the samples or the settings have changed. "error" refuses. "continue" goes on with
                 the samples that this epoch has not yet seen, and cannot go with `fixed`. "next_epoch" starts the next
-                epoch.
+                epoch. The default is the loader's own `on_change`.
 
         Raises:
             StateError: The state is damaged or does not fit. The message says what differs, and the loader stays as it
@@ -279,26 +310,8 @@ class Loader(Preparable):
             assert next(iter(resumed))["key"] == next(batches)["key"]
             ```
         """
-        if self._is_fixed and on_change == "continue":
-            raise SettingError(
-                'with fixed=True all passes are alike, so none can go on after a change; use "next_epoch"'
-            )
-        super().load_state_dict(state, on_change)
-
-    @property
-    def sampler(self) -> Preparable:
-        """The loader itself, for trainers that call `loader.sampler.set_epoch`.
-
-        Example:
-            ```python
-            from loaders import Loader, demo_folder
-
-            loader = Loader(demo_folder(), 8)
-            loader.sampler.set_epoch(3)
-            assert loader.epoch == 3
-            ```
-        """
-        return self
+        self._cursor.load(state, self._checked_on_change(self._on_change if on_change is None else on_change))
+        checkpoints.take_over(self, state)
 
     @property
     def sources(self) -> list[SourceSummary]:
@@ -401,24 +414,31 @@ class Loader(Preparable):
         """
         return dict(self._cursor.feed.builder.damaged)
 
-    def _loop(self, is_endless: bool) -> Iterator[dict[str, Any]]:
+    def _checked_on_change(self, on_change: str) -> str:
+        if self._is_fixed and on_change == "continue":
+            raise SettingError(
+                'with fixed=True all passes are alike, so none can go on after a change; use "next_epoch"'
+            )
+        return checks.one_of("on_change", on_change, ON_CHANGE)
+
+    def _restore(self, state: Mapping[str, Any]) -> None:
+        self._cursor.load(state, self._on_change)
+
+    def _batches(self, is_endless: bool) -> Iterator[Batch]:
         self._warn_of_starved_buckets()  # The ranks may be known only now.
-        batches = self._cursor.deliver(self._device.epoch, is_endless)
-        if self._is_accelerated:
-            from loaders.devices.accelerated import shown_to_accelerate
+        return self._cursor.deliver(self._device.epoch, is_endless)
 
-            batches = shown_to_accelerate(batches, self._cursor)
-        return self._as_dicts(batches)
-
-    def _as_dicts(self, batches: Iterator[Batch]) -> Iterator[dict[str, Any]]:
+    def _delivered(self, batches: Iterator[Batch]) -> Iterator[Any]:
         for batch in batches:
             if self._warns_of_truncation:
                 self._warn_of_truncation()
-            yield batch.as_dict()
+            yield batch.delivered()
 
     def _warn_of_truncation(self) -> None:
         stats = self.stats
-        has_whole_epoch = self._cursor.position.step == 0 and self._cursor.meter.totals()["steps"] >= len(self)
+        has_whole_epoch = self._cursor.position.step == 0 and self._cursor.meter.totals()["steps"] >= len(
+            self._cursor.feed.plan
+        )
         can_judge = stats.samples >= _ENOUGH_CAPTIONS or has_whole_epoch
         if can_judge and stats.truncated > _MANY_TRUNCATED * stats.samples:
             self._warns_of_truncation = False
@@ -449,6 +469,6 @@ def _ranks(given: Ranks | None, group: Any, accelerator: Any) -> tuple[Ranks | N
         return ranks_in(group), torch.distributed.get_process_group_ranks(group)
     if given or accelerator is None:
         return given, ()
-    from loaders.devices.accelerated import data_parallel_ranks
+    from loaders.trainers.accelerated import data_parallel_ranks
 
     return data_parallel_ranks(accelerator), range(accelerator.num_processes)

@@ -29,6 +29,17 @@ def as_array(tensor: torch.Tensor) -> np.ndarray:
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
+@functools.lru_cache(maxsize=None)
+def array_type(dtype: torch.dtype) -> np.dtype:
+    """Returns the type that `as_array` gives such a tensor's items."""
+    return as_array(torch.empty(0, dtype=dtype, device="cpu")).dtype
+
+
+def as_bytes(tensor: torch.Tensor) -> np.ndarray:
+    """Returns a host tensor's bytes in order, as a view if it is contiguous."""
+    return tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy()
+
+
 def widened(array: np.ndarray) -> np.ndarray:
     """On Windows, NumPy 1 gives Python's whole numbers 32 bits, so their products and hashes would differ there."""
     return array.astype(np.int64, copy=False) if array.dtype.kind == "i" else array

@@ -174,7 +174,7 @@ def test_a_function_that_changes_only_for_the_empty_caption_is_refused(data, tmp
         return encode(batch) * torch.tensor(list(map(bool, batch["caption"])))[:, None]
 
     make(data, Cache(tmp_path, embeddings=Encoder(encode, "text"))).prepare()
-    with pytest.raises(CacheError, match="for the caption '', .* other results"):
+    with pytest.raises(CacheError, match="for the caption '' of .* other results"):
         epochs(make(data, Cache(tmp_path, embeddings=Encoder(mended, "text"))))
 
 
@@ -282,7 +282,7 @@ def test_a_stored_cache_of_version_1_opens_whole(tmp_path):
     "encode, error, words",
     [
         (lambda batch: batch["image"].numpy(), CacheError, "must return a tensor"),
-        (lambda batch: batch["image"][0], CacheError, r"a row for each of its 1 samples, not \(3, 24, 40\)"),
+        (lambda batch: batch["image"][0], CacheError, r"a row for each of its 1 samples, .* not \(3, 24, 40\)"),
         (lambda batch: {}, CacheError, "must return a tensor"),
         (lambda batch: {"tokens": batch["image"]}, CacheError, "already have an entry"),
         (lambda batch: batch["image"][..., : len(batch["image"])], CacheError, "but .* before"),

@@ -112,7 +112,7 @@ def test_a_pattern_that_finds_nothing_or_too_much_is_reported(tmp_path):
 @pytest.mark.parametrize(
     "settings, words",
     [
-        ({"images": Picture(optional=True)}, "first image, so it is not optional"),
+        ({"images": Picture(aligned=False)}, "first image, so it is not unaligned"),
         ({"images": Picture(size=8)}, "its size is image_size"),
         ({"images": {"a": "a", "b": Picture("b", channel="alpha")}}, "name 'b' in Source.masks"),
         ({"masks": Picture(optional=True)}, "needs a place"),

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.everything import unbroken_run, write_everything
+from tests.everything import digests, everything, unbroken_run, write_everything
 from tests.helpers import torchrun, write_shapes
 from tests.jobs import EPOCHS
 
@@ -47,6 +47,10 @@ def test_lightning_shards_once_and_resumes_from_every_checkpoint(data, tmp_path,
     assert len(runs) == 1 + len(unbroken) + EPOCHS + 1
     for name, trained in runs.items():
         assert trained == unbroken[int(name.partition("-")[2]) :], name
+    if processes > 1:
+        halves = json.loads((tmp_path / "halves.json").read_text())
+        assert halves["trained"] == [step * 2 for step in unbroken_run(data, 1)]
+        assert halves["validated"] == [digests(batch) * 2 for batch in everything(data, fixed=True)]
 
 
 def test_ranks_share_the_encoding_and_do_none_of_it_twice(tmp_path):

@@ -94,6 +94,44 @@ def test_the_promises_hold_for_every_new_setting(damaged, seed, world_size, buck
     assert take(second, len(whole) - 1) == whole[1:]
 
 
+def lengths(batch):
+    return [torch.full((len(text),), float(refs[0].sum())) for text, refs in zip(batch["caption"], batch["refs"])]
+
+
+def with_draws(batch):
+    """What does not depend on the rest of the batch, and then a draw."""
+    own = [(row["key"], row["tokens"][row["attention_mask"] > 0].tolist(), row["image"].sum().item()) for row in batch]
+    results = [row["embedding"][row["embedding_mask"] > 0].tolist() for row in batch]
+    return [each for each, row in zip(zip(own, results), batch) if row["valid"]], torch.rand(()).item()
+
+
+@settings(max_examples=4, phases=[Phase.generate])
+@given(st.integers(0, 99), st.sampled_from([2, 3]), st.sampled_from([None, 16]), st.integers(0, 2))
+def test_the_promises_hold_for_padding_collating_and_whole_pictures(
+    damaged, tmp_path_factory, seed, world_size, image_size, workers
+):
+    def loader(batch_size, **changes):
+        images = {"image": Picture(damaged.places["image"]), "refs": Picture(damaged.places["refs"], aligned=False)}
+        sources = [damaged.source(images=images, limit=limit, weight=1) for limit in (5, 11)]
+        changes.update(image_size=image_size, dtype="float32", normalize=(0.4, 0.3), crop=Crop(flip=0.5))
+        changes.update(tokenizer="clip", text_len="longest", captions=Captions(dropout=0.2), collate_fn=with_draws)
+        cache = Cache(folder, embeddings=Encoder(lengths, "lengths", ["caption", "refs"]))
+        return make(sources, batch_size, seed=seed, cache=cache, **changes)
+
+    def run(loader):
+        return [batch for _ in range(2) for batch in loader]
+
+    folder = tmp_path_factory.mktemp("cache")
+    whole = run(loader(6, workers=workers))
+    assert run(loader(6, workers=2 - workers)) == whole
+    parts = [run(loader(6 // world_size, rank=n, world_size=world_size)) for n in range(world_size)]
+    assert [sorted(row for own, _ in step for row in own) for step in zip(*parts)] == [sorted(own) for own, _ in whole]
+    first, second = loader(6), loader(6)
+    next(iter(first))
+    second.load_state_dict(first.state_dict())
+    assert run(second) == whole[1:]
+
+
 def numbers(source, **changes):
     return sorted(each["n"] for each in samples_in(make(source, **changes)))
 

@@ -5,9 +5,10 @@ import weakref
 import pytest
 import torch
 
-from loaders import memory
+from loaders import Loader, memory
 from loaders.plan.steps import Slots
 from loaders.running.task_size import Cost, TaskSize
+from tests.helpers import encoded, picture, write_files
 
 PICTURE = 3 * 256 * 256
 
@@ -90,3 +91,11 @@ def test_smaller_buffers_are_freed_when_tasks_grow_and_several_sizes_are_still_r
     kept = [allocate((1 << 20,), torch.uint8) for _ in range(3)][0]
     del allocate
     assert [each().nbytes for each in made if each() is not None] == [kept.numel()]
+
+
+def test_preparing_counts_all_entries_when_steps_share_a_task(tmp_path, monkeypatch):
+    monkeypatch.setattr(TaskSize, "steps_in_task", lambda self, step: 3)
+    jpeg = encoded(picture(8, 8))
+    files = {f"{n}.{kind}": each for n in range(200) for kind, each in (("jpg", jpeg), ("txt", "a"))}
+    loader = Loader(write_files(tmp_path / "set", files), 4, image_size=8, workers=2, cache=tmp_path / "cache")
+    assert loader.prepare()[:3] == (200, 0, 0)

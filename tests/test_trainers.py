@@ -106,7 +106,7 @@ def test_group_needs_torch_distributed_and_no_numbers(ten):
 @pytest.mark.tooling
 def test_ranks_that_share_a_model_get_the_ranks_that_accelerate_gives_a_dataloader():
     accelerate = pytest.importorskip("accelerate")
-    from loaders.devices.accelerated import data_parallel_ranks
+    from loaders.trainers.accelerated import data_parallel_ranks
 
     def ranks(process, deepspeed=None, split_batches=False, **sizes):
         """accelerate builds no mesh on a CPU, so this stands in for the Accelerator of one of twelve processes."""

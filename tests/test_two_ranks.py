@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from loaders import Loader
 from tests.helpers import encoded, picture, torchrun, write_files
 from tests.shards import write_tars
 
@@ -18,7 +19,7 @@ def scenes(tmp_path_factory):
     write_files(top / "many", {f"{n}.{kind}": each for n in range(256) for kind, each in (("jpg", jpeg), ("txt", "a"))})
     done = torchrun(top / "meeting", 2, "-m", "tests.jobs.trainers", top, top, "scenes")
     assert done.returncode == 0, done.stderr[-4000:]
-    return json.loads((top / "scenes.json").read_text())
+    return {**json.loads((top / "scenes.json").read_text()), "folder": top}
 
 
 def test_gradients_sync_at_each_epochs_end_and_the_rate_reaches_zero_at_the_last_step(scenes):
@@ -56,3 +57,17 @@ def test_all_ranks_prepare_and_a_quick_one_takes_over_work_without_waiting_in_a_
 def test_a_rank_that_fails_to_prepare_ends_the_others_wait(scenes):
     waiting, failed = scenes["failure"]
     assert "out of memory" in failed and "another rank, number 1" in waiting and "out of memory" in waiting
+
+
+def test_the_hugging_face_trainer_evaluates_each_sample_once(scenes):
+    assert scenes["evaluation"] == [{"numbers": list(range(20))}] * 2
+
+
+@pytest.mark.parametrize("batch_size, on_change", [(4, "error"), (3, "continue")])
+def test_a_distributed_checkpoint_of_two_ranks_resumes_on_one(scenes, batch_size, on_change):
+    from torch.distributed import checkpoint
+
+    loader = Loader(scenes["folder"] / "tars", batch_size, image_size=16, on_change=on_change)
+    checkpoint.load({"loader": loader}, checkpoint_id=scenes["folder"] / "dcp")
+    keys = sum(scenes["distributed_checkpoint"], []) + [key for batch in loader for key in batch["key"]]
+    assert len(keys) == len(set(keys)) == 20

@@ -14,8 +14,8 @@ from loaders.building.portions import nearest_shape, with_parts
 from loaders.building.recipe import Recipe
 from loaders.checks import non_defaults
 from loaders.errors import DatasetError, SettingError
-from loaders.fields.array import ArrayBucketing
-from loaders.fields.bucketing import Bucketing, PictureBucketing
+from loaders.fields.array import ArrayBucketing, of_any_length
+from loaders.fields.bucketing import Bucketing, OneBucket, PictureBucketing
 from loaders.images.survey import Survey
 from loaders.plan.arrangement import Arrangement, Bucket, PackList, sort_into_buckets
 from loaders.plan.buckets import misfit
@@ -66,7 +66,7 @@ class Arranger:
         if self.packs and self.packs.batches is not None:
             buckets, pack_list = self._listed(self.packs.batches)
         else:
-            placed = [self._place(number) for number in range(len(self.sources))]
+            placed = self._merged([self._place(number) for number in range(len(self.sources))])
             buckets, pack_list = self._mixed(self._in_first_shapes(placed) if self.rows else placed), None
             if self.packs:
                 rows = [self.packs.rows(*(1, *self.bucketing.dimensions(bucket.shape))[-2:]) for bucket in buckets]
@@ -116,6 +116,15 @@ class Arranger:
             self._report(source, len(survey.rows) - len(small), survey.skipped + small)
         return _Placed(survey.rows[places] + self.catalog.starts[source], shape_numbers)
 
+    def _merged(self, placed: list[_Placed]) -> list[_Placed]:
+        """Gives one number to the shapes that can share a batch."""
+        shapes = self.bucketing.merged(list(self._shape_numbers))
+        if shapes == list(self._shape_numbers):
+            return placed
+        self._shape_numbers = {}
+        numbers = self._numbered(shapes)
+        return [part._replace(shape_numbers=numbers[part.shape_numbers]) for part in placed]
+
     def _survey(self, source: int, rows: np.ndarray) -> Survey:
         """Finds the shapes that decide the rows' buckets, and those of any arrays that lie beside pictures."""
         table = self.catalog.tables[source]
@@ -139,10 +148,16 @@ class Arranger:
             bucket.shape: list(map(set, zip(*map(shapes.__getitem__, np.unique(numbers[bucket.samples]).tolist()))))
             for bucket in buckets
         }
-        are_even = [all(len(headers) == 1 for headers in entry) for entry in zip(*met.values())]
-        return {
-            shape: [each.pop() if even else None for each, even in zip(own, are_even)] for shape, own in met.items()
-        }
+        by_entry = [self._shared_headers(own) for own in zip(*met.values())]
+        return dict(zip(met, map(list, zip(*by_entry))))
+
+    def _shared_headers(self, by_bucket: Sequence[set[Any]]) -> list[Any]:
+        """Takes an entry's distinct headers in each bucket, and returns one for each bucket."""
+        if self.recipe.pads_to_longest:
+            by_bucket = [set(map(of_any_length, headers)) for headers in by_bucket]
+        if any(len(headers) > 1 for headers in by_bucket):
+            return [None] * len(by_bucket)
+        return [headers.pop() for headers in by_bucket]
 
     def _in_first_shapes(self, placed: list[_Placed]) -> list[_Placed]:
         """A batch needs rows from the first source, so the others' pictures go to the nearest bucket that it has."""
@@ -212,7 +227,7 @@ class Arranger:
         listed = read_pack_list(batches, table)
         wanted = np.intersect1d(table.usable(), [sample for pack in listed for sample in pack])
         survey = self._survey(0, wanted)
-        shapes = dict(zip(survey.rows.tolist(), survey.each_shape()))
+        shapes = dict(zip(survey.rows.tolist(), self.bucketing.merged(survey.each_shape())))
         packs = list(filter(None, ([sample for sample in pack if sample in shapes] for pack in listed)))
         placed = self._assign(0, [self._pack_shape(table, pack, shapes) for pack in packs])
         used = [sample for pack in placed.units.tolist() for sample in packs[pack]]
@@ -267,9 +282,10 @@ class Arranger:
 
 def _bucketing_of(source: Source, recipe: Recipe) -> Bucketing:
     """Returns that of the field whose shape decides a sample's bucket."""
-    if source.pictures:
-        return PictureBucketing(recipe.size_of(source), recipe.buckets_of(source), recipe.decoding)
-    return ArrayBucketing(list(source.places_by_kind["latent"]))
+    if not source.pictures:
+        return ArrayBucketing(list(source.places_by_kind["latent"]))
+    size = recipe.size_of(source)
+    return OneBucket() if size is None else PictureBucketing(size, recipe.buckets_of(source), recipe.decoding)
 
 
 def _arrange_again(sources: Sequence[Source], catalog: Catalog, recipe: Recipe) -> Arrangement:

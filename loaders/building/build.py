@@ -51,6 +51,7 @@ def build(given: Any, recipe: Recipe, described: Source | None = None) -> Feed:
         recipe.ranks,
         repeats_one_batch=getattr(given, "repeats_one_batch", False),
         traits=traits_of(recipe, builder, not isinstance(given, RandomData)),
+        collate=recipe.collate,
     )
     return recipe.device.adapt(feed)
 
@@ -67,7 +68,8 @@ def _file_builder(given: Any, recipe: Recipe, described: Source | None) -> tuple
     if is_open:
         opened = [(given, recipe.captions or Captions())]
     else:
-        opened = [open_for_loader(source, recipe.captions, bool(recipe.encoders), table) for source, table in listed]
+        needs = recipe.captions, bool(recipe.encoders), recipe.size is None
+        opened = [open_for_loader(source, *needs, table) for source, table in listed]
     catalog = Catalog([table for table, _ in opened])
     kinds = list(map(kinds_of, sources, catalog.tables))
     check_entries(sources, kinds)
@@ -99,7 +101,9 @@ def _file_builder(given: Any, recipe: Recipe, described: Source | None) -> tuple
     if excluded:
         check_substitutes(builder)
     recipe.device.check_batches(builder)
-    return with_cache(builder, recipe.cache, recipe.device.name) if recipe.cache else builder, loss
+    if recipe.cache:
+        builder = with_cache(builder, recipe.cache, recipe.device.name, recipe.device.needs_one_shape)
+    return builder, loss
 
 
 def _listed(given: Any, recipe: Recipe) -> list[tuple[Source, SampleTable | None]]:
@@ -124,13 +128,22 @@ def _check_settings(sources: Sequence[Source], kinds: Mapping[str, str], recipe:
     if recipe.cache:
         crops = [each.crop or recipe.crop for each in sources]
         rules = [each.captions or recipe.captions or Captions() for each in sources]
-        check_cache(recipe.cache, not sources[0].pictures, crops, rules, recipe.transform is not None)
+        check_cache(
+            recipe.cache,
+            [name for name, kind in kinds.items() if kind != "latent"],
+            crops,
+            rules,
+            recipe.transform is not None,
+        )
 
 
 def _random_builder(source: RandomData, recipe: Recipe) -> Builder:
     for name in ("buckets", "packs", "split", "cache", "exclude"):
         if getattr(recipe, name):
             raise SettingError(f"{source.label} data has no files and one shape, so {name} cannot apply to it")
+    if recipe.size is None or recipe.pads_to_longest:
+        name = "image_size=None" if recipe.size is None else 'text_len="longest"'
+        raise SettingError(f"{source.label} data has one shape, so {name} cannot apply to it")
     texts = {}
     if source.vocab_size and not recipe.encoders:
         length = USUAL_LENGTH if recipe.text_len is None else recipe.text_len

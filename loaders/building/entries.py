@@ -56,6 +56,7 @@ def check_content(sources: Sequence[Source], kinds: Mapping[str, str], recipe: R
         "decoding": recipe.decoding != Decoding(),
         "transform": recipe.transform is not None,
         "value_range": recipe.pixels.value_range != UNIT_RANGE,
+        "normalize": recipe.pixels.normalize is not None,
         'dtype="uint8"': recipe.pixels.dtype == torch.uint8,
         "any buckets but buckets=True": any(recipe.buckets_of(source) not in (None, Buckets()) for source in sources),
         "Source.image_size": any(source.image_size for source in sources),
@@ -63,11 +64,37 @@ def check_content(sources: Sequence[Source], kinds: Mapping[str, str], recipe: R
     for name, is_given in for_pixels.items():
         if is_given and not sources[0].pictures:
             raise SettingError(f"latents are delivered as they were encoded, so {name} cannot apply to them")
+    if sources[0].pictures:
+        check = _check_one_size if recipe.size else _check_own_sizes
+        check(sources, recipe)
     aligned = [name for name, kind in kinds.items() if kind != "latent" and options_of(sources[0], name).aligned]
     if recipe.transform is not None and len(aligned) > 1:
         raise SettingError("a transform takes one image, so a sample's others would not line up with it; use Crop")
     for name in kinds:
         pixels_of(sources[0], name, kinds[name], recipe)
+
+
+def _check_one_size(sources: Sequence[Source], recipe: Recipe) -> None:
+    name, first = next(iter(sources[0].pictures.items()))
+    if first.optional:
+        raise SettingError(f"{name!r} is a sample's first image, so it can be optional only with image_size=None")
+
+
+def _check_own_sizes(sources: Sequence[Source], recipe: Recipe) -> None:
+    """Refuses whatever would crop or resize a picture, under `image_size=None`."""
+    crops = [source.crop or recipe.crop for source in sources]
+    pictures = sources[0].pictures.values()
+    reshaping = {
+        "buckets": any(map(recipe.buckets_of, sources)),
+        "packs": recipe.packs is not None,
+        "Source.image_size": any(source.image_size for source in sources),
+        "any Crop but a flip": any(crop != Crop(flip=crop.flip) for crop in crops),
+        "the size of an aligned Picture": any(picture.aligned and picture.size for picture in pictures),
+        "a view": bool(sources[0].views),
+    }
+    for name, is_given in reshaping.items():
+        if is_given:
+            raise SettingError(f"with image_size=None each picture arrives whole, so {name} cannot apply; give a size")
 
 
 def options_of(source: Source, name: str) -> Picture:

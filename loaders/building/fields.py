@@ -6,7 +6,7 @@ import dataclasses
 import functools
 import itertools
 import math
-from typing import Sequence
+from typing import Any, Sequence
 
 import numpy as np
 import torch
@@ -47,7 +47,7 @@ class FieldMaker:
         first = self._sources[0]
         kinds = kinds_of(first, self._catalog.tables[0])
         layers = [self._layer(name, kind) for name, kind in kinds.items() if kind != "latent"]
-        aligned = [layer for layer in layers if layer.options.aligned]
+        aligned = [layer for layer in layers if layer.options.aligned and self._recipe.size]
         arrays = [name for name, kind in kinds.items() if kind == "latent"]
         values = {name: self._value(name) for name in first.columns_by_name}
 
@@ -56,7 +56,7 @@ class FieldMaker:
             fields.append(Pictures(aligned[0], aligned, self._cropping, self._side()))
         if aligned and self._recipe.details and not self._recipe.transform:  # It may change the geometry.
             fields.append(Conditioning(self._cropping))
-        fields += [self._unaligned(layer) for layer in layers if not layer.options.aligned]
+        fields += [self._unaligned(layer) for layer in layers if layer not in aligned]
         fields += [Presence(layer, self._slots(layer.name)) for layer in layers if layer.options.optional]
         if arrays:
             fields.append(self._arrays(arrays))
@@ -89,17 +89,24 @@ class FieldMaker:
             buckets = self._recipe.buckets_of(source)
             if buckets and (buckets.sizes or buckets.resolutions):
                 return None
-            areas.add(math.prod(self._recipe.size_of(source)))
+            areas.add(math.prod(self._recipe.size_of(source) or ()))
         return math.sqrt(areas.pop()) if len(areas) == 1 else None
 
     def _unaligned(self, layer: Layer) -> Unaligned:
         first = self._sources[0]
-        wanted = layer.options.size
-        size = Size(*wanted) if isinstance(wanted, tuple) else None
-        area = wanted**2 if isinstance(wanted, int) else math.prod(self._recipe.size_of(first))
-        buckets = Buckets(step=(self._recipe.buckets_of(first) or Buckets()).step)
         cropping = Cropping([CropRule(rule.crop) for rule in self._cropping.rules])
-        field = Unaligned(layer, self._slots(layer.name), cropping, buckets, area, size)
+        field = Unaligned(layer, self._slots(layer.name), cropping)
+        wanted: Any = layer.options.size
+        usual = self._recipe.size_of(first)
+        if layer.name in first.views:
+            field = dataclasses.replace(field, view=1 + first.views.index(layer.name))
+            wanted = wanted or usual
+        if wanted is None and usual is None:
+            return field
+        size = Size(*wanted) if isinstance(wanted, tuple) else None
+        area = wanted**2 if isinstance(wanted, int) else math.prod(size or usual or ())
+        buckets = Buckets(step=(self._recipe.buckets_of(first) or Buckets()).step)
+        field = dataclasses.replace(field, buckets=buckets, area=area, size=size)
         if size is None and field.slots == [layer.name]:
             sizes = np.unique(field.output_sizes(self._picture_sizes(layer.name)), axis=0).tolist()
             if len(sizes) == 1:

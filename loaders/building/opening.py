@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import re
 
 from loaders.errors import DamagedContent, MissingColumn, NoCaptions, SettingError, StorageError, Unclear
@@ -30,10 +31,14 @@ _FILES_TRIED = 32
 
 
 def open_source(
-    source: Source, rules: Captions = Captions(), table: SampleTable | None = None, prefers_caption_files: bool = False
+    source: Source,
+    rules: Captions = Captions(),
+    table: SampleTable | None = None,
+    prefers_caption_files: bool = False,
+    keeps_sizes: bool = False,
 ) -> SampleTable:
     """Reads a source, applies its settings and reports on it. `table` is what its layout lists, if that is known."""
-    request, aliases = _request(source, rules)
+    request, aliases = _request(source, rules, keeps_sizes)
     try:
         if table is None:
             table = read_source(source, dataclasses.replace(request, prefers_caption_files=prefers_caption_files))
@@ -43,8 +48,9 @@ def open_source(
     except Unclear as error:
         add_lines(error, source)
         raise
-    for entry in set(aliases).difference(table.files):
-        table.add_alias(entry)
+    for entry in aliases:
+        if entry not in table.files:
+            table.add_alias(entry)
     if table.reader.is_loose:
         _check_decoders(table)
     note_separators(table, rules)
@@ -55,7 +61,7 @@ def open_source(
 
 
 def open_for_loader(
-    source: Source, shared: Captions | None, needs_text: bool, table: SampleTable | None = None
+    source: Source, shared: Captions | None, needs_text: bool, keeps_sizes: bool, table: SampleTable | None = None
 ) -> tuple[SampleTable, Captions]:
     """Returns a source's table and its rules for captions.
 
@@ -67,27 +73,29 @@ def open_for_loader(
     lenient = dataclasses.replace(rules, missing="empty")
     if source.caption == "":
         rules = lenient
+    open_as = functools.partial(open_source, keeps_sizes=keeps_sizes)
     try:
-        return open_source(source, rules, table), rules
+        return open_as(source, rules, table), rules
     except NoCaptions as error:
         columns = source.columns_by_name.values()
         if not columns or source.text or (error.may_have_some and LABEL not in columns):
             raise
         lacking = error
     try:
-        return open_source(dataclasses.replace(source, caption=CLASS_NAME), lenient), lenient
+        return open_as(dataclasses.replace(source, caption=CLASS_NAME), lenient), lenient
     except MissingColumn:
         if needs_text:
             raise lacking from None
-    return open_source(dataclasses.replace(source, caption=""), lenient), lenient
+    return open_as(dataclasses.replace(source, caption=""), lenient), lenient
 
 
-def _request(source: Source, rules: Captions) -> tuple[Request, list[str]]:
-    """Also returns the masks that are read from the first image's own file."""
+def _request(source: Source, rules: Captions, keeps_sizes: bool) -> tuple[Request, list[str]]:
+    """Also returns the masks and views that are read from the first image's own file."""
     places = {name: place for places in source.places_by_kind.values() for name, place in places.items()}
     first, first_place = next(iter(places.items()))
     own_file = "", first, first_place
     aliases = [name for name, picture in source.pictures.items() if picture.channel and picture.place in own_file]
+    aliases += source.views
     pictures = {name: picture for name, picture in source.pictures.items() if name not in aliases}
     text = source.text if isinstance(source.text, str) and source.join is None else None
     reads_text = source.caption is None and source.text == text
@@ -96,7 +104,7 @@ def _request(source: Source, rules: Captions) -> tuple[Request, list[str]]:
         places={name: place for name, place in places.items() if name not in aliases and not is_place_pattern(place)},
         patterns={name: place for name, place in places.items() if is_place_pattern(place)},
         optional=[name for name, picture in pictures.items() if picture.optional],
-        unaligned=[name for name, picture in pictures.items() if not picture.aligned],
+        unaligned=[name for name, picture in pictures.items() if keeps_sizes or not picture.aligned],
         arrays=list(source.places_by_kind["latent"]),
         text=text,
         reads_text=reads_text,

@@ -58,7 +58,9 @@ class Origin:
                     tables.append(catalog.tables[place])
                     continue
                 source = _filtered_as(saved, self._sources[place])
-                tables.append(open_for_loader(source, self._recipe.captions, self._needs_text)[0])
+                tables.append(
+                    open_for_loader(source, self._recipe.captions, self._needs_text, self._recipe.size is None)[0]
+                )
         return tables
 
     def arranged(
@@ -75,7 +77,7 @@ class Origin:
             packs, split = settings.get("packs"), settings.get("split")
             recipe = dataclasses.replace(
                 self._recipe,
-                size=Size(*settings["image_size"]),
+                size=Size(*settings["image_size"]) if "image_size" in settings else None,
                 buckets=_buckets(settings.get("buckets"), self._recipe.buckets) or None,
                 packs=self._recipe.packs if packs == _LISTED else packs and Packs(**packs),
                 split=split and Split(**split),

@@ -17,17 +17,18 @@ from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.plan.split import Split
 from loaders.running.budget import ErrorBudget
+from loaders.running.collating import Collate
 from loaders.running.ranks import Ranks
 from loaders.sources.captions import Captions
 from loaders.sources.source import Source
-from loaders.tokenizers.encoder import TextEncoder
+from loaders.tokenizers.encoder import LONGEST, TextEncoder
 
 
 @dataclasses.dataclass(frozen=True)
 class Recipe:
     """`Loader`'s arguments, checked. The defaults suit a dataset that is read item by item."""
 
-    size: Size
+    size: Size | None  # With None, each picture keeps its own.
     pixels: PixelFormat
     buckets: Buckets | None = None
     packs: Packs | None = None
@@ -39,8 +40,9 @@ class Recipe:
     exclude: frozenset[str] = frozenset()
     captions: Captions | None = None
     encoders: Mapping[str, TextEncoder] = dataclasses.field(default_factory=dict)
-    text_len: Any = None  # of random tokens, if there is no tokenizer
+    text_len: Any = None  # as it was given; it also applies to random tokens and stored embeddings
     cache: Cache | None = None
+    collate: Collate | None = None
     batch_size: int = 1
     shuffle: bool = True
     drop_last: bool = False
@@ -54,7 +56,12 @@ class Recipe:
     substitute: str = "hashed"  # See `Builder`.
     arrangement: Arrangement | None = None  # where the caller's files state each sample's number and shape
 
-    def size_of(self, source: Source) -> Size:
+    @property
+    def pads_to_longest(self) -> bool:
+        """Whether any text's length follows its batch."""
+        return self.text_len == LONGEST or any(encoder.pads_to_longest for encoder in self.encoders.values())
+
+    def size_of(self, source: Source) -> Size | None:
         return self.size if source.image_size is None else Size(*image_size("Source.image_size", source.image_size))
 
     def buckets_of(self, source: Source) -> Buckets | None:

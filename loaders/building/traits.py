@@ -22,6 +22,7 @@ def traits_of(recipe: Recipe, builder: Builder, has_files: bool) -> Traits:
     return Traits(
         has_files=has_files,
         has_transform=has_transform,
+        has_collate_fn=recipe.collate is not None,
         has_cache=cache is not None,
         picture_cache=picture_cache,
         could_cache_pictures=has_pictures and not (has_transform or picture_cache),

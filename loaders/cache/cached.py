@@ -33,6 +33,9 @@ class Cached(Field):
     def stand_ins(self, shape: Any, shapes: Sequence[Any]) -> Iterable[int]:
         return self.field.stand_ins(shape, shapes)
 
+    def needs_finish(self, arrays: Arrays) -> bool:
+        return self.field.needs_finish(arrays)
+
     def finish(self, arrays: Arrays, shape: Any, stats: Stats) -> None:
         self.field.finish(arrays, shape, stats)
 

@@ -20,13 +20,16 @@ class Encoder:
     A result that holds NaN or infinity is a `SampleError`.
 
     Args:
-        encode: A function that gets a dict like a batch, on the loader's device, and returns a tensor or a dict of
-            tensors with a row for each sample. The results' shapes may depend only on the inputs' shapes. It runs in
-            the calling thread, without gradients. With None the cache is only read, and a missing result is an error.
+        encode: A function that gets a dict like a batch, on the loader's device. It returns a tensor with a row for
+            each sample, a list with one tensor for each, or a dict of these. A tensor's shape may depend only on the
+            inputs' shapes. A list's tensors may have any first length: they are stored as they are, and delivered
+            padded with zeros, with an entry "NAME_mask". The function runs in the calling thread, without gradients.
+            With None the cache is only read, and a missing result is an error.
         identity: A torch module, which runs in eval mode and whose weights are hashed; a name; or a list of these.
         inputs: The entries that the function gets. A result is stored for each distinct set of them. For latents they
-            are aligned pictures and masks, by default all. The results replace the images that you name here, or else
-            the first. For embeddings they are "caption", "tokens" and "attention_mask", by default all that there are.
+            are pictures and masks, by default all that are aligned. The results replace the images that you name here,
+            or else the first. For embeddings they are by default "caption", and any "tokens" and "attention_mask". You
+            can also name pictures and columns, which stay in the batch.
 
     Example:
         ```python
@@ -59,11 +62,11 @@ class Encoder:
     def parts(self) -> list[Any]:
         return list(self.identity) if isinstance(self.identity, (list, tuple)) else [self.identity]
 
-    def chosen_inputs(self, kind: str, available: Sequence[str]) -> list[str]:
+    def chosen_inputs(self, kind: str, available: Sequence[str], usual: Sequence[str]) -> list[str]:
         """Returns the entries that it gets, in the order of those that an encoder of this kind can have."""
         for name in self.inputs or ():
             one_of(f"each of the {kind} encoder's inputs", name, available)
-        return [name for name in available if self.inputs is None or name in self.inputs]
+        return [name for name in available if name in (self.inputs or usual)]
 
 
 def _identifies(part: Any) -> bool:

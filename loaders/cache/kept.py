@@ -5,13 +5,14 @@ from __future__ import annotations
 import abc
 import contextlib
 import dataclasses
-from typing import Any, Sequence
+from typing import Any, Iterable, Sequence
 
 import numpy as np
 
 from loaders.cache.results import Results
 from loaders.cache.store import Store
 from loaders.fields.field import Field
+from loaders.plan.arrangement import Bucket
 from loaders.plan.steps import Slots
 from loaders.running.budget import DamageLedger, ErrorBudget
 from loaders.running.builder import Builder
@@ -64,6 +65,7 @@ def load_all(feed: Feed, tally: Tally, fields: Sequence[Field], batch_rows: Sequ
     for seed in seeds:
         left = sum(len(samples) for samples, _ in batches)
         tally.progress.total += left
+        kept_ahead = 0  # Of the steps that share a task, the first counts all that was kept.
         with contextlib.closing(alone.fill(Slots.of(*batch, seed) for batch in batches)) as filled:
             for batch in filled:
                 stats = batch.stats
@@ -71,10 +73,19 @@ def load_all(feed: Feed, tally: Tally, fields: Sequence[Field], batch_rows: Sequ
                 tally.reused += stats.cached
                 tally.damaged.update((key, str(damage)) for key, damage in batch.damage.items())
                 tally.progress.update(stats.samples)
-                left -= stats.kept + stats.cached + stats.replaced
-                if stats.replaced < stats.samples and not stats.kept + stats.cached:
+                kept = min(stats.kept + kept_ahead, stats.samples - stats.cached - stats.replaced)
+                kept_ahead += stats.kept - kept
+                left -= kept + stats.cached + stats.replaced
+                if stats.replaced < stats.samples and not kept + stats.cached:
                     break  # There is no room, so the rest would be decoded for nothing.
         tally.left_out += left
+
+
+def with_buckets(builder: Builder, buckets: Iterable[Bucket]) -> Builder:
+    """Returns a builder of just what a cache must hold of these. Its arrangement lists samples, and suits no plan."""
+    allowed = (dataclasses.replace(bucket, samples=builder.allowed(bucket)) for bucket in buckets)
+    arrangement = dataclasses.replace(builder.arrangement, buckets=tuple(each for each in allowed if len(each.samples)))
+    return dataclasses.replace(builder, arrangement=arrangement)
 
 
 def share_of(count: int, ranks: Ranks) -> slice:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from typing import Any, Dict, Iterator, Mapping, Sequence
+from typing import Any, Dict, Iterator, List, Mapping, Sequence, Union
 
 import torch
 import xxhash
 
 from loaders.cache.encoder import Encoder
-from loaders.errors import CacheError, SampleError, SettingError
+from loaders.errors import CacheError, SettingError
 from loaders.images.draws import global_states
+from loaders.memory import as_bytes
+from loaders.running.failures import naming_batch
+from loaders.running.nesting import map_tensors
 
 Inputs = Dict[str, Any]
-Outputs = Dict[str, torch.Tensor]
+Outputs = Dict[str, Union[torch.Tensor, List[torch.Tensor]]]  # A list has a tensor of any first length for each row.
 
 
 class Model:
@@ -62,34 +65,43 @@ class Model:
         assert self.encoder.encode is not None
         with torch.inference_mode(False), torch.no_grad():
             try:
-                inputs = _moved(inputs, self.device)  # This comes first, since it may create the GPU's generator.
+                inputs = map_tensors(
+                    self._on_device, inputs
+                )  # This comes first, since it may create the GPU's generator.
                 with own_random_numbers(seed, self.device), _in_eval_mode(self._modules):
                     before = _generator_states()
                     returned = self.encoder.encode(inputs)
                     self.has_drawn = _generator_states() != before
             except Exception as error:
-                raise SampleError(
-                    f"the {self.kind} encoder failed on a batch with {names[0]}: {type(error).__name__}: {error}"
-                ) from error
+                raise naming_batch(f"the {self.kind} encoder", names, error) from error
             results = dict(returned) if isinstance(returned, Mapping) else {self.kind: returned}
             for name, result in results.items() or [("", returned)]:
                 self._check_result(name, result, len(names))
-            plain = torch.contiguous_format
-            return {name: results[name].detach().to("cpu", copy=True, memory_format=plain) for name in sorted(results)}
+            return {name: map_tensors(_host_copy, results[name]) for name in sorted(results)}
+
+    def _on_device(self, tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.to(self.device)
 
     def _check_result(self, name: Any, result: Any, count: int) -> None:
-        is_tensor = isinstance(result, torch.Tensor)
-        if not (isinstance(name, str) and is_tensor and result.shape[:1] == (count,) and result.numel()):
+        if isinstance(result, list) and all(isinstance(row, torch.Tensor) for row in result):
+            forms = {(row.ndim > 0, row.shape[1:], row.dtype) for row in result}
+            fits = len(result) == count and len(forms) == 1 and result[0].ndim > 0
+            found = f"a list of {[tuple(row.shape) for row in result]}"[:200]
+        elif isinstance(result, torch.Tensor):
+            fits = result.shape[:1] == (count,) and result.numel() > 0
+            found = str(tuple(result.shape))
+        else:
+            fits = False
+            found = str(type(result))
+        if not (fits and isinstance(name, str)):
             raise CacheError(
-                f"the {self.kind} encoder must return a tensor, or a dict of name -> tensor, with a row for "
-                f"each of its {count} samples, not {tuple(result.shape) if is_tensor else type(result)}"
+                f"the {self.kind} encoder must return a tensor with a row for each of its {count} samples, a list of "
+                f"{count} tensors that differ only in their first length, or a dict of name -> such, not {found}"
             )
 
 
-def _moved(value: Any, device: str) -> Any:
-    if isinstance(value, dict):
-        return {name: _moved(inner, device) for name, inner in value.items()}
-    return value.to(device) if isinstance(value, torch.Tensor) else value
+def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
 
 
 def _weights_stamp(modules: Sequence[torch.nn.Module], thoroughly: bool) -> Any:
@@ -153,5 +165,5 @@ def _hash_weights(module: torch.nn.Module) -> str:
         if weight.is_meta:
             raise SettingError(f"{type(module).__name__}.{name} holds no data; give the Encoder a name as its identity")
         digest.update(f"{weight.dtype} {tuple(weight.shape)}".encode())
-        digest.update(weight.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+        digest.update(as_bytes(weight.detach().cpu()).data)
     return f"weights {digest.hexdigest()}"

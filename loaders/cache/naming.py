@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import Any, Sequence
 
 from loaders.cache.finder import Finder, Variants
 from loaders.cache.store import Store
+from loaders.checks import non_defaults
+from loaders.fields.layer import Layer
 from loaders.fields.picture import Pictures
+from loaders.fields.unaligned import Unaligned
 
 
 def picture_settings(pictures: Pictures, sizes: str) -> dict[str, Any]:
@@ -30,6 +33,21 @@ def picture_settings(pictures: Pictures, sizes: str) -> dict[str, Any]:
     return settings
 
 
-def finder_of(pictures: Pictures, store: Store, variants: Variants) -> Finder:
-    masks = [layer.name for layer in pictures.layers if layer.may_be_faint]
-    return Finder(store, pictures.files, variants, masks, pictures.first.decoding.max_pixels)
+def unaligned_settings(field: Unaligned) -> dict[str, Any]:
+    """Returns the same for a picture that has its own shape."""
+    layer = field.layer
+    return {
+        "name": layer.name,
+        "channels": layer.pixels.channels,
+        "is_list": field.is_list,
+        "sizes": [field.size, field.area, field.buckets and field.buckets.step],
+        "crop": non_defaults(dataclasses.replace(field.cropping.rules[0].crop, flip=0)),
+        "decoding": non_defaults(layer.decoding),
+        "options": layer.described_options(),
+    }
+
+
+def finder_of(layers: Sequence[Layer], files: Sequence[str], store: Store, variants: Variants) -> Finder:
+    """Returns the finder of entries that are made from these pictures, which read these slots."""
+    masks = [layer.name for layer in layers if layer.may_be_faint]
+    return Finder(store, files, variants, masks, layers[0].decoding.max_pixels)

@@ -33,7 +33,7 @@ class CachedPixels(KeptField):
         self.pixel_formats = pictures.pixel_formats
         self.store = Store(folder, "pixels", self.settings(sizes))
         unflipped = dataclasses.replace(pictures.for_transfer(), cropping=pictures.cropping.unflipped())
-        self.stored = Cached(unflipped, finder_of(pictures, self.store, draws.picture_variants))
+        self.stored = Cached(unflipped, finder_of(pictures.layers, pictures.files, self.store, draws.picture_variants))
         self._draws = draws
 
     def settings(self, sizes: str) -> dict[str, Any]:

@@ -10,10 +10,11 @@ from typing import Iterable, Iterator, NamedTuple, Sequence
 import torch.distributed
 from tqdm import tqdm
 
+from loaders.cache.by_files import ResultsByFiles
 from loaders.cache.encoder import Encoder
-from loaders.cache.kept import KeptField, Tally
+from loaders.cache.kept import KeptField, Tally, with_buckets
 from loaders.cache.results import Results
-from loaders.cache.wrap import CachingBuilder, with_buckets
+from loaders.cache.wrap import CachingBuilder
 from loaders.checks import switch
 from loaders.errors import CacheError, DamagedContent, SettingError
 from loaders.parallel.on_ray import spread_on_ray
@@ -72,7 +73,7 @@ class Preparable(Resumable):
             assert done.made + done.reused == 512
             ```
         """
-        feed = self._cursor.feed
+        feed = dataclasses.replace(self._cursor.feed, collate=None)
         builder = feed.builder
         switch("release", release)
         if not isinstance(builder, CachingBuilder):
@@ -83,8 +84,8 @@ class Preparable(Resumable):
         with tqdm(desc="preparing", unit=" entries", total=0, leave=False, disable=feed.ranks.rank > 0 or None) as bar:
             run = _Run(feed, ray, is_shared, Tally(bar))
             left_out = run.fill(caching.caches, builder.arrangement.buckets)
-            if caching.latents:
-                left_out += run.fill([caching.latents], _borrowed(builder))
+            if by_files := [cache for cache in caching.caches if isinstance(cache, ResultsByFiles)]:
+                left_out += run.fill(by_files, _borrowed(builder))
         if release and left_out:
             raise CacheError(
                 f"{left_out:,} entries do not fit in the cache, so the encoders are still needed; "

@@ -27,8 +27,8 @@ class Cache:
             disk's room. What does not fit is made each time, as without a cache.
         latents: An `Encoder` of pictures. Its results replace the first image, or the images among its `inputs`, as
             "latent", or under their own names if it returns a dict. Masks stay in the batch.
-        embeddings: An `Encoder` of captions. Its results are added to the batch as "embedding", or under their own
-            names if it returns a dict.
+        embeddings: An `Encoder` of captions, and of any pictures and columns among its `inputs`. Its results are added
+            to the batch as "embedding", or under their own names if it returns a dict.
         pixels: Whether to keep the pictures that no encoder replaces. A loader with a `transform` must set it to False,
             and can keep only embeddings.
         variants: The number of fixed draws of each sample's crop or caption to keep results for. Encoders need it with

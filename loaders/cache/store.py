@@ -27,7 +27,8 @@ from loaders.storage.privacy import EVERYONE, OWNER, Readers, readers_of
 log = logging.getLogger("loaders")
 
 CACHE_VERSION = 2
-_PAGE = 4096  # entries share no page, so hosts on one network file system do not overwrite each other's
+_PAGE = 4096  # Two writes share no page, so hosts on one network file system do not overwrite each other's.
+_CACHE_LINE = 64
 _RETRY_SECONDS = 5.0
 
 
@@ -37,6 +38,7 @@ class Item(NamedTuple):
     keys: Sequence[bytes | None]
     parts: Sequence[np.ndarray]  # contiguous
     size: Sequence[int] = (0, 0)
+    shares_page: bool = False  # It may begin in the last page of an entry that is written together with it.
 
 
 class _Files:
@@ -96,6 +98,12 @@ class Store:
         shares = (self._new.data, records * is_new), (self._old.data, records * ~is_new)
         return sorted(row for data, own in shares if own.any() for row in self._gather(data, own, targets))
 
+    def read(self, records: np.ndarray) -> dict[int, np.ndarray]:
+        """Returns the bytes of each row's entry, for the rows that have a whole one."""
+        lengths = records[:, LENGTH].tolist()
+        entries = {row: np.empty(length, np.uint8) for row, length in enumerate(lengths) if length}
+        return {row: entry for row, entry in entries.items() if self.gather(records[row : row + 1], [entry])}
+
     def _gather(self, data: DataFile, records: np.ndarray, targets: Sequence[np.ndarray]) -> list[int]:
         rows = list(itertools.compress(range(len(records)), data.gather(records, targets)))
         if len(rows) < np.count_nonzero(records[:, LENGTH]) and "damage" not in self._warned:
@@ -140,7 +148,7 @@ class Store:
         Returns how many items were kept, and the room that is left.
         """
         files = self._new
-        end = files.records.end
+        end = old_end = files.records.end
         kept = 0
         for path in () if self._readers.everyone else files.paths:
             os.close(os.open(path, os.O_CREAT | os.O_WRONLY, self._readers.file_mode))
@@ -152,8 +160,9 @@ class Store:
             file_end = os.fstat(descriptor).st_size
             earlier = files.records.each([item.keys[0] for item in items])
             for item, entry, record, old in zip(items, entries, unplaced, earlier):
+                alignment = _CACHE_LINE if item.shares_page and end > old_end else _PAGE
                 # An entry that is made again was damaged, so it takes its old place.
-                offset = old.offset if old and old.length == len(entry) else end + -end % _PAGE
+                offset = old.offset if old and old.length == len(entry) else end + -end % alignment
                 record = record._replace(offset=offset)
                 keys = [key for key in item.keys if key]
                 if old == record:  # Its first key leads there already.

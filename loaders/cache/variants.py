@@ -58,7 +58,7 @@ class FixedDraws(Field):
 
     def picture_variants(self, rows: Rows) -> list[str]:
         """Returns what tells each row's unflipped pixels from others of the same files. Stored keys hold it."""
-        variants = ["{}x{}".format(*rows.shape)] * len(rows)
+        variants = ["x".join(map(str, rows.shape))] * len(rows)
         if not (rows.catalog.has_turns or self.crops or self.cropping.distinct[1:]):
             return variants
         for row, (_, table, place) in enumerate(rows.catalog.find_all(rows.slots.samples)):

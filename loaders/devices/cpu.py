@@ -18,6 +18,7 @@ from loaders.running.feed import Feed
 class HostDevice:
     name = "cpu"  # as torch calls the place where batches end up
     converts_pixels = False  # It is sent uint8 pixels, and makes floats of them itself.
+    needs_one_shape = False
 
     def check_shapes(self, buckets: Buckets | None, packs: Packs | None) -> None:
         """Refuses settings whose batches this device cannot take."""

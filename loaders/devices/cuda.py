@@ -57,7 +57,7 @@ class CudaDevice(HostDevice):
         self.name = "cuda" if index is None else f"cuda:{index}"
 
     def _stream(self, feed: Feed, start: Position) -> Generator[Batch, None, None]:
-        copier = _Copier(self._chosen_index(), feed.builder.finish_on_device)
+        copier = _Copier(self._chosen_index(), feed.finish_on_device)
         with contextlib.closing(feed.for_transfer.fill(feed.slots_onward(start), copier.allocate_pinned)) as staged:
             copies = map(copier.start, staged)
             current = next(copies, None)

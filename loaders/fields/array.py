@@ -12,6 +12,7 @@ import torch
 from loaders.errors import DamagedContent
 from loaders.fields.bucketing import Bucketing
 from loaders.fields.field import Entry, Field
+from loaders.fields.padding import Padding
 from loaders.fields.rows import Name, Rows
 from loaders.images.latent import as_latent, check_finite, read_latent
 from loaders.images.survey import Survey, survey_latents
@@ -19,6 +20,15 @@ from loaders.memory import as_array
 from loaders.parallel.spread import with_progress_bar
 from loaders.sources.catalog import Catalog
 from loaders.sources.table import SampleTable
+
+ANY_LENGTH = -1  # in a header
+_MOST_AXES_OF_A_SEQUENCE = 2  # Arrays with more are pictures' latents, which padding would spoil.
+
+
+def of_any_length(header: tuple[int, ...]) -> tuple[int, ...]:
+    """Returns a sequence's header without its length, and any other as it is."""
+    is_float, *shape = header
+    return (is_float, ANY_LENGTH, *shape[1:]) if 0 < len(shape) <= _MOST_AXES_OF_A_SEQUENCE else header
 
 
 class ArrayFiles:
@@ -63,6 +73,15 @@ class ArrayBucketing(Bucketing):
     def survey(self, table: SampleTable, rows: np.ndarray, workers: int) -> Survey:
         return survey_latents(table, rows, workers, self.names)
 
+    def merged(self, shapes: list[Any]) -> list[Any]:
+        """The lengths of sequences split no bucket, unless they are the first entry's."""
+        groups = [(first, *map(of_any_length, others)) for first, *others in shapes]
+        columns = []
+        for headers, loose in zip(zip(*shapes), zip(*groups)):
+            is_even = len(set(zip(groups, headers))) == len(set(groups))
+            columns.append(headers if is_even else loose)
+        return list(zip(*columns))
+
     def dimensions(self, shape: Any) -> Sequence[int]:
         return tuple(shape[0][1:])
 
@@ -76,6 +95,7 @@ class Array(Field):
 
     `headers` maps a bucket's shape to each entry's header, with None for an entry that is ragged since its shapes
     differ within a bucket. Without `headers`, the buckets' shapes are the headers.
+    Sequences of `ANY_LENGTH` are padded.
     """
 
     names: Sequence[str]
@@ -92,7 +112,9 @@ class Array(Field):
     def entries(self, shape: Any) -> dict[Name, Entry]:
         entries: dict[Name, Entry] = dict.fromkeys(self.names, Entry(ragged=self.dtype))
         for name, header in self._named_headers(shape):
-            if header:
+            if header and ANY_LENGTH in header:
+                entries[name] = Entry(ragged=self.dtype, padding=Padding.with_zeros(name))
+            elif header:
                 entries[name] = Entry(tuple(header[1:]), self.dtype if header[0] else torch.int64)
         return entries
 
@@ -108,7 +130,8 @@ class Array(Field):
 
     def _converted(self, rows: Rows, row: int, name: str, header: tuple[int, ...] | None) -> np.ndarray:
         stored = self.arrays.get(rows.slots.samples.item(row), name)
-        if header and (stored.is_floating_point(), *stored.shape) != header:
+        found = (stored.is_floating_point(), *stored.shape)
+        if header and header not in (found, of_any_length(found)):
             raise DamagedContent(f"has changed since the start, to {stored.dtype} {tuple(stored.shape)}")
         dtype = self.dtype if stored.is_floating_point() else torch.int64
         converted = stored.detach().to(dtype, copy=not header)  # A ragged entry's rows are the caller's to change.

@@ -29,6 +29,10 @@ class Bucketing(abc.ABC):
         """Returns the places of the shapes that have a bucket, once for each, and those buckets' shapes."""
         return np.arange(len(shapes)), shapes
 
+    def merged(self, shapes: list[Any]) -> list[Any]:
+        """Returns a shape for each of all sources' shapes. Those that can share a batch get the same one."""
+        return shapes
+
     def dimensions(self, shape: Any) -> Sequence[int]:
         """Returns a bucket's shape as users see it, with the height and width last."""
         return tuple(shape)
@@ -61,3 +65,10 @@ class PictureBucketing(Bucketing):
         area = self.image_size.height * self.image_size.width
         places, sizes = self.buckets.assign(np.array(shapes, np.int64).reshape(-1, 2), area)
         return places, [Size(*size) for size in sizes.tolist()]
+
+
+class OneBucket(Bucketing):
+    """Pictures that keep their own sizes can all share a batch."""
+
+    def survey(self, table: SampleTable, rows: np.ndarray, workers: int) -> Survey:
+        return Survey(rows, [()], np.zeros(len(rows), np.int8), [])

@@ -75,9 +75,11 @@ class Cropping:
             rows.plans[key] = self._plan(rows, members, sizes, outputs, rows.crop_seeds, Purpose.CROP)
         return rows.plans[key]
 
-    def plan_own(self, rows: Rows, members: Sequence[int], sizes: np.ndarray, outputs: np.ndarray) -> CropPlan:
-        """Returns the crops of pictures that have their own output sizes, and share only the flip."""
-        return self._plan(rows, members, sizes, outputs, rows.slots.seeds, Purpose.OWN_CROP)
+    def plan_own(
+        self, rows: Rows, members: Sequence[int], sizes: np.ndarray, outputs: np.ndarray, seeds: np.ndarray
+    ) -> CropPlan:
+        """Returns the crops of pictures that have their own output sizes and `seeds`, and share only the flip."""
+        return self._plan(rows, members, sizes, outputs, seeds, Purpose.OWN_CROP)
 
     def _plan(
         self,

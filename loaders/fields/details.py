@@ -57,7 +57,7 @@ class Presence(Field):
             rows.arrays[presence(self.layer.name)][row] = is_present
 
     def _hides_something(self, mask: np.ndarray) -> bool:
-        return bool((mask != self.layer.target(mask).format.values[-1]).any())
+        return bool((mask != self.layer.target(mask).format.level(255)).any())
 
 
 def presence(name: str) -> str:

@@ -10,7 +10,8 @@ from typing import Any, Callable, ContextManager, Iterable, Mapping, NamedTuple,
 import numpy as np
 import torch
 
-from loaders.fields.rows import Arrays, Name, Rows
+from loaders.fields.padding import Padding
+from loaders.fields.rows import HIDDEN, Arrays, Name, Rows
 from loaders.fields.stats import Stats
 from loaders.images.format import PixelFormat
 from loaders.memory import Allocate, allocate_fresh, as_array, item_bytes
@@ -22,11 +23,14 @@ class Entry(NamedTuple):
     With a `dtype`, all rows have this `shape`, and the entry is one tensor. Without, it is a list of Python objects.
     If that list is ragged, a worker gives each row an array of any shape, a list of arrays or None, and the batch has
     tensors in their place. `ragged` is the dtype of those tensors' floats or pixels.
+
+    With `padding`, those arrays differ only in their first length, and the batch has them as one tensor, with a mask.
     """
 
     shape: tuple[int, ...] = ()
     dtype: torch.dtype | None = None
     ragged: torch.dtype | None = None
+    padding: Padding | None = None
 
     @property
     def nbytes(self) -> int:
@@ -54,6 +58,10 @@ class Field(abc.ABC):
     def fingerprint(self) -> dict[str, Any]:
         """Returns the settings that saved state must match, as plain JSON values. A default must be None."""
         return {}
+
+    def needs_finish(self, arrays: Arrays) -> bool:
+        """Whether `finish` has anything to do for this batch."""
+        return False
 
     def finish(self, arrays: Arrays, shape: Any, stats: Stats) -> None:
         """On the caller's thread, for a whole batch: does whatever workers must not, such as running a model."""
@@ -86,7 +94,38 @@ def empty_entries(
     return tensors, {name: as_array(tensors[name]) if name in tensors else np.empty(count, object) for name in entries}
 
 
-def ragged_tensors(cells: list[Any], dtype: torch.dtype) -> Any:
+def tensors_of(entries: Mapping[Name, Entry], arrays: Arrays) -> dict[Name, torch.Tensor]:
+    """Returns the tensors that these arrays are views of, for the entries that have one shape."""
+    with _outside_inference_mode():
+        return {
+            name: torch.from_numpy(arrays[name]).view(entry.dtype) for name, entry in entries.items() if entry.dtype
+        }
+
+
+def delivered_entries(
+    entries: Mapping[Name, Entry], tensors: Mapping[Name, torch.Tensor], arrays: Arrays
+) -> tuple[dict[Name, torch.Tensor], dict[Name, list[Any]]]:
+    """Returns the tensors and the lists that a batch has of these entries, once their rows are filled."""
+    whole: dict[Name, torch.Tensor] = {}
+    lists: dict[Name, list[Any]] = {}
+    for name, entry in entries.items():
+        if name[0] == HIDDEN:
+            continue
+        if entry.dtype:
+            whole[name] = tensors[name]
+        elif entry.padding:
+            padded = list(entry.padding.apply(arrays[name].tolist()))
+            whole[name], mask = _as_tensors(padded, entry.ragged)
+            if entry.padding.mask not in entries:  # A mask that is stored beside its sequence takes this one's place.
+                whole[entry.padding.mask] = mask
+        elif entry.ragged:
+            lists[name] = _as_tensors(arrays[name].tolist(), entry.ragged)
+        else:
+            lists[name] = arrays[name].tolist()
+    return whole, lists
+
+
+def _as_tensors(cells: list[Any], dtype: Any) -> Any:
     """Returns a ragged entry with tensors for its arrays."""
 
     def tensor(array: np.ndarray) -> torch.Tensor:

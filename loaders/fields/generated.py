@@ -16,7 +16,6 @@ from loaders.fields.rows import Name, Rows
 from loaders.fields.text import text_entries, text_name
 from loaders.images.crop import Size
 from loaders.images.format import PixelFormat
-from loaders.memory import as_array
 from loaders.plan.randomness import Purpose, epoch_key, mix, uniform
 from loaders.sources.synthetic import RandomData
 
@@ -61,7 +60,8 @@ class Generated(Field):
     def _windows(self) -> torch.Tensor:
         items = 3 * self.size.height * self.size.width
         levels = mix(epoch_key(0, 0, Purpose.RANDOM_DATA), np.arange(-(-(_WINDOW_STARTS + items) // 8))).view(np.uint8)
-        return torch.from_numpy(as_array(self.pixels.from_bytes(torch.from_numpy(levels)))).unfold(0, items, 1)
+        strip = levels if self.pixels.normalize else self.pixels.values[0][levels]  # A window's channels lie anywhere.
+        return torch.from_numpy(strip).unfold(0, items, 1)
 
     def fill(self, rows: Rows) -> None:
         start, lengths = perf_counter(), [1, *(text.length for text in self.texts.values())]
@@ -75,5 +75,9 @@ class Generated(Field):
             rows.arrays[entry][:] = values[entry]
         starts = torch.from_numpy((image_draws[:, 0] * _WINDOW_STARTS).astype(np.int64))
         # It is one call for all the rows, since a row is copied in less time than the GIL takes to change hands.
-        torch.index_select(self._windows, 0, starts, out=torch.from_numpy(rows.arrays["image"].reshape(len(rows), -1)))
+        images = rows.arrays["image"]
+        if self.pixels.normalize:
+            self.pixels.write(self._windows[starts].numpy().reshape(images.shape), images)
+        else:
+            torch.index_select(self._windows, 0, starts, out=torch.from_numpy(images.reshape(len(rows), -1)))
         rows.stats.generate += perf_counter() - start

@@ -18,7 +18,7 @@ from loaders.images.crop import Box
 from loaders.images.crop_plan import CropPlan
 from loaders.images.decode import Opened, open_picture, upright_pixels
 from loaders.images.decoding import Decoding
-from loaders.images.format import BYTES, PixelFormat
+from loaders.images.format import PixelFormat
 from loaders.images.masks import HIGHEST_LABEL, open_alpha, open_binary_mask, open_faint_mask
 from loaders.images.opened_many import OpenedMany, open_plain_jpegs
 from loaders.images.render import Target, render, render_one
@@ -76,16 +76,21 @@ class Layer:
         """Returns those of its own options that change its pixels, as they would be typed."""
         return non_defaults(dataclasses.replace(self.options, place="", value_range=None))
 
+    def fingerprint(self) -> dict[str, Any]:
+        """Returns the settings that all of a loader's pictures share, for saved state."""
+        colours = dataclasses.replace(self.decoding, max_pixels=Decoding.max_pixels)
+        return {"decoding": non_defaults(colours), "transform": self.transform is not None or None}
+
     def as_bytes(self) -> Layer:
         """Returns the same with uint8 pixels, unless a transform may give it floats."""
         return self if self.transform else dataclasses.replace(self, pixels=self.pixels.as_bytes())
 
     def target(self, planes: np.ndarray, flip: bool = False) -> Target:
-        return Target(planes, BYTES if planes.dtype == np.uint8 else self.pixels, flip)
+        return Target(planes, self.pixels.as_bytes() if planes.dtype == np.uint8 else self.pixels, flip)
 
     def fill_blank(self, planes: np.ndarray) -> None:
         """Writes what stands for an absent file: a full mask, or a black image."""
-        planes[...] = self.target(planes).format.values[-1 if self.is_mask else 0]
+        planes[...] = self.target(planes).format.level(255 if self.is_mask else 0)
 
     def open(self, rows: Rows, slot: str) -> Iterator[Group]:
         """Yields the pictures that the pending rows have in a slot. A row fails if its picture cannot be opened.

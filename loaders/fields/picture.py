@@ -9,7 +9,6 @@ from typing import Any, Collection, Iterable, Sequence
 import numpy as np
 import torch
 
-from loaders.checks import non_defaults
 from loaders.errors import DamagedContent
 from loaders.fields.cropping import Cropping
 from loaders.fields.field import Entry, Field
@@ -17,7 +16,6 @@ from loaders.fields.layer import Group, Layer
 from loaders.fields.rows import SIZE, Name, Rows, as_index
 from loaders.images.crop import Crop, Size
 from loaders.images.crop_plan import CropPlan
-from loaders.images.decoding import Decoding
 from loaders.plan.buckets import misfit
 
 _LARGEST_MISFIT = 1.05  # between a sample's images; tools round a resized copy's sides
@@ -69,13 +67,7 @@ class Pictures(Field):
         return {name: text for name, text in described.items() if text}
 
     def fingerprint(self) -> dict[str, Any]:
-        colours = dataclasses.replace(self.first.decoding, max_pixels=Decoding.max_pixels)
-        return {
-            **self.cropping.fingerprint(),
-            "decoding": non_defaults(colours),
-            "transform": self.runs_user_code or None,
-            "pictures": self.described_options() or None,
-        }
+        return {**self.cropping.fingerprint(), **self.first.fingerprint(), "pictures": self.described_options() or None}
 
     def stand_ins(self, shape: Any, shapes: Sequence[Any]) -> Iterable[int]:
         sizes = np.array(shapes, np.int64)

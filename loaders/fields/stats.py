@@ -24,7 +24,7 @@ class Stats:
         kept: Entries added to the cache.
         read: The workers' time in reading files or records, and choosing captions.
         decode: Their time in decoding pictures.
-        transform: Their time in your `transform` and `Captions.function`.
+        transform: Their time in your `transform`, `Captions.function` and `collate_fn`.
         resize: Their time in cropping and resizing.
         write: Their time in converting pixels into the batch.
         tokenize: Their time in tokenizing.

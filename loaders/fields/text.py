@@ -13,6 +13,7 @@ import torch
 from loaders.checks import non_defaults
 from loaders.errors import DamagedContent
 from loaders.fields.field import Entry, Field
+from loaders.fields.padding import Padding
 from loaders.fields.rows import Arrays, Name, Rows, as_index
 from loaders.fields.value import Value
 from loaders.fields.wording import SlotDraws, Wording, chosen_group, rewritten, text_for
@@ -45,7 +46,13 @@ class Text(Field):
         self._has_dropout = self._dropouts.any()
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
-        return text_entries({name: encoder.length for name, encoder in self.encoders.items()}, self.details)
+        entries = text_entries({name: encoder.length for name, encoder in self.encoders.items()}, self.details)
+        for name, encoder in self.encoders.items():
+            if encoder.pads_to_longest:
+                padding = Padding(text_name("attention_mask", name), encoder.pad_id, encoder.pads_left)
+                entries[text_name("tokens", name)] = Entry(ragged=torch.int64, padding=padding)
+                del entries[padding.mask]
+        return entries
 
     def fingerprint(self) -> dict[str, Any]:
         rules = [non_defaults(dataclasses.replace(each, truncate=True, function=None)) for each in self.rules]
@@ -55,7 +62,7 @@ class Text(Field):
             "captions": rules[0] if len(set(rules)) == 1 else rules,
             "caption function": functions if any(functions) else None,
             "tokenizer": " ".join(encoder.fingerprint() for encoder in encoders) or None,
-            "text_len": [encoder.length for encoder in encoders] or None,
+            "text_len": [encoder.text_len for encoder in encoders] or None,
         }
 
     def fill(self, rows: Rows) -> None:
@@ -185,7 +192,12 @@ class Text(Field):
 
 def write_tokens(arrays: Arrays, name: str, encoder: TextEncoder, packed: list[bytes]) -> None:
     """Fills in one tokenizer's entries from each row's packed ids."""
-    encoder.pad(packed, arrays[text_name("tokens", name)], arrays.get(text_name("attention_mask", name)))
+    tokens = arrays[text_name("tokens", name)]
+    if not encoder.pads_to_longest:
+        encoder.pad(packed, tokens, arrays.get(text_name("attention_mask", name)))
+        return
+    for row, ids in enumerate(packed):
+        tokens[row] = np.frombuffer(ids, np.int64)
 
 
 def text_name(kind: str, tokenizer_name: str) -> Name:

@@ -13,6 +13,7 @@ from loaders.fields.layer import Layer
 from loaders.fields.rows import Name, Rows
 from loaders.images.crop import Size
 from loaders.plan.buckets import Buckets
+from loaders.plan.randomness import Purpose, mix
 
 
 @dataclasses.dataclass
@@ -21,20 +22,28 @@ class Unaligned(Field):
 
     A row then has a tensor, or None where an optional picture is missing; with several slots, a list of tensors.
     Without a `size`, a picture gets that of the bucket that it would fall in, of `buckets` with this `area`.
+    Without those too, it keeps its own.
+
+    view: for another view of the first picture, its number from 1. It then has its own draws, even for the flip.
+    has_fixed_draws: whether its crop follows `Rows.crop_seeds`, as an encoder's input must.
     """
 
     layer: Layer
     slots: Sequence[str]
     cropping: Cropping
-    buckets: Buckets
-    area: int
-    size: Size | None
+    buckets: Buckets | None = None
+    area: int = 0
+    size: Size | None = None
+    view: int = 0
+    has_fixed_draws: bool = False
 
     def __post_init__(self) -> None:
         self.pixel_formats = {self.layer.name: self.layer.pixels}
         self.files = self.slots
         self.is_list = list(self.slots) != [self.layer.name]
         self.is_ragged = self.is_list or self.size is None
+        self.keeps_sizes = self.size is None and self.buckets is None
+        self.runs_user_code = self.layer.transform is not None
 
     @property
     def name(self) -> str:
@@ -47,34 +56,41 @@ class Unaligned(Field):
         return {self.layer.name: Entry((pixels.channels, *(self.size or ())), pixels.dtype)}
 
     def fingerprint(self) -> dict[str, Any]:
-        return {f"picture {self.layer.name}": self.layer.described_options()}
+        own = {f"picture {self.layer.name}": self.layer.described_options()}
+        if self.keeps_sizes and self.layer.options.aligned:  # No other field then tells these.
+            return {**self.cropping.fingerprint(), **self.layer.fingerprint(), **own}
+        return own
 
     def for_transfer(self) -> Unaligned:
         return dataclasses.replace(self, layer=self.layer.as_bytes())
 
     def output_sizes(self, sizes: np.ndarray) -> np.ndarray:
-        if self.size is None:
-            return self.buckets.assign(sizes, self.area)[1]
-        return np.full(sizes.shape, self.size, np.int64)
+        if self.size is not None:
+            return np.full(sizes.shape, self.size, np.int64)
+        return sizes if self.buckets is None else self.buckets.assign(sizes, self.area)[1]
 
     def fill(self, rows: Rows) -> None:
         layer = self.layer
+        seeds = rows.crop_seeds if self.has_fixed_draws else rows.slots.seeds
+        if self.view:
+            rows = rows.view()
+            seeds = rows.crop_seeds = mix(mix(seeds, Purpose.VIEW), self.view)
         made: dict[int, list[np.ndarray]] = {row: [] for row in rows.pending()}
         for slot in self.slots:
             for group in layer.open(rows, slot):
                 outputs = self.output_sizes(group.sizes)
-                plan = self.cropping.plan_own(rows, group.members, group.sizes, outputs)
+                plan = self.cropping.plan_own(rows, group.members, group.sizes, outputs, seeds)
                 planes = [np.empty((layer.pixels.channels, *size), layer.pixels.values.dtype) for size in outputs]
                 layer.render(rows, group, plan, planes)
                 for row, own in zip(group.members, planes):
                     made[row].append(own)
         cells = rows.arrays[layer.name]
         for row, pictures in made.items():
-            if self.is_list:
-                cells[row] = pictures
-            elif pictures:
-                cells[row] = pictures[0]
-            elif self.is_ragged:
-                cells[row] = None
+            if self.is_ragged or pictures:
+                cells[row] = self.cell_of(pictures)
             else:
                 layer.fill_blank(cells[row])
+
+    def cell_of(self, pictures: list[np.ndarray]) -> Any:
+        """Returns what a row with these pictures holds: their list, the only one, or None."""
+        return pictures if self.is_list else next(iter(pictures), None)

@@ -59,9 +59,15 @@ class Value(Field):
         return {f"column {self.name}": self._columns, f"values of {self.name}": self._digest}
 
     def fill(self, rows: Rows) -> None:
-        values = self._values[rows.slots.samples]
-        # A list in a batch is the caller's to change.
-        rows.arrays[self.name][:] = copy.deepcopy(values) if values.dtype == object else values
+        rows.arrays[self.name][:] = self.cells(rows.slots.samples)
+
+    def cells(self, samples: np.ndarray) -> np.ndarray:
+        """Returns these samples' values. A list among them is the caller's to change."""
+        values: np.ndarray = self._values[samples]
+        if values.dtype == object:
+            for place, value in enumerate(values.tolist()):  # Two rows of one sample must not share a copy.
+                values[place] = copy.deepcopy(value)
+        return values
 
     def of(self, sample: int) -> Any:
         """As a plain Python value."""

@@ -17,7 +17,7 @@ def render(
 
     A source is a JPEG's bytes, a `PngRows`, (H, W, 3 or 4) pixels, or None to pass it over. Its row of float64 numbers
     has its box, its orientation, whether the filter is bicubic, and a JPEG's reduction. A profile is its tables, or
-    None. `values` are what the 256 levels become. A job that is declined leaves its target as it was.
+    None. `values` are what the 256 levels become in each of three channels. A declined job leaves its target as it was.
     """
 
 def read_headers(files: list[Any], /) -> bytes:

@@ -40,7 +40,7 @@ class Target(NamedTuple):
 
     def seems_darker_than(self, level: int) -> bool:
         """Whether some evenly spread pixels are all below a level, of 255."""
-        return bool(np.isin(self.planes[:, ::8, ::8], self.format.values[:level]).all())
+        return bool(np.isin(self.planes[:, ::8, ::8], self.format.values[0, :level]).all())
 
     def write(self, pixels: np.ndarray) -> None:
         """Takes (H, W, 3 or 4) pixels of its own size, uint8 or float32 in 0..1."""
@@ -133,7 +133,7 @@ def _render_declined(
     """Renders one picture with the libraries' help. The kernel still resizes what they decode, if it can."""
     target = Target(planes, pixels, plan.flips.item())
     if picture.content is None:
-        planes[...] = pixels.values[-1]
+        planes[...] = pixels.level(255)
         return
     if picture.colour.needs_littlecms:  # It is slow, so it gets the small result.
         unconverted = Target.fresh(target.size)

@@ -9,7 +9,7 @@ import torch
 from PIL import Image
 
 from loaders.images.draws import own_draws
-from loaders.images.format import UNIT_RANGE, PixelFormat
+from loaders.images.format import PixelFormat
 from loaders.images.pillow import rgb_pixels
 
 Transform = Callable[[Image.Image], Any]
@@ -36,8 +36,8 @@ def check_floats(pixels: np.ndarray, wanted: PixelFormat) -> None:
     """Refuses a transform's floats if the loader's settings would spoil them."""
     if wanted.dtype == torch.uint8:
         raise TypeError("transform returned floats but dtype is uint8; return a PIL image, or use a float dtype")
-    if wanted.value_range != UNIT_RANGE and (pixels.min() < -_OVERSHOOT or pixels.max() > 1 + _OVERSHOOT):
+    if wanted.scaling and (pixels.min() < -_OVERSHOOT or pixels.max() > 1 + _OVERSHOOT):
         raise ValueError(
-            f"transform returned values from {pixels.min():.2g} to {pixels.max():.2g}, and value_range="
-            f"{wanted.value_range} would scale them again as if they lay in 0..1; leave out one of the two scalings"
+            f"transform returned values from {pixels.min():.2g} to {pixels.max():.2g}, and "
+            f"{wanted.scaling} would scale them again as if they lay in 0..1; leave out one of the two scalings"
         )

@@ -41,6 +41,8 @@ class Purpose(enum.IntEnum):
     REST = 19
     RECORD = 20
     CAPTION_GLOBALS = 21
+    VIEW = 22
+    COLLATE = 23
 
 
 def mix(keys: np.ndarray, values: np.ndarray | int) -> np.ndarray:

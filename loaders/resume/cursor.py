@@ -68,7 +68,7 @@ class Resumable(Reporting):
             assert loader.epoch == 3
             ```
         """
-        self._cursor.skip_to_epoch(epoch)
+        self._cursor.skip_to_epoch(self._own_epoch(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was delivered, whatever has been prefetched since.
@@ -167,3 +167,7 @@ class Resumable(Reporting):
         if not path.is_dir():
             raise StateError(f"{path} is not a folder; pass the one that save_set_records() was given")
         self._cursor.saver.records.folders.append(path)
+
+    def _own_epoch(self, named: int) -> int:
+        """Returns the epoch that the caller of `set_epoch` means."""
+        return named

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import logging
 import os
@@ -68,6 +69,7 @@ class Cursor:
         self.position = Position(whole_number("seed", seed, 0, MAX_SEED), 0, 0)
         self.meter = Meter()
         self.saver = Saver(feed)
+        self.last_saved: dict[str, Any] | None = None
         self._agreement = Agreement(feed, peers)
         self._is_lent = False  # Another loader draws on the plan through a sampler.
         self._loop: _Loop | None = None
@@ -89,7 +91,7 @@ class Cursor:
     def epoch(self) -> int:
         """The epoch of the next batch."""
         if self._loop and self._loop.is_left:
-            return self._next_start().epoch
+            return self.next_start().epoch
         return self.position.epoch
 
     def dump(self) -> dict[str, Any]:
@@ -97,13 +99,15 @@ class Cursor:
         position = self.position_to_save()
         if self._loop:
             self._loop.saved_at = position
-        return self.saver.dump(position, LoopFacts(self._is_ahead(), self._cut_step))
+        state = self.saver.dump(position, LoopFacts(self._is_ahead(), self._cut_step))
+        self.last_saved = copy.deepcopy(state)
+        return state
 
     def position_to_save(self) -> Position:
         loop = self._loop
         if loop is None or not loop.is_left:
             return self.position
-        start = self._next_start()
+        start = self.next_start()
         will_go_on = self._saves_after_looks if start == loop.start else self.position.step == self._cut_step
         return start if will_go_on else self.position
 
@@ -137,6 +141,19 @@ class Cursor:
                 self._loop.starts_again = True
             self._named_epoch = epoch
             self._loops_since_named = 0
+
+    def skip_to_step(self, step: int) -> None:
+        """Has the next loop leave out whatever comes before this step of its epoch."""
+        start = self.next_start()
+        if step > start.step:
+            self.move_to(start._replace(step=step))
+
+    def change_feed(self, feed: Feed, peers: Sequence[int] | None = None) -> None:
+        """Has later loops draw on a feed of the same samples. Unless `peers` are given, they stay."""
+        if feed is not self.feed:
+            self.feed = self.saver.feed = feed
+            self._agreement.change_feed(feed, peers)
+            self._running_on = {}
 
     def following(self, steps_in_epoch: int) -> Position:
         """Returns the position after the next batch."""
@@ -180,7 +197,8 @@ class Cursor:
             return loop.is_ahead
         return loop.start.epoch == self._named_epoch
 
-    def _next_start(self) -> Position:
+    def next_start(self) -> Position:
+        """Returns where a loop would start if it began now."""
         last = self._loop
         if last is None or not last.batches or last.is_endless:
             return self.position
@@ -206,7 +224,7 @@ class Cursor:
     def _begin(self, is_endless: bool) -> _Loop:
         if self.feed.fixed_ranks is None:
             check_launcher()
-        start = self._next_start()
+        start = self.next_start()
         if self._loop and start != self.position and not self._loop.starts_again:
             self._note_habit(self._loop, start)
         self.position = start

@@ -24,6 +24,7 @@ from loaders.storage.urls import without_secrets
 
 log = logging.getLogger("loaders")
 
+ON_CHANGE = "error", "next_epoch", "continue"
 _OF_THE_STEPS = "global batch", "shuffle", "drop_last", "rows"
 
 
@@ -63,7 +64,7 @@ class Saver:
 
     def load(self, saved: State, on_change: str) -> Position:
         """Returns where to go on. It sets the feed's rest, but only once nothing can be refused any more."""
-        one_of("on_change", on_change, ("error", "next_epoch", "continue"))
+        one_of("on_change", on_change, ON_CHANGE)
         position = saved.position
         has_begun = bool(position.step or saved.earlier)
         changes = changes_since(saved, fingerprint_of(self.feed))
@@ -74,7 +75,8 @@ class Saver:
         if on_change == "error":
             raise StateError(
                 f"the state does not fit this loader: {in_full(changes)}. To go on with the samples not yet seen, call "
-                'load_state_dict(state, on_change="continue"), or on_change="next_epoch" to start the next epoch'
+                'load_state_dict(state, on_change="continue"), or on_change="next_epoch" to start the next epoch. '
+                "If a trainer loads the state, pass on_change= to the Loader"
             )
         if on_change == "continue" and has_begun:
             try:

@@ -24,7 +24,7 @@ class Spelling(NamedTuple):
     cache: str = 'cache="DIR"'
     budget: str = "Cache(budget=...)"
     prepare: str = "loader.prepare()"
-    uint8: str = 'dtype="uint8", with no value_range'
+    uint8: str = 'dtype="uint8", with no value_range or normalize'
     batch_size: str = "batch_size"
 
 
@@ -63,6 +63,11 @@ def advice_for(
             lacks_readers,
             f"{say.workers}{readers}: more reads are then under way at once, and they need no CPU",
         ),
+        (
+            ("transform",),
+            traits.has_collate_fn and could_use_processes and not may_want_gil,
+            f"{say.processes}: threads take turns in collate_fn",
+        ),
         (computing, lacks_workers and not is_stalled, more_workers),
         (
             (*loading, "encoders"),
@@ -92,7 +97,12 @@ def advice_for(
             traits.has_transform,
             "a quicker transform, or crop=Crop(...) if it only crops and flips: it gets each picture at full size",
         ),
-        (("transform",), not traits.has_transform, "a quicker Captions(function=...): it runs for every sample"),
+        (("transform",), traits.has_collate_fn, "a quicker collate_fn: it runs for every batch"),
+        (
+            ("transform",),
+            not (traits.has_transform or traits.has_collate_fn),
+            "a quicker Captions(function=...): it runs for every sample",
+        ),
         (("tokenizing",), True, "a quicker tokenizer, such as the fast kind from Hugging Face"),
         (
             ("copying", "handover", "contention"),

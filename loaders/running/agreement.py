@@ -67,6 +67,11 @@ class Agreement:
         self._landings: set[_Step] = set()
         self._collectives_at_top: dict[int, int | None] = {}  # of the last epoch that was begun
 
+    def change_feed(self, feed: Feed, peers: Sequence[int] | None) -> None:
+        self._feed = feed
+        if peers is not None:
+            self._given_peers = peers
+
     def end_run(self) -> None:
         """Has the next step count as a jump. What was delivered before a restore is no longer this rank's course."""
         self._steps_in_run = 0

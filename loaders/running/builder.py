@@ -13,7 +13,7 @@ import torch
 
 from loaders.errors import DamagedContent, DatasetError
 from loaders.fields.details import CONDITIONING
-from loaders.fields.field import Entry, Field, empty_entries, map_cells, nested, ragged_tensors
+from loaders.fields.field import Entry, Field, delivered_entries, empty_entries, map_cells, nested
 from loaders.fields.rows import HIDDEN, MARKS, Arrays, Name, Rows
 from loaders.fields.stats import COUNTS, Stats
 from loaders.images.draws import borrowed_global_generators, global_states
@@ -24,7 +24,7 @@ from loaders.plan.arrangement import Arrangement, Bucket
 from loaders.plan.randomness import substitutes
 from loaders.plan.steps import Slots
 from loaders.running.failures import naming_sample
-from loaders.running.repeatability import Repeatability
+from loaders.running.repeatability import Digests, Repeatability, digests_of_rows
 from loaders.sources.account import Skipped, warn_of_case
 from loaders.sources.catalog import Catalog
 from loaders.storage.files import versions
@@ -43,6 +43,7 @@ RESERVED_NAMES = (
     *CONDITIONING,
 )
 _DAMAGE = (HIDDEN, "damage")  # for each row, the samples that it passed over and why
+ACCOUNTED = "valid", MARKS, _DAMAGE  # what the caller must have of any batch
 _TEXTS = "caption", "key"
 
 
@@ -67,6 +68,10 @@ class Batch:
 
     def as_dict(self) -> dict[str, Any]:
         return nested({**self.lists, **self.tensors})
+
+    def delivered(self) -> Any:
+        """Returns what a `Loader` yields."""
+        return self.as_dict()
 
     def as_pair(self) -> list[torch.Tensor]:
         return [self.tensors["tokens"], self.tensors["image"]]
@@ -97,9 +102,11 @@ class Builder:
     substitutes_are_valid: bool = True
     dimensions: Callable[[Any], Sequence[int]] = tuple
 
+    takes_whole_steps = False  # A task may have any run of a step's rows.
+
     def __post_init__(self) -> None:
         self._entries: dict[int, dict[Name, Entry]] = {}
-        self._repeatability = Repeatability()
+        self._repeatability = Repeatability("transform, caption function or dataset")
         self._has_unusable_rows = any(table.unusable for table in self.catalog.tables)
         self._reads_by_user_code = any(table.reader.runs_user_code for table in self.catalog.tables)
         self.runs_user_code = self._reads_by_user_code or any(field.runs_user_code for field in self.fields)
@@ -172,23 +179,34 @@ class Builder:
 
     def finish(self, slots: Slots, tensors: dict[Name, torch.Tensor], arrays: Arrays, stats: Stats) -> Batch:
         """Makes a batch of rows that are all filled, on the caller's thread."""
+        damage = self.account(slots, arrays, stats)
+        self.complete(slots, arrays, stats)
+        return Batch(*self._delivered(slots, tensors, arrays), stats, damage, slots.leads_on)
+
+    def account(self, slots: Slots, arrays: Arrays, stats: Stats) -> dict[str, DamagedContent]:
+        """On the caller's thread: puts a batch's counts into `stats`, and returns the damage that it has met."""
         vars(stats).update(zip(COUNTS, arrays[MARKS].sum(axis=0).tolist()), samples=len(slots))
-        damage = self._note_damage(arrays)
-        if not (self.substitutes_are_valid or self.arrangement.rows):
-            _move_filler_last(arrays)
+        return self._note_damage(arrays)
+
+    def needs_caller(self, arrays: Arrays) -> bool:
+        """Whether `complete` has anything to do for a batch."""
+        return any(field.needs_finish(arrays) for field in self.fields)
+
+    def complete(self, slots: Slots, arrays: Arrays, stats: Stats) -> None:
+        """On the caller's thread: lets each field do what workers must not."""
         for field in self.fields:
             field.finish(arrays, self.arrangement.buckets[slots.bucket].shape, stats)
-        batch = Batch({}, {}, stats, damage, slots.leads_on)
-        for name, entry in self.entries(slots.bucket).items():
-            if name[0] == HIDDEN:
-                continue
-            if entry.dtype:
-                batch.tensors[name] = tensors[name]
-            elif entry.ragged:
-                batch.lists[name] = ragged_tensors(arrays[name].tolist(), entry.ragged)
-            else:
-                batch.lists[name] = arrays[name].tolist()
-        return batch
+
+    def assemble(self, slots: Slots, tensors: dict[Name, torch.Tensor], arrays: Arrays) -> Batch:
+        """Returns a batch of rows that are complete, with nothing counted."""
+        return Batch(*self._delivered(slots, tensors, arrays))
+
+    def _delivered(
+        self, slots: Slots, tensors: dict[Name, torch.Tensor], arrays: Arrays
+    ) -> tuple[dict[Name, torch.Tensor], dict[Name, list[Any]]]:
+        if not (self.substitutes_are_valid or self.arrangement.rows):
+            _move_filler_last(arrays)
+        return delivered_entries(self.entries(slots.bucket), tensors, arrays)
 
     @contextlib.contextmanager
     def _guarding_draws(self, slots: Slots, is_alone: bool) -> Iterator[None]:
@@ -199,14 +217,14 @@ class Builder:
         before = None if is_alone else global_states()
         with borrowed_global_generators() if is_alone else contextlib.nullcontext():
             yield
-            self._repeatability.check(self._fill_by_user_code, slots, before)
+            self._repeatability.check(self._digests_by_user_code, slots, before)
 
-    def _fill_by_user_code(self, slots: Slots) -> Rows:
-        """Returns new rows of just the entries that a user's code has a part in. No cache serves them."""
+    def _digests_by_user_code(self, slots: Slots) -> Digests:
+        """Makes anew, with no cache, the entries that a user's code has a part in, and returns their digests."""
         plain = self.plain()
         fields = [field for field in plain.fields if field.runs_user_code or (self._reads_by_user_code and field.files)]
         builder = dataclasses.replace(plain, fields=fields)
-        return builder._attempt(slots, builder.empty(slots)[1])
+        return digests_of_rows(builder._attempt(slots, builder.empty(slots)[1]))
 
     def _note_damage(self, arrays: Arrays) -> dict[str, DamagedContent]:
         """Returns the damage that a batch has met, and reports what is new."""

@@ -6,11 +6,13 @@ import contextlib
 import inspect
 import pickle
 import traceback
+from typing import Sequence
 
 from loaders.errors import LoaderError, SampleError, StorageError
 from loaders.sources.table import SampleTable
 
 MOST_BYTES = 1 << 16
+_MOST_NAMES = 32
 _MOST_CHARACTERS = MOST_BYTES // 16  # in the message, and in the traceback
 
 
@@ -20,6 +22,13 @@ def naming_sample(table: SampleTable, place: int, cause: Exception) -> Exception
     error = SampleError(f"sample {table.first_path(place)}: {type(cause).__name__}: {cause}")
     error.__cause__ = cause
     return error
+
+
+def naming_batch(culprit: str, names: Sequence[str], cause: Exception) -> SampleError:
+    """Returns the error for a user's function that failed on a batch of these samples."""
+    more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+    listed = ", ".join(names[:_MOST_NAMES])
+    return SampleError(f"{culprit} failed on a batch with {listed}{more}: {type(cause).__name__}: {cause}")
 
 
 def without_our_variables(error: BaseException) -> BaseException:

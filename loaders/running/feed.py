@@ -14,6 +14,7 @@ from loaders.plan.rest import Rest
 from loaders.plan.steps import Plan, Position, Slots
 from loaders.running.budget import DamageLedger
 from loaders.running.builder import Batch, Builder
+from loaders.running.collating import Collate
 from loaders.running.ranks import Ranks, launcher_ranks
 from loaders.running.traits import Traits
 from loaders.running.workers import Workers
@@ -41,6 +42,7 @@ class Feed:
     fixed_shape: bool = False  # The last step is filled up, even on one rank.
     repeats_one_batch: bool = False
     traits: Traits = Traits()
+    collate: Collate | None = None
     course: Course = dataclasses.field(default_factory=Course)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -49,7 +51,12 @@ class Feed:
     @cached_property
     def for_transfer(self) -> Feed:
         """The same samples with uint8 pixels, where a device can finish converting them."""
-        return dataclasses.replace(self, builder=self.builder.for_transfer())
+        return dataclasses.replace(self, builder=self.builder.for_transfer() if self.collate is None else self.builder)
+
+    def finish_on_device(self, batch: Batch) -> None:
+        """Completes a batch from `for_transfer`, which is on the device by now. A `collate_fn` got finished rows."""
+        if self.collate is None:
+            self.builder.finish_on_device(batch)
 
     @cached_property
     def repeated(self) -> list[Batch]:
@@ -58,7 +65,7 @@ class Feed:
 
     @cached_property
     def _workers(self) -> Workers:
-        return Workers(self.builder, self.workers, self.processes)
+        return Workers(self.builder, self.workers, self.processes, self.collate)
 
     @property
     def ranks(self) -> Ranks:
@@ -103,7 +110,7 @@ class Feed:
 
         A user's code never runs ahead of its epoch, so with any the steps stop at the end of this one.
         """
-        if self.builder.runs_user_code:
+        if self.builder.runs_user_code or self.collate is not None:
             yield from self.slots(start)
             return
         last = len(self.plan) - 1

@@ -17,9 +17,10 @@ from loaders.fields.stats import Stats
 from loaders.memory import Allocate, rows_of
 from loaders.parallel.threads import Pool, in_order
 from loaders.plan.steps import Slots
-from loaders.running.builder import Batch, Builder
+from loaders.running.builder import Batch
+from loaders.running.collating import Maker
 from loaders.running.failures import without_our_variables
-from loaders.running.task_size import Cost, TaskSize
+from loaders.running.task_size import Cost, TaskSize, WholeSteps
 from loaders.storage.files import settled_before
 
 _JOBS_AHEAD = 2
@@ -48,14 +49,15 @@ class Prefetch:
     """
 
     def __init__(
-        self, builder: Builder, workers: int, allocate: Allocate, fill: Fill, world_size: int, task_rows: int = 4
+        self, builder: Maker, workers: int, allocate: Allocate, fill: Fill, world_size: int, task_rows: int = 4
     ) -> None:
         self._builder = builder
         self._allocate = allocate
         self._fill = fill
         self._pool = Pool(workers)
         samples = sum(bucket.size for bucket in builder.arrangement.buckets)
-        self._task_size = TaskSize(workers, task_rows, samples // world_size)
+        sizing = WholeSteps if builder.takes_whole_steps else TaskSize
+        self._task_size = sizing(workers, task_rows, samples // world_size)
         self._rows_ahead = 0  # enough to keep all workers busy
         self._caller_seconds = 0.0  # that its last step took
         self._epoch: int | None = None  # of the batch that the caller last asked for

@@ -19,7 +19,8 @@ from loaders.fields.rows import Arrays
 from loaders.fields.stats import Stats
 from loaders.memory import Allocate
 from loaders.plan.steps import Slots
-from loaders.running.builder import Batch, Builder
+from loaders.running.builder import Batch
+from loaders.running.collating import Maker
 from loaders.running.prefetch import Prefetch
 from loaders.running.worker import LANES, Worker, WorkerGone
 
@@ -31,7 +32,7 @@ _ROWS_PER_TASK = 8
 class Processes:
     """The thread pool stays in charge of order and errors: each of its threads hands its tasks to a process."""
 
-    def __init__(self, builder: Builder, count: int) -> None:
+    def __init__(self, builder: Maker, count: int) -> None:
         self._builder, self._count = builder, count
         self._owner: int | None = None
 
@@ -66,9 +67,10 @@ class Processes:
                 (batch,) = run([undelivered.popleft()], 1, 1)
             except WorkerGone as gone:
                 fate, (_, table, place) = gone.args[0], self._builder.catalog.find(gone.args[1])
+                what = "its batch" if self._builder.takes_whole_steps else "it"
                 raise SampleError(
-                    f"{table.first_path(place)}: a worker process {fate} while loading it, right after "
-                    "another had died. The cause may be this file, a transform, too little memory, or a script "
+                    f"{table.first_path(place)}: a worker process {fate} while loading {what}, right after "
+                    "another had died. The cause may be this file, your own code, too little memory, or a script "
                     'that lacks `if __name__ == "__main__":`'
                 ) from None
             yield batch
@@ -85,7 +87,7 @@ class Processes:
             self._workers = workers + [Worker(self._builder) for _ in range(self._count - len(workers))]
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise SettingError(
-                f"worker processes are not forked here, so the transform and tokenizer must be picklable: {error}"
+                f"worker processes are not forked here, so your functions and tokenizer must be picklable: {error}"
             ) from error
 
     def _fill(self, slots: Slots, arrays: Arrays) -> Stats:

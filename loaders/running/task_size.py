@@ -109,3 +109,13 @@ class TaskSize:
             return 0
         part_of_epoch = self._epoch_rows // (_TASKS_IN_AN_EPOCH * self._workers)
         return min(self._limit.rows_that_fit(self._costs[step.bucket]), part_of_epoch)
+
+
+class WholeSteps(TaskSize):
+    """Each task is one step, as a `collate_fn` needs."""
+
+    def rows_in_task(self, step: Slots) -> int:
+        return len(step)
+
+    def steps_in_task(self, step: Slots) -> int:
+        return 1

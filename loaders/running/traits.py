@@ -8,6 +8,7 @@ from typing import NamedTuple
 class Traits(NamedTuple):
     has_files: bool = False  # Its data is neither generated nor synthetic.
     has_transform: bool = False
+    has_collate_fn: bool = False
     has_cache: bool = False
     picture_cache: str | None = None  # the folder that keeps its pixels or latents
     could_cache_pictures: bool = False  # It decodes them in every epoch, and would take a cache for them.

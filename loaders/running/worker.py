@@ -16,10 +16,11 @@ from loaders import system
 from loaders.fields.rows import Arrays
 from loaders.fields.stats import Stats
 from loaders.plan.steps import Slots
-from loaders.running.builder import Builder
+from loaders.running.collating import Maker
 from loaders.running.failures import unpack_error
+from loaders.running.messages import Reply, send
 from loaders.running.read_ahead import fetched_bytes
-from loaders.running.worker_main import Parcel, receive, send, serve_loader, tensor_buffers
+from loaders.running.worker_main import Parcel, serve_loader
 
 LANES = 2  # so that a worker has its next task while the loader's threads wait for the GIL
 _DYING_SECONDS = 10.0  # its sockets close first, and freeing its memory can take long
@@ -35,7 +36,7 @@ class WorkerGone(Exception):
 class Worker:
     """Started as torch's DataLoader starts its own: by multiprocessing's current method."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: Maker) -> None:
         ours, theirs = zip(*[system.socket_pair(_SILENT_SECONDS) for _ in range(LANES)])
         _loader_ends.update(ours)
         self.free_lanes: list[socket.socket] = list(ours)
@@ -58,12 +59,12 @@ class Worker:
         try:
             self._deliver_parcel()
             send(lane, request, self._is_alive)
-            reply = receive(lane, tensor_buffers(arrays), self._is_alive)
+            reply = Reply.receive(lane, arrays, self._is_alive)
         except (OSError, EOFError) as error:
             self._broken = True
             raise WorkerGone(self._fate(), slots.samples.item(0)) from error
         stats: Stats
-        stats, lists, failure = pickle.loads(reply)
+        stats, lists, failure = reply
         if failure is not None:
             raise unpack_error(failure)
         for name, values in lists.items():

@@ -1,4 +1,4 @@
-"""What runs inside a worker process, and the messages between it and its loader.
+"""What runs inside a worker process.
 
 Rows travel through a socket straight into the batch, so nothing is ever put in shared memory.
 """
@@ -11,22 +11,16 @@ import pickle
 import selectors
 import signal
 import socket
-import struct
 from multiprocessing.reduction import ForkingPickler
-from typing import Callable, Sequence
+from typing import Sequence
 
-import numpy as np
 import torch
 
-from loaders import system
-from loaders.fields.rows import Arrays
 from loaders.memory import RecyclingAllocator
 from loaders.parallel.threads import on_watched_thread
-from loaders.running.builder import Builder
+from loaders.running.collating import Maker
 from loaders.running.failures import pack_error
-
-_LENGTH = struct.Struct("<Q")
-_NO_SIGNAL = getattr(socket, "MSG_NOSIGNAL", 0)
+from loaders.running.messages import Reply, receive
 
 
 class Parcel:
@@ -36,7 +30,7 @@ class Parcel:
     died first. It is still pickled during the start, which is when multiprocessing lets locks and shared values go.
     """
 
-    def __init__(self, builder: Builder | None) -> None:
+    def __init__(self, builder: Maker | None) -> None:
         self.builder, self.packed = builder, b""
 
     def __reduce__(self) -> tuple[type, tuple[None]]:
@@ -57,7 +51,7 @@ def serve_loader(parcel: Parcel, lanes: Sequence[socket.socket]) -> None:
     on_watched_thread(_serve, builder, lanes)
 
 
-def _serve(builder: Builder, lanes: Sequence[socket.socket]) -> None:
+def _serve(builder: Maker, lanes: Sequence[socket.socket]) -> None:
     allocate, ready = RecyclingAllocator(), selectors.DefaultSelector()
     for lane in lanes:
         ready.register(lane, selectors.EVENT_READ, lane)
@@ -72,48 +66,8 @@ def _serve(builder: Builder, lanes: Sequence[socket.socket]) -> None:
                 try:
                     stats = on_watched_thread(builder.fill, slots, arrays, True)
                     lists = {name: array for name, array in arrays.items() if array.dtype == object}
-                    reply = pickle.dumps((stats, lists, None))
+                    reply = Reply((stats, lists, None))
                 except BaseException as error:
-                    reply = pickle.dumps((None, None, pack_error(error, "a worker process")))
-                for buffer in tensor_buffers(arrays):
-                    lane.sendall(buffer)
-                send(lane, reply)
-
-
-def send(lane: socket.socket, message: bytes, is_alive: Callable[[], bool] = lambda: True) -> None:
-    rest = memoryview(_LENGTH.pack(len(message)) + message)
-    while rest:
-        try:
-            rest = rest[lane.send(rest, _NO_SIGNAL) :]
-        except socket.timeout:
-            if not is_alive():
-                raise EOFError from None
-
-
-def tensor_buffers(arrays: Arrays) -> list[memoryview]:
-    """Lists travel in the message instead."""
-    return [array.reshape(-1).view(np.uint8).data for array in arrays.values() if array.dtype != object]
-
-
-def receive(lane: socket.socket, buffers: list[memoryview], is_alive: Callable[[], bool] = lambda: True) -> bytearray:
-    """Fills `buffers`, and returns the message that follows them."""
-    length = bytearray(_LENGTH.size)
-    _read_into(lane, [*buffers, memoryview(length)], is_alive)
-    message = bytearray(*_LENGTH.unpack(length))
-    _read_into(lane, [memoryview(message)], is_alive)
-    return message
-
-
-def _read_into(lane: socket.socket, buffers: list[memoryview], is_alive: Callable[[], bool]) -> None:
-    while buffers:
-        try:
-            count = system.receive_into(lane, buffers)
-        except (BlockingIOError, socket.timeout):
-            if is_alive():
-                continue
-            count = 0  # a child of the dead worker holds its end open
-        if not count:
-            raise EOFError
-        while buffers and count >= len(buffers[0]):
-            count -= len(buffers.pop(0))
-        buffers[:1] = [buffer[count:] for buffer in buffers[:1]]
+                    reply = Reply((None, None, pack_error(error, "a worker process")))
+                reply.send(lane, arrays)
+                del reply  # It may hold a whole batch.

@@ -5,11 +5,12 @@ from __future__ import annotations
 import contextlib
 import time
 from functools import partial
-from typing import Generator, Iterable
+from typing import Any, Generator, Iterable
 
 from loaders.memory import Allocate, RecyclingAllocator
 from loaders.plan.steps import Slots
 from loaders.running.builder import Batch, Builder
+from loaders.running.collating import Collate, Collating
 from loaders.running.prefetch import Prefetch
 from loaders.running.processes import Processes
 from loaders.running.read_ahead import read_ahead
@@ -18,10 +19,11 @@ from loaders.running.read_ahead import read_ahead
 class Workers:
     """It keeps the processes and the batches' memory from one epoch to the next."""
 
-    def __init__(self, builder: Builder, count: int, are_processes: bool) -> None:
+    def __init__(self, builder: Builder, count: int, are_processes: bool, collate: Collate | None = None) -> None:
         self._builder = builder
+        self._maker = builder if collate is None else Collating(builder, collate, are_processes or not count)
         self._count = count
-        self._processes = Processes(builder, count) if count and are_processes else None
+        self._processes = Processes(self._maker, count) if count and are_processes else None
         self._allocator = RecyclingAllocator()
 
     def batches(
@@ -39,7 +41,7 @@ class Workers:
     def _filled(self, steps: Iterable[Slots], allocate: Allocate, world_size: int) -> Generator[Batch, None, None]:
         if self._processes:
             return self._processes.batches(steps, allocate, world_size)
-        fill = self._builder.fill
+        fill: Any = self._maker.fill
         if not self._count:  # The calling thread hands its reads to another, whose CPU time must count too.
             fill = partial(fill, is_alone=True, cpu_time=time.process_time)
-        return Prefetch(self._builder, self._count, allocate, fill, world_size).batches(steps)
+        return Prefetch(self._maker, self._count, allocate, fill, world_size).batches(steps)

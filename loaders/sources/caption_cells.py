@@ -22,6 +22,7 @@ MAX_CAPTION_BYTES = 1 << 20
 USUAL_TEXT_COLUMNS = ("caption", "captions", "text", "prompt", "instruction")
 _RARER_TEXT_COLUMNS = ("description", "title", "alt")
 _LATER_TEXT_COLUMNS = ("txt", "sentences", "sentence", "conversations", "messages", "comment", "tags")
+_ANSWER_COLUMNS = ("completion", "chosen")
 _SAYS_CAPTION = re.compile(
     r"(?!.*neg)(?:.*_)?(?:caption|prompt|instruction)s?(?:[_\d].*)?"
     r"|(?:alt|image|img|en)_(?:text|description)|(?:text|description)_en"
@@ -48,6 +49,8 @@ class Fault(NamedTuple):
 
 def caption_names(columns: Columns) -> Iterator[list[str]]:
     """Yields groups of columns that may hold the captions, the likeliest first. Those of a group are equally likely."""
+    if columns.named(["prompt"]):  # Where that holds a chat's first turns, another column has the answer.
+        yield [name for name in columns.named(_ANSWER_COLUMNS) if _holds_turns(columns[name])][:1]
     yield columns.named(USUAL_TEXT_COLUMNS)
     yield [name for name in columns.named(_RARER_TEXT_COLUMNS) if not _is_a_files_title(columns[name])]
     for name in _LATER_TEXT_COLUMNS:
@@ -103,6 +106,11 @@ def reads_as_words(column: Column) -> bool:
     """Whether half of a column's first cells hold several words, which scores, checksums and paths do not."""
     cells = [str(cell)[:200] for cell in column.cells[:_ROWS_LOOKED_AT] if cell is not None]
     return 2 * sum(map(bool, map(_WORDS.search, cells))) >= len(cells) > 0
+
+
+def _holds_turns(column: Column) -> bool:
+    first = column.cells[0]
+    return isinstance(first, list) and any(isinstance(turn, Mapping) and "role" in turn for turn in first)
 
 
 def _is_a_files_title(column: Column) -> bool:
@@ -193,7 +201,17 @@ def _spoken(records: list[Any]) -> list[Any]:
     """Returns Karpathy's sentences, or the model's first turn in a conversation. Later turns answer other questions."""
     if not all(isinstance(record, Mapping) for record in records):
         return records
-    for record in records:
-        if record.get("from", record.get("role")) in _MODEL_TURNS:
-            return [record.get("value", record.get("content"))]
+    speakers = [record.get("from") or record.get("role") for record in records]
+    for speaker, record in zip(speakers, records):
+        if speaker in _MODEL_TURNS:
+            return [_said(record.get("value") or record.get("content"))]
+    if all(speakers):  # The model never speaks.
+        return []
     return [next(filter(None, map(record.get, ("raw", *USUAL_TEXT_COLUMNS))), None) for record in records]
+
+
+def _said(content: Any) -> Any:
+    """Returns a turn's text. Of typed parts, such as `{"type": "image"}`, only the texts count."""
+    if not (isinstance(content, list) and all(isinstance(part, Mapping) for part in content)):
+        return content or ""
+    return " ".join(part["text"] for part in content if isinstance(part.get("text"), str))

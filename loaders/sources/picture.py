@@ -18,8 +18,8 @@ PATTERN_FIELD = re.compile(r"\{(stem|name|folder)\}")
 class Picture:
     """One image or mask of a sample, with settings of its own, for `Source(images=...)` or `Source(masks=...)`.
 
-    A sample's first image decides its bucket and crop. So that one cannot be optional, unaligned or a pattern, and its
-    size is the loader's `image_size`.
+    A sample's first image decides its bucket and crop. So that one cannot be unaligned or a pattern, and its size is
+    the loader's `image_size`. It can be optional only with `image_size=None`.
 
     Args:
         place: A subfolder, a column, the ending of a tar's members, or a pattern such as "{stem}-mask.png" or
@@ -31,7 +31,8 @@ class Picture:
         interpolation: "bilinear", "bicubic", or the slower "lanczos" or "nearest". The default is the crop's.
         aligned: Whether it gets the first image's crop, for which their aspect ratios must be within 5%. With False it
             keeps its own shape, shares only the flip, and its place may hold several pictures. The batch then has lists
-            wherever shapes or counts can differ.
+            wherever shapes or counts can differ. With False and no place, it is another view of the first image, with
+            a crop and a flip of its own.
         optional: Whether a sample may lack it. The batch then has a full mask or a black image there, and its entry
             "NAME_present" is false. Otherwise such a sample is skipped.
         channel: "alpha" makes a mask from the file's transparency. With no place, that is the first image's file.

@@ -34,6 +34,11 @@ class Request:
         """The entry that decides a sample's key and bucket."""
         return next(iter(self.places))
 
+    @property
+    def keeps_sizes(self) -> bool:
+        """Whether each picture keeps its own size. Then any entry may be a list, and a list may be empty."""
+        return self.first in self.unaligned
+
     def extensions(self, entry: str) -> Collection[str]:
         """Returns those that an entry's files may have."""
         if entry not in self.arrays:

@@ -186,8 +186,8 @@ class Source:
         if len(self.kinds) < sum(map(len, self.places_by_kind.values())):
             raise SettingError("Source.images, Source.masks and Source.latents use the same name twice")
         for position, (name, picture) in enumerate(self.pictures.items()):
-            if not position and (picture.optional or not picture.aligned or is_place_pattern(picture.place)):
-                raise SettingError(f"{name!r} is a sample's first image, so it is not optional, unaligned or a pattern")
+            if not position and (not picture.aligned or is_place_pattern(picture.place)):
+                raise SettingError(f"{name!r} is a sample's first image, so it is not unaligned or a pattern")
             if not position and picture.size is not None:
                 raise SettingError(f"{name!r} is a sample's first image, so its size is image_size")
             if picture.channel and self.kinds[name] != "mask":
@@ -219,6 +219,12 @@ class Source:
         """The images and masks, by batch entry."""
         given = {**self._given("image"), **self._given("mask")}
         return {name: place if isinstance(place, Picture) else Picture(place) for name, place in given.items()}
+
+    @property
+    def views(self) -> list[str]:
+        """The entries that are further crops of the first image."""
+        images = (name for name, kind in self.kinds.items() if kind == "image")
+        return [name for name in images if not (self.pictures[name].aligned or self.pictures[name].place)]
 
     @cached_property
     def columns_by_name(self) -> dict[str, str]:

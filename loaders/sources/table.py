@@ -155,7 +155,7 @@ class SampleTable:
     def lose(self, rows: Iterable[int], reason: str) -> None:
         """Marks rows as unusable. A row's first reason stands."""
         for row in rows:
-            self.unusable.setdefault(int(row), Skipped(self.names[row], reason))
+            self.unusable.setdefault(int(row), Skipped(self.names[row] or f"row {row}", reason))
 
     def put_files(self, entry: str, found: Sequence[Sequence[str]], is_list: bool) -> None:
         """Gives an entry each row's files: in one slot, or as a list in as many as the longest needs."""
@@ -190,11 +190,12 @@ class SampleTable:
         return self.locate(self.files[slot][row])
 
     def first_path(self, row: int) -> str:
-        return self.locate(self.names[row])
+        """Returns what to name in a message about a sample: its first file, or its key if it has none."""
+        return self.locate(self.names[row] or self.keys[row])
 
     def caption_path(self, row: int) -> str:
         """Returns the file to name in a message about the caption."""
-        return self.locate(self.caption_files[row] or self.names[row])
+        return self.locate(self.caption_files[row] or self.names[row] or self.keys[row])
 
     def read(self, row: int, slot: str) -> Any:
         return self.reader.read(self, row, self.aliases.get(slot, slot))

@@ -4,58 +4,55 @@ from __future__ import annotations
 
 import contextlib
 import os
+from functools import cached_property
 from typing import Any, Mapping
 
 import numpy as np
 
 from loaders.checks import MAX_TEXT_LEN, whole_number
 from loaders.errors import SampleError, SettingError
+from loaders.tokenizers.adapter import Adapter, BuiltIn, UsersOwn
 from loaders.tokenizers.bpe import ID_BYTES, BpeTokenizer, pack_ids
 from loaders.tokenizers.hugging_face import HuggingFaceTokenizer, is_hugging_face
-from loaders.tokenizers.simple import SimpleTokenizer
+from loaders.tokenizers.simple import END_ID, START_ID, OpenClipTokenizer, SimpleTokenizer
 from loaders.tokenizers.yttm import YttmTokenizer
 
+LONGEST = "longest"
 USUAL_LENGTH = 77  # CLIP's
+NAMED_TOKENIZERS = {"simple": SimpleTokenizer, "clip": OpenClipTokenizer}
 _LONGEST_DEFAULT = 512
 _NO_LIMIT = 10**9  # A Hugging Face tokenizer that has no limit states a larger one.
 
 
 class TextEncoder:
-    """`tokenizer` is "simple", a YouTokenToMe model's path, or an object whose `encode(text)` gives ids."""
+    """A tokenizer with its text length.
 
-    def __init__(self, tokenizer: Any, length: int | None, name: str = "") -> None:
-        stated = _stated_limit(tokenizer)
-        if length is None:
-            length = _default_length(stated, name)
-        self.length = whole_number("text_len", length, limit=MAX_TEXT_LEN)
-        self.is_at_limit = self.length == stated  # The length cannot be raised.
+    tokenizer: a built-in one's name, a YouTokenToMe model's path, or an object whose `encode(text)` gives ids.
+    length: a number, None for the tokenizer's own, or "longest". Then `self.length` is only where captions are cut.
+    """
+
+    def __init__(self, tokenizer: Any, length: int | str | None, name: str = "") -> None:
         if isinstance(tokenizer, (str, os.PathLike)):
-            tokenizer = SimpleTokenizer() if tokenizer == "simple" else YttmTokenizer(tokenizer)
-        elif not callable(getattr(tokenizer, "encode", None)):
-            raise SettingError(
-                'tokenizer must be "simple", the path of a YouTokenToMe model, an object with encode(text), '
-                f"or a dict of these, not {type(tokenizer).__name__}"
-            )
+            tokenizer = NAMED_TOKENIZERS[tokenizer]() if tokenizer in NAMED_TOKENIZERS else YttmTokenizer(tokenizer)
+        stated = _stated_limit(tokenizer)
+        self.pads_to_longest = length == LONGEST
+        self.length = _checked_length(length, stated, name)
+        self.is_at_limit = self.length == stated  # The length cannot be raised.
         self.vocab_size: int | None = getattr(tokenizer, "vocab_size", None)
-        self._pad_id: int = getattr(tokenizer, "pad_token_id", None) or 0
-        self._end_id: int | None = getattr(tokenizer, "eos_token_id", None)
-        self._pads_left = getattr(tokenizer, "padding_side", None) == "left"
-        self._cuts_left = getattr(tokenizer, "truncation_side", None) == "left"
-        self._padding = pack_ids([self._pad_id]) * self.length
-        # Every attention mask is a slice of this.
-        self._mask_strip = b"".join(pack_ids([mark]) * self.length for mark in (not self._pads_left, self._pads_left))
-        self._is_ours = isinstance(tokenizer, BpeTokenizer)
-        self._tokenizer: Any = HuggingFaceTokenizer(tokenizer) if is_hugging_face(tokenizer) else tokenizer
-        if isinstance(self._tokenizer, HuggingFaceTokenizer):
-            special = self._tokenizer.leading + self._tokenizer.trailing
+        self._adapter = _adapter_of(tokenizer)
+        if special := self._adapter.leading + self._adapter.trailing:
             whole_number(f"text_len, with {special} special tokens,", self.length, special + 1)
+        self.pad_id = self._adapter.pad_id
+        self.pads_left = getattr(tokenizer, "padding_side", None) == "left"
+        self._cuts_left = getattr(tokenizer, "truncation_side", None) == "left"
 
     def fingerprint(self) -> str:
-        if self._is_ours:
-            return self._tokenizer._fingerprint
-        if isinstance(self._tokenizer, HuggingFaceTokenizer):
-            return self._tokenizer.fingerprint + " pads left" * self._pads_left + " cuts left" * self._cuts_left
-        return f"{type(self._tokenizer).__name__}:{self.vocab_size}:{self._pad_id}"
+        return self._adapter.fingerprint
+
+    @property
+    def text_len(self) -> int | str:
+        """The length as the user gives it."""
+        return LONGEST if self.pads_to_longest else self.length
 
     def refuse_if_long(self, caption: str, path: str) -> None:
         """`path` is the caption's file."""
@@ -71,37 +68,51 @@ class TextEncoder:
         """At most `length` ids, with the special tokens at both ends kept."""
         if len(ids) <= self.length:
             return ids
-        if isinstance(self._tokenizer, HuggingFaceTokenizer):
-            leading, trailing = self._tokenizer.leading, self._tokenizer.trailing
-        else:
-            leading, trailing = 0, int(ids[-1] == self._end_id)  # text encoders pool at the end token
-        head = leading if self._cuts_left else self.length - trailing
+        head = self._adapter.leading if self._cuts_left else self.length - self._adapter.kept_at_end(ids)
         return ids[:head] + ids[len(ids) - (self.length - head) :]
 
     def all_ids(self, caption: str) -> list[int]:
-        if self._is_ours:
-            return self._tokenizer._encode_text(caption)
-        return list(map(int, self._tokenizer.encode(caption)))
+        return self._adapter.encode(caption)
 
     def try_encoding(self, captions: list[str]) -> list[bytes | None]:
         """Returns the packed ids of many captions in one quick try. Where it gives None, `all_ids` must be asked."""
         with contextlib.suppress(Exception):  # It comes again with its own caption.
-            if self._is_ours or isinstance(self._tokenizer, HuggingFaceTokenizer):
-                return list(self._tokenizer._encode_many(captions))
-            return [pack_ids(self.all_ids(caption)) for caption in captions]
+            return list(self._adapter.encode_many(captions))
         return [None] * len(captions)
 
     def pad(self, packed: list[bytes], tokens: np.ndarray, masks: np.ndarray | None) -> None:
         """Fills rows of tokens, and of attention masks, from each row's packed ids."""
         # NumPy would give up the GIL at each step, and then wait to get it back.
         length = self.length * ID_BYTES
-        if self._pads_left:
+        if self.pads_left:
             tokens.data.cast("B")[:] = b"".join([self._padding[len(ids) :] + ids for ids in packed])
         else:
             tokens.data.cast("B")[:] = b"".join([ids + self._padding[len(ids) :] for ids in packed])
         if masks is not None:
-            starts = map(len, packed) if self._pads_left else [length - len(ids) for ids in packed]
+            starts = map(len, packed) if self.pads_left else [length - len(ids) for ids in packed]
             masks.data.cast("B")[:] = b"".join([self._mask_strip[start : start + length] for start in starts])
+
+    @cached_property
+    def _padding(self) -> bytes:
+        return pack_ids([self.pad_id]) * self.length
+
+    @cached_property
+    def _mask_strip(self) -> bytes:
+        """Every attention mask is a slice of this."""
+        return b"".join(pack_ids([mark]) * self.length for mark in (not self.pads_left, self.pads_left))
+
+
+def _adapter_of(tokenizer: Any) -> Adapter:
+    if isinstance(tokenizer, OpenClipTokenizer):
+        return BuiltIn(tokenizer, (START_ID,), (END_ID,))
+    if isinstance(tokenizer, BpeTokenizer):
+        return BuiltIn(tokenizer)
+    if not callable(getattr(tokenizer, "encode", None)):
+        raise SettingError(
+            'tokenizer must be "clip", "simple", the path of a YouTokenToMe model, an object with encode(text), '
+            f"or a dict of these, not {type(tokenizer).__name__}"
+        )
+    return HuggingFaceTokenizer(tokenizer) if is_hugging_face(tokenizer) else UsersOwn(tokenizer)
 
 
 def _stated_limit(tokenizer: Any) -> int | None:
@@ -111,18 +122,24 @@ def _stated_limit(tokenizer: Any) -> int | None:
     return int(stated) if stated and is_limit else None
 
 
-def _default_length(stated: int | None, name: str) -> int:
-    """Returns the text length for a tokenizer with this limit. `name` is its key in a dict."""
+def _checked_length(length: int | str | None, stated: int | None, name: str) -> int:
+    """Returns the most tokens that a caption keeps, for a tokenizer with this limit. `name` is its key in a dict."""
+    if length == LONGEST:
+        return min(stated or MAX_TEXT_LEN, MAX_TEXT_LEN)
+    if isinstance(length, str):
+        raise SettingError(f'text_len must be a whole number or "longest", not {length!r}')
+    if length is not None:
+        return whole_number("text_len", length, limit=MAX_TEXT_LEN)
     if stated and stated > _LONGEST_DEFAULT:
         example = {name: 256} if name else 256
         raise SettingError(
             f"the tokenizer takes up to {stated:,} tokens, and every caption would be padded to that; "
-            f"choose the length, as in text_len={example}"
+            f'choose the length, as in text_len={example}, or pass text_len="longest"'
         )
     return stated or USUAL_LENGTH
 
 
-def text_encoders(tokenizer: Any, text_len: int | Mapping[str, int] | None) -> dict[str, TextEncoder]:
+def text_encoders(tokenizer: Any, text_len: Any) -> dict[str, TextEncoder]:
     """Returns an encoder for each tokenizer's name, which is "" for a lone one. A dict of lengths may omit some."""
     if not isinstance(tokenizer, Mapping):
         if isinstance(text_len, Mapping):

@@ -8,6 +8,7 @@ import json
 from typing import Any
 
 from loaders.errors import SettingError
+from loaders.tokenizers.adapter import Adapter
 from loaders.tokenizers.bpe import pack_ids
 
 
@@ -21,7 +22,7 @@ def _call_equals_encode(tokenizer: Any) -> bool:
     return modules == {"transformers.tokenization_utils_base"} and not hasattr(tokenizer, "_switch_to_input_mode")
 
 
-class HuggingFaceTokenizer:
+class HuggingFaceTokenizer(Adapter):
     def __init__(self, tokenizer: Any) -> None:
         if tokenizer.pad_token_id is None:
             raise SettingError(f"{type(tokenizer).__name__} has no padding token; set its pad_token first")
@@ -34,14 +35,15 @@ class HuggingFaceTokenizer:
         self._takes_batches = _call_equals_encode(tokenizer)
         vocabulary = json.dumps([sorted(tokenizer.get_vocab().items()), framed, tokenizer.pad_token_id])
         self.fingerprint = f"hf:{hashlib.sha256(vocabulary.encode()).hexdigest()[:12]}"
+        self.fingerprint += " pads left" * (tokenizer.padding_side == "left")
+        self.fingerprint += " cuts left" * (tokenizer.truncation_side == "left")
+        self.pad_id = tokenizer.pad_token_id
 
     def encode(self, text: str) -> list[int]:
-        """With its special tokens, uncut."""
         return list(self._tokenizer.encode(text, verbose=False))
 
-    def _encode_many(self, texts: list[str]) -> list[bytes]:
-        """Returns the same for many texts in one call, with each one's ids packed."""
+    def encode_many(self, texts: list[str]) -> list[bytes]:
         if not self._takes_batches:
-            return [pack_ids(self.encode(text)) for text in texts]
+            return super().encode_many(texts)
         found = self._tokenizer(texts, verbose=False, return_attention_mask=False, return_token_type_ids=False)
         return list(map(pack_ids, found["input_ids"]))

@@ -18,7 +18,8 @@ from loaders.tokenizers.repair import repaired
 _BUNDLED_MERGES = Path(__file__).parent / "data" / "clip_merges.txt.gz"
 _MERGE_COUNT = 48_894
 _WORD_END = "</w>"
-_SPECIAL_IDS = {"<|startoftext|>": 49_406, "<|endoftext|>": 49_407}
+START_ID = 49_406
+END_ID = 49_407
 
 # The merges file spells visible Latin-1 bytes as themselves, and the others as U+0100 onward.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
@@ -28,10 +29,7 @@ _ID_OF_BYTE = bytes(map(_BYTE_OF_ID.index, range(256)))
 _BYTE_OF_SPELLING = dict(zip(map(ord, _SPELLINGS), _BYTE_OF_ID))
 
 _CONTRACTIONS = ["'s", "'t", "'re", "'ve", "'m", "'ll", "'d"]
-_PIECE = regex.compile(
-    "|".join([*map(regex.escape, _SPECIAL_IDS), *_CONTRACTIONS, r"\p{L}+", r"\p{N}", r"[^\s\p{L}\p{N}]+"]),
-    regex.IGNORECASE,
-)
+_PIECES = [*_CONTRACTIONS, r"\p{L}+", r"\p{N}", r"[^\s\p{L}\p{N}]+"]
 _NOT_SPACE = regex.compile(r"\S+")
 
 
@@ -61,6 +59,7 @@ class SimpleTokenizer(BpeTokenizer):
 
     vocab_size = 49_408
     _lowers = True
+    _special_ids = {"<|startoftext|>": START_ID, "<|endoftext|>": END_ID}
 
     def __init__(self, bpe_path: str | os.PathLike[str] | None = None) -> None:
         path = bpe_path or _BUNDLED_MERGES
@@ -79,7 +78,8 @@ class SimpleTokenizer(BpeTokenizer):
                     f"{path} is not a CLIP merges file: line {rank + 2} is {line[:40]!r}, not two known symbols"
                 ) from None
             ids[left + right] = 512 + rank
-        self._symbols = {token: symbol for symbol, token in {**ids, **_SPECIAL_IDS}.items()}
+        self._symbols = {token: symbol for symbol, token in {**ids, **self._special_ids}.items()}
+        self._piece = regex.compile("|".join([*map(regex.escape, self._special_ids), *_PIECES]), regex.IGNORECASE)
 
     def encode(self, text: str) -> list[int]:
         """Returns the ids of one text, with no padding.
@@ -116,7 +116,7 @@ class SimpleTokenizer(BpeTokenizer):
             assert SimpleTokenizer().decode([320, 1125, 0, 0]) == "a photo "
             ```
         """
-        dropped = {*pad_tokens, *([0, *_SPECIAL_IDS.values()] if remove_start_end else [])}
+        dropped = {*pad_tokens, *([0, START_ID, END_ID] if remove_start_end else [])}
         try:
             spelled = "".join(self._symbols[token] for token in map(int, tokens) if token not in dropped)
         except KeyError as error:
@@ -130,11 +130,18 @@ class SimpleTokenizer(BpeTokenizer):
         return _NOT_SPACE.findall(repaired(text).strip().lower(), concurrent=False)
 
     def _encode_word(self, word: str) -> bytes:
-        pieces = _PIECE.findall(word, concurrent=False)  # Otherwise it gives up the GIL for each word.
+        pieces = self._piece.findall(word, concurrent=False)  # Otherwise it gives up the GIL for each word.
         if pieces != [word]:
             return self._encode_words(pieces)
-        if word in _SPECIAL_IDS:
-            return pack_ids([_SPECIAL_IDS[word]])
+        if word in self._special_ids:
+            return pack_ids([self._special_ids[word]])
         symbols = list(word.encode().translate(_ID_OF_BYTE))
         symbols[-1] += 256  # the same byte, ending a word
         return pack_ids(apply_merges(symbols, self._merges))
+
+
+class OpenClipTokenizer(SimpleTokenizer):
+    """The same BPE as open_clip has it, which spells the special tokens differently."""
+
+    context_length = 77
+    _special_ids = {"<start_of_text>": START_ID, "<end_of_text>": END_ID}

@@ -3,8 +3,10 @@
 import lightning
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import ModelParallelStrategy
 
 from tests.everything import digests, everything
+from tests.frameworks import QUIET
 from tests.jobs import EPOCHS, Job
 
 job = Job()
@@ -13,7 +15,14 @@ job = Job()
 class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.layer, self.trained = torch.nn.Linear(1, 1), []
+        self.layer, self.trained, self.validated = torch.nn.Linear(1, 1), [], []
+
+    def configure_model(self):
+        """Tensor parallelism asks for this method."""
+
+    def validation_step(self, batch):
+        if not self.trainer.sanity_checking:
+            self.validated.append(job.gather(digests(batch)))
 
     def training_step(self, batch):
         self.trained.append(job.gather(digests(batch)))
@@ -44,7 +53,17 @@ def train(checkpoint=None):
     return model.trained
 
 
+def in_halves():
+    """The ranks hold one model between them."""
+    strategy = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=job.world_size)
+    trainer = lightning.Trainer(accelerator="cpu", devices=job.world_size, strategy=strategy, max_epochs=1, **QUIET)
+    model = Model()
+    trainer.fit(model, everything(job.data), everything(job.data, fixed=True))
+    return {"trained": model.trained, "validated": model.validated}
+
+
 runs = {"start-0": train()}
 runs.update((path.stem, train(path)) for path in sorted(job.out.glob("*.ckpt")))
 job.write("runs.json", runs)
+job.write("halves.json", in_halves() if job.world_size > 1 else None)
 job.finish()

@@ -5,8 +5,10 @@ from unittest import mock
 
 import accelerate
 import torch
+import torch.distributed.checkpoint
 
 from loaders import Cache, Encoder, Loader, LoaderError
+from tests.frameworks import as_numbers, trainer_for
 from tests.helpers import eventually
 from tests.jobs import Job
 from tests.shards import BUCKETS
@@ -113,6 +115,28 @@ def failure():
         return str(error)
 
 
-results = {scene.__name__: job.gather([scene()]) for scene in (accumulation, metrics, groups, failure)}
+def evaluation():
+    """Twenty samples in batches of three on two ranks leave filler in the last step."""
+    seen = {}
+
+    def note(prediction):
+        seen["numbers"] = sorted(prediction.predictions.tolist())
+        return {}
+
+    validation = make("tars", 3, fixed=True, collate_fn=as_numbers)
+    trainer_for(None, validation, job.out / "trainer", compute_metrics=note).evaluate()
+    return seen
+
+
+def distributed_checkpoint():
+    loader = make("tars")
+    batches = iter(loader)
+    keys = next(batches)["key"] + next(batches)["key"]
+    torch.distributed.checkpoint.save({"loader": loader}, checkpoint_id=job.out / "dcp")
+    return keys
+
+
+scenes = accumulation, metrics, groups, failure, evaluation, distributed_checkpoint
+results = {scene.__name__: job.gather([scene()]) for scene in scenes}
 job.write("scenes.json", results)
 job.finish()

@@ -55,7 +55,7 @@ static inline uint64_t try_job(Job job, int height, int width, uint64_t *state) 
         used.routines = fastest_routines();
         profile.shares = noise(&fixed, 3 * 256 * 8);
         profile.levels = noise(&fixed, 1 << 16);
-        values = noise(&fixed, 256 * 4);
+        values = noise(&fixed, 3 * 256 * 4);
     }
     draw_span(state, height, &job.box.top, &job.box.height);
     draw_span(state, width, &job.box.left, &job.box.width);

@@ -70,7 +70,7 @@ _FLAGS = {
     "no_enlarge": Flag("use buckets, and give small images smaller ones", None),
     "image_size": Flag("side of the square, or of the buckets' area (default: Loader's, 256)", count),
     "batch_size": Flag("samples a step, over all ranks", count, 32),
-    "tokenizer": Flag("measure captions with simple, a YouTokenToMe model, or hf:NAME (default: none)"),
+    "tokenizer": Flag("measure captions with clip, simple, a YouTokenToMe model, or hf:NAME (default: none)"),
     "text_len": Flag("the token limit (default: the tokenizer's own); alone, it implies --tokenizer simple", count),
     "max_pixels": Flag("larger images count as damaged", count, Decoding.max_pixels),
     "seed": Flag("of the page's batches", count_or_zero),

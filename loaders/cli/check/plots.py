@@ -21,9 +21,10 @@ class Chart(NamedTuple):
 
 
 def charts(report: dict[str, Any]) -> list[Chart]:
-    by_aspect = sorted(report["buckets"], key=lambda bucket: bucket["shape"][-1] / bucket["shape"][-2:][0])
+    shaped = [bucket for bucket in report["buckets"] if bucket["shape"]]
+    by_aspect = sorted(shaped, key=lambda bucket: bucket["shape"][-1] / bucket["shape"][-2:][0])
     bars = [_Bar("×".join(map(str, bucket["shape"])), bucket["samples"]) for bucket in by_aspect]
-    found = [Chart("Samples per bucket", "height × width, from tall to wide", bars)]
+    found = [Chart("Samples per bucket", "height × width, from tall to wide", bars)] if bars else []
     if report["caption_lengths"]:
         found.append(_caption_chart(report["caption_lengths"], report["text_len"]))
     return found

@@ -100,7 +100,7 @@ def number(value: float) -> str:
 def buckets(report: dict[str, Any]) -> Section:
     rows = []
     for bucket in report["buckets"]:
-        row = [" x ".join(map(str, bucket["shape"]))]
+        row = [" x ".join(map(str, bucket["shape"])) or "any"]
         for template in _BUCKET_COLUMNS.values():
             try:
                 row.append(template.format_map(bucket))

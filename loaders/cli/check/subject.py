@@ -44,7 +44,7 @@ class Subject:
         if not any(isinstance(field, Text) for field in fields):
             raise SettingError("generated and synthetic data have no files, so there is nothing to check")
         ledger = DamageLedger(ErrorBudget(share=1))
-        self._feed = dataclasses.replace(feed, builder=builder, ledger=ledger, workers=0)
+        self._feed = dataclasses.replace(feed, builder=builder, ledger=ledger, workers=0, collate=None)
         self._text: Text = builder.field(Text)
         self._pictures = next((field for field in fields if isinstance(field, Pictures)), None)
         content = [field for field in fields if not isinstance(field, (Text, Value))]
@@ -132,8 +132,7 @@ class Subject:
     def planes(self, name: str, cell: Any) -> list[torch.Tensor]:
         """The pictures in one row of an entry, each as floats in 0..1."""
         pixels, pictures = self.formats[name], cell if isinstance(cell, list) else [cell]
-        low, high = (0, 255) if pixels.dtype == torch.uint8 else pixels.value_range
-        return [((each.float() - low) / (high - low or 1)).clamp(0, 1) for each in pictures if each is not None]
+        return [pixels.to_unit(each) for each in pictures if each is not None]
 
     def first_batches(self, count: int) -> Iterator[dict[str, Any]]:
         """On the host, whatever the loader's device."""

@@ -63,6 +63,8 @@ def combined_batch(micro_batch: int, iterations: int, replicas: int, accumulatio
 class IpuDevice(HostDevice):
     """A compiled poptorch model takes host tensors and makes the transfer itself."""
 
+    needs_one_shape = True
+
     def __init__(self, options: Any) -> None:
         self.options = options
 
@@ -85,8 +87,16 @@ class IpuDevice(HostDevice):
             )
         if builder.pixel_formats and len(builder.arrangement.buckets) > 1:
             raise SettingError("an IPU compiles for one shape, so all sources need the same image_size, and no buckets")
+        for name, entry in builder.entries(0).items():
+            if entry.padding:
+                raise SettingError(
+                    f"an IPU compiles for one shape, so {name!r} cannot be padded to each batch's longest row; give "
+                    "text_len a number, and store arrays of one length"
+                )
         for field in builder.fields:
-            if isinstance(field, Unaligned) and (field.is_list or field.size is None):
+            if isinstance(field, Unaligned) and field.keeps_sizes:
+                raise SettingError("an IPU compiles for one shape, so image_size cannot be None")
+            if isinstance(field, Unaligned) and field.is_ragged:
                 raise SettingError(
                     f"an IPU compiles for one shape, so {field.name!r} must be one picture with size=(height, width)"
                 )

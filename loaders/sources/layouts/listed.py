@@ -27,6 +27,8 @@ from loaders.sources.strings import Strings, can_hold
 from loaders.sources.table import MOST_SLOTS, SLOT_MARK, Reader, SampleTable, entry_of
 from loaders.storage.urls import is_url
 
+_COLUMNS_OF_LISTS = ("images", "file_names", "image_paths")
+
 
 def image_column(columns: Columns) -> str:
     """Returns the column that has a usual name for images."""
@@ -39,6 +41,7 @@ def image_column(columns: Columns) -> str:
         columns.put(names, list(map("{}/{}".format, columns[folders].cells, columns[names].cells)))  # as Karpathy's
         del columns.readers[folders]
     found = columns.named(FIRST_FILE_COLUMNS) or columns.named(RARER_FILE_COLUMNS) or columns.named(["image_id"])
+    found = found or columns.named(_COLUMNS_OF_LISTS)
     if len(found) == 1:
         return found[0]
     if found:
@@ -64,8 +67,11 @@ def listed_paths(chosen: Mapping[str, Column], request: Request) -> dict[str, li
     slots = {}
     for entry, column in chosen.items():
         cells = column.texts() if entry in request.unaligned else column.cells.tolist()
-        if entry not in request.unaligned or list not in set(map(type, cells)):
+        if list not in set(map(type, cells)):
             slots[entry] = _paths(cells, column)
+            continue
+        if entry not in request.unaligned:
+            slots[entry] = _paths(list(map(lone_file, cells)), column)
             continue
         lists = [list(filter(None, cell if isinstance(cell, list) else [cell])) for cell in cells]
         longest = max(lists, key=len)
@@ -79,6 +85,11 @@ def listed_paths(chosen: Mapping[str, Column], request: Request) -> dict[str, li
     return slots
 
 
+def lone_file(cell: Any) -> Any:
+    """Returns the file in a list of one, None for an empty list, and any other cell as it is."""
+    return next(iter(cell), None) if isinstance(cell, list) and len(cell) < 2 else cell
+
+
 def _paths(cells: list[Any], column: Column) -> list[str]:
     if set(map(type, cells)) == {str}:  # Most columns need no change, which shows in all their cells at once.
         joined = "\n" + "\n".join(cells)
@@ -88,7 +99,7 @@ def _paths(cells: list[Any], column: Column) -> list[str]:
     for row, cell in enumerate(cells):
         path = str(cell) if isinstance(cell, os.PathLike) or type(cell) is int else cell
         if path is not None and not (isinstance(path, str) and can_hold(path)):
-            advice = "; Picture(aligned=False) takes a list" if isinstance(cell, list) else ""
+            advice = "; image_size=None or Picture(aligned=False) takes a list" if isinstance(cell, list) else ""
             raise DatasetError(
                 f"{column.place(row)}: {column.name!r} must be one file's path, not {cell!r:.80}{advice}"
             )
@@ -128,7 +139,9 @@ def table_of_names(
     table.caption_files = Strings([""] * len(table))
     table.encoding = request.encoding
     for slot, names in files.items():
-        may_lack = entry_of(slot) in request.optional or slot.rpartition(SLOT_MARK)[2] not in (slot, "0")
+        entry = entry_of(slot)
+        may_be_short = slot != entry and (request.keeps_sizes or slot != f"{entry}{SLOT_MARK}0")
+        may_lack = entry in request.optional or may_be_short
         for row, name in enumerate(names if present or not all(names) else ()):
             if not (name or may_lack):
                 table.unusable.setdefault(

@@ -50,6 +50,8 @@ class RecordReader(Reader):
         cell = self.records.cell(row, self._columns[entry])
         if number and isinstance(cell, list) and int(number) < len(cell):
             cell = cell[int(number)]
+        elif not number:
+            cell = listed.lone_file(cell)
         if cell is None or isinstance(cell, list):
             raise DamagedContent("its record has changed since the start")
         return read_file(os.path.join(self._base, cell), MAX_IMAGE_BYTES) if isinstance(cell, str) else cell
@@ -193,6 +195,8 @@ def _of_contents(
         raise SettingError(f"{records.name} holds its pictures inside it, so a pattern finds none; name a column")
     first = chosen[request.first]
     own = cells[first]
+    if not isinstance(own, Embedded):
+        own = [listed.lone_file(cell[:1]) if isinstance(cell, list) else cell for cell in own]
     paths = own.paths if isinstance(own, Embedded) else [getattr(cell, "path", cell) for cell in own]
     paths = [path.replace("://", ":/") if type(path) is str else "" for path in paths]
     numbers = records.numbers()

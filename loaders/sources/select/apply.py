@@ -10,15 +10,15 @@ import xxhash
 
 from loaders.errors import DatasetError
 from loaders.sources import account
-from loaders.sources.caption_cells import give_captions
+from loaders.sources.caption_cells import caption_names, give_captions
 from loaders.sources.captions import Captions
-from loaders.sources.columns import Column
+from loaders.sources.columns import Column, Columns
 from loaders.sources.pairing import Files, add_patterns
 from loaders.sources.request import Request
 from loaders.sources.select import filters
 from loaders.sources.select.closing import close_account
 from loaders.sources.select.held_out import held_out_rows, leave_out
-from loaders.sources.select.identity import check_keys, spelled_keys
+from loaders.sources.select.identity import check_keys, name_rows_without_pictures, spelled_keys
 from loaders.sources.select.join import Join, read_joined
 from loaders.sources.select.lookup import LABEL_NAME, Lookup
 from loaders.sources.select.templates import from_columns, from_template, named_columns
@@ -51,6 +51,8 @@ def select(table: SampleTable, source: Source, request: Request, rules: Captions
         table.settings["key"] = f"{source.key} {table.ids.digest().hex()[:12]}"
         table.settings.pop("contents", None)  # The rows' numbers no longer matter.
         key_column = lookup[source.key]  # before a joined one hides it
+    elif request.keeps_sizes and (table.names.are_blank() & table.is_usable()).any():
+        name_rows_without_pictures(table, _text_columns(lookup.own))
     if source.join is not None:
         lookup.joined = Join(read_joined(source.join, source.key, source.encoding), table, lookup, source.key)
 
@@ -94,6 +96,14 @@ def select(table: SampleTable, source: Source, request: Request, rules: Captions
         else:
             table.account.joins_records = True
     close_account(table, source.name)
+
+
+def _text_columns(columns: Columns) -> list[Column]:
+    """Returns the columns that are likeliest to hold the text, or else all that hold neither files nor arrays."""
+    names = next(filter(None, caption_names(columns)), None) or [
+        name for name in columns.names if name not in columns.embedded
+    ]
+    return [columns[name] for name in names]
 
 
 def _leave_out_held_out(

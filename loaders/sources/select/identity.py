@@ -1,14 +1,19 @@
-"""What identifies a sample: the user's key, or else its picture's path, or else its picture's content."""
+"""What identifies a sample: the user's key, or else its picture's path, or else its picture's content.
+
+A sample that has no picture is known by its text.
+"""
 
 from __future__ import annotations
 
-from typing import Any, Callable, Iterable
+import json
+from typing import Any, Callable, Iterable, Sequence
 
 import numpy as np
+import xxhash
 
 from loaders.errors import DatasetError
 from loaders.sources.columns import Column
-from loaders.sources.strings import can_hold
+from loaders.sources.strings import Strings, can_hold
 from loaders.sources.table import SampleTable
 
 
@@ -28,9 +33,35 @@ def spelled_keys(column: Column) -> list[str]:
     return keys
 
 
+def name_rows_without_pictures(table: SampleTable, columns: Sequence[Column]) -> None:
+    """Gives each such row a key, from its cells in these columns."""
+    keys = list(table.keys)
+    for row in np.flatnonzero(table.names.are_blank()).tolist():
+        cells = json.dumps([_without_gaps(column.cells.item(row)) for column in columns], sort_keys=True, default=str)
+        keys[row] = f"text {xxhash.xxh3_64_hexdigest(cells.encode())}"  # Changing this would move rows across splits.
+    table.ids = Strings(keys)
+    table.settings["rows without pictures"] = table.ids.digest().hex()[:12]
+
+
+def _without_gaps(cell: Any) -> Any:
+    """Arrow gives each record the fields of all the others, as None."""
+    if isinstance(cell, dict):
+        return {name: _without_gaps(inner) for name, inner in cell.items() if inner is not None}
+    return list(map(_without_gaps, cell)) if isinstance(cell, list) else cell
+
+
+def _paths_of(table: SampleTable, rows: np.ndarray) -> tuple[list[str], np.ndarray]:
+    """Returns each row's picture's path or "", or its key if it has no picture. Then come the places of the latter."""
+    paths = table.reader.picture_paths(table, rows)
+    without = np.flatnonzero(table.names.are_blank()[rows])
+    for place, key in zip(without.tolist(), table.keys.take(rows[without])):
+        paths[place] = key
+    return paths, without
+
+
 def pictures_of(table: SampleTable, rows: np.ndarray) -> list[str]:
     """Returns what tells these rows' pictures apart: each one's path, or else a hash of its content."""
-    pictures = table.reader.picture_paths(table, rows)
+    pictures, _ = _paths_of(table, rows)
     if not all(pictures):
         unnamed = [place for place, path in enumerate(pictures) if not path]
         for place, digest in zip(unnamed, table.reader.content_digests(table, rows[unnamed])):
@@ -40,10 +71,11 @@ def pictures_of(table: SampleTable, rows: np.ndarray) -> list[str]:
 
 def _told_apart(table: SampleTable, rows: np.ndarray) -> list[str]:
     """Like `pictures_of`, but looks into embedded pictures that share a path, which may be no more than "0.jpg"."""
-    paths = table.reader.picture_paths(table, rows)
+    paths, without = _paths_of(table, rows)
     if table.reader.is_loose:
         return paths
     places = np.union1d(repeated(hashes_of(paths)), np.flatnonzero([not path for path in paths]))
+    places = np.setdiff1d(places, without)
     for place, digest in zip(places.tolist(), table.reader.content_digests(table, rows[places])):
         paths[place] += f" {digest:016x}"
     return paths

@@ -199,6 +199,8 @@ def _content_digests(scans: Sequence[Scan]) -> dict[str, str]:
 
 def _fits(size: Sequence[int], settings: Shards) -> bool:
     shorter, longer = min(size, default=0), max(size, default=0)
+    if not longer:  # The sample has no picture.
+        return True
     return shorter >= settings.min_side and (settings.max_aspect is None or longer <= settings.max_aspect * shorter)
 
 

@@ -34,6 +34,7 @@ from loaders.storage.shard_file import ShardFile
 
 _ROWS_AT_ONCE = 256
 _TRIES = 3
+_TAKES_LISTS = f"image_size=None or Picture(aligned=False) takes {MOST_SLOTS}"
 
 
 def holds_samples(shard: ShardFile, request: Request) -> bool:
@@ -144,7 +145,8 @@ def _scan(file: Any, label: str, request: Request) -> Part:
         if (paths := arrow_cells.leaf(batch.column(first), "path")) is not None:
             cells[f"{first}.path"] += paths.to_pylist()
         for entry, name in chosen.items():
-            by_place, own_faults = _contents(batch.column(name), name, entry in request.optional, entry in lists)
+            may_lack = entry in request.optional or (entry in lists and request.keeps_sizes)
+            by_place, own_faults = _contents(batch.column(name), name, may_lack, entry in lists)
             faults.update({rows.start + row: fault for row, fault in own_faults if rows.start + row not in faults})
             for number, contents in enumerate(by_place):
                 mark = f"{SLOT_MARK}{number}" if entry in lists else ""
@@ -154,7 +156,7 @@ def _scan(file: Any, label: str, request: Request) -> Part:
     if not files:
         return empty_part(request, Reason(account.OTHER_KIND, "it has no rows"))
     for slot, found in files.items():
-        ending = "" if slot == request.first else f".{columns[slot]}"
+        ending = "" if slot == next(iter(files)) else f".{columns[slot]}"
         found.names.extend(f"{row}{ending}" if header else "" for row, header in enumerate(found.headers))
 
     statuses = cells.get("status")
@@ -182,7 +184,7 @@ def _contents(column: Any, name: str, is_optional: bool, is_list: bool) -> tuple
             if None in files or not (files or is_optional):
                 raise DamagedContent("it has no image bytes, and a path alone is not followed")
             if len(files) > (MOST_SLOTS if is_list else 1):
-                raise DamagedContent(f"{name!r} lists {len(files)} pictures; Picture(aligned=False) takes {MOST_SLOTS}")
+                raise DamagedContent(f"{name!r} lists {len(files)} pictures; {_TAKES_LISTS}")
         except DamagedContent as damage:
             files = []
             faults.append((row, str(damage)))

@@ -25,6 +25,7 @@ from loaders.storage.numpy_files import despite_parser_race
 INDEX_VERSION = 3
 # In a tar, `offset` is in bytes. In Parquet, it is the row within row group `group`.
 PLACE = np.dtype([("group", "<i4"), ("length", "<u4"), ("offset", "<i8"), ("checksum", "<u8")])
+_NO_PICTURE = 0, 0, True
 _DAMAGE = (OSError, ValueError, KeyError, TypeError, EOFError, NotImplementedError, zipfile.BadZipFile)
 
 # A column: a cell for each row, or a dict of the rows that have a value. Each sample of a tar may have fields of its
@@ -74,6 +75,10 @@ class Part:
     def __len__(self) -> int:
         return len(self.facts)
 
+    @property
+    def first_slot(self) -> str:
+        return next(iter(self.names))
+
     def cells(self, column: str) -> list[Any]:
         return _as_list(self.stored_cells(column), len(self))
 
@@ -122,20 +127,21 @@ def make_part(
     for names, _, headers in files.values():
         for row in (row for row, header in enumerate(headers) if type(header) is str):
             skipped.setdefault(row, Skipped(names[row], Reason(UNREADABLE_HEADER, headers[row])))
-    rows = np.delete(np.arange(len(files[request.first].names)), list(skipped))
+    first = next(iter(files))
+    rows = np.delete(np.arange(len(files[first].names)), list(skipped))
     lost = {skipped[row].path: record for row, record in records_at(values, skipped).items() if skipped[row].path}
     values = _columns_at(values, rows) if skipped else values
     headers_by_slot = {
         slot: at(found.headers, rows) if slot in request.arrays else [header[:2] for header in at(found.headers, rows)]
         for slot, found in files.items()
-        if slot != request.first or slot in request.arrays
+        if slot != first or slot in request.arrays
     }
     is_picture = request.first not in request.arrays
     return Part(
         {slot: at(found.names, rows) for slot, found in files.items()},
         headers_by_slot,
         np.stack([found.places[rows] for found in files.values()], axis=1),
-        _facts(at(files[request.first].headers, rows) if is_picture else [(1, 1, True)] * len(rows), values),
+        _facts(at(files[first].headers, rows) if is_picture else [(1, 1, True)] * len(rows), values),
         {name: _packed(cells, len(rows)) for name, cells in values.items()},
         list(skipped.values()),
         lost=lost,
@@ -194,6 +200,7 @@ def _packed(cells: Cells, count: int) -> bytes:
 
 def _facts(headers: list[Any], values: Mapping[str, Cells]) -> np.ndarray:
     """Returns `Part.facts`, from the first pictures' headers and what img2dataset has recorded of them."""
+    headers = [header or _NO_PICTURE for header in headers]
     measured = np.fromiter(itertools.chain.from_iterable(headers), "<u4").reshape(-1, 3)
     facts = np.pad(measured[:, :2], ((0, 0), (0, 4)))
     recorded = {name: _as_list(values[name], len(headers)) for name in RECORDED if name in values}

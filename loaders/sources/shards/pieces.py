@@ -35,13 +35,13 @@ def pieces_of_parts(scans: Sequence[Scan], request: Request, facts: dict[str, An
     for scan in scans:
         part, shard = scan.part(), scan.shard.name
         found = _captions(part, scan, request)
-        firsts = part.names.get(request.first, [])
+        firsts = part.names[part.first_slot]
         lost: dict[int, str] = {row: Reason(account.BROKEN_RECORD, fault.damage) for row, fault in found.faults.items()}
         if not (request.keep_uncaptioned or all(found.texts)):
             lost = {**{row: account.NO_CAPTION for row, text in enumerate(found.texts) if not text}, **lost}
         skipped = [*part.skipped, *(Skipped(firsts[row], reason) for row, reason in lost.items())]
         rows = np.delete(np.arange(len(part)), list(lost))
-        folders = set(map(posixpath.dirname, filter(None, _picture_paths(part, scan, request))))
+        folders = set(map(posixpath.dirname, filter(None, _picture_paths(part, scan))))
         facts["names_splits"] |= any(map(mentions_a_split, folders))
         facts["skipped"] += _listed(shard, skipped)
         facts["held"].append(len(rows) + sum(bool(file.path) and file.kind in account.OF_SAMPLES for file in skipped))
@@ -60,7 +60,7 @@ def pieces_of_parts(scans: Sequence[Scan], request: Request, facts: dict[str, An
         piece.update(lost_names=[f"{shard}/{name}" for name in records], lost_records=list(records.values()))
         for number, slot in enumerate(slots):
             names = part.names.get(slot, [""] * len(part))
-            distinct, own = _distinct_headers(part, slot, request)
+            distinct, own = _distinct_headers(part, slot)
             numbers = np.array([headers.setdefault(header, len(headers)) for header in distinct], int)
             piece[f"names{number}"] = [name and f"{shard}/{name}" for name in at(names, rows)]
             piece[f"header{number}"] = numbers[own[rows]]
@@ -70,17 +70,17 @@ def pieces_of_parts(scans: Sequence[Scan], request: Request, facts: dict[str, An
     facts.update(headers=list(headers), notes=notes_on(*totals.tolist()), is_turned=bool(totals[0]), dropped=0)
 
 
-def _picture_paths(part: Part, scan: Scan, request: Request) -> list[Any]:
+def _picture_paths(part: Part, scan: Scan) -> list[Any]:
     """Returns the paths that a shard gives its pictures. An earlier release's part of Parquet lacks them."""
     if not part.file_columns:
-        return part.names.get(request.first, [])
-    column = f"{part.file_columns[request.first]}.path"
+        return part.names[part.first_slot]
+    column = f"{part.file_columns[part.first_slot]}.path"
     return read_column(scan.shard, column) if column in part.unread else part.cells(column)
 
 
-def _distinct_headers(part: Part, slot: str, request: Request) -> tuple[list[tuple[int, ...]], np.ndarray]:
+def _distinct_headers(part: Part, slot: str) -> tuple[list[tuple[int, ...]], np.ndarray]:
     """Returns a slot's different headers, and each row's number among them."""
-    if slot == request.first and slot not in part.headers:
+    if slot == part.first_slot and slot not in part.headers:
         sizes, numbers = np.unique(part.facts[:, 0].astype(np.int64) << 32 | part.facts[:, 1], return_inverse=True)
         return [divmod(size, 1 << 32) for size in sizes.tolist()], numbers
     distinct: dict[tuple[int, ...], int] = {}

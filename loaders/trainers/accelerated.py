@@ -16,6 +16,9 @@ from loaders.resume.loops import Cursor
 from loaders.running.builder import Batch
 from loaders.running.ranks import Ranks
 
+_MICRO_BATCH = "train_micro_batch_size_per_gpu"
+_IS_PROVISIONAL = "_loaders_micro_batch_is_provisional"
+
 
 def data_parallel_ranks(accelerator: Any) -> Ranks:
     """Ranks that share a model are neighbours in accelerate's mesh."""
@@ -36,6 +39,26 @@ def data_parallel_ranks(accelerator: Any) -> Ranks:
 def drop_filler_when_gathering(accelerator: Any) -> None:
     """accelerate can only cut the tail off an epoch's last step. Filler is in each bucket's last, and on any rank."""
     accelerator.gather_for_metrics = functools.partial(_gather_for_metrics, accelerator)
+
+
+def tell_deepspeed(accelerator: Any, batch_size: int, is_for_training: bool) -> None:
+    """Fills in DeepSpeed's "auto" micro-batch, which accelerate reads only from a DataLoader.
+
+    A validation loader's stands only until a training loader is built.
+    """
+    plugin = getattr(accelerator.state, "deepspeed_plugin", None)
+    if plugin is None:
+        return
+    size = plugin.deepspeed_config.get(_MICRO_BATCH)
+    if size == "auto" or (is_for_training and getattr(plugin, _IS_PROVISIONAL, False)):
+        plugin.deepspeed_config[_MICRO_BATCH] = batch_size
+        setattr(plugin, _IS_PROVISIONAL, not is_for_training)
+
+
+def rows_in_hand(accelerator: Any) -> int:
+    """Returns the number of rows in the batch that the trainer holds, or 0 if that is no loader's of ours."""
+    current = accelerator.gradient_state.active_dataloader
+    return len(current.valid) if isinstance(current, _Pass) else 0
 
 
 def shown_to_accelerate(batches: Iterator[Batch], cursor: Cursor) -> Iterator[Batch]:

@@ -1,0 +1,72 @@
+"""What transformers' `Trainer` needs of a loader. It is imported only once a `Trainer` has called one."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, Sequence
+
+import torch
+from transformers.trainer_callback import ExportableState, TrainerCallback
+
+from loaders.running.ranks import Ranks
+from loaders.trainers.accelerated import data_parallel_ranks, drop_filler_when_gathering, rows_in_hand
+from loaders.trainers.driver import Driver
+
+
+class TrainerDriver(Driver):
+    """It has the trainer save its training loader's state, and leave filler out of its metrics."""
+
+    def __init__(self, trainer: Any, loader: Any) -> None:
+        self.accelerator = trainer.accelerator
+        self.counts_steps = trainer.callback_handler.train_dataloader is loader
+        if not any(isinstance(callback, LoaderState) for callback in trainer.callback_handler.callbacks):
+            trainer.add_callback(LoaderState())
+        drop_filler_when_gathering(trainer.accelerator)
+        trainer.gather_function = _Gather(trainer.accelerator, trainer.args)
+
+    def ranks(self) -> tuple[Ranks, Sequence[int]] | None:
+        return data_parallel_ranks(self.accelerator), range(self.accelerator.num_processes)
+
+    def loader_epoch(self, epoch: int, steps: int) -> int:
+        """After a change of the data, the trainer's epochs are no longer the loader's. So they never move it."""
+        return 0 if self.counts_steps else epoch
+
+
+class LoaderState(TrainerCallback, ExportableState):
+    """Keeps the training loader's state in each checkpoint's trainer_state.json, under this class's name."""
+
+    def __init__(self) -> None:
+        self._loader: Any = None
+
+    def state(self) -> dict[str, Any]:
+        saved = None if self._loader is None else self._loader.state_dict()
+        return {"args": {}, "attributes": {"saved": saved}}
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
+        stored = state.stateful_callbacks.setdefault(type(self).__name__, {"args": {}, "attributes": {}})
+        self._loader = train_dataloader if hasattr(train_dataloader, "_go_to") else None
+        if self._loader is None or not state.global_step:
+            return
+        saved = stored["attributes"].get("saved")
+        if saved and not args.ignore_data_skip:
+            self._loader.load_state_dict(saved)
+            return
+        accumulation = args.gradient_accumulation_steps
+        epoch, updates = divmod(state.global_step, math.ceil(len(self._loader) / accumulation))
+        self._loader._go_to(epoch, 0 if args.ignore_data_skip else updates * accumulation)
+
+
+class _Gather:
+    """Gathers an evaluation step's results from all ranks, with one item for each real row."""
+
+    def __init__(self, accelerator: Any, args: Any) -> None:
+        self._accelerator = accelerator
+        self._args = args
+
+    def __call__(self, data: Any) -> Any:
+        rows = rows_in_hand(self._accelerator)
+        # The trainer repeats a step's mean loss for the batch size in its own arguments, which the loader may not have.
+        is_loss = isinstance(data, torch.Tensor) and data.shape == (self._args.eval_batch_size,)
+        if rows and is_loss and len(data) != rows and bool((data == data[0]).all()):
+            data = data[:1].repeat(rows)
+        return self._accelerator.gather_for_metrics(data, self._args.eval_use_gather_object)
