@@ -39,7 +39,7 @@ plugins:
             show_root_heading: true
 
 nav:
-  - Start: [index.md, tutorial.md, recipes.md, examples.md, moving.md, systems.md]
+  - Start: [index.md, tutorial.md, recipes.md, models.md, examples.md, moving.md, systems.md]
   - Load your data: [datasets.md, layouts.md, shards.md, samples.md, pictures.md, mixing.md, check.md]
   - Shape the batches: [loader.md, buckets.md, captions.md]
   - Train: [resume.md, trainers.md, devices.md, faults.md]

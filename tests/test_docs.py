@@ -48,6 +48,12 @@ def samples(page):
     return re.findall(r"^```(\w*)\n(.*?)^```", text, re.MULTILINE | re.DOTALL)
 
 
+def chat(pictures):
+    question = {"role": "user", "content": [*[{"type": "image"}] * pictures, {"type": "text", "text": "What?"}]}
+    answer = {"role": "assistant", "content": [{"type": "text", "text": "Photos."}]}
+    return {"images": [f"photos/00{n}.jpg" for n in range(pictures)], "messages": [question, answer]}
+
+
 def write_datasets(folder):
     for name in ("cats", "dogs", "web", "mine", "subject", "others", "animals/fox", "edits/after", "edits/before"):
         write_pairs(folder / name, 3)
@@ -64,6 +70,7 @@ def write_datasets(folder):
             {"image": "photos/000.jpg", "caption": "a", "label": 3, "scores": {"aesthetic": 5}}
         ),
         "set.csv": "image,alt\nlarge/000.jpg,a photo\n",
+        "chats.jsonl": json_lines(*map(chat, range(4))),
         "batches.json": "[[0, 3], [1, 2, 4]]",
         "edits.jsonl": json_lines(edit),
         "train.py": "import loaders\ndef make_loader(): return loaders.Loader('photos/', 4, cache='cache/')",
@@ -118,6 +125,65 @@ def users_models():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     models = {"vae": vae.eval().to(device), "text_encoder": text_encoder.to(device)}
     return {"clip": clip, "t5": clip, "tokenizer": clip, **models}
+
+
+def users_encoders():
+    transformers, models = pytest.importorskip("transformers"), users_models()
+
+    def encode_prompt(captions, pictures=None):
+        tokens = models["clip"](captions, padding=True, return_tensors="pt").to(models["text_encoder"].device)
+        states = models["text_encoder"](**tokens).last_hidden_state
+        return states if pictures is None else states + pictures.mean((1, 2, 3))[:, None, None], tokens.attention_mask
+
+    def encode_text(batch):
+        return [own[kept.bool()] for own, kept in zip(*encode_prompt(batch["caption"]))]
+
+    template = (
+        "{% for turn in messages %}{% for part in turn.content %}"
+        "{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endfor %}"
+    )
+    tokenizer = hugging_face_clip(transformers, extra_special_tokens={"image_token": "<image>"})
+    pictures = transformers.CLIPImageProcessor(size={"shortest_edge": 28}, crop_size=28)
+    return {
+        "encode_images": lambda batch: models["vae"].encode(batch["image"]).latent_dist.parameters,
+        "encode_text": encode_text,
+        "encode_prompt": encode_prompt,
+        "processor": transformers.LlavaProcessor(pictures, tokenizer, patch_size=14, chat_template=template),
+    }
+
+
+def users_trainables():
+    transformers, lightning = pytest.importorskip("transformers"), pytest.importorskip("lightning")
+
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Conv2d(3, 1, 1)
+
+        def training_step(self, batch):
+            return self.layer(batch["image"]).square().mean()
+
+        validation_step = test_step = predict_step = training_step
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters(), 0.1)
+
+    def collate(rows):
+        images = torch.stack([row["image"] for row in rows])
+        return {"pixel_values": images, "labels": torch.tensor([len(row["caption"]) % 2 for row in rows])}
+
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    every = {"save_steps": 3, "eval_strategy": "steps", "eval_steps": 3}
+    return {
+        "module": Module(),
+        "collate": collate,
+        "classifier": transformers.ViTForImageClassification(transformers.ViTConfig(image_size=32, **sizes)),
+        "arguments": transformers.TrainingArguments("out", max_steps=6, report_to=[], **every),
+    }
+
+
+USERS_OWN = dict.fromkeys(("docs/caches.md", "docs/captions.md", "docs/recipes.md"), users_models)
+USERS_OWN.update({"docs/models.md": users_encoders, "docs/trainers.md": users_trainables})
 
 
 def run_line(line):
@@ -180,7 +246,7 @@ def among_datasets(tmp_path, monkeypatch, no_poptorch):
     "page", [page for page in PAGES if page != TUTORIAL and not all(is_plain(page, each) for each in samples(page))]
 )
 def test_the_samples_run(page, among_datasets):
-    names = users_models() if page in ("docs/caches.md", "docs/captions.md", "docs/recipes.md") else {}
+    names = USERS_OWN.get(page, dict)()
     if page == "docs/recipes.md":
         save_dataset("saved")
     run_samples(page, [each for each in samples(page) if not is_plain(page, each)], names)
