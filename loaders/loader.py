@@ -39,7 +39,6 @@ from loaders.sources.synthetic import RandomData
 from loaders.tokenizers.encoder import text_encoders
 from loaders.trainers import checkpoints
 from loaders.trainers.driven import Driven
-from loaders.trainers.driver import Driver
 
 log = logging.getLogger("loaders")
 
@@ -210,10 +209,10 @@ class Loader(Driven):
         for name, function in (("transform", transform), ("collate_fn", collate_fn)):
             if function is not None and not callable(function):
                 raise SettingError(f"{name} must be callable, not {function!r}")
-        if dtype is None:
-            is_scaled = normalize is not None or value_range != UNIT_RANGE or transform is not None
-            # A processor would take floats in 0..1 for nearly black levels, and scale them again.
-            dtype = "uint8" if image_size is None and collate_fn is not None and not is_scaled else "float32"
+        pixels = PixelFormat.parse("float32" if dtype is None else dtype, value_range, normalize)
+        is_for_processor = image_size is None and collate_fn is not None and transform is None
+        if dtype is None and is_for_processor and not pixels.scaling:
+            pixels = pixels.as_bytes()  # A processor would take floats in 0..1 for nearly black levels.
         accelerator = device if is_accelerator(device) else None
         ranks, peers = _ranks(given_ranks(rank, world_size), group, accelerator)
         recipe = Recipe(
@@ -225,7 +224,7 @@ class Loader(Driven):
             drop_last=checks.truth("drop_last", drop_last),
             fixed=checks.truth("fixed", fixed),
             size=None if image_size is None else Size(*checks.image_size("image_size", image_size)),
-            pixels=PixelFormat.parse(dtype, value_range, normalize),
+            pixels=pixels,
             buckets=Buckets.parse(buckets),
             packs=packs,
             split=split,
@@ -277,8 +276,7 @@ class Loader(Driven):
             assert loader.epoch == 1
             ```
         """
-        self._follow(Driver())
-        return self._forever(Driver())
+        return self._forever(self._followed_driver())
 
     def load_state_dict(self, state: Mapping[str, Any], on_change: str | None = None) -> None:
         """Makes the next loop start with the batch after the last one that was delivered when `state` was saved.

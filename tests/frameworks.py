@@ -3,6 +3,12 @@
 import torch
 
 QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False, "enable_checkpointing": False}
+FOR_TRAINERS = [  # settings that change how a batch gets to a GPU
+    {"normalize": ((0.4, 0.5, 0.6), (0.2, 0.3, 0.25)), "dtype": "bfloat16"},
+    {"tokenizer": "clip", "text_len": "longest"},
+    {"image_size": None, "normalize": (0.4, 0.3), "cache": "cache"},
+    {"collate_fn": torch.utils.data.default_collate, "value_range": (-1, 1)},
+]
 
 
 def as_numbers(rows):

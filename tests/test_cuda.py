@@ -5,6 +5,7 @@ from loaders import Cache, Crop, Encoder, GeneratedData, Loader, Source, Synthet
 from loaders.devices import cuda
 from loaders.errors import DeviceError, StorageError
 from tests.everything import everything, write_everything
+from tests.frameworks import FOR_TRAINERS
 from tests.helpers import assert_resumes_at_every_step, dalle_configs, epochs, npy, run_python, write_files, write_pairs
 
 _BATCH_BYTES = 16 * 3 * 256 * 256 * 4
@@ -24,6 +25,15 @@ def test_batches_equal_the_hosts(folder, dtype):
     loader = Loader(folder, 4, device="cuda", **settings)
     batch = next(iter(loader))
     assert all(batch[name].is_cuda for name in ("image", "tokens", "valid"))
+    assert epochs(loader, 2) == epochs(Loader(folder, 4, **settings), 2)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("settings", FOR_TRAINERS)
+def test_normalised_padded_whole_and_collated_batches_equal_the_hosts(folder, tmp_path, monkeypatch, settings):
+    monkeypatch.chdir(tmp_path)
+    loader = Loader(folder, 4, device="cuda", **settings)
+    assert next(iter(loader))["image"][0].is_cuda
     assert epochs(loader, 2) == epochs(Loader(folder, 4, **settings), 2)
 
 

@@ -11,6 +11,7 @@ from loaders import GeneratedData, Loader
 from loaders.cli.main import main
 from loaders.devices import cuda
 from loaders.errors import StorageError
+from tests.frameworks import FOR_TRAINERS
 from tests.gpu_model import Gpus, Race, Stream
 from tests.helpers import epochs, eventually, rows, write_files, write_pairs
 
@@ -126,3 +127,10 @@ def make():
     monkeypatch.setenv("LOCAL_RANK", "6")
     assert main(["prepare", "--loader", "on_own_gpu:make", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["made"] == 22 and gpus.contexts == {2}
+
+
+@pytest.mark.parametrize("settings", FOR_TRAINERS)
+def test_normalised_padded_whole_and_collated_batches_equal_the_hosts(gpus, folder, tmp_path, monkeypatch, settings):
+    monkeypatch.chdir(tmp_path)
+    on_gpu, on_host = (Loader(folder, 4, **{"image_size": SIZE, **settings}, device=name) for name in ("cuda", "cpu"))
+    assert epochs(on_gpu, 2) == epochs(on_host, 2) and gpus.blocks

@@ -153,7 +153,7 @@ class Arranger:
 
     def _shared_headers(self, by_bucket: Sequence[set[Any]]) -> list[Any]:
         """Takes an entry's distinct headers in each bucket, and returns one for each bucket."""
-        if self.recipe.pads_to_longest:
+        if self.recipe.pads_to_longest and any(len(headers) > 1 for headers in by_bucket):
             by_bucket = [set(map(of_any_length, headers)) for headers in by_bucket]
         if any(len(headers) > 1 for headers in by_bucket):
             return [None] * len(by_bucket)

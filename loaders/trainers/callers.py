@@ -7,31 +7,37 @@ other loader must ask them, and the call stack is the only way to them. A user's
 from __future__ import annotations
 
 import sys
+import traceback
 from types import FrameType
 from typing import Any
 
-from loaders.trainers.driver import Driver
+from loaders.running.ranks import is_distributed
+from loaders.trainers.driver import Driver, InHook
 from loaders.trainers.lightning import LightningDriver
 
 _LIGHTNING = "lightning.pytorch", "pytorch_lightning"
 _TRANSFORMERS = "transformers.trainer"
 # Calls pass through these packages on their way from a trainer.
-_GO_BETWEENS = {"loaders", "torch", "accelerate", "transformers", "trl", "lightning_utilities"}
-_LIGHTNING_PACKAGES = {"lightning", "pytorch_lightning", "lightning_fabric"}
+_GO_BETWEENS = {"loaders", "torch", "accelerate", "transformers", "trl"}
+_GO_BETWEENS |= {"lightning", "pytorch_lightning", "lightning_fabric", "lightning_utilities"}
 
 
 def calling_driver(loader: Any) -> Driver | None:
-    """Returns the driver of the trainer that has called, or None if the user's own code has."""
+    """Returns the driver of the trainer that has called, or None if no trainer runs.
+
+    If the user's own code lies in between, as a wrapper or a hook, only the trainer's ranks apply.
+    """
     if not any(name in sys.modules for name in (*_LIGHTNING, _TRANSFORMERS)):
         return None
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    is_direct = True
+    for frame, _ in traceback.walk_stack(sys._getframe(1)):
         package = str(frame.f_globals.get("__name__")).partition(".")[0]
-        if package not in _GO_BETWEENS and package not in _LIGHTNING_PACKAGES:
-            return None
-        if package != "loaders" and (driver := _driver_in(frame, loader)):
-            return driver
-        frame = frame.f_back
+        if package not in _GO_BETWEENS:
+            is_direct = False
+            if not is_distributed():
+                break
+        elif package != "loaders" and (driver := _driver_in(frame, loader)):
+            return driver.attached() if is_direct else InHook(driver)
     return None
 
 
@@ -42,9 +48,9 @@ def _driver_in(frame: FrameType, loader: Any) -> Driver | None:
         from loaders.trainers.hugging_face import TrainerDriver
 
         return TrainerDriver(owner, loader)
-    trainer = getattr(owner, "__dict__", {}).get("trainer")
-    if any(isinstance(trainer, _trainer_class(module)) for module in _LIGHTNING):
-        return LightningDriver(trainer)
+    for trainer in (owner, getattr(owner, "__dict__", {}).get("trainer")):
+        if any(isinstance(trainer, _trainer_class(module)) for module in _LIGHTNING):
+            return LightningDriver(trainer)
     return None
 
 

@@ -38,7 +38,8 @@ class Driven(Preparable):
 
     def __len__(self) -> int:
         """The steps of a whole epoch. It is the same on every rank and in every epoch, wherever the loader stands."""
-        self._follow(calling_driver(self))
+        if driver := calling_driver(self):
+            self._follow(driver)
         return super().__len__()
 
     def __iter__(self) -> Iterator[Any]:
@@ -93,8 +94,7 @@ class Driven(Preparable):
 
     def _loop_from(self, step: int) -> Iterator[Any]:
         """Returns a loop that leaves out whatever comes before this step of its epoch."""
-        driver = calling_driver(self) or Driver()
-        self._follow(driver)
+        driver = self._followed_driver()
         if driver.counts_steps:
             return itertools.islice(self._forever(driver), super().__len__() - step)
         self._cursor.skip_to_step(step)
@@ -124,10 +124,14 @@ class Driven(Preparable):
         """Moves to where a trainer has counted, if its checkpoint has no state of the loader's."""
         self._cursor.move_to(Position(self._cursor.position.seed, epoch, step))
 
-    def _follow(self, driver: Driver | None) -> None:
+    def _followed_driver(self) -> Driver:
+        """Returns the driver of a loop that is about to start."""
+        driver = calling_driver(self) or Driver()
+        self._follow(driver)
+        return driver
+
+    def _follow(self, driver: Driver) -> None:
         """Takes on a driver's ranks for good, unless the user has set some, and repeats the first epoch if it asks."""
-        if driver is None:
-            return
         told = driver.ranks() if self._own_feed.fixed_ranks is None else None
         if told and told[0] != self._own_feed.ranks:
             self._take_ranks(*told)

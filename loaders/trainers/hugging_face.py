@@ -14,15 +14,19 @@ from loaders.trainers.driver import Driver
 
 
 class TrainerDriver(Driver):
-    """It has the trainer save its training loader's state, and leave filler out of its metrics."""
-
     def __init__(self, trainer: Any, loader: Any) -> None:
         self.accelerator = trainer.accelerator
         self.counts_steps = trainer.callback_handler.train_dataloader is loader
+        self._trainer = trainer
+
+    def attached(self) -> Driver:
+        """Has the trainer save its training loader's state, and leave filler out of its metrics."""
+        trainer = self._trainer
         if not any(isinstance(callback, LoaderState) for callback in trainer.callback_handler.callbacks):
             trainer.add_callback(LoaderState())
         drop_filler_when_gathering(trainer.accelerator)
         trainer.gather_function = _Gather(trainer.accelerator, trainer.args)
+        return self
 
     def ranks(self) -> tuple[Ranks, Sequence[int]] | None:
         return data_parallel_ranks(self.accelerator), range(self.accelerator.num_processes)

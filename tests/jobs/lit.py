@@ -32,6 +32,14 @@ class Model(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
+class Wrapper:
+    def __init__(self, loader):
+        self.loader = loader
+
+    def __iter__(self):
+        yield from self.loader
+
+
 def train(checkpoint=None):
     savers = [
         ModelCheckpoint(job.out, "step-{step}", every_n_train_steps=1, save_top_k=-1, auto_insert_metric_name=False),
@@ -58,7 +66,7 @@ def in_halves():
     strategy = ModelParallelStrategy(data_parallel_size=1, tensor_parallel_size=job.world_size)
     trainer = lightning.Trainer(accelerator="cpu", devices=job.world_size, strategy=strategy, max_epochs=1, **QUIET)
     model = Model()
-    trainer.fit(model, everything(job.data), everything(job.data, fixed=True))
+    trainer.fit(model, everything(job.data), Wrapper(everything(job.data, fixed=True)))
     return {"trained": model.trained, "validated": model.validated}
 
 
