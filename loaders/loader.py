@@ -434,9 +434,8 @@ class Loader(Driven):
 
     def _warn_of_truncation(self) -> None:
         stats = self.stats
-        has_whole_epoch = self._cursor.position.step == 0 and self._cursor.meter.totals()["steps"] >= len(
-            self._cursor.feed.plan
-        )
+        steps = self._cursor.meter.totals()["steps"]
+        has_whole_epoch = self._cursor.position.step == 0 and steps >= len(self._cursor.feed.plan)
         can_judge = stats.samples >= _ENOUGH_CAPTIONS or has_whole_epoch
         if can_judge and stats.truncated > _MANY_TRUNCATED * stats.samples:
             self._warns_of_truncation = False

@@ -177,3 +177,8 @@ def test_synthetic_data_and_a_refusal(folder):
     assert rows(one) == rows(other) and len(one["key"]) == 4
     with pytest.raises(SettingError, match="collate_fn must be callable"):
         make(folder, "default")
+
+
+def test_a_column_of_one_row_travels(folder):
+    loader = make(folder, lambda batch: default_collate(batch)["tokens"]["clip"][:, 0], 1, processes=True)
+    assert next(iter(loader)).tolist() == [49406]

@@ -9,6 +9,7 @@ from loaders import Cache, Captions, Crop, Encoder, Picture, Source
 from loaders.errors import CacheError, SampleError, SettingError
 from tests.helpers import encoded, epochs, json_lines, picture, write_files
 from tests.sets import LAYOUTS, Set, make
+from tests.shards import tar_bytes
 
 
 @pytest.fixture(scope="module", params=LAYOUTS)
@@ -164,3 +165,33 @@ def test_an_error_has_its_traceback_and_the_keys_and_is_no_damage(table, tmp_pat
         loader.prepare() if is_prepared else epochs(loader)
     assert traceback.extract_tb(caught.value.__cause__.__traceback__)[-1].name == "fragile"
     assert not loader.damaged
+
+
+def test_padding_that_a_column_causes_is_refused(tmp_path):
+    def padded(batch):
+        return [torch.ones(max(map(len, batch["task"]))) for _ in batch["task"]]
+
+    records = [{"image": encoded(picture(8, 8)), "caption": "a", "task": "a" * length} for length in (5, 2, 9)]
+    loader = make(Source(records, columns=["task"]), cache=Cache(tmp_path, embeddings=Encoder(padded, "e", ["task"])))
+    with pytest.raises(CacheError, match="depends on the other captions"):
+        loader.prepare()
+
+
+@pytest.mark.parametrize("layout", ["tar", "lists"])
+def test_a_result_is_not_served_for_the_same_files_under_other_names(tmp_path, settled, layout):
+    def look(batch):
+        rows = zip(batch["a"], batch.get("b", batch["a"]))
+        return torch.tensor([[float(sum(each.sum() for each in cell)) for cell in row] for row in rows])
+
+    files = {f"0.{name}.png": encoded(picture(8, 8, seed), "PNG") for seed, name in enumerate("wxyz")}
+    folder = write_files(tmp_path / "set", {"0.tar": tar_bytes({**files, "0.txt": "a"})} if layout == "tar" else files)
+    w, x, y, z = (str(folder / name) for name in files)
+    sources = [Source(folder, images={"t": "w.png", one: "x.png", other: "y.png"}) for one, other in ("ab", "ba")]
+    inputs = ["a"]
+    if layout == "lists":
+        records = [{"t": w, "a": a, "b": b, "caption": "a"} for a, b in (([x, y], [z]), ([x], [y, z]))]
+        sources = [Source([record], images=["t", "a", "b"]) for record in records]
+        inputs = ["a", "b"]
+    for source in sources:
+        (batch,) = make(source, image_size=None, cache=Cache(tmp_path, embeddings=Encoder(look, "e", inputs)))
+        assert batch["embedding"].equal(look({name: batch[name] for name in inputs}))

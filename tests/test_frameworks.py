@@ -10,7 +10,7 @@ import torch
 from loaders import Crop, Loader, Source
 from loaders.errors import SettingError, StateError
 from tests.frameworks import QUIET, as_numbers, trainer_for
-from tests.helpers import encoded, epochs, picture, rows, write_files
+from tests.helpers import encoded, epochs, picture, rows, take, write_files
 
 pytestmark = pytest.mark.tooling
 
@@ -214,6 +214,8 @@ def test_a_rebuilt_loader_takes_its_forerunners_place_in_checkpoints(photos, tmp
     next(other.forever())
     for _ in range(3):
         state = json.loads(json.dumps(loader.state_dict()))
+        next(loader.forever())
+        loader.state_dict()
         loader = make(photos, device=running, exclude=["07.jpg"])
         loader.load_state_dict(state)
         next(loader.forever())
@@ -243,3 +245,27 @@ def test_deepspeeds_micro_batch_is_the_training_loaders(photos, monkeypatch, giv
     for batch_size, fixed in ((5, True), (3, False), (4, False), (6, True)):
         make(photos, batch_size=batch_size, fixed=fixed, device=running)
     assert config == {"train_micro_batch_size_per_gpu": expected}
+
+
+def test_a_restore_after_a_change_overrules_a_scripts_count_of_skipped_batches(photos):
+    from accelerate import skip_first_batches
+
+    saved = make(photos, 20)
+    seen = [row["key"] for step in take(saved, 4) for row in step]
+    for on_change, count in (("continue", 12), ("next_epoch", 20)):
+        loader = make(photos, 20, 4, on_change=on_change)
+        loader.load_state_dict(saved.state_dict())
+        keys = {key for batch in skip_first_batches(loader, 4) for key in batch["key"]}
+        assert len(keys) == count and len(keys | set(seen)) == 20
+
+
+def test_a_loader_may_serve_the_trainer_for_evaluation_alone(photos, tmp_path):
+    usual = torch.utils.data.DataLoader([{"caption": "1"}] * 4, 2, collate_fn=as_numbers)
+    assert len(trained(usual, tmp_path, None, numbered(photos), max_steps=2, eval_strategy="steps", eval_steps=1)) == 2
+    assert (tmp_path / "checkpoint-2").is_dir()
+
+
+def test_a_script_may_set_what_it_would_set_on_a_data_loader(photos):
+    loader = make(photos)
+    loader.num_batches, loader.num_samples, loader.dataset, loader.drop_last = 1, 2, "mine", True
+    assert (loader.num_batches, loader.num_samples, loader.dataset, len(epochs(loader))) == (1, 2, "mine", 5)

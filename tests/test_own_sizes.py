@@ -123,11 +123,12 @@ def test_a_row_without_pictures_can_be_excluded_by_its_key(chats):
     assert batch["key"][3].startswith("text ") and 3 not in numbers(make(chats, exclude=[batch["key"][3]]))
 
 
-@pytest.mark.parametrize("layout", ["table", "paths"])
+@pytest.mark.parametrize("layout", ["table", "paths", "parquet"])
 def test_an_epoch_continues_after_rows_are_added(tmp_path, layout):
     before = make(write_chats(layout, tmp_path))
     seen = [row["n"] for row in valid_rows(take(before, 2))]
-    after = make(write_chats(layout, tmp_path, range(COUNT + 4)[::-1]), on_change="continue")
+    order = 1 if layout == "parquet" else -1  # Its rows are known by their places in their shards.
+    after = make(write_chats(layout, tmp_path, range(COUNT + 4)[::order]), on_change="continue")
     after.load_state_dict(before.state_dict())
     assert sorted(seen + numbers(after)) == list(range(COUNT + 4))
 
@@ -253,3 +254,42 @@ def test_views_are_crops_of_the_first_picture_with_draws_of_their_own(tmp_path, 
             [torch.stack([each[name] for name in views], 1) for each in make(source, image_size=16, crop=crop)]
         )
         assert not any(found[:, one].equal(found[:, other]) for one, other in ((0, 1), (0, 2), (1, 2)))
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_rows_without_pictures_change_nothing_about_the_others_keys(is_named):
+    def loader(numbers):
+        chats = list(map(chat, numbers))
+        for each in chats if is_named else ():
+            each["images"] = [{"bytes": data, "path": f"{each['n']}.png"} for data in each["images"]]
+        return make(chats, on_change="continue")
+
+    before, after = loader(range(COUNT)), loader(range(3, COUNT + 3))
+    seen = valid_rows(take(before, 2))
+    if not is_named:
+        with pytest.raises(StateError, match="no keys but their numbers"):
+            after.load_state_dict(before.state_dict())
+        return
+    assert all(row["key"] == f"{row['n']}.png" for row in seen if row["n"] % 3)
+    after.load_state_dict(before.state_dict())
+    assert numbers(after) == sorted(set(range(3, COUNT + 3)) - {row["n"] for row in seen})
+
+
+def test_rows_without_pictures_differ_by_their_questions_and_their_keys_last():
+    yes = [{"role": "assistant", "content": "yes"}]
+    rows = [{"images": [], "prompt": [{"role": "user", "content": text}], "completion": yes} for text in "ab"]
+    (batch,) = make(Source(rows), shuffle=False)
+    assert batch["key"] == ["text 03252447f7dc0ca4", "text f027c9a6d1349e29"]
+
+
+@pytest.mark.parametrize(
+    "record",
+    [
+        {"prompt": "a fox", "chosen": [{"role": "assistant", "content": "Sure!"}]},
+        {"caption": "a fox", "completion": [{"role": "assistant", "content": "Sure!"}]},
+        {"captions": [{"from": "blip", "text": "a fox"}]},
+    ],
+)
+def test_what_only_resembles_a_chat_keeps_its_caption(record):
+    (batch,) = make(Source([{"image": chat(1)["images"][0], **record}]))
+    assert batch["caption"] == ["a fox"]

@@ -71,6 +71,8 @@ A, B = b"ab"
         (Letters(lambda ids: np.array([1, *ids, 2, 9, 9])), [1, A, 2, 9], [1, A, B, 2]),
         (Letters(lambda ids: [1, *ids, 2, 2, 2], eos_token_id=2), [1, A, 2, 2], [1, A, B, 2]),
         (Letters(lambda ids: [7, 7, 1, *ids], padding_side="left"), [7, 7, 1, A], [1, A, B, A]),
+        (Letters(lambda ids: [1, *ids[:20], 2, 2, 2][:22]), [1, A, 2, 2], [1, A, B, 2]),
+        (Letters(lambda ids: [*ids, 9, 9, 9][:22]), [A, 0, 0, 0], [A, B, A, B]),
         (Letters(lambda ids: ids), [A, 0, 0, 0], [A, B, A, B]),
         (Letters(lambda ids: ["a", "photo"]), [A, 0, 0, 0], [A, B, A, B]),
         (Letters(), [A, 0, 0, 0], [A, B, A, B]),

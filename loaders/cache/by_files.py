@@ -63,7 +63,7 @@ class ResultsByFiles(KeptField):
         probes = Probes(makers)
         if text:
             settings["text"] = text.settings()
-            probes = Probes(makers, text.probe_name(), text.has_text, text.has_padding)
+            probes = Probes(makers, text.probe_name(), not text.is_empty, text.has_padding)
         self.results = Results(folder, model, settings, probes)
 
     def open(self, builder: Builder, readers: Readers) -> None:

@@ -35,7 +35,7 @@ class ResultsByText(KeptField):
 
     def __init__(self, text: GivenText, folder: Folder, model: Model) -> None:
         self._text = text
-        probes = Probes({_LABEL: text.probe}, text.probe_name(), text.has_text, text.has_padding)
+        probes = Probes({_LABEL: text.probe}, text.probe_name(), not text.is_empty, text.has_padding)
         self.results = Results(folder, model, text.settings(), probes)
 
     def open(self, builder: Builder, readers: Readers) -> None:

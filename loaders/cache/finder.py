@@ -16,6 +16,7 @@ from loaders.fields.rows import SIZE, Rows
 from loaders.images.decoding import Decoding
 from loaders.images.tiff import open_deep
 from loaders.images.unencoded import content_bytes
+from loaders.sources.table import SampleTable, entry_of
 from loaders.storage.files import settled_before, stamps, statuses
 
 Keys = Sequence[Optional[bytes]]  # An entry's first key comes from its content, and its second is a shortcut.
@@ -42,7 +43,9 @@ class Finder:
     ) -> None:
         self.store = store
         self._files = files
-        self._variants = variants
+        self._own_variants = variants
+        # How many slots a list has depends on the dataset, so only their names tell which entry a file belongs to.
+        self._lists = " ".join(["", *files]) if any(entry_of(slot) != slot for slot in files) else ""
         self._masks = masks
         self._max_pixels = max_pixels
         self._known = np.empty((0, 0), np.int64)  # by sample: a hash of its files' status, and then its record
@@ -79,6 +82,10 @@ class Finder:
         rows.stats.cache += perf_counter() - rows.stats.read - start
         return missing
 
+    def _variants(self, rows: Rows) -> list[str]:
+        variants = self._own_variants(rows)
+        return [variant + self._lists for variant in variants] if self._lists else variants
+
     def _shortcuts(self, rows: Rows, variants: list[str], paths: Sequence[list[str]]) -> list[bytes | None]:
         """Returns each row's, or None unless it would change with the content. `paths` has each slot's."""
         samples = rows.slots.samples
@@ -89,9 +96,17 @@ class Finder:
         for source, places, own in rows.catalog.by_source(samples):
             table = rows.catalog.tables[source]
             if not table.reader.is_loose:
+                chosen = self._chosen_slots(table)
                 for row, version in zip(places, table.reader.versions(table, own)):
-                    keys[row] = indexed_key(variants[row], version) if version else None
+                    keys[row] = indexed_key(variants[row] + chosen, version) if version else None
         return keys
+
+    def _chosen_slots(self, table: SampleTable) -> str:
+        """A version covers all of a sample's files, so this says which are used, unless they are simply the first."""
+        slots = list(table.files)
+        if slots[: len(self._files)] == list(self._files):
+            return ""
+        return f" {[slots.index(slot) if slot in slots else None for slot in self._files]}"
 
     def _recall(self, rows: Rows, stamp: np.ndarray) -> np.ndarray | None:
         """Returns each row's record, or None if a stamp is new. That spares making the keys again."""

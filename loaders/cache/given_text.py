@@ -29,13 +29,14 @@ def text_inputs(text: Text) -> list[str]:
 
 
 class GivenText:
-    """`inputs` are the entries that the encoder asks for. A made-up input has the columns of sample `first`."""
+    """`inputs` are the entries that the encoder asks for. Made-up inputs have the columns of some of `samples`."""
 
-    def __init__(self, text: Text, inputs: Collection[str], draws: FixedDraws, first: int) -> None:
+    def __init__(self, text: Text, inputs: Collection[str], draws: FixedDraws, samples: Sequence[int]) -> None:
         self.text = text
         self.values: list[Value] = [value for name, value in sorted(text.values.items()) if name in inputs]
         self._draws = draws
-        self._first = first
+        by_length = sorted(samples, key=lambda sample: sum(len(str(value.of(sample))) for value in self.values))
+        self._probed = [(by_length[0], _PROBE), (by_length[-1], _LONGER_PROBE)]
         self._kinds = [kind for kind in text_inputs(text) if kind in inputs]
         self._columns = [value.name for value in self.values]
         self._tokenizers = sorted(text.encoders.items())
@@ -55,8 +56,9 @@ class GivenText:
         return names
 
     @property
-    def has_text(self) -> bool:
-        return bool(self._kinds)
+    def is_empty(self) -> bool:
+        """Whether the encoder gets none of these entries."""
+        return not (self._kinds or self._columns)
 
     @property
     def has_padding(self) -> bool:
@@ -88,13 +90,12 @@ class GivenText:
 
     def probe(self, with_company: bool = False) -> Inputs:
         """Returns one made-up row, and perhaps a longer one after it."""
-        captions = [_PROBE, _LONGER_PROBE] if with_company else [_PROBE]
-        arrays = self.arrays_of([(self._first, caption) for caption in captions], {})
-        return self.inputs(arrays, list(range(len(captions))))
+        pairs = self._probed if with_company else self._probed[:1]
+        return self.inputs(self.arrays_of(pairs, {}), list(range(len(pairs))))
 
     def probe_name(self) -> str:
         """Returns what tells its made-up row from another dataset's."""
-        return f" {self.key(self.arrays_of([(self._first, _PROBE)], {}), 0).hex()}" if self.values else ""
+        return f" {self.key(self.arrays_of(self._probed[:1], {}), 0).hex()}" if self.values else ""
 
     def arrays_of(self, pairs: Sequence[tuple[int, Wording]], further: dict[Name, Entry]) -> Arrays:
         """Returns a batch's arrays for these samples with these captions. Its `further` entries are left unfilled."""
@@ -116,7 +117,7 @@ class GivenText:
 
     def all_captions_of(self, catalog: Catalog, sample: int) -> list[Wording]:
         """Returns the distinct captions that a sample's result is needed for, if it cannot share another's."""
-        if not self.has_text:
+        if not self._kinds:
             return [""]
         captions = self.captions_of(catalog, sample)
         if self.text.rules[catalog.find(sample)[0]].dropout:

@@ -65,9 +65,8 @@ class Model:
         assert self.encoder.encode is not None
         with torch.inference_mode(False), torch.no_grad():
             try:
-                inputs = map_tensors(
-                    self._on_device, inputs
-                )  # This comes first, since it may create the GPU's generator.
+                # This comes first, since it may create the GPU's generator.
+                inputs = map_tensors(self._on_device, inputs)
                 with own_random_numbers(seed, self.device), _in_eval_mode(self._modules):
                     before = _generator_states()
                     returned = self.encoder.encode(inputs)

@@ -193,15 +193,15 @@ class Caching:
         self.caches.append(self._latents)
 
     def _add_embeddings(self, model: Model) -> None:
-        samples = self.plain.arrangement.samples()
+        tried = spread_over(self.plain.arrangement.samples(), _SAMPLES_TO_TRY).tolist()
         if self._text.runs_user_code and not self._draws.captions:
             rules = [dataclasses.replace(each, function=_without_draws(each.function)) for each in self._text.rules]
             self._text = dataclasses.replace(self._text, rules=rules)
-            for sample in spread_over(samples, _SAMPLES_TO_TRY).tolist():
+            for sample in tried:
                 self._text.possible_captions(self.plain.catalog, sample)  # One that draws is refused now.
         usual = text_inputs(self._text)
         inputs = model.encoder.chosen_inputs(model.kind, [*usual, *self._pictures, *self._text.values], usual)
-        text = GivenText(self._text, inputs, self._draws, samples.item(0))
+        text = GivenText(self._text, inputs, self._draws, tried)
         if set(inputs).isdisjoint(self._pictures):
             self.caches.append(ResultsByText(text, self.folder, model))
         else:

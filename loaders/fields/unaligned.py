@@ -59,7 +59,7 @@ class Unaligned(Field):
         own = {f"picture {self.layer.name}": self.layer.described_options()}
         if self.keeps_sizes and self.layer.options.aligned:  # No other field then tells these.
             return {**self.cropping.fingerprint(), **self.layer.fingerprint(), **own}
-        return own
+        return {**own, f"view {self.layer.name}": self.view or None}
 
     def for_transfer(self) -> Unaligned:
         return dataclasses.replace(self, layer=self.layer.as_bytes())

@@ -24,9 +24,9 @@ _FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
 def kind_of_key(table: SampleTable) -> str:
     if "key" in table.settings:
         return str(table.settings["key"]).rpartition(" ")[0]
-    if table.ids is not None:
-        return BY_PATH
-    return NUMBERED if table.is_numbered else BY_NAME
+    if table.is_numbered:
+        return NUMBERED
+    return BY_NAME if table.ids is None else BY_PATH
 
 
 def keys_of(table: SampleTable, kind: str) -> Strings:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import dataclasses
 import logging
 import os
@@ -69,7 +68,8 @@ class Cursor:
         self.position = Position(whole_number("seed", seed, 0, MAX_SEED), 0, 0)
         self.meter = Meter()
         self.saver = Saver(feed)
-        self.last_saved: dict[str, Any] | None = None
+        self._saved: set[int] = set()
+        self._start_after_change: Position | None = None
         self._agreement = Agreement(feed, peers)
         self._is_lent = False  # Another loader draws on the plan through a sampler.
         self._loop: _Loop | None = None
@@ -100,7 +100,7 @@ class Cursor:
         if self._loop:
             self._loop.saved_at = position
         state = self.saver.dump(position, LoopFacts(self._is_ahead(), self._cut_step))
-        self.last_saved = copy.deepcopy(state)
+        self._saved.add(_hash_of(state))
         return state
 
     def position_to_save(self) -> Position:
@@ -115,6 +115,7 @@ class Cursor:
         """Has the next loop go on from saved state."""
         saved = parse_state(state)
         self.move_to(self.saver.load(saved, on_change))
+        self._start_after_change = None if self.position == saved.position else self.position
         self._named_epoch = None  # So the first `set_epoch` cannot undo the restore.
         self._resumes_ahead = saved.loop.is_ahead and self.position.epoch == saved.position.epoch
         self._cut_step = saved.loop.cut_step
@@ -143,10 +144,17 @@ class Cursor:
             self._loops_since_named = 0
 
     def skip_to_step(self, step: int) -> None:
-        """Has the next loop leave out whatever comes before this step of its epoch."""
+        """Has the next loop leave out whatever comes before this step of its epoch.
+
+        Restored state knows better if it lies in mid-epoch, or if a change has renumbered the steps.
+        """
         start = self.next_start()
-        if step > start.step:
+        if step and not start.step and start != self._start_after_change:
             self.move_to(start._replace(step=step))
+
+    def has_saved(self, state: Mapping[str, Any]) -> bool:
+        """Whether `dump` has ever returned this state."""
+        return _hash_of(state) in self._saved
 
     def change_feed(self, feed: Feed, peers: Sequence[int] | None = None) -> None:
         """Has later loops draw on a feed of the same samples. Unless `peers` are given, they stay."""
@@ -291,3 +299,7 @@ class Cursor:
                 "this iterator began before a fork, and its workers stayed behind; to go on from here, "
                 "call loader.load_state_dict(loader.state_dict()) and iterate again"
             )
+
+
+def _hash_of(state: Mapping[str, Any]) -> int:
+    return hash(tuple(str(state[name]) for name in ("seed", "epoch", "step", "fingerprint")))

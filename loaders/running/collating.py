@@ -114,15 +114,12 @@ class Collating:
         """Returns the function's result, unless that would be another in a resumed run."""
         before = None if is_alone else global_states()
         value = self._call(slots, arrays, is_alone)
-        in_hand = [value]
 
-        def digests(slots: Slots) -> Digests:
-            if in_hand:
-                return _digests(in_hand.pop())
+        def digests_anew(slots: Slots) -> Digests:
             again, _ = self._filled(slots, is_alone)  # The function may have changed the rows that it got.
             return {} if self._builder.needs_caller(again) else _digests(self._call(slots, again, is_alone))
 
-        self._repeatability.check(digests, slots, before)
+        self._repeatability.check(digests_anew, slots, before, lambda _: _digests(value))
         return value
 
     def _call(self, slots: Slots, arrays: Arrays, is_alone: bool) -> Any:

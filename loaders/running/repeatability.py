@@ -17,6 +17,7 @@ from loaders.memory import as_bytes
 from loaders.plan.steps import Slots
 
 Digests = Dict[int, List[Any]]  # by row
+Fill = Callable[[Slots], Digests]
 
 _FIRST_TRIES = 8
 _MOST_REPEATS = 6
@@ -38,8 +39,11 @@ class Repeatability:
         self._has_checked = False
         self._cues = [0, 0, 0]  # for each global generator
 
-    def check(self, fill: Callable[[Slots], Digests], slots: Slots, before: list[bytes] | None) -> None:
-        """`before` are the global generators' states before `slots` were filled, or None if those were seeded."""
+    def check(self, fill: Fill, slots: Slots, before: list[bytes] | None, first_fill: Fill | None = None) -> None:
+        """`before` are the global generators' states before `slots` were filled, or None if those were seeded.
+
+        `first_fill` gives the digests of what was made then, if that is still at hand.
+        """
         is_suspect = before is not None and self._is_suspect(before)
         if self._has_checked and not is_suspect:
             return
@@ -47,7 +51,7 @@ class Repeatability:
             slots = slots[:_FIRST_TRIES]
         least = 1 if self._has_checked or self._takes_whole_steps else math.ceil(_FIRST_TRIES / len(slots))
         most = max(least, _MOST_REPEATS) if is_suspect else least
-        if not _repeats(fill, slots, least, most):
+        if not _repeats((first_fill or fill)(slots), fill, slots, least, most):
             shared = ". Threads share the generators of `random` and NumPy, so for those, pass processes=True"
             raise SettingError(
                 f"your {self._subject} gives other results when it is called again for the same sample, "
@@ -63,9 +67,8 @@ class Repeatability:
         return any(self._cues[number] & (self._cues[number] - 1) == 0 for number in moved)
 
 
-def _repeats(fill: Callable[[Slots], Digests], slots: Slots, least: int, most: int) -> bool:
+def _repeats(first: Digests, fill: Fill, slots: Slots, least: int, most: int) -> bool:
     """Whether the rows come out the same. `least` repeats are enough, unless something draws during them."""
-    first = fill(slots)
     for count in range(1, most + 1):
         before = global_states()
         again = fill(slots)

@@ -22,7 +22,7 @@ MAX_CAPTION_BYTES = 1 << 20
 USUAL_TEXT_COLUMNS = ("caption", "captions", "text", "prompt", "instruction")
 _RARER_TEXT_COLUMNS = ("description", "title", "alt")
 _LATER_TEXT_COLUMNS = ("txt", "sentences", "sentence", "conversations", "messages", "comment", "tags")
-_ANSWER_COLUMNS = ("completion", "chosen")
+ANSWER_COLUMNS = ("completion", "chosen")
 _SAYS_CAPTION = re.compile(
     r"(?!.*neg)(?:.*_)?(?:caption|prompt|instruction)s?(?:[_\d].*)?"
     r"|(?:alt|image|img|en)_(?:text|description)|(?:text|description)_en"
@@ -49,9 +49,10 @@ class Fault(NamedTuple):
 
 def caption_names(columns: Columns) -> Iterator[list[str]]:
     """Yields groups of columns that may hold the captions, the likeliest first. Those of a group are equally likely."""
-    if columns.named(["prompt"]):  # Where that holds a chat's first turns, another column has the answer.
-        yield [name for name in columns.named(_ANSWER_COLUMNS) if _holds_turns(columns[name])][:1]
-    yield columns.named(USUAL_TEXT_COLUMNS)
+    usual = columns.named(USUAL_TEXT_COLUMNS)
+    if usual and usual == columns.named(["prompt"]) and _holds_turns(columns[usual[0]]):
+        yield columns.named(ANSWER_COLUMNS)[:1]  # The prompt is only a chat's first turns.
+    yield usual
     yield [name for name in columns.named(_RARER_TEXT_COLUMNS) if not _is_a_files_title(columns[name])]
     for name in _LATER_TEXT_COLUMNS:
         yield columns.named([name])
@@ -201,13 +202,12 @@ def _spoken(records: list[Any]) -> list[Any]:
     """Returns Karpathy's sentences, or the model's first turn in a conversation. Later turns answer other questions."""
     if not all(isinstance(record, Mapping) for record in records):
         return records
-    speakers = [record.get("from") or record.get("role") for record in records]
-    for speaker, record in zip(speakers, records):
-        if speaker in _MODEL_TURNS:
+    for record in records:
+        if (record.get("from") or record.get("role")) in _MODEL_TURNS:
             return [_said(record.get("value") or record.get("content"))]
-    if all(speakers):  # The model never speaks.
-        return []
-    return [next(filter(None, map(record.get, ("raw", *USUAL_TEXT_COLUMNS))), None) for record in records]
+    texts = [next(filter(None, map(record.get, ("raw", *USUAL_TEXT_COLUMNS))), None) for record in records]
+    are_turns = all(record.keys() & {"value", "content"} and record.keys() & {"from", "role"} for record in records)
+    return [] if are_turns and not any(texts) else texts
 
 
 def _said(content: Any) -> Any:

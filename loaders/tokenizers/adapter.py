@@ -11,6 +11,7 @@ import numpy as np
 from loaders.tokenizers.bpe import BpeTokenizer, pack_ids
 
 _PROBE = "a photo"
+_LONG_PROBE = "a photo " * 2048
 
 
 class Adapter(abc.ABC):
@@ -86,9 +87,10 @@ class UsersOwn(Adapter):
             return [], [], 0
         start, start_pad_id = _without_padding(called[: starts[0]][::-1])
         end, end_pad_id = _without_padding(called[starts[0] + len(bare) :])
-        if end_pad_id is not None and end_pad_id == self._end_id and bare[-1] != self._end_id:
-            end.append(end_pad_id)  # It pads with its end token.
-        return start[::-1], end, end_pad_id or start_pad_id or 0
+        if end_pad_id and not end and end_pad_id in (self._end_id, *self._called(_LONG_PROBE)[-1:]):
+            end = [end_pad_id]  # It pads with its end token, which it keeps even when it cuts a text.
+        pad_id = end_pad_id or start_pad_id or 0
+        return start[::-1], end, pad_id if start or end else 0
 
     def _called(self, text: str) -> list[int]:
         """Returns the ids that calling the tokenizer gives, or none if it takes no such call."""

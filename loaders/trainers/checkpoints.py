@@ -37,10 +37,10 @@ def register(accelerator: Any, loader: Any) -> None:
 def take_over(loader: Any, state: Mapping[str, Any]) -> None:
     """Gives a loader the place of the one that this state came from, if their accelerator is the same."""
     own = next((place for place in _places if place.loader is loader), None)
-    if own is None or loader._cursor.last_saved == state:
+    if own is None or loader._cursor.has_saved(state):
         return
     for place in own.registered:
-        if isinstance(place, _Place) and place.loader._cursor.last_saved == state:
+        if isinstance(place, _Place) and place.loader._cursor.has_saved(state):
             place.earlier.add(place.loader)
             place.loader = loader
             own.registered.remove(own)

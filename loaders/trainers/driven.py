@@ -12,16 +12,17 @@ import torch
 from loaders.cache.prepare import Preparable
 from loaders.checks import whole_number
 from loaders.errors import SettingError
-from loaders.plan.steps import Position
 from loaders.running.builder import Batch
 from loaders.running.feed import Feed
 from loaders.running.fixed import FixedFeed
 from loaders.running.ranks import Ranks
 from loaders.trainers import checkpoints, torch_parts
+from loaders.trainers.assignable import assignable
 from loaders.trainers.callers import calling_driver
 from loaders.trainers.driver import Driver
 
 
+@assignable("dataset", "batch_sampler", "drop_last", "num_batches", "num_samples")
 class Driven(Preparable):
     """A loader that follows whichever trainer calls it. It is no `DataLoader`, which frameworks would divide again."""
 
@@ -119,10 +120,6 @@ class Driven(Preparable):
             checkpoints.take_back(self)
             yield batch
             del batch
-
-    def _go_to(self, epoch: int, step: int) -> None:
-        """Moves to where a trainer has counted, if its checkpoint has no state of the loader's."""
-        self._cursor.move_to(Position(self._cursor.position.seed, epoch, step))
 
     def _followed_driver(self) -> Driver:
         """Returns the driver of a loop that is about to start."""

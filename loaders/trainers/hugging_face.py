@@ -6,8 +6,11 @@ import math
 from typing import Any, Sequence
 
 import torch
+from torch.utils.data import DataLoader
 from transformers.trainer_callback import ExportableState, TrainerCallback
 
+from loaders.plan.steps import Position
+from loaders.resume.cursor import Resumable
 from loaders.running.ranks import Ranks
 from loaders.trainers.accelerated import data_parallel_ranks, drop_filler_when_gathering, rows_in_hand
 from loaders.trainers.driver import Driver
@@ -24,6 +27,7 @@ class TrainerDriver(Driver):
         trainer = self._trainer
         if not any(isinstance(callback, LoaderState) for callback in trainer.callback_handler.callbacks):
             trainer.add_callback(LoaderState())
+            _stored_in(trainer.state)  # Training may be under way, and its next checkpoint then looks for this.
         drop_filler_when_gathering(trainer.accelerator)
         trainer.gather_function = _Gather(trainer.accelerator, trainer.args)
         return self
@@ -33,7 +37,7 @@ class TrainerDriver(Driver):
 
     def loader_epoch(self, epoch: int, steps: int) -> int:
         """After a change of the data, the trainer's epochs are no longer the loader's. So they never move it."""
-        return 0 if self.counts_steps else epoch
+        return 0 if self.counts_steps else epoch  # Every loader has reached epoch 0.
 
 
 class LoaderState(TrainerCallback, ExportableState):
@@ -47,8 +51,9 @@ class LoaderState(TrainerCallback, ExportableState):
         return {"args": {}, "attributes": {"saved": saved}}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
-        stored = state.stateful_callbacks.setdefault(type(self).__name__, {"args": {}, "attributes": {}})
-        self._loader = train_dataloader if hasattr(train_dataloader, "_go_to") else None
+        stored = _stored_in(state)
+        is_ours = isinstance(train_dataloader, Resumable) and not isinstance(train_dataloader, DataLoader)
+        self._loader = train_dataloader if is_ours else None
         if self._loader is None or not state.global_step:
             return
         saved = stored["attributes"].get("saved")
@@ -57,7 +62,14 @@ class LoaderState(TrainerCallback, ExportableState):
             return
         accumulation = args.gradient_accumulation_steps
         epoch, updates = divmod(state.global_step, math.ceil(len(self._loader) / accumulation))
-        self._loader._go_to(epoch, 0 if args.ignore_data_skip else updates * accumulation)
+        step = 0 if args.ignore_data_skip else updates * accumulation
+        cursor = self._loader._cursor
+        cursor.move_to(Position(cursor.position.seed, epoch, step))
+
+
+def _stored_in(state: Any) -> Any:
+    """Returns the callback's part of a trainer's state, which it adds if need be."""
+    return state.stateful_callbacks.setdefault(LoaderState.__name__, {"args": {}, "attributes": {}})
 
 
 class _Gather:

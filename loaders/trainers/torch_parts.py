@@ -28,16 +28,17 @@ class BatchSampler:
         self.sampler = Sampler(loader)
         self.set_epoch = loader.set_epoch
         self.batch_size = loader.batch_size
-        self.drop_last = loader.drop_last
+        self.drop_last = loader._own_feed.drop_last
 
     def __len__(self) -> int:
         return len(self._loader)
 
     def __iter__(self) -> Iterator[list[_Step]]:
         loop = _Loop(self._loader)
-        for number in range(len(self)):
+        number = 0
+        while number < len(self) or loop.has_begun:  # Once it has, it ends with the loader's own loop.
             yield [_Step(loop, number)]
-        loop.end()
+            number += 1
 
 
 class Dataset:
@@ -62,14 +63,15 @@ class _Loop:
         self._loader = loader
         self._batches: Iterator[Any] | None = None
 
+    @property
+    def has_begun(self) -> bool:
+        return self._batches is not None
+
     def next_batch(self, step: int) -> Any:
+        """Its StopIteration ends the DataLoader's pass."""
         if self._batches is None:
             self._batches = self._loader._loop_from(step)
         return next(self._batches)
-
-    def end(self) -> None:
-        """Lets the loop run out, so that it does not count as left early."""
-        next(self._batches or iter(()), None)
 
 
 class _Step(NamedTuple):

@@ -200,6 +200,9 @@ def _of_contents(
     paths = own.paths if isinstance(own, Embedded) else [getattr(cell, "path", cell) for cell in own]
     paths = [path.replace("://", ":/") if type(path) is str else "" for path in paths]
     numbers = records.numbers()
+    if request.keeps_sizes and not isinstance(own, Embedded) and any(paths):
+        # `select` gives a row that has no picture its key, so it must not cost the others their names.
+        paths = [path if cell else f"record {number}" for path, cell, number in zip(paths, own, numbers)]
     are_named = all(paths) and len(set(paths)) == len(set(numbers))
     names = paths if are_named else list(map(str, numbers))
 

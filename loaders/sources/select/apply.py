@@ -10,7 +10,7 @@ import xxhash
 
 from loaders.errors import DatasetError
 from loaders.sources import account
-from loaders.sources.caption_cells import caption_names, give_captions
+from loaders.sources.caption_cells import give_captions
 from loaders.sources.captions import Captions
 from loaders.sources.columns import Column, Columns
 from loaders.sources.pairing import Files, add_patterns
@@ -28,6 +28,11 @@ from loaders.sources.strings import Blanks, Strings
 from loaders.sources.table import SampleTable
 
 CLASS_NAME = f"{{{LABEL_NAME}}}"
+# They identify a row that has no picture, so changing them would move rows across users' splits.
+_TEXT_COLUMNS = (
+    *("messages", "conversations", "prompt", "completion", "chosen", "rejected"),
+    *("question", "answer", "instruction", "input", "output", "caption", "text"),
+)
 
 
 def wanted_columns(source: Source) -> tuple[str, ...]:
@@ -99,10 +104,8 @@ def select(table: SampleTable, source: Source, request: Request, rules: Captions
 
 
 def _text_columns(columns: Columns) -> list[Column]:
-    """Returns the columns that are likeliest to hold the text, or else all that hold neither files nor arrays."""
-    names = next(filter(None, caption_names(columns)), None) or [
-        name for name in columns.names if name not in columns.embedded
-    ]
+    """Returns the columns of questions and answers, or else all that hold neither files nor arrays."""
+    names = columns.named(_TEXT_COLUMNS) or [name for name in columns.names if name not in columns.embedded]
     return [columns[name] for name in names]
 
 
