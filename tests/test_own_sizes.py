@@ -293,3 +293,25 @@ def test_rows_without_pictures_differ_by_their_questions_and_their_keys_last():
 def test_what_only_resembles_a_chat_keeps_its_caption(record):
     (batch,) = make(Source([{"image": chat(1)["images"][0], **record}]))
     assert batch["caption"] == ["a fox"]
+
+
+def test_a_chat_that_is_asked_for_needs_no_caption(caplog):
+    call = [{"role": "user", "content": "Time?"}, {"role": "assistant", "content": [], "tool_calls": ["clock"]}]
+    (batch,) = make([chat(1), {"n": 0, "images": [], "messages": call}], shuffle=False)
+    assert batch["caption"] == ["Answer 1", ""] and batch["messages"][1] == call and not caplog.text
+
+
+def test_an_imagefolders_lists_and_its_held_out_rows_without_pictures(tmp_path):
+    for split, own in (("train", range(6)), ("test", range(6, 9))):
+        path = write_chats("table", tmp_path / split, own)
+        path.with_name("metadata.jsonl").write_text(path.read_text().replace('"images"', '"file_names"'))
+        path.unlink()
+    loader = make(tmp_path)
+    assert numbers(loader) == list(range(6)) and loader.sources[0].layout == "imagefolder"
+
+
+@pytest.mark.parametrize("image_size", [None, 8])
+def test_a_csv_spells_its_lists_as_pandas_does(tmp_path, image_size):
+    files = {"a.png": chat(1)["images"][0], "set.csv": "images,caption\n['a.png'],a fox\n"}
+    (batch,) = make(Source(write_files(tmp_path, files) / "set.csv"), image_size=image_size)
+    assert batch["key"] == ["a.png"]

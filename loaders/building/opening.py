@@ -14,6 +14,7 @@ from loaders.images.plugins import check_decoder
 from loaders.sources.account import log, log_notes, warn_of_skipped
 from loaders.sources.caption_reading import note_separators
 from loaders.sources.captions import Captions
+from loaders.sources.columns import plain_name
 from loaders.sources.layouts.choice import read_source
 from loaders.sources.listing import existing_folder
 from loaders.sources.picture import is_place_pattern
@@ -28,6 +29,7 @@ from loaders.storage.files import read_start
 
 _NEEDS_A_DECODER = re.compile(rb"(?i)\.(?:hei[cf]|avif|jxl)\0")
 _FILES_TRIED = 32
+_CHAT_COLUMNS = {"messages", "conversations", "prompt"}
 
 
 def open_source(
@@ -69,6 +71,9 @@ def open_for_loader(
     """
     # Latents often come without text, unless the user has said where it is or what to do with it.
     wants_text = bool(source.pictures or source.text or source.caption or needs_text)
+    if keeps_sizes and not (source.text or source.caption or needs_text):
+        # A chat is whole without a caption, as when the model's first turn only calls a tool.
+        wants_text &= _CHAT_COLUMNS.isdisjoint(map(plain_name, source.columns_by_name.values()))
     rules = source.captions or shared or Captions(missing="skip" if wants_text else "empty")
     lenient = dataclasses.replace(rules, missing="empty")
     if source.caption == "":

@@ -10,11 +10,11 @@ from __future__ import annotations
 import weakref
 from typing import Any, Mapping
 
-_places: weakref.WeakSet[_Place] = weakref.WeakSet()  # Each lives as long as its accelerator.
+_places: weakref.WeakSet[LoaderPlace] = weakref.WeakSet()  # Each lives as long as its accelerator.
 
 
-class _Place:
-    """What the accelerator has in a loader's stead."""
+class LoaderPlace:
+    """What the accelerator has in a loader's stead. It logs this class's name."""
 
     def __init__(self, loader: Any, registered: list[Any]) -> None:
         self.loader = loader
@@ -29,7 +29,7 @@ class _Place:
 
 
 def register(accelerator: Any, loader: Any) -> None:
-    place = _Place(loader, accelerator._custom_objects)
+    place = LoaderPlace(loader, accelerator._custom_objects)
     accelerator.register_for_checkpointing(place)
     _places.add(place)
 
@@ -40,7 +40,7 @@ def take_over(loader: Any, state: Mapping[str, Any]) -> None:
     if own is None or loader._cursor.has_saved(state):
         return
     for place in own.registered:
-        if isinstance(place, _Place) and place.loader._cursor.has_saved(state):
+        if isinstance(place, LoaderPlace) and place.loader._cursor.has_saved(state):
             place.earlier.add(place.loader)
             place.loader = loader
             own.registered.remove(own)
@@ -50,7 +50,7 @@ def take_over(loader: Any, state: Mapping[str, Any]) -> None:
 def take_back(loader: Any) -> None:
     """Returns its place to a loader that is in use after all. The one that took it is registered anew."""
     for place in [place for place in _places if loader in place.earlier]:
-        successor = _Place(place.loader, place.registered)
+        successor = LoaderPlace(place.loader, place.registered)
         place.registered.append(successor)
         _places.add(successor)
         place.earlier.remove(loader)

@@ -71,7 +71,7 @@ def _table(columns: Columns, starts: list[str], listing: Listing, request: Reque
         ]
 
     # The rows of other splits' folders have no numbers, unless a column tells the splits.
-    folders = list(map(folder_of, next(iter(slots.values()))))
+    folders = [folder_of(name) if name else start for start, name in zip(starts, next(iter(slots.values())))]
     held_out = {} if request.held_out or columns.name_of("split") else held_out_folders({*folders, *starts})
     rows = np.flatnonzero([folder not in held_out for folder in folders])
     if 0 < len(rows) < columns.count:
@@ -99,10 +99,13 @@ def _chosen(columns: Columns, request: Request) -> dict[str, Column]:
     }
     inferred = {}
     if request.places.get("image") == "":
-        if not single and (lists := [name for plain, name in names.items() if plain.endswith("file_names")]):
+        lists = [] if single else [name for plain, name in names.items() if plain.endswith("file_names")]
+        if len(lists) == 1 and request.keeps_sizes:
+            single = {"image": lists[0]}
+        elif lists:
             raise DatasetError(
                 f"{columns.place(0)}: {lists[0]!r} lists several images, and a batch needs a name for each; "
-                "use columns such as source_file_name and target_file_name"
+                "use columns such as source_file_name and target_file_name, or image_size=None"
             )
         single = single or {"image": image_column(columns)}
         inferred = {entry: name for entry, name in single.items() if name not in named.values()}

@@ -66,7 +66,7 @@ def listed_paths(chosen: Mapping[str, Column], request: Request) -> dict[str, li
     """Returns each slot's paths, with forward slashes. An entry that holds lists gets a slot for each place in them."""
     slots = {}
     for entry, column in chosen.items():
-        cells = column.texts() if entry in request.unaligned else column.cells.tolist()
+        cells = column.texts() if entry in request.unaligned or column.is_spelled else column.cells.tolist()
         if list not in set(map(type, cells)):
             slots[entry] = _paths(cells, column)
             continue
