@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 BUILD := setup.py $(wildcard kernel/*.[ch] kernel/*/*.[ch])
 FUZZ_SECONDS ?= 600
 
-.PHONY: run test lint docs bench gpu fuzz wheel wine
+.PHONY: run test lint reference docs bench gpu fuzz wheel wine
 
 run: $(VENV)/.run
 	@$(BIN)/python run.py $(ARGS)
@@ -19,6 +19,9 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-logo
+
+reference: $(VENV)/.dev
+	$(BIN)/python -m tools.reference
 
 docs: $(VENV)/.dev
 	$(BIN)/mkdocs build --strict

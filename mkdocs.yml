@@ -21,22 +21,6 @@ markdown_extensions:
 
 plugins:
   - search
-  - mkdocstrings:
-      handlers:
-        python:
-          paths: [.]
-          options:
-            allow_inspection: false  # Only the source is read, so the build imports no torch.
-            docstring_options: {returns_multiple_items: false, returns_named_value: false}
-            docstring_section_style: list
-            filters: ["!^_"]
-            heading_level: 3
-            line_length: 88
-            merge_init_into_class: true
-            separate_signature: true
-            show_bases: false
-            show_root_full_path: false
-            show_root_heading: true
 
 nav:
   - Start: [index.md, tutorial.md, recipes.md, models.md, examples.md, moving.md, systems.md]

@@ -33,7 +33,7 @@ class BuildWithOwnFlags(build_ext):
 EXTRAS = {
     "avif": ["pillow-avif-plugin"],
     "datasets": ["datasets"],
-    "docs": ["mkdocs>=1.6,<2", "mkdocs-material", "mkdocstrings-python", "ruff"],  # ruff lays out the signatures.
+    "docs": ["mkdocs>=1.6,<2", "mkdocs-material"],
     "examples": ["accelerate", "diffusers", "transformers"],
     "gcs": ["gcsfs"],
     "heic": ["pillow-heif"],

@@ -37,6 +37,7 @@ if not torch.cuda.is_available():
 PLAIN_PAGES = ("docs/recipes.md", "docs/samples.md")
 NEEDS_TOOLING = re.compile(r"import datasets|\bvae\b")
 TUTORIAL = "docs/tutorial.md"  # It brings its own photos, and has a test of its own.
+REFERENCE = "docs/reference.md"  # Its examples are tested with their docstrings.
 # A sample whose first line is a file's name is saved under that name, for the page's commands to use.
 FILE_NAME = re.compile(r"# (\w+\.py)\n")
 
@@ -243,7 +244,12 @@ def among_datasets(tmp_path, monkeypatch, no_poptorch):
 
 @pytest.mark.tooling
 @pytest.mark.parametrize(
-    "page", [page for page in PAGES if page != TUTORIAL and not all(is_plain(page, each) for each in samples(page))]
+    "page",
+    [
+        page
+        for page in PAGES
+        if page not in (TUTORIAL, REFERENCE) and not all(is_plain(page, each) for each in samples(page))
+    ],
 )
 def test_the_samples_run(page, among_datasets):
     names = USERS_OWN.get(page, dict)()
@@ -270,7 +276,7 @@ def test_the_tutorial_resumes_with_the_same_losses(tmp_path, monkeypatch, capsys
     assert [int(total) - int(cached) for cached, total in counts] == [512, 0, 0]
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if page not in ("README.md", "docs/reference.md")])
+@pytest.mark.parametrize("page", [page for page in PAGES if page not in ("README.md", REFERENCE)])
 def test_the_page_opens_with_code(page):
     before, fence, _ = PAGES[page].read_text().partition("\n```")
     assert fence and len(before.split()) < 100

@@ -1,11 +1,9 @@
-"""Every public name has a docstring with its arguments and an example that runs, and is in the built reference."""
+"""Every public name has a docstring with its arguments and an example that runs, and is in the reference."""
 
-import dataclasses
 import importlib
 import inspect
 import re
 import textwrap
-from functools import cached_property
 
 import numpy as np
 import pytest
@@ -14,20 +12,10 @@ from loaders.fields.stats import Stats
 from tests.helpers import ROOT, encoded, json_lines, npy, picture, run_python, write_files, write_pairs
 from tests.shards import tar_bytes
 from tests.test_interface import MODULES
+from tools import reference
 
 NEEDS_TOOLING = re.compile(r"^(from|import) (accelerate|datasets|diffusers|transformers)\b", re.MULTILINE)
 PRIVATE_WORDS = re.compile(r"\b(lane|quota|shelf|shelves|stand-in|slot|portion)s?\b", re.IGNORECASE)
-
-
-def members(cls):
-    """The methods and properties that this package gives a class. Of a dataclass, only the fields are public."""
-    found = {}
-    for base in () if dataclasses.is_dataclass(cls) else reversed(cls.__mro__):
-        for name, value in vars(base).items() if base.__module__.startswith("loaders.") else ():
-            function = value.func if isinstance(value, cached_property) else getattr(value, "fget", value)
-            if inspect.isfunction(function) and not function.__name__.startswith("_"):
-                found[name] = function
-    return found
 
 
 def public_names():
@@ -39,7 +27,7 @@ def public_names():
                 found[f"{module.__name__}.{name}"] = value
     for path, value in list(found.items()):
         if inspect.isclass(value):
-            found.update({f"{path}.{name}": member for name, member in members(value).items()})
+            found.update({f"{path}.{name}": member for name, member in reference.members(value).items()})
     return found
 
 
@@ -121,11 +109,19 @@ def test_the_example_runs(path, among_datasets, capsys):
         assert capsys.readouterr().out, "the error that it shows was raised"
 
 
+def test_the_reference_is_up_to_date():
+    assert reference.PAGE.read_text(encoding="utf-8") == reference.page(), "run `make reference`"
+
+
+def test_the_reference_has_the_public_names_and_no_others():
+    headings = re.findall(r"^###+ `([\w.]+)`", reference.page(), re.MULTILINE)
+    assert sorted(headings) == sorted(re.sub(r"^([a-z_]+\.)+", "", path) for path in PUBLIC)
+
+
 @pytest.mark.tooling
-def test_the_built_reference_has_the_public_names_and_no_others(tmp_path):
+def test_the_built_site_loads_nothing_from_elsewhere(tmp_path):
     pytest.importorskip("mkdocs")
     done = run_python("-m", "mkdocs", "build", "--site-dir", tmp_path)
     assert done.returncode == 0, done.stderr
     page = (tmp_path / "reference.html").read_text(encoding="utf-8")
-    assert set(re.findall(r'<h\d id="(loaders\.[\w.]+)"', page)) == set(PUBLIC)
-    assert not re.findall(r'<(?:link|script|img)\b[^>]*"(?:https?:)?//[^>]*>', page), "it loads nothing from elsewhere"
+    assert not re.findall(r'<(?:link|script|img)\b[^>]*"(?:https?:)?//[^>]*>', page)

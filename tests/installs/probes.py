@@ -140,7 +140,7 @@ def datasets():
 
 def docs():
     subprocess.run([sys.executable, "-m", "mkdocs", "build", "-d", Path("site").absolute()], cwd=SOURCE, check=True)
-    assert 'id="loaders.Loader.forever"' in Path("site/reference.html").read_text(encoding="utf-8")
+    assert 'id="loaderforever"' in Path("site/reference.html").read_text(encoding="utf-8")
 
 
 def examples():
