@@ -5,14 +5,20 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 BUILD := setup.py $(wildcard kernel/*.[ch] kernel/*/*.[ch])
 FUZZ_SECONDS ?= 600
+# Many tests wait for processes or servers, so three workers keep two cores busy. Ordered by their number of tests, the
+# slowest files would start last.
+PYTEST := $(BIN)/python -m pytest -n 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test lint reference docs bench gpu fuzz wheel wine
+.PHONY: run test test-slow lint reference docs bench gpu fuzz wheel wine
 
 run: $(VENV)/.run
 	@$(BIN)/python run.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(BIN)/python -m pytest $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -1,3 +1,5 @@
+"""The Python parsers, on seeded mutations of valid files."""
+
 import csv
 import io
 import json

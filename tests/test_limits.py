@@ -65,7 +65,8 @@ CONFIGS = {
 def test_a_hostile_config_is_one_line(tmp_path, capsys, words):
     assert main(["--config", str(write_files(tmp_path, {"a.yml": CONFIGS[words]}) / "a.yml")]) == 2
     (line,) = capsys.readouterr().err.splitlines()
-    assert words in line and len(line) < 400
+    assert words in line
+    assert len(line) < 400
 
 
 def as_clip_repairs(text):
@@ -105,7 +106,8 @@ def test_repairing_passes_over_short_parts_a_few_times(text, monkeypatch):
     monkeypatch.setattr(ftfy.unicodedata, "normalize", normalize)
     monkeypatch.setattr(ftfy, "is_bad", is_bad)
     repair.repaired(text)
-    assert max(lengths) <= 2048 and len(text) / 2 < sum(lengths) < 20 * len(text)
+    assert max(lengths) <= 2048
+    assert len(text) / 2 < sum(lengths) < 20 * len(text)
 
 
 def test_names_in_the_log_and_in_errors_stay_text(tmp_path, caplog):
@@ -115,8 +117,11 @@ def test_names_in_the_log_and_in_errors_stay_text(tmp_path, caplog):
     logging.getLogger("loaders.sources").warning("100%% of %s", "a\x9b\u202eb")
     logging.getLogger("loaders_of_others").warning("%s", "\x1b[1m")
     *ours, theirs = caplog.messages
-    assert all(map(str.isprintable, ours)) and "b\\x1b[2J.png" in ours[0] and ours[-1] == "100% of a\\x9b\\u202eb"
-    assert theirs == "\x1b[1m" and "b\x1b[2J.png" in loader.damaged["b\x1b[2J.png"]
+    assert all(map(str.isprintable, ours))
+    assert "b\\x1b[2J.png" in ours[0]
+    assert ours[-1] == "100% of a\\x9b\\u202eb"
+    assert theirs == "\x1b[1m"
+    assert "b\x1b[2J.png" in loader.damaged["b\x1b[2J.png"]
     with pytest.raises(DatasetError, match=r"gone\\x1b\[2J"):
         Loader(tmp_path / "gone\x1b[2J", 1)
 

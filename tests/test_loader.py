@@ -1,3 +1,5 @@
+"""`Loader` as a whole: what a batch holds, and which settings it refuses."""
+
 import errno
 import gc
 import itertools
@@ -19,10 +21,13 @@ RANDOM = {"image_size": 16, "crop": Crop(scale=(0.3, 1), ratio=(0.75, 1.33), fli
 def test_a_batch_holds_matching_images_tokens_captions_and_keys(folder):
     loader = Loader(folder, 8, image_size=(24, 32), tokenizer="simple")
     batches = list(loader)
-    assert [len(batch["key"]) for batch in batches] == [8, 8, 6] and len(loader) == 3
+    assert [len(batch["key"]) for batch in batches] == [8, 8, 6]
+    assert len(loader) == 3
     assert sorted(key for batch in batches for key in batch["key"]) == [f"{n:03d}.jpg" for n in range(22)]
     for batch in batches:
-        assert batch["image"].dtype == torch.float32 and batch["image"].is_contiguous() and batch["valid"].all()
+        assert batch["image"].dtype == torch.float32
+        assert batch["image"].is_contiguous()
+        assert batch["valid"].all()
         assert torch.equal(batch["tokens"], clip().tokenize(batch["caption"], 77))
         for image, caption, key in zip(batch["image"], batch["caption"], batch["key"]):
             assert caption.endswith(f" {int(key[:3])}")
@@ -47,7 +52,8 @@ def test_floats_are_the_bytes_scaled(folder, dtype, low, high):
 def test_flips(folder):
     plain, mixed = (next(iter(Loader(folder, 22, image_size=16, crop=Crop(flip=p))))["image"] for p in (0, 0.5))
     flipped = [torch.equal(a.flip(2), b) for a, b in zip(plain, mixed)]
-    assert flipped == [not torch.equal(a, b) for a, b in zip(plain, mixed)] and 4 < sum(flipped) < 18
+    assert flipped == [not torch.equal(a, b) for a, b in zip(plain, mixed)]
+    assert 4 < sum(flipped) < 18
 
 
 def test_the_same_bytes_at_any_worker_count(tmp_path):
@@ -88,10 +94,13 @@ def test_damage_changes_only_its_own_slots(tmp_path, folder, caplog):
     bad = {"003.jpg", "009.jpg", "015.jpg"}
     for before, after in zip(clean, mended):
         key, caption = after["key"], after["caption"]
-        assert key not in bad and caption.endswith(f" {int(key[:3])}")
+        assert key not in bad
+        assert caption.endswith(f" {int(key[:3])}")
         assert (before == after) == (before["key"] not in bad)
-    assert loader.damaged.keys() == bad and "009.txt: the caption is empty" in loader.damaged["009.jpg"]
-    assert loader.stats.replaced == 6 and caplog.text.count("003.jpg") == 1
+    assert loader.damaged.keys() == bad
+    assert "009.txt: the caption is empty" in loader.damaged["009.jpg"]
+    assert loader.stats.replaced == 6
+    assert caplog.text.count("003.jpg") == 1
 
 
 def test_one_good_sample_is_enough_and_none_is_an_error(tmp_path):
@@ -112,7 +121,8 @@ def test_a_passing_storage_failure_is_retried(folder, monkeypatch, no_kernel):
 
     monkeypatch.setattr(storage, "_read", flaky)
     monkeypatch.setattr(storage, "RETRY_DELAYS", (0, 0))
-    assert epochs(Loader(folder, 4, **RANDOM)) == expected and len(failed) == 44
+    assert epochs(Loader(folder, 4, **RANDOM)) == expected
+    assert len(failed) == 44
 
 
 def test_a_lasting_storage_failure_is_raised_at_its_step(tmp_path):
@@ -120,7 +130,9 @@ def test_a_lasting_storage_failure_is_raised_at_its_step(tmp_path):
     (tmp_path / "009.jpg").unlink()
     with pytest.raises(StorageError, match="009.jpg after 4 tries: No such file"):
         list(loader)
-    assert loader.state_dict()["step"] == 2 and not loader.damaged and not worker_threads()
+    assert loader.state_dict()["step"] == 2
+    assert not loader.damaged
+    assert not worker_threads()
 
 
 def test_long_captions_are_counted_or_refused(folder):
@@ -235,7 +247,8 @@ def test_a_switch_means_what_it_says(folder, no, yes):
     for given, value in ((no, False), (yes, True)):
         loader = Loader(folder, 4, image_size=4, shuffle=given, drop_last=given, captions=Captions(truncate=given))
         expected = Loader(folder, 4, image_size=4, shuffle=value, drop_last=value)
-        assert loader.state_dict() == expected.state_dict() and epochs(loader) == epochs(expected)
+        assert loader.state_dict() == expected.state_dict()
+        assert epochs(loader) == epochs(expected)
         assert Captions(truncate=given).truncate is value
     with pytest.raises(SettingError, match="shuffle must be true or false, not 'sometimes'"):
         Loader(folder, 4, shuffle="sometimes")

@@ -19,4 +19,6 @@ def test_only_tests_that_need_a_gpu_may_skip(tmp_path):
     options = ["-p", "tests.conftest", "--strict-skips", "--continue-on-collection-errors", "-rEf"]
     done = run_python("-m", "pytest", *options, cwd=tmp_path, path=[ROOT])
     listed = [line for line in done.stdout.splitlines() if line.startswith(("FAILED", "ERROR"))]
-    assert done.returncode == pytest.ExitCode.TESTS_FAILED and len(listed) == 3 and "GPU" not in "".join(listed)
+    assert done.returncode == pytest.ExitCode.TESTS_FAILED
+    assert len(listed) == 3
+    assert "GPU" not in "".join(listed)

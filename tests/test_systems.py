@@ -29,7 +29,8 @@ def test_bytes_are_written_and_read_as_they_are(tmp_path, routines):
     for offset in (0, len(AWKWARD)):
         with locks.open_for_writing(path) as descriptor:
             assert system.pwrite(descriptor, AWKWARD, offset) == len(AWKWARD)
-    assert files.read_file(path, 99) == AWKWARD * 2 and files.read_range(path, 1, 8) == (AWKWARD * 2)[1:8]
+    assert files.read_file(path, 99) == AWKWARD * 2
+    assert files.read_range(path, 1, 8) == (AWKWARD * 2)[1:8]
     assert files.try_reading([path], 99) == [AWKWARD * 2 if loaders.native.files else None]
 
 
@@ -51,7 +52,8 @@ def test_an_edit_shows_though_size_and_time_are_put_back(tmp_path, routines):
     path.write_bytes(b"two")
     os.utime(path, ns=(before[1], before[1]))
     (after,) = files.statuses([str(path)])
-    assert after[1:] == before[1:] and before[0] < after[0] == files.full_status(str(path))[0]
+    assert after[1:] == before[1:]
+    assert before[0] < after[0] == files.full_status(str(path))[0]
     assert abs(after[0] - time.time_ns()) < 60e9
 
 
@@ -63,7 +65,8 @@ def test_a_file_is_replaced_once_its_reader_is_done(tmp_path):
             time.sleep(0.1)
             assert reader.read() == b"old"
         writing.result()
-    assert path.read_bytes() == b"new" and os.listdir(tmp_path) == ["a"]
+    assert path.read_bytes() == b"new"
+    assert os.listdir(tmp_path) == ["a"]
 
 
 def test_a_lock_has_one_holder_and_waiting_leaves_its_time_alone(tmp_path):
@@ -71,7 +74,9 @@ def test_a_lock_has_one_holder_and_waiting_leaves_its_time_alone(tmp_path):
     with locks.locked(path, 0) as first:
         os.utime(path, (1e9, 1e9))
         with locks.locked(path, 0.01) as second:
-            assert first and not second and os.stat(path).st_mtime == 1e9
+            assert first
+            assert not second
+            assert os.stat(path).st_mtime == 1e9
     with locks.locked(path, 0) as third:
         assert third
 
@@ -79,7 +84,8 @@ def test_a_lock_has_one_holder_and_waiting_leaves_its_time_alone(tmp_path):
 def test_a_name_that_is_not_utf8_can_be_read_from_any_systems_index():
     names = ["caf\udce9.jpg", "写真/é.jpg"]
     column = Strings(names)
-    assert list(column) == names and column.data.startswith(b"caf\xe9.jpg\0")
+    assert list(column) == names
+    assert column.data.startswith(b"caf\xe9.jpg\0")
 
 
 def test_keys_have_forward_slashes_and_the_disks_spelling(tmp_path):
@@ -96,12 +102,14 @@ def test_keys_have_forward_slashes_and_the_disks_spelling(tmp_path):
 
 def test_a_cache_and_an_index_that_no_job_holds_can_be_removed(tmp_path):
     loader = make(write_tars(tmp_path / "tars", 2), shards={"index": tmp_path / "kept"}, cache=tmp_path / "kept")
-    assert len(epochs(loader, 2)) == 10 and loader.stats.cached
+    assert len(epochs(loader, 2)) == 10
+    assert loader.stats.cached
     del loader
     gc.collect()
     held = held_in(tmp_path / "kept")
     assert {each.kind for each in held} == {"index", "pixels", "shard"}
-    assert all(each.remove(-60) for each in held) and os.listdir(tmp_path / "kept") == ["lock"]
+    assert all(each.remove(-60) for each in held)
+    assert os.listdir(tmp_path / "kept") == ["lock"]
 
 
 def test_any_torch_device_gets_every_tensor(tmp_path):
@@ -113,10 +121,13 @@ def test_any_torch_device_gets_every_tensor(tmp_path):
         )
         for batch, expected in zip([*loader, *loader], [*host, *host]):
             tensors = {name: value for name, value in batch.items() if isinstance(value, torch.Tensor)}
-            assert {"image", "tokens", "valid"} <= set(tensors) and batch["key"] == expected["key"]
+            assert {"image", "tokens", "valid"} <= set(tensors)
+            assert batch["key"] == expected["key"]
             for name, tensor in tensors.items():
-                assert tensor.is_meta and (tensor.shape, tensor.dtype) == (expected[name].shape, expected[name].dtype)
-        assert loader.state_dict() == host.state_dict() and loader.stats.cached
+                assert tensor.is_meta
+                assert (tensor.shape, tensor.dtype) == (expected[name].shape, expected[name].dtype)
+        assert loader.state_dict() == host.state_dict()
+        assert loader.stats.cached
 
 
 @pytest.mark.tooling
@@ -164,7 +175,8 @@ def test_a_failed_import_shows_its_cause(tmp_path):
     write_files(tmp_path, {"numpy.py": "import os\nos.no_such_call()", "torch.py": "import numpy"})
     done = run_python("-c", "from loaders import Loader", path=[tmp_path])
     assert "importing loaders.Loader failed: module 'os' has no attribute 'no_such_call'" in done.stderr
-    assert 'numpy.py", line 2' in done.stderr and not hasattr(loaders, "no_such_name")
+    assert 'numpy.py", line 2' in done.stderr
+    assert not hasattr(loaders, "no_such_name")
 
 
 def test_an_extra_that_is_there_but_broken_says_so(tmp_path, monkeypatch):

@@ -59,7 +59,8 @@ def tar():
 
 def assert_loads(source):
     (batch,) = Loader(source, 1, image_size=8, dtype="uint8")
-    assert batch["caption"] == ["a photo"] and np.allclose(batch["image"][0, :, 4, 4], COLOUR, atol=6)
+    assert batch["caption"] == ["a photo"]
+    assert np.allclose(batch["image"][0, :, 4, 4], COLOUR, atol=6)
 
 
 def assert_loads_from(url, options):
@@ -77,11 +78,10 @@ def report(*arguments):
 
 def plain():
     package = Path(loaders.__file__).parent
-    assert Path(sys.prefix) in package.parents and (package / "py.typed").exists()
-    assert (
-        report("check", folder_with("a.jpg", picture()), "--html", "page.html")
-        and "<svg" in Path("page.html").read_text()
-    )
+    assert Path(sys.prefix) in package.parents
+    assert (package / "py.typed").exists()
+    assert report("check", folder_with("a.jpg", picture()), "--html", "page.html")
+    assert "<svg" in Path("page.html").read_text()
     shipped = {file.name for file in importlib.metadata.files("text-image-loaders")}
     assert {"LICENSE", "NOTICE", "__init__.pyi"} <= shipped
 
@@ -100,7 +100,8 @@ def kernel():
 
 def no_kernel():
     figures = report("--steps=1")
-    assert figures["kernel"] == "off" and "install a C compiler" in figures["kernel_advice"]
+    assert figures["kernel"] == "off"
+    assert "install a C compiler" in figures["kernel_advice"]
     for name, kind in {"a.jpg": "JPEG", "a.png": "PNG"}.items():
         assert_loads(folder_with(name, picture(kind)))
 

@@ -13,14 +13,17 @@ from loaders import native
 from tests.helpers import ROOT, state_details, with_details, write_pairs
 from tests.installs.check import IGNORED
 from tests.kernel import programs
-from tests.test_kernel_programs import own_results, seeds  # noqa: F401
+from tests.kernel.test_programs import own_results, seeds  # noqa: F401
 from tests.windows import portable_run
 from tests.windows.wine import COMPILER, PYTHON, python, windows_path, wine
 
-# test_cache_command.py is left out, since a file's access time cannot be set back under Wine 8.
+# cli/test_cache.py is left out, since a file's access time cannot be set back under Wine 8.
 CORE = """
-buckets cache cache_faults check columns exclude folder headers kernel kohya_config layouts loader
-native_files order_vectors pairs processes records resume resume_everything shard_index shards systems tables
+cache/test_faults cache/test_pixels cli/test_check kernel/test_pixels plan/test_buckets plan/test_order_vectors
+resume/test_position resume/test_with_every_setting running/test_exclude running/test_processes sources/test_columns
+sources/test_folder sources/test_kohya_config sources/test_layouts sources/test_pairs sources/test_records
+sources/test_shard_index sources/test_shards sources/test_tables storage/test_headers storage/test_native_files
+test_loader test_systems
 """.split()  # noqa: SIM905
 HEADERS = ["-isystem", PYTHON / "include"]
 AS_MICROSOFT = [
@@ -75,7 +78,8 @@ def test_an_install_with_no_compiler_runs_the_readme_and_the_command(tmp_path):
     (home / "example.py").write_text(re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1])
     assert "torch.Size([32, 3, 256, 256])" in run("python", "example.py")
     kept = run("python", "-c", "from loaders import demo_folder, native; print(native.routines, demo_folder())")
-    assert kept.startswith("off C:\\") and "AppData\\Local\\text-image-loaders" in kept
+    assert kept.startswith("off C:\\")
+    assert "AppData\\Local\\text-image-loaders" in kept
 
     timed = ["--input-folder", windows_path(home / "写真 1"), "--steps", "3", "--batch-size", "4", "--json"]
     assert json.loads(run("loaders", *timed, "--worker-processes", "--dataloader-workers", "1"))["samples"] == 12
@@ -113,4 +117,4 @@ def test_the_suites_core(name, with_kernel):
     options = ["-q", "--timeout=400", "--tb=short", "-p", "no:cacheprovider", "-m", "not posix and not tooling"]
     # An error in torch's C++, as for this unknown device, crashes Wine 8 even without this package.
     options += ["--deselect=tests/test_loader.py::test_bad_settings_are_refused_early[settings5-device must be]"]
-    print(python("-m", "pytest", *options, f"tests/test_{name}.py", **with_kernel).splitlines()[-1])
+    print(python("-m", "pytest", *options, f"tests/{name}.py", **with_kernel).splitlines()[-1])

@@ -1,6 +1,6 @@
 """A strict stand-in for poptorch's Options, DataLoader and trainingModel, where there is no SDK. Never shipped.
 
-test_poptorch_contract.py states the behaviour that it shares with the real module.
+devices/test_poptorch_contract.py states the behaviour that it shares with the real module.
 """
 
 from poptorch.dataloader import DataLoader, DataLoaderMode

@@ -40,7 +40,9 @@ class DataLoader(torch.utils.data.DataLoader):
         self._accessor = None
         iterable = isinstance(dataset, torch.utils.data.IterableDataset)
         if hosts > 1:
-            assert not iterable and batch_size is not None and (not shuffle or options.exists("random_seed"))
+            assert not iterable
+            assert batch_size is not None
+            assert not shuffle or options.exists("random_seed")
         if batch_size is None and drop_last:
             raise ValueError("batch_size=None excludes drop_last")
         if batch_sampler is not None or batch_size is None or iterable or not drop_last or (hosts > 1 and shuffle):
