@@ -24,6 +24,7 @@ resume/test_position resume/test_with_every_setting running/test_exclude running
 sources/test_folder sources/test_kohya_config sources/test_layouts sources/test_pairs sources/test_records
 sources/test_shard_index sources/test_shards sources/test_tables storage/test_headers storage/test_native_files
 test_loader test_systems
+running/test_collate sources/test_own_sizes fields/test_padding
 """.split()  # noqa: SIM905
 HEADERS = ["-isystem", PYTHON / "include"]
 AS_MICROSOFT = [
@@ -75,7 +76,8 @@ def test_an_install_with_no_compiler_runs_the_readme_and_the_command(tmp_path):
         return wine(tmp_path / "venv" / "Scripts" / f"{program}.exe", *arguments, cwd=home)
 
     run("python", "-m", "pip", "install", "--no-index", "--no-build-isolation", windows_path(source))
-    (home / "example.py").write_text(re.search(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())[1])
+    samples = re.findall(r"(?s)```python\n(.*?)```", (ROOT / "README.md").read_text())
+    (home / "example.py").write_text(next(sample for sample in samples if "demo_folder()" in sample))
     assert "torch.Size([32, 3, 256, 256])" in run("python", "example.py")
     kept = run("python", "-c", "from loaders import demo_folder, native; print(native.routines, demo_folder())")
     assert kept.startswith("off C:\\")
