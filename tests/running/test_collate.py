@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import functools
 import os
 import random
 import threading
@@ -52,10 +53,11 @@ def test_torchs_own_function_gives_the_usual_batch(tmp_path, workers):
     assert loader.stats.replaced == usual.stats.replaced
 
 
-def test_it_runs_on_a_worker(folder):
-    def place(batch):
-        return os.getpid(), threading.current_thread() is threading.main_thread()
+def place(batch):
+    return os.getpid(), threading.current_thread() is threading.main_thread()
 
+
+def test_it_runs_on_a_worker(folder):
     assert set(make(folder, place)) == {(os.getpid(), False)}
     assert os.getpid() not in dict(make(folder, place, processes=True))
 
@@ -90,18 +92,23 @@ def test_draws_follow_the_step_and_the_rank_and_leave_the_loops_alone(folder):
     assert list(second) == runs[0][2:6]
 
 
-def test_other_generators_repeat_or_stop_the_run(folder):
-    def shared(batch):
-        return random.random(), np.random.rand()
+def shared(batch):
+    return random.random(), np.random.rand()
 
+
+def from_own(generator, batch):
+    return torch.tensor(generator.random())
+
+
+def test_other_generators_repeat_or_stop_the_run(folder):
     assert list(make(folder, shared, workers=0)) == list(make(folder, shared, processes=True))
     with pytest.raises(SettingError, match="your collate_fn gives other results.*processes=True"):
         list(make(folder, shared))
-    own = np.random.default_rng(0)
     with pytest.raises(SettingError, match="your collate_fn gives other results"):
-        list(make(folder, lambda batch: torch.tensor(own.random()), processes=True))
+        list(make(folder, functools.partial(from_own, np.random.default_rng(0)), processes=True))
 
 
+@pytest.mark.posix
 def test_it_may_change_its_rows_and_never_runs_ahead_of_its_epoch(folder):
     offset = [0]
 
@@ -131,14 +138,15 @@ def test_any_containers_come_back_from_a_process_and_their_tensors_go_to_the_dev
     assert {tensor.device.type for tensor in moved["pair"].left.content} == {"meta"}
 
 
+def both(batch):
+    return {**default_collate(batch), "drawn": torch.rand(len(batch))}
+
+
 @pytest.mark.parametrize("workers", WORKERS)
 def test_rows_hold_an_encoders_results_before_and_after_they_are_stored(folder, tmp_path, workers):
     def loader(function):
         encoder = Encoder(lambda batch: [torch.ones(len(text)) for text in batch["caption"]], "letters")
         return make(folder, function, cache=Cache(tmp_path / str(bool(function)), embeddings=encoder), **workers)
-
-    def both(batch):
-        return {**default_collate(batch), "drawn": torch.rand(len(batch))}
 
     filling = epochs(loader(both))
     assert loader(both).prepare().left_out == 0
@@ -148,15 +156,16 @@ def test_rows_hold_an_encoders_results_before_and_after_they_are_stored(folder, 
     ]
 
 
+def fragile(kind, batch):
+    if "009.jpg" in keys(batch):
+        raise kind("no good")
+    return keys(batch)
+
+
 @pytest.mark.parametrize("workers", WORKERS)
 @pytest.mark.parametrize("kind", [OSError, DamagedContent, StopIteration])
 def test_an_error_comes_at_its_step_with_the_keys_and_the_traceback(folder, workers, kind):
-    def fragile(batch):
-        if "009.jpg" in keys(batch):
-            raise kind("no good")
-        return keys(batch)
-
-    loader, seen = make(folder, fragile, shuffle=False, **workers), []
+    loader, seen = make(folder, functools.partial(fragile, kind), shuffle=False, **workers), []
     with pytest.raises(SampleError, match="collate_fn failed on a batch with 008.jpg, .*011.jpg: .*no good") as caught:
         seen.extend(loader)
     assert len(seen) == 2
@@ -187,6 +196,10 @@ def test_synthetic_data_and_a_refusal(folder):
         make(folder, "default")
 
 
+def first_ids(batch):
+    return default_collate(batch)["tokens"]["clip"][:, 0]
+
+
 def test_a_column_of_one_row_travels(folder):
-    loader = make(folder, lambda batch: default_collate(batch)["tokens"]["clip"][:, 0], 1, processes=True)
+    loader = make(folder, first_ids, 1, processes=True)
     assert next(iter(loader)).tolist() == [49406]
