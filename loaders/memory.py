@@ -37,9 +37,8 @@ def array_type(dtype: torch.dtype) -> np.dtype:
 
 def as_bytes(tensor: torch.Tensor) -> np.ndarray:
     """Returns a host tensor's bytes in order, as a view if it is contiguous."""
-    flat = (
-        tensor.detach().resolve_conj().contiguous().as_strided((tensor.numel(),), (1,))
-    )  # A lone item has any stride.
+    plain = tensor.detach().resolve_conj().contiguous()
+    flat = plain.as_strided((tensor.numel(),), (1,))  # A lone item has any stride.
     return flat.view(torch.uint8).numpy()
 
 

@@ -181,7 +181,11 @@ class Builder:
         """Makes a batch of rows that are all filled, on the caller's thread."""
         damage = self.account(slots, arrays, stats)
         self.complete(slots, arrays, stats)
-        return Batch(*self._delivered(slots, tensors, arrays), stats, damage, slots.leads_on)
+        batch = self.assemble(slots, tensors, arrays)
+        batch.stats = stats
+        batch.damage = damage
+        batch.leads_on = slots.leads_on
+        return batch
 
     def account(self, slots: Slots, arrays: Arrays, stats: Stats) -> dict[str, DamagedContent]:
         """On the caller's thread: puts a batch's counts into `stats`, and returns the damage that it has met."""
@@ -199,14 +203,9 @@ class Builder:
 
     def assemble(self, slots: Slots, tensors: dict[Name, torch.Tensor], arrays: Arrays) -> Batch:
         """Returns a batch of rows that are complete, with nothing counted."""
-        return Batch(*self._delivered(slots, tensors, arrays))
-
-    def _delivered(
-        self, slots: Slots, tensors: dict[Name, torch.Tensor], arrays: Arrays
-    ) -> tuple[dict[Name, torch.Tensor], dict[Name, list[Any]]]:
         if not (self.substitutes_are_valid or self.arrangement.rows):
             _move_filler_last(arrays)
-        return delivered_entries(self.entries(slots.bucket), tensors, arrays)
+        return Batch(*delivered_entries(self.entries(slots.bucket), tensors, arrays))
 
     @contextlib.contextmanager
     def _guarding_draws(self, slots: Slots, is_alone: bool) -> Iterator[None]:

@@ -22,7 +22,7 @@ MAX_CAPTION_BYTES = 1 << 20
 USUAL_TEXT_COLUMNS = ("caption", "captions", "text", "prompt", "instruction")
 _RARER_TEXT_COLUMNS = ("description", "title", "alt")
 _LATER_TEXT_COLUMNS = ("txt", "sentences", "sentence", "conversations", "messages", "comment", "tags")
-ANSWER_COLUMNS = ("completion", "chosen")
+_ANSWER_COLUMNS = ("completion", "chosen")
 _SAYS_CAPTION = re.compile(
     r"(?!.*neg)(?:.*_)?(?:caption|prompt|instruction)s?(?:[_\d].*)?"
     r"|(?:alt|image|img|en)_(?:text|description)|(?:text|description)_en"
@@ -51,7 +51,7 @@ def caption_names(columns: Columns) -> Iterator[list[str]]:
     """Yields groups of columns that may hold the captions, the likeliest first. Those of a group are equally likely."""
     usual = columns.named(USUAL_TEXT_COLUMNS)
     if usual and usual == columns.named(["prompt"]) and _holds_turns(columns[usual[0]]):
-        yield columns.named(ANSWER_COLUMNS)[:1]  # The prompt is only a chat's first turns.
+        yield columns.named(_ANSWER_COLUMNS)[:1]  # The prompt is only a chat's first turns.
     yield usual
     yield [name for name in columns.named(_RARER_TEXT_COLUMNS) if not _is_a_files_title(columns[name])]
     for name in _LATER_TEXT_COLUMNS:
