@@ -1,31 +1,34 @@
-"""`Cached`: wraps any field that reads files. It gets what is stored, has the field make the rest, and stores that."""
+"""Wrappers that cache any field that reads files. They get what is stored, have the field make the rest, and put it."""
 
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from time import perf_counter
-from typing import Any, Callable, Iterable, Mapping, Sequence
+from typing import Any, Iterable, Sequence
 
 import numpy as np
 
-from loaders.cache.finder import Finder, Keys
-from loaders.cache.records import LENGTH, SIZE_COLUMNS
+from loaders.cache.finder import Finder
+from loaders.cache.ragged import arrays_in, with_shapes
 from loaders.cache.store import Item
 from loaders.fields.field import Entry, Field
 from loaders.fields.rows import SIZE, Arrays, Name, Rows
 from loaders.fields.stats import Stats
 
-# Takes some rows and their first pictures' sizes, and gives each ragged entry a shape for each of those rows.
-Shapes = Callable[[Rows, Sequence[int], np.ndarray], Mapping[Name, Sequence[Sequence[int]]]]
-
 
 @dataclasses.dataclass
 class Cached(Field):
-    """It has the field's entries, which are either all of fixed shapes, or all ragged bytes with these `shapes`."""
+    """Has the entries of a field whose entries all have fixed shapes.
+
+    A subclass stores entries of another form, by replacing `gather` and `parts_of`.
+    """
 
     field: Field
     finder: Finder
-    shapes: Shapes | None = None
+
+    def __post_init__(self) -> None:
+        self.runs_user_code = self.field.runs_user_code
 
     def fingerprint(self) -> dict[str, Any]:
         return self.field.fingerprint()
@@ -46,27 +49,59 @@ class Cached(Field):
         return self.finder.will_read(rows)
 
     def fill(self, rows: Rows) -> None:
-        missing = self.finder.get_many(rows, self._gather)
-        if missing:
-            self.field.fill(rows.view(missing))
-            start = perf_counter()
-            items = [self._item(rows, row, keys) for row, keys in missing.items() if row not in rows.failures]
-            rows.stats.kept += self.finder.store.put(items)
-            rows.stats.cache += perf_counter() - start
+        missing = self.finder.get_many(rows, self.gather)
+        if not missing:
+            return
+        missing_rows = rows.view(missing)
+        self.field.fill(missing_rows)
+        start = perf_counter()
+        items = [Item(missing[row], self.parts_of(rows, row), size_of(rows, row)) for row in missing_rows.pending()]
+        rows.stats.kept += self.finder.store.put(items)
+        rows.stats.cache += perf_counter() - start
 
-    def _columns(self, rows: Rows) -> list[np.ndarray]:
-        return [rows.arrays[name] for name in self.entries(rows.shape) if name != SIZE]
+    def gather(self, rows: Rows, records: np.ndarray) -> list[int]:
+        """Fills the rows whose record leads to a valid entry, and returns them."""
+        return self.finder.store.gather(records, self.columns(rows))
 
-    def _gather(self, rows: Rows, records: np.ndarray) -> list[int]:
-        if self.shapes is None:
-            return self.finder.store.gather(records, self._columns(rows))
-        stored = np.flatnonzero(records[:, LENGTH]).tolist()
-        for name, shapes in self.shapes(rows, stored, records[stored, SIZE_COLUMNS]).items():
-            for row, shape in zip(stored, shapes):
-                rows.arrays[name][row] = np.empty(shape, np.uint8)
-        columns = self._columns(rows)
-        return [row for row in stored if self.finder.store.gather(records[[row]], [each[row] for each in columns])]
+    def parts_of(self, rows: Rows, row: int) -> list[np.ndarray]:
+        """Returns the arrays to store for a row that the field has filled."""
+        return [np.asarray(column[row]) for column in self.columns(rows)]
 
-    def _item(self, rows: Rows, row: int, keys: Keys) -> Item:
-        size = rows.arrays[SIZE][row].tolist() if SIZE in rows.arrays else (0, 0)
-        return Item(keys, [np.asarray(column[row]) for column in self._columns(rows)], size)
+    def stored_entries(self, shape: Any) -> dict[Name, Entry]:
+        """Returns the entries that go into the data file. A picture's original size goes into the index."""
+        return {name: entry for name, entry in self.entries(shape).items() if name != SIZE}
+
+    def columns(self, rows: Rows) -> list[np.ndarray]:
+        """Returns the rows' arrays of the stored entries."""
+        return [rows.arrays[name] for name in self.stored_entries(rows.shape)]
+
+
+@dataclasses.dataclass
+class CachedRagged(Cached):
+    """Has the entry of a field with one ragged entry. Each row's arrays are stored with their shapes.
+
+    dtype: that of all the field's arrays. It is not stored, so the store's settings must decide it.
+    is_list: whether a row holds a list of arrays, as opposed to one array or None.
+    """
+
+    dtype: np.dtype
+    is_list: bool = False
+
+    def gather(self, rows: Rows, records: np.ndarray) -> list[int]:
+        (cells,) = self.columns(rows)
+        entries = self.finder.store.read(records)
+        for row, entry in entries.items():
+            arrays = arrays_in(entry, itertools.repeat(self.dtype))
+            cells[row] = arrays if self.is_list else next(iter(arrays), None)
+        return list(entries)
+
+    def parts_of(self, rows: Rows, row: int) -> list[np.ndarray]:
+        (cells,) = self.columns(rows)
+        arrays = cells[row] if self.is_list else [cells[row]]
+        # An array of another type raises, since its bytes would be read back as other numbers.
+        return with_shapes([array.astype(self.dtype, "C", "no", copy=False) for array in arrays if array is not None])
+
+
+def size_of(rows: Rows, row: int) -> Sequence[int]:
+    """Returns the original height and width of a row's first picture, or zeros if the rows hold none."""
+    return rows.arrays[SIZE][row].tolist() if SIZE in rows.arrays else (0, 0)

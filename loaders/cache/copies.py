@@ -11,6 +11,7 @@ from loaders.cache.cached import Cached
 from loaders.cache.folder import Folder
 from loaders.cache.kept import spread_over
 from loaders.cache.pixels import CachedPixels
+from loaders.cache.records import LENGTH, SIZE_COLUMNS
 from loaders.cache.store import disk_bytes
 from loaders.cache.variants import FixedDraws
 from loaders.fields.field import Entry
@@ -33,7 +34,7 @@ class CachedCopies(CachedPixels):
     def __init__(self, pictures: Pictures, folder: Folder, sizes: str, draws: FixedDraws) -> None:
         super().__init__(pictures, folder, sizes, draws)
         self._copies = _Copies(pictures.first, pictures.layers, pictures.cropping.unflipped(), pictures.side)
-        self.stored = Cached(self._copies, self.stored.finder, self._copies.shapes)
+        self.stored = _StoredCopies(self._copies, self.stored.finder)
 
     def settings(self, sizes: str) -> dict[str, Any]:
         """Only the first source's crop names a store, and a fixed one would give it finished pixels' name."""
@@ -99,6 +100,19 @@ class _Copies(Pictures):
         for (crop, enlarge), places in self.cropping.by_rule(rows, members):
             shapes[places, :2] = _copy_sizes(crop, sizes[places], outputs[places], enlarge)
         return list(shapes.tolist())
+
+
+class _StoredCopies(Cached):
+    """Caches the copies. Their shapes are not stored, since they follow from the original's size in the index."""
+
+    field: _Copies
+
+    def gather(self, rows: Rows, records: np.ndarray) -> list[int]:
+        stored = np.flatnonzero(records[:, LENGTH]).tolist()
+        for name, shapes in self.field.shapes(rows, stored, records[stored, SIZE_COLUMNS]).items():
+            for row, shape in zip(stored, shapes):
+                rows.arrays[name][row] = np.empty(shape, np.uint8)
+        return [row for row in stored if self.finder.store.gather(records[[row]], self.parts_of(rows, row))]
 
 
 def _copy_sizes(crop: Crop, pictures: np.ndarray, outputs: np.ndarray, enlarge: bool) -> np.ndarray:

@@ -18,7 +18,7 @@ from loaders.cache.store import Store, disk_bytes
 from loaders.cache.variants import FixedDraws
 from loaders.fields.field import Entry, Field, empty_entries
 from loaders.fields.picture import Pictures
-from loaders.fields.rows import SIZE, Name, Rows
+from loaders.fields.rows import Name, Rows
 from loaders.running.builder import Builder
 from loaders.running.feed import Feed
 
@@ -56,7 +56,7 @@ class CachedPixels(KeptField):
     def disk_bytes(self, builder: Builder) -> int:
         total = 0
         for bucket in builder.arrangement.buckets:
-            parts = [entry.nbytes for name, entry in self.stored.entries(bucket.shape).items() if name != SIZE]
+            parts = [entry.nbytes for entry in self.stored.stored_entries(bucket.shape).values()]
             total += len(bucket.samples) * disk_bytes(parts)
         return total * max(1, self._draws.crops)
 
@@ -80,5 +80,5 @@ class CachedPixels(KeptField):
 
     def fresh_rows(self, rows: Rows) -> Rows:
         """Returns the rows with new arrays for the stored pictures."""
-        entries = {name: entry for name, entry in self.stored.entries(rows.shape).items() if name != SIZE}
-        return rows.view(arrays={**rows.arrays, **empty_entries(entries, len(rows))[1]})
+        _, arrays = empty_entries(self.stored.stored_entries(rows.shape), len(rows))
+        return rows.view(arrays={**rows.arrays, **arrays})
