@@ -42,5 +42,7 @@ class HostDevice:
             one_step = dataclasses.replace(feed, workers=0, shuffle=False, fixed_shape=True)
             with contextlib.closing(self._stream(one_step, Position(0, 0, 0))) as batches:
                 first = next(batches)
-            feed.repeated.append(dataclasses.replace(first, stats=Stats(samples=feed.batch_size), leads_on=False))
+            feed.repeated.append(
+                dataclasses.replace(first, stats=Stats(samples=feed.batch_size), next_epoch_follows=False)
+            )
         yield from itertools.repeat(feed.repeated[0], len(feed.plan) - start.step)

@@ -1,1 +1,1 @@
-"""Index + settings + seed + epoch -> steps. Pure functions, with no I/O."""
+"""Turns an arrangement, a seed and an epoch into steps. Its functions are pure, and do no I/O."""

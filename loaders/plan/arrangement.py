@@ -6,7 +6,7 @@ import hashlib
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
-from typing import Any, Iterator, Sequence
+from typing import Any, Iterator, Mapping, Protocol, Sequence
 
 import numpy as np
 
@@ -16,24 +16,37 @@ from loaders.plan.shares import Share, count_extras
 
 @dataclass(frozen=True)
 class Bucket:
-    """Samples that stack into one batch."""
+    """Samples of one shape, which stack into a batch.
+
+    Attributes:
+        shape: A picture's size, or whatever else the fields need to be equal within a batch.
+        samples: Each of its samples once.
+        shares: The same samples, grouped by how often they are repeated. Under a `PackList` they hold packs' indices.
+        extras: How many samples the shares' fractional repeats add to an epoch.
+        pack_rows: The rows that it takes for each unit of the batch size.
+        parts: With `Source(rows=)`, what it holds of each source.
+        is_borrowed: Whether it is such a part, and its samples belong to another bucket.
+    """
 
     shape: Any
     samples: np.ndarray
-    shares: tuple[Share, ...]  # under a PackList these hold pack numbers
+    shares: tuple[Share, ...]
     extras: int = 0
-    pack_rows: int = 1  # rows for each unit of the batch size
-    parts: tuple[Bucket, ...] = ()  # what it holds of each source, if each has its rows of a batch
-    is_borrowed: bool = False  # It is a part whose samples belong to another bucket.
+    pack_rows: int = 1
+    parts: tuple[Bucket, ...] = ()
+    is_borrowed: bool = False
 
     @cached_property
     def size(self) -> int:
-        """Samples, or listed packs, in one epoch."""
+        """The number of samples, or of listed packs, that it gives to one epoch."""
         return sum(len(share.samples) * share.copies for share in self.shares) + self.extras
 
     def renumbered(self, numbers: np.ndarray) -> Bucket:
+        """Returns the bucket with `numbers[sample]` instead of each sample."""
         shares = tuple(share._replace(samples=numbers[share.samples]) for share in self.shares)
-        return replace(self, samples=shares[0].samples if len(shares) == 1 else numbers[self.samples], shares=shares)
+        if len(shares) == 1:  # One array serves both, which saves memory.
+            return replace(self, samples=shares[0].samples, shares=shares)
+        return replace(self, samples=numbers[self.samples], shares=shares)
 
 
 @dataclass(frozen=True)
@@ -54,36 +67,78 @@ class PackList:
     def __getitem__(self, pack: int) -> np.ndarray:
         return self.samples[self.starts[pack] : self.starts[pack + 1]]
 
+    def as_bytes(self) -> bytes:
+        """Returns the list in the form that saved state has digests of."""
+        return np.concatenate((self.starts, self.samples)).astype("<i8").tobytes()
+
+
+class Rearranger(Protocol):
+    """Arranges a loader's sources again, by the settings of an earlier run.
+
+    `settings` are that run's `Arrangement.made_with`, and `indices` say where its sources are among today's. The
+    catalog and the tables are those of `loaders.sources`, which the plan must not import.
+    """
+
+    def reopened(self, settings: Mapping[str, Any], indices: Sequence[int], catalog: Any, /) -> Sequence[Any]:
+        """Returns the table of each of those sources, under its earlier filters."""
+
+    def arranged(
+        self,
+        settings: Mapping[str, Any],
+        indices: Sequence[int],
+        tables: Sequence[Any],
+        rows: Sequence[Sequence[range]],
+        window: int,
+        /,
+    ) -> Arrangement:
+        """Returns the arrangement that the earlier run had, if each table held only its `rows` then."""
+
 
 @dataclass(frozen=True)
 class Arrangement:
+    """All the buckets of a loader, and what else decides their order.
+
+    Attributes:
+        buckets: An epoch's order depends on theirs.
+        packs: The user's own list of batches, if there is one.
+        settings: The settings that led to it, for saved state to name when they change.
+        locality: For shards, which samples are cheap to read together.
+        rows: With `Source(rows=)`, each source's rows in every batch.
+        made_with: The settings in full, as JSON. Generated data has none.
+        origin: What can arrange the same sources by an earlier run's `made_with`.
+    """
+
     buckets: tuple[Bucket, ...]
     packs: PackList | None = None
-    settings: dict[str, Any] = field(default_factory=dict)  # what led to it, for saved state to name
+    settings: dict[str, Any] = field(default_factory=dict)
     locality: Locality | None = None
-    rows: tuple[int, ...] = ()  # each source's, in every batch
-    made_with: dict[str, Any] | None = None  # the settings in full, as JSON
-    origin: Any = None  # It can arrange the same sources by an earlier run's `made_with`.
+    rows: tuple[int, ...] = ()
+    made_with: dict[str, Any] | None = None
+    origin: Rearranger | None = None
 
     def __getstate__(self) -> dict[str, Any]:
-        """The origin holds the user's own objects, which need not be picklable."""
+        """Leaves out the origin. It holds the user's own objects, which need not be picklable."""
         return {**vars(self), "origin": None}
 
     @classmethod
     def plain(cls, size: int, shape: Any) -> Arrangement:
-        """Samples 0 to `size` - 1, once each, in one shape."""
+        """Returns an arrangement of samples 0 to `size` - 1, once each, in one shape."""
         samples = np.arange(size)
-        return cls((Bucket(shape, samples, (Share(samples, Fraction(1)),)),), settings={"image_size": shape})
+        bucket = Bucket(shape, samples, (Share(samples, Fraction(1)),))
+        return cls((bucket,), settings={"image_size": shape})
 
     @property
     def size(self) -> int:
+        """The number of samples, or of listed packs, in one epoch."""
         return sum(bucket.size for bucket in self.buckets)
 
     def samples(self) -> np.ndarray:
-        """Each one once."""
-        return np.flatnonzero(np.bincount(np.concatenate([bucket.samples for bucket in self.buckets])))
+        """Returns each sample once, in rising order."""
+        in_all_buckets = np.concatenate([bucket.samples for bucket in self.buckets])
+        return np.flatnonzero(np.bincount(in_all_buckets))
 
     def fingerprint(self) -> dict[str, Any]:
+        """Returns what saved state must match of it."""
         return {
             "arrangement": f"{self.size} in {len(self.buckets)} buckets, {self.digest}",
             "window": self.locality and f"{self.locality.window} samples, runs {self.locality.digest}",
@@ -91,44 +146,50 @@ class Arrangement:
 
     @cached_property
     def digest(self) -> str:
+        """A hash of the buckets and the packs. Saved state holds it, so it must not change."""
         digest = hashlib.sha256()
         for bucket in self.buckets:
             for share in bucket.shares:
                 digest.update(f"{list(bucket.shape)} {bucket.pack_rows} {share.repeats} {len(share.samples)}".encode())
                 digest.update(np.ascontiguousarray(share.samples, "<i8").data)
         if self.packs:
-            digest.update(np.concatenate((self.packs.starts, self.packs.samples)).astype("<i8").tobytes())
+            digest.update(self.packs.as_bytes())
         return digest.hexdigest()[:12]
 
 
 def sort_into_buckets(
     samples: np.ndarray,
-    shape_numbers: np.ndarray,
+    shape_indices: np.ndarray,
     shapes: Sequence[Any],
     groups: np.ndarray | None = None,
     repeats: Sequence[Fraction] = (Fraction(1),),
 ) -> tuple[Bucket, ...]:
-    """`samples[n]` takes `shapes[shape_numbers[n]]`, and is repeated `repeats[groups[n]]` times an epoch."""
-    groups = np.zeros(len(samples), np.int64) if groups is None else groups
-    found = [
-        (
-            shapes[number],
-            samples[rows],
-            [Share(samples[rows][part], repeats[n]) for n, part in equal_runs(groups[rows])],
-        )
-        for number, rows in equal_runs(shape_numbers)
-    ]
-    extras = count_extras([shares for _, _, shares in found])
-    return tuple(Bucket(shape, members, tuple(shares), count) for (shape, members, shares), count in zip(found, extras))
+    """Returns a bucket for each shape that has samples.
+
+    `samples[n]` takes `shapes[shape_indices[n]]`, and is repeated `repeats[groups[n]]` times an epoch.
+    """
+    if groups is None:
+        groups = np.zeros(len(samples), np.int64)
+    buckets = []
+    for shape_index, indices in equal_runs(shape_indices):
+        members = samples[indices]
+        shares = [Share(members[in_group], repeats[group]) for group, in_group in equal_runs(groups[indices])]
+        buckets.append(Bucket(shapes[shape_index], members, tuple(shares)))
+    extras = count_extras([bucket.shares for bucket in buckets])
+    return tuple(replace(bucket, extras=count) for bucket, count in zip(buckets, extras))
 
 
 def equal_runs(labels: np.ndarray) -> Iterator[tuple[int, np.ndarray | slice]]:
-    """Each label, ascending, with the places that hold it."""
-    if len(labels) and labels.min() == labels.max():
-        yield int(labels[0]), slice(None)
+    """Yields each distinct label, in rising order, with the indices that hold it."""
+    if not len(labels):
         return
-    narrow = len(labels) and labels.min() >= 0 and labels.max() < 1 << 16  # these sort in linear time
-    order = np.argsort(labels.astype(np.uint16) if narrow else labels, kind="stable")
-    for places in np.split(order, np.flatnonzero(np.diff(labels[order])) + 1):
-        if len(places):
-            yield int(labels[places[0]]), places
+    lowest = labels.min()
+    highest = labels.max()
+    if lowest == highest:
+        yield int(lowest), slice(None)
+        return
+    fit_16_bits = lowest >= 0 and highest < 1 << 16  # NumPy sorts those in linear time.
+    order = np.argsort(labels.astype(np.uint16) if fit_16_bits else labels, kind="stable")
+    run_starts = np.flatnonzero(np.diff(labels[order])) + 1
+    for indices in np.split(order, run_starts):
+        yield int(labels[indices[0]]), indices

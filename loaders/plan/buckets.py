@@ -12,7 +12,8 @@ from loaders.checks import MAX_SIDE, image_size, number, side, switch, whole_num
 from loaders.errors import SettingError
 
 _LARGEST_DEFAULT_STEP = 64
-_MOST_SIZES, _MOST_RESOLUTIONS = 20_000, 256  # Every picture's shape is compared with each size.
+_MOST_SIZES = 20_000  # Every picture's shape is compared with each size.
+_MOST_RESOLUTIONS = 256
 
 
 @dataclass(frozen=True)
@@ -55,20 +56,17 @@ class Buckets:
         if self.step is not None:
             object.__setattr__(self, "step", whole_number("Buckets.step", self.step, limit=MAX_SIDE))
         if self.resolutions is not None:
-            sides = {side("a resolution", each) for each in _listed("resolutions", self.resolutions, _MOST_RESOLUTIONS)}
+            _check_list("resolutions", self.resolutions, _MOST_RESOLUTIONS)
+            sides = {side("a resolution", resolution) for resolution in self.resolutions}
             object.__setattr__(self, "resolutions", tuple(sorted(sides)))
         if self.sizes is not None:
             if (self.resolutions, self.step, self.max_ratio) != (None, None, Buckets.max_ratio):
                 raise SettingError("Buckets.sizes is a complete list; leave out resolutions, step and max_ratio")
-            for size in _listed("sizes", self.sizes, _MOST_SIZES):
-                if not isinstance(size, (tuple, list)):
-                    raise SettingError(
-                        f"a bucket is (height, width), not {size!r}; for several areas use Buckets(resolutions=...)"
-                    )
-            object.__setattr__(self, "sizes", tuple(sorted({image_size("a bucket", size) for size in self.sizes})))
+            object.__setattr__(self, "sizes", _checked_sizes(self.sizes))
 
     @classmethod
     def parse(cls, buckets: Any) -> Buckets | None:
+        """Returns the settings that a `buckets` argument means, or None if it asks for no buckets."""
         if buckets is None or isinstance(buckets, bool):
             return cls() if buckets else None
         if isinstance(buckets, (list, tuple)):
@@ -78,7 +76,7 @@ class Buckets:
         return buckets
 
     def generate(self, area: int) -> list[tuple[int, int]]:
-        """For each short side, the longest side that stays within `area`; both ways round, and the square."""
+        """Returns the square of an area, and each short side with the longest that fits the area, both ways round."""
         step = self._step(area)
         square = math.isqrt(area) // step * step
         if not square:
@@ -97,57 +95,86 @@ class Buckets:
         return sorted(sizes)
 
     def assign(self, images: np.ndarray, area: int) -> tuple[np.ndarray, np.ndarray]:
-        """Rows of `images`, which is (N, 2), and the size that each takes. A row that is absent is too small."""
+        """Chooses sizes for pictures, given as an (N, 2) array of heights and widths.
+
+        Returns:
+            Indices into `images`, and the size that goes with each. A picture comes once for each resolution, and is
+            left out where it is too small.
+        """
         if self.sizes is not None:
-            return _fitting(_nearest(images, self.sizes, self.enlarge))
-        parts = []
-        for place, each_area in enumerate([each * each for each in self.resolutions or ()] or [area]):
-            sizes = _nearest(images, self.generate(each_area), enlarge=True)
-            if not self.enlarge:
-                small = (images < sizes).any(axis=1)
-                step = self._step(each_area)
-                # Too small even for the lowest resolution, an image keeps about its own size.
-                sizes[small] = np.minimum(images, sizes)[small] // step * step if place == 0 else 0
-            parts.append(_fitting(sizes))
-        return np.concatenate([rows for rows, _ in parts]), np.concatenate([sizes for _, sizes in parts])
+            choices = [_nearest(images, self.sizes, self.enlarge)]
+        else:
+            areas = [resolution**2 for resolution in self.resolutions] if self.resolutions else [area]
+            choices = [self._sizes_at(images, each_area, is_lowest=each_area == areas[0]) for each_area in areas]
+        fitting = [np.flatnonzero(sizes.all(axis=1)) for sizes in choices]
+        fitting_sizes = [sizes[indices] for sizes, indices in zip(choices, fitting)]
+        return np.concatenate(fitting), np.concatenate(fitting_sizes)
 
     def sort_key(self, shape: Any) -> Any:
-        """The buckets are numbered in this order, on which an epoch's order depends."""
+        """Returns what the buckets are sorted by. An epoch's order depends on theirs."""
         return shape
 
+    def _sizes_at(self, images: np.ndarray, area: int, is_lowest: bool) -> np.ndarray:
+        """Returns each picture's size at one resolution. A side of 0 means that the picture is too small."""
+        sizes = _nearest(images, self.generate(area), enlarge=True)
+        if self.enlarge:
+            return sizes
+        is_small = (images < sizes).any(axis=1)
+        if is_lowest:  # Too small even for this resolution, a picture keeps about its own size.
+            step = self._step(area)
+            sizes[is_small] = np.minimum(images, sizes)[is_small] // step * step
+        else:
+            sizes[is_small] = 0
+        return sizes
+
     def _step(self, area: int) -> int:
+        """Returns the number that generated sides are multiples of."""
         eighth = max(1, math.isqrt(area) // 8)
-        return self.step or min(_LARGEST_DEFAULT_STEP, 1 << eighth.bit_length() - 1)
+        power_of_two = 1 << (eighth.bit_length() - 1)
+        return self.step or min(_LARGEST_DEFAULT_STEP, power_of_two)
 
 
 def misfit(images: np.ndarray, sizes: np.ndarray) -> np.ndarray:
-    """The factor between two shapes' ratios, 1 or more. Unlike a logarithm, it is the same on every platform."""
-    wide, tall = images[..., 1] * sizes[..., 0], images[..., 0] * sizes[..., 1]
+    """Returns the factor between two shapes' aspect ratios, which is 1 or more.
+
+    Unlike a logarithm, it is the same on every platform.
+    """
+    wide = images[..., 1] * sizes[..., 0]
+    tall = images[..., 0] * sizes[..., 1]
     return np.maximum(wide, tall) / np.minimum(wide, tall)
 
 
 def _nearest(images: np.ndarray, sizes: Sequence[tuple[int, int]], enlarge: bool) -> np.ndarray:
-    """By shape, then by area; (0, 0) where none is allowed."""
+    """Returns each picture's nearest size, by aspect ratio and then by area. It is (0, 0) where none is allowed."""
     chosen = np.zeros_like(images)
-    best_shape, best_area = np.full((2, len(images)), np.inf)
+    best_misfit = np.full(len(images), np.inf)
+    best_scaling = best_misfit.copy()
     areas = images.prod(axis=1)
     for size in np.array(sizes, np.int64):
-        shape, area = misfit(images, size), np.maximum(areas / size.prod(), size.prod() / areas)
-        better = (shape < best_shape) | ((shape == best_shape) & (area < best_area))
+        size_misfit = misfit(images, size)
+        scaling = np.maximum(areas / size.prod(), size.prod() / areas)
+        is_better = (size_misfit < best_misfit) | ((size_misfit == best_misfit) & (scaling < best_scaling))
         if not enlarge:
-            better &= (images >= size).all(axis=1)
-        chosen[better], best_shape[better], best_area[better] = size, shape[better], area[better]
+            is_better &= (images >= size).all(axis=1)
+        chosen[is_better] = size
+        best_misfit[is_better] = size_misfit[is_better]
+        best_scaling[is_better] = scaling[is_better]
     return chosen
 
 
-def _fitting(sizes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    rows = np.flatnonzero(sizes.all(axis=1))
-    return rows, sizes[rows]
+def _checked_sizes(sizes: Any) -> tuple[tuple[int, int], ...]:
+    """Returns the user's own sizes, sorted and without duplicates."""
+    _check_list("sizes", sizes, _MOST_SIZES)
+    for size in sizes:
+        if not isinstance(size, (tuple, list)):
+            raise SettingError(
+                f"a bucket is (height, width), not {size!r}; for several areas use Buckets(resolutions=...)"
+            )
+    return tuple(sorted({image_size("a bucket", size) for size in sizes}))
 
 
-def _listed(name: str, values: Any, most: int) -> Sequence[Any]:
+def _check_list(name: str, values: Any, most: int) -> None:
     if not isinstance(values, (list, tuple)) or not values:
         raise SettingError(f"Buckets.{name} must be a list with at least one entry, not {values!r}")
     if len(values) > most:
         raise SettingError(f"Buckets.{name} may have at most {most:,} entries, not {len(values):,}")
-    return values

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import os
 from dataclasses import dataclass
 from typing import Sequence
@@ -41,18 +42,22 @@ class Packs:
     patch: int = 16
 
     def __post_init__(self) -> None:
-        if sum(choice is not None for choice in (self.batches, self.pixels, self.tokens)) != 1:
+        choices = [choice for choice in (self.batches, self.pixels, self.tokens) if choice is not None]
+        if len(choices) != 1:
             raise SettingError("Packs needs exactly one of batches, pixels and tokens")
         for name in ("pixels", "tokens", "patch"):
             if getattr(self, name) is not None:
                 object.__setattr__(self, name, whole_number(f"Packs.{name}", getattr(self, name)))
 
     def rows(self, height: int, width: int) -> int:
-        """Images of this size in one pack."""
+        """Returns how many pictures of this size go into one pack."""
         if self.tokens is None:
-            unit, budget, cost = "pixels", self.pixels or 0, height * width
+            unit = "pixels"
+            cost = height * width
         else:
-            unit, budget, cost = "tokens", self.tokens, -(-height // self.patch) * -(-width // self.patch)
+            unit = "tokens"
+            cost = math.ceil(height / self.patch) * math.ceil(width / self.patch)
+        budget: int = getattr(self, unit)
         if cost > budget:
             raise SettingError(f"one {height} x {width} sample takes {cost:,} {unit}, but Packs.{unit} is {budget:,}")
         return budget // cost

@@ -11,72 +11,92 @@ from typing import Iterator, Sequence
 import numpy as np
 
 from loaders.plan.arrangement import Arrangement, Bucket
-from loaders.plan.randomness import Purpose, epoch_key, mix, permutation
-from loaders.plan.steps import PLACES_PER_BUCKET, Plan, Position, Slots
+from loaders.plan.randomness import Purpose, epoch_key, mix
+from loaders.plan.steps import INDICES_PER_BUCKET, Plan, Position, Slots
 
 
 class PortionPlan(Plan):
-    """An epoch is long enough for every sample. A source that runs out starts again, in a new order."""
+    """A plan whose steps have a fixed number of rows from each source.
+
+    An epoch is long enough for every sample. A source that runs out starts again, in a new order.
+    """
 
     @cached_property
-    def _sections(self) -> list[int]:
+    def _portions(self) -> list[int]:
         """Each source's rows in a global step."""
         rows = self.arrangement.rows
-        return [self.global_batch * each // sum(rows) for each in rows]
+        return [self.global_batch * source_rows // sum(rows) for source_rows in rows]
 
     @cached_property
     def steps_per_bucket(self) -> list[int]:
-        needed = [
-            [Fraction(0 if part.is_borrowed else part.size, rows) for part, rows in zip(bucket.parts, self._sections)]
-            for bucket in self.arrangement.buckets
-        ]
-        totals = list(map(sum, zip(*needed)))
+        needs = [self._steps_by_source(bucket) for bucket in self.arrangement.buckets]
+        totals_by_source = [sum(column) for column in zip(*needs)]
         # The first source's samples come about equally often, whatever shapes the others have.
-        steps = [max(*own, own[0] * max(totals) / totals[0]) for own in needed]
-        return [math.floor(each) if self.drop_last else math.ceil(each) for each in steps]
+        cycles_of_first = max(totals_by_source) / totals_by_source[0]
+        rounded = math.floor if self.drop_last else math.ceil
+        return [rounded(max(*by_source, by_source[0] * cycles_of_first)) for by_source in needs]
 
-    def steps(self, start: Position) -> Iterator[Slots]:
-        sequence = np.repeat(np.arange(len(self.arrangement.buckets)), self.steps_per_bucket)
-        if self.shuffle:
-            sequence = sequence[permutation(epoch_key(start.seed, start.epoch, Purpose.INTERLEAVE), len(sequence))]
-        done = np.bincount(sequence[: start.step], minlength=len(self.arrangement.buckets)).tolist()
-        slot_key, edges = epoch_key(start.seed, start.epoch, Purpose.SLOT), np.cumsum([0, *self._sections])
-        cycles: dict[int, _Cycles] = {}
-        for number in map(int, sequence[start.step :]):
-            samples, seeds = [], []
-            for source, (part, rows) in enumerate(zip(self.arrangement.buckets[number].parts, self._sections)):
-                own, places = number * len(self._sections) + source, np.arange(rows) + done[number] * rows
-                if own not in cycles:
-                    cycles[own] = _Cycles(self, part, rows, start, own)
-                samples.append(cycles[own].at(places))
-                seeds.append(mix(slot_key, places + own * PLACES_PER_BUCKET))
-            done[number] += 1
-            valid = np.ones(self.global_batch, bool)
-            yield Slots(np.concatenate(samples), np.concatenate(seeds), valid, number, start.epoch, sections=edges)
+    def _steps_by_source(self, bucket: Bucket) -> list[Fraction]:
+        """Returns how many steps each source needs to give each of its samples in this bucket a row."""
+        return [
+            Fraction(0 if part.is_borrowed else part.size, rows) for part, rows in zip(bucket.parts, self._portions)
+        ]
+
+    def _bucket_sequence(self, at: Position) -> np.ndarray:
+        return self._interleaved(at) if self.shuffle else self._bucket_by_bucket()
+
+    def _steps_of_bucket(self, bucket: int, start: Position, done: int) -> Iterator[Slots]:
+        parts = self.arrangement.buckets[bucket].parts
+        streams = [
+            _PartStream(self, part, rows, start, bucket * len(parts) + source)
+            for source, (part, rows) in enumerate(zip(parts, self._portions))
+        ]
+        sections = np.cumsum([0, *self._portions])
+        for step in range(done, self.steps_per_bucket[bucket]):
+            samples = np.concatenate([stream.samples(step) for stream in streams])
+            seeds = np.concatenate([stream.seeds(step) for stream in streams])
+            yield Slots(samples, seeds, np.ones(self.global_batch, bool), bucket, start.epoch, sections=sections)
 
 
-class _Cycles:
-    """One source's samples in one bucket, again and again."""
+class _PartStream:
+    """One source's samples in one bucket, cycle after cycle, of which each step takes `rows`.
 
-    def __init__(self, plan: Plan, part: Bucket, rows: int, start: Position, number: int) -> None:
+    `part_index` is unique among all parts of all buckets.
+    """
+
+    def __init__(self, plan: Plan, part: Bucket, rows: int, start: Position, part_index: int) -> None:
         alone = Arrangement((part,), locality=plan.arrangement.locality)
-        self._alone = Plan(alone, rows, plan.shuffle, False, False)
+        self._plan = Plan(alone, rows, plan.shuffle, drop_last=False, fill_last=False)
         self._size = part.size
+        self._rows = rows
         self._start = start
-        self._key = mix(epoch_key(start.seed, 0, Purpose.CYCLE), number)
-        self._last: tuple[int, np.ndarray] = -1, np.empty(0, np.int64)
+        self._first_index = part_index * INDICES_PER_BUCKET
+        self._slot_key = epoch_key(start.seed, start.epoch, Purpose.SLOT)
+        self._cycle_key = mix(epoch_key(start.seed, 0, Purpose.CYCLE), part_index)
+        self._cycle = -1  # the one whose order is kept
+        self._order = np.empty(0, np.int64)
 
-    def at(self, places: np.ndarray) -> np.ndarray:
-        cycles, within = np.divmod(places, self._size)
-        return np.concatenate([self._order(cycle)[within[cycles == cycle]] for cycle in np.unique(cycles).tolist()])
+    def samples(self, step: int) -> np.ndarray:
+        """Returns its samples in one of its bucket's steps."""
+        cycles, within_cycle = np.divmod(self._indices(step), self._size)
+        pieces = [self._order_of(cycle)[within_cycle[cycles == cycle]] for cycle in np.unique(cycles).tolist()]
+        return np.concatenate(pieces)
 
-    def _order(self, cycle: int) -> np.ndarray:
-        if self._last[0] != cycle:
-            alone = dataclasses.replace(self._alone)  # A plan keeps the orders that it has laid out.
-            self._last = cycle, alone.order(0, self._start._replace(seed=mix(self._key, cycle).item()))
-        return self._last[1]
+    def seeds(self, step: int) -> np.ndarray:
+        """Returns the seeds of its rows in one of its bucket's steps."""
+        return mix(self._slot_key, self._indices(step) + self._first_index)
+
+    def _indices(self, step: int) -> np.ndarray:
+        return np.arange(self._rows) + step * self._rows
+
+    def _order_of(self, cycle: int) -> np.ndarray:
+        if cycle != self._cycle:
+            plan = dataclasses.replace(self._plan)  # It is a copy, since a plan keeps every order that it has laid out.
+            self._order = plan.order(0, self._start._replace(seed=mix(self._cycle_key, cycle).item()))
+            self._cycle = cycle
+        return self._order
 
 
 def describe_rows(rows: Sequence[int]) -> list[str] | None:
-    """As shares, which stay the same at another world size."""
-    return [str(Fraction(each, sum(rows))) for each in rows] or None
+    """Returns each source's share of a batch, for saved state. Shares stay the same at another world size."""
+    return [str(Fraction(source_rows, sum(rows))) for source_rows in rows] or None

@@ -18,7 +18,10 @@ _SHIFTS = np.uint64(30), np.uint64(27), np.uint64(31)
 
 
 class Purpose(enum.IntEnum):
-    """Renumbering a member changes every user's data."""
+    """What a hash is for, which keeps the choices independent.
+
+    Renumbering a member changes every user's data.
+    """
 
     ORDER = 1
     SLOT = 2
@@ -46,8 +49,11 @@ class Purpose(enum.IntEnum):
 
 
 def mix(keys: np.ndarray, values: np.ndarray | int) -> np.ndarray:
-    """Output number `values` of SplitMix64 seeded with `keys`. One key never gives two values the same hash."""
-    if isinstance(values, int):
+    """Returns the outputs at the indices `values` of SplitMix64 generators that are seeded with `keys`.
+
+    One key never gives two values the same hash.
+    """
+    if isinstance(values, int):  # NumPy would warn of an overflow in scalars, so Python's integers do this sum.
         state = keys + np.uint64((values + 1) * int(_GOLDEN_GAMMA) & MAX_SEED)
     else:
         state = keys + (np.atleast_1d(np.asarray(values, np.uint64)) * _GOLDEN_GAMMA + _GOLDEN_GAMMA)
@@ -57,25 +63,32 @@ def mix(keys: np.ndarray, values: np.ndarray | int) -> np.ndarray:
 
 
 def epoch_key(seed: int, epoch: int, purpose: Purpose) -> np.ndarray:
+    """Returns the key for all of an epoch's choices of one kind, as an array of one number."""
     return mix(mix(mix(np.array([seed], np.uint64), 0), epoch), purpose)
 
 
 def uniform(slot_seeds: np.ndarray, purpose: Purpose, count: int = 1) -> np.ndarray:
-    """`count` floats in [0, 1) for each slot."""
-    bits = mix(mix(slot_seeds, purpose)[:, None], np.arange(count) if count > 1 else 0)
+    """Returns `count` floats in [0, 1) for each seed."""
+    keys = mix(slot_seeds, purpose)[:, None]
+    bits = mix(keys, np.arange(count) if count > 1 else 0)  # `mix` is quicker for a plain integer.
     return (bits >> np.uint64(11)) * 2.0**-53
 
 
-def permutation(key: np.ndarray, size: int, first_place: int = 0) -> np.ndarray:
-    """The hashes all differ, so no sorting algorithm can order them another way."""
-    return np.argsort(mix(key, np.arange(first_place, first_place + size)))
+def permutation(key: np.ndarray, size: int, first_index: int = 0) -> np.ndarray:
+    """Returns the numbers below `size` in a random order.
+
+    The hashes all differ, so no sorting algorithm can order them another way.
+    """
+    return np.argsort(mix(key, np.arange(first_index, first_index + size)))
 
 
 def substitutes(slot_seed: int, size: int) -> Iterator[int]:
-    """Every sample number once, in an order that belongs to this slot."""
+    """Yields every index below `size` once, in an order that follows from one row's seed."""
     if not size:
-        return iter(())
-    start, stride = (uniform(np.array([slot_seed], np.uint64), Purpose.SUBSTITUTE, 2)[0] * size).astype(int).tolist()
-    while math.gcd(stride, size) != 1:
+        return
+    (draws,) = uniform(np.array([slot_seed], np.uint64), Purpose.SUBSTITUTE, 2)
+    start, stride = (draws * size).astype(int).tolist()
+    while math.gcd(stride, size) != 1:  # Only such a stride comes to every index.
         stride += 1
-    return ((start + turn * stride) % size for turn in range(size))
+    for attempt in range(size):
+        yield (start + attempt * stride) % size

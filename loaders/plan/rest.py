@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from fractions import Fraction
-from typing import Any, Dict, Iterator, List, NamedTuple
+from typing import Any, Dict, List, NamedTuple
 
 import numpy as np
 
@@ -14,24 +14,31 @@ from loaders.plan.randomness import Purpose, epoch_key, mix
 from loaders.plan.shares import Share
 from loaders.plan.steps import Plan, Position
 
-Seen = Dict[str, List[np.ndarray]]  # by shape: samples, or listed packs, once for each time that they were delivered
+# For each `shape_name`: the samples, or listed packs, that were delivered in that shape, once for each time.
+Seen = Dict[str, List[np.ndarray]]
 
-_ONE = np.int32(1)
+_ONE = np.int32(1)  # It has the credit's type, so that `np.add.at` need not convert.
 _MOST_SEPARATE_COPIES = 16
 
 
 class Rest(NamedTuple):
-    """It is planned like a small epoch of its own. Its steps take the numbers of the whole epoch's last ones."""
+    """The part of an epoch that follows a change.
 
-    arrangement: Arrangement
-    start: Position
+    It is planned like a small epoch of its own. Its steps are counted as the last ones of the whole epoch.
+    """
+
+    arrangement: Arrangement  # of the samples that are left
+    start: Position  # of its first step, in the whole epoch
     seed: int  # It is not the run's, so that no slot repeats the draws of one that was delivered.
     global_batch: int
 
     def holds(self, position: Position) -> bool:
-        return position[:2] == self.start[:2] and position.step >= self.start.step
+        """Whether the step at this position is one of its own."""
+        is_same_epoch = position.seed == self.start.seed and position.epoch == self.start.epoch
+        return is_same_epoch and position.step >= self.start.step
 
     def check_fits(self, whole: Plan) -> None:
+        """Raises StateError if the global batch has changed since the rest was worked out."""
         if self.global_batch != whole.global_batch:
             raise StateError(
                 f"the state was loaded at a global batch of {self.global_batch}, which is now {whole.global_batch}; "
@@ -39,59 +46,104 @@ class Rest(NamedTuple):
             )
 
     def plan(self, whole: Plan) -> Plan:
+        """Returns the plan of its steps, with the settings of the `whole` epoch's plan."""
         self.check_fits(whole)
         return Plan(self.arrangement, self.global_batch, whole.shuffle, whole.drop_last, whole.fill_last)
 
     def within(self, position: Position) -> Position:
-        """A position in the epoch -> the same in `plan`."""
+        """Returns the position in `plan` that stands for a position in the whole epoch."""
         return Position(self.seed, position.epoch, position.step - self.start.step)
 
 
 def shape_name(shape: Any) -> str:
+    """Returns a bucket's shape as text, which is the same after the shape has been through JSON."""
     return json.dumps(shape, default=int)
 
 
 def rest_of(whole: Plan, at: Position, seen: Seen, units: int, changes: int) -> Rest:
-    """The epoch of `whole`, without what was seen. `seen` has numbers below `units`, and is used up."""
+    """Returns the epoch of `whole`, without what was seen.
+
+    Each time that a sample was seen gives it one *credit*, and each credit strikes it out of the epoch once.
+
+    Args:
+        whole: The plan under the new settings.
+        at: Gives the seed and the epoch.
+        seen: It is emptied, to free its memory.
+        units: The number of samples, or of listed packs, that `seen` can name.
+        changes: How many changes this epoch has had, with this one.
+    """
     buckets = whole.arrangement.buckets
-    # For each bucket and share: the whole copies, and last the extras.
-    left = [
-        [[*_copies(share), extras] for share, extras in zip(bucket.shares, whole.extras(number, at))]
-        for number, bucket in enumerate(buckets)
-    ]
+    remainders = [_Remainder(bucket, whole.extras(index, at)) for index, bucket in enumerate(buckets)]
     credit = np.zeros(units, np.int32)
-    if len(buckets) > 1 and _share_samples(whole.arrangement, units):
+    if len(buckets) > 1 and _lists_a_sample_twice(whole.arrangement, units):
         # With several resolutions, a sample has had its turn in the shape that it was seen in, if that is still there.
-        for bucket, shares in zip(buckets, left):
-            own = np.concatenate([np.empty(0, np.int32), *seen.get(shape_name(bucket.shape), ())])
-            np.add.at(credit, own, _ONE)
-            for parts in shares:
-                parts[:] = [_strike(part, credit) for part in parts]
-            own = np.unique(own)
-            seen[shape_name(bucket.shape)] = [own.repeat(credit[own])]
-            credit[own] = 0
+        for remainder in remainders:
+            remainder.strike_seen_in_its_shape(seen, credit)
     while seen:
-        for part in seen.popitem()[1]:
+        _, parts = seen.popitem()
+        for part in parts:
             np.add.at(credit, part, _ONE)
-    for shares in left:
-        for parts in shares:
-            parts[:] = [_strike(part, credit) for part in parts]
-    rest, steps = [], 0
-    for number, (bucket, shares) in enumerate(zip(buckets, left)):
+    for remainder in remainders:
+        remainder.strike(credit)
+    for index, bucket in enumerate(buckets):
         if bucket.extras:
-            for share, parts, extras in zip(bucket.shares, shares, whole.extras(number, at)):
-                parts[-1] = parts[-1][: max(0, len(parts[-1]) - _turns_taken(share, extras, credit))]
-        samples = np.concatenate([part for parts in shares for part in parts])
-        shares.clear()
-        rest.append(Bucket(bucket.shape, bucket.samples, (Share(samples, Fraction(1)),), pack_rows=bucket.pack_rows))
-        steps += whole.steps_in(rest[-1])
-    arrangement = Arrangement(tuple(rest), whole.arrangement.packs, locality=whole.arrangement.locality)
+            remainders[index].cut_extras(whole.extras(index, at), credit)
+
+    left = tuple(remainder.into_bucket() for remainder in remainders)
+    arrangement = Arrangement(left, whole.arrangement.packs, locality=whole.arrangement.locality)
+    start = at._replace(step=len(whole) - sum(map(whole.steps_in, left)))
     seed = mix(epoch_key(at.seed, at.epoch, Purpose.REST), changes).item()
-    return Rest(arrangement, at._replace(step=len(whole) - steps), seed, whole.global_batch)
+    return Rest(arrangement, start, seed, whole.global_batch)
+
+
+class _Remainder:
+    """What is still to come of one bucket, while the samples that were seen are struck out of it."""
+
+    def __init__(self, bucket: Bucket, extras: list[np.ndarray]) -> None:
+        self._bucket = bucket
+        # For each share: its whole copies, and last its extras.
+        self._parts = [[*_copies(share), share_extras] for share, share_extras in zip(bucket.shares, extras)]
+
+    def strike(self, credit: np.ndarray) -> None:
+        """Takes each sample out as often as it has credit, which that uses up."""
+        for parts in self._parts:
+            parts[:] = [_strike(part, credit) for part in parts]
+
+    def strike_seen_in_its_shape(self, seen: Seen, credit: np.ndarray) -> None:
+        """Takes out what was seen in this bucket's shape, and leaves in `seen` only what found no match.
+
+        `credit` is all zeros before and after.
+        """
+        shape = shape_name(self._bucket.shape)
+        samples = np.concatenate([np.empty(0, np.int32), *seen.get(shape, ())])
+        np.add.at(credit, samples, _ONE)
+        self.strike(credit)
+        samples = np.unique(samples)
+        seen[shape] = [samples.repeat(credit[samples])]
+        credit[samples] = 0
+
+    def cut_extras(self, extras: list[np.ndarray], credit: np.ndarray) -> None:
+        """Drops one of a share's `extras` for each that went to another sample before the change.
+
+        Otherwise every change would give a source with a low weight its whole part anew.
+        """
+        for share, parts, chosen in zip(self._bucket.shares, self._parts, extras):
+            if share.extras:
+                with_credit = share.samples[credit[share.samples] > 0]
+                others = np.setdiff1d(with_credit, chosen)
+                credit[others] -= 1
+                parts[-1] = parts[-1][: max(0, len(parts[-1]) - len(others))]
+
+    def into_bucket(self) -> Bucket:
+        """Returns a bucket of what is left, and frees the parts."""
+        samples = np.concatenate([part for parts in self._parts for part in parts])
+        self._parts.clear()
+        bucket = self._bucket
+        return Bucket(bucket.shape, bucket.samples, (Share(samples, Fraction(1)),), pack_rows=bucket.pack_rows)
 
 
 def occurrences(values: np.ndarray) -> np.ndarray:
-    """For each value, how often it has come before."""
+    """Returns, for each value, how often it has come before."""
     order = np.argsort(values, kind="stable")
     rising = values[order]
     counts = np.empty(len(values), np.int64)
@@ -99,16 +151,17 @@ def occurrences(values: np.ndarray) -> np.ndarray:
     return counts
 
 
-def _copies(share: Share) -> Iterator[np.ndarray]:
+def _copies(share: Share) -> list[np.ndarray]:
+    """Returns a share's whole copies. A few stay apart, since distinct samples are quicker to strike."""
     if share.copies > _MOST_SEPARATE_COPIES:
-        yield np.tile(share.samples, share.copies)
-    else:
-        yield from [share.samples] * share.copies
+        return [np.tile(share.samples, share.copies)]
+    return [share.samples] * share.copies
 
 
-def _share_samples(arrangement: Arrangement, units: int) -> bool:
-    """Whether any sample is listed more than once."""
-    is_listed, count = np.zeros(units, bool), 0
+def _lists_a_sample_twice(arrangement: Arrangement, units: int) -> bool:
+    """Whether any sample is in more than one share."""
+    is_listed = np.zeros(units, bool)
+    count = 0
     for bucket in arrangement.buckets:
         for share in bucket.shares:
             is_listed[share.samples] = True
@@ -117,21 +170,10 @@ def _share_samples(arrangement: Arrangement, units: int) -> bool:
 
 
 def _strike(samples: np.ndarray, credit: np.ndarray) -> np.ndarray:
-    """Takes each sample out as often as it has credit, which that uses up."""
+    """Returns the samples with each taken out as often as it has credit, which that uses up."""
     are_distinct = (samples[1:] > samples[:-1]).all()
-    is_struck = credit[samples] > (0 if are_distinct else occurrences(samples))
+    times_before = 0 if are_distinct else occurrences(samples)
+    is_struck = credit[samples] > times_before
     np.subtract.at(credit, samples[is_struck], _ONE)
     kept: np.ndarray = samples[~is_struck]
     return kept
-
-
-def _turns_taken(share: Share, extras: np.ndarray, credit: np.ndarray) -> int:
-    """The extras that went to other samples than this epoch now chooses.
-
-    They count against the share. Otherwise every change would give a source with a low weight its whole part anew.
-    """
-    if not share.extras:
-        return 0
-    others = np.setdiff1d(share.samples[credit[share.samples] > 0], extras)
-    credit[others] -= 1
-    return len(others)

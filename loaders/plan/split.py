@@ -41,7 +41,10 @@ class Split:
         object.__setattr__(self, "validation", number("Split.validation", self.validation, 0, 1))
 
     def holds(self, keys: Iterable[str]) -> np.ndarray:
-        """Changing this hash would leak users' validation images into training."""
+        """Returns whether each key belongs to this part.
+
+        Changing the hash would leak users' validation images into training.
+        """
         digests = b"".join(hashlib.sha256(key.encode("utf-8", "surrogateescape")).digest()[:4] for key in keys)
         held_out = np.frombuffer(digests, ">u4") / 2**32 < self.validation
         return held_out if self.part == "validation" else ~held_out

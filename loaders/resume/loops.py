@@ -259,7 +259,7 @@ class Cursor:
         ranks = self.feed.ranks
         batches = self._running_on.get((loop.start, ranks, process)) or open_epoch(self.feed, loop.start)
         self._running_on = {}
-        leads_on = False
+        next_epoch_follows = False
         try:
             if is_endless:  # Its caller may take a single batch each time.
                 self._agreement.check_when_due(self.position, steps)
@@ -274,7 +274,7 @@ class Cursor:
                 loop.batches += 1
                 loop.starts_again = False
                 self.meter.delivers(batch.stats)
-                if leads_on := batch.leads_on:
+                if next_epoch_follows := batch.next_epoch_follows:
                     self._running_on = {(self.position, ranks, process): batches}
                     del batches  # This iterator may linger, and must not keep the workers.
                 yield batch
@@ -288,7 +288,7 @@ class Cursor:
                 self._loop = None
         finally:
             loop.is_left = True
-            if not leads_on:
+            if not next_epoch_follows:
                 batches.close()
 
     def _check_is_current(self, turn: int, process: int) -> None:

@@ -55,7 +55,7 @@ class Batch:
     lists: dict[Name, list[Any]] = dataclasses.field(default_factory=dict)
     stats: Stats = dataclasses.field(default_factory=Stats)
     damage: dict[str, DamagedContent] = dataclasses.field(default_factory=dict)  # by sample
-    leads_on: bool = False  # It ends an epoch, and its stream goes on with the next.
+    next_epoch_follows: bool = False  # It ends an epoch, and its stream goes on with the next.
     next_is_ready: bool = False  # The next batch of its epoch can be taken without waiting for workers.
 
     def map_tensors(self, change: Callable[[torch.Tensor], torch.Tensor]) -> Batch:
@@ -184,7 +184,7 @@ class Builder:
         batch = self.assemble(slots, tensors, arrays)
         batch.stats = stats
         batch.damage = damage
-        batch.leads_on = slots.leads_on
+        batch.next_epoch_follows = slots.next_epoch_follows
         return batch
 
     def account(self, slots: Slots, arrays: Arrays, stats: Stats) -> dict[str, DamagedContent]:

@@ -117,7 +117,7 @@ class Feed:
         later = (Position(start.seed, epoch, 0) for epoch in itertools.count(start.epoch + 1))
         for position in itertools.chain([start], later):
             for step, slots in enumerate(self.slots(position), position.step):
-                yield dataclasses.replace(slots, leads_on=True) if step == last else slots
+                yield dataclasses.replace(slots, next_epoch_follows=True) if step == last else slots
 
     def fill(self, steps: Iterable[Slots], allocate: Allocate | None = None) -> Generator[Batch, None, None]:
         """A batch for each of `steps`, in host memory from `allocate`."""

@@ -88,7 +88,7 @@ class Prefetch:
                 yield group
                 group = []
             group.append(slots)
-            if slots.leads_on or len(group) >= self._task_size.steps_in_task(slots):
+            if slots.next_epoch_follows or len(group) >= self._task_size.steps_in_task(slots):
                 yield group
                 group = []
         if group:
