@@ -34,7 +34,7 @@ class LoaderError(Exception):
     path = ""  # the sample's file that it is about, once code that knows the file has added it
 
     def __str__(self) -> str:
-        """Python prints it to the terminal, so control characters in a name are spelled out."""
+        """Returns the message with control characters spelled out, since Python prints it to the terminal."""
         return "\n".join(map(printable, super().__str__().split("\n")))
 
 
@@ -229,5 +229,5 @@ class DamagedContent(LoaderError):
         self.path = path
 
     def __str__(self) -> str:
-        """Nothing is escaped, since reports name files exactly."""
+        """Returns the message with nothing escaped, since reports name files exactly."""
         return f"{self.path}: {self.cause}" if self.path else self.cause

@@ -15,7 +15,8 @@ Allocate = Callable[[Sequence[int], torch.dtype], torch.Tensor]
 _NUMPY_TYPES = {torch.uint8: np.uint8, torch.float32: np.float32, torch.int64: np.int64, torch.bool: np.bool_}
 _SPARE_BUFFERS = 4
 _CACHE_LINE = 64
-_RECYCLED_BYTES = range(1 << 16, 1 << 30)
+_SMALLEST_RECYCLED = 1 << 16  # bytes
+_LARGEST_ROUNDED_UP = 1 << 30
 _LARGE_BLOCK = 30 << 20  # glibc learns from blocks of up to 32 MiB
 
 
@@ -25,8 +26,10 @@ def item_bytes(dtype: torch.dtype) -> int:
 
 
 def as_array(tensor: torch.Tensor) -> np.ndarray:
-    """A view of a host tensor. NumPy has no bfloat16, so those items are seen as integers."""
-    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    """Returns a view of a host tensor. NumPy has no bfloat16, so those items are seen as integers."""
+    if tensor.dtype == torch.bfloat16:
+        tensor = tensor.view(torch.int16)
+    return tensor.numpy()
 
 
 @functools.lru_cache(maxsize=None)
@@ -43,7 +46,10 @@ def as_bytes(tensor: torch.Tensor) -> np.ndarray:
 
 
 def widened(array: np.ndarray) -> np.ndarray:
-    """On Windows, NumPy 1 gives Python's whole numbers 32 bits, so their products and hashes would differ there."""
+    """Returns an array of signed integers as int64, and any other as it is.
+
+    On Windows, NumPy 1 gives Python's whole numbers 32 bits, so their products and hashes would differ there.
+    """
     return array.astype(np.int64, copy=False) if array.dtype.kind == "i" else array
 
 
@@ -57,7 +63,8 @@ def keep_freed_memory() -> None:
 
 
 def allocate_fresh(shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-    if dtype in _NUMPY_TYPES:  # every torch call gives up the GIL, and then waits to get it back
+    """Returns an uninitialised host tensor in new memory."""
+    if dtype in _NUMPY_TYPES:  # Every torch call gives up the GIL, and then waits to get it back.
         return torch.from_numpy(np.empty(shape, _NUMPY_TYPES[dtype]))
     return torch.empty(tuple(shape), dtype=dtype, device="cpu")
 
@@ -69,43 +76,54 @@ class RecyclingAllocator:
     """
 
     def __init__(self) -> None:
-        self._spare: dict[int, deque[np.ndarray]] = {}
+        self._spare: dict[int, deque[np.ndarray]] = {}  # by their capacity in bytes
 
     def __call__(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
         nbytes = math.prod(shape) * item_bytes(dtype)
-        if nbytes < _RECYCLED_BYTES.start:
+        if nbytes < _SMALLEST_RECYCLED:
             return allocate_fresh(shape, dtype)
-        # Buckets of about one size share their buffers. Pages that are never touched cost nothing.
-        capacity = 1 << (nbytes - 1).bit_length() if nbytes in _RECYCLED_BYTES else nbytes
+        capacity = nbytes
+        if nbytes < _LARGEST_ROUNDED_UP:
+            # A power of two lets buckets of about one size share their buffers. Untouched pages cost nothing.
+            capacity = 1 << (nbytes - 1).bit_length()
         spare = self._spare.get(capacity)
         if spare is None:
             # Tasks may have grown, so the buffers of smaller sizes are let go of. Those still needed are made again.
-            self._spare = {size: others for size, others in list(self._spare.items()) if size > capacity}
+            self._spare = {size: buffers for size, buffers in list(self._spare.items()) if size > capacity}
             spare = self._spare[capacity] = deque(maxlen=_SPARE_BUFFERS)
         memory = spare.pop() if spare else _aligned(capacity)
-        lease = np.frombuffer(memory.data, np.uint8, nbytes)  # torch holds this for as long as the storage lives
-        weakref.finalize(lease, _give_back, memory, weakref.ref(spare)).atexit = False
+        lease = np.frombuffer(memory.data, np.uint8, nbytes)  # torch holds this for as long as the storage lives.
+        finalizer = weakref.finalize(lease, _give_back, memory, weakref.ref(spare))
+        finalizer.atexit = False
         if dtype in _NUMPY_TYPES:
             return torch.from_numpy(lease.view(_NUMPY_TYPES[dtype]).reshape(shape))
         return torch.from_numpy(lease).view(dtype).view(tuple(shape))
 
 
-def _give_back(memory: np.ndarray, pool: Callable[[], deque[np.ndarray] | None]) -> None:
-    """The reference is weak, so that a batch that the user keeps does not keep the spare buffers too."""
-    if (spare := pool()) is not None:
+def _give_back(memory: np.ndarray, spare_reference: Callable[[], deque[np.ndarray] | None]) -> None:
+    """Adds a buffer to the spare ones, if those are still there.
+
+    The reference is weak, so that a batch that the user keeps does not keep the spare buffers too.
+    """
+    spare = spare_reference()
+    if spare is not None:
         spare.append(memory)
 
 
 def rows_of(tensor: torch.Tensor, rows: np.ndarray, cut: slice, allocate: Allocate) -> torch.Tensor:
-    """Part of a tensor that several batches share. `rows` is the same part of its array."""
+    """Returns one batch's part of a tensor that several batches share. `rows` is the same part of its array."""
     if not isinstance(allocate, RecyclingAllocator):
         return tensor[cut]  # torch must know whose pinned memory a copy reads.
     # A view would be saved with all of its neighbours, and count their changes as its own.
-    own = torch.from_numpy(rows)
-    return own if own.dtype == tensor.dtype else own.view(tensor.dtype)
+    part = torch.from_numpy(rows)
+    return part if part.dtype == tensor.dtype else part.view(tensor.dtype)
 
 
 def _aligned(nbytes: int) -> np.ndarray:
-    """At malloc's offset of 16 bytes, copying from a page is six times slower on some AMD processors."""
+    """Returns new memory that starts on a cache line.
+
+    At malloc's offset of 16 bytes, copying from a page is six times slower on some AMD processors.
+    """
     memory = np.empty(nbytes + _CACHE_LINE, np.uint8)
-    return memory[-memory.ctypes.data % _CACHE_LINE :][:nbytes]
+    start = -memory.ctypes.data % _CACHE_LINE
+    return memory[start : start + nbytes]

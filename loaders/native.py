@@ -11,7 +11,7 @@ from loaders.checks import one_of
 from loaders.errors import SettingError
 
 _VARIABLE = "LOADERS_KERNEL"
-_EXTENSIONS = "images._kernel", "storage._files", "_text"
+_EXTENSIONS = "loaders.images._kernel", "loaders.storage._files", "loaders._text"
 
 routines = "off"  # What makes pictures in this process: "avx2", "portable" or "off".
 advice: str | None = None  # How to get faster routines, if there are any for this machine.
@@ -25,7 +25,7 @@ def load() -> None:
     global routines, advice, pictures, files, text
     chosen = one_of(_VARIABLE, os.environ.get(_VARIABLE) or "auto", ("auto", "portable", "off"))
     try:
-        modules = [importlib.import_module(f"loaders.{name}") for name in _EXTENSIONS]
+        modules = list(map(importlib.import_module, _EXTENSIONS))
     except ImportError as error:
         advice = (
             "the native kernel is about three times as fast: install a C compiler and Python's headers, then run "
@@ -35,7 +35,10 @@ def load() -> None:
     fastest = modules[0].ROUTINES
     routines = fastest if chosen == "auto" else chosen
     advice = None if routines == fastest else f"unset {_VARIABLE} to get the {fastest} kernel"
-    pictures, files, text = (None, None, None) if routines == "off" else modules
+    if routines == "off":
+        pictures = files = text = None
+    else:
+        pictures, files, text = modules
 
 
 with contextlib.suppress(SettingError):  # Building a loader reports it.

@@ -1,4 +1,4 @@
-"""Text -> ids."""
+"""Turns text into token ids."""
 
 from loaders.tokenizers.simple import SimpleTokenizer
 from loaders.tokenizers.yttm import YttmTokenizer

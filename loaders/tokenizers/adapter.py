@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 import contextlib
-from typing import Any
+from typing import Any, Sequence
 
 import numpy as np
 
@@ -15,15 +15,31 @@ _LONG_PROBE = "a photo " * 2048
 
 
 class Adapter(abc.ABC):
-    """Turns text into ids, with the tokenizer's special tokens and uncut."""
+    """Turns text into ids, with the tokenizer's special tokens and uncut.
 
-    fingerprint: str  # for saved state and caches
-    pad_id = 0
-    leading = 0  # the number of special tokens before a text's own
-    trailing = 0  # and after them
+    `start` and `end` are the ids to put around what the tokenizer's `encode` gives. `name` tells the tokenizer apart
+    in saved state and caches.
+    """
+
+    def __init__(
+        self, tokenizer: Any, name: str, pad_id: int, start: Sequence[int] = (), end: Sequence[int] = ()
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._start = list(start)
+        self._end = list(end)
+        self.pad_id = pad_id
+        self.leading = len(start)  # the number of special tokens before the text
+        self.trailing = len(end)  # and after it
+        self.fingerprint = name
+        if start or end:  # Otherwise the name stands alone, so that earlier releases' state and caches fit.
+            self.fingerprint += f" between {self._start} and {self._end}"
 
     @abc.abstractmethod
-    def encode(self, text: str) -> list[int]: ...
+    def _encode(self, text: str) -> list[int]:
+        """Returns the ids that the tokenizer itself gives."""
+
+    def encode(self, text: str) -> list[int]:
+        return self._start + self._encode(text) + self._end
 
     def encode_many(self, texts: list[str]) -> list[bytes]:
         """Returns each text's packed ids."""
@@ -34,20 +50,17 @@ class Adapter(abc.ABC):
         return self.trailing
 
 
-class BuiltIn(Adapter):
-    """One of this package's tokenizers, with the ids to put before and after each text."""
+class BuiltInAdapter(Adapter):
+    """Calls one of this package's tokenizers."""
 
-    def __init__(self, tokenizer: BpeTokenizer, start: tuple[int, ...] = (), end: tuple[int, ...] = ()) -> None:
-        self._tokenizer = tokenizer
-        self._start = list(start)
-        self._end = list(end)
-        self.leading = len(start)
-        self.trailing = len(end)
-        self.pad_id = _stated_pad_id(tokenizer) or 0
-        self.fingerprint = tokenizer._fingerprint + _described(self._start, self._end)
+    _tokenizer: BpeTokenizer
 
-    def encode(self, text: str) -> list[int]:
-        return self._start + self._tokenizer._encode_text(text) + self._end
+    def __init__(self, tokenizer: BpeTokenizer) -> None:
+        pad_id = getattr(tokenizer, "pad_token_id", None) or 0
+        super().__init__(tokenizer, tokenizer._fingerprint, pad_id, tokenizer._start_ids, tokenizer._end_ids)
+
+    def _encode(self, text: str) -> list[int]:
+        return self._tokenizer._encode_text(text)
 
     def encode_many(self, texts: list[str]) -> list[bytes]:
         packed = self._tokenizer._encode_many(texts)
@@ -58,74 +71,80 @@ class BuiltIn(Adapter):
         return [start + ids + end for ids in packed]
 
 
-class UsersOwn(Adapter):
-    """Any object with `encode(text)`. It gets the ids that its own call adds, as open_clip's does."""
+class CustomAdapter(Adapter):
+    """Calls any object with `encode(text)`. A text also gets the ids that calling the object adds, as in open_clip."""
 
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
         self._end_id = getattr(tokenizer, "eos_token_id", None)
-        self._start, self._end, seen_pad_id = self._added_by_call()
-        self.leading = len(self._start)
-        self.trailing = len(self._end)
-        stated_pad_id = _stated_pad_id(tokenizer)
-        self.pad_id = seen_pad_id if stated_pad_id is None else stated_pad_id
-        name = f"{type(tokenizer).__name__}:{getattr(tokenizer, 'vocab_size', None)}:{self.pad_id}"
-        self.fingerprint = name + _described(self._start, self._end)
+        start, end, observed_pad_id = _added_by_call(tokenizer, self._end_id)
+        pad_id = getattr(tokenizer, "pad_token_id", None)
+        if pad_id is None:
+            pad_id = observed_pad_id
+        name = f"{type(tokenizer).__name__}:{getattr(tokenizer, 'vocab_size', None)}:{pad_id}"
+        super().__init__(tokenizer, name, pad_id, start, end)
 
-    def encode(self, text: str) -> list[int]:
-        return self._start + _as_ids(self._tokenizer.encode(text)) + self._end
+    def _encode(self, text: str) -> list[int]:
+        return _as_ids(self._tokenizer.encode(text))
 
     def kept_at_end(self, ids: list[int]) -> int:
         return self.trailing or int(ids[-1] == self._end_id)  # Text encoders pool at the end token.
 
-    def _added_by_call(self) -> tuple[list[int], list[int], int]:
-        """Returns the ids that the tokenizer's own call puts before and after a text's, and what it pads with."""
-        called = self._called(_PROBE)
-        bare = _as_ids(self._tokenizer.encode(_PROBE)) if called else []
-        starts = [at for at in range(len(called)) if called[at : at + len(bare)] == bare]
-        if not (bare and starts):
-            return [], [], 0
-        start, start_pad_id = _without_padding(called[: starts[0]][::-1])
-        end, end_pad_id = _without_padding(called[starts[0] + len(bare) :])
-        if end_pad_id and not end and end_pad_id in (self._end_id, *self._called(_LONG_PROBE)[-1:]):
-            end = [end_pad_id]  # It pads with its end token, which it keeps even when it cuts a text.
-        pad_id = end_pad_id or start_pad_id or 0
-        return start[::-1], end, pad_id if start or end else 0
 
-    def _called(self, text: str) -> list[int]:
-        """Returns the ids that calling the tokenizer gives, or none if it takes no such call."""
-        for argument in ([text], text):
-            with contextlib.suppress(Exception):
-                return _as_ids(self._tokenizer(argument))
-        return []
+def ids_around(inner: list[int], ids: list[int]) -> tuple[list[int], list[int]]:
+    """Returns the ids before and after the first occurrence of `inner` among them, or none if it does not occur."""
+    for start in range(len(ids)):
+        stop = start + len(inner)
+        if ids[start:stop] == inner:
+            return ids[:start], ids[stop:]
+    return [], []
 
 
-def _stated_pad_id(tokenizer: Any) -> int | None:
-    return getattr(tokenizer, "pad_token_id", None)
+def _added_by_call(tokenizer: Any, end_id: int | None) -> tuple[list[int], list[int], int]:
+    """Returns the ids that calling a tokenizer puts before and after a text's, and the id that it pads with."""
+    called = _call(tokenizer, _PROBE)
+    bare = called and _as_ids(tokenizer.encode(_PROBE))
+    if not bare:
+        return [], [], 0
+    before, after = ids_around(bare, called)
+    reversed_start, left_pad_id = _without_padding(before[::-1])
+    start = reversed_start[::-1]
+    end, right_pad_id = _without_padding(after)
+    if right_pad_id and not end:
+        # It may pad with its end token, which it keeps even when it cuts a text.
+        possible_end_ids = [end_id, *_call(tokenizer, _LONG_PROBE)[-1:]]
+        if right_pad_id in possible_end_ids:
+            end = [right_pad_id]
+    if not (start or end):
+        return [], [], 0
+    return start, end, right_pad_id or left_pad_id
+
+
+def _call(tokenizer: Any, text: str) -> list[int]:
+    """Returns the ids that calling a tokenizer gives, or none if it takes no such call."""
+    for argument in ([text], text):
+        with contextlib.suppress(Exception):
+            return _as_ids(tokenizer(argument))
+    return []
 
 
 def _as_ids(encoded: Any) -> list[int]:
-    """Takes one text's ids as a list, as an array with or without a batch's axis, or as an object with `ids`."""
+    """Returns one text's ids, from a list, an array with or without a batch's axis, or an object with `ids`."""
     ids = getattr(encoded, "ids", encoded)
     ids = ids.tolist() if hasattr(ids, "tolist") else list(ids)
     if len(ids) == 1 and np.ndim(ids[0]):
         return _as_ids(ids[0])
-    whole = list(map(int, ids))
-    if whole != ids:
+    whole_numbers = list(map(int, ids))
+    if whole_numbers != ids:
         raise TypeError(f"a tokenizer must give whole numbers, not {ids!r:.60}")
-    return whole
+    return whole_numbers
 
 
-def _without_padding(ids: list[int]) -> tuple[list[int], int | None]:
-    """Returns the ids without a run of one id at their end, and that id."""
+def _without_padding(ids: list[int]) -> tuple[list[int], int]:
+    """Returns the ids without a run of one id at their end, and that id, or 0 if there is no such run."""
     if len(ids) < 2 or ids[-1] != ids[-2]:
-        return ids, None
+        return ids, 0
+    pad_id = ids[-1]
     length = len(ids)
-    while length and ids[length - 1] == ids[-1]:
+    while length and ids[length - 1] == pad_id:
         length -= 1
-    return ids[:length], ids[-1]
-
-
-def _described(start: list[int], end: list[int]) -> str:
-    """Returns nothing if no ids are added, so that such a tokenizer's saved state and caches still fit."""
-    return f" between {start} and {end}" if start or end else ""
+    return ids[:length], pad_id

@@ -10,13 +10,17 @@ from pathlib import Path
 from loaders.errors import StorageError, TokenizerError
 from loaders.parallel.threads import watched
 
+_GZIP_START = b"\x1f\x8b"
+
 
 def read_model_text(path: str | os.PathLike[str]) -> str:
-    """The file's UTF-8 text; it may be gzipped."""
+    """Returns the UTF-8 text of a file, which may be gzipped."""
     try:
         data = watched(os.fspath(path), Path(path).expanduser().read_bytes)
-        return (gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data).decode("utf-8-sig")
-    except StorageError:
+        if data.startswith(_GZIP_START):
+            data = gzip.decompress(data)
+        return data.decode("utf-8-sig")
+    except StorageError:  # It is an OSError too, but no fault of the file.
         raise
     except UnicodeDecodeError as error:
         raise TokenizerError(f"{path} is not a tokenizer model: it is not UTF-8 text") from error

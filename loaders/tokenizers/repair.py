@@ -16,24 +16,33 @@ _LONG_NUMBER = re.compile(r"&#0*([0-9]{8})[0-9]*")
 _ALL_BUT_ENTITIES = ftfy.TextFixerConfig(unescape_html=False, explain=False)
 # ftfy may peel such a run as layers of mojibake, one character a pass. Real mojibake has none.
 _LONG_RUN = re.compile(r"([\x80-\u04ff\u2018-\u201e])\1{15}")
-_NOR_ENCODINGS = _ALL_BUT_ENTITIES._replace(fix_encoding=False)
+_ALL_BUT_ENTITIES_AND_MOJIBAKE = _ALL_BUT_ENTITIES._replace(fix_encoding=False)
 
 
 def repaired(text: str) -> str:
-    """As `ftfy.fix_text` and then `html.unescape` twice."""
+    """Returns what `ftfy.fix_text` and then `html.unescape`, twice, make of a text."""
     # ftfy leaves entities alone from the first line that may hold a tag.
-    markup = text.rfind("\n", 0, text.index("<")) + 1 if "<" in text else len(text)
-    text = "".join(_fixed(part[0], part.start() < markup) for part in _PART.finditer(text))
+    markup_start = len(text)
+    if "<" in text:
+        markup_start = text.rfind("\n", 0, text.index("<")) + 1
+    text = "".join(_fixed(part[0], unescapes=part.start() < markup_start) for part in _PART.finditer(text))
     for _ in range(2):
         text = html.unescape(_LONG_NUMBER.sub(r"&#\1", text))
     return text
 
 
 def _fixed(part: str, unescapes: bool) -> str:
-    """ftfy itself would make one pass over the text for each layer, however many there are."""
+    """Returns a part of a text as ftfy fixes it, but with only so many layers of entities undone.
+
+    ftfy itself would make one pass over the text for each layer, however many there are.
+    """
     for _ in range(_MOST_LAYERS):
-        before, part = part, unescape_html(part) if unescapes else part
-        part = ftfy.fix_and_explain(part, _NOR_ENCODINGS if _LONG_RUN.search(part) else _ALL_BUT_ENTITIES).text
-        if part == before or not (unescapes and "&" in part):
+        before = part
+        if unescapes:
+            part = unescape_html(part)
+        options = _ALL_BUT_ENTITIES_AND_MOJIBAKE if _LONG_RUN.search(part) else _ALL_BUT_ENTITIES
+        part = ftfy.fix_and_explain(part, options).text
+        may_have_more_layers = unescapes and "&" in part
+        if part == before or not may_have_more_layers:
             break
     return part

@@ -18,15 +18,18 @@ from loaders.tokenizers.repair import repaired
 _BUNDLED_MERGES = Path(__file__).parent / "data" / "clip_merges.txt.gz"
 _MERGE_COUNT = 48_894
 _WORD_END = "</w>"
+_WORD_END_OFFSET = 256  # Ids 0 to 255 are bytes, and the next 256 are the same bytes at the end of a word.
+_FIRST_MERGED_ID = 512
 START_ID = 49_406
 END_ID = 49_407
 
 # The merges file spells visible Latin-1 bytes as themselves, and the others as U+0100 onward.
 _VISIBLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
-_BYTE_OF_ID = _VISIBLE + sorted(set(range(256)) - set(_VISIBLE))
-_SPELLINGS = [*map(chr, _VISIBLE), *map(chr, range(256, 512 - len(_VISIBLE)))]
+_INVISIBLE = sorted(set(range(256)) - set(_VISIBLE))
+_BYTE_OF_ID = _VISIBLE + _INVISIBLE
 _ID_OF_BYTE = bytes(map(_BYTE_OF_ID.index, range(256)))
-_BYTE_OF_SPELLING = dict(zip(map(ord, _SPELLINGS), _BYTE_OF_ID))
+_CODE_POINT_OF_ID = [*_VISIBLE, *range(256, 256 + len(_INVISIBLE))]
+_BYTE_OF_CODE_POINT = dict(zip(_CODE_POINT_OF_ID, _BYTE_OF_ID))
 
 _CONTRACTIONS = ["'s", "'t", "'re", "'ve", "'m", "'ll", "'d"]
 _PIECES = [*_CONTRACTIONS, r"\p{L}+", r"\p{N}", r"[^\s\p{L}\p{N}]+"]
@@ -67,17 +70,7 @@ class SimpleTokenizer(BpeTokenizer):
         if not lines:
             raise TokenizerError(f"{path} is not a CLIP merges file: it has no merges")
         super().__init__("clip:" + hashlib.sha256("\n".join(lines).encode()).hexdigest()[:16])
-        ids = {symbol: token for token, symbol in enumerate(_SPELLINGS + [s + _WORD_END for s in _SPELLINGS])}
-        self._merges: Merges = {}
-        for rank, line in enumerate(lines):
-            try:
-                left, right = line.split()
-                self._merges[ids[left], ids[right]] = (rank, 512 + rank)
-            except (ValueError, KeyError):
-                raise TokenizerError(
-                    f"{path} is not a CLIP merges file: line {rank + 2} is {line[:40]!r}, not two known symbols"
-                ) from None
-            ids[left + right] = 512 + rank
+        self._merges, ids = _parse_merges(lines, path)
         self._symbols = {token: symbol for symbol, token in {**ids, **self._special_ids}.items()}
         self._piece = regex.compile("|".join([*map(regex.escape, self._special_ids), *_PIECES]), regex.IGNORECASE)
 
@@ -116,17 +109,19 @@ class SimpleTokenizer(BpeTokenizer):
             assert SimpleTokenizer().decode([320, 1125, 0, 0]) == "a photo "
             ```
         """
-        dropped = {*pad_tokens, *([0, START_ID, END_ID] if remove_start_end else [])}
+        dropped = set(pad_tokens)
+        if remove_start_end:
+            dropped |= {0, START_ID, END_ID}
         try:
             spelled = "".join(self._symbols[token] for token in map(int, tokens) if token not in dropped)
         except KeyError as error:
             raise TokenizerError(f"id {error} is not in the vocabulary") from None
-        data = spelled.translate(_BYTE_OF_SPELLING).encode("latin-1")
+        data = spelled.translate(_BYTE_OF_CODE_POINT).encode("latin-1")
         return data.decode("utf-8", "replace").replace(_WORD_END, " ")
 
     def _words(self, text: str) -> Iterable[str]:
         if text.isascii() and text.isprintable() and "&" not in text:
-            return text.lower().split()  # nothing to repair, and repairing costs ten times the rest
+            return text.lower().split()  # There is nothing to repair, and trying costs ten times the rest.
         return _NOT_SPACE.findall(repaired(text).strip().lower(), concurrent=False)
 
     def _encode_word(self, word: str) -> bytes:
@@ -136,12 +131,33 @@ class SimpleTokenizer(BpeTokenizer):
         if word in self._special_ids:
             return pack_ids([self._special_ids[word]])
         symbols = list(word.encode().translate(_ID_OF_BYTE))
-        symbols[-1] += 256  # the same byte, ending a word
+        symbols[-1] += _WORD_END_OFFSET
         return pack_ids(apply_merges(symbols, self._merges))
 
 
 class OpenClipTokenizer(SimpleTokenizer):
-    """The same BPE as open_clip has it, which spells the special tokens differently."""
+    """The same BPE as open_clip has it, which spells the special tokens differently and puts them around a text."""
 
     context_length = 77
     _special_ids = {"<start_of_text>": START_ID, "<end_of_text>": END_ID}
+    _start_ids = (START_ID,)
+    _end_ids = (END_ID,)
+
+
+def _parse_merges(lines: list[str], path: str | os.PathLike[str]) -> tuple[Merges, dict[str, int]]:
+    """Returns the merges in the lines after a file's header, and the id of each symbol as the file spells it."""
+    characters = list(map(chr, _CODE_POINT_OF_ID))
+    word_ends = [character + _WORD_END for character in characters]
+    ids = {symbol: token for token, symbol in enumerate(characters + word_ends)}
+    merges: Merges = {}
+    for rank, line in enumerate(lines):
+        merged_id = _FIRST_MERGED_ID + rank
+        try:
+            left, right = line.split()
+            merges[ids[left], ids[right]] = (rank, merged_id)
+        except (ValueError, KeyError):
+            raise TokenizerError(
+                f"{path} is not a CLIP merges file: line {rank + 2} is {line[:40]!r}, not two known symbols"
+            ) from None
+        ids[left + right] = merged_id
+    return merges, ids

@@ -91,11 +91,13 @@ class YttmTokenizer(BpeTokenizer):
         if rows and isinstance(rows[0], int):
             rows = [rows]
         ignored = {0, *pad_tokens}
-        texts = [self._spell([token for token in row if token not in ignored]) for row in rows]
-        return [text[1:] if text.startswith(" ") else text for text in texts]
+        return [self._decode_row(row, ignored) for row in rows]
 
-    def _spell(self, ids: list[int]) -> str:
-        parts, pending = [], ids[::-1]
+    def _decode_row(self, ids: list[int], ignored: set[int]) -> str:
+        """Returns one sequence's text, by taking each merged id apart until only characters are left."""
+        parts = []
+        pending = [token for token in ids if token not in ignored]
+        pending.reverse()  # It is a stack, with the next id on top.
         while pending:
             token = pending.pop()
             if token in self._halves:
@@ -104,18 +106,21 @@ class YttmTokenizer(BpeTokenizer):
                 parts.append(self._spellings[token])
             else:
                 raise TokenizerError(f"id {token} is not in the vocabulary, which runs from 0 to {self.vocab_size - 1}")
-        return "".join(parts)
+        text = "".join(parts)
+        return text[1:] if text.startswith(" ") else text
 
     def _words(self, text: str) -> Iterable[str]:
         return WORD.findall(text)
 
     def _encode_word(self, word: str) -> bytes:
-        characters, unknown = self._model.characters, self._model.special.unk
+        characters = self._model.characters
+        unknown = self._model.special.unk
         symbols = [characters[WORD_START]]
         for character in word:
             symbol = characters.get(character, unknown)
-            if symbol != unknown or symbols[-1] != unknown:
+            if symbol != unknown or symbols[-1] != unknown:  # A run of unknown characters is one id.
                 symbols.append(symbol)
         ids = apply_merges(symbols, self._merges)
-        # youtokentome leaves out an unmerged marker that has id 0.
-        return pack_ids(ids[1:] if ids[0] == 0 else ids)
+        if ids[0] == 0:  # youtokentome leaves out an unmerged marker that has id 0.
+            ids = ids[1:]
+        return pack_ids(ids)

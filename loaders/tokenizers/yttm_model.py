@@ -11,11 +11,11 @@ from loaders.errors import TokenizerError
 from loaders.tokenizers.model_file import read_model_text
 
 WORD_START = "\u2581"
-ABSENT = -1
+ABSENT = -1  # stands for a special id that a model lacks
 
 
 class SpecialIds(NamedTuple):
-    """In the file's order."""
+    """The ids of the special tokens, in the file's order."""
 
     unk: int = 1
     pad: int = 0
@@ -25,6 +25,8 @@ class SpecialIds(NamedTuple):
 
 @dataclass(frozen=True)
 class YttmModel:
+    """A model file's content: the two counts, the characters with their ids, the rules, and the special ids."""
+
     characters: dict[str, int]
     rules: list[tuple[int, int, int]]  # (left, right, merged), highest priority first
     special: SpecialIds
@@ -44,6 +46,7 @@ class YttmModel:
         return model
 
     def to_text(self) -> str:
+        """Returns the model as its file holds it."""
         rows = [
             (len(self.characters), len(self.rules)),
             *sorted((ord(character), token) for character, token in self.characters.items()),
@@ -62,20 +65,24 @@ class YttmModel:
                 raise ValueError(f"line {line_number} is {line[:40]!r}, not whole numbers") from None
         if len(numbers) < 2 or min(numbers[:2]) < 0:
             raise ValueError("it does not start with the counts of characters and rules")
-        rules_start = 2 + 2 * numbers[0]
-        rules_end = rules_start + 3 * numbers[1]
+        character_count, rule_count = numbers[:2]
+        rules_start = 2 + 2 * character_count
+        rules_end = rules_start + 3 * rule_count
         if len(numbers) != rules_end + 4:
             raise ValueError(
-                f"{numbers[0]} characters and {numbers[1]} rules take {rules_end + 4} numbers, "
+                f"{character_count} characters and {rule_count} rules take {rules_end + 4} numbers, "
                 f"but it has {len(numbers)}; it may be cut short"
             )
         code_points = numbers[2:rules_start:2]
-        if len(set(code_points)) < len(code_points) or not all(0 <= point <= sys.maxunicode for point in code_points):
+        character_ids = numbers[3:rules_start:2]
+        if len(set(code_points)) < character_count or not all(0 <= point <= sys.maxunicode for point in code_points):
             raise ValueError("a character is repeated or is no Unicode code point")
+        characters = dict(zip(map(chr, code_points), character_ids))
         rules = [(numbers[at], numbers[at + 1], numbers[at + 2]) for at in range(rules_start, rules_end, 3)]
-        return cls(dict(zip(map(chr, code_points), numbers[3:rules_start:2])), rules, SpecialIds(*numbers[rules_end:]))
+        return cls(characters, rules, SpecialIds(*numbers[rules_end:]))
 
     def _check_ids(self) -> None:
+        """Raises a ValueError unless the model can encode any text, and decode any of its ids."""
         if WORD_START not in self.characters:
             raise ValueError("the space marker U+2581 is not among its characters")
         if self.special.unk == ABSENT:
