@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import bisect
 import contextlib
 import dataclasses
 import functools
@@ -20,6 +21,8 @@ from loaders.sources.listing import IMAGE_EXTENSIONS
 
 MAX_COLUMNS = 1000
 IN_LISTS = "[]"  # ends the name under which the classes of a column of lists are kept
+
+# The names by which a column is recognised, the likeliest first.
 KEY_COLUMNS = ("key", "__key__", "id", "uid")
 FIRST_FILE_COLUMNS = (
     "image",
@@ -56,17 +59,18 @@ def typed(cells: Sequence[Any] | np.ndarray) -> np.ndarray:
         return cells
     kinds = set(map(type, cells))
     if len(kinds) == 1 and (dtype := _DTYPES.get(kinds.pop())):
-        with contextlib.suppress(OverflowError):
+        with contextlib.suppress(OverflowError):  # A whole number may be too large for int64.
             return np.array(cells, dtype)
     objects = np.empty(len(cells), object)
     objects[:] = cells
     return objects
 
 
-def are_of(cells: np.ndarray, kinds: Any) -> np.ndarray:
+def are_of(cells: np.ndarray, kinds: type | tuple[Any, ...]) -> np.ndarray:
     """Returns whether each cell is an instance of `kinds`."""
     if cells.dtype != object:
-        return np.full(len(cells), isinstance(cells.dtype.type().item(), kinds))
+        python_zero = cells.dtype.type().item()
+        return np.full(len(cells), isinstance(python_zero, kinds))
     return np.fromiter(map(isinstance, cells, itertools.repeat(kinds)), bool, len(cells))
 
 
@@ -82,6 +86,7 @@ class Column:
     has_lines: bool = False  # Each cell is a whole file, whose lines are captions of their own.
 
     def where(self, row: int) -> str:
+        """Returns the start of a message about one cell."""
         return f"{self.place(row)}: the column {self.name!r}"
 
     def values(self) -> np.ndarray:
@@ -95,7 +100,9 @@ class Column:
             return list(map(_spelled_list, cells))
         if np.ndarray in set(map(type, cells)):
             cells = [cell.tolist() if isinstance(cell, np.ndarray) else cell for cell in cells]
-        return translated(cells, dict(enumerate(self.classes))) if self.classes else cells
+        if self.classes:
+            return translated(cells, dict(enumerate(self.classes)))
+        return cells
 
     def take(self, rows: np.ndarray, place: Callable[[int], str]) -> Column:
         """Returns these rows, with None wherever the row is -1."""
@@ -107,7 +114,7 @@ class Column:
 
 
 def translated(cells: Sequence[Any], mapping: Mapping[Any, Any]) -> list[Any]:
-    """Maps each cell, which is one class or a list of them."""
+    """Returns the cells, each one class or a list of them, with every class replaced by what `mapping` has for it."""
     return [list(map(mapping.get, cell)) if isinstance(cell, list) else mapping.get(cell) for cell in cells]
 
 
@@ -119,38 +126,38 @@ class Columns:
     count: int
     readers: dict[str, Callable[[], Any]]  # name -> what gives its cells
     place: Callable[[int], str]  # names a row in a message
-    spelled: Collection[str] = ()
+    spelled: Collection[str] = ()  # those whose cells are all text; see `Column.is_spelled`
     classes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, with dots for nested ones
     embedded: Sequence[str] = ()  # those that hold files' bytes or arrays
     has_header: bool = True  # If not, the names are only what the cells look like.
-    loaded: dict[str, np.ndarray] = field(default_factory=dict)
+    loaded: dict[str, np.ndarray] = field(default_factory=dict)  # the cells of those that have been read
     first_row: Callable[[str], int] | None = None  # tells where a column's values begin, without making its cells
 
     @classmethod
     def of_cells(cls, path: str, cells: Mapping[str, Any], place: Callable[[int], str]) -> Columns:
+        """Returns columns whose cells are in memory already."""
         if not cells:
             raise DatasetError(f"{path} holds no records")
-        readers: Any = {name: functools.partial(cells.get, name) for name in cells}
-        return cls(path, len(next(iter(cells.values()))), readers, place)
+        count = len(next(iter(cells.values())))
+        return cls(path, count, lazy_readers(cells.get, cells), place)
 
     @classmethod
     def of_records(cls, path: str, unit: str, numbered: Iterable[tuple[int, Any]]) -> Columns:
-        """Takes mappings, each after its number in the file. `unit` is what those count, such as "line"."""
+        """Returns the columns of records, each given after its number in the file.
+
+        `unit` is what those numbers count, such as "line". The records are taken in blocks, so that they need not all
+        be in memory, and each column grows by a whole block at once.
+        """
         cells: dict[str, list[Any]] = {}
         numbers: list[int] = []
-        rest = iter(numbered)
-        while block := list(itertools.islice(rest, _BLOCK_RECORDS)):
+        remaining = iter(numbered)
+        while block := list(itertools.islice(remaining, _BLOCK_RECORDS)):
             for number, record in block:
-                if not isinstance(record, (dict, Mapping)):
-                    raise DatasetError(
-                        f"{path}, {unit} {number}: each record must be one {{...}} object, not {record!r:.80}"
-                    )
-                if not record.keys() <= cells.keys():
-                    if len(record.keys() | cells.keys()) > MAX_COLUMNS or set(map(type, record)) != {str}:
-                        raise DatasetError(
-                            f"{path}, {unit} {number}: columns must be named by strings, at most {MAX_COLUMNS}"
-                        )
-                    cells.update({name: [None] * len(numbers) for name in record if name not in cells})
+                # Naming `dict` first spares the slow test for an abstract class.
+                if isinstance(record, (dict, Mapping)) and record.keys() <= cells.keys():
+                    continue
+                _check_record(record, cells, f"{path}, {unit} {number}")
+                cells.update({name: [None] * len(numbers) for name in record if name not in cells})
             numbers += [number for number, _ in block]
             for name, column in cells.items():
                 column += [record.get(name) for _, record in block]
@@ -162,34 +169,36 @@ class Columns:
 
     def named(self, plain_names: Iterable[str]) -> list[str]:
         """Returns the columns that have one of these names, however they spell it."""
-        return [name for wanted in plain_names for name in self.readers if plain_name(name) == wanted]
+        return [name for plain in plain_names for name in self.readers if plain_name(name) == plain]
 
-    def name_of(self, wanted: str) -> str | None:
-        """Returns a column's name as the file spells it, without reading the column."""
-        names = [wanted] if wanted in self.readers else self.named([plain_name(wanted)])
-        return names[0] if len(names) == 1 else None
+    def name_of(self, name: str) -> str | None:
+        """Returns a column's name as the file spells it, or None unless just one fits. It reads no cells."""
+        if name in self.readers:
+            return name
+        fitting = self.named([plain_name(name)])
+        return fitting[0] if len(fitting) == 1 else None
 
-    def find(self, wanted: str) -> Column | None:
+    def find(self, name: str) -> Column | None:
         """Returns a column by its name. Dots step into nested records, unless a column has that very name."""
-        outer, _, inner = wanted.rpartition(".")
-        if name := self.name_of(wanted) or self.name_of(f"{wanted}.txt"):
-            if name not in self.loaded:
-                self.loaded[name] = typed(self.readers[name]())
-            cells = self.loaded[name]
-        elif outer and (whole := self.find(outer)):
-            name = f"{whole.name}.{inner}"
-            cells = typed([cell.get(inner) if isinstance(cell, Mapping) else None for cell in whole.cells])
+        outer_name, _, inner_name = name.rpartition(".")
+        if full_name := self.name_of(name) or self.name_of(f"{name}.txt"):
+            if full_name not in self.loaded:
+                self.loaded[full_name] = typed(self.readers[full_name]())
+            cells = self.loaded[full_name]
+        elif outer_name and (outer := self.find(outer_name)):
+            full_name = f"{outer.name}.{inner_name}"
+            cells = typed([cell.get(inner_name) if isinstance(cell, Mapping) else None for cell in outer.cells])
         else:
             return None
-        if name in self.classes:  # -1 marks a sample with no label.
+        if full_name in self.classes:  # -1 marks a sample with no label.
             cells = typed([None if cell == -1 else cell for cell in cells.tolist()])
-        classes = self.classes.get(name) or self.classes.get(name + IN_LISTS)
-        return Column(name, cells, self.place, name in self.spelled, classes)
+        classes = self.classes.get(full_name) or self.classes.get(full_name + IN_LISTS)
+        return Column(full_name, cells, self.place, full_name in self.spelled, classes)
 
-    def __getitem__(self, wanted: str) -> Column:
-        if column := self.find(wanted):
+    def __getitem__(self, name: str) -> Column:
+        if column := self.find(name):
             return column
-        raise no_column(self.place(0), wanted, self.names)
+        raise no_column(self.place(0), name, self.names)
 
     def head(self, name: str, count: int) -> Sequence[Any] | np.ndarray:
         """Returns a column's first cells, or none if they are known to be empty."""
@@ -204,68 +213,86 @@ class Columns:
 
     def take(self, rows: np.ndarray) -> Columns:
         """Returns these rows. Their columns too are read only when they are asked for."""
-        readers: Any = {name: lambda name=name: self[name].cells[rows] for name in self.readers}
-        return dataclasses.replace(
-            self,
-            count=len(rows),
-            readers=readers,
-            place=lambda row: self.place(rows.item(row)),
-            loaded={},
-            first_row=None,
-        )
+        readers = lazy_readers(lambda name: self[name].cells[rows], self.readers)
+        return self._with_rows(len(rows), readers, lambda row: self.place(rows.item(row)))
+
+    def _with_rows(self, count: int, readers: dict[str, Callable[[], Any]], place: Callable[[int], str]) -> Columns:
+        """Returns columns that are described as these are, but have other rows."""
+        return dataclasses.replace(self, count=count, readers=readers, place=place, loaded={}, first_row=None)
+
+
+def lazy_readers(read: Callable[[str], Any], names: Iterable[str]) -> dict[str, Callable[[], Any]]:
+    """Returns `Columns.readers`, from a function that gives the cells of a column by its name."""
+    return {name: functools.partial(read, name) for name in names}
 
 
 def stacked(parts: Sequence[Columns]) -> Columns:
     """Returns the rows of several tables, one after another."""
     if len(parts) == 1:
         return parts[0]
-    starts = np.cumsum([0, *(part.count for part in parts)])
+    starts = [0, *itertools.accumulate(part.count for part in parts)]
 
     def read(name: str) -> list[Any]:
         cells: list[Any] = []
         for part in parts:
-            cells += part[name].cells.tolist() if name in part.readers else [None] * part.count
+            if name in part.readers:
+                cells += part[name].cells.tolist()
+            else:
+                cells += [None] * part.count
         return cells
 
     def place(row: int) -> str:
-        number = int(starts.searchsorted(row, "right")) - 1
-        return parts[number].place(row - starts.item(number))
+        index = bisect.bisect_right(starts, row) - 1
+        return parts[index].place(row - starts[index])
 
-    readers: Any = {name: functools.partial(read, name) for part in parts for name in part.readers}
-    return dataclasses.replace(parts[0], count=starts.item(-1), readers=readers, place=place, loaded={}, first_row=None)
+    names = [name for part in parts for name in part.readers]
+    return parts[0]._with_rows(starts[-1], lazy_readers(read, names), place)
 
 
 def picture_columns(names: Sequence[str]) -> list[str]:
     """Returns those that are likeliest to be the samples' pictures, of some columns that hold files."""
     for usual in (["image"], USUAL_PICTURE_COLUMNS):
-        if found := [name for name in names if plain_name(name) in usual]:
-            return found
+        if likeliest := [name for name in names if plain_name(name) in usual]:
+            return likeliest
     return list(names)
 
 
-def no_column(place: str, wanted: str, names: list[str]) -> MissingColumn:
-    return MissingColumn(
-        f"{place}: no column {wanted!r} here or below; the columns are {names}{suggestion(wanted, names)}"
-    )
+def no_column(place: str, name: str, names: list[str]) -> MissingColumn:
+    """Returns the error for a column that is not among `names`. `place` names the table's first row."""
+    return MissingColumn(f"{place}: no column {name!r} here or below; the columns are {names}{suggestion(name, names)}")
+
+
+def _check_record(record: Any, known: Mapping[str, Any], where: str) -> None:
+    """Refuses a record whose names cannot be added to the known columns."""
+    if not isinstance(record, Mapping):
+        raise DatasetError(f"{where}: each record must be one {{...}} object, not {record!r:.80}")
+    if len(record.keys() | known.keys()) > MAX_COLUMNS or set(map(type, record)) != {str}:
+        raise DatasetError(f"{where}: columns must be named by strings, at most {MAX_COLUMNS}")
 
 
 def _spelled_list(cell: Any) -> Any:
-    """Parses a list of texts, which pandas writes into a CSV cell as Python spells it."""
+    """Returns the list of texts that a cell spells, or else the cell. pandas writes one to CSV as Python spells it."""
     if isinstance(cell, str) and _SPELLED_LIST.fullmatch(cell):
         for parse in (json.loads, ast.literal_eval):
             with contextlib.suppress(ValueError, SyntaxError, RecursionError, MemoryError, TypeError):
-                if all(isinstance(each, str) for each in parse(cell)):
-                    return parse(cell)
+                items = parse(cell)
+                if all(isinstance(item, str) for item in items):
+                    return items
     return cell
 
 
 def _parsed(column: Column) -> np.ndarray:
-    """Parses text if most of it spells values, unless an id such as 007 must keep its zeros."""
+    """Returns the values that a column's text spells.
+
+    It stays text unless most of it spells values, or if an id such as 007 must keep its zeros.
+    """
     texts = [cell for cell in column.cells if cell and isinstance(cell, str)]  # A tar's JSON may add other values.
-    if 2 * sum(map(bool, map(_SPELLED_VALUE.fullmatch, texts))) <= len(texts) or any(map(_LEADING_ZERO.match, texts)):
+    spelled_values = sum(map(bool, map(_SPELLED_VALUE.fullmatch, texts)))
+    if 2 * spelled_values <= len(texts) or any(map(_LEADING_ZERO.match, texts)):
         return column.cells
-    pointed = [text for text in texts if "." in text]
-    may_be_thousands = len(pointed) < len(texts) and all(map(_MAYBE_THOUSANDS.fullmatch, pointed))
+    # Among whole numbers, 1.000 may mean a thousand.
+    with_point = [text for text in texts if "." in text]
+    may_be_thousands = len(with_point) < len(texts) and all(map(_MAYBE_THOUSANDS.fullmatch, with_point))
     values: list[Any] = []
     for row, cell in enumerate(column.cells):
         try:

@@ -25,7 +25,13 @@ _COLOURS = {
 }
 _SIDES = {"circle": 64, "triangle": 3, "square": 4, "hexagon": 6}
 _RADII = {"small": 50, "large": 100}
-_PLACES = {"top left": (-1, -1), "top right": (1, -1), "middle": (0, 0), "bottom left": (-1, 1), "bottom right": (1, 1)}
+_OFFSETS = {  # from the middle of the picture, in pixels
+    "top left": (-120, -120),
+    "top right": (120, -120),
+    "middle": (0, 0),
+    "bottom left": (-120, 120),
+    "bottom right": (120, 120),
+}
 _CANVASES = ((640, 480), (480, 640), (512, 512))
 
 
@@ -56,7 +62,7 @@ def demo_folder() -> Path:
             _draw_set(draft)
             system.replace(draft, folder)
     except OSError as error:
-        if not folder.is_dir():
+        if not folder.is_dir():  # Otherwise another process was quicker.
             raise StorageError(
                 f"cannot write the demo set to {folder}: {error.strerror}; set XDG_CACHE_HOME to a writable folder"
             ) from error
@@ -64,16 +70,19 @@ def demo_folder() -> Path:
 
 
 def _draw_set(folder: Path) -> None:
+    """Makes the folder, with the same pictures and captions every time."""
     folder.mkdir()
     rng = random.Random(0)
     for number in range(DEMO_SIZE):
         colour, background = rng.sample(list(_COLOURS), 2)
-        shape, size, place = (rng.choice(list(options)) for options in (_SIDES, _RADII, _PLACES))
+        shape = rng.choice(list(_SIDES))
+        size = rng.choice(list(_RADII))
+        position = rng.choice(list(_OFFSETS))
         image = Image.new("RGB", rng.choice(_CANVASES), _COLOURS[background])
-        centre = [side / 2 + 120 * towards for side, towards in zip(image.size, _PLACES[place])]
+        centre = [side / 2 + offset for side, offset in zip(image.size, _OFFSETS[position])]
         ImageDraw.Draw(image).regular_polygon((*centre, _RADII[size]), _SIDES[shape], fill=_COLOURS[colour])
         image.filter(ImageFilter.SMOOTH).save(folder / f"{number:04d}.jpg", quality=90)
         (folder / f"{number:04d}.txt").write_bytes(
-            f"A {size} {colour} {shape} in the {place} of the {background} picture\n"
-            f"a {size} {colour} {shape} on {background}, {place}\n".encode()
+            f"A {size} {colour} {shape} in the {position} of the {background} picture\n"
+            f"a {size} {colour} {shape} on {background}, {position}\n".encode()
         )

@@ -1,4 +1,4 @@
-"""Who may read a dataset."""
+"""Tells who may read a dataset, so that nothing made from it is more readable than that."""
 
 from __future__ import annotations
 
@@ -17,14 +17,24 @@ def readers_of_tables(tables: Sequence[SampleTable], most_rows: int | None = Non
 
 
 def _readers(table: SampleTable, most_rows: int | None) -> Readers:
+    """Returns who may read all that one table was made from."""
     reader: Any = table.reader
-    of_tables = readers_of([*table.account.tables, *table.account.joined_files])
-    if table.layout == "records" or table.account.joins_records or not (reader.is_loose or reader.window):
-        of_tables = of_tables.shared_with(UNKNOWN)
+    readers = readers_of([*table.account.tables, *table.account.joined_files])
+    has_files = reader.is_loose or reader.window
+    if table.layout == "records" or table.account.joins_records or not has_files:
+        readers = readers.shared_with(UNKNOWN)
     if reader.window:
-        return of_tables.shared_with(readers_of(shard.location for shard in reader.bytes.shards))
-    if not reader.is_loose:
-        return of_tables
-    rows = np.arange(0, len(table), 1 + len(table) // (most_rows or len(table) + 1))
-    files = [path for slot in (*table.files, None) for path in table.loose_files(rows, slot) if path]
-    return of_tables.shared_with(readers_of([*map(table.locate, table.account.metadata), *files]))
+        return readers.shared_with(readers_of(shard.location for shard in reader.bytes.shards))
+    if reader.is_loose:
+        return readers.shared_with(readers_of(_loose_files(table, most_rows)))
+    return readers
+
+
+def _loose_files(table: SampleTable, most_rows: int | None) -> list[str]:
+    """Returns the full paths of a table's metadata, and of the files of its rows, or of so many evenly spaced ones."""
+    stride = 1 + len(table) // most_rows if most_rows else 1
+    rows = np.arange(0, len(table), stride)
+    paths = list(map(table.locate, table.account.metadata))
+    for slot in (*table.files, None):  # None stands for the caption files.
+        paths += filter(None, table.loose_files(rows, slot))
+    return paths

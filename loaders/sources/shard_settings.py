@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 from dataclasses import dataclass, field
 from typing import Any, Mapping
@@ -11,21 +12,29 @@ import numpy as np
 from loaders.checks import byte_count, instance, number, whole_number
 from loaders.errors import SettingError
 
-CHOICES = (list, set, frozenset)
+CHOICES = (list, set, frozenset)  # the types of a condition that lists the allowed values
+_BOUNDS = (int, float, np.number, type(None))
 
 
 def check_conditions(name: str, conditions: Any) -> None:
     """Checks a `where` dict, whose conditions are each a range, a list of allowed values, or one value."""
     instance(name, conditions, Mapping, "a dict")
     for column, rule in conditions.items():
-        values = rule if isinstance(rule, (tuple, *CHOICES)) else [rule]
-        is_range = isinstance(rule, tuple)
-        kinds = (int, float, np.number, type(None), *([] if is_range else [str]))
-        is_sound = all(isinstance(value, kinds) for value in values) and (len(values) == 2 or not is_range)
-        if not (isinstance(column, str) and is_sound):
+        if not (isinstance(column, str) and _is_valid(rule)):
             raise SettingError(
                 f"{name}[{column!r}] must be (low, high), a list of allowed values or one value, not {rule!r}"
             )
+
+
+def values_in(rule: Any) -> list[Any]:
+    """Returns the two bounds of a condition's range, or the values that it allows."""
+    return list(rule) if isinstance(rule, (*CHOICES, tuple)) else [rule]
+
+
+def _is_valid(rule: Any) -> bool:
+    if isinstance(rule, tuple):
+        return len(rule) == 2 and all(isinstance(bound, _BOUNDS) for bound in rule)
+    return all(isinstance(value, (*_BOUNDS, str)) for value in values_in(rule))
 
 
 @dataclass(frozen=True)
@@ -74,14 +83,12 @@ class Shards:
     ray: str | None = None
 
     def __post_init__(self) -> None:
-        checked = {
-            "min_side": whole_number("Shards.min_side", self.min_side, 0),
-            "max_aspect": None if self.max_aspect is None else number("Shards.max_aspect", self.max_aspect, 1),
-            "window": whole_number("Shards.window", self.window),
-            "spool_size": byte_count("Shards.spool_size", self.spool_size),
-        }
-        for name, value in checked.items():
-            object.__setattr__(self, name, value)
+        store = functools.partial(object.__setattr__, self)  # The class is frozen.
+        store("min_side", whole_number("Shards.min_side", self.min_side, 0))
+        if self.max_aspect is not None:
+            store("max_aspect", number("Shards.max_aspect", self.max_aspect, 1))
+        store("window", whole_number("Shards.window", self.window))
+        store("spool_size", byte_count("Shards.spool_size", self.spool_size))
         for name in ("captions", "index", "spool", "ray"):
             instance(f"Shards.{name}", getattr(self, name), (str, os.PathLike, type(None)), "a path or a name")
         instance("Shards.storage", self.storage, Mapping, "a dict")
@@ -89,4 +96,5 @@ class Shards:
 
     @property
     def chooses_samples(self) -> bool:
+        """Whether any of the settings that choose samples and captions is set."""
         return bool(self.min_side or self.max_aspect or self.where or self.captions)

@@ -11,7 +11,8 @@ import numpy as np
 from loaders import native
 from loaders.system import NAME_ENCODING
 
-ENCODING = "utf-8", NAME_ENCODING[1]  # A file's name need not be valid text.
+_ERRORS = NAME_ENCODING[1]  # A file's name need not be valid text.
+ENCODING = "utf-8", _ERRORS
 _ROWS_AT_ONCE = 1 << 14
 
 
@@ -30,28 +31,31 @@ class Strings:
         return len(self.starts) - 1
 
     def __getitem__(self, row: int) -> str:
-        text: str = self.data[self.starts.item(row) : self.starts.item(row + 1) - 1].decode(*ENCODING)
-        return text
+        start = self.starts.item(row)
+        stop = self.starts.item(row + 1) - 1  # without the zero
+        return self.data[start:stop].decode(*ENCODING)
 
     def __iter__(self) -> Iterator[str]:
         return itertools.chain.from_iterable(map(_unpacked, self.blocks()))
 
     def blocks(self) -> Iterator[bytes]:
         """Yields the buffer in pieces of whole rows."""
-        edges = [*self.starts[:-1:_ROWS_AT_ONCE].tolist(), self.starts.item(-1)]
+        edges = self.starts[:-1:_ROWS_AT_ONCE].tolist()
+        edges.append(self.starts.item(-1))
         return (self.data[start:stop] for start, stop in zip(edges, edges[1:]))
 
     def take(self, rows: np.ndarray) -> list[str]:
         """Returns any rows, several times as fast as one by one."""
-        if len(rows) > _ROWS_AT_ONCE and (np.diff(rows) == 1).all():
+        is_long_run = len(rows) > _ROWS_AT_ONCE and (np.diff(rows) == 1).all()
+        if is_long_run:
             return _unpacked(self.data[self.starts[rows[0]] : self.starts[rows[-1] + 1]])
         if native.text:
-            taken: list[str] = native.text.take(self.data, self.starts, rows.tolist(), ENCODING[1])
-            return taken
+            return native.text.take(self.data, self.starts, rows.tolist(), _ERRORS)
         ranges = zip(self.starts[rows].tolist(), self.starts[rows + 1].tolist())
         return _unpacked(b"".join([self.data[start:stop] for start, stop in ranges]))
 
     def are_blank(self) -> np.ndarray:
+        """Returns whether each row is the empty string."""
         return np.diff(self.starts) == 1
 
     def digest(self) -> bytes:
@@ -93,4 +97,5 @@ def can_hold(text: str) -> bool:
 
 
 def _unpacked(data: bytes) -> list[str]:
+    """Returns the strings in a piece of the buffer that holds whole rows."""
     return data.decode(*ENCODING).split("\0")[:-1]

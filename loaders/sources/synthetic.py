@@ -14,11 +14,11 @@ from loaders.sources.table import Reader, SampleTable
 
 @dataclass(frozen=True)
 class RandomData:
-    """`length` samples an epoch. Token ids lie below `vocab_size`, which defaults to the tokenizer's."""
+    """What `GeneratedData` and `SyntheticData` share: a source of random samples."""
 
     length: int = 120_000
     vocab_size: int | None = None
-    label: ClassVar[str]
+    label: ClassVar[str]  # starts each key, and is the name of the layout
     repeats_one_batch: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
@@ -30,12 +30,13 @@ class RandomData:
         return self.length
 
     def table(self) -> SampleTable:
+        """Returns a table whose rows have keys, but no files."""
         reader = Reader("")
         reader.is_loose = False
-        return SampleTable(reader, {"image": _Numbered(self)}, self.label)
+        return SampleTable(reader, {"image": _NumberedKeys(self)}, self.label)
 
 
-class _Numbered(Blanks):
+class _NumberedKeys(Blanks):
     """Keys that are made when they are asked for, since there may be billions."""
 
     def __init__(self, data: RandomData) -> None:
@@ -49,7 +50,7 @@ class _Numbered(Blanks):
         return list(map(self.__getitem__, rows.tolist()))
 
     def digest(self) -> bytes:
-        return Strings().digest()
+        return Strings().digest()  # Saved state holds the hash of no names.
 
 
 class GeneratedData(RandomData):

@@ -1,1 +1,1 @@
-"""Tables in files, and records in memory -> columns."""
+"""Reads tables in files, and records in memory, as columns."""

@@ -1,4 +1,4 @@
-"""CSV and TSV, as people and spreadsheets write them. Every cell stays text."""
+"""Reads CSV and TSV, as people and spreadsheets write them. Every cell stays text."""
 
 from __future__ import annotations
 
@@ -14,93 +14,116 @@ from loaders.sources.listing import IMAGE_EXTENSIONS, extension_of
 from loaders.sources.tables.lines import read_lines
 
 _DELIMITERS = "\t,;|"
-# Flickr8k numbers an image's captions, as in "a.jpg#0".
+_ENDINGS = "|".join(sorted(IMAGE_EXTENSIONS))
+# These match the start of a line that names an image. Flickr8k numbers an image's captions, as in "a.jpg#0".
 _NAMED_LINE = re.compile(
-    rf'(?i)"?(.{{1,4096}}?\.(?:{"|".join(sorted(IMAGE_EXTENSIONS))}))(?:#[0-9]+)?"?(\s*[\t,;|:]\s*|\s+|$)'
+    rf'(?i)"?(?P<name>.{{1,4096}}?\.(?:{_ENDINGS}))(?:#[0-9]+)?"?(?P<separator>\s*[\t,;|:]\s*|\s+|$)'
 )
-_ID_LINE = re.compile(r"([^\s.,;|#]{1,255})(?:#[0-9]+)?( *\t\s*)")  # The name may lack its extension before a tab.
+# Before a tab, the name may lack its extension.
+_ID_LINE = re.compile(r"(?P<name>[^\s.,;|#]{1,255})(?:#[0-9]+)?(?P<separator> *\t\s*)")
 _ID = re.compile(r"[^\s.]*[0-9][^\s.]*")
 _LINES_SEARCHED = 30
 _CHARACTERS_SEARCHED = 1 << 16
 
 
 class _Header(NamedTuple):
+    """A table's delimiter and its columns' names, with "" for a column that has none."""
+
     delimiter: str
     names: list[str]
-    lines: int  # up to and including it
-    encoding: str | None = None
+    line: int  # its number in the file, or 0 if the file has no header and the names are inferred
+
+    def has_any(self, plain_names: set[str]) -> bool:
+        return not plain_names.isdisjoint(map(plain_name, self.names))
 
 
 class _BadQuotes(DatasetError):
-    pass
+    """A file's quotes are not as CSV has them."""
 
 
 def read_delimited(path: str, expected: Sequence[str], encoding: str | None = None) -> Columns:
-    """The header is the first line with one of the `expected` columns."""
-    header = _find_header(path, {plain_name(name) for name in expected}, encoding)._replace(encoding=encoding)
-    if not path.lower().endswith((".csv", ".tsv")) and not _is_named(header, expected):
-        return _read_named_lines(path, encoding)
+    """Returns a text file's columns. Its header is the first line with one of the `expected` columns."""
+    expected_names = set(map(plain_name, expected))
+    header = _find_header(path, expected_names, encoding)
+    is_table = path.lower().endswith((".csv", ".tsv")) or (header.line and header.has_any(expected_names))
+    if not is_table:
+        columns = Columns.of_records(path, "line", _named_lines(path, encoding))
+        return dataclasses.replace(columns, has_header=False)
     try:
-        return _read_rows(path, header, csv.QUOTE_MINIMAL)
+        return _read_table(path, encoding, header, csv.QUOTE_MINIMAL)
     except _BadQuotes:
         if header.delimiter != "\t":
             raise
-    return _read_rows(path, header, csv.QUOTE_NONE)  # many TSV files quote nothing, so their quotes are text
+    return _read_table(path, encoding, header, csv.QUOTE_NONE)  # Many TSV files quote nothing, so quotes are text.
 
 
-def _is_named(header: _Header, expected: Sequence[str]) -> bool:
-    return bool(header.lines) and not set(map(plain_name, expected)).isdisjoint(map(plain_name, header.names))
+def _named_lines(path: str, encoding: str | None) -> Iterator[tuple[int, dict[str, str]]]:
+    """Yields the numbered records of a file whose lines each hold an image's name, and then its caption."""
+    for number, line in enumerate(map(str.strip, read_lines(path, encoding)), 1):
+        is_comment = line.startswith("#") and not _NAMED_LINE.match(line.split(" ")[0])
+        if not line or is_comment:
+            continue
+        start = _ID_LINE.match(line) or _NAMED_LINE.match(line)
+        if not start:
+            raise DatasetError(f"{path}, line {number}: it has no header, so each line must start with an image's name")
+        caption = line[start.end() :]
+        is_quoted = len(caption) > 1 and caption[0] == caption[-1] == '"'
+        if is_quoted and start["separator"].strip() == ",":
+            caption = caption[1:-1].replace('""', '"')
+        yield number, {"image": start["name"], "caption": caption}
 
 
-def _read_named_lines(path: str, encoding: str | None) -> Columns:
-    """A text file whose lines each start with an image's name. All that follows it is the caption."""
-
-    def records() -> Iterator[tuple[int, dict[str, str]]]:
-        for number, line in enumerate(map(str.strip, read_lines(path, encoding)), 1):
-            if not line or (line.startswith("#") and not _NAMED_LINE.match(line.split(" ")[0])):
-                continue
-            if not (found := _ID_LINE.match(line) or _NAMED_LINE.match(line)):
-                raise DatasetError(
-                    f"{path}, line {number}: it has no header, so each line must start with an image's name"
-                )
-            text = line[found.end() :]
-            is_quoted = found[2].strip() == "," and len(text) > 1 and text[0] == text[-1] == '"'
-            yield number, {"image": found[1], "caption": text[1:-1].replace('""', '"') if is_quoted else text}
-
-    return dataclasses.replace(Columns.of_records(path, "line", records()), has_header=False)
-
-
-def _find_header(path: str, expected: set[str], encoding: str | None) -> _Header:
-    start = itertools.islice(read_lines(path, encoding), _LINES_SEARCHED)
-    candidates = [
-        max((_Header(each, _cells(line[:_CHARACTERS_SEARCHED], each), number) for each in _DELIMITERS), key=_width)
-        for number, line in enumerate(start, 1)
-    ]
+def _find_header(path: str, expected_names: set[str], encoding: str | None) -> _Header:
+    """Returns the header among a file's first lines, or an inferred one if it holds only images and captions."""
+    lines = list(itertools.islice(read_lines(path, encoding), _LINES_SEARCHED))
+    candidates = [_as_header(line, number) for number, line in enumerate(lines, 1)]
     if not any(map(_width, candidates)):
         raise DatasetError(f"{path} holds no records")
-    named = [header for header in candidates if expected & set(map(plain_name, header.names))]
-    named = named or [
-        each for each in candidates if any(plain_name(name).endswith("_file_name") for name in each.names)
-    ]
+    named = [header for header in candidates if header.has_any(expected_names)]
+    named = named or list(filter(_has_file_name_column, candidates))
+    header = _first_with_several_names(named or candidates)
     if named:
-        return max(named, key=lambda header: min(_width(header), 2))  # a title may be just "Image"
-    first = next((header for header in candidates if _width(header) > 1), max(candidates, key=_width))
-    line = next(itertools.islice(read_lines(path, encoding), first.lines - 1, None))
+        return header
+    return _inferred_header(lines[header.line - 1]) or header
+
+
+def _as_header(line: str, number: int) -> _Header:
+    """Returns a line as a header, split by the delimiter that gives it the most names."""
+    line = line[:_CHARACTERS_SEARCHED]
+    return max((_Header(delimiter, _cells(line, delimiter), number) for delimiter in _DELIMITERS), key=_width)
+
+
+def _has_file_name_column(header: _Header) -> bool:
+    return any(plain_name(name).endswith("_file_name") for name in header.names)
+
+
+def _first_with_several_names(headers: list[_Header]) -> _Header:
+    """Returns the first that has several names, or else the first that has one. A title may be just "Image"."""
+    return max(headers, key=lambda header: min(_width(header), 2))
+
+
+def _inferred_header(line: str) -> _Header | None:
+    """Returns names for the columns if a line holds just an image and its caption, in either order."""
     for delimiter in _DELIMITERS:
         cells = _cells(line, delimiter)
-        are_files = list(map(_names_an_image, cells))
-        if are_files == [False, False] and _ID.fullmatch(cells[0]) and " " in cells[1]:
-            are_files[0] = True
-        if sorted(are_files) == [False, True]:
-            return _Header(delimiter, ["image" if is_file else "caption" for is_file in are_files], 0)
-    return first
+        if len(cells) != 2:
+            continue
+        left, right = cells
+        if _names_an_image(right):
+            if not _names_an_image(left):
+                return _Header(delimiter, ["caption", "image"], 0)
+        elif _names_an_image(left) or (_ID.fullmatch(left) and " " in right):
+            return _Header(delimiter, ["image", "caption"], 0)
+    return None
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
+    """Returns the cells of one line, or none if it cannot be parsed."""
     try:
-        return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+        cells = next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
     except csv.Error:
         return []
+    return list(map(str.strip, cells))
 
 
 def _names_an_image(cell: str) -> bool:
@@ -108,25 +131,33 @@ def _names_an_image(cell: str) -> bool:
 
 
 def _width(header: _Header) -> int:
-    return sum(map(bool, header.names))
+    """Returns how many of a header's columns have a name."""
+    return len(header.names) - header.names.count("")
 
 
-def _read_rows(path: str, header: _Header, quoting: int) -> Columns:
-    names = [name for name in header.names if name]
+def _read_table(path: str, encoding: str | None, header: _Header, quoting: int) -> Columns:
+    """Returns the columns below a header."""
+    names = list(filter(None, header.names))
     if len(set(names)) < len(names) or len(header.names) > MAX_COLUMNS:
-        raise DatasetError(f"{path}, line {header.lines}: columns must have different names, but are {names!r:.300}")
-    columns = Columns.of_records(path, "line", _records(path, header, quoting, names))
-    return dataclasses.replace(columns, spelled=columns.names, has_header=bool(header.lines))
+        raise DatasetError(f"{path}, line {header.line}: columns must have different names, but are {names!r:.300}")
+    rows = _rows(path, encoding, header, quoting)
+    columns = Columns.of_records(path, "line", _records(path, header, names, rows))
+    return dataclasses.replace(columns, spelled=columns.names, has_header=bool(header.line))
 
 
-def _records(path: str, header: _Header, quoting: int, names: list[str]) -> Iterator[tuple[int, dict[str, Any]]]:
-    columns, known = header.names, {plain_name(name): name for name in names}
-    lowered, width = {name.lower() for name in names}, _last_named(columns)
-    for number, cells in _rows(path, header, quoting):
+def _records(
+    path: str, header: _Header, names: list[str], rows: Iterable[tuple[int, list[str]]]
+) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yields each numbered row as a record, unless it is empty or repeats the header."""
+    first_spelling = {plain_name(name): name for name in names}
+    lowered_names = set(map(str.lower, names))
+    columns = header.names
+    width = _last_named(columns)
+    for number, cells in rows:
         # Files that were joined repeat their header, perhaps with the columns in another order.
-        is_header = cells == columns or len(lowered.intersection(map(str.lower, cells))) > 1
-        if header.lines and is_header and not any(map(_names_an_image, cells)):
-            columns = [known.get(plain_name(cell), cell) for cell in cells]
+        is_header = cells == columns or len(lowered_names.intersection(map(str.lower, cells))) > 1
+        if header.line and is_header and not any(map(_names_an_image, cells)):
+            columns = [first_spelling.get(plain_name(cell), cell) for cell in cells]
             width = _last_named(columns)
             continue
         if any(cells[width:]):
@@ -139,33 +170,39 @@ def _records(path: str, header: _Header, quoting: int, names: list[str]) -> Iter
 
 
 def _last_named(columns: list[str]) -> int:
-    return max(place for place, name in enumerate(columns, 1) if name)
+    """Returns how many columns there are up to the last one that has a name."""
+    return max(count for count, name in enumerate(columns, 1) if name)
 
 
-def _rows(path: str, header: _Header, quoting: int) -> Iterable[tuple[int, list[str]]]:
-    lines = itertools.islice(read_lines(path, header.encoding), header.lines, None)
-    trimmed = _trimmed(lines)
-    rows = csv.reader(trimmed, delimiter=header.delimiter, quoting=quoting, skipinitialspace=True, strict=True)  # type: ignore[arg-type]
-    number = header.lines + 1
+def _rows(path: str, encoding: str | None, header: _Header, quoting: Any) -> Iterator[tuple[int, list[str]]]:
+    """Yields the cells of each row below the header, after the number of the line on which it starts."""
+    lines = _trimmed(itertools.islice(read_lines(path, encoding), header.line, None))
+    reader = csv.reader(lines, delimiter=header.delimiter, quoting=quoting, skipinitialspace=True, strict=True)
+    first_line = header.line + 1
     try:
-        for cells in rows:
-            if rows.line_num + header.lines > number and any(_swallows_rows(cell, header.delimiter) for cell in cells):
+        for cells in reader:
+            last_line = header.line + reader.line_num
+            if last_line > first_line and any(_swallows_rows(cell, header.delimiter) for cell in cells):
                 raise csv.Error("a quoted cell runs on over later records")
-            yield number, [cell.strip() for cell in cells]
-            number = header.lines + rows.line_num + 1
+            yield first_line, [cell.strip() for cell in cells]
+            first_line = last_line + 1
     except csv.Error as error:
-        raise _BadQuotes(f"{path}, line {number}: {error}; check its quotes. The columns are {header.names}") from error
+        raise _BadQuotes(
+            f"{path}, line {first_line}: {error}; check its quotes. The columns are {header.names}"
+        ) from error
 
 
 def _trimmed(lines: Iterable[str]) -> Iterator[str]:
-    """Without spaces after a line's last, closing quote, which strict parsing would refuse."""
+    """Yields the lines without spaces after a last, closing quote, which strict parsing would refuse."""
     quotes = 0
     for line in lines:
-        quotes, bare = quotes + line.count('"'), line.rstrip(" \n")
-        yield f"{bare}\n" if bare.endswith('"') and quotes % 2 == 0 else line
+        quotes += line.count('"')
+        bare = line.rstrip(" \n")
+        ends_with_closing_quote = bare.endswith('"') and quotes % 2 == 0
+        yield f"{bare}\n" if ends_with_closing_quote else line
 
 
 def _swallows_rows(cell: str, delimiter: str) -> bool:
-    """Two stray quotes make one valid cell of all the lines between them."""
-    later_cells = (part.strip() for line in cell.split("\n")[1:] if delimiter in line for part in line.split(delimiter))
-    return any(map(_names_an_image, later_cells))
+    """Whether a cell's later lines look like rows. Two stray quotes make one valid cell of all that is between them."""
+    later_rows = [line.split(delimiter) for line in cell.split("\n")[1:] if delimiter in line]
+    return any(_names_an_image(part.strip()) for row in later_rows for part in row)

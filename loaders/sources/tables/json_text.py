@@ -1,4 +1,4 @@
-"""JSON text -> values, with errors that name the file and line."""
+"""Parses JSON, with errors that name the file and line."""
 
 from __future__ import annotations
 
@@ -17,7 +17,9 @@ MAX_NESTING = 100
 _DECODER = json.JSONDecoder()
 _CHUNK = 1 << 20
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
-_DEPTH_CHANGE = np.array([(byte in b"[{") - (byte in b"]}") for byte in range(256)], np.int32)
+_DEPTH_CHANGE = np.zeros(256, np.int32)  # by byte
+_DEPTH_CHANGE[list(b"[{")] = 1
+_DEPTH_CHANGE[list(b"]}")] = -1
 
 
 class SeveralValues(DatasetError):
@@ -25,6 +27,7 @@ class SeveralValues(DatasetError):
 
 
 def read_json(path: str | os.PathLike[str], encoding: str | None = None) -> Any:
+    """Returns the one value that a file holds."""
     path = existing_file(path)
     try:
         text = decode_text(read_file(path, MAX_JSON_BYTES), encoding)
@@ -34,7 +37,7 @@ def read_json(path: str | os.PathLike[str], encoding: str | None = None) -> Any:
 
 
 def read_json_or_lines(path: str, encoding: str | None = None) -> Any:
-    """None for a file that is JSON Lines in all but name."""
+    """Returns what `read_json` does, or None for a file that is JSON Lines in all but name."""
     try:
         return read_json(path, encoding)
     except SeveralValues:
@@ -42,15 +45,19 @@ def read_json_or_lines(path: str, encoding: str | None = None) -> Any:
 
 
 def existing_file(path: str | os.PathLike[str]) -> str:
-    found = full_path(path)
-    if not is_file(found):
-        raise DatasetError(f"{os.fspath(path)} {'is not a file' if exists(found) else 'does not exist'}")
-    return found
+    """Returns a file's full path, or raises an error that says why there is no such file."""
+    full = full_path(path)
+    if not is_file(full):
+        problem = "is not a file" if exists(full) else "does not exist"
+        raise DatasetError(f"{os.fspath(path)} {problem}")
+    return full
 
 
 def parse_json(text: str, path: str, first_line: int) -> Any:
+    """Returns the value of a text that starts at this line of a file."""
     # Python's own guard depends on the script's recursion limit, and past that the process crashes.
-    if len(text) > MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING and _nests_too_deep(text):
+    may_be_deep = len(text) > MAX_NESTING and text.count("[") + text.count("{") > MAX_NESTING
+    if may_be_deep and _nests_too_deep(text):
         raise DatasetError(f"{path}, line {first_line}: nested deeper than the limit of {MAX_NESTING} levels")
     try:
         if text.startswith("{") and text.endswith("}\n"):  # For a short line, json.loads takes twice as long.
@@ -67,15 +74,19 @@ def parse_json(text: str, path: str, first_line: int) -> Any:
 
 
 def _nests_too_deep(text: str) -> bool:
-    text, depth, quotes = text.replace("\\\\", "").replace('\\"', ""), 0, 0
+    """Whether more than `MAX_NESTING` brackets are ever open at once, not counting those in strings."""
+    text = text.replace("\\\\", "").replace('\\"', "")  # Each quote that is left opens or closes a string.
+    depth = quotes = 0  # at the end of the chunk before
     for start in range(0, len(text), _CHUNK):
-        marks = np.frombuffer(
-            text[start : start + _CHUNK].encode("ascii", "ignore").translate(None, _NOT_STRUCTURE), "B"
-        )
-        if len(marks):
-            quote_counts = quotes + np.cumsum(marks == ord('"'))
-            depths = depth + np.cumsum(_DEPTH_CHANGE[marks] * (quote_counts % 2 == 0))
-            if depths.max() > MAX_NESTING:
-                return True
-            depth, quotes = depths[-1], quote_counts[-1]
+        chunk = text[start : start + _CHUNK].encode("ascii", "ignore")
+        marks = np.frombuffer(chunk.translate(None, _NOT_STRUCTURE), np.uint8)
+        if not len(marks):
+            continue
+        quote_counts = quotes + np.cumsum(marks == ord('"'))
+        is_in_string = quote_counts % 2 == 1
+        depths = depth + np.cumsum(np.where(is_in_string, 0, _DEPTH_CHANGE[marks]))
+        if depths.max() > MAX_NESTING:
+            return True
+        depth = depths[-1]
+        quotes = quote_counts[-1]
     return False

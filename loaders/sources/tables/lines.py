@@ -1,4 +1,4 @@
-"""A text file's lines, one at a time and of bounded length."""
+"""Reads a text file in lines or blocks of bounded length."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ def read_lines(path: str, encoding: str | None = None) -> Iterator[str]:
                 if len(line) > MAX_LINE_CHARACTERS:
                     raise DamagedContent(f"longer than the limit of {MAX_LINE_CHARACTERS:,} characters")
                 if not line.isascii() or "\0" in line:
-                    line = decode_text(line.encode())
+                    line = decode_text(line.encode())  # It refuses bad bytes and NULs, and drops a byte-order mark.
             except UnicodeError as error:
                 raise DatasetError(f"{path}, line {number}: {not_text(encoding)}") from error
             except DamagedContent as damage:
@@ -42,10 +42,18 @@ def read_blocks(path: str, encoding: str | None) -> Iterator[str]:
         text = io.TextIOWrapper(file, encoding, "ignore")
         rest = ""
         try:
-            while more := rest + text.read(_BLOCK_CHARACTERS):
-                is_last = len(more) < _BLOCK_CHARACTERS
-                end = len(more) if is_last else more.rfind("\n") + 1 or more.rfind(",") + 1 or len(more)
-                yield more[:end]
-                rest = more[end:]
+            while block := rest + text.read(_BLOCK_CHARACTERS):
+                end = _end_of_whole_items(block)
+                yield block[:end]
+                rest = block[end:]
         except UnicodeError as error:  # It lacks the byte-order mark that its encoding needs.
             raise DatasetError(f"{path} {not_text(encoding)}") from error
+
+
+def _end_of_whole_items(block: str) -> int:
+    """Returns where to cut a block: after its last line end, else after its last comma. The last block stays whole."""
+    if len(block) >= _BLOCK_CHARACTERS:
+        for separator in "\n,":
+            if separator in block:
+                return block.rindex(separator) + 1
+    return len(block)

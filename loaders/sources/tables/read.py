@@ -1,13 +1,13 @@
-"""A table's file, of any format -> its columns."""
+"""Reads a table's file, of any format, as columns."""
 
 from __future__ import annotations
 
-import functools
+import contextlib
 import os
-from typing import Any, Callable, Iterator, Sequence
+from typing import Any, Iterator, Sequence
 
 from loaders.errors import DamagedContent, DatasetError
-from loaders.sources.columns import Columns
+from loaders.sources.columns import Columns, lazy_readers
 from loaders.sources.tables import arrow_cells
 from loaders.sources.tables.delimited import read_delimited
 from loaders.sources.tables.json_shapes import columns_of_value
@@ -35,24 +35,27 @@ def read_table(path: str | os.PathLike[str], expected: Sequence[str], encoding: 
 
 
 def columns_of_json(path: str, content: Any, expected: Sequence[str], encoding: str | None) -> Columns:
-    """`content` is what `read_json_or_lines` gave."""
-    return read_json_lines(path, encoding) if content is None else columns_of_value(path, content, expected)
+    """Returns the columns of a ".json" file, from what `read_json_or_lines` gave for it."""
+    if content is None:
+        return read_json_lines(path, encoding)
+    return columns_of_value(path, content, expected)
 
 
 def read_json_lines(path: str | os.PathLike[str], encoding: str | None = None) -> Columns:
-    """Blank lines are not records."""
+    """Returns the columns of a JSON Lines file. Blank lines are not records."""
     path = existing_file(path)
     return Columns.of_records(path, "line", _json_lines(path, encoding))
 
 
 def _json_lines(path: str, encoding: str | None) -> Iterator[tuple[int, Any]]:
+    """Yields each record after the number of its line."""
     for number, line in enumerate(read_lines(path, encoding), 1):
-        if text := line.lstrip():
-            if text[0] == "[":
-                raise DatasetError(
-                    f"{path}, line {number}: a list; in JSON Lines, each line must be one {{...}} object"
-                )
-            yield number, parse_json(line, path, number)
+        text = line.lstrip()
+        if not text:
+            continue
+        if text[0] == "[":
+            raise DatasetError(f"{path}, line {number}: a list; in JSON Lines, each line must be one {{...}} object")
+        yield number, parse_json(line, path, number)
 
 
 def glimpse(path: str) -> bytes:
@@ -62,26 +65,32 @@ def glimpse(path: str) -> bytes:
 
 
 def _read_parquet(path: str) -> Columns:
-    """Reads only the footer, since a column that nobody asks for may fill the memory."""
-
-    def using(read: Callable[[Any], Any]) -> Any:
-        try:
-            with open_parquet(local_stream(path), path) as file:
-                return read(file)
-        except DamagedContent as damage:
-            raise DatasetError(f"{path}: {damage}") from damage
+    """Returns a Parquet file's columns. It reads only the footer, since a column that nobody needs may be huge."""
 
     def cells(name: str) -> Any:
-        return using(lambda file: arrow_cells.cells_of(file.read([name], use_threads=False).column(name)))
+        with _open_table(path) as file:
+            return arrow_cells.cells_of(file.read([name], use_threads=False).column(name))
 
-    schema, count = using(lambda file: (file.schema_arrow, file.metadata.num_rows))
+    with _open_table(path) as file:
+        schema = file.schema_arrow
+        count = file.metadata.num_rows
     if not count:
         raise DatasetError(f"{path} holds no records")
     return Columns(
         path,
         count,
-        {name: functools.partial(cells, name) for name in schema.names},
+        lazy_readers(cells, schema.names),
         lambda row: f"{path}, row {row + 1}",
         classes=arrow_cells.class_names(schema),
         embedded=arrow_cells.bulky_columns(schema),
     )
+
+
+@contextlib.contextmanager
+def _open_table(path: str) -> Iterator[Any]:
+    """Opens a Parquet table. Unlike damage to a shard, damage to a table stops the run."""
+    try:
+        with open_parquet(local_stream(path), path) as file:
+            yield file
+    except DamagedContent as damage:
+        raise DatasetError(f"{path}: {damage}") from damage

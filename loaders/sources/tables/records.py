@@ -2,38 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-import io
 import os
 import threading
 from typing import Any, Mapping, NamedTuple, Sequence
 
 import numpy as np
-import xxhash
-from PIL import Image
 from tqdm import tqdm
 
-from loaders import system
 from loaders.errors import DatasetError
-from loaders.memory import widened
-from loaders.sources.columns import Columns, typed
+from loaders.sources.columns import Columns, lazy_readers, typed
 from loaders.sources.source import describe
 from loaders.sources.tables import arrow_cells
+from loaders.sources.tables.parquet_file import import_pyarrow
+from loaders.sources.tables.record_cells import Content, as_file, content_of, digest_of, summary_of
 
-_LARGEST_KEPT = 4096  # numbers in a cell of a column
 _MOST_READ = 100_000_000  # records that are read one by one
-
-
-class Content:
-    """Stands for a cell that is too large to keep, such as a picture, and is fetched when it is needed."""
-
-    def __init__(self, length: int = 0, path: str | None = None, filename: str = "") -> None:
-        self.length = length
-        self.path = path  # what its record calls it
-        self.filename = filename  # where a PIL image was opened
-
-    def __repr__(self) -> str:
-        return "<a picture or an array>"
 
 
 class Embedded(NamedTuple):
@@ -41,6 +24,29 @@ class Embedded(NamedTuple):
 
     lengths: np.ndarray
     paths: list[Any]  # what the records call the files, or None
+
+
+def open_records(records: Any, name: str | None = None) -> Records:
+    """Returns the reader that suits a user's records. `name` is what messages call them."""
+    name = name or describe(records)
+    if not len(records):
+        raise DatasetError(f"{name} holds no records")
+    if hasattr(records, "iloc"):
+        records = _records_of_frame(records)
+    if type(records) in (list, tuple):
+        return CopiedRecords(records, name)
+    is_arrow = hasattr(records, "_indices") and hasattr(records, "features")
+    if is_arrow and records.format["type"] != "custom":  # Only the dataset itself can apply its transform.
+        return ArrowRecords(records, name)
+    return Records(records, name)
+
+
+def _records_of_frame(frame: Any) -> list[dict[str, Any]]:
+    """Returns the rows of a pandas frame, with None for missing values. A named index, often the key, is a column."""
+    levels = [level for level in frame.index.names if level is not None and level not in frame.columns]
+    if levels:
+        frame = frame.reset_index(levels)
+    return frame.astype(object).where(frame.notna(), None).to_dict("records")
 
 
 class Records:
@@ -52,24 +58,24 @@ class Records:
         self.records = records
         self.name = name
         self.kept: dict[str, np.ndarray] = {}  # the columns that are used, which a record must still hold
+        self._locks: dict[int, threading.Lock] = {}  # by process, since a fork may copy a lock while it is held
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name != "_turn"}
+        return {**vars(self), "_locks": {}}
 
     def columns(self) -> Columns:
+        """Reads every record, and returns the columns of their cells' summaries."""
         if len(self.records) > _MOST_READ:
             raise DatasetError(
                 f"{self.name} is past the limit of {_MOST_READ:,} records, since each is read at the start. For an "
                 "endless stream, give the real length and use loader.forever(); for so many samples, use shards"
             )
         rows = tqdm(range(len(self.records)), "reading records", leave=False, disable=None, delay=1)
-        columns = Columns.of_records(self.name, "record", ((row, self._first_reading(row)) for row in rows))
-        firsts = {
-            name: next((cell for cell in read() if cell is not None), None) for name, read in columns.readers.items()
-        }
-        columns.embedded = [name for name, cell in firsts.items() if isinstance(cell, Content)]
-        if hasattr(getattr(self.records, "features", None), "to_dict"):
-            columns.classes = arrow_cells.classes_among(self.records.features.to_dict())
+        columns = Columns.of_records(self.name, "record", ((row, self._summary(row)) for row in rows))
+        columns.embedded = [name for name, read in columns.readers.items() if _starts_with_content(read())]
+        features: Any = getattr(self.records, "features", None)
+        if hasattr(features, "to_dict"):
+            columns.classes = arrow_cells.classes_among(features.to_dict())
         return columns
 
     def embedded(self, column: str) -> Embedded | None:
@@ -78,7 +84,8 @@ class Records:
 
     def files(self, columns: Columns, name: str) -> list[Any]:
         """Returns each of a column's cells as a path, `Content`, None, or a list of these."""
-        return [_as_file(cell) for cell in typed(columns.readers[name]()).tolist()]
+        summaries = typed(columns.readers[name]())
+        return list(map(as_file, summaries.tolist()))
 
     def numbers(self) -> Sequence[int]:
         """Returns what the records are called if nothing names them."""
@@ -86,21 +93,31 @@ class Records:
 
     def cell(self, row: int, column: str) -> Any:
         """Returns a path, a file's bytes, a PIL image, an array, None, or a list of files."""
-        return _content(self._unchanged(row).get(column))
+        return content_of(self._checked_record(row).get(column))
 
-    def check(self, row: int, of_files: Sequence[str]) -> None:
+    def start_of(self, row: int, column: str, count: int) -> bytes | None:
+        """Returns the first bytes of a file, where they are quicker to get than all of it."""
+        return None
+
+    def check(self, row: int, file_columns: Sequence[str]) -> None:
         """Stops early if a record is drawn anew at each reading. Its pictures may vary only if it has just one."""
-        one, other = self._unchanged(row), self._unchanged(row)
-        for name in of_files:
-            cells = [_content(record.get(name)) for record in (one, other)]
-            is_path = isinstance(cells[0], str)
-            if (is_path or of_files[1:]) and digest_of(cells[0]) != digest_of(cells[1]):
+        if not self.runs_user_code:
+            return
+        first_reading = self._checked_record(row)
+        second_reading = self._checked_record(row)
+        for name in file_columns:
+            first = content_of(first_reading.get(name))
+            second = content_of(second_reading.get(name))
+            must_stay = isinstance(first, str) or len(file_columns) > 1
+            if must_stay and digest_of(first) != digest_of(second):
                 raise self._changed(row, f"{name!r} differs from one reading to the next")
 
-    def _unchanged(self, row: int) -> Any:
+    def _checked_record(self, row: int) -> Any:
+        """Returns a record, after making sure that the columns in use hold what they did at the start."""
         record = self._record(row)
         for name, cells in self.kept.items():
-            now, before = _light(record.get(name)), cells.item(row)
+            now = summary_of(record.get(name))
+            before = cells.item(row)
             if repr(now) != repr(before):
                 raise self._changed(row, f"{name!r} was {before!r:.60} and is now {now!r:.60}")
         return record
@@ -111,27 +128,29 @@ class Records:
             "each time. To vary samples, use Source(repeats=), a list of captions, Captions(function=) or Crop"
         )
 
-    def start_of(self, row: int, column: str, count: int) -> bytes | None:
-        """Returns the first bytes of a file, where they are quicker to get than all of it."""
-        return None
-
     def _record(self, row: int) -> Any:
-        """One thread reads at a time, since a class that was written for a DataLoader may share one open file."""
-        turn = vars(self).setdefault("_turn", {})  # by process, since a fork may copy a lock while it is held
-        with turn.setdefault(os.getpid(), threading.Lock()):
+        """Returns a record. One thread reads at a time, since a class written for a DataLoader may share a file."""
+        with self._locks.setdefault(os.getpid(), threading.Lock()):
             return self.records[row]
 
-    def _first_reading(self, row: int) -> Any:
+    def _summary(self, row: int) -> Any:
+        """Returns a record with each cell summed up."""
         try:
             record = self._record(row)
         except Exception as error:
             raise DatasetError(f"{self.name}, record {row}: {type(error).__name__}: {error}") from error
         if not isinstance(record, Mapping):
-            return record
+            return record  # `Columns.of_records` refuses it.
         try:
-            return {name: _light(cell) for name, cell in record.items()}
+            return {name: summary_of(cell) for name, cell in record.items()}
         except RecursionError:
             raise DatasetError(f"{self.name}, record {row}: it holds itself, or is nested too deeply") from None
+
+
+def _starts_with_content(cells: list[Any]) -> bool:
+    """Whether the first cell that has a value is `Content`."""
+    values = (cell for cell in cells if cell is not None)
+    return isinstance(next(values, None), Content)
 
 
 class CopiedRecords(Records):
@@ -140,89 +159,10 @@ class CopiedRecords(Records):
     runs_user_code = False
 
     def __init__(self, records: Sequence[Any], name: str) -> None:
-        super().__init__([dict(each) if isinstance(each, Mapping) else each for each in records], name)
+        super().__init__([dict(record) if isinstance(record, Mapping) else record for record in records], name)
 
     def cell(self, row: int, column: str) -> Any:
-        return _content(self.records[row].get(column))
-
-    def check(self, row: int, of_files: Sequence[str]) -> None:
-        """A copy cannot change."""
-
-
-def digest_of(content: Any) -> int:
-    """Hashes what `Records.cell` gives."""
-    if hasattr(content, "detach"):
-        content = content.detach().cpu().double().numpy()
-    if content is None or isinstance(content, (str, list)):
-        content = ascii(list(map(digest_of, content)) if isinstance(content, list) else content).encode()
-    return xxhash.xxh3_64_intdigest(content if isinstance(content, bytes) else np.asarray(content).tobytes())
-
-
-def _light(cell: Any) -> Any:
-    """Returns a cell as plain Python values and small arrays, with `Content` for whatever is large."""
-    if cell is None or type(cell) in (str, int, float, bool):
-        return cell
-    cell = _unpacked(cell)
-    if isinstance(cell, (list, tuple)):
-        return list(map(_light, cell))
-    if isinstance(cell, (bytes, bytearray, memoryview)):
-        return Content(len(cell))
-    if isinstance(cell, Mapping):
-        if "bytes" in cell:
-            return Content(len(cell["bytes"]), cell.get("path")) if cell["bytes"] else cell.get("path")
-        return {name: _light(inner) for name, inner in cell.items()}
-    if isinstance(cell, Image.Image):
-        return Content(cell.width * cell.height, filename=system.slashed(os.fsdecode(getattr(cell, "filename", ""))))
-    if hasattr(cell, "shape") and hasattr(cell, "tolist"):
-        count = int(np.prod(cell.shape))
-        if count > _LARGEST_KEPT:
-            return Content(count)
-        return widened(np.array(cell.tolist())) if cell.shape else cell.tolist()
-    return os.fspath(cell) if isinstance(cell, os.PathLike) else cell
-
-
-def _unpacked(cell: Any) -> Any:
-    """pandas holds a list of texts, of files or of further lists as an array."""
-    return cell.tolist() if isinstance(cell, np.ndarray) and cell.dtype.kind in "OU" else cell
-
-
-def _is_list_of_numbers(cell: Any) -> bool:
-    """Whether it holds numbers or rows of them. Arrays of two or more axes in a list are pictures."""
-    first = _unpacked(cell[0]) if cell else None
-    if isinstance(first, (list, tuple)):
-        return _is_list_of_numbers(first)
-    return isinstance(first, (int, float, np.number)) or getattr(first, "ndim", None) in (0, 1)
-
-
-def _as_file(cell: Any) -> Any:
-    if isinstance(cell, list) and not _is_list_of_numbers(cell):
-        return list(map(_as_file, cell))
-    if isinstance(cell, dict) and "path" in cell:
-        return cell["path"]
-    return Content(len(cell)) if isinstance(cell, (list, np.ndarray)) else cell
-
-
-def _content(cell: Any) -> Any:
-    cell = _unpacked(cell)
-    if isinstance(cell, Mapping):
-        cell = cell.get("bytes") or cell.get("path")
-    if isinstance(cell, (list, tuple)):
-        return np.array(_nested_lists(cell)) if _is_list_of_numbers(cell) else list(map(_content, cell))
-    # A picture that is opened but not yet decoded is still its file, which our decoder takes on many threads.
-    if isinstance(cell, Image.Image) and getattr(cell, "fp", None) and getattr(cell, "tile", None) and not cell.tell():
-        file: Any = cell
-        if isinstance(file.fp, io.BytesIO):
-            return file.fp.getvalue()
-        return os.path.abspath(file.filename) if file.filename and isinstance(file.filename, str) else cell
-    if isinstance(cell, (bytearray, memoryview)):
-        return bytes(cell)
-    return os.fspath(cell) if isinstance(cell, os.PathLike) else cell
-
-
-def _nested_lists(cell: Any) -> Any:
-    cell = _unpacked(cell)
-    has_rows = isinstance(cell, (list, tuple)) and cell and isinstance(cell[0], np.ndarray)
-    return list(map(_nested_lists, cell)) if has_rows else cell
+        return content_of(self.records[row].get(column))
 
 
 class ArrowRecords(Records):
@@ -232,10 +172,12 @@ class ArrowRecords(Records):
 
     def __init__(self, records: Any, name: str) -> None:
         super().__init__(records, name)
-        # `filter`, `shuffle` and `select` only renumber the rows of a table that stays as it is.
-        indices = records._indices
-        self._rows = np.arange(len(records)) if indices is None else indices.column(0).to_numpy().astype(np.int64)
-        self._chunks: dict[str, tuple[list[Any], np.ndarray]] = {}
+        # Each record's row in the Arrow table. `filter`, `shuffle` and `select` leave that table as it is.
+        if records._indices is None:
+            self._stored_rows = np.arange(len(records))
+        else:
+            self._stored_rows = records._indices.column(0).to_numpy().astype(np.int64)
+        self._chunks: dict[str, tuple[list[Any], np.ndarray]] = {}  # what `_chunked` has returned
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ArrowRecords, (self.records, self.name)
@@ -243,39 +185,43 @@ class ArrowRecords(Records):
     def columns(self) -> Columns:
         return Columns(
             self.name,
-            len(self._rows),
-            {name: functools.partial(self._column, name) for name in self.records.data.column_names},
+            len(self._stored_rows),
+            lazy_readers(self._cells, self.records.data.column_names),
             lambda row: f"{self.name}, record {row}",
             classes=arrow_cells.classes_among(self.records.features.to_dict()),
             embedded=arrow_cells.bulky_columns(self.records.data.schema),
         )
 
     def embedded(self, column: str) -> Embedded | None:
-        cells = self.records.data.column(column)
-        if not arrow_cells.holds_bytes(cells.type):
+        stored = self.records.data.column(column)
+        if not arrow_cells.holds_bytes(stored.type):
             return None
-        lengths, paths = (each[self._rows] for each in arrow_cells.lengths_and_paths(cells))
-        return Embedded(lengths, paths.tolist()) if lengths.all() else None
+        lengths, paths = arrow_cells.lengths_and_paths(stored)
+        lengths = lengths[self._stored_rows]
+        if not lengths.all():
+            return None
+        return Embedded(lengths, paths[self._stored_rows].tolist())
 
     def files(self, columns: Columns, name: str) -> list[Any]:
-        cells = self.records.data.column(name)
-        if arrow_cells.holds_numbers(cells.type):
-            return [Content() if is_valid else None for is_valid in np.asarray(cells.is_valid())[self._rows]]
-        return super().files(columns, name)
+        stored = self.records.data.column(name)
+        if not arrow_cells.holds_numbers(stored.type):
+            return super().files(columns, name)
+        have_arrays = np.asarray(stored.is_valid())[self._stored_rows]
+        return [Content() if has_array else None for has_array in have_arrays]
 
     def numbers(self) -> Sequence[int]:
-        return list(self._rows.tolist())
+        return self._stored_rows.tolist()
 
     def cell(self, row: int, column: str) -> Any:
         return arrow_cells.content_of(self._scalar(row, column))
 
-    def check(self, row: int, of_files: Sequence[str]) -> None:
-        """An Arrow table cannot change."""
-
     def start_of(self, row: int, column: str, count: int) -> bytes | None:
         cell = self._scalar(row, column)
-        cell = cell["bytes"] if cell.is_valid and arrow_cells.is_struct(cell.type) else cell
-        return bytes(memoryview(cell.as_buffer())[:count]) if cell.is_valid and hasattr(cell, "as_buffer") else None
+        if cell.is_valid and arrow_cells.is_struct(cell.type):
+            cell = cell["bytes"]
+        if cell.is_valid and hasattr(cell, "as_buffer"):
+            return bytes(memoryview(cell.as_buffer())[:count])
+        return None
 
     def _chunked(self, column: str) -> tuple[list[Any], np.ndarray]:
         """Returns a column's chunks, and the row at which each starts."""
@@ -285,43 +231,32 @@ class ArrowRecords(Records):
         return self._chunks[column]
 
     def _scalar(self, row: int, column: str) -> Any:
+        """Returns one record's cell as an Arrow scalar."""
         chunks, starts = self._chunked(column)
-        place = self._rows.item(row)
-        number = starts.searchsorted(place, "right") - 1
-        return chunks[number][place - starts.item(number)]
+        stored_row = self._stored_rows.item(row)
+        index = starts.searchsorted(stored_row, "right") - 1
+        return chunks[index][stored_row - starts.item(index)]
 
-    def _column(self, name: str) -> Any:
-        whole = self.records.data.column(name)
-        if arrow_cells.holds_files(whole.type):
-            return typed([cell for chunk in whole.chunks for cell in _light_files(chunk)])[self._rows]
+    def _cells(self, name: str) -> Any:
+        """Returns a column's cell for each record, with `Content` for a file."""
+        stored = self.records.data.column(name)
+        if arrow_cells.holds_files(stored.type):
+            summaries = [summary for chunk in stored.chunks for summary in _summaries_of_files(chunk)]
+            return typed(summaries)[self._stored_rows]
         if self.records._indices is None:
-            return arrow_cells.cells_of(whole)
-        # Arrow's own `take` joins the chunks first, which overflows past 2 GiB of text.
+            return arrow_cells.cells_of(stored)
+        # Arrow's own `take` joins the chunks first, which overflows past 2 GiB of text. So each is taken from alone.
         chunks, starts = self._chunked(name)
-        rising, order = np.unique(self._rows, return_inverse=True)
-        parts = np.split(rising, rising.searchsorted(starts[1:-1]))
-        taken = [chunk.take(rows - start) for chunk, rows, start in zip(chunks, parts, starts)]
-        return typed(arrow_cells.cells_of(arrow_cells.import_pyarrow(self.name).chunked_array(taken)))[order]
+        sorted_rows, order = np.unique(self._stored_rows, return_inverse=True)
+        rows_by_chunk = np.split(sorted_rows, sorted_rows.searchsorted(starts[1:-1]))
+        taken = [chunk.take(rows - start) for chunk, rows, start in zip(chunks, rows_by_chunk, starts)]
+        sorted_cells = arrow_cells.cells_of(import_pyarrow(self.name).chunked_array(taken))
+        return typed(sorted_cells)[order]
 
 
-def _light_files(chunk: Any) -> list[Any]:
-    """Looks at the files' lengths and paths, and never at their bytes."""
+def _summaries_of_files(chunk: Any) -> list[Any]:
+    """Returns each cell of an Arrow array of files as `summary_of` would, without looking at their bytes."""
     if arrow_cells.is_list(chunk.type):
-        return [_light_files(cell.values) if cell.is_valid else None for cell in chunk]
+        return [_summaries_of_files(cell.values) if cell.is_valid else None for cell in chunk]
     lengths, paths = arrow_cells.lengths_and_paths(chunk)
     return [Content(length, path) if length else path for length, path in zip(lengths.tolist(), paths)]
-
-
-def open_records(records: Any, name: str | None = None) -> Records:
-    name = name or describe(records)
-    if not len(records):
-        raise DatasetError(f"{name} holds no records")
-    if hasattr(records, "iloc"):
-        named = [level for level in records.index.names if level is not None and level not in records.columns]
-        frame = records.reset_index(named) if named else records  # Keys often serve as a frame's index.
-        records = frame.astype(object).where(frame.notna(), None).to_dict("records")
-    if type(records) in (list, tuple):
-        return CopiedRecords(records, name)
-    is_arrow = hasattr(records, "_indices") and hasattr(records, "features")
-    # Only the dataset itself can apply a transform that was set on it.
-    return (ArrowRecords if is_arrow and records.format["type"] != "custom" else Records)(records, name)
