@@ -1,25 +1,26 @@
-"""`build()`: sources and settings -> a feed. Settings that cannot go together are refused before any file is read."""
+"""`build()`: puts a pipeline together, from sources and settings."""
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any, Mapping, Sequence
 
 from loaders import native
-from loaders.building.arrange import Arranger
+from loaders.building.arrange import arrange
 from loaders.building.entries import check_content, check_entries, kinds_of
 from loaders.building.exclusion import check_substitutes, find_excluded
 from loaders.building.fields import FieldMaker
 from loaders.building.kohya_config import is_config, read_config
 from loaders.building.losses import checked_loss
 from loaders.building.opening import open_for_loader
+from loaders.building.origin import Origin
+from loaders.building.placing import Placer
 from loaders.building.portions import rows_of
+from loaders.building.random_data import random_builder
 from loaders.building.recipe import Recipe
 from loaders.building.traits import traits_of
 from loaders.cache.wrap import check_cache, with_cache
-from loaders.checks import MAX_TEXT_LEN, whole_number
 from loaders.errors import SettingError
-from loaders.fields.generated import Generated, RandomText
-from loaders.plan.arrangement import Arrangement
 from loaders.running.budget import DamageLedger, Loss
 from loaders.running.builder import Builder
 from loaders.running.feed import Feed
@@ -27,20 +28,26 @@ from loaders.running.fixed import FixedFeed
 from loaders.sources.account import Skipped
 from loaders.sources.captions import Captions
 from loaders.sources.catalog import Catalog
-from loaders.sources.source import Source
+from loaders.sources.source import PICTURE_KINDS, Source
 from loaders.sources.synthetic import RandomData
 from loaders.sources.table import SampleTable
-from loaders.tokenizers.encoder import USUAL_LENGTH
 
 
-def build(given: Any, recipe: Recipe, described: Source | None = None) -> Feed:
-    """`given` is what `Loader` takes as its source, or a sample table that is open already, as `described`."""
+def build(data: Any, recipe: Recipe, source: Source | None = None) -> Feed:
+    """Returns the feed of a loader's batches.
+
+    `data` is what `Loader` takes as its source. It may also be a sample table that is open already, which `source`
+    then describes.
+    """
     native.load()
-    if isinstance(given, RandomData):
-        builder, loss = _random_builder(given, recipe), Loss()
+    is_random = isinstance(data, RandomData)
+    if is_random:
+        builder = random_builder(data, recipe)
+        loss = Loss()
     else:
-        builder, loss = _file_builder(given, recipe, described)
-    feed = (FixedFeed if recipe.fixed else Feed)(
+        builder, loss = _file_builder(data, recipe, source)
+    feed_class = FixedFeed if recipe.fixed else Feed
+    feed = feed_class(
         builder,
         DamageLedger(recipe.errors, loss, builder.damaged_share),
         recipe.batch_size,
@@ -49,54 +56,52 @@ def build(given: Any, recipe: Recipe, described: Source | None = None) -> Feed:
         recipe.workers,
         recipe.processes,
         recipe.ranks,
-        repeats_one_batch=getattr(given, "repeats_one_batch", False),
-        traits=traits_of(recipe, builder, not isinstance(given, RandomData)),
+        repeats_one_batch=is_random and data.repeats_one_batch,
+        traits=traits_of(recipe, builder, has_files=not is_random),
         collate=recipe.collate,
     )
     return recipe.device.adapt(feed)
 
 
-def _file_builder(given: Any, recipe: Recipe, described: Source | None) -> tuple[Builder, Loss]:
-    """Also returns what was lost before the first batch."""
-    is_open = isinstance(given, SampleTable)
-    listed = [(described or Source(given.root), given)] if is_open else _listed(given, recipe)
+def _file_builder(data: Any, recipe: Recipe, source: Source | None) -> tuple[Builder, Loss]:
+    """Returns the builder of a dataset's batches, and what was lost before the first one."""
+    # 1. Refuse settings that cannot go together, before any picture is listed.
+    is_open = isinstance(data, SampleTable)
+    listed = [(source or Source(data.root), data)] if is_open else _list_sources(data, recipe)
     sources = [source for source, _ in listed]
     rows = rows_of(sources, recipe.batch_size, recipe.packs is not None)
-    check_entries(sources, [each.kinds for each in sources])
-    _check_settings(sources, sources[0].kinds, recipe)
+    _check_settings(sources, [source.kinds for source in sources], recipe)
 
+    # 2. Open the sources, and check again, since a layout may find more entries than were named.
     if is_open:
-        opened = [(given, recipe.captions or Captions())]
+        opened = [(data, recipe.captions or Captions())]
     else:
-        needs = recipe.captions, bool(recipe.encoders), recipe.size is None
-        opened = [open_for_loader(source, *needs, table) for source, table in listed]
+        needs_text = bool(recipe.encoders)
+        keeps_sizes = recipe.size is None
+        opened = [open_for_loader(source, recipe.captions, needs_text, keeps_sizes, table) for source, table in listed]
     catalog = Catalog([table for table, _ in opened])
-    kinds = list(map(kinds_of, sources, catalog.tables))
-    check_entries(sources, kinds)
-    _check_settings(sources, kinds[0], recipe)
+    _check_settings(sources, list(map(kinds_of, sources, catalog.tables)), recipe)
 
-    arranger = Arranger(sources, catalog, recipe, rows)
-    arrangement = recipe.arrangement or arranger.arrange()
-    excluded, labels = find_excluded(catalog, recipe.exclude)
-    loss = checked_loss(sources, catalog, arranger.stages, labels, recipe.errors)
-    skipped = [
-        Skipped(catalog.label(number, path), reason)
-        for number, table in enumerate(catalog.tables)
-        for skipped in (table.account.skipped, *(stage.skipped for stage in arranger.stages[number]))
-        for path, reason in skipped
-    ]
+    # 3. Arrange their samples, and hold what is lost against the error budget.
+    placer = Placer(sources, catalog, recipe)
+    arrangement = recipe.arrangement
+    if arrangement is None:
+        origin = Origin(sources, recipe)
+        arrangement = dataclasses.replace(arrange(placer, rows), made_with=origin.settings, origin=origin)
+    excluded, excluded_labels = find_excluded(catalog, recipe.exclude)
+    loss = checked_loss(sources, catalog, placer.stages, excluded_labels, recipe.errors)
 
-    fields = FieldMaker(arranger, arrangement).fields([own for _, own in opened])
+    # 4. Choose the fields, and put the cache around them.
     builder = Builder(
-        fields,
+        FieldMaker(placer, arrangement).fields([captions for _, captions in opened]),
         catalog.without_columns(),
         arrangement,
         recipe.substitute,
         recipe.details,
-        skipped,
+        _skipped_files(placer),
         excluded=excluded,
         substitutes_are_valid=not recipe.fixed,
-        dimensions=arranger.bucketing.dimensions,
+        dimensions=placer.bucketing.dimensions,
     )
     if excluded:
         check_substitutes(builder)
@@ -106,13 +111,15 @@ def _file_builder(given: Any, recipe: Recipe, described: Source | None) -> tuple
     return builder, loss
 
 
-def _listed(given: Any, recipe: Recipe) -> list[tuple[Source, SampleTable | None]]:
-    """Each source, with its table if that came with it."""
-    is_mix = isinstance(given, (list, tuple)) and not (given and isinstance(given[0], Mapping))
-    sources = [each if isinstance(each, Source) else Source(each) for each in (given if is_mix else [given])]
+def _list_sources(data: Any, recipe: Recipe) -> list[tuple[Source, SampleTable | None]]:
+    """Returns each source. Those that a kohya config describes come with their tables."""
+    is_list = isinstance(data, (list, tuple))
+    holds_records = is_list and len(data) > 0 and isinstance(data[0], Mapping)
+    datasets = data if is_list and not holds_records else [data]
+    sources = [dataset if isinstance(dataset, Source) else Source(dataset) for dataset in datasets]
     if not sources:
         raise SettingError("the list of sources is empty")
-    if len({each.weight is None for each in sources}) > 1:
+    if len({source.weight is None for source in sources}) > 1:
         raise SettingError("give every source a weight, or none of them")
     listed: list[tuple[Source, SampleTable | None]] = []
     for source in sources:
@@ -123,36 +130,21 @@ def _listed(given: Any, recipe: Recipe) -> list[tuple[Source, SampleTable | None
     return listed
 
 
-def _check_settings(sources: Sequence[Source], kinds: Mapping[str, str], recipe: Recipe) -> None:
-    check_content(sources, kinds, recipe)
+def _check_settings(sources: Sequence[Source], kinds: Sequence[Mapping[str, str]], recipe: Recipe) -> None:
+    """Refuses settings that do not suit each other, or the `kinds` of each source's entries."""
+    check_entries(sources, kinds)
+    check_content(sources, kinds[0], recipe)
     if recipe.cache:
-        crops = [each.crop or recipe.crop for each in sources]
-        rules = [each.captions or recipe.captions or Captions() for each in sources]
-        check_cache(
-            recipe.cache,
-            [name for name, kind in kinds.items() if kind != "latent"],
-            crops,
-            rules,
-            recipe.transform is not None,
-        )
+        pictures = [name for name, kind in kinds[0].items() if kind in PICTURE_KINDS]
+        crops = list(map(recipe.crop_of, sources))
+        captions = [source.captions or recipe.captions or Captions() for source in sources]
+        check_cache(recipe.cache, pictures, crops, captions, recipe.transform is not None)
 
 
-def _random_builder(source: RandomData, recipe: Recipe) -> Builder:
-    for name in ("buckets", "packs", "split", "cache", "exclude"):
-        if getattr(recipe, name):
-            raise SettingError(f"{source.label} data has no files and one shape, so {name} cannot apply to it")
-    if recipe.size is None or recipe.pads_to_longest:
-        name = "image_size=None" if recipe.size is None else 'text_len="longest"'
-        raise SettingError(f"{source.label} data has one shape, so {name} cannot apply to it")
-    texts = {}
-    if source.vocab_size and not recipe.encoders:
-        length = USUAL_LENGTH if recipe.text_len is None else recipe.text_len
-        texts[""] = RandomText(whole_number("text_len", length, limit=MAX_TEXT_LEN), source.vocab_size)
-    for name, encoder in recipe.encoders.items():
-        vocab_size = source.vocab_size or encoder.vocab_size
-        if not vocab_size:
-            raise SettingError(f"the tokenizer has no vocab_size; pass one to {type(source).__name__}")
-        texts[name] = RandomText(encoder.length, vocab_size)
-    field = Generated(source, recipe.size, recipe.pixels, texts, recipe.details)
-    arrangement = Arrangement.plain(len(source), recipe.size)
-    return Builder([field], Catalog([source.table()]), arrangement, details=recipe.details)
+def _skipped_files(placer: Placer) -> list[Skipped]:
+    """Returns the files that were found but are in no bucket, named as reports name them."""
+    skipped = []
+    for source, table in enumerate(placer.catalog.tables):
+        files = [*table.account.skipped, *(file for stage in placer.stages[source] for file in stage.skipped)]
+        skipped += [Skipped(placer.catalog.label(source, path), reason) for path, reason in files]
+    return skipped

@@ -1,4 +1,4 @@
-"""`Loader(exclude=keys)`: the samples that the keys name."""
+"""For `Loader(exclude=keys)`: finds the samples that the keys name."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _MOST_NAMED = 20
 
 
 def checked_keys(given: Any) -> frozenset[str]:
-    """Numbers are keys too, since a column of them may identify the samples."""
+    """Returns the keys as text. Numbers are keys too, since a column of them may identify the samples."""
     if isinstance(given, (str, bytes)) or not isinstance(given, Iterable):
         raise SettingError(f"exclude must be a list of keys, not {type(given).__name__}")
     keys = list(given)
@@ -37,38 +37,50 @@ def checked_keys(given: Any) -> frozenset[str]:
 
 
 def find_excluded(catalog: Catalog, keys: Collection[str]) -> tuple[frozenset[int], set[str]]:
-    """Returns the samples' numbers, and how reports name them and any skipped files among the keys."""
+    """Returns the samples that the keys name, and how reports name them and any skipped files among the keys."""
+    if not keys:
+        return frozenset(), set()
     samples: list[int] = []
     labels: set[str] = set()
-    meant: dict[str, dict[str, str]] = defaultdict(dict)  # key -> each picture that it names -> a key for that alone
-    for source, table in enumerate(catalog.tables if keys else ()):
-        meanings = {key: _meanings(key, catalog, source) for key in keys}
-        wanted = set().union(*meanings.values())
-        found: dict[str, list[int]] = {name: [] for name, _ in table.account.skipped if name in wanted}
-        for column in _identities(table):
-            for row, name in itertools.compress(enumerate(column), map(wanted.__contains__, column)):
-                found.setdefault(name, []).append(row)
-        for key, names in meanings.items():
-            if name := next(filter(found.__contains__, names), ""):
-                files = [table.names[row] for row in found[name]] or [name]
-                label = catalog.label(source, name)
-                meant[key][table.locate(files[0]) if table.reader.names_last else label] = label
-                samples += [catalog.starts[source] + row for row in found[name]]
-                labels.update([label], (catalog.label(source, file) for file in files))
-    for key, pictures in sorted(meant.items()):
+    pictures_by_key: dict[str, dict[str, str]] = defaultdict(dict)  # Each picture comes with a key for it alone.
+    for source, table in enumerate(catalog.tables):
+        for key, name, rows in _matches(catalog, source, keys):
+            files = [table.names[row] for row in rows] or [name]
+            label = catalog.label(source, name)
+            picture = table.locate(files[0]) if table.reader.names_last else label
+            pictures_by_key[key][picture] = label
+            samples += [catalog.starts[source] + row for row in rows]
+            labels.add(label)
+            labels.update(catalog.label(source, file) for file in files)
+    for key, pictures in sorted(pictures_by_key.items()):
         if len(pictures) > 1:
             raise SettingError(
                 f"exclude has {key!r}, which names different samples in {len(pictures)} sources. "
-                f"Give those that you mean in full: {_listed(pictures.values())}"
+                f"Give those that you mean in full: {_some_of(pictures.values())}"
             )
-    if unmatched := set(keys).difference(meant):
-        _check_unmatched(catalog, unmatched, are_all=not meant)
+    if unmatched := set(keys).difference(pictures_by_key):
+        _check_unmatched(catalog, unmatched, are_all=not pictures_by_key)
     return frozenset(samples), labels
+
+
+def _matches(catalog: Catalog, source: int, keys: Collection[str]) -> Iterator[tuple[str, str, list[int]]]:
+    """Yields each key that a source has, its name there, and its rows. A file that was skipped has none."""
+    table = catalog.tables[source]
+    meanings = {key: _meanings(key, catalog, source) for key in keys}
+    candidates = set().union(*meanings.values())
+    rows_by_name: dict[str, list[int]] = {name: [] for name, _ in table.account.skipped if name in candidates}
+    for column in _identities(table):
+        is_candidate = map(candidates.__contains__, column)
+        for row, name in itertools.compress(enumerate(column), is_candidate):
+            rows_by_name.setdefault(name, []).append(row)
+    for key, names in meanings.items():
+        if name := next((name for name in names if name in rows_by_name), ""):
+            yield key, name, rows_by_name[name]
 
 
 def _check_unmatched(catalog: Catalog, keys: set[str], are_all: bool) -> None:
     """Refuses keys that are spelled unlike the dataset's. Others may name samples that were deleted or filtered out."""
-    problem = f"exclude has {len(keys)} keys that match no sample: {_listed(keys)}"
+    problem = f"exclude has {len(keys)} keys that match no sample: {_some_of(keys)}"
     may_be_filtered = any(table.account.dropped for table in catalog.tables)  # Such samples have no row.
     if are_all and not may_be_filtered and not any(map(_names_a_file, keys)):
         raise SettingError(f"{problem}. Keys are such as {catalog.tables[0].keys[0]!r}")
@@ -87,36 +99,49 @@ def _names_a_file(key: str) -> bool:
 
 def _misspelled(catalog: Catalog, keys: set[str]) -> Iterator[tuple[str, str]]:
     """Yields each key that is a sample's path without its extension or with other first folders, and that sample."""
+    keys_by_file_name = defaultdict(list)
+    for key in sorted(keys - _deleted_files(catalog, keys)):
+        keys_by_file_name[posixpath.basename(system.slashed(key))].append(key)
     for source, table in enumerate(catalog.tables):
-        folders = set(map(folder_of, table.names))
-        in_a_folder = [key for key in keys if folders.intersection(map(folder_of, _meanings(key, catalog, source)))]
-        keys = keys - {key for key in in_a_folder if _names_a_file(key)}  # Those are spelled right, and are gone.
-    by_last_part = defaultdict(list)
-    for key in sorted(keys):
-        by_last_part[posixpath.basename(system.slashed(key))].append(key)
-    for source, table in enumerate(catalog.tables):
-        for name in table.names if keys and table.ids is None else ():
-            full = f"/{posixpath.basename(table.root)}/{name}"
-            for path in (full, posixpath.splitext(full)[0]):
-                for key in by_last_part.get(posixpath.basename(path), ()):
-                    spelled = f"/{system.slashed(key)}"
-                    if path.endswith(spelled) or spelled.endswith(path):
+        if not keys_by_file_name or table.ids is not None:
+            continue
+        for name in table.names:
+            whole = f"/{posixpath.basename(table.root)}/{name}"
+            for path in (whole, posixpath.splitext(whole)[0]):
+                for key in keys_by_file_name.get(posixpath.basename(path), ()):
+                    typed = f"/{system.slashed(key)}"
+                    if path.endswith(typed) or typed.endswith(path):
                         yield key, catalog.label(source, name)
 
 
+def _deleted_files(catalog: Catalog, unmatched: set[str]) -> set[str]:
+    """Returns the keys that name a file in one of the samples' folders. They are spelled right, so it is gone."""
+    deleted = set()
+    for source, table in enumerate(catalog.tables):
+        folders = set(map(folder_of, table.names))
+        for key in filter(_names_a_file, unmatched):
+            if folders.intersection(map(folder_of, _meanings(key, catalog, source))):
+                deleted.add(key)
+    return deleted
+
+
 def check_substitutes(builder: Builder) -> None:
-    """Refuses now what would stop the run at some later step."""
-    for number, bucket in enumerate(builder.arrangement.buckets):
-        builder.without_excluded(Slots.of([part.samples.item(0) for part in bucket.parts or [bucket]], number))
+    """Stops now, and not at some later step, if a bucket has nothing that can stand in for its excluded samples."""
+    for index, bucket in enumerate(builder.arrangement.buckets):
+        first_samples = [part.samples.item(0) for part in bucket.parts or [bucket]]
+        builder.without_excluded(Slots.of(first_samples, index))
 
 
 def _meanings(key: str, catalog: Catalog, source: int) -> list[str]:
     """Returns the names that a key may stand for, the surest first: itself, a report's label, or a file's path."""
-    start, end = catalog.label(source, "\0").split("\0")
-    labelled = key[len(start) : len(key) - len(end)] if key.startswith(start) and key.endswith(end) else key
+    prefix, suffix = catalog.label(source, "\0").split("\0")
+    unlabelled = key
+    if key.startswith(prefix) and key.endswith(suffix):
+        unlabelled = key[len(prefix) : len(key) - len(suffix)]
     root = f"{catalog.tables[source].root}/"
     paths = key, posixpath.normpath(system.slashed(key)), full_path(key)
-    return [key, labelled, *paths, *(path[len(root) :] for path in paths if path.startswith(root))]
+    relative_paths = [path[len(root) :] for path in paths if path.startswith(root)]
+    return [key, unlabelled, *paths, *relative_paths]
 
 
 def _identities(table: SampleTable) -> list[Strings]:
@@ -124,6 +149,6 @@ def _identities(table: SampleTable) -> list[Strings]:
     return [table.keys, table.names] if table.ids is not None and table.reader.names_last else [table.keys]
 
 
-def _listed(keys: Collection[str]) -> str:
+def _some_of(keys: Collection[str]) -> str:
     shown = ", ".join(map(repr, sorted(keys)[:_MOST_NAMED]))
     return f"{shown} and more" if len(keys) > _MOST_NAMED else shown

@@ -1,20 +1,19 @@
-"""Opened sources -> the fields that make a batch's entries."""
+"""Chooses the fields that make a batch's entries."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
-import itertools
 import math
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 import torch
 
-from loaders.building.arrange import Arranger
 from loaders.building.entries import kinds_of, options_of, pixels_of
+from loaders.building.placing import Placer
 from loaders.errors import SettingError
-from loaders.fields.array import Array, ArrayFiles, read_sample
+from loaders.fields.array import Array, ArrayFiles, Headers, read_sample
 from loaders.fields.cropping import Cropping, CropRule
 from loaders.fields.details import Conditioning, Presence
 from loaders.fields.field import Field
@@ -28,46 +27,46 @@ from loaders.images.survey import survey_images
 from loaders.plan.arrangement import Arrangement
 from loaders.plan.buckets import Buckets
 from loaders.sources.captions import Captions
-from loaders.sources.source import Source
+from loaders.sources.source import PICTURE_KINDS, Source
 
 
 class FieldMaker:
-    """`arranger` has the sources, their catalog and the recipe, and knows the shapes of arrays beside pictures."""
+    """Makes the fields for the sources that a placer has arranged."""
 
-    def __init__(self, arranger: Arranger, arrangement: Arrangement) -> None:
-        self._arranger = arranger
+    def __init__(self, placer: Placer, arrangement: Arrangement) -> None:
         self._arrangement = arrangement
-        self._sources = arranger.sources
-        self._catalog = arranger.catalog
-        self._recipe = arranger.recipe
+        self._sources = placer.sources
+        self._catalog = placer.catalog
+        self._recipe = placer.recipe
+        self._array_shapes = placer.array_shapes
         self._cropping = Cropping(list(map(self._crop_rule, self._sources)))
 
-    def fields(self, rules: Sequence[Captions]) -> list[Field]:
-        """Returns them in the order in which they fill a row. `rules` are each source's."""
-        first = self._sources[0]
-        kinds = kinds_of(first, self._catalog.tables[0])
-        layers = [self._layer(name, kind) for name, kind in kinds.items() if kind != "latent"]
-        aligned = [layer for layer in layers if layer.options.aligned and self._recipe.size]
-        arrays = [name for name, kind in kinds.items() if kind == "latent"]
-        values = {name: self._value(name) for name in first.columns_by_name}
+    def fields(self, captions: Sequence[Captions]) -> list[Field]:
+        """Returns the fields, in the order in which they fill a row. `captions` has each source's rules."""
+        values = {name: self._value(name) for name in self._sources[0].columns_by_name}
+        fields = [*self._picture_fields(), *self._array_fields()]
+        rules = [rule.for_table(table) for rule, table in zip(captions, self._catalog.tables)]
+        return [*fields, Text(rules, self._recipe.encoders, self._recipe.details, values), *values.values()]
 
+    def _picture_fields(self) -> list[Field]:
+        kinds = kinds_of(self._sources[0], self._catalog.tables[0])
+        layers = [self._layer(name, kind) for name, kind in kinds.items() if kind in PICTURE_KINDS]
+        aligned = [layer for layer in layers if layer.options.aligned and self._recipe.size]
         fields: list[Field] = []
         if aligned:
             fields.append(Pictures(aligned[0], aligned, self._cropping, self._side()))
-        if aligned and self._recipe.details and not self._recipe.transform:  # It may change the geometry.
+        # A transform may change the geometry, so that the crop's sizes would be wrong.
+        if aligned and self._recipe.details and not self._recipe.transform:
             fields.append(Conditioning(self._cropping))
         fields += [self._unaligned(layer) for layer in layers if layer not in aligned]
         fields += [Presence(layer, self._slots(layer.name)) for layer in layers if layer.options.optional]
-        if arrays:
-            fields.append(self._arrays(arrays))
-        rules = [each.for_table(table) for each, table in zip(rules, self._catalog.tables)]
-        return [*fields, Text(rules, self._recipe.encoders, self._recipe.details, values), *values.values()]
+        return fields
 
     def _crop_rule(self, source: Source) -> CropRule:
         buckets = self._recipe.buckets_of(source)
         # A source's portion of a batch may be cropped to a bucket that is not its own.
         enlarge = buckets is None or buckets.enlarge or bool(self._arrangement.rows)
-        return CropRule(source.crop or self._recipe.crop, enlarge)
+        return CropRule(self._recipe.crop_of(source), enlarge)
 
     def _layer(self, name: str, kind: str) -> Layer:
         first = self._sources[0]
@@ -93,45 +92,52 @@ class FieldMaker:
         return math.sqrt(areas.pop()) if len(areas) == 1 else None
 
     def _unaligned(self, layer: Layer) -> Unaligned:
+        """Returns the field of a picture with a crop of its own. It has one size wherever all its pictures get one."""
         first = self._sources[0]
         cropping = Cropping([CropRule(rule.crop) for rule in self._cropping.rules])
         field = Unaligned(layer, self._slots(layer.name), cropping)
-        wanted: Any = layer.options.size
-        usual = self._recipe.size_of(first)
-        if layer.name in first.views:
-            field = dataclasses.replace(field, view=1 + first.views.index(layer.name))
-            wanted = wanted or usual
-        if wanted is None and usual is None:
+        size = layer.options.size or self._recipe.size_of(first)
+        if size is None:
             return field
-        size = Size(*wanted) if isinstance(wanted, tuple) else None
-        area = wanted**2 if isinstance(wanted, int) else math.prod(size or usual or ())
+
+        is_view = layer.name in first.views
+        if is_view:
+            field = dataclasses.replace(field, view=1 + first.views.index(layer.name))
         buckets = Buckets(step=(self._recipe.buckets_of(first) or Buckets()).step)
-        field = dataclasses.replace(field, buckets=buckets, area=area, size=size)
-        if size is None and field.slots == [layer.name]:
-            sizes = np.unique(field.output_sizes(self._picture_sizes(layer.name)), axis=0).tolist()
-            if len(sizes) == 1:
-                return dataclasses.replace(field, size=Size(*sizes[0]))
+        area = size**2 if isinstance(size, int) else math.prod(size)
+        field = dataclasses.replace(field, buckets=buckets, area=area)
+        # A view takes the loader's height and width. Any other picture takes only their area.
+        if isinstance(size, tuple) and (layer.options.size or is_view):
+            return dataclasses.replace(field, size=Size(*size))
+        if not field.is_list:
+            outputs = np.unique(field.output_sizes(self._picture_sizes(layer.name)), axis=0).tolist()
+            if len(outputs) == 1:
+                return dataclasses.replace(field, size=Size(*outputs[0]))
         return field
 
     def _picture_sizes(self, name: str) -> np.ndarray:
         """Returns the distinct sizes of an entry's pictures in each source."""
         sizes = []
         for table in self._catalog.tables:
-            having = np.flatnonzero(table.is_usable() & ~table.files[name].are_blank())
-            survey = survey_images(table, having, self._recipe.workers, name=name)
-            sizes += [survey.shapes[number] for number in np.unique(survey.numbers).tolist()]
+            rows = np.flatnonzero(table.is_usable() & ~table.files[name].are_blank())
+            survey = survey_images(table, rows, self._recipe.workers, name=name)
+            sizes += [survey.shapes[index] for index in np.unique(survey.numbers).tolist()]
         return np.array(sizes, np.int64).reshape(-1, 2)
 
-    def _arrays(self, names: list[str]) -> Array:
-        if self._arranger.has_spatial_arrays and (self._cropping.varies or self._cropping.has_flips):
+    def _array_fields(self) -> list[Field]:
+        headers = self._array_shapes.headers(self._arrangement.buckets)
+        if self._array_shapes.are_spatial and (self._cropping.varies or self._cropping.has_flips):
             raise SettingError(
                 "stored latents cannot follow their pictures' random crops or flips; leave those out of Crop, or let "
                 "Cache(latents=Encoder(...)) encode each crop"
             )
+        return [self._latents(name, headers[name]) for name in headers]
+
+    def _latents(self, name: str, headers: Headers) -> Array:
         files = ArrayFiles(functools.partial(read_sample, self._catalog.without_columns()))
         if any(source.preload for source in self._sources):
-            samples = self._arrangement.samples().tolist()
-            wanted = (sample for sample in samples if self._sources[self._catalog.find(sample)[0]].preload)
-            files.preload(itertools.product(wanted, names), self._recipe.workers)
+            samples = self._arrangement.samples()
+            is_preloaded = np.array([source.preload for source in self._sources])[self._catalog.sources(samples)]
+            files.preload([(sample, name) for sample in samples[is_preloaded].tolist()], self._recipe.workers)
         dtype = self._recipe.pixels.dtype
-        return Array(names, torch.float32 if dtype == torch.uint8 else dtype, self._arranger.array_headers, files)
+        return Array(name, torch.float32 if dtype == torch.uint8 else dtype, headers, files)

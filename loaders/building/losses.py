@@ -29,25 +29,25 @@ def checked_loss(
     `surveys` has each source's further stages, in which headers were read.
     """
     problems: dict[str, DamagedContent] = {}
-    count = used = 0
+    count = 0
     announced = Fraction()
     for number, (source, table) in enumerate(zip(sources, catalog.tables)):
         stages = []
         for skipped, passed in (*table.account.stages, *surveys[number]):
-            costly = [
-                file for file in _of_kinds(skipped, _UNUSABLE) if catalog.label(number, file.path) not in excluded
-            ]
-            stages.append(Stage(costly, passed))
+            files = _of_kinds(skipped, _UNUSABLE)
+            stages.append(Stage([file for file in files if catalog.label(number, file.path) not in excluded], passed))
         files = [file for stage in stages for file in stage.skipped]
         weights = table.account.weights
         usable = _share_left(stages, _UNUSABLE, weights)
-        if 1 - usable > budget.most or (not table.account.has_whole_shard and budget.share < 1):
+        needs_whole_shard = budget.share < 1 and not table.account.has_whole_shard
+        if 1 - usable > budget.most or needs_whole_shard:
             raise _mostly_lost(source, files, usable)
         for path, reason in _of_kinds(files, account.LOST):
-            problems[catalog.label(number, path)] = DamagedContent(reason, catalog.label(number, path))
+            label = catalog.label(number, path)
+            problems[label] = DamagedContent(reason, label)
             count += weights.get(path, 1)
-        used += table.count
         announced += table.count / _share_left(stages, account.LOST, weights)
+    used = sum(table.count for table in catalog.tables)
     loss = Loss(problems, count, 1 - used / announced)
     budget.enforce(loss)
     return loss
@@ -58,7 +58,11 @@ def _of_kinds(skipped: Sequence[Skipped], kinds: Collection[str]) -> list[Skippe
 
 
 def _share_left(stages: Sequence[Stage], kinds: Collection[str], weights: dict[str, int]) -> Fraction:
-    """Each stage sees only what earlier filters have let through, so their shares multiply."""
+    """Returns the share of samples that no stage has lost for these kinds of reason.
+
+    Each stage sees only what earlier filters have let through, so their shares multiply. A file's weight is the
+    number of samples that it stands for.
+    """
     share = Fraction(1)
     for skipped, passed in stages:
         if lost := sum(weights.get(path, 1) for path, _ in _of_kinds(skipped, kinds)):
@@ -67,6 +71,7 @@ def _share_left(stages: Sequence[Stage], kinds: Collection[str], weights: dict[s
 
 
 def _mostly_lost(source: Source, files: list[Skipped], usable: Fraction) -> DatasetError:
+    """Returns the error for a source that has lost too much to be used."""
     extent = "none of its shards is whole"
     if 2 * usable < 1:
         extent = f"{float(1 - usable):.0%} of its samples cannot be used"

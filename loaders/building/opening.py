@@ -1,11 +1,11 @@
-"""A `Source` -> its sample table."""
+"""Opens a `Source` as a sample table."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-import functools
 import re
+from typing import Mapping
 
 from loaders.errors import DamagedContent, MissingColumn, NoCaptions, SettingError, StorageError, Unclear
 from loaders.images.header import measure_picture
@@ -29,6 +29,7 @@ from loaders.storage.files import read_start
 
 _NEEDS_A_DECODER = re.compile(rb"(?i)\.(?:hei[cf]|avif|jxl)\0")
 _FILES_TRIED = 32
+_SIGNATURE_BYTES = 64
 _CHAT_COLUMNS = {"messages", "conversations", "prompt"}
 
 
@@ -40,17 +41,17 @@ def open_source(
     keeps_sizes: bool = False,
 ) -> SampleTable:
     """Reads a source, applies its settings and reports on it. `table` is what its layout lists, if that is known."""
-    request, aliases = _request(source, rules, keeps_sizes)
+    request = _request(source, rules, keeps_sizes, prefers_caption_files)
     try:
         if table is None:
-            table = read_source(source, dataclasses.replace(request, prefers_caption_files=prefers_caption_files))
+            table = read_source(source, request)
         if source.shards.chooses_samples and not table.reader.window:
             raise SettingError(f"{source.name} is in the {table.layout} layout, so Shards' filters cannot apply to it")
         select(table, source, request, rules)
     except Unclear as error:
         add_lines(error, source)
         raise
-    for entry in aliases:
+    for entry in _aliases(source):
         if entry not in table.files:
             table.add_alias(entry)
     if table.reader.is_loose:
@@ -67,50 +68,70 @@ def open_for_loader(
 ) -> tuple[SampleTable, Captions]:
     """Returns a source's table and its rules for captions.
 
-    A set that is loaded for its columns needs no captions. If it has none, its classes' names stand in for them.
+    `shared` are the loader's rules. A set that is loaded for its columns needs no captions. If it has none, its
+    classes' names stand in for them, or else empty ones.
     """
-    # Latents often come without text, unless the user has said where it is or what to do with it.
-    wants_text = bool(source.pictures or source.text or source.caption or needs_text)
-    if keeps_sizes and not (source.text or source.caption or needs_text):
-        # A chat is whole without a caption, as when the model's first turn only calls a tool.
-        wants_text &= _CHAT_COLUMNS.isdisjoint(map(plain_name, source.columns_by_name.values()))
-    rules = source.captions or shared or Captions(missing="skip" if wants_text else "empty")
+    missing = "skip" if needs_text or _should_have_captions(source, keeps_sizes) else "empty"
+    rules = source.captions or shared or Captions(missing=missing)
     lenient = dataclasses.replace(rules, missing="empty")
     if source.caption == "":
         rules = lenient
-    open_as = functools.partial(open_source, keeps_sizes=keeps_sizes)
     try:
-        return open_as(source, rules, table), rules
+        return open_source(source, rules, table, keeps_sizes=keeps_sizes), rules
     except NoCaptions as error:
         columns = source.columns_by_name.values()
         if not columns or source.text or (error.may_have_some and LABEL not in columns):
             raise
-        lacking = error
+        no_captions = error
+
+    def with_caption(caption: str) -> tuple[SampleTable, Captions]:
+        return open_source(dataclasses.replace(source, caption=caption), lenient, keeps_sizes=keeps_sizes), lenient
+
     try:
-        return open_as(dataclasses.replace(source, caption=CLASS_NAME), lenient), lenient
+        return with_caption(CLASS_NAME)
     except MissingColumn:
         if needs_text:
-            raise lacking from None
-    return open_as(dataclasses.replace(source, caption=""), lenient), lenient
+            raise no_captions from None
+    return with_caption("")
 
 
-def _request(source: Source, rules: Captions, keeps_sizes: bool) -> tuple[Request, list[str]]:
-    """Also returns the masks and views that are read from the first image's own file."""
-    places = {name: place for places in source.places_by_kind.values() for name, place in places.items()}
-    first, first_place = next(iter(places.items()))
-    own_file = "", first, first_place
-    aliases = [name for name, picture in source.pictures.items() if picture.channel and picture.place in own_file]
-    aliases += source.views
+def _should_have_captions(source: Source, keeps_sizes: bool) -> bool:
+    """Whether a sample with no caption is left out, where nothing tokenizes it and no rule says."""
+    if source.text or source.caption:
+        return True
+    # A chat is whole without a caption, as when the model's first turn only calls a tool.
+    is_chat = keeps_sizes and not _CHAT_COLUMNS.isdisjoint(map(plain_name, source.columns_by_name.values()))
+    return bool(source.pictures) and not is_chat  # Latents often come without text.
+
+
+def _places(source: Source) -> dict[str, str]:
+    return {name: place for places in source.places_by_kind.values() for name, place in places.items()}
+
+
+def _aliases(source: Source) -> list[str]:
+    """Returns the masks and views that are read from the first image's own file."""
+    first_name, first_place = next(iter(_places(source).items()))
+    first_file = "", first_name, first_place
+    masks = [name for name, picture in source.pictures.items() if picture.channel and picture.place in first_file]
+    return masks + source.views
+
+
+def _request(source: Source, rules: Captions, keeps_sizes: bool, prefers_caption_files: bool) -> Request:
+    """Returns what a layout is to find for a source."""
+    aliases = _aliases(source)
+    places = _places(source)
+    patterns = {name: place for name, place in places.items() if is_place_pattern(place)}
     pictures = {name: picture for name, picture in source.pictures.items() if name not in aliases}
+    # A layout reads only one place of its own. `select` makes the captions from several, a join or a template.
     text = source.text if isinstance(source.text, str) and source.join is None else None
     reads_text = source.caption is None and source.text == text
-    conditions = {} if callable(source.where) else source.where or {}
-    request = Request(
-        places={name: place for name, place in places.items() if name not in aliases and not is_place_pattern(place)},
-        patterns={name: place for name, place in places.items() if is_place_pattern(place)},
+    conditions = source.where if isinstance(source.where, Mapping) else {}
+    return Request(
+        places={name: place for name, place in places.items() if name not in (*aliases, *patterns)},
+        patterns=patterns,
         optional=[name for name, picture in pictures.items() if picture.optional],
         unaligned=[name for name, picture in pictures.items() if keeps_sizes or not picture.aligned],
-        arrays=list(source.places_by_kind["latent"]),
+        arrays=source.arrays,
         text=text,
         reads_text=reads_text,
         keep_uncaptioned=rules.missing == "empty" or not reads_text,
@@ -118,18 +139,20 @@ def _request(source: Source, rules: Captions, keeps_sizes: bool) -> tuple[Reques
         root=None if source.root is None else existing_folder(source.root),
         encoding=source.encoding,
         held_out=source.held_out or asks_for_held_out({**conditions, **source.shards.where}),
+        prefers_caption_files=prefers_caption_files,
         measure=measure_picture,
         measure_array=measure_latent,
     )
-    return request, aliases
 
 
 def _check_decoders(table: SampleTable) -> None:
     """Stops now if loose files need a decoder that is not installed. Shards show that while they are indexed."""
     for slot, names in table.files.items():
-        ends = [found.start() for found in _NEEDS_A_DECODER.finditer(names.data)]
-        rows = names.starts.searchsorted(ends) - 1
+        # One search of all the names' bytes is much quicker than a look at each name.
+        offsets = [match.start() for match in _NEEDS_A_DECODER.finditer(names.data)]
+        rows = names.starts.searchsorted(offsets) - 1
         rows = rows[table.is_usable()[rows]]
-        for path in table.loose_files(rows[:: 1 + len(rows) // _FILES_TRIED], slot):
+        stride = 1 + len(rows) // _FILES_TRIED
+        for path in table.loose_files(rows[::stride], slot):
             with contextlib.suppress(DamagedContent, StorageError):  # The run reports those.
-                check_decoder(read_start(path, 64))
+                check_decoder(read_start(path, _SIGNATURE_BYTES))

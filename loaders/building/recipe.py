@@ -62,7 +62,13 @@ class Recipe:
         return self.text_len == LONGEST or any(encoder.pads_to_longest for encoder in self.encoders.values())
 
     def size_of(self, source: Source) -> Size | None:
-        return self.size if source.image_size is None else Size(*image_size("Source.image_size", source.image_size))
+        """Returns a source's image size. Here and below, its own setting comes before the loader's."""
+        if source.image_size is None:
+            return self.size
+        return Size(*image_size("Source.image_size", source.image_size))
+
+    def crop_of(self, source: Source) -> Crop:
+        return source.crop or self.crop
 
     def buckets_of(self, source: Source) -> Buckets | None:
         return self.buckets if source.buckets is None else Buckets.parse(source.buckets)

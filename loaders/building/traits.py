@@ -1,4 +1,4 @@
-"""A loader's settings -> the facts about it that advice depends on."""
+"""Gathers the facts about a loader that `report()`'s advice depends on."""
 
 from __future__ import annotations
 

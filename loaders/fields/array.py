@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from time import perf_counter
-from typing import Any, Callable, Iterable, Mapping, Sequence
+from typing import Any, Callable, Iterable, Mapping, Optional, Sequence, Tuple
 
 import numpy as np
 import torch
@@ -21,18 +21,45 @@ from loaders.parallel.spread import with_progress_bar
 from loaders.sources.catalog import Catalog
 from loaders.sources.table import SampleTable
 
+Header = Tuple[int, ...]  # whether an array holds floats, and then its dimensions
+Headers = Mapping[Any, Optional[Header]]  # an entry's, by bucket's shape. It is None if the entry is a list.
+
 ANY_LENGTH = -1  # in a header
-_MOST_AXES_OF_A_SEQUENCE = 2  # Arrays with more are pictures' latents, which padding would spoil.
 
 
-def of_any_length(header: tuple[int, ...]) -> tuple[int, ...]:
-    """Returns a sequence's header without its length, and any other as it is."""
-    is_float, *shape = header
-    return (is_float, ANY_LENGTH, *shape[1:]) if 0 < len(shape) <= _MOST_AXES_OF_A_SEQUENCE else header
+def is_spatial(header: Header) -> bool:
+    """Whether an array has channels, a height and a width, as a picture's latent does."""
+    _, *dimensions = header
+    return len(dimensions) >= 3
+
+
+def of_any_length(header: Header) -> Header:
+    """Returns a sequence's header without its length. Any other stays, since padding would spoil its array."""
+    is_float, *dimensions = header
+    if is_spatial(header) or not dimensions:
+        return header
+    return is_float, ANY_LENGTH, *dimensions[1:]
+
+
+def entry_for(name: str, header: Header | None, dtype: torch.dtype) -> Entry:
+    """Returns the entry of arrays with this header: one tensor, a padded one, or a list."""
+    if header is None:
+        return Entry(ragged=dtype)
+    if ANY_LENGTH in header:
+        return Entry(ragged=dtype, padding=Padding.with_zeros(name))
+    return Entry(tuple(header[1:]), dtype)
+
+
+def fits(header: Header | None, array_header: Header) -> bool:
+    """Whether an array can go into an entry with this header."""
+    return header in (None, array_header, of_any_length(array_header))
 
 
 class ArrayFiles:
-    """Reads arrays, or takes them from memory once they are preloaded. `read` takes a place and an entry's name."""
+    """Reads arrays, or takes them from memory once they are preloaded.
+
+    `read` takes an array's location, such as a path or a sample's number, and its entry's name.
+    """
 
     def __init__(self, read: Callable[[Any, str], torch.Tensor] = read_latent) -> None:
         self._read = read
@@ -40,7 +67,7 @@ class ArrayFiles:
         self._damaged: dict[tuple[Any, str], DamagedContent] = {}
 
     def preload(self, files: Iterable[tuple[Any, str]], workers: int) -> list[DamagedContent]:
-        """Reads these places' entries into memory. Returns the damage that it met, which `get` raises again."""
+        """Reads these locations' entries into memory. Returns the damage that it met, which `get` raises again."""
 
         def load(file: tuple[Any, str]) -> DamagedContent | None:
             try:
@@ -49,24 +76,24 @@ class ArrayFiles:
                 self._damaged[file] = DamagedContent(damage.cause, damage.path)  # without its traceback
             return self._damaged.get(file)
 
-        found = with_progress_bar(load, list(dict.fromkeys(files)), workers, "preloading", per_task=8)
-        return list(filter(None, found))
+        damage = with_progress_bar(load, list(dict.fromkeys(files)), workers, "preloading", per_task=8)
+        return list(filter(None, damage))
 
-    def get(self, place: Any, name: str) -> torch.Tensor:
+    def get(self, location: Any, name: str) -> torch.Tensor:
         """Returns an array, which is not the caller's to change."""
-        if (place, name) in self._loaded:
-            return self._loaded[place, name]
-        if known := self._damaged.get((place, name)):
+        if (location, name) in self._loaded:
+            return self._loaded[location, name]
+        if known := self._damaged.get((location, name)):
             raise DamagedContent(known.cause, known.path)
         try:
-            return self._read(place, name)
+            return self._read(location, name)
         except DamagedContent as damage:
-            raise DamagedContent(damage.cause, str(place)) from None
+            raise DamagedContent(damage.cause, str(location)) from None
 
 
 @dataclasses.dataclass
 class ArrayBucketing(Bucketing):
-    """A shape has each entry's header: whether it holds floats, and then its dimensions."""
+    """Sorts samples by their arrays' shapes. A bucket's shape has each entry's header."""
 
     names: Sequence[str]
 
@@ -74,13 +101,13 @@ class ArrayBucketing(Bucketing):
         return survey_latents(table, rows, workers, self.names)
 
     def merged(self, shapes: list[Any]) -> list[Any]:
-        """The lengths of sequences split no bucket, unless they are the first entry's."""
+        """Returns the shapes without the lengths of sequences that would split a bucket, but for the first entry's."""
         groups = [(first, *map(of_any_length, others)) for first, *others in shapes]
-        columns = []
-        for headers, loose in zip(zip(*shapes), zip(*groups)):
-            is_even = len(set(zip(groups, headers))) == len(set(groups))
-            columns.append(headers if is_even else loose)
-        return list(zip(*columns))
+        by_entry = []
+        for exact, loose in zip(zip(*shapes), zip(*groups)):
+            splits_no_group = len(set(zip(groups, exact))) == len(set(groups))
+            by_entry.append(exact if splits_no_group else loose)
+        return list(zip(*by_entry))
 
     def dimensions(self, shape: Any) -> Sequence[int]:
         return tuple(shape[0][1:])
@@ -91,56 +118,46 @@ class ArrayBucketing(Bucketing):
 
 @dataclasses.dataclass
 class Array(Field):
-    """Floats arrive as `dtype`, and whole numbers as int64.
+    """Delivers one entry of stored arrays. Floats arrive as `dtype`, and whole numbers as int64."""
 
-    `headers` maps a bucket's shape to each entry's header, with None for an entry that is ragged since its shapes
-    differ within a bucket. Without `headers`, the buckets' shapes are the headers.
-    Sequences of `ANY_LENGTH` are padded.
-    """
-
-    names: Sequence[str]
+    name: str
     dtype: torch.dtype
-    headers: Mapping[Any, Sequence[Any]] | None
-    arrays: ArrayFiles  # by sample number
+    headers: Headers
+    arrays: ArrayFiles  # by sample
 
     def __post_init__(self) -> None:
-        self.files = self.names
-
-    def _named_headers(self, shape: Any) -> Iterable[tuple[str, Any]]:
-        return zip(self.names, shape if self.headers is None else self.headers[shape])
+        self.files = [self.name]
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
-        entries: dict[Name, Entry] = dict.fromkeys(self.names, Entry(ragged=self.dtype))
-        for name, header in self._named_headers(shape):
-            if header and ANY_LENGTH in header:
-                entries[name] = Entry(ragged=self.dtype, padding=Padding.with_zeros(name))
-            elif header:
-                entries[name] = Entry(tuple(header[1:]), self.dtype if header[0] else torch.int64)
-        return entries
+        header = self.headers[shape]
+        holds_whole_numbers = header is not None and not header[0]
+        return {self.name: entry_for(self.name, header, torch.int64 if holds_whole_numbers else self.dtype)}
 
     def fill(self, rows: Rows) -> None:
         start = perf_counter()
-        for name, header in self._named_headers(rows.shape):
-            for row in rows.pending():
-                try:
-                    rows.arrays[name][row] = self._converted(rows, row, name, header)
-                except Exception as error:
-                    rows.fail(row, error, name)
+        header = self.headers[rows.shape]
+        for row in rows.pending():
+            try:
+                rows.arrays[self.name][row] = self._converted(rows.slots.samples.item(row), header)
+            except Exception as error:
+                rows.fail(row, error, self.name)
         rows.stats.read += perf_counter() - start
 
-    def _converted(self, rows: Rows, row: int, name: str, header: tuple[int, ...] | None) -> np.ndarray:
-        stored = self.arrays.get(rows.slots.samples.item(row), name)
-        found = (stored.is_floating_point(), *stored.shape)
-        if header and header not in (found, of_any_length(found)):
+    def _converted(self, sample: int, header: Header | None) -> np.ndarray:
+        """Returns a sample's array, of the type that the batch has."""
+        stored = self.arrays.get(sample, self.name)
+        is_float = stored.is_floating_point()
+        if not fits(header, (is_float, *stored.shape)):
             raise DamagedContent(f"has changed since the start, to {stored.dtype} {tuple(stored.shape)}")
-        dtype = self.dtype if stored.is_floating_point() else torch.int64
-        converted = stored.detach().to(dtype, copy=not header)  # A ragged entry's rows are the caller's to change.
-        if stored.is_floating_point() and converted.dtype != stored.dtype:
+        # A list's tensors are the caller's to change, so they must not be the preloaded ones.
+        converted = stored.detach().to(self.dtype if is_float else torch.int64, copy=header is None)
+        if is_float and converted.dtype != stored.dtype:
             check_finite(converted, f" as {converted.dtype}")
         return as_array(converted)
 
 
 def read_sample(catalog: Catalog, sample: int, name: str) -> torch.Tensor:
+    """Returns a sample's array as it is stored."""
     _, table, row = catalog.find(sample)
     if table.reader.is_loose:
         return read_latent(table.path(row, name), name)

@@ -10,7 +10,10 @@ from loaders.sources.listing import ARRAY_EXTENSIONS, IMAGE_EXTENSIONS, LATENT_E
 
 @dataclass(frozen=True)
 class Request:
-    """It holds nothing of the user's own, so it can go to other processes."""
+    """The entries, captions and columns that a layout is to find.
+
+    It holds nothing of the user's own, so it can go to other processes.
+    """
 
     places: Mapping[str, str] = field(default_factory=lambda: {"image": ""})  # entry -> column; "" is to be inferred
     patterns: Mapping[str, str] = field(default_factory=dict)  # entry -> a name that follows from the first file's

@@ -18,6 +18,7 @@ from loaders.sources.shard_settings import Shards, check_conditions
 from loaders.storage.urls import without_secrets
 
 LAYOUTS = ("sidecar", "kohya", "everydream", "imagefolder", "coco", "img2dataset", "manifest", "parallel", "shards")
+PICTURE_KINDS = "image", "mask"
 
 ReadRecords = Callable[[Path], Iterable[Mapping[str, Any]]]
 Places = Union[str, Sequence[str], Mapping[str, str], None]
@@ -124,10 +125,10 @@ class Source:
     held_out: bool = False
 
     def __post_init__(self) -> None:
-        if not self.holds_records and not os.fspath(self.path):
-            raise SettingError(f"a source must be the path of a folder or a manifest, not {self.path!r}")
         if self.holds_records:
             _check_records("a source", self.path)
+        elif not os.fspath(self.path):
+            raise SettingError(f"a source must be the path of a folder or a manifest, not {self.path!r}")
         self._check_share()
         switch("Source.held_out", self.held_out)
         if self.layout is not None and not callable(self.layout):
@@ -138,21 +139,26 @@ class Source:
         self._check_entries()
 
     def _check_share(self) -> None:
-        for name in ("repeats", "weight") if self.weight is not None else ("repeats",):
-            object.__setattr__(self, name, number(f"Source.{name}", getattr(self, name), 0))
-            if not getattr(self, name):
-                raise SettingError(f"Source.{name} must be above 0; to leave {self.name} out, remove it")
-        if self.weight is not None and self.repeats != 1:
-            raise SettingError("Source.weight and Source.repeats both say how often samples come; set only one")
+        self._check_above_zero("repeats")
+        if self.weight is not None:
+            self._check_above_zero("weight")
+            if self.repeats != 1:
+                raise SettingError("Source.weight and Source.repeats both say how often samples come; set only one")
         if self.rows is not None:
             object.__setattr__(self, "rows", whole_number("Source.rows", self.rows, limit=MAX_ROWS))
             if self.weight is not None:
                 raise SettingError("Source.rows and Source.weight both set a source's share; set only one")
 
+    def _check_above_zero(self, name: str) -> None:
+        value = number(f"Source.{name}", getattr(self, name), 0)
+        if not value:
+            raise SettingError(f"Source.{name} must be above 0; to leave {self.name} out, remove it")
+        object.__setattr__(self, name, value)
+
     def _check_text(self) -> None:
         if self.captions is not None:
             instance("Source.captions", self.captions, Captions)
-        if isinstance(self.text, Mapping) and self.text and all(name and isinstance(name, str) for name in self.text):
+        if isinstance(self.text, Mapping) and self.text and all(map(_is_name, self.text)):
             for name, chance in self.text.items():
                 if not number(f"Source.text[{name!r}]", chance, 0):
                     raise SettingError(f"Source.text[{name!r}] must be above 0; to leave it out, remove it")
@@ -186,15 +192,17 @@ class Source:
         if len(self.kinds) < sum(map(len, self.places_by_kind.values())):
             raise SettingError("Source.images, Source.masks and Source.latents use the same name twice")
         for position, (name, picture) in enumerate(self.pictures.items()):
-            if not position and (not picture.aligned or is_place_pattern(picture.place)):
+            is_first = position == 0
+            is_mask = self.kinds[name] == "mask"
+            if is_first and (not picture.aligned or is_place_pattern(picture.place)):
                 raise SettingError(f"{name!r} is a sample's first image, so it is not unaligned or a pattern")
-            if not position and picture.size is not None:
+            if is_first and picture.size is not None:
                 raise SettingError(f"{name!r} is a sample's first image, so its size is image_size")
-            if picture.channel and self.kinds[name] != "mask":
+            if picture.channel and not is_mask:
                 raise SettingError(f'channel="alpha" makes a mask, so name {name!r} in Source.masks')
-            if picture.binary is not None and self.kinds[name] != "mask":
+            if picture.binary is not None and not is_mask:
                 raise SettingError(f"Picture.binary is for a mask, so name {name!r} in Source.masks")
-            if position and not picture.place and not picture.channel and self.kinds[name] == "mask":
+            if is_mask and not (is_first or picture.place or picture.channel):
                 raise SettingError(f'the mask {name!r} needs a place, or channel="alpha"')
 
     def __repr__(self) -> str:
@@ -217,8 +225,13 @@ class Source:
     @cached_property
     def pictures(self) -> dict[str, Picture]:
         """The images and masks, by batch entry."""
-        given = {**self._given("image"), **self._given("mask")}
-        return {name: place if isinstance(place, Picture) else Picture(place) for name, place in given.items()}
+        places = {**self._images(), **_by_entry("mask", self.masks)}
+        return {name: place if isinstance(place, Picture) else Picture(place) for name, place in places.items()}
+
+    @property
+    def arrays(self) -> list[str]:
+        """The entries that are not pictures, but have files."""
+        return [name for name, kind in self.kinds.items() if kind not in PICTURE_KINDS]
 
     @property
     def views(self) -> list[str]:
@@ -228,43 +241,42 @@ class Source:
 
     @cached_property
     def columns_by_name(self) -> dict[str, str]:
-        """Without those that name array files, which are read as latents are."""
-        return {name: column for name, column in self._columns.items() if not _ARRAY_FILE.fullmatch(column)}
-
-    @property
-    def _columns(self) -> dict[str, str]:
-        columns = [self.columns] if isinstance(self.columns, str) else self.columns
-        return _named("column", columns) if columns else {}
+        """The columns, by batch entry. Those that name array files are left out, and count as latents."""
+        return {name: column for name, column in self._columns().items() if not _ARRAY_FILE.fullmatch(column)}
 
     @property
     def places_by_kind(self) -> dict[str, dict[str, str]]:
-        """The place "" is to be inferred."""
-        places = {
-            kind: {name: getattr(place, "place", place) for name, place in self._given(kind).items()}
-            for kind in ("image", "mask", "latent")
+        """For each kind, its entries' places. The place "" is to be inferred."""
+        array_columns = {name: column for name, column in self._columns().items() if name not in self.columns_by_name}
+        by_kind = {
+            "image": self._images(),
+            "mask": _by_entry("mask", self.masks),
+            "latent": {**_by_entry("latent", self.latents), **array_columns},
         }
-        places["latent"].update(item for item in self._columns.items() if item[0] not in self.columns_by_name)
-        return places
+        return {kind: {name: _place_of(value) for name, value in entries.items()} for kind, entries in by_kind.items()}
 
-    def _given(self, kind: str) -> dict[str, Any]:
-        places = getattr(self, f"{kind}s")
-        if places is not None:
-            return _named(kind, places)
-        # A pattern is filled in from an image, so latents that are all patterns lie beside images.
-        are_alone = self.latents is not None and not is_place_pattern(
-            next(iter(_named("latent", self.latents).values()))
-        )
-        return {"image": ""} if kind == "image" and (self.masks is not None or not are_alone) else {}
+    def _columns(self) -> dict[str, str]:
+        columns = [self.columns] if isinstance(self.columns, str) else self.columns
+        return _by_entry("column", columns or None)
+
+    def _images(self) -> dict[str, str | Picture]:
+        """Returns the images that were named, or else one to be inferred unless the samples have only arrays."""
+        if self.images is not None:
+            return _by_entry("image", self.images)
+        if self.masks is None and _can_come_first(_by_entry("latent", self.latents)):
+            return {}
+        return {"image": ""}
 
 
-def describe(given: Any) -> str:
+def describe(data: Any) -> str:
     """Returns the name of a path or of records, fit to be shown."""
-    if isinstance(given, (str, os.PathLike)):
-        return without_secrets(os.fspath(given))
-    return f"<{type(given).__name__} of {len(given):,} records>"
+    if isinstance(data, (str, os.PathLike)):
+        return without_secrets(os.fspath(data))
+    return f"<{type(data).__name__} of {len(data):,} records>"
 
 
 def _check_records(name: str, records: Any) -> None:
+    """Refuses anything but one sequence of records."""
     if isinstance(records, Mapping) and hasattr(records, "column_names"):
         raise SettingError(f"{name} has the splits {list(records)}; choose one, as in dataset[{next(iter(records))!r}]")
     if isinstance(records, (bytes, Mapping)) or not (hasattr(records, "__len__") and hasattr(records, "__getitem__")):
@@ -276,17 +288,36 @@ def _check_records(name: str, records: Any) -> None:
         )
 
 
-def _named(kind: str, places: Any) -> dict[str, Any]:
-    pairs: Any = [(kind, places)]
-    if isinstance(places, Mapping):
-        pairs = list(places.items())
-    elif isinstance(places, (list, tuple)):
-        pairs = [(getattr(place, "place", place), place) for place in places]
-    allowed = (str, os.PathLike, Picture) if kind in ("image", "mask") else (str, os.PathLike)
-    texts = all(name and isinstance(name, str) and place and isinstance(place, allowed) for name, place in pairs)
-    if not pairs or not texts or len(dict(pairs)) < len(pairs):
+def _by_entry(kind: str, argument: Any) -> dict[str, Any]:
+    """Returns an argument such as `images` as a dict of entry -> place, in whichever form it was given."""
+    if argument is None:
+        return {}
+    if isinstance(argument, Mapping):
+        pairs = list(argument.items())
+    elif isinstance(argument, (list, tuple)):
+        pairs = [(_place_of(place), place) for place in argument]
+    else:
+        pairs = [(kind, argument)]
+    types = (str, os.PathLike, Picture) if kind in PICTURE_KINDS else (str, os.PathLike)
+    are_valid = all(_is_name(name) and place and isinstance(place, types) for name, place in pairs)
+    if not pairs or not are_valid or len(dict(pairs)) < len(pairs):
         raise SettingError(
             f"Source.{kind}s must be a subfolder or column, a list of different ones, or a dict of name -> one of "
-            f"them, not {places!r}"
+            f"them, not {argument!r}"
         )
     return {name: place if isinstance(place, Picture) else system.slashed(os.fspath(place)) for name, place in pairs}
+
+
+def _is_name(name: Any) -> bool:
+    return isinstance(name, str) and name != ""
+
+
+def _place_of(value: Any) -> Any:
+    """Returns the place that a `Picture` has, or a place as it is."""
+    return getattr(value, "place", value)
+
+
+def _can_come_first(entries: Mapping[str, Any]) -> bool:
+    """Whether the first of these entries can be a sample's first file. A pattern cannot, as it is filled from that."""
+    places = list(map(_place_of, entries.values()))
+    return bool(places) and not is_place_pattern(places[0])

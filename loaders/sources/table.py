@@ -38,6 +38,11 @@ class Reader:
     def __init__(self, root: str) -> None:
         self.root = root
 
+    @property
+    def runs(self) -> np.ndarray:
+        """The number of the stretch of a shard that each row lies in. Only readers with a `window` have it."""
+        raise NotImplementedError
+
     def locate(self, name: str) -> str:
         """Returns a file's full path, or else its full description."""
         return name if name.startswith(ROOTS) else f"{self.root}/{name}"
@@ -73,12 +78,14 @@ class Reader:
 
 @dataclass
 class SampleTable:
-    """A layout makes it, `select` narrows it, and from then on it stays as it is.
+    """The samples of one dataset: their files, keys and captions, and which of them are used.
 
+    A layout makes it, `select` narrows it, and from then on it stays as it is.
     Rows keep their numbers when they are left out, since saved state and lists of packs count them.
     File names have forward slashes, and are relative to the root unless the dataset made them absolute.
     """
 
+    # What each sample is.
     reader: Reader
     files: dict[str, Strings]  # slot -> each row's file, or ""
     layout: str = ""
@@ -88,6 +95,7 @@ class SampleTable:
     is_numbered: bool = False  # The keys only count the records.
     columns: Any = None  # the dataset's own `Columns`, and after `select` the `Lookup` of all. Workers get none.
 
+    # Its captions.
     caption_files: Strings = None  # type: ignore[assignment]  # each row's, or ""
     texts: Strings = None  # type: ignore[assignment]  # the captions of the rows that have no file
     has_captions: bool = False
@@ -96,6 +104,7 @@ class SampleTable:
     joins_prose: bool = True  # False if the user has said what to do with lines.
     encoding: str | None = None  # of the caption files
 
+    # Whether it is used, and how often.
     kept: np.ndarray | None = None  # False for the rows that are left out on purpose
     unusable: dict[int, Skipped] = field(default_factory=dict)  # rows that are lost or have no caption
     repeats: np.ndarray | None = None
@@ -157,12 +166,12 @@ class SampleTable:
         for row in rows:
             self.unusable.setdefault(int(row), Skipped(self.names[row] or f"row {row}", reason))
 
-    def put_files(self, entry: str, found: Sequence[Sequence[str]], is_list: bool) -> None:
+    def put_files(self, entry: str, paths_by_row: Sequence[Sequence[str]], is_list: bool) -> None:
         """Gives an entry each row's files: in one slot, or as a list in as many as the longest needs."""
-        count = min(MOST_SLOTS, max(1, *map(len, found))) if is_list else 1
+        count = min(MOST_SLOTS, max(1, *map(len, paths_by_row))) if is_list else 1
         for number in range(count):
             slot = f"{entry}{SLOT_MARK}{number}" if is_list else entry
-            self.files[slot] = Strings(own[number] if number < len(own) else "" for own in found)
+            self.files[slot] = Strings(paths[number] if number < len(paths) else "" for paths in paths_by_row)
 
     def take(self, rows: np.ndarray) -> SampleTable:
         """Returns a table of these rows of loose files alone, numbered anew and all usable."""
@@ -201,6 +210,7 @@ class SampleTable:
         return self.reader.read(self, row, self.aliases.get(slot, slot))
 
     def try_reading(self, rows: np.ndarray, slot: str) -> list[bytes | None]:
+        """Returns many rows' files in one quick try, with None for those that `read` must be asked for."""
         if slot not in self.files:
             return [None] * len(rows)
         return self.reader.try_reading(self, rows, self.aliases.get(slot, slot))
@@ -228,5 +238,6 @@ class SampleTable:
 
 
 def entry_of(slot: str) -> str:
+    """Returns the batch entry that a slot belongs to, such as "refs" for "refs#1"."""
     entry, _, number = slot.rpartition(SLOT_MARK)
     return entry if entry and number.isdecimal() else slot
