@@ -44,10 +44,13 @@ log = logging.getLogger("loaders")
 
 _OneSource = Union[str, "os.PathLike[str]", Source, Sized]
 
-_MANY_TRUNCATED, _ENOUGH_CAPTIONS = 0.1, 200  # The share is judged after so many, or after an epoch.
+_MANY_TRUNCATED = 0.1
+_ENOUGH_CAPTIONS = 200  # The share that is truncated is judged after so many, or after an epoch.
 
 
 class SourceSummary(NamedTuple):
+    """What `Loader.sources` tells of one source."""
+
     layout: str
     samples: int
     notes: tuple[str, ...]
@@ -209,10 +212,8 @@ class Loader(Driven):
         for name, function in (("transform", transform), ("collate_fn", collate_fn)):
             if function is not None and not callable(function):
                 raise SettingError(f"{name} must be callable, not {function!r}")
-        pixels = PixelFormat.parse("float32" if dtype is None else dtype, value_range, normalize)
         is_for_processor = image_size is None and collate_fn is not None and transform is None
-        if dtype is None and is_for_processor and not pixels.scaling:
-            pixels = pixels.as_bytes()  # A processor would take floats in 0..1 for nearly black levels.
+        pixels = _pixel_format(dtype, value_range, normalize, is_for_processor)
         accelerator = device if is_accelerator(device) else None
         ranks, peers = _ranks(given_ranks(rank, world_size), group, accelerator)
         recipe = Recipe(
@@ -254,12 +255,7 @@ class Loader(Driven):
         self._warns_of_truncation = not any(encoder.is_at_limit for encoder in recipe.encoders.values())
         self._is_accelerated = accelerator is not None
         if accelerator is not None:
-            from loaders.trainers.accelerated import drop_filler_when_gathering, tell_deepspeed
-
-            drop_filler_when_gathering(accelerator)
-            tell_deepspeed(accelerator, recipe.batch_size, is_for_training=not recipe.fixed)
-            if not recipe.fixed:  # It has nothing worth restoring, and may be built after a checkpoint is loaded.
-                checkpoints.register(accelerator, self)
+            self._join(accelerator)
 
     def forever(self) -> Iterator[Any]:
         """Yields batches epoch after epoch, with no wait between epochs.
@@ -412,6 +408,16 @@ class Loader(Driven):
         """
         return dict(self._cursor.feed.builder.damaged)
 
+    def _join(self, accelerator: Any) -> None:
+        """Does for this loader what `accelerator.prepare` does for a torch `DataLoader`."""
+        from loaders.trainers.accelerated import drop_filler_when_gathering, tell_deepspeed
+
+        drop_filler_when_gathering(accelerator)
+        tell_deepspeed(accelerator, self.batch_size, is_for_training=not self._is_fixed)
+        # A fixed loader has nothing worth restoring, and may be built after a checkpoint is loaded.
+        if not self._is_fixed:
+            checkpoints.register(accelerator, self)
+
     def _checked_on_change(self, on_change: str) -> str:
         if self._is_fixed and on_change == "continue":
             raise SettingError(
@@ -433,6 +439,7 @@ class Loader(Driven):
             yield batch.delivered()
 
     def _warn_of_truncation(self) -> None:
+        """Warns once if many captions have been cut."""
         stats = self.stats
         steps = self._cursor.meter.totals()["steps"]
         has_whole_epoch = self._cursor.position.step == 0 and steps >= len(self._cursor.feed.plan)
@@ -446,15 +453,25 @@ class Loader(Driven):
             )  # fmt: skip
 
     def _starved(self) -> list[Skipped]:
-        catalog, starved = self._cursor.feed.builder.catalog, self._cursor.feed.plan.starved()
+        """Returns the samples that no epoch holds, since their buckets are too small for a step."""
+        catalog = self._cursor.feed.builder.catalog
+        starved = catalog.find_all(self._cursor.feed.plan.starved())
         reason = "its bucket does not fill one step, and drop_last is set"
-        return [Skipped(catalog.label(n, table.keys[row]), reason) for n, table, row in catalog.find_all(starved)]
+        return [Skipped(catalog.label(source, table.keys[row]), reason) for source, table, row in starved]
 
     def _warn_of_starved_buckets(self) -> None:
         global_batch = self._cursor.feed.plan.global_batch
         if global_batch != self._warned_batch and (starved := self._starved()):
             log.warning("with a global batch of %d, no epoch holds %s", global_batch, summarize(starved))
         self._warned_batch = global_batch
+
+
+def _pixel_format(dtype: Any, value_range: Any, normalize: Any, is_for_processor: bool) -> PixelFormat:
+    """Returns the pixels' format. A processor gets bytes by default, as it would take floats in 0..1 for near black."""
+    if dtype is not None:
+        return PixelFormat.parse(dtype, value_range, normalize)
+    pixels = PixelFormat.parse("float32", value_range, normalize)
+    return pixels.as_bytes() if is_for_processor and not pixels.scaling else pixels
 
 
 def _ranks(given: Ranks | None, group: Any, accelerator: Any) -> tuple[Ranks | None, Sequence[int]]:

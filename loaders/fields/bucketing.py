@@ -16,7 +16,10 @@ from loaders.sources.table import SampleTable
 
 
 class Bucketing(abc.ABC):
-    """By default, only samples of the very same shape share a bucket. A shape is any tuple of plain values."""
+    """Finds samples' shapes, and tells which bucket each shape belongs in. A shape is any tuple of plain values.
+
+    By default, only samples of the very same shape share a bucket.
+    """
 
     can_crop = False  # Its samples can be fitted to another bucket's shape.
     size: Size | None = None  # the image size, if that has a part in the buckets' shapes
@@ -26,7 +29,7 @@ class Bucketing(abc.ABC):
         """Finds out these rows' shapes, from as little of their files as it can."""
 
     def assign(self, shapes: list[Any]) -> tuple[np.ndarray, list[Any]]:
-        """Returns the places of the shapes that have a bucket, once for each, and those buckets' shapes."""
+        """Returns the indexes of the shapes that have a bucket, once for each, and those buckets' shapes."""
         return np.arange(len(shapes)), shapes
 
     def merged(self, shapes: list[Any]) -> list[Any]:
@@ -38,12 +41,13 @@ class Bucketing(abc.ABC):
         return tuple(shape)
 
     def describe(self, shape: Any) -> str:
+        """Returns a bucket's shape as a message shows it."""
         return str(self.dimensions(shape))
 
 
 @dataclasses.dataclass
 class PictureBucketing(Bucketing):
-    """A picture goes to the nearest of `buckets`. Without any, all pictures get `image_size`."""
+    """Sends a picture to the nearest of `buckets`. Without any, all pictures get `image_size`."""
 
     image_size: Size
     buckets: Buckets | None
@@ -63,12 +67,12 @@ class PictureBucketing(Bucketing):
         if not self.buckets:
             return np.arange(len(shapes)), [self.image_size] * len(shapes)
         area = self.image_size.height * self.image_size.width
-        places, sizes = self.buckets.assign(np.array(shapes, np.int64).reshape(-1, 2), area)
-        return places, [Size(*size) for size in sizes.tolist()]
+        indexes, sizes = self.buckets.assign(np.array(shapes, np.int64).reshape(-1, 2), area)
+        return indexes, [Size(*size) for size in sizes.tolist()]
 
 
 class OneBucket(Bucketing):
-    """Pictures that keep their own sizes can all share a batch."""
+    """Puts all samples in one bucket, for pictures that keep their own sizes."""
 
     def survey(self, table: SampleTable, rows: np.ndarray, workers: int) -> Survey:
         return Survey(rows, [()], np.zeros(len(rows), np.int8), [])

@@ -17,13 +17,15 @@ from loaders.plan.randomness import Purpose, uniform
 
 
 class CropRule(NamedTuple):
+    """One source's crop, and whether it may enlarge a picture."""
+
     crop: Crop = Crop()
     enlarge: bool = True
 
 
 @dataclasses.dataclass(frozen=True)
 class Cropping:
-    """`rules` has one for each source. The first is called the usual one."""
+    """Chooses rows' crops and flips. `rules` has one for each source, and `members` are always some of the rows."""
 
     rules: Sequence[CropRule]
 
@@ -44,21 +46,22 @@ class Cropping:
         return Cropping([CropRule(dataclasses.replace(crop, flip=0), enlarge) for crop, enlarge in self.rules])
 
     def fingerprint(self) -> dict[str, Any]:
-        usual = self.rules[0]
-        others = {source: non_defaults(rule.crop) for source, rule in enumerate(self.rules) if rule != usual}
-        return {"crop": non_defaults(usual.crop), "sources' crops": others or None}
+        """Returns the first source's crop, and those that differ from it, for saved state."""
+        first = self.rules[0]
+        others = {source: non_defaults(rule.crop) for source, rule in enumerate(self.rules) if rule != first}
+        return {"crop": non_defaults(first.crop), "sources' crops": others or None}
 
     def rule(self, rows: Rows, row: int) -> CropRule:
         return self.rules[rows.sources.item(row)]
 
     def by_rule(self, rows: Rows, members: Sequence[int]) -> Iterator[tuple[CropRule, Any]]:
-        """Yields each rule that some of these rows have, with their places among them."""
+        """Yields each rule that some of these rows have, with their indexes among them."""
         if len(self.distinct) == 1:
             yield self.rules[0], slice(None)
             return
-        numbers = list(map(self.distinct.index, self._rules_of(rows, members)))
-        for number, places in equal_runs(np.array(numbers)):
-            yield self.distinct[number], places
+        rule_ids = list(map(self.distinct.index, self._rules_of(rows, members)))
+        for rule_id, indexes in equal_runs(np.array(rule_ids)):
+            yield self.distinct[rule_id], indexes
 
     def flips(self, rows: Rows, members: Sequence[int]) -> np.ndarray:
         """Returns whether each of these rows is mirrored. All of a sample's pictures share that."""
@@ -90,12 +93,14 @@ class Cropping:
         seeds: np.ndarray,
         purpose: Purpose,
     ) -> CropPlan:
-        draws = sizes[:, :0]
+        """Returns the crops that turn pictures of these `sizes` into `outputs`. Every row has a seed."""
+        draws = np.empty((len(members), 0))
         if self.varies:
-            draws = uniform(seeds[as_index(members)], purpose, max(rule.crop.draws_needed for rule in self.distinct))
+            count = max(rule.crop.draws_needed for rule in self.distinct)
+            draws = uniform(seeds[as_index(members)], purpose, count)
         boxes = np.empty((len(members), 4), np.int64)
-        for (crop, enlarge), places in self.by_rule(rows, members):
-            boxes[places] = crop.boxes(sizes[places], outputs[places], draws[places], enlarge)
+        for (crop, enlarge), indexes in self.by_rule(rows, members):
+            boxes[indexes] = crop.boxes(sizes[indexes], outputs[indexes], draws[indexes], enlarge)
         interpolations = [rule.crop.interpolation for rule in self._rules_of(rows, members)]
         return CropPlan(sizes, boxes, self.flips(rows, members), interpolations)
 

@@ -18,7 +18,7 @@ CONDITIONING = ("original_size", "crop_offset", "target_size")
 
 @dataclasses.dataclass
 class Conditioning(Field):
-    """SDXL's three sizes. A resized copy gets its original's size, where the dataset tells that."""
+    """Delivers SDXL's three sizes. A resized copy gets its original's size, where the dataset tells that."""
 
     cropping: Cropping
 
@@ -33,15 +33,16 @@ class Conditioning(Field):
         original_sizes[:] = sizes
         outputs[:] = rows.shape
         offsets[:] = self.cropping.plan(rows, range(len(rows)), sizes).offsets(outputs)
-        for source, places, table_rows in rows.catalog.by_source(rows.slots.samples):
+        for source, members, table_rows in rows.catalog.by_source(rows.slots.samples):
             originals = rows.catalog.tables[source].reader.originals
-            if originals is not None and (told := originals[table_rows]).any():
-                original_sizes[places] = np.where(told[:, :1], told, sizes[places])
+            if originals is not None and (recorded := originals[table_rows]).any():
+                is_recorded = recorded[:, :1] != 0
+                original_sizes[members] = np.where(is_recorded, recorded, sizes[members])
 
 
 @dataclasses.dataclass
 class Presence(Field):
-    """Whether a row has an optional picture in any of its `slots`. An alpha channel must hide something."""
+    """Tells whether a row has an optional picture in any of its `slots`. An alpha channel must hide something."""
 
     layer: Layer
     slots: Sequence[str]
@@ -61,4 +62,5 @@ class Presence(Field):
 
 
 def presence(name: str) -> str:
+    """Returns the name of the entry that tells which rows have an optional picture."""
     return f"{name}_present"

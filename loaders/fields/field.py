@@ -82,7 +82,7 @@ class Field(abc.ABC):
 
     def will_read(self, rows: Rows) -> Iterable[int]:
         """Returns the rows whose files it will read, so that slow storage can be asked for them early."""
-        return range(len(rows) if self.files else 0)
+        return range(len(rows)) if self.files else ()
 
 
 def empty_entries(
@@ -91,7 +91,8 @@ def empty_entries(
     """Returns the tensors of `count` rows, and the arrays through which all entries are written."""
     with _outside_inference_mode():
         tensors = {name: allocate((count, *entry.shape), entry.dtype) for name, entry in entries.items() if entry.dtype}
-    return tensors, {name: as_array(tensors[name]) if name in tensors else np.empty(count, object) for name in entries}
+    arrays = {name: as_array(tensors[name]) if name in tensors else np.empty(count, object) for name in entries}
+    return tensors, arrays
 
 
 def tensors_of(entries: Mapping[Name, Entry], arrays: Arrays) -> dict[Name, torch.Tensor]:
@@ -126,7 +127,10 @@ def delivered_entries(
 
 
 def _as_tensors(cells: list[Any], dtype: Any) -> Any:
-    """Returns a ragged entry with tensors for its arrays."""
+    """Returns a ragged entry with tensors for its arrays.
+
+    NumPy has no bfloat16, so each array is viewed as `dtype`. Whole numbers among floats stay as they are.
+    """
 
     def tensor(array: np.ndarray) -> torch.Tensor:
         return torch.from_numpy(array).view(torch.int64 if array.dtype == np.int64 else dtype)
@@ -136,7 +140,7 @@ def _as_tensors(cells: list[Any], dtype: Any) -> Any:
 
 
 def _outside_inference_mode() -> ContextManager[Any]:
-    """A batch that is made ahead may be used outside the caller's present mode."""
+    """Returns a context that makes ordinary tensors, since a batch may be used outside the caller's present mode."""
     return torch.inference_mode(False) if torch.is_inference_mode_enabled() else contextlib.nullcontext()
 
 
@@ -156,10 +160,11 @@ def bytes_in_cells(value: Any) -> int:
 
 def nested(entries: Mapping[Name, Any]) -> dict[str, Any]:
     """Returns entries as users see them, with a dict for the entries within an entry."""
-    found: dict[str, Any] = {}
+    batch: dict[str, Any] = {}
     for name, value in entries.items():
         if isinstance(name, str):
-            found[name] = value
+            batch[name] = value
         else:
-            found.setdefault(name[0], {})[name[1]] = value
-    return found
+            outer, inner = name
+            batch.setdefault(outer, {})[inner] = value
+    return batch

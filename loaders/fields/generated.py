@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from functools import cached_property
 from time import perf_counter
 from typing import Any, Mapping, NamedTuple
@@ -12,7 +13,7 @@ import torch
 
 from loaders.fields.details import CONDITIONING
 from loaders.fields.field import Entry, Field
-from loaders.fields.rows import Name, Rows
+from loaders.fields.rows import Arrays, Name, Rows
 from loaders.fields.text import text_entries, text_name
 from loaders.images.crop import Size
 from loaders.images.format import PixelFormat
@@ -23,13 +24,18 @@ _WINDOW_STARTS = 1 << 20
 
 
 class RandomText(NamedTuple):
+    """The form of one tokenizer's random tokens."""
+
     length: int
     vocab_size: int
 
 
 @dataclasses.dataclass
 class Generated(Field):
-    """Each image is a window at a random place in one strip of noise, so making it is one memory copy."""
+    """Delivers all the entries of random data.
+
+    Each image is a window at a random offset in one strip of noise, so making it is one memory copy.
+    """
 
     source: RandomData
     size: Size
@@ -58,26 +64,39 @@ class Generated(Field):
 
     @cached_property
     def _windows(self) -> torch.Tensor:
-        items = 3 * self.size.height * self.size.width
-        levels = mix(epoch_key(0, 0, Purpose.RANDOM_DATA), np.arange(-(-(_WINDOW_STARTS + items) // 8))).view(np.uint8)
-        strip = levels if self.pixels.normalize else self.pixels.values[0][levels]  # A window's channels lie anywhere.
-        return torch.from_numpy(strip).unfold(0, items, 1)
+        """A view of the strip, with a row for each image that it holds."""
+        image_length = 3 * self.size.height * self.size.width
+        words = math.ceil((_WINDOW_STARTS + image_length) / 8)
+        strip = mix(epoch_key(0, 0, Purpose.RANDOM_DATA), np.arange(words)).view(np.uint8)
+        # A window's channels lie anywhere, so values that differ by channel must be converted later.
+        if not self.pixels.normalize:
+            strip = self.pixels.values[0][strip]
+        return torch.from_numpy(strip).unfold(0, image_length, 1)
 
     def fill(self, rows: Rows) -> None:
-        start, lengths = perf_counter(), [1, *(text.length for text in self.texts.values())]
-        draws = uniform(rows.slots.seeds, Purpose.RANDOM_DATA, sum(lengths))
-        image_draws, *text_draws, _ = np.hsplit(draws, np.cumsum(lengths))
-        values: dict[Name, Any] = {"original_size": self.size, "target_size": self.size, "crop_offset": 0}
-        values.update({"caption": "", "caption_dropped": False})
-        for (name, text), own in zip(self.texts.items(), text_draws):
-            values.update({text_name("tokens", name): own * text.vocab_size, text_name("attention_mask", name): 1})
-        for entry in values.keys() & rows.arrays.keys():
-            rows.arrays[entry][:] = values[entry]
-        starts = torch.from_numpy((image_draws[:, 0] * _WINDOW_STARTS).astype(np.int64))
-        # It is one call for all the rows, since a row is copied in less time than the GIL takes to change hands.
-        images = rows.arrays["image"]
+        start = perf_counter()
+        draws = uniform(rows.slots.seeds, Purpose.RANDOM_DATA, 1 + sum(text.length for text in self.texts.values()))
+        self._fill_images(rows.arrays["image"], draws[:, 0])
+        self._fill_texts(rows.arrays, draws[:, 1:])
+        if self.details:
+            rows.arrays["original_size"][:] = self.size
+            rows.arrays["target_size"][:] = self.size
+            rows.arrays["crop_offset"][:] = 0
+            rows.arrays["caption_dropped"][:] = False
+        rows.stats.generate += perf_counter() - start
+
+    def _fill_images(self, images: np.ndarray, draws: np.ndarray) -> None:
+        """Copies all rows in one call, since a row takes less time than the GIL takes to change hands."""
+        starts = torch.from_numpy((draws * _WINDOW_STARTS).astype(np.int64))
         if self.pixels.normalize:
             self.pixels.write(self._windows[starts].numpy().reshape(images.shape), images)
         else:
-            torch.index_select(self._windows, 0, starts, out=torch.from_numpy(images.reshape(len(rows), -1)))
-        rows.stats.generate += perf_counter() - start
+            torch.index_select(self._windows, 0, starts, out=torch.from_numpy(images.reshape(len(images), -1)))
+
+    def _fill_texts(self, arrays: Arrays, draws: np.ndarray) -> None:
+        arrays["caption"][:] = ""
+        for name, text in self.texts.items():
+            arrays[text_name("tokens", name)][:] = draws[:, : text.length] * text.vocab_size
+            draws = draws[:, text.length :]
+            if self.details:
+                arrays[text_name("attention_mask", name)][:] = 1

@@ -21,11 +21,12 @@ from loaders.images.decoding import Decoding
 from loaders.images.format import PixelFormat
 from loaders.images.masks import HIGHEST_LABEL, open_alpha, open_binary_mask, open_faint_mask
 from loaders.images.opened_many import OpenedMany, open_plain_jpegs
+from loaders.images.orientation import Orientation
 from loaders.images.render import Target, render, render_one
 from loaders.images.survey import lost_orientation
 from loaders.images.transform import Transform, apply_transform, check_floats
 from loaders.memory import keep_freed_memory
-from loaders.plan.randomness import Purpose, mix
+from loaders.plan.randomness import Purpose
 from loaders.sources.account import warn_of_case
 from loaders.sources.picture import Picture
 from loaders.sources.table import SampleTable
@@ -86,6 +87,7 @@ class Layer:
         return self if self.transform else dataclasses.replace(self, pixels=self.pixels.as_bytes())
 
     def target(self, planes: np.ndarray, flip: bool = False) -> Target:
+        """Returns where to render into. Planes of uint8 get plain levels, whatever its own format is."""
         return Target(planes, self.pixels.as_bytes() if planes.dtype == np.uint8 else self.pixels, flip)
 
     def fill_blank(self, planes: np.ndarray) -> None:
@@ -103,7 +105,7 @@ class Layer:
             contents = {row: contents[row] for row in sorted(contents.keys() - plain.members)}
             yield plain
         pictures: dict[int, Opened] = {}
-        held = 0
+        pixels_held = 0
         for row, content in contents.items():
             if content is None or row in rows.failures:
                 continue
@@ -113,11 +115,11 @@ class Layer:
                 rows.fail(row, error, slot)
                 continue
             if not pictures[row].is_jpeg:
-                held += pictures[row].size.height * pictures[row].size.width
-            if held > _MOST_PIXELS_HELD:
+                pixels_held += pictures[row].size.height * pictures[row].size.width
+            if pixels_held > _MOST_PIXELS_HELD:
                 yield Group.of(slot, pictures)
                 pictures = {}
-                held = 0
+                pixels_held = 0
         if pictures:
             yield Group.of(slot, pictures)
 
@@ -127,15 +129,16 @@ class Layer:
             plan = plan._replace(interpolations=[self.options.interpolation] * len(planes))
         errors = render(group.pictures, plan, planes, self.target(planes[0]).format, rows.stats)
         group.pictures.release()
-        for number in sorted(errors):
-            rows.fail(group.members[number], errors.pop(number), group.slot)
+        for index in sorted(errors):
+            rows.fail(group.members[index], errors.pop(index), group.slot)
         for row, colour in zip(group.members, group.pictures.colours):
             if colour.fault and row not in rows.failures:
                 self._warn(rows.path(row, group.slot), colour.fault)
-        for number, row in enumerate(group.members if self.may_be_faint and group.is_from_files else ()):
-            target = self.target(planes[number], plan.flips.item(number))
-            if target.seems_darker_than(_DARK):
-                self._render_if_faint(rows.view([row]), group.slot, plan.one(number), target)
+        if self.may_be_faint and group.is_from_files:
+            for index, row in enumerate(group.members):
+                target = self.target(planes[index], plan.flips.item(index))
+                if target.seems_darker_than(_DARK):
+                    self._render_if_faint(rows.view([row]), group.slot, plan.one(index), target)
 
     def _open_plain_jpegs(self, rows: Rows, slot: str, contents: dict[int, Any]) -> Group | None:
         """Returns a group of those pictures that need nothing but their header read."""
@@ -147,20 +150,32 @@ class Layer:
         if rows.catalog.has_turns:  # A dataset's own orientation is for `_open` to judge.
             turns = rows.catalog.gather(rows.slots.samples[members], SampleTable.turns)
             files = [None if turn else file for turn, file in zip(turns, files)]
-        places, pictures = open_plain_jpegs(files, self._decoding)
+        indexes, pictures = open_plain_jpegs(files, self._decoding)
         rows.stats.decode += perf_counter() - start
-        return pictures and Group(slot, [members[place] for place in places], pictures)
+        if pictures is None:
+            return None
+        return Group(slot, [members[index] for index in indexes], pictures)
 
     def _open(self, rows: Rows, row: int, content: Any) -> Opened:
+        """Opens one row's picture, in the way that its options ask for."""
+        if self.transform is not None:
+            return self._transformed(rows, row, content, self.transform)
         start = perf_counter()
-        if self.transform is None:
-            opener = open_binary_mask if self.options.binary else open_picture
-            picture = (open_alpha if self.options.channel else opener)(content, *self._opening(rows, row))
-            rows.stats.decode += perf_counter() - start
-            return picture
-        pixels, colour = upright_pixels(content, *self._opening(rows, row))
+        if self.options.channel:
+            picture = open_alpha(content, self._decoding, _lost_orientation(rows, row))
+        elif self.options.binary:
+            picture = open_binary_mask(content, self._decoding, _lost_orientation(rows, row))
+        else:
+            picture = open_picture(content, self._decoding, _lost_orientation(rows, row))
+        rows.stats.decode += perf_counter() - start
+        return picture
+
+    def _transformed(self, rows: Rows, row: int, content: Any, transform: Transform) -> Opened:
+        """Returns what the user's transform makes of a whole picture."""
+        start = perf_counter()
+        pixels, colour = upright_pixels(content, self._decoding, _lost_orientation(rows, row))
         decoded = perf_counter()
-        pixels = apply_transform(self.transform, pixels, mix(rows.slots.seeds[[row]], Purpose.TRANSFORM).item())
+        pixels = apply_transform(transform, pixels, rows.seed(row, Purpose.TRANSFORM))
         rows.stats.decode += decoded - start
         rows.stats.transform += perf_counter() - decoded
         if pixels.dtype != np.uint8:
@@ -171,15 +186,14 @@ class Layer:
     def _decoding(self) -> Decoding:
         return self.decoding.for_masks() if self.is_mask else self.decoding
 
-    def _opening(self, rows: Rows, row: int) -> tuple[Decoding, Any]:
-        _, table, place = rows.pick(row)
-        return self._decoding, lost_orientation(table, place)
-
     def _render_if_faint(self, one: Rows, slot: str, plan: CropPlan, target: Target) -> None:
-        """A dark crop is only the cue to look. The whole file decides, so that all of its crops agree."""
+        """Renders the `one` pending row's mask again at full strength, if its file is all but black.
+
+        A dark crop is only the cue to look. The whole file decides, so that all of its crops agree.
+        """
         for row, content in one.read(slot).items():
             try:
-                if mask := open_faint_mask(content, *self._opening(one, row)):
+                if mask := open_faint_mask(content, self._decoding, _lost_orientation(one, row)):
                     render_one(mask, Box(*plan.boxes[0]), target, plan.interpolations[0], one.stats)
             except Exception as error:
                 one.fail(row, error, slot)
@@ -188,3 +202,9 @@ class Layer:
         if path not in self._warned:
             self._warned.add(path)
             warn_of_case(len(self._warned), f"{path}: {fault}", "pictures with such colours")
+
+
+def _lost_orientation(rows: Rows, row: int) -> Orientation | None:
+    """Returns the orientation that a dataset keeps apart from a row's picture."""
+    _, table, table_row = rows.pick(row)
+    return lost_orientation(table, table_row)

@@ -71,29 +71,31 @@ class Pictures(Field):
 
     def stand_ins(self, shape: Any, shapes: Sequence[Any]) -> Iterable[int]:
         sizes = np.array(shapes, np.int64)
-        wanted = np.array(shape)
-        too_small = (sizes < wanted).any(axis=1) & (not self.cropping.rules[0].enlarge)
-        return list(map(int, np.lexsort((misfit(sizes, wanted), too_small))))
+        target = np.array(shape)
+        too_small = np.zeros(len(sizes), bool) if self.cropping.rules[0].enlarge else (sizes < target).any(axis=1)
+        return list(map(int, np.lexsort((misfit(sizes, target), too_small))))
 
     def fill(self, rows: Rows) -> None:
-        if self.first.name not in self.pixel_formats:
+        if self.first.name not in self.pixel_formats:  # It is not delivered, but its size decides the crop.
             for group in self.first.open(rows, self.first.name):
                 rows.arrays[SIZE][as_index(group.members)] = group.sizes
         for layer in self.layers:
             for group in layer.open(rows, layer.name):
-                if layer.name == self.first.name:
-                    sizes = rows.arrays[SIZE][as_index(group.members)] = group.sizes
-                else:
-                    sizes = rows.arrays[SIZE][as_index(group.members)]
-                plan = self.plan(rows, group.members, sizes)
-                if layer.name != self.first.name:
-                    self._fail_misfits(rows, group, sizes)
-                    plan = plan.carried_to(group.sizes)
+                plan = self._plan_of(rows, group)
                 layer.render(rows, group, plan, self.planes(rows, layer, group.members))
             if layer.options.optional:
                 absent = [row for row in rows.pending() if not rows.has_file(row, layer.name)]
                 for planes in self.planes(rows, layer, absent):
                     layer.fill_blank(planes)
+
+    def _plan_of(self, rows: Rows, group: Group) -> CropPlan:
+        """Returns a group's crops. The first pictures' sizes are noted, and the others' crops follow from those."""
+        if group.slot == self.first.name:
+            rows.arrays[SIZE][as_index(group.members)] = group.sizes
+            return self.plan(rows, group.members, group.sizes)
+        first_sizes = rows.arrays[SIZE][as_index(group.members)]
+        self._fail_misfits(rows, group, first_sizes)
+        return self.plan(rows, group.members, first_sizes).carried_to(group.sizes)
 
     def plan(self, rows: Rows, members: Sequence[int], sizes: np.ndarray) -> CropPlan:
         """Returns the crops of these rows' first pictures."""

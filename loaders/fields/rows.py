@@ -72,6 +72,10 @@ class Rows:
         """Returns a number in [0, 1) for each row, which follows from its slot."""
         return uniform(self.slots.seeds, purpose)[:, 0]
 
+    def seed(self, row: int, purpose: Purpose) -> int:
+        """Returns the seed for a user's code that works on one row."""
+        return int(mix(self.slots.seeds[[row]], purpose).item())
+
     def read(self, slot: str) -> dict[int, Any]:
         """Returns each pending row's file in a slot, or None where it has none. No file is read twice.
 
@@ -79,34 +83,36 @@ class Rows:
         """
         start = perf_counter()
         contents = self._contents.setdefault(slot, {})
-        if unread := list(itertools.filterfalse(contents.__contains__, self.pending())):
+        unread = list(itertools.filterfalse(contents.__contains__, self.pending()))
+        if unread:
             samples = self.slots.samples[as_index(unread)]
-            quick = self.catalog.gather(samples, lambda table, rows: table.try_reading(rows, slot))
-            contents.update(zip(unread, quick))
-            for row in [row for row, content in zip(unread, quick) if not content]:
-                try:
-                    contents[row] = self._read_one(row, slot)
-                except Exception as error:
-                    self.fail(row, error, slot)
+            quickly_read = self.catalog.gather(samples, lambda table, rows: table.try_reading(rows, slot))
+            for row, content in zip(unread, quickly_read):
+                contents[row] = content or self._read_one(row, slot)
         self.stats.read += perf_counter() - start
         return {row: contents[row] for row in self.pending()}
 
     def _read_one(self, row: int, slot: str) -> Any:
-        _, table, place = self.pick(row)
+        """Reads a file that the quick try did not get, with retries, or else fails its row."""
         if row in self.failures or not self.has_file(row, slot):
             return None
-        if not table.reader.runs_user_code:
-            return table.read(place, slot)
-        with own_draws(mix(self.slots.seeds[[row]], Purpose.RECORD).item()):
-            return table.read(place, slot)
+        _, table, table_row = self.pick(row)
+        try:
+            if not table.reader.runs_user_code:
+                return table.read(table_row, slot)
+            with own_draws(self.seed(row, Purpose.RECORD)):
+                return table.read(table_row, slot)
+        except Exception as error:
+            self.fail(row, error, slot)
+            return None
 
     def has_file(self, row: int, slot: str) -> bool:
-        _, table, place = self.pick(row)
-        return slot in table.files and bool(table.files[slot][place])
+        _, table, table_row = self.pick(row)
+        return slot in table.files and bool(table.files[slot][table_row])
 
     def path(self, row: int, slot: str) -> str:
-        _, table, place = self.pick(row)
-        return table.path(place, slot)
+        _, table, table_row = self.pick(row)
+        return table.path(table_row, slot)
 
     def fail(self, row: int, error: Exception, slot: str | None = None) -> None:
         """Records a row's first failure. `slot` has the file at fault, unless the error names it already.
@@ -129,6 +135,7 @@ class Rows:
         self.arrays[MARKS][rows, COUNTS.index(count)] = value
 
     def marked(self, count: str) -> np.ndarray:
+        """Returns whether each row has such a mark."""
         return self.arrays[MARKS][:, COUNTS.index(count)]
 
 

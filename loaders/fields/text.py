@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 from time import perf_counter
 from typing import Any, Mapping, Sequence
@@ -29,8 +28,9 @@ _ONE_SEED = np.zeros(1, np.uint64)
 
 @dataclasses.dataclass
 class Text(Field):
-    """`rules` are by source, and `encoders` by name. `details` adds attention masks and "caption_dropped".
+    """Delivers each row's caption, and its tokens from each encoder.
 
+    `rules` are by source, and `encoders` by name. `details` adds attention masks and "caption_dropped".
     `values` are the columns that a function of the rules is given.
     """
 
@@ -40,9 +40,9 @@ class Text(Field):
     values: Mapping[str, Value] = dataclasses.field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        self.runs_user_code = any(each.function for each in self.rules)
-        self.varies = self.runs_user_code or any(each.varies for each in self.rules)  # beyond the choice of a line
-        self._dropouts = np.array([each.dropout for each in self.rules])
+        self.runs_user_code = any(rule.function for rule in self.rules)
+        self.varies = self.runs_user_code or any(rule.varies for rule in self.rules)  # beyond the choice of a line
+        self._dropouts = np.array([rule.dropout for rule in self.rules])
         self._has_dropout = self._dropouts.any()
 
     def entries(self, shape: Any) -> dict[Name, Entry]:
@@ -55,8 +55,8 @@ class Text(Field):
         return entries
 
     def fingerprint(self) -> dict[str, Any]:
-        rules = [non_defaults(dataclasses.replace(each, truncate=True, function=None)) for each in self.rules]
-        functions = [getattr(each.function, "__name__", each.function is not None) for each in self.rules]
+        rules = [non_defaults(dataclasses.replace(rule, truncate=True, function=None)) for rule in self.rules]
+        functions = [getattr(rule.function, "__name__", rule.function is not None) for rule in self.rules]
         encoders = [encoder for _, encoder in sorted(self.encoders.items())]
         return {
             "captions": rules[0] if len(set(rules)) == 1 else rules,
@@ -80,22 +80,27 @@ class Text(Field):
 
     def variants(self, pick: Pick) -> list[str]:
         """Returns a sample's captions as its dataset gives them."""
-        source, table, place = pick
-        return captions_of(table, place, self.rules[source])
+        source, table, table_row = pick
+        return captions_of(table, table_row, self.rules[source])
 
     def possible_captions(self, catalog: Catalog, sample: int, seeds: np.ndarray | None = None) -> list[Wording]:
         """Returns what each of a sample's captions becomes under each of the seeds, without dropout.
 
         Without seeds, tags stay in their order. A sample whose caption is damaged has none.
         """
-        source, table, place = catalog.find(sample)
-        rules = self.rules[source].for_row(table, place)
-        choices = []
-        with contextlib.suppress(DamagedContent):
-            groups = caption_groups(table, place, rules)
-            choices = [choice for group in groups for choice in rules.choices(group) if choice] or [[]]
-        draws = [None] if seeds is None else [SlotDraws(seeds, row) for row in range(len(seeds))]
-        return [self._rewrite(rules, rules.compose(choice, 0, own), sample, own) for choice in choices for own in draws]
+        source, table, table_row = catalog.find(sample)
+        rules = self.rules[source].for_row(table, table_row)
+        try:
+            groups = caption_groups(table, table_row, rules)
+            choices = [choice for group in groups for choice in rules.choices(group) if choice]
+        except DamagedContent:
+            return []
+        all_draws = [None] if seeds is None else [SlotDraws(seeds, row) for row in range(len(seeds))]
+        return [
+            self._rewrite(rules, rules.compose(choice, 0, draws), sample, draws)
+            for choice in choices or [[]]  # With no caption, it gets an empty one.
+            for draws in all_draws
+        ]
 
     def _drop(self, rows: Rows) -> list[int]:
         """Returns the rows that dropout leaves without a caption, and notes them in the batch."""
@@ -111,17 +116,18 @@ class Text(Field):
         """Returns each row's caption. Only those that need more than a choice among lines are handled one by one."""
         draws = rows.draws(Purpose.CAPTION)
         wordings: list[Wording] = [""] * len(rows)
-        for source, places, table_rows in rows.catalog.by_source(rows.slots.samples):
+        for source, members, table_rows in rows.catalog.by_source(rows.slots.samples):
             rules = self.rules[source]
             variants = self.try_captions(rows, source, table_rows)
-            chosen = rules.choose(variants, draws[as_index(places)].tolist())
+            chosen = rules.choose(variants, draws[as_index(members)].tolist())
             is_plain = not (rules.edits or rules.function)
-            for row, own, caption in zip(places, variants, chosen):
-                if own and is_plain:
+            for row, was_read, caption in zip(members, variants, chosen):
+                if was_read and is_plain:
                     wordings[row] = caption
                 elif row not in rows.failures:
                     try:
-                        caption = caption if own else self._read_and_choose(rows, row, draws.item(row))
+                        if not was_read:
+                            caption = self._read_and_choose(rows, row, draws.item(row))
                         wordings[row] = self._edit(rows, row, caption)
                     except Exception as error:
                         rows.fail(row, error)
@@ -133,16 +139,18 @@ class Text(Field):
 
     def _read_and_choose(self, rows: Rows, row: int, draw: float) -> str:
         """Returns the caption of a row that the quick try did not get."""
-        source, table, place = rows.pick(row)
-        groups = caption_groups(table, place, self.rules[source])
-        variants = chosen_group(groups, table.chances, rows.slots.seeds[[row]]) if groups[1:] else groups[0]
+        source, table, table_row = rows.pick(row)
+        groups = caption_groups(table, table_row, self.rules[source])
+        variants = groups[0]
+        if len(groups) > 1:
+            variants = chosen_group(groups, table.chances, rows.slots.seeds[[row]])
         rows.mark("uncaptioned", row, not variants)
         return self.rules[source].choose([variants], [draw])[0]
 
     def _edit(self, rows: Rows, row: int, caption: str) -> Wording:
         """Returns what the rules, and then the user's function, make of a row's caption."""
-        source, table, place = rows.pick(row)
-        rules = self.rules[source].for_row(table, place)
+        source, table, table_row = rows.pick(row)
+        rules = self.rules[source].for_row(table, table_row)
         draws = SlotDraws(rows.caption_seeds, row) if self.varies else None
         caption = rules.edit(caption, draws)
         if not rules.function:
@@ -153,10 +161,11 @@ class Text(Field):
         return wording
 
     def _texts_for(self, wordings: list[Any], tokenizer: str | None) -> list[str]:
-        """Only a user's function gives each tokenizer a text of its own."""
+        """Returns each row's text for one tokenizer. Only a user's function gives each a text of its own."""
         return [text_for(wording, tokenizer) for wording in wordings] if self.runs_user_code else wordings
 
     def _rewrite(self, rules: Captions, caption: str, sample: int, draws: SlotDraws | None) -> Wording:
+        """Returns what the user's function, if there is one, makes of a caption."""
         if rules.function is None:
             return caption
         record = {name: value.of(sample) for name, value in self.values.items()}
@@ -166,14 +175,9 @@ class Text(Field):
         """Returns each row's packed ids, cut to the encoder's length."""
         packed = self.try_encoding(rows, encoder, captions)
         longest = encoder.length * ID_BYTES
-        for row in [row for row, ids in enumerate(packed) if ids is None or len(ids) > longest]:
-            try:
-                packed[row] = (
-                    b"" if row in rows.failures else self._fitted(rows, row, encoder, captions[row], packed[row])
-                )
-            except Exception as error:
-                packed[row] = b""
-                rows.fail(row, error)
+        unfinished = [row for row, ids in enumerate(packed) if ids is None or len(ids) > longest]
+        for row in unfinished:
+            packed[row] = self._fitted(rows, row, encoder, captions[row], packed[row])
         return packed  # type: ignore[return-value]
 
     def try_encoding(self, rows: Rows, encoder: TextEncoder, captions: list[str]) -> list[bytes | None]:
@@ -181,13 +185,20 @@ class Text(Field):
         return encoder.try_encoding(captions)
 
     def _fitted(self, rows: Rows, row: int, encoder: TextEncoder, caption: str, packed: bytes | None) -> bytes:
-        ids = encoder.all_ids(caption) if packed is None else unpack_ids(packed)
-        if len(ids) > encoder.length:
-            source, table, place = rows.pick(row)
-            if not self.rules[source].truncate:
-                encoder.refuse_if_long(caption, table.caption_path(place))
-            rows.mark("truncated", row)
-        return pack_ids(encoder.cut(ids))
+        """Returns the packed ids of a row that the quick try left out or made too long. A failed row has none."""
+        if row in rows.failures:
+            return b""
+        try:
+            ids = encoder.all_ids(caption) if packed is None else unpack_ids(packed)
+            if len(ids) > encoder.length:
+                source, table, table_row = rows.pick(row)
+                if not self.rules[source].truncate:
+                    encoder.refuse_if_long(caption, table.caption_path(table_row))
+                rows.mark("truncated", row)
+            return pack_ids(encoder.cut(ids))
+        except Exception as error:
+            rows.fail(row, error)
+            return b""
 
 
 def write_tokens(arrays: Arrays, name: str, encoder: TextEncoder, packed: list[bytes]) -> None:
@@ -201,10 +212,12 @@ def write_tokens(arrays: Arrays, name: str, encoder: TextEncoder, packed: list[b
 
 
 def text_name(kind: str, tokenizer_name: str) -> Name:
+    """Returns the name of a tokenizer's "tokens" or "attention_mask". A loader's only tokenizer has no name."""
     return (kind, tokenizer_name) if tokenizer_name else kind
 
 
 def text_entries(text_lengths: Mapping[str, int], details: bool) -> dict[Name, Entry]:
+    """Returns the entries of a caption, and of tokens that have these lengths."""
     entries: dict[Name, Entry] = {"caption": Entry()}
     for name, length in text_lengths.items():
         entries[text_name("tokens", name)] = Entry((length,), torch.int64)

@@ -18,7 +18,9 @@ from loaders.plan.randomness import Purpose, mix
 
 @dataclasses.dataclass
 class Unaligned(Field):
-    """With a `size` for all, and one slot, the entry is one tensor. Otherwise it is ragged.
+    """Delivers one entry of pictures that do not share the first picture's crop.
+
+    With a `size` for all, and one slot, the entry is one tensor. Otherwise it is ragged.
 
     A row then has a tensor, or None where an optional picture is missing; with several slots, a list of tensors.
     Without a `size`, a picture gets that of the bucket that it would fall in, of `buckets` with this `area`.
@@ -56,15 +58,16 @@ class Unaligned(Field):
         return {self.layer.name: Entry((pixels.channels, *(self.size or ())), pixels.dtype)}
 
     def fingerprint(self) -> dict[str, Any]:
-        own = {f"picture {self.layer.name}": self.layer.described_options()}
+        options = {f"picture {self.layer.name}": self.layer.described_options()}
         if self.keeps_sizes and self.layer.options.aligned:  # No other field then tells these.
-            return {**self.cropping.fingerprint(), **self.layer.fingerprint(), **own}
-        return {**own, f"view {self.layer.name}": self.view or None}
+            return {**self.cropping.fingerprint(), **self.layer.fingerprint(), **options}
+        return {**options, f"view {self.layer.name}": self.view or None}
 
     def for_transfer(self) -> Unaligned:
         return dataclasses.replace(self, layer=self.layer.as_bytes())
 
     def output_sizes(self, sizes: np.ndarray) -> np.ndarray:
+        """Returns the sizes at which pictures of these sizes are delivered."""
         if self.size is not None:
             return np.full(sizes.shape, self.size, np.int64)
         return sizes if self.buckets is None else self.buckets.assign(sizes, self.area)[1]
@@ -74,18 +77,19 @@ class Unaligned(Field):
         seeds = rows.crop_seeds if self.has_fixed_draws else rows.slots.seeds
         if self.view:
             rows = rows.view()
-            seeds = rows.crop_seeds = mix(mix(seeds, Purpose.VIEW), self.view)
-        made: dict[int, list[np.ndarray]] = {row: [] for row in rows.pending()}
+            seeds = mix(mix(seeds, Purpose.VIEW), self.view)
+            rows.crop_seeds = seeds  # They decide the flip.
+        by_row: dict[int, list[np.ndarray]] = {row: [] for row in rows.pending()}
         for slot in self.slots:
             for group in layer.open(rows, slot):
                 outputs = self.output_sizes(group.sizes)
                 plan = self.cropping.plan_own(rows, group.members, group.sizes, outputs, seeds)
                 planes = [np.empty((layer.pixels.channels, *size), layer.pixels.values.dtype) for size in outputs]
                 layer.render(rows, group, plan, planes)
-                for row, own in zip(group.members, planes):
-                    made[row].append(own)
+                for row, picture in zip(group.members, planes):
+                    by_row[row].append(picture)
         cells = rows.arrays[layer.name]
-        for row, pictures in made.items():
+        for row, pictures in by_row.items():
             if self.is_ragged or pictures:
                 cells[row] = self.cell_of(pictures)
             else:

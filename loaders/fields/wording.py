@@ -20,10 +20,13 @@ _PURPOSES = {
 
 
 class SlotDraws(NamedTuple):
+    """The random choices that vary one row's caption, which follow from its seed."""
+
     seeds: np.ndarray
     row: int
 
     def order(self, count: int) -> Sequence[int]:
+        """Returns the order of so many shuffled tags."""
         order: list[int] = permutation(mix(self.seeds[[self.row]], Purpose.TAGS), count).tolist()
         return order
 
@@ -35,13 +38,14 @@ class SlotDraws(NamedTuple):
 
 
 def chosen_group(groups: Sequence[list[str]], chances: Sequence[float], seed: np.ndarray) -> list[str]:
-    """One caption column's variants, by the chances of the columns that the sample has."""
+    """Returns one caption column's variants, drawn by the chances of the columns that the sample has."""
     present = [(group, chance) for group, chance in zip(groups, chances) if group]
     draw = uniform(seed, Purpose.CAPTION_COLUMN).item() * sum(chance for _, chance in present)
     for group, chance in present:
-        if (draw := draw - chance) < 0:
+        draw -= chance
+        if draw < 0:
             return group
-    return present[-1][0]
+    return present[-1][0]  # Rounding has left a little over.
 
 
 def text_for(wording: Wording, tokenizer: str | None = None) -> str:
@@ -59,8 +63,10 @@ def rewritten(
         result = function(caption, record, draws.generator("function"))
     if isinstance(result, str):
         return str(result)
-    texts = result if any(tokenizers) and isinstance(result, Mapping) else {}
-    if texts and texts.keys() == set(tokenizers) and all(isinstance(text, str) for text in texts.values()):
-        return {name: texts[name] for name in tokenizers}
-    each = f", or a dict with a text for each of {tokenizers}" * any(tokenizers)
-    raise TypeError(f"Captions.function must return a text{each}, not {result!r:.80}")
+    expected = "a text"
+    if any(tokenizers):  # They have names.
+        has_each = isinstance(result, Mapping) and result.keys() == set(tokenizers)
+        if has_each and all(isinstance(text, str) for text in result.values()):
+            return {name: result[name] for name in tokenizers}
+        expected += f", or a dict with a text for each of {tokenizers}"
+    raise TypeError(f"Captions.function must return {expected}, not {result!r:.80}")
