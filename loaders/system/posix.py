@@ -21,28 +21,36 @@ BINARY = 0  # Every `os.open` needs this flag, or Windows would change line ends
 FORKS_SAFELY = not _IS_MAC  # Apple's libraries crash in a forked child.
 
 # These read and write at an offset, and threads may share the descriptor.
-pread, pwrite = os.pread, os.pwrite
+pread = os.pread
+pwrite = os.pwrite
+
 replace = os.replace
 
 
 def slashed(path: str) -> str:
-    """With forward slashes. Every system takes them, so the package has no other kind, and keys are the same on all."""
+    """Returns a path with forward slashes.
+
+    Every system takes them, so the package has no other kind, and keys are the same on all.
+    """
     return path
 
 
 def user_cache(name: str) -> Path:
-    """On a Mac too, where torch and Hugging Face keep theirs beside it."""
+    """Returns a folder in the user's cache. That is ~/.cache on a Mac too, as for torch and Hugging Face."""
     return Path(os.path.expanduser("~/.cache"), name)
 
 
 def private_folder(name: str) -> Path | None:
-    """Makes one in the temporary folder. None if another user could write to it, and so choose what is trained on."""
+    """Makes a folder for this user in the temporary folder, and returns it.
+
+    Returns None if another user could write to it, and so choose what is trained on.
+    """
     folder = Path(tempfile.gettempdir(), f"{name}-{os.geteuid()}")
     folder.mkdir(0o700, exist_ok=True)
-    found = folder.lstat()
-    return (
-        folder if stat.S_ISDIR(found.st_mode) and found.st_uid == os.geteuid() and not found.st_mode & 0o022 else None
-    )
+    status = folder.lstat()
+    is_ours = stat.S_ISDIR(status.st_mode) and status.st_uid == os.geteuid()
+    others_can_write = status.st_mode & (stat.S_IWGRP | stat.S_IWOTH)
+    return folder if is_ours and not others_can_write else None
 
 
 def pread_into(descriptor: int, buffers: list[Any], offset: int) -> int:
@@ -51,12 +59,12 @@ def pread_into(descriptor: int, buffers: list[Any], offset: int) -> int:
 
 
 def change_time(path: str, status: os.stat_result) -> int:
-    """When the file or its metadata last changed, in nanoseconds. Copying tools cannot set it back."""
+    """Returns when the file or its metadata last changed, in nanoseconds. Copying tools cannot set it back."""
     return status.st_ctime_ns
 
 
 def lock(descriptor: int) -> bool:
-    """Does not wait, and says whether it got the lock. Raises an OSError where the file system has none.
+    """Tries once to lock an open file, and returns whether it did. Raises OSError where there are no locks.
 
     For Python 3.8, `filelock` can only lock a path, and empties it. That would look like a holder's sign of life.
     """
@@ -68,25 +76,32 @@ def lock(descriptor: int) -> bool:
 
 
 def unlock(descriptor: int) -> None:
-    """Closing is not enough if a child was forked meanwhile."""
+    """Releases a file's lock. Closing is not enough if a child was forked meanwhile."""
     fcntl.flock(descriptor, fcntl.LOCK_UN)
 
 
 def after_fork(in_child: Callable[[], object]) -> None:
+    """Has a function called in every forked child."""
     os.register_at_fork(after_in_child=in_child)
 
 
 def usable_cpus() -> set[int]:
-    """Those that this process may run on. macOS binds a process to none."""
-    return set(os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
+    """Returns the CPUs that this process may run on."""
+    if hasattr(os, "sched_getaffinity"):
+        return os.sched_getaffinity(0)
+    return set(range(os.cpu_count() or 1))  # macOS binds a process to none.
 
 
 def is_closed_pipe(error: OSError) -> bool:
+    """Whether a write failed because the reader of its pipe has gone."""
     return isinstance(error, BrokenPipeError)
 
 
 def socket_pair(seconds: int) -> tuple[socket.socket, socket.socket]:
-    """A wait on the first raises BlockingIOError or socket.timeout after so long. The second waits for ever."""
+    """Returns two connected sockets.
+
+    A wait on the first raises BlockingIOError or socket.timeout after `seconds`. The second waits for ever.
+    """
     ours, theirs = socket.socketpair()
     for end in (ours, theirs):
         end.setblocking(True)

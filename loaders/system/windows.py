@@ -18,7 +18,7 @@ import threading
 import time
 from ctypes import wintypes
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any, Callable, Iterator
 
 import filelock
 import platformdirs
@@ -31,25 +31,35 @@ BINARY = os.O_BINARY
 FORKS_SAFELY = False
 
 _REPLACE_DELAYS = (0.01, 0.05, 0.2, 0.5, 1.0)
-_READ_ATTRIBUTES, _SHARE_ALL, _OPEN_EXISTING, _ALSO_FOLDERS, _BASIC_INFO = 0x80, 7, 3, 0x02000000, 0
+_CPUS_IN_A_GROUP = 64
+
+_FILE_READ_ATTRIBUTES = 0x80
+_FILE_SHARE_ALL = 7
+_OPEN_EXISTING = 3
+_FILE_FLAG_BACKUP_SEMANTICS = 0x02000000  # With this, a folder can be opened too.
+_FILE_BASIC_INFO = 0
 _NO_HANDLE = wintypes.HANDLE(-1).value
 _TICKS_BEFORE_1970 = 116_444_736_000_000_000  # A tick is 100 ns, and they are counted from 1601.
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _kernel32.CreateFileW.restype = wintypes.HANDLE
-_seeking: dict[int, threading.Lock] = {}  # by descriptor
+_seek_locks: dict[int, threading.Lock] = {}  # by descriptor
 
 
-def _odd_name(error: UnicodeError) -> Any:
-    """A name on disk may hold half a character, and one in a tar from elsewhere bytes that are not UTF-8."""
-    handlers = [codecs.lookup_error(name) for name in ("surrogatepass", "surrogateescape")]
-    first, second = handlers if isinstance(error, UnicodeDecodeError) else reversed(handlers)
+def _handle_odd_name(error: UnicodeError) -> Any:
+    """Encodes or decodes the part of a file's name that is not valid text.
+
+    A name on disk may hold half a character, and one in a tar from elsewhere may hold bytes that are not UTF-8.
+    """
+    handlers = ["surrogateescape", "surrogatepass"]
+    if isinstance(error, UnicodeDecodeError):
+        handlers.reverse()
     with contextlib.suppress(UnicodeError):
-        return first(error)
-    return second(error)
+        return codecs.lookup_error(handlers[0])(error)
+    return codecs.lookup_error(handlers[1])(error)
 
 
-codecs.register_error(NAME_ENCODING[1], _odd_name)
+codecs.register_error(NAME_ENCODING[1], _handle_odd_name)
 
 
 def slashed(path: str) -> str:
@@ -61,54 +71,64 @@ def user_cache(name: str) -> Path:
 
 
 def private_folder(name: str) -> Path | None:
-    """Each user has a temporary folder of their own."""
+    """Makes a folder in the temporary folder, and returns it. Each user has a separate one."""
     folder = Path(tempfile.gettempdir(), name)
     folder.mkdir(exist_ok=True)
     return folder
 
 
-def _at(offset: int, call: Callable[[int, Any], Any], descriptor: int, argument: Any) -> Any:
-    with _seeking.setdefault(descriptor, threading.Lock()):
+@contextlib.contextmanager
+def _at_offset(descriptor: int, offset: int) -> Iterator[None]:
+    """Moves an open file's position to `offset`, and keeps other threads from moving it."""
+    with _seek_locks.setdefault(descriptor, threading.Lock()):
         os.lseek(descriptor, offset, os.SEEK_SET)
-        return call(descriptor, argument)
+        yield
 
 
 def pread(descriptor: int, count: int, offset: int) -> bytes:
-    return bytes(_at(offset, os.read, descriptor, count))
+    with _at_offset(descriptor, offset):
+        return os.read(descriptor, count)
 
 
 def pwrite(descriptor: int, data: bytes | memoryview, offset: int) -> int:
-    return int(_at(offset, os.write, descriptor, data))
+    with _at_offset(descriptor, offset):
+        return os.write(descriptor, data)
 
 
 def pread_into(descriptor: int, buffers: list[Any], offset: int) -> int:
-    with open(descriptor, "rb", buffering=0, closefd=False) as file:
-        return int(_at(offset, lambda _, each: sum(map(file.readinto, each)), descriptor, buffers))
+    with open(descriptor, "rb", buffering=0, closefd=False) as file, _at_offset(descriptor, offset):
+        return sum(map(file.readinto, buffers))
 
 
 def change_time(path: str, status: os.stat_result) -> int:
-    """Python's `st_ctime` is when the file was created. FAT keeps no better, so there it is the later of its times."""
+    """Asks Windows when the file last changed, since Python's `st_ctime` is when it was created.
+
+    FAT keeps no such time, so there it is the later of the file's creation and its last write.
+    """
     opened = _kernel32.CreateFileW(
-        os.fspath(path), _READ_ATTRIBUTES, _SHARE_ALL, None, _OPEN_EXISTING, _ALSO_FOLDERS, None
+        os.fspath(path), _FILE_READ_ATTRIBUTES, _FILE_SHARE_ALL, None, _OPEN_EXISTING, _FILE_FLAG_BACKUP_SEMANTICS, None
     )
     if opened == _NO_HANDLE:
         raise ctypes.WinError(ctypes.get_last_error())
-    handle, info = wintypes.HANDLE(opened), (ctypes.c_int64 * 5)()
+    handle = wintypes.HANDLE(opened)
+    info = (ctypes.c_int64 * 5)()
     try:
-        if not _kernel32.GetFileInformationByHandleEx(handle, _BASIC_INFO, info, ctypes.sizeof(info)):
+        if not _kernel32.GetFileInformationByHandleEx(handle, _FILE_BASIC_INFO, info, ctypes.sizeof(info)):
             raise ctypes.WinError(ctypes.get_last_error())
     finally:
         _kernel32.CloseHandle(handle)
     created, _, written, changed, _ = info
-    return int((changed or max(created, written)) - _TICKS_BEFORE_1970) * 100
+    ticks = changed or max(created, written)
+    return (ticks - _TICKS_BEFORE_1970) * 100
 
 
 def replace(draft: str | os.PathLike[str], path: str | os.PathLike[str]) -> None:
-    """It is refused for as long as a reader or a virus scanner has either open."""
-    for delay in _REPLACE_DELAYS * (not os.path.isdir(path)):
-        with contextlib.suppress(PermissionError):
-            return os.replace(draft, path)
-        time.sleep(delay)
+    """Renames `draft` to `path`, with retries. Windows refuses while a reader or a virus scanner has either open."""
+    if not os.path.isdir(path):  # A folder is never replaced, however long one waits.
+        for delay in _REPLACE_DELAYS:
+            with contextlib.suppress(PermissionError):
+                return os.replace(draft, path)
+            time.sleep(delay)
     os.replace(draft, path)
 
 
@@ -121,13 +141,14 @@ def unlock(descriptor: int) -> None:
 
 
 def after_fork(in_child: Callable[[], object]) -> None:
-    """Nothing forks here."""
+    """Does nothing, since Windows has no fork."""
 
 
 def usable_cpus() -> set[int]:
-    """A process's affinity covers only one group of 64, though its threads may run in all."""
     count = os.cpu_count() or 1
-    return set(psutil.Process().cpu_affinity() if count <= 64 else range(count))
+    if count > _CPUS_IN_A_GROUP:  # A process's affinity covers only one group, though its threads may run in all.
+        return set(range(count))
+    return set(psutil.Process().cpu_affinity())
 
 
 def is_closed_pipe(error: OSError) -> bool:
@@ -135,13 +156,15 @@ def is_closed_pipe(error: OSError) -> bool:
 
 
 def socket_pair(seconds: int) -> tuple[socket.socket, socket.socket]:
-    """They are the ends of a TCP connection on the loopback interface, which would hold back short messages."""
+    """Returns the ends of a TCP connection on the loopback interface, which is told not to hold back short messages."""
     ours, theirs = socket.socketpair()
-    for end, timeout in ((ours, seconds), (theirs, None)):
+    for end in (ours, theirs):
         end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        end.settimeout(timeout)
+    ours.settimeout(seconds)
+    theirs.settimeout(None)
     return ours, theirs
 
 
 def receive_into(end: socket.socket, buffers: list[memoryview]) -> int:
-    return end.recv_into(next(filter(len, buffers)))
+    first_with_room = next(filter(len, buffers))
+    return end.recv_into(first_with_room)
