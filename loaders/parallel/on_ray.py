@@ -7,27 +7,31 @@ from typing import Any, Callable, Generator, Sequence
 
 from loaders.errors import LoaderError, SettingError
 from loaders.extras import import_extra
-from loaders.parallel.threads import Item, Result, in_order
+from loaders.parallel.ordered import Item, Result, in_order
 
 _RETRIES = 5  # of a task whose worker dies
+_TASKS_AHEAD = 4  # for each CPU
 
 
 def spread_on_ray(
     work: Callable[[Any, Item], Result], shared: Any, items: Sequence[Item], address: str, gpus: int = 0
 ) -> Generator[Result, None, None]:
-    """`work(shared, item)` for each item, in order. It may run twice, if its worker dies."""
+    """Yields `work(shared, item)` for each item, in order. It may run twice, if its worker dies."""
     ray = _connected(address)
     if gpus and not ray.cluster_resources().get("GPU"):
         raise SettingError(f'the Ray cluster at {address!r} has no GPU for the encoders; add one, or use device="cpu"')
     # By default Ray starts a new process for each task on a GPU, which would load the models again.
-    remote, sent = ray.remote(num_gpus=gpus, max_retries=_RETRIES, max_calls=0)(_run), ray.put(shared)
-    most_ahead, running = 4 * int(ray.cluster_resources().get("CPU", 1)), []
+    remote_run = ray.remote(num_gpus=gpus, max_retries=_RETRIES, max_calls=0)(_run)
+    shared_reference = ray.put(shared)
+    most_ahead = _TASKS_AHEAD * int(ray.cluster_resources().get("CPU", 1))
+    running = []
 
-    def start(item: Item) -> Any:
-        running.append(remote.remote(work, sent, item))
-        return running[-1]
+    def start(item: Item) -> object:
+        task = remote_run.remote(work, shared_reference, item)
+        running.append(task)
+        return task
 
-    def finish(task: Any) -> Any:
+    def finish(task: object) -> Result:
         result, error = ray.get(task)
         running.remove(task)
         if error is not None:
@@ -44,13 +48,15 @@ def spread_on_ray(
 
 
 def _run(work: Callable[[Any, Any], Any], shared: Any, item: Any) -> tuple[Any, LoaderError | None]:
+    """Returns a task's result and its error. Ray would wrap an error that is raised in one of its own."""
     try:
         return work(shared, item), None
-    except LoaderError as error:  # returned, so that it arrives as itself
+    except LoaderError as error:
         return None, error
 
 
 def _connected(address: str) -> Any:
+    """Returns the `ray` module, connected to the cluster at `address` unless it already has one."""
     ray = import_extra("ray", "ray", "a Ray cluster")
     if not ray.is_initialized():
         try:

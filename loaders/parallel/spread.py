@@ -17,12 +17,14 @@ from tqdm import tqdm
 
 from loaders import system
 from loaders.errors import LoaderError
-from loaders.parallel.threads import Item, Pool, Result, in_order
+from loaders.parallel.ordered import Item, Result, in_order
+from loaders.parallel.threads import Pool
 
 _TASKS_AHEAD = 8  # for each thread
 
 
 def on_threads(work: Callable[[Item], Result], items: Iterable[Item], count: int) -> Generator[Result, None, None]:
+    """Yields `work(item)` for each item, from `count` threads, or from one if that is 0."""
     with contextlib.closing(Pool(max(1, count))) as pool:
         start = functools.partial(pool.submit, work)
         yield from in_order(items, start, pool.result, lambda ahead, _: len(ahead) < _TASKS_AHEAD * pool.count)
@@ -36,20 +38,28 @@ def with_progress_bar(
     per_task: int = 64,
     delay: float = 1,
 ) -> Generator[Result, None, None]:
-    """For many quick items, on threads. The bar appears after `delay` seconds, on a terminal."""
+    """Yields `work(item)` for each of many quick items, which threads take `per_task` at a time.
+
+    On a terminal, a progress bar appears after `delay` seconds.
+    """
     tasks = (items[start : start + per_task] for start in range(0, len(items), per_task))
     progress = tqdm(desc=label, total=len(items), leave=False, disable=None, delay=delay)
-    with progress, contextlib.closing(on_threads(lambda task: list(map(work, task)), tasks, threads)) as parts:
-        for part in parts:
-            yield from part
-            progress.update(len(part))
+    results_by_task = on_threads(lambda task: list(map(work, task)), tasks, threads)
+    with progress, contextlib.closing(results_by_task):
+        for results in results_by_task:
+            yield from results
+            progress.update(len(results))
 
 
 def spread_locally(
     work: Callable[[Item], Result], items: Sequence[Item], workers: int, processes: bool
 ) -> Generator[Result, None, None]:
-    """Processes are used only where they can be forked, which asks nothing of the user's script."""
-    if not (processes and workers > 1 and system.FORKS_SAFELY and not multiprocessing.current_process().daemon):
+    """Yields `work(item)` for each item, from threads or from processes.
+
+    Processes are used only where they can be forked, which asks nothing of the user's script.
+    """
+    can_fork = system.FORKS_SAFELY and not multiprocessing.current_process().daemon
+    if not (processes and workers > 1 and can_fork):
         yield from on_threads(work, items, workers)
         return
     pool = ProcessPoolExecutor(workers, multiprocessing.get_context("fork"), _follow_parent, (os.getpid(),))
@@ -62,7 +72,7 @@ def spread_locally(
 
 
 def _follow_parent(parent: int) -> None:
-    """Ends at once on Ctrl-C, and when the parent is killed: an orphan would keep its locks."""
+    """Makes this process end at once on Ctrl-C, and when its parent is killed. An orphan would keep its locks."""
 
     def watch() -> None:
         while os.getppid() == parent:

@@ -8,8 +8,6 @@ ever at exit, after finishing every queued task.
 from __future__ import annotations
 
 import contextlib
-import functools
-import itertools
 import math
 import os
 import queue
@@ -17,129 +15,104 @@ import threading
 import time
 import weakref
 from array import array
-from collections import Counter, deque
+from collections import Counter
 from concurrent import futures
-from typing import Any, Callable, ContextManager, Generator, Iterable, Iterator, Sequence, TypeVar
+from typing import Any, Callable, Iterable, Iterator, Sequence, Tuple
 
-import torch
-from threadpoolctl import ThreadpoolController
+from loaders.errors import StalledRead
+from loaders.parallel import openmp
+from loaders.parallel.ordered import Item, Result
+from loaders.parallel.ordered import in_order as in_order
+from loaders.parallel.timeout import TIMEOUT_VARIABLE, read_timeout
 
-from loaders.errors import SettingError, StalledRead
-
-Item = TypeVar("Item")
-Started = TypeVar("Started")
-Result = TypeVar("Result")
-
-_TIMEOUT_VARIABLE = "LOADERS_READ_TIMEOUT"
-_DEFAULT_TIMEOUT = 120.0
-_LOOKS = 10  # in one timeout. Looks are counted, not seconds, so a process that was suspended does not time out.
-_LONGEST_WAIT = 0.5  # in seconds. Windows takes Ctrl-C only between waits.
+# A timeout is counted in checks and not in seconds, so a process that was suspended does not time out.
+_CHECKS_IN_A_TIMEOUT = 10
+_LONGEST_WAIT_SECONDS = 0.5  # Windows takes Ctrl-C only between waits.
 _IDLE_SECONDS = 2.0
 _JOIN_SECONDS = 5.0
-_IMPORTED_BY = os.getpid()
-_mine = threading.local()
 
-
-def in_order(
-    items: Iterable[Item],
-    start: Callable[[Item], Started],
-    finish: Callable[[Started], Result],
-    has_room: Callable[[deque[Started], Item], bool],
-) -> Generator[Result, None, None]:
-    """The one ordered map: `finish(start(item))` for each item, with later items started early.
-
-    `has_room(ahead, item)` says whether another may start, given those that wait behind the one being finished.
-    """
-    items = iter(items)
-    upcoming = deque(itertools.islice(items, 1))
-    ahead: deque[Started] = deque()
-
-    def start_more(at_least: int = 0) -> None:
-        while upcoming and (len(ahead) < at_least or has_room(ahead, upcoming[0])):
-            ahead.append(start(upcoming.pop()))
-            upcoming.extend(itertools.islice(items, 1))
-
-    def finish_first() -> Result:
-        first = ahead.popleft()
-        start_more()
-        result = finish(first)
-        start_more()
-        return result
-
-    while ahead or upcoming:
-        start_more(at_least=1)
-        yield finish_first()
+_Task = Tuple["futures.Future[Any]", Callable[..., Any], Tuple[Any, ...]]  # with its function and arguments
+_this_thread = threading.local()
 
 
 class Pool:
-    """Up to `count` threads, which start when there is work and end when they idle or their owner goes.
+    """Up to `count` threads, which start when there is work, and end when they idle or the pool is dropped.
 
     With a count of 0, each task runs at once on the calling thread.
     """
 
     def __init__(self, count: int, name: str = "loaders") -> None:
-        self.count, self.owner, self._name = count, os.getpid(), name
-        self._tasks: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self.count = count
+        self.pid = os.getpid()
+        self._name = name
+        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()  # A None stops a thread.
         self._threads: list[_Thread] = []
         self._lock = threading.Lock()
         if count:
-            _openmp()
+            openmp.controller()  # Its first call must come before any thread starts.
         # This also runs at exit: a daemon thread that is cut off inside torch aborts the process.
-        self.close = weakref.finalize(self, _stop, self._tasks, self._threads, self.owner)
+        self.close = weakref.finalize(self, _stop, self._tasks, self._threads, self.pid)
 
     def submit(self, work: Callable[..., Result], *arguments: Any) -> futures.Future[Result]:
+        """Queues the task `work(*arguments)`. Wait for it with `result`."""
         future: futures.Future[Result] = futures.Future()
-        if not self.count:
-            with _one_core_if_forked():
+        if self.count:
+            self._tasks.put((future, work, arguments))
+            self._add_thread()
+        else:
+            with openmp.one_core_if_forked():
                 future.set_result(work(*arguments))
-            return future
-        self._tasks.put((future, work, arguments))
-        self._add_thread()
         return future
 
-    def _add_thread(self) -> None:
-        with self._lock:
-            if len(self._threads) < self.count:
-                shared = self._tasks, self._threads, self._lock
-                thread = _Thread(target=_work, args=shared, name=f"{self._name}-{len(self._threads)}", daemon=True)
-                thread.start()
-                self._threads.append(thread)
-
     def result(self, future: futures.Future[Result]) -> Result:
-        """Waits for a task. Raises a StorageError if one of the threads stalls first."""
+        """Waits for a task, and returns its result. Raises StalledRead if one of the threads stalls first."""
         try:
-            looks: Counter[tuple[Read, int]] = Counter()
-            while not _ends_soon(future):
-                looks = self._look(looks)
+            checks: Counter[tuple[Read, int]] = Counter()
+            while not _ends_before_next_check(future):
+                checks = self._check_for_stalls(checks)
             return future.result()
         finally:
             del future  # An error's traceback keeps this frame.
 
-    def _look(self, earlier: Counter[tuple[Read, int]]) -> Counter[tuple[Read, int]]:
-        """Counts how many looks in a row have found each thread at the same file."""
+    def _add_thread(self) -> None:
         with self._lock:
-            reads = {thread: (read, read.place[0]) for thread in self._threads if (read := thread.reading)}
-            looks = Counter({read: earlier[read] + 1 for read in reads.values()})
-            longest = max(looks.values(), default=0)
+            if len(self._threads) < self.count:
+                shared = self._tasks, self._threads, self._lock  # A thread that held the pool would keep it alive.
+                name = f"{self._name}-{len(self._threads)}"
+                thread = _Thread(target=_serve, args=shared, name=name, daemon=True)
+                thread.start()
+                self._threads.append(thread)
+
+    def _check_for_stalls(self, earlier: Counter[tuple[Read, int]]) -> Counter[tuple[Read, int]]:
+        """Returns how many checks in a row have found each read at the same one of its paths.
+
+        If that has gone on for a whole timeout, it replaces the stuck threads and raises StalledRead.
+        """
+        with self._lock:
+            progress = {thread: (read, read.position[0]) for thread in self._threads if (read := thread.reading)}
+            checks = Counter({point: earlier[point] + 1 for point in progress.values()})
+            most_checks = max(checks.values(), default=0)
+            if most_checks <= _CHECKS_IN_A_TIMEOUT:
+                return checks
             # Once one has stalled, it is not worth waiting for others that seem stuck.
-            stalled = {thread: read for thread, read in reads.items() if longest > _LOOKS and looks[read] > 1}
-            self._threads[:] = [thread for thread in self._threads if thread not in stalled]
-        if not stalled:
-            return looks
-        path = min(read.paths[place] for read, place in looks if looks[read, place] == longest)
+            stuck = [thread for thread, point in progress.items() if checks[point] > 1]
+            for thread in stuck:
+                self._threads.remove(thread)
+        path = min(read.paths[position] for (read, position), count in checks.items() if count == most_checks)
         message = (
             f"reading {path} has stalled for {read_timeout():g} s; "
-            f"if the storage is only slow, set {_TIMEOUT_VARIABLE} to more seconds"
+            f"if the storage is only slow, set {TIMEOUT_VARIABLE} to more seconds"
         )
-        for thread in stalled:  # Others may wait for its task too, or for one that is queued behind it.
-            _settle(thread.task, futures.Future.set_exception, StalledRead(message))
+        for thread in stuck:  # Others may wait for its task too, or for one that is queued behind it.
+            _settle(thread.future, futures.Future.set_exception, StalledRead(message))
             self._add_thread()
         raise StalledRead(message)
 
 
-def _ends_soon(future: futures.Future[Any]) -> bool:
-    seconds = read_timeout() / _LOOKS
-    waits = math.ceil(seconds / _LONGEST_WAIT)
+def _ends_before_next_check(future: futures.Future[Any]) -> bool:
+    """Waits for a task until the next check for stalls is due, and returns whether it is done."""
+    seconds = read_timeout() / _CHECKS_IN_A_TIMEOUT
+    waits = math.ceil(seconds / _LONGEST_WAIT_SECONDS)
     for _ in range(waits):
         with contextlib.suppress(futures.TimeoutError):
             future.exception(seconds / waits)
@@ -148,58 +121,61 @@ def _ends_soon(future: futures.Future[Any]) -> bool:
 
 
 class _Thread(threading.Thread):
-    task: futures.Future[Any] | None = None
+    """A pool's thread, which shows what it is doing."""
+
+    future: futures.Future[Any] | None = None  # of the task that it runs
     reading: Read | None = None
 
 
-def _work(tasks: queue.SimpleQueue[Any], threads: list[_Thread], lock: threading.Lock) -> None:
-    # torch.set_num_threads() is process-wide, but OpenMP's own limit is per thread. torch overwrites it at a thread's
-    # first call, so that call is made first.
-    torch.get_num_threads()
-    _openmp().limit(limits=1)
-    me = threading.current_thread()
+def _serve(tasks: queue.SimpleQueue[_Task | None], threads: list[_Thread], lock: threading.Lock) -> None:
+    """Runs a pool's tasks until this thread is stopped, or is no longer one of the pool's `threads`."""
+    openmp.limit_this_thread()
+    thread: Any = threading.current_thread()
     while True:
         with lock:
-            if me not in threads:  # It was given up as stalled, so nobody would watch its next read.
+            if thread not in threads:  # It is idle, or was given up as stalled, and nobody would watch its next read.
                 return
         try:
-            if not _run(tasks.get(timeout=_IDLE_SECONDS)):
+            if not _run(thread, tasks.get(timeout=_IDLE_SECONDS)):
                 return
         except queue.Empty:
             with lock:
-                threads[:] = [thread for thread in threads if thread is not me or not tasks.empty()]
+                if thread in threads and tasks.empty():
+                    threads.remove(thread)
 
 
-def _run(task: Any) -> bool:
-    """False at the None that stops a thread."""
+def _run(thread: _Thread, task: _Task | None) -> bool:
+    """Runs a task, and returns True. Returns False for the None that stops a thread."""
     if task is None:
         return False
-    thread: Any = threading.current_thread()
-    thread.task, work, arguments = task
+    thread.future, work, arguments = task
     try:
-        if thread.task.set_running_or_notify_cancel():
-            _settle(thread.task, futures.Future.set_result, work(*arguments))
+        if thread.future.set_running_or_notify_cancel():
+            _settle(thread.future, futures.Future.set_result, work(*arguments))
     except BaseException as error:  # A dead thread would look like a hang.
-        _settle(thread.task, futures.Future.set_exception, error)
+        _settle(thread.future, futures.Future.set_exception, error)
         del task, work, arguments  # Its traceback keeps this frame.
-    thread.task = None
+    thread.future = None
     return True
 
 
-def _settle(future: futures.Future[Any] | None, outcome: Callable[[Any, Any], None], value: Any) -> None:
+def _settle(future: futures.Future[Any] | None, set_outcome: Callable[[Any, Any], None], value: object) -> None:
+    """Gives a future its result or its error, unless it has one."""
     if future is not None:
         with contextlib.suppress(futures.InvalidStateError):  # A stalled read has returned after all.
-            outcome(future, value)
+            set_outcome(future, value)
 
 
-def _stop(tasks: queue.SimpleQueue[Any], threads: list[_Thread], owner: int) -> None:
-    """Drops the tasks that have not begun."""
-    if os.getpid() != owner:
+def _stop(tasks: queue.SimpleQueue[Any], threads: list[_Thread], pid: int) -> None:
+    """Cancels the tasks that have not begun, and waits a few seconds for the others. A forked child does nothing."""
+    if os.getpid() != pid:
         return
     with contextlib.suppress(queue.Empty):
         while True:
-            tasks.get_nowait()[0].cancel()
-    deadline, running = time.monotonic() + _JOIN_SECONDS, list(threads)
+            future, _, _ = tasks.get_nowait()
+            future.cancel()
+    deadline = time.monotonic() + _JOIN_SECONDS
+    running = list(threads)
     for _ in running:
         tasks.put(None)
     for thread in running:
@@ -207,55 +183,48 @@ def _stop(tasks: queue.SimpleQueue[Any], threads: list[_Thread], owner: int) -> 
             thread.join(max(0.0, deadline - time.monotonic()))
 
 
-@functools.lru_cache(maxsize=None)
-def _openmp() -> ThreadpoolController:
-    """Its first scan of the loaded libraries deadlocks with a thread that loads another, so it precedes all of ours."""
-    return ThreadpoolController().select(user_api="openmp")
-
-
-def _one_core_if_forked() -> ContextManager[Any]:
-    """After a fork, the calling thread would wait for ever for an OpenMP team that was not copied."""
-    if os.getpid() == _IMPORTED_BY or torch.get_num_threads() == 1:
-        return contextlib.nullcontext()
-    limit: ContextManager[Any] = _openmp().limit(limits=1)
-    return limit
-
-
 class Read:
-    """A call that may block on `paths[place[0]]`. Each new one, and each new place, starts the timeout again."""
+    """A call that may block on one of some paths. Each new `Read`, and each new position, starts the timeout again."""
 
-    def __init__(self, paths: Sequence[Any]) -> None:
-        self.paths, self.place = paths, array("q", [0])
+    def __init__(self, paths: Sequence[str]) -> None:
+        self.paths = paths
+        self.position = array("q", [0])  # of the path in hand. Native code writes it without the GIL.
 
     def run(self, read: Callable[..., Result], *arguments: Any) -> Result:
+        """Returns `read(*arguments)`, which is called on a thread that is watched."""
         thread = threading.current_thread()
         if not isinstance(thread, _Thread):
             return on_watched_thread(self.run, read, *arguments)
-        outer, thread.reading = thread.reading, self
+        outer = thread.reading
+        thread.reading = self
         try:
             return read(*arguments)
         finally:
-            thread.reading = outer and Read([outer.paths[outer.place[0]]])
+            # A read within another is progress, so the outer one's timeout starts again.
+            thread.reading = Read([outer.paths[outer.position[0]]]) if outer else None
 
 
 def watched(path: str, read: Callable[..., Result], *arguments: Any) -> Result:
-    """`read(*arguments)`, which may block on `path`."""
+    """Returns `read(*arguments)`, or raises StalledRead if that blocks on `path` for too long."""
     return Read([path]).run(read, *arguments)
 
 
 def with_progress(items: Iterable[Item], every: int = 256) -> Iterator[Item]:
-    """For a long loop within `watched`, whose timeout starts again after `every` items."""
+    """Yields the items of a long loop within `watched`, and starts the timeout again after `every` items."""
     thread = threading.current_thread()
     for count, item in enumerate(items):
-        if not count % every and isinstance(thread, _Thread) and thread.reading:
+        if count % every == 0 and isinstance(thread, _Thread) and thread.reading:
             thread.reading = Read(thread.reading.paths)
         yield item
 
 
 def on_watched_thread(work: Callable[..., Result], *arguments: Any) -> Result:
-    """On the calling thread's helper, which is kept for its next call unless this one leaves it busy."""
-    helper = vars(_mine).pop("helper", None)
-    if helper is None or helper.owner != os.getpid():
+    """Returns `work(*arguments)`, which is called on the calling thread's helper thread.
+
+    The helper is kept for the next call, unless this one leaves it busy.
+    """
+    helper = vars(_this_thread).pop("helper", None)
+    if helper is None or helper.pid != os.getpid():
         helper = Pool(1, "reading")
         helper.close.detach()  # Its thread ends by itself, and nothing should wait for one that is stuck.
     future = helper.submit(work, *arguments)
@@ -263,16 +232,5 @@ def on_watched_thread(work: Callable[..., Result], *arguments: Any) -> Result:
         return helper.result(future)
     finally:
         if future.done():
-            _mine.helper = helper
+            _this_thread.helper = helper
         del future  # An error's traceback keeps this frame.
-
-
-def read_timeout() -> float:
-    text = os.environ.get(_TIMEOUT_VARIABLE)
-    try:
-        seconds = float(text or _DEFAULT_TIMEOUT)
-    except ValueError:
-        seconds = math.nan
-    if not 0 < seconds <= threading.TIMEOUT_MAX:
-        raise SettingError(f"{_TIMEOUT_VARIABLE} must be a number of seconds above 0, not {text!r}")
-    return seconds

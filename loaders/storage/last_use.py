@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import os
 import threading
 import time
@@ -17,7 +18,7 @@ _MARK_SECONDS = 600.0
 
 
 def mark_used(paths: Sequence[str]) -> None:
-    """Changes neither content nor modification time, and passes over files that are absent or another user's."""
+    """Sets the files' access times to now, and nothing else. Passes over files that are absent or another user's."""
     watched(paths[0], _mark, paths)
 
 
@@ -36,11 +37,15 @@ def _mark(paths: Iterable[str]) -> None:
 
 
 class _Marker:
-    """One thread for the whole process, since a job may leave a loader idle for days and still need its files."""
+    """Marks the files of all living owners, on one thread for the whole process.
+
+    A job may leave a loader idle for days, and still need its files.
+    """
 
     def __init__(self) -> None:
         self._paths: weakref.WeakKeyDictionary[object, Sequence[str]] = weakref.WeakKeyDictionary()
-        self._lock, self._is_running = threading.Lock(), False
+        self._lock = threading.Lock()
+        self._is_running = False
 
     def add(self, owner: object, paths: Sequence[str]) -> None:
         with self._lock:
@@ -53,13 +58,18 @@ class _Marker:
         while True:
             threading.Event().wait(_MARK_SECONDS)
             with self._lock:
-                paths = [path for each in self._paths.values() for path in each]
+                paths = list(itertools.chain.from_iterable(self._paths.values()))
                 if not paths:
                     self._is_running = False
                     return
             _mark(paths)
 
 
+def _replace_marker() -> None:
+    """Gives a forked child a new marker, since threads are not copied."""
+    global _marker
+    _marker = _Marker()
+
+
 _marker = _Marker()
-# A forked child gets a new one, since threads are not copied.
-system.after_fork(lambda: globals().update(_marker=_Marker()))
+system.after_fork(_replace_marker)

@@ -6,25 +6,28 @@ import contextlib
 import glob
 import os
 from collections import defaultdict
-from typing import Iterable, Iterator
+from typing import Collection, Iterable, Iterator
 
 from loaders import system
 from loaders.parallel.threads import watched, with_progress
 from loaders.storage.files import list_folder
 
-_ENTRIES_FOR_A_LOOK = 8  # Listing so many costs about as much as asking for one file.
+_LISTED_FOR_A_STAT = 8  # Listing so many files costs about as much as asking for one file.
 
 
 def full_path(path: str | os.PathLike[str]) -> str:
+    """Returns an absolute path, with `~` expanded."""
     return system.slashed(os.path.abspath(os.path.expanduser(path)))
 
 
 def normal_path(*parts: str) -> str:
+    """Joins the parts of a path, and resolves `.` and `..`."""
     return system.slashed(os.path.normpath(os.path.join(*parts)))
 
 
 def relative_path(path: str, start: str) -> str:
-    with contextlib.suppress(ValueError):  # It is on another drive.
+    """Returns a path as seen from the folder `start`, or as it is if it lies on another drive."""
+    with contextlib.suppress(ValueError):
         return system.slashed(os.path.relpath(path, start))
     return path
 
@@ -46,29 +49,39 @@ def real_path(path: str) -> str:
 
 
 def files_among(root: str, paths: Iterable[str], exact_names: bool = False) -> list[str]:
-    """Lists each folder once, which on network storage is far quicker than asking for every file.
+    """Returns those of some paths, which are absolute or relative to `root`, at which there is a file.
 
-    Without `exact_names`, a file that the listing lacks is asked for too, since a file system may ignore letter case.
+    It lists each folder once, which on network storage is far quicker than asking for every file. Without
+    `exact_names`, a file that the listing lacks is asked for too, since a file system may ignore letter case.
     """
-    by_folder: dict[str, dict[str, str]] = defaultdict(dict)
+    paths_by_prefix: dict[str, dict[str, str]] = defaultdict(dict)
     for path in paths:
-        by_folder[path[: path.rfind("/") + 1]][path.rpartition("/")[2]] = path
+        folder, slash, name = path.rpartition("/")
+        paths_by_prefix[folder + slash][name] = path
 
     def present() -> Iterator[str]:
-        for start, wanted in with_progress(by_folder.items()):
-            folder = start if start.startswith(system.ROOTS) else f"{root}/{start}"
-            # Each source of a mix may want a few files of one vast folder, and must not list it all.
-            most = _ENTRIES_FOR_A_LOOK * len(wanted) + _ENTRIES_FOR_A_LOOK
-            entries = list_folder(folder, most) if is_folder(folder) else []
-            listed = {entry.name: not entry.is_symlink() and entry.is_file() for entry in entries}
-            is_complete = exact_names and len(entries) < most
-            for name, path in with_progress(wanted.items()):
-                if listed.get(name) or (not (is_complete and name not in listed) and is_file(folder + name)):
-                    yield path
+        for prefix, by_name in with_progress(paths_by_prefix.items()):
+            folder = prefix if prefix.startswith(system.ROOTS) else f"{root}/{prefix}"
+            yield from map(by_name.__getitem__, _files_in(folder, by_name, exact_names))
 
     return watched(root, list, present())
 
 
+def _files_in(folder: str, names: Collection[str], exact_names: bool) -> Iterator[str]:
+    """Yields those of some names that are files in a folder, whose path ends in a slash."""
+    # Each source of a mix may want a few files of one vast folder, and must not list it all.
+    most = _LISTED_FOR_A_STAT * (len(names) + 1)
+    listing = list_folder(folder, most) if is_folder(folder) else []
+    is_plain_file = {item.name: not item.is_symlink() and item.is_file() for item in listing}
+    trusts_listing = exact_names and len(listing) < most
+    for name in with_progress(names):
+        if trusts_listing and name not in is_plain_file:
+            continue
+        if is_plain_file.get(name) or is_file(folder + name):
+            yield name
+
+
 def files_matching(pattern: str) -> list[str]:
-    found = glob.iglob(pattern, recursive=True)
-    return watched(pattern, lambda: [system.slashed(path) for path in found if not is_folder(path)])
+    """Returns the paths that match a glob, apart from folders."""
+    matches = glob.iglob(pattern, recursive=True)
+    return watched(pattern, lambda: [system.slashed(path) for path in matches if not is_folder(path)])

@@ -32,6 +32,12 @@ class Readers(NamedTuple):
             return 0o666
         return 0o600 if self.group is None else 0o660
 
+    @property
+    def folder_mode(self) -> int:
+        """The same for a new folder, which all who may read it may enter."""
+        may_read = self.file_mode & 0o444
+        return self.file_mode | may_read >> 2
+
     def shared_with(self, other: Readers) -> Readers:
         """Returns those who may read both."""
         if self.everyone or self == other:
@@ -61,23 +67,23 @@ def readers_of(paths: Iterable[str], folders: dict[str, Readers] | None = None) 
     `folders` remembers who may pass through each, from one call to the next.
     """
     paths = list(paths)
-    return (
-        watched(without_secrets(paths[0]), _readers_of_all, paths, {} if folders is None else folders)
-        if paths
-        else EVERYONE
-    )
+    if not paths:
+        return EVERYONE
+    return watched(without_secrets(paths[0]), _readers_of_all, paths, {} if folders is None else folders)
 
 
 def _readers_of_all(paths: list[str], folders: dict[str, Readers]) -> Readers:
     readers = EVERYONE
     for path in with_progress(paths):
-        readers = readers.shared_with(_readers_of_file(path, folders) if path.startswith(ROOTS) else UNKNOWN)
+        readers = readers.shared_with(_readers_of_file(path, folders))
         if readers == OWNER:
             break
     return readers
 
 
 def _readers_of_file(path: str, folders: dict[str, Readers]) -> Readers:
+    if not path.startswith(ROOTS):  # It is a URL.
+        return UNKNOWN
     try:
         status = os.lstat(path)
         if stat.S_ISLNK(status.st_mode):
@@ -85,20 +91,23 @@ def _readers_of_file(path: str, folders: dict[str, Readers]) -> Readers:
             status = os.stat(path)
         folder = os.path.dirname(path)
         if folder not in folders:
-            folders[folder] = _passers(os.path.realpath(folder))
+            folders[folder] = _who_may_enter(os.path.realpath(folder))
     except OSError:
         return EVERYONE
     return folders[folder].shared_with(_allowed(status, stat.S_IROTH, stat.S_IRGRP))
 
 
-def _passers(folder: str) -> Readers:
+def _who_may_enter(folder: str) -> Readers:
     """Returns who may pass through a folder and all above it."""
-    own = _allowed(os.stat(folder), stat.S_IXOTH, stat.S_IXGRP)
-    above = os.path.dirname(folder)
-    return own if above == folder else own.shared_with(_passers(above))
+    allowed = _allowed(os.stat(folder), stat.S_IXOTH, stat.S_IXGRP)
+    parent = os.path.dirname(folder)
+    if parent == folder:
+        return allowed
+    return allowed.shared_with(_who_may_enter(parent))
 
 
 def _allowed(status: os.stat_result, for_others: int, for_group: int) -> Readers:
+    """Returns who has a permission, given its bits in a file's mode."""
     if status.st_mode & for_others:
         return EVERYONE
     return Readers(group=status.st_gid) if status.st_mode & for_group else OWNER

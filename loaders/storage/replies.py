@@ -9,50 +9,64 @@ import time
 from typing import Any, Iterator, Mapping
 
 _THROTTLED = (429, 503)
+_PERMANENT = (400, 404, 410, 416)  # besides refusals
 
 
 def status_of(error: BaseException) -> int | None:
-    """As aiohttp, huggingface_hub or gcsfs gives it. s3fs chooses a kind of error instead."""
-    for each in _chain(error):
-        response = getattr(each, "response", None)
-        for owner, name in ((each, "status"), (response, "status_code"), (each, "code")):
-            if re.fullmatch(r"[45]\d\d", str(value := getattr(owner, name, None))):
-                return int(str(value))
+    """Returns the HTTP status of a failure, as aiohttp, huggingface_hub or gcsfs gives it, or None.
+
+    s3fs chooses a class of error instead.
+    """
+    for cause in _with_cause(error):
+        response = getattr(cause, "response", None)
+        for holder, name in ((cause, "status"), (response, "status_code"), (cause, "code")):
+            status = str(getattr(holder, name, None))
+            if re.fullmatch(r"[45]\d\d", status):
+                return int(status)
     return None
 
 
 def asked_wait(error: BaseException) -> float:
-    """The seconds for which a throttling server asks to be left alone, or 0."""
+    """Returns the seconds for which a throttling server asks to be left alone, or 0."""
     if status_of(error) not in (None, *_THROTTLED):
         return 0
-    headers = {name.lower(): str(value) for each in _chain(error) for name, value in _headers(each).items()}
+    headers = {}
+    for cause in _with_cause(error):
+        headers.update({name.lower(): str(value) for name, value in _headers(cause).items()})
     after = headers.get("retry-after", "").strip()
     if re.fullmatch(r"\d+(\.\d+)?", after):
         return float(after)
     with contextlib.suppress(TypeError, ValueError, OverflowError):
-        return max(0, email.utils.parsedate_to_datetime(after).timestamp() - time.time())
+        date = email.utils.parsedate_to_datetime(after)
+        return max(0, date.timestamp() - time.time())
     # The Hub sends this with every reply: the requests that remain, and the time until there are more.
-    spent = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("ratelimit", ""))
-    return float(spent[1]) if spent else 0
+    used_up = re.search(r"\br=0\s*;\s*t=(\d+)", headers.get("ratelimit", ""))
+    return float(used_up[1]) if used_up else 0
 
 
 def is_refusal(error: BaseException) -> bool:
-    """Whether it is about the right to read. The Hub calls a repository that one may not see "not found"."""
-    names = " ".join(type(each).__name__ for each in _chain(error))
+    """Whether an error is about the right to read. The Hub calls a repository that one may not see "not found"."""
+    class_names = " ".join(type(cause).__name__ for cause in _with_cause(error))
     return (
         isinstance(error, PermissionError)
         or status_of(error) in (401, 403)
-        or bool(re.search("NoCredentials|RepositoryNotFound|RevisionNotFound", names))
+        or bool(re.search("NoCredentials|RepositoryNotFound|RevisionNotFound", class_names))
         or str(error).startswith("Forbidden: ")  # This is all that gcsfs says of a 403.
     )
 
 
-def _chain(error: BaseException) -> Iterator[BaseException]:
+def is_permanent(error: BaseException) -> bool:
+    """Whether the server would answer the same to another try."""
+    return is_refusal(error) or status_of(error) in _PERMANENT
+
+
+def _with_cause(error: BaseException) -> Iterator[BaseException]:
     return filter(None, (error, error.__cause__))
 
 
 def _headers(error: BaseException) -> Mapping[str, Any]:
+    """Returns the HTTP headers of the reply that an error tells of."""
     response: Any = getattr(error, "response", error)
     if isinstance(response, Mapping):  # botocore
-        return dict(response.get("ResponseMetadata", {}).get("HTTPHeaders", {}))
+        return response.get("ResponseMetadata", {}).get("HTTPHeaders", {})
     return getattr(response, "headers", None) or {}

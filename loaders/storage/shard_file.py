@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import posixpath
 from dataclasses import dataclass, field
 
 import xxhash
@@ -11,20 +12,23 @@ from loaders.storage.remote import Remote
 from loaders.storage.streams import RangeStream
 from loaders.storage.urls import without_secrets
 
-_HEAD_BYTES = 1 << 14
-_PROBES = 4
+_PROBE_BYTES = 1 << 14
+_LATER_PROBES = 4  # besides the one at the start
 
 
 @dataclass(frozen=True)
 class ShardFile:
+    """A shard as it was when it was found."""
+
     name: str  # relative to the dataset
     location: str = field(repr=False)  # may hold a secret
     size: int
-    version: str  # a modification time or an ETag
+    version: str  # a modification time in microseconds, or an ETag
     remote: Remote | None = None
 
     @property
     def label(self) -> str:
+        """Its location as messages show it."""
         return without_secrets(self.location)
 
     @property
@@ -32,17 +36,25 @@ class ShardFile:
         return self.name.lower().endswith(".parquet")
 
     def stamps(self) -> tuple[str, str]:
-        """For indexes of version 1 and 2. They change with its content, and stay the same when it is moved."""
-        is_content_hash = self.remote is not None and not self.remote.is_web and self.version
-        head = b"" if is_content_hash else self.read(0, min(self.size, _HEAD_BYTES))
-        first = f"{self.name.rpartition('/')[2]} {self.size} {self.version} {xxhash.xxh3_64_hexdigest(head)}"
-        if is_content_hash or (self.remote is not None and self.version):
-            return first, first
-        starts = [max(0, self.size * n // _PROBES - _HEAD_BYTES) for n in range(1, _PROBES + 1)]
-        probes = b"".join(self.read(start, min(self.size, start + _HEAD_BYTES)) for start in starts)
+        """Returns a short stamp, which named parts in version 1, and the full one, which names them since.
+
+        A stamp changes with the shard's content, and stays the same when the shard is moved. Stored indexes are found
+        by these very texts.
+        """
+        has_content_hash = self.remote and not self.remote.is_web and self.version
+        head = b"" if has_content_hash else self._probe(0)
+        short = f"{posixpath.basename(self.name)} {self.size} {self.version} {xxhash.xxh3_64_hexdigest(head)}"
+        if self.remote and self.version:
+            return short, short
+        ends = [self.size * step // _LATER_PROBES for step in range(1, _LATER_PROBES + 1)]
+        probes = b"".join(self._probe(max(0, end - _PROBE_BYTES)) for end in ends)
         # A time in whole seconds was set by a tool, which may give another content the same one.
-        changed = full_status(self.location)[0] if self.remote is None and not int(self.version) % 10**6 else ""
-        return first, f"{first} {xxhash.xxh3_64_hexdigest(probes)} {changed}"
+        is_time_doubtful = not self.remote and int(self.version) % 10**6 == 0
+        change_time = full_status(self.location)[0] if is_time_doubtful else ""
+        return short, f"{short} {xxhash.xxh3_64_hexdigest(probes)} {change_time}"
+
+    def _probe(self, start: int) -> bytes:
+        return self.read(start, min(self.size, start + _PROBE_BYTES))
 
     def read(self, start: int, stop: int) -> bytes:
         if self.remote is not None:

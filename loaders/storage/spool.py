@@ -18,60 +18,64 @@ log = logging.getLogger("loaders")
 
 
 class Spool:
-    """A position counts all bytes ever written. A read can race with the write that replaces it, so check it."""
+    """Keeps the last `capacity` bytes that were written to it, in `folder` or the temporary folder.
+
+    A position counts all bytes ever written. A read can race with the write that replaces it, so check what it gives.
+    """
 
     def __init__(self, folder: str | None, capacity: int) -> None:
-        self.capacity, self.head = capacity, 0
-        self._folder, self._lock = folder, threading.Lock()
+        self.is_broken = False  # A write has failed, and no more are tried.
+        self._folder = folder
+        self._label = folder or "the temporary folder"
+        self._capacity = capacity
+        self._head = 0  # the position of the next write
         self._descriptor: int | None = None
-        self.broken = False
+        self._lock = threading.Lock()
 
     def write(self, data: bytes) -> int | None:
-        """Its position, or None if it cannot be kept."""
-        if len(data) > self.capacity or self.broken:
+        """Keeps some bytes and returns their position, or None if they cannot be kept."""
+        if len(data) > self._capacity or self.is_broken:
             return None
         try:
             with self._lock:
                 if self._descriptor is None:
-                    self._descriptor = self._create()
-                if self.head % self.capacity + len(data) > self.capacity:
-                    self.head += -self.head % self.capacity
-                position, self.head = self.head, self.head + len(data)
-            if system.pwrite(self._descriptor, data, position % self.capacity) < len(data):
+                    self._descriptor = self._create_file()
+                room_to_end = self._capacity - self._head % self._capacity
+                if len(data) > room_to_end:  # Nothing is split over the end of the ring.
+                    self._head += room_to_end
+                position = self._head
+                self._head += len(data)
+            if system.pwrite(self._descriptor, data, position % self._capacity) < len(data):
                 raise OSError("the disk is full")
             return position
         except OSError as error:
-            if not self.broken:
-                self.broken = True
-                where = self._folder or tempfile.gettempdir()
+            if not self.is_broken:
+                self.is_broken = True
                 log.warning(
                     "cannot write to %s (%s), so shards are read sample by sample; choose another folder with "
                     "Shards(spool=)",
-                    where,
+                    self._folder or tempfile.gettempdir(),
                     error,
                 )
             return None
 
     def holds(self, position: int, margin: int = 0) -> bool:
-        """Whether it is still there, and will be after `margin` more bytes."""
-        return position >= self.head + margin - self.capacity
+        """Whether what was written at a position is still there, and will be after `margin` more bytes."""
+        return position >= self._head + margin - self._capacity
 
     def read(self, position: int, length: int) -> bytes:
         if self._descriptor is None:
             return b""
-        return watched(self._name, system.pread, self._descriptor, length, position % self.capacity)
+        return watched(self._label, system.pread, self._descriptor, length, position % self._capacity)
 
     def try_reading(self, positions: np.ndarray, lengths: np.ndarray) -> list[bytes | None]:
-        """Reads many in one quick try. It gives None for a length of 0."""
+        """Reads from many positions in one quick try. It gives None for a length of 0."""
         if self._descriptor is None:
             return [None] * len(positions)
-        return try_reading_ranges([self._name] * len(positions), positions % self.capacity, lengths, self._descriptor)
+        labels = [self._label] * len(positions)
+        return try_reading_ranges(labels, positions % self._capacity, lengths, self._descriptor)
 
-    @property
-    def _name(self) -> str:
-        return self._folder or "the temporary folder"
-
-    def _create(self) -> int:
+    def _create_file(self) -> int:
         if self._folder is not None:
             os.makedirs(self._folder, exist_ok=True)
         with tempfile.TemporaryFile(dir=self._folder) as file:

@@ -15,11 +15,13 @@ _BLOCK_BYTES = 1 << 20
 
 
 class RangeStream(io.RawIOBase):
-    """Unbuffered and seekable. `failure` keeps a storage error, which a parser may turn into one of its own."""
+    """An unbuffered file of `size` bytes, which `read_range(start, stop)` gives."""
 
-    def __init__(self, read: Callable[[int, int], bytes], size: int) -> None:
-        self._read, self._size, self._at = read, size, 0
-        self.failure: StorageError | None = None
+    def __init__(self, read_range: Callable[[int, int], bytes], size: int) -> None:
+        self._read_range = read_range
+        self._size = size
+        self._position = 0
+        self.failure: StorageError | None = None  # A parser may turn this error into one of its own.
 
     def readable(self) -> bool:
         return True
@@ -27,18 +29,26 @@ class RangeStream(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._at = offset + (0, self._at, self._size)[whence]
-        return self._at
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_CUR:
+            offset += self._position
+        elif whence == io.SEEK_END:
+            offset += self._size
+        self._position = offset
+        return offset
 
     def read(self, size: int | None = -1) -> bytes:
-        stop = self._size if size is None or size < 0 else min(self._size, self._at + size)
+        if size is None or size < 0:
+            size = self._size
+        stop = min(self._size, self._position + size)
+        if stop <= self._position:
+            return b""
         try:
-            data = self._read(self._at, stop) if stop > self._at else b""
+            data = self._read_range(self._position, stop)
         except StorageError as error:
             self.failure = error
             raise
-        self._at += len(data)
+        self._position += len(data)
         return data
 
     def readinto(self, buffer: Any) -> int:
@@ -48,21 +58,25 @@ class RangeStream(io.RawIOBase):
 
 
 def local_stream(path: str) -> RangeStream:
+    """Opens a local file without a buffer."""
     return RangeStream(functools.partial(read_range, path), status(path).st_size)
 
 
 class _Buffered(io.BufferedReader):
     def read1(self, size: int = -1) -> bytes:
-        """A text wrapper's small reads would otherwise pass by the buffer, each as a read of its own."""
+        """Reads through the buffer. A text wrapper's small reads would otherwise each go to the file."""
         return self.read(size)
 
 
 def open_file(path: str) -> io.BufferedReader:
+    """Opens a local file with a buffer."""
     return _Buffered(local_stream(path), _BLOCK_BYTES)
 
 
 def file_digest(path: str) -> str:
-    digest, stream = xxhash.xxh3_128(), local_stream(path)
+    """Returns a digest of a local file's content."""
+    digest = xxhash.xxh3_128()
+    stream = local_stream(path)
     while block := stream.read(_BLOCK_BYTES):
         digest.update(block)
     return digest.hexdigest()

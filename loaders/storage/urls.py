@@ -1,4 +1,4 @@
-"""URLs, which can carry secrets."""
+"""Recognises URLs, and finds the logins and query strings in them, which can be secrets."""
 
 from __future__ import annotations
 
@@ -27,24 +27,26 @@ def is_url(location: str) -> bool:
 
 
 def absolute(location: str | os.PathLike[str]) -> str:
-    return os.fspath(location) if is_url(os.fspath(location)) else full_path(location)
+    """Returns a URL as it is, and a path as an absolute one."""
+    location = os.fspath(location)
+    return location if is_url(location) else full_path(location)
 
 
 def without_secrets(text: str) -> str:
-    """Any text, with the logins and query strings of its URLs taken out.
+    """Returns any text with the logins and query strings of its URLs taken out.
 
     A URL ends at a space, unless the text starts with it.
     """
     if is_url(text):
         first, *others = _URL_AFTER_SPACE.split(text)
         text = _without_login(first) + "".join(others)
-    parts = _NEXT_URL.split(text)
-    cleaned = (_URL_IN_TEXT.sub(lambda url: _without_login(url[0]), part) for part in parts)
-    return _QUERY.sub(r"\1", "".join(cleaned))
+    parts = _NEXT_URL.split(text)  # A list of URLs may have no spaces.
+    text = "".join(_URL_IN_TEXT.sub(lambda match: _without_login(match[0]), part) for part in parts)
+    return _QUERY.sub(r"\1", text)
 
 
 def login_of(url: str) -> str:
-    """What stands between the scheme and the `@` before the host, such as `user:secret`. It is empty if nothing does.
+    """Returns what stands between the scheme and the `@` before the host, such as `user:secret`, or "".
 
     Both a secret and a path may hold `/` and `@`, so the host is found by its form. In doubt, more counts as login.
     """
@@ -54,35 +56,41 @@ def login_of(url: str) -> str:
 
 
 def with_quoted_login(url: str) -> str:
-    """The URL with its login percent-encoded, if it would otherwise have no valid host."""
+    """Returns a URL with its login percent-encoded, if it would otherwise have no valid host."""
     login = login_of(url)
     authority = re.split(r"[/?#]", url.partition("://")[2])[0]
-    if not login or _HOST.fullmatch(authority.rpartition("@")[2]):
+    host = authority.rpartition("@")[2]  # as an ordinary parser sees it
+    if not login or _HOST.fullmatch(host):
         return url
     return url.replace(login, urllib.parse.quote(login, safe=":%"), 1)
 
 
 def _host_start(scheme: str, rest: str) -> int:
-    """Where the host starts in what follows `://`: at once, or after an `@`."""
-    after_ats = [at.end() for at in re.finditer("@", rest)]
+    """Returns the index at which the host starts in what follows `://`. That is 0, or just after an `@`."""
+    after_at_signs = [match.end() for match in re.finditer("@", rest)]
     could_be_login = re.match(r"[^/]*[:@]", rest) and not rest.startswith("arn:")  # S3's access points have colons.
-    if not after_ats or not could_be_login:
+    if not after_at_signs or not could_be_login:
         return 0
-    possible = [start for start in (0, *after_ats) if _is_host(scheme, rest, start)]
+    possible = [start for start in (0, *after_at_signs) if _is_host(scheme, rest, start)]
     if not possible:
-        return after_ats[-1]
-    first = possible[0]
+        return after_at_signs[-1]
+    first, *later = possible
+    # An `@` in the query or in a file's name ends no login.
     before_query = rest[:first] + rest[first:].partition("?")[0]
-    later = [start for start in possible[1:] if start < len(before_query) and not _FILE_NAME.match(before_query, start)]
+    later = [start for start in later if start < len(before_query) and not _FILE_NAME.match(before_query, start)]
+    candidates = [first, *later]
     # A port or a full name is hardly a part of a secret or a path. But `user:12/` looks like a host with a port too.
-    with_port = [start for start in (first, *later) if start and _HOST_WITH_PORT.match(rest, start)]
-    with_full_name = [start for start in (first, *later) if _FULL_HOST.match(rest, start)]
-    if with_port or with_full_name:
-        return (with_port or with_full_name)[0]
-    return later[-1] if first and later else first
+    for start in candidates:
+        if start > 0 and _HOST_WITH_PORT.match(rest, start):
+            return start
+    for start in candidates:
+        if _FULL_HOST.match(rest, start):
+            return start
+    return candidates[-1] if first > 0 else 0
 
 
 def _is_host(scheme: str, rest: str, start: int) -> bool:
+    """Whether what begins at `start` has the form of a host."""
     host = _HOST.match(rest, start)
     return host is not None and not (host["port"] and scheme.lower() in _WITHOUT_PORTS)
 

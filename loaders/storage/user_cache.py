@@ -16,16 +16,17 @@ _NAME = "text-image-loaders"
 def cache_folder() -> Path:
     """Returns this package's folder in the user's cache, which only its owner can enter.
 
-    If that cannot be written or closed to others, it is a folder among the temporary ones. Failing both, the first.
+    If that cannot be written or closed to others, it returns a private one among the temporary folders. If that fails
+    too, it returns the usual one anyway.
     """
-    chosen = os.environ.get("XDG_CACHE_HOME")
-    usual = Path(chosen, _NAME) if chosen else system.user_cache(_NAME)
-    return watched(str(usual), _writable, usual)
+    cache_home = os.environ.get("XDG_CACHE_HOME")
+    usual = Path(cache_home, _NAME) if cache_home else system.user_cache(_NAME)
+    return watched(str(usual), _usual_or_temporary, usual)
 
 
-def _writable(usual: Path) -> Path:
+def _usual_or_temporary(usual: Path) -> Path:
     with contextlib.suppress(OSError):
-        if usual.is_absolute() or "XDG_CACHE_HOME" in os.environ:  # with no home at all, "~" stays as it is
+        if usual.is_absolute() or "XDG_CACHE_HOME" in os.environ:  # With no home at all, "~" stays as it is.
             usual.mkdir(0o700, parents=True, exist_ok=True)
             OWNER.restrict(str(usual))
             if os.access(usual, os.W_OK):

@@ -22,7 +22,7 @@ def workers(tmp_path, monkeypatch):
             patch.setattr(os, "cpu_count", lambda: 64)
             patch.setattr(os, "sched_getaffinity", lambda _: set(cores), raising=False)
             patch.setattr(cpus, "_CGROUP_QUOTA", tmp_path / "cpu.max")
-            patch.setattr(cpus, "_OWN_GROUPS", tmp_path / "own")
+            patch.setattr(cpus, "_PROCESS_GROUPS", tmp_path / "own")
             patch.setattr(cpus, "_GPU_DEVICES", str(tmp_path / "gpu*"))
             return cpus.default_workers(processes=True)
 

@@ -39,7 +39,7 @@ def test_files_are_read_whole_or_left_to_python(paths, limit):
 
 def test_statuses_are_pythons(paths, routines):
     os.utime(paths[0], ns=(0, -(10**18)))
-    assert files.statuses(paths) == [files._status(path) for path in paths]
+    assert files.statuses(paths) == [files._try_stat(path) for path in paths]
 
 
 def defined_checksum(entry, salt):

@@ -193,7 +193,7 @@ def test_fsspecs_configuration_reaches_the_request(serve, configure, monkeypatch
     configure("s3", config_kwargs={"user_agent_extra": "marked", **own}, **storage_options(server.server_port))
     store = remote.Remote("s3a://data/a.tar", {})
     assert store.read("s3a://data/a.tar", 0, 6) == b"marked"
-    assert store._system().s3.meta.config.read_timeout == timeout
+    assert store._connect().driver.s3.meta.config.read_timeout == timeout
 
 
 @pytest.mark.parametrize("scheme", ["http", "https"])

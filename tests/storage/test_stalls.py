@@ -151,7 +151,7 @@ def test_only_one_read_that_goes_on_counts():
     read, released = threads.Read([f"file {n}" for n in range(5)]), threading.Event()
 
     def slowly(then):
-        for read.place[0] in range(5):
+        for read.position[0] in range(5):
             time.sleep(0.3)
         then()
 

@@ -37,7 +37,7 @@ class Fetcher:
         margin = 0 if self.reader.stored.facts["bytes"] < 0.9 * self.capacity else self.capacity // 2
         wanted = [row for row in sorted(set(rows)) if row not in self._coming and not self._has(row, margin)]
         futures: list[Future[None]] = []
-        for part in self.reader.requests(wanted) if wanted and not self._spool.broken else ():
+        for part in self.reader.requests(wanted) if wanted and not self._spool.is_broken else ():
             future = self._pool.submit(_fetch, self.reader, part, self._spool, self._positions)
             self._coming.update(dict.fromkeys(part, future))
             future.add_done_callback(functools.partial(_forget, self._coming, part))
