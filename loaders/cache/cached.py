@@ -10,7 +10,7 @@ from typing import Any, Iterable, Sequence
 import numpy as np
 
 from loaders.cache.finder import Finder
-from loaders.cache.ragged import arrays_in, with_shapes
+from loaders.cache.ragged import read_arrays, with_shapes
 from loaders.cache.store import Item
 from loaders.fields.field import Entry, Field
 from loaders.fields.rows import SIZE, Arrays, Name, Rows
@@ -89,17 +89,18 @@ class CachedRagged(Cached):
 
     def gather(self, rows: Rows, records: np.ndarray) -> list[int]:
         (cells,) = self.columns(rows)
-        entries = self.finder.store.read(records)
-        for row, entry in entries.items():
-            arrays = arrays_in(entry, itertools.repeat(self.dtype))
+        stored = read_arrays(self.finder.store, records, itertools.repeat(self.dtype))
+        for row, arrays in stored.items():
             cells[row] = arrays if self.is_list else next(iter(arrays), None)
-        return list(entries)
+        return list(stored)
 
     def parts_of(self, rows: Rows, row: int) -> list[np.ndarray]:
         (cells,) = self.columns(rows)
-        arrays = cells[row] if self.is_list else [cells[row]]
+        arrays = cells[row]
+        if not self.is_list:
+            arrays = [] if arrays is None else [arrays]
         # An array of another type raises, since its bytes would be read back as other numbers.
-        return with_shapes([array.astype(self.dtype, "C", "no", copy=False) for array in arrays if array is not None])
+        return with_shapes([array.astype(self.dtype, order="C", casting="no", copy=False) for array in arrays])
 
 
 def size_of(rows: Rows, row: int) -> Sequence[int]:

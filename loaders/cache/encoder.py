@@ -60,14 +60,21 @@ class Encoder:
 
     @property
     def parts(self) -> list[Any]:
-        return list(self.identity) if isinstance(self.identity, (list, tuple)) else [self.identity]
+        """The modules and names in its identity."""
+        if isinstance(self.identity, (list, tuple)):
+            return list(self.identity)
+        return [self.identity]
 
     def chosen_inputs(self, kind: str, available: Sequence[str], usual: Sequence[str]) -> list[str]:
         """Returns the entries that it gets, in the order of those that an encoder of this kind can have."""
         for name in self.inputs or ():
             one_of(f"each of the {kind} encoder's inputs", name, available)
-        return [name for name in available if name in (self.inputs or usual)]
+        chosen = self.inputs or usual
+        return [name for name in available if name in chosen]
 
 
 def _identifies(part: Any) -> bool:
-    return isinstance(part, torch.nn.Module) or (isinstance(part, str) and bool(part.strip()))
+    """Whether this is a module, or a name that is not blank."""
+    if isinstance(part, str):
+        return bool(part.strip())
+    return isinstance(part, torch.nn.Module)

@@ -24,59 +24,74 @@ _LOCK_SECONDS = 2.0
 
 
 class Folder:
-    """It is made only when the first entry is written."""
+    """A cache's folder, which is made only when the first entry is written."""
 
     def __init__(self, path: str | os.PathLike[str], budget: int | None) -> None:
         self.path = os.path.abspath(os.path.expanduser(path))
         self._budget = budget
-        self._insists = self._was_busy = self._has_warned = False
+        self._insists = False  # A write waits for the lock however long that takes.
+        self._was_busy = False  # The last try for the lock failed.
+        self._has_warned = False
         if fault := watched(self.path, _why_unusable, self.path):
             raise SettingError(f"cannot use {self.path} as a cache folder: {fault}")
 
     @cached_property
     def budget(self) -> int:
-        """By default half of the room, so that the run's checkpoints still fit. Filling does not change that."""
-        return (self.free() + self.used()) // 2 if self._budget is None else self._budget
+        """The most that the folder may hold.
+
+        By default that is half of the room, so that the run's checkpoints still fit. Filling does not change it.
+        """
+        if self._budget is not None:
+            return self._budget
+        return (self.free() + self.used()) // 2
 
     def free(self) -> int:
+        """Returns the free bytes on its disk."""
         return watched(self.path, lambda: shutil.disk_usage(_nearest_existing(self.path))).free
 
     def used(self) -> int:
+        """Returns the bytes that count against the budget."""
         return watched(self.path, self._used)
 
     def _used(self) -> int:
         total = 0
         with contextlib.suppress(FileNotFoundError), os.scandir(self.path) as entries:
             for entry in entries:
-                with contextlib.suppress(FileNotFoundError):  # It has just been reclaimed.
-                    total += entry.stat().st_size if entry.name.endswith(_COUNTED) else 0
+                if entry.name.endswith(_COUNTED):
+                    with contextlib.suppress(FileNotFoundError):  # It has just been reclaimed.
+                        total += entry.stat().st_size
         return total
 
     @contextlib.contextmanager
     def insisting(self) -> Iterator[None]:
-        """While preparing, a write waits for the lock however long that takes."""
-        earlier, self._insists = self._insists, True
+        """Has each write wait for the lock however long that takes, as `prepare()` needs."""
+        insisted = self._insists
+        self._insists = True
         try:
             yield
         finally:
-            self._insists = earlier
+            self._insists = insisted
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[bool]:
-        """Says whether it got the lock. After one wait in vain, training waits no more until it has had it again."""
+        """Takes the writers' lock, and yields whether it got it.
+
+        After one wait in vain, training waits no more until it has had the lock again.
+        """
         path = os.path.join(self.path, LOCK)
         while True:
-            with locked(path, 0 if self._was_busy and not self._insists else _LOCK_SECONDS) as held:
-                self._was_busy = not held
-                if not (held or self._has_warned):
+            may_wait = self._insists or not self._was_busy
+            with locked(path, _LOCK_SECONDS if may_wait else 0) as is_held:
+                self._was_busy = not is_held
+                if not is_held and not self._has_warned:
                     self._has_warned = True
                     log.warning(
                         "another writer keeps %s locked, and may be paused. Until it lets go, prepare() waits, and "
                         "training keeps no new entries",
                         path,
                     )
-                if held or not self._insists:
-                    yield held
+                if is_held or not self._insists:
+                    yield is_held
                     return
 
 
@@ -96,10 +111,11 @@ def _nearest_existing(path: str) -> str:
 
 
 def write_at(descriptor: int, data: memoryview, offset: int) -> None:
-    """Never through a memory map, where a full disk is a crash instead of an error."""
+    """Writes all of the data. It uses no memory map, where a full disk is a crash instead of an error."""
     while data:
         written = system.pwrite(descriptor, data, offset)
-        data, offset = data[written:], offset + written
+        data = data[written:]
+        offset += written
 
 
 def format_bytes(count: float) -> str:

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Iterable, List, Optional, Sequence, Tuple
+from typing import Iterable, Optional, Sequence
 
 from xxhash import xxh3_128_digest
 
-from loaders.storage.files import Status
+from loaders.storage.files import settled_before, statuses
 
-Files = Tuple[List[str], List[Optional[Status]]]  # many rows' paths in one slot, and their statuses
+Keys = Sequence[Optional[bytes]]  # None stands for a key that cannot be made, and finds nothing.
 
 KEY_BYTES = 16
 
@@ -18,24 +18,32 @@ def text_key(text: str) -> bytes:
 
 
 def content_key(name: str, variant: str, contents: Iterable[bytes]) -> bytes:
-    """Holds wherever the dataset is copied or mounted, but needs its files read."""
-    return text_key("\0".join(["content", name, variant, *(xxh3_128_digest(each).hex() for each in contents)]))
+    """Returns the key of an entry that is made from these contents.
 
-
-def status_keys(variants: list[str], files: Sequence[Files], settled: int) -> list[bytes | None]:
-    """Returns a shortcut to each of many entries, from their files' paths and statuses alone.
-
-    It is None if one of the files has changed since the time `settled`, or if no files are given.
+    It holds wherever the dataset is copied or mounted, but needs the files to be read.
     """
-    texts = [f"status\0{variant}" if files else "" for variant in variants]
-    for paths, statuses in files:
-        texts = [
-            f"{text}\0{path}\0{status}" if text and (not path or (status and status[0] <= settled)) else ""
-            for text, path, status in zip(texts, paths, statuses)
-        ]
-    return [text_key(text) if text else None for text in texts]
+    digests = [xxh3_128_digest(content).hex() for content in contents]
+    return text_key("\0".join(["content", name, variant, *digests]))
+
+
+def status_keys(variants: list[str], paths_by_slot: Sequence[list[str]]) -> list[bytes | None]:
+    """Returns a shortcut to each row's entry, from its files' paths and statuses alone.
+
+    A row has None if no slot is given, or if one of its files is missing or has only just changed.
+    """
+    if not paths_by_slot:
+        return [None] * len(variants)
+    settled = settled_before()
+    texts = [f"status\0{variant}" for variant in variants]
+    unsettled = set()
+    for paths in paths_by_slot:
+        for row, (path, status) in enumerate(zip(paths, statuses(paths))):
+            texts[row] += f"\0{path}\0{status}"
+            if path and (status is None or status[0] > settled):
+                unsettled.add(row)
+    return [None if row in unsettled else text_key(text) for row, text in enumerate(texts)]
 
 
 def indexed_key(variant: str, version: str) -> bytes:
-    """The shortcut where an index knows the pictures' content, as that of shards does."""
+    """Returns the shortcut to an entry whose files' content is known to an index, such as that of shards."""
     return text_key(f"indexed\0{variant}\0{version}")

@@ -21,7 +21,10 @@ Outputs = Dict[str, Union[torch.Tensor, List[torch.Tensor]]]  # A list has a ten
 
 
 class Model:
-    """`kind` is "latent" or "embedding". Only the process that made it can encode; a pickled copy has no encoder."""
+    """An `Encoder` in use by one loader. `kind` is "latent" or "embedding".
+
+    Only the process that made it can encode, since a pickled copy has no encoder.
+    """
 
     def __init__(self, kind: str, encoder: Encoder, device: str) -> None:
         self.kind = kind
@@ -29,7 +32,7 @@ class Model:
         self.device = device  # where its inputs go
         self.identity: list[str] = []  # It is known once the weights have been checked, and the same on any device.
         self.has_drawn = False  # Its last run has moved a global generator.
-        self._stamps: dict[bool, Any] = {}
+        self._stamps: dict[bool, Any] = {}  # the last one of a thorough check, and of a quick one
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "encoder": None}
@@ -48,6 +51,7 @@ class Model:
         self._stamps = {}
 
     def check_weights(self, thoroughly: bool) -> None:
+        """Works out the identity at the first call, and at later ones raises if the weights have changed."""
         stamp = _weights_stamp(self._modules, thoroughly)
         if stamp == self._stamps.get(thoroughly):
             return
@@ -62,41 +66,58 @@ class Model:
 
     def run(self, inputs: Inputs, names: Sequence[str], seed: int) -> Outputs:
         """Returns host tensors with a row for each of `names`, which errors quote. `seed` decides any noise."""
-        assert self.encoder.encode is not None
         with torch.inference_mode(False), torch.no_grad():
             try:
-                # This comes first, since it may create the GPU's generator.
-                inputs = map_tensors(self._on_device, inputs)
-                with own_random_numbers(seed, self.device), _in_eval_mode(self._modules):
-                    before = _generator_states()
-                    returned = self.encoder.encode(inputs)
-                    self.has_drawn = _generator_states() != before
+                returned = self._call(inputs, seed)
             except Exception as error:
                 raise naming_batch(f"the {self.kind} encoder", names, error) from error
             results = dict(returned) if isinstance(returned, Mapping) else {self.kind: returned}
-            for name, result in results.items() or [("", returned)]:
-                self._check_result(name, result, len(names))
+            if not results:
+                raise self._wrong_result(returned, len(names))
+            for name, result in results.items():
+                if not (isinstance(name, str) and _has_rows(result, len(names))):
+                    raise self._wrong_result(result, len(names))
             return {name: map_tensors(_host_copy, results[name]) for name in sorted(results)}
 
-    def _on_device(self, tensor: torch.Tensor) -> torch.Tensor:
-        return tensor.to(self.device)
+    def _call(self, inputs: Inputs, seed: int) -> Any:
+        """Calls the user's function, and notes whether it draws random numbers."""
+        assert self.encoder.encode is not None
+        # This comes first, since it may create the GPU's generator.
+        inputs = map_tensors(lambda tensor: tensor.to(self.device), inputs)
+        with own_random_numbers(seed, self.device), _in_eval_mode(self._modules):
+            before = _generator_states()
+            returned = self.encoder.encode(inputs)
+            self.has_drawn = _generator_states() != before
+        return returned
 
-    def _check_result(self, name: Any, result: Any, count: int) -> None:
-        if isinstance(result, list) and all(isinstance(row, torch.Tensor) for row in result):
-            forms = {(row.ndim > 0, row.shape[1:], row.dtype) for row in result}
-            fits = len(result) == count and len(forms) == 1 and result[0].ndim > 0
-            found = f"a list of {[tuple(row.shape) for row in result]}"[:200]
-        elif isinstance(result, torch.Tensor):
-            fits = result.shape[:1] == (count,) and result.numel() > 0
-            found = str(tuple(result.shape))
-        else:
-            fits = False
-            found = str(type(result))
-        if not (fits and isinstance(name, str)):
-            raise CacheError(
-                f"the {self.kind} encoder must return a tensor with a row for each of its {count} samples, a list of "
-                f"{count} tensors that differ only in their first length, or a dict of name -> such, not {found}"
-            )
+    def _wrong_result(self, result: Any, count: int) -> CacheError:
+        return CacheError(
+            f"the {self.kind} encoder must return a tensor with a row for each of its {count} samples, a list of "
+            f"{count} tensors that differ only in their first length, or a dict of name -> such, not "
+            f"{_describe(result)}"
+        )
+
+
+def _has_rows(result: Any, count: int) -> bool:
+    """Whether a result is a tensor of `count` rows, or a list of as many that differ only in their first length."""
+    if isinstance(result, torch.Tensor):
+        return result.shape[:1] == (count,) and result.numel() > 0
+    if not _is_list_of_tensors(result):
+        return False
+    forms = {(row.shape[1:], row.dtype) for row in result}
+    return len(result) == count and len(forms) == 1 and all(row.ndim for row in result)
+
+
+def _describe(result: Any) -> str:
+    if isinstance(result, torch.Tensor):
+        return str(tuple(result.shape))
+    if _is_list_of_tensors(result):
+        return f"a list of {[tuple(row.shape) for row in result]}"[:200]
+    return str(type(result))
+
+
+def _is_list_of_tensors(result: Any) -> bool:
+    return isinstance(result, list) and all(isinstance(row, torch.Tensor) for row in result)
 
 
 def _host_copy(tensor: torch.Tensor) -> torch.Tensor:
@@ -113,23 +134,29 @@ def _weights_stamp(modules: Sequence[torch.nn.Module], thoroughly: bool) -> Any:
     sums: dict[torch.device, list[torch.Tensor]] = {}
     for weight in weights:
         if weight.numel() and not weight.is_meta:
-            rows = weight.reshape(len(weight) if weight.ndim > 1 else 1, -1)[: None if thoroughly else 1]
+            rows = weight.reshape(len(weight) if weight.ndim > 1 else 1, -1)
+            if not thoroughly:
+                rows = rows[:1]
             sums.setdefault(weight.device, []).extend(rows.sum(axis, dtype=torch.float32) for axis in (0, 1))
     digests = [xxhash.xxh3_128_digest(torch.cat(parts).cpu().numpy().data) for parts in sums.values()]
-    return digests, [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
+    versions = [(weight.data_ptr(), 0 if weight.is_inference() else weight._version) for weight in weights]
+    return digests, versions
 
 
 @contextlib.contextmanager
 def own_random_numbers(seed: int, device: str) -> Iterator[None]:
-    """Whether an entry was cached must not change the numbers that training draws, on the host or on any GPU."""
+    """Seeds torch's generators, on the host and on any GPU, and puts their states back afterwards.
+
+    Whether an entry was cached must not change the numbers that training draws.
+    """
     generators = [torch.default_generator, *torch.cuda.default_generators]  # noqa: TID251  None before CUDA is in use.
     with contextlib.ExitStack() as restoring:
         for generator in generators:
             restoring.callback(generator.set_state, generator.get_state())
             generator.manual_seed(seed)
         kind = device.partition(":")[0]
-        backend: Any = None if kind in ("cpu", "cuda") else getattr(torch, kind, None)  # such as torch.mps
-        if hasattr(backend, "get_rng_state"):
+        backend: Any = getattr(torch, kind, None)  # such as torch.mps
+        if kind not in ("cpu", "cuda") and hasattr(backend, "get_rng_state"):
             restoring.callback(backend.set_rng_state, backend.get_rng_state())
             backend.manual_seed(seed)
         yield
@@ -142,15 +169,18 @@ def _generator_states() -> list[bytes]:
 
 @contextlib.contextmanager
 def _in_eval_mode(modules: Sequence[torch.nn.Module]) -> Iterator[None]:
-    """A trainer's call of train() reaches every module. Flags are set directly, since some change weights in eval()."""
-    training = [each for module in modules for each in module.modules() if each.training]
-    for each in training:
-        each.training = False
+    """Has the modules in eval mode for a while, since a trainer's call of train() reaches them too.
+
+    The flags are set directly, because some modules change their weights in eval().
+    """
+    training = [part for module in modules for part in module.modules() if part.training]
+    for part in training:
+        part.training = False
     try:
         yield
     finally:
-        for each in training:
-            each.training = True
+        for part in training:
+            part.training = True
 
 
 def _weights(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
@@ -158,7 +188,10 @@ def _weights(module: torch.nn.Module) -> Iterator[tuple[str, torch.Tensor]]:
 
 
 def _hash_weights(module: torch.nn.Module) -> str:
-    """Without their names, which wrappers such as torch.compile's change."""
+    """Returns a module's part of an identity.
+
+    It leaves out the weights' names, which wrappers such as torch.compile's change.
+    """
     digest = xxhash.xxh3_128()
     for name, weight in _weights(module):
         if weight.is_meta:

@@ -14,16 +14,17 @@ from loaders.fields.unaligned import Unaligned
 
 
 def picture_settings(pictures: Pictures, sizes: str) -> dict[str, Any]:
-    """Returns all that an entry depends on, apart from its sample and shape. `sizes` lead to the buckets' shapes.
+    """Returns all that an entry of aligned pictures depends on, apart from its sample and shape.
 
-    Users' stores are named by it, so a new setting must be left out while it has its default.
+    `sizes` describes the settings that lead to the buckets' shapes. Users' stores are named by the result, so a new
+    setting must be left out while it has its default.
     """
     crop, enlarge = pictures.cropping.rules[0]
-    of_crop = {name: value for name, value in dataclasses.asdict(crop).items() if name not in ("flip", "random")}
+    crop_settings = {name: value for name, value in dataclasses.asdict(crop).items() if name not in ("flip", "random")}
     settings: dict[str, Any] = {
         "channels": [[layer.name, layer.pixels.channels] for layer in pictures.layers],
         "sizes": sizes,
-        "crop": {**of_crop, "jitter": crop.moves, "enlarge": enlarge},
+        "crop": {**crop_settings, "jitter": crop.moves, "enlarge": enlarge},
         "decoding": dataclasses.asdict(pictures.first.decoding),
     }
     if options := pictures.described_options():
@@ -34,20 +35,21 @@ def picture_settings(pictures: Pictures, sizes: str) -> dict[str, Any]:
 
 
 def unaligned_settings(field: Unaligned) -> dict[str, Any]:
-    """Returns the same for a picture that has its own shape."""
+    """Returns all that an entry of a picture with its own shape depends on, apart from its sample."""
     layer = field.layer
+    step = field.buckets.step if field.buckets else None
     return {
         "name": layer.name,
         "channels": layer.pixels.channels,
         "is_list": field.is_list,
-        "sizes": [field.size, field.area, field.buckets and field.buckets.step],
+        "sizes": [field.size, field.area, step],
         "crop": non_defaults(dataclasses.replace(field.cropping.rules[0].crop, flip=0)),
         "decoding": non_defaults(layer.decoding),
         "options": layer.described_options(),
     }
 
 
-def finder_of(layers: Sequence[Layer], files: Sequence[str], store: Store, variants: Variants) -> Finder:
+def finder_of(layers: Sequence[Layer], slots: Sequence[str], store: Store, variants: Variants) -> Finder:
     """Returns the finder of entries that are made from these pictures, which read these slots."""
     masks = [layer.name for layer in layers if layer.may_be_faint]
-    return Finder(store, files, variants, masks, layers[0].decoding.max_pixels)
+    return Finder(store, slots, variants, masks, layers[0].decoding.max_pixels)

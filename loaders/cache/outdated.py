@@ -23,13 +23,19 @@ def is_outdated(content: Any, is_mask: bool, version: int) -> bool:
         return True
     if content is None or not is_mask:
         return False
-    decoding = Decoding().for_masks()
     try:
-        with pillow.loaded(content, decoding) as (image, _):
-            alpha = pillow.alpha_of(image)
-            peak = pillow.rgb_pixels(image, decoding.background).max()
-        if alpha is not None and alpha.min() < 255:
-            return True
-        return (version == 1 or peak != 1) and open_faint_mask(content, decoding) is not None
+        return _is_outdated_mask(content, version)
     except DamagedContent:
         return True
+
+
+def _is_outdated_mask(content: Any, version: int) -> bool:
+    decoding = Decoding().for_masks()
+    with pillow.loaded(content, decoding) as (image, _):
+        alpha = pillow.alpha_of(image)
+        peak = pillow.rgb_pixels(image, decoding.background).max()
+    if alpha is not None and alpha.min() < 255:
+        return True
+    if version > 1 and peak == 1:  # Version 2 has always been right for masks of zeros and ones.
+        return False
+    return open_faint_mask(content, decoding) is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import os
 import tempfile
 from typing import Iterable, Iterator, NamedTuple, Sequence
@@ -12,8 +13,8 @@ from tqdm import tqdm
 
 from loaders.cache.by_files import ResultsByFiles
 from loaders.cache.encoder import Encoder
-from loaders.cache.kept import KeptField, Tally, with_buckets
-from loaders.cache.results import Results
+from loaders.cache.field import CacheField, Tally, with_buckets
+from loaders.cache.model import Model
 from loaders.cache.wrap import CachingBuilder
 from loaders.checks import switch
 from loaders.errors import CacheError, DamagedContent, SettingError
@@ -26,12 +27,13 @@ from loaders.running.feed import Feed
 from loaders.running.groups import share_out
 from loaders.running.ranks import Ranks, is_distributed
 
-_TASK_SAMPLES, _MOST_TASKS = 64, 1024  # on Ray
+_PIECE_SAMPLES = 64  # The work is cut into pieces of about this size, unless that makes too many.
+_MOST_RAY_TASKS = 1024
 _PIECES_PER_RANK = 16
 
 
 class Prepared(NamedTuple):
-    """This rank's share, in entries."""
+    """What `prepare()` has done of this rank's share, in entries."""
 
     made: int
     reused: int
@@ -78,114 +80,152 @@ class Preparable(Resumable):
         switch("release", release)
         if not isinstance(builder, CachingBuilder):
             raise SettingError("prepare() fills a cache, and this loader has none; pass cache=")
-        caching = builder.caching
         builder.begin()
+        caches = builder.caching.caches
         is_shared = is_distributed() and (feed.fixed_ranks is None or self._knows_all_ranks)
-        with tqdm(desc="preparing", unit=" entries", total=0, leave=False, disable=feed.ranks.rank > 0 or None) as bar:
-            run = _Run(feed, ray, is_shared, Tally(bar))
-            left_out = run.fill(caching.caches, builder.arrangement.buckets)
-            if by_files := [cache for cache in caching.caches if isinstance(cache, ResultsByFiles)]:
-                left_out += run.fill(by_files, _borrowed(builder))
-        if release and left_out:
-            raise CacheError(
-                f"{left_out:,} entries do not fit in the cache, so the encoders are still needed; "
-                "raise Cache.budget, or leave release out"
-            )
-        for results in caching.results if release else ():
-            results.model.release()
-        return Prepared(run.tally.made, run.tally.reused, run.tally.left_out, run.tally.damaged)
+        hides_bar = True if feed.ranks.rank else None  # With None, it shows on a terminal.
+        with tqdm(desc="preparing", unit=" entries", total=0, leave=False, disable=hides_bar) as progress:
+            run = _Run(feed, ray, is_shared, Tally(progress))
+            left_out = run.fill(caches, builder.arrangement.buckets)
+            if by_files := [cache for cache in caches if isinstance(cache, ResultsByFiles)]:
+                left_out += run.fill(by_files, _borrowed_buckets(builder))
+        if release:
+            _release(builder.caching.models, left_out)
+        return _prepared(run.tally)
+
+
+def _release(models: Sequence[Model], left_out: int) -> None:
+    """Lets go of the encoders, unless entries were left out."""
+    if left_out:
+        raise CacheError(
+            f"{left_out:,} entries do not fit in the cache, so the encoders are still needed; "
+            "raise Cache.budget, or leave release out"
+        )
+    for model in models:
+        model.release()
+
+
+def _prepared(tally: Tally) -> Prepared:
+    return Prepared(tally.made, tally.reused, tally.left_out, tally.damaged)
 
 
 class _Run(NamedTuple):
+    """One call of `prepare()`."""
+
     feed: Feed
     ray: str | None
     is_shared: bool  # The ranks take pieces of the work as they become free.
     tally: Tally
 
-    def fill(self, caches: Sequence[KeptField], buckets: Iterable[Bucket]) -> int:
+    def fill(self, caches: Sequence[CacheField], buckets: Iterable[Bucket]) -> int:
         """Makes the entries of these buckets' samples. Returns how many were left out, on all ranks that share."""
         builder = with_buckets(self.feed.builder, buckets)
-        samples = sum(len(bucket.samples) for bucket in builder.arrangement.buckets)
+        sample_count = sum(len(bucket.samples) for bucket in builder.arrangement.buckets)
 
-        def work(share: Ranks) -> int:
-            piece = dataclasses.replace(self.feed, builder=builder, fixed_ranks=share)
-            left_out = self.tally.left_out
+        def fill_share(share: Ranks) -> int:
+            feed = dataclasses.replace(self.feed, builder=builder, fixed_ranks=share)
+            left_out_before = self.tally.left_out
             if self.ray is None:
-                _prepare(piece, caches, self.tally)
+                _prepare_here(feed, caches, self.tally)
             else:
-                _prepare_on_ray(piece, caches, self.tally, self.ray)
-            return self.tally.left_out - left_out
+                _prepare_on_ray(feed, caches, self.tally, self.ray)
+            return self.tally.left_out - left_out_before
 
         if not self.is_shared:
-            return work(self.feed.ranks) if samples else 0
-        # With several pieces each, all ranks have a part in what is missing, even if that lies in one stretch.
-        world_size = torch.distributed.get_world_size()
-        most = world_size if self.ray else world_size * _PIECES_PER_RANK
-        pieces = samples and min(most, max(world_size, samples // _TASK_SAMPLES))
+            return fill_share(self.feed.ranks) if sample_count else 0
         roots = [table.root for table in builder.catalog.tables]
         folders = [str(cache.store.folder.path) for cache in caches]
-        return share_out(pieces, work, subject=[self.feed.fingerprint(), roots, folders])
+        subject = [self.feed.fingerprint(), roots, folders]
+        return share_out(self._count_pieces(sample_count), fill_share, subject)
+
+    def _count_pieces(self, sample_count: int) -> int:
+        """Returns how many pieces the ranks share.
+
+        With several each, all ranks have a part in what is missing, even if that lies in one stretch. Ray cuts each
+        piece again, so there one is enough.
+        """
+        if not sample_count:
+            return 0
+        world_size = torch.distributed.get_world_size()
+        if self.ray:
+            return world_size
+        return min(world_size * _PIECES_PER_RANK, max(world_size, sample_count // _PIECE_SAMPLES))
 
 
-def _borrowed(builder: Builder) -> Iterator[Bucket]:
-    """Yields, for each bucket with no sound sample, the one that its substitutes will come from, at its own shape."""
-
-    def has_sound_sample(lender: Bucket, bucket: int) -> bool:
-        samples = builder.allowed(lender).tolist()
-        if len(samples) > MAX_SUBSTITUTES + 1:  # Substitutes never get past it.
-            return True
-        failures = (builder.try_out(Slots.of([sample], bucket)).failures.get(0) for sample in samples)
-        return not all(isinstance(failure, DamagedContent) for failure in failures)
-
-    for number, bucket in enumerate(builder.arrangement.buckets):
+def _borrowed_buckets(builder: Builder) -> Iterator[Bucket]:
+    """Yields, for each bucket whose samples are all damaged, those that stand in for them, at that bucket's shape."""
+    for index, bucket in enumerate(builder.arrangement.buckets):
         for source in range(len(bucket.parts) or 1):
-            for turn, lender in enumerate(builder.lenders(number, source)):
-                if has_sound_sample(lender, number):
-                    if turn:
-                        yield dataclasses.replace(lender, shape=bucket.shape, pack_rows=bucket.pack_rows)
-                    break
+            if lender := _other_lender(builder, index, source):
+                yield dataclasses.replace(lender, shape=bucket.shape, pack_rows=bucket.pack_rows)
 
 
-def _prepare(feed: Feed, caches: Sequence[KeptField], tally: Tally) -> None:
+def _other_lender(builder: Builder, bucket: int, source: int) -> Bucket | None:
+    """Returns the bucket that gives a bucket its substitutes, or None if it has its own, or no bucket has any."""
+    for position, lender in enumerate(builder.lenders(bucket, source)):
+        if _has_substitute(builder, lender, bucket):
+            return lender if position > 0 else None  # The first is the bucket itself.
+    return None
+
+
+def _has_substitute(builder: Builder, lender: Bucket, bucket: int) -> bool:
+    """Whether the search for a substitute in a bucket ends with this lender."""
+    samples = builder.allowed(lender).tolist()
+    if len(samples) > MAX_SUBSTITUTES + 1:  # The search gives up before it gets past so many.
+        return True
+    failures = (builder.try_out(Slots.of([sample], bucket)).failures.get(0) for sample in samples)
+    return not all(isinstance(failure, DamagedContent) for failure in failures)
+
+
+def _prepare_here(feed: Feed, caches: Sequence[CacheField], tally: Tally) -> None:
     for cache in caches:
         with cache.store.folder.insisting():
             cache.prepare(feed, tally)
 
 
-def _prepare_on_ray(feed: Feed, caches: Sequence[KeptField], tally: Tally, address: str) -> None:
-    """This rank's share is cut again, and each task takes a piece as if it were a rank."""
-    pieces = min(_MOST_TASKS, -(-feed.builder.arrangement.size // _TASK_SAMPLES))
+class _RayJob(NamedTuple):
+    """What all tasks on Ray are sent."""
+
+    feed: Feed
+    caches: Sequence[CacheField]
+    encoders: list[Encoder]  # A model is pickled without its own.
+    marker: str  # a file in the cache's folder, which a node sees only if it has mounted that
+
+
+def _prepare_on_ray(feed: Feed, caches: Sequence[CacheField], tally: Tally, address: str) -> None:
+    """Cuts this rank's share again, and has each task on Ray take a piece as if it were a rank."""
+    pieces = min(_MOST_RAY_TASKS, math.ceil(feed.builder.arrangement.size / _PIECE_SAMPLES))
     rank, world_size = feed.ranks
     shares = [Ranks(rank * pieces + piece, world_size * pieces) for piece in range(pieces)]
-    models = [results.model for results in _results_of(feed)]
+    models = _models_of(feed)
     gpus = int(any(model.device != "cpu" for model in models))
     tally.progress.unit = " tasks"
-    tally.progress.total += pieces
+    tally.expect(pieces)
     folder = caches[0].store.folder.path
     os.makedirs(folder, exist_ok=True)
-    with tempfile.NamedTemporaryFile(dir=folder, prefix="shared-") as proof:
-        shared = feed, caches, [model.encoder for model in models], proof.name
-        for part in spread_on_ray(_prepare_piece, shared, shares, address, gpus):
-            tally.made += part.made
-            tally.reused += part.reused
-            tally.left_out += part.left_out
-            tally.damaged.update(part.damaged)
+    with tempfile.NamedTemporaryFile(dir=folder, prefix="shared-") as marker:
+        job = _RayJob(feed, caches, [model.encoder for model in models], marker.name)
+        for prepared in spread_on_ray(_prepare_piece, job, shares, address, gpus):
+            tally.made += prepared.made
+            tally.reused += prepared.reused
+            tally.left_out += prepared.left_out
+            tally.damaged.update(prepared.damaged)
             tally.progress.update()
 
 
-def _prepare_piece(shared: tuple[Feed, Sequence[KeptField], list[Encoder], str], share: Ranks) -> Prepared:
-    feed, caches, encoders, proof = shared
-    if not os.path.exists(proof):
-        raise SettingError(f"every Ray node must mount the cache folder, {os.path.dirname(proof)}")
-    for results, encoder in zip(_results_of(feed), encoders):
-        results.model.encoder = encoder
-        results.model.device = results.model.device.partition(":")[0]  # Ray shows a task one GPU.
-    feed.builder.begin()
+def _prepare_piece(job: _RayJob, share: Ranks) -> Prepared:
+    """Does one task on a Ray node."""
+    if not os.path.exists(job.marker):
+        raise SettingError(f"every Ray node must mount the cache folder, {os.path.dirname(job.marker)}")
+    for model, encoder in zip(_models_of(job.feed), job.encoders):
+        model.encoder = encoder
+        model.device = model.device.partition(":")[0]  # Ray shows a task one GPU.
+    job.feed.builder.begin()
     tally = Tally(tqdm(total=0, disable=True))
-    _prepare(dataclasses.replace(feed, workers=0, fixed_ranks=share), caches, tally)
-    return Prepared(tally.made, tally.reused, tally.left_out, tally.damaged)
+    _prepare_here(dataclasses.replace(job.feed, workers=0, fixed_ranks=share), job.caches, tally)
+    return _prepared(tally)
 
 
-def _results_of(feed: Feed) -> list[Results]:
+def _models_of(feed: Feed) -> list[Model]:
     assert isinstance(feed.builder, CachingBuilder)
-    return feed.builder.caching.results
+    return feed.builder.caching.models

@@ -11,7 +11,9 @@ from typing import Iterable, Sequence
 
 import numpy as np
 
-_WORD = np.dtype("<i8")
+from loaders.cache.data_file import padding
+from loaders.cache.records import LENGTH, WORD
+from loaders.cache.store import Store
 
 
 def with_shapes(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
@@ -19,22 +21,33 @@ def with_shapes(arrays: Sequence[np.ndarray]) -> list[np.ndarray]:
     header = [len(arrays)]
     for array in arrays:
         header += [array.ndim, *array.shape]
-    return [np.array(header, _WORD), *arrays]
+    return [np.array(header, WORD), *arrays]
 
 
-def arrays_in(entry: np.ndarray, dtypes: Iterable[np.dtype]) -> list[np.ndarray]:
+def read_arrays(store: Store, records: np.ndarray, dtypes: Iterable[np.dtype]) -> dict[int, list[np.ndarray]]:
+    """Returns the arrays of each row whose record leads to a valid entry. `dtypes` are those of one entry's arrays."""
+    arrays = {}
+    for row, length in enumerate(records[:, LENGTH].tolist()):
+        entry = np.empty(length, np.uint8)
+        if length and store.gather(records[row : row + 1], [entry]):
+            arrays[row] = _arrays_in(entry, dtypes)
+    return arrays
+
+
+def _arrays_in(entry: np.ndarray, dtypes: Iterable[np.dtype]) -> list[np.ndarray]:
     """Returns views of the arrays in an entry's bytes, which have these types."""
-    words = entry.view(_WORD)
+    words = entry.view(WORD)
     shapes = []
-    word = 1
+    position = 1
     for _ in range(words.item(0)):
-        axes = words.item(word)
-        shapes.append(words[word + 1 : word + 1 + axes].tolist())
-        word += 1 + axes
+        axes = words.item(position)
+        position += 1
+        shapes.append(words[position : position + axes].tolist())
+        position += axes
     arrays = []
-    start = word * _WORD.itemsize
+    start = position * WORD.itemsize
     for shape, dtype in zip(shapes, dtypes):
         length = math.prod(shape) * dtype.itemsize
         arrays.append(entry[start : start + length].view(dtype).reshape(shape))
-        start += length + -length % _WORD.itemsize
+        start += length + padding(length)
     return arrays

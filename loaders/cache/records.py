@@ -1,4 +1,8 @@
-"""A store's index: a file of fixed-size records that only grows, and its sorted copy in memory."""
+"""A store's index: a file of fixed-size records that only grows, and its sorted copy in memory.
+
+In the file, a record has eight words: two of its key, the offset, length and checksum, the height and width in one,
+the salt, and a seal. In memory it also has eight: the key, and then a `Record`.
+"""
 
 from __future__ import annotations
 
@@ -10,12 +14,14 @@ import numpy as np
 
 from loaders import migrate, system
 from loaders.cache.folder import write_at
-from loaders.cache.keys import KEY_BYTES
+from loaders.cache.keys import KEY_BYTES, Keys
 from loaders.parallel.threads import watched
 from loaders.storage.locks import open_for_writing
 
-RECORD_BYTES = 64  # eight words: two of key, five of a Record, and a seal
-_WORD = np.dtype("<i8")
+WORD = np.dtype("<i8")
+RECORD_BYTES = 64
+_RECORD_WORDS = 8
+_LOW_HALF = 0xFFFFFFFF
 _SEAL_FACTORS = (np.arange(1, 15, 2, dtype=np.uint64) * np.uint64(0x9E3779B97F4A7C15)).view(np.int64)
 _FEWEST_TO_SORT = 1024
 _NO_KEY = bytes(KEY_BYTES)
@@ -26,6 +32,8 @@ system.after_fork(lambda: globals().update(_updating=threading.Lock()))
 
 
 class Record(NamedTuple):
+    """Where an entry lies in the data file, and how it is checked."""
+
     offset: int
     length: int
     checksum: int
@@ -34,134 +42,156 @@ class Record(NamedTuple):
     salt: int  # of the checksum, from the entry's first key; 0 in version 1
 
 
-# Columns of what `Records.find` gives.
+# Columns of an array that has a `Record` in each row.
 LENGTH = 1
 SIZE_COLUMNS = slice(3, 5)
 SALT = 5
 
 
-class Records:
-    """A store's indexes as one. An entry of version 2 hides one of version 1."""
+class _Lookup(NamedTuple):
+    """The records in memory. These are replaced together, so that readers need no lock."""
 
-    def __init__(self, files: Sequence[RecordFile]) -> None:
-        self._files = files
+    table: np.ndarray  # sorted by its keys' first words
+    first_words: np.ndarray
+    recent: dict[bytes, Record]  # added since the table was sorted
 
-    @property
-    def end(self) -> int:
-        """How many bytes the entries take."""
-        return sum(file.end for file in self._files)
 
-    def find(self, keys: Sequence[bytes | None]) -> np.ndarray:
-        """A row of `Record`'s numbers for each key, with zeros where there is no entry."""
-        found = self._files[0].find(keys)
-        for file in self._files[1:]:
-            np.copyto(found, file.find(keys), where=found[:, LENGTH, None] == 0)
-        return found
+class _Progress(NamedTuple):
+    """How far the file has been read."""
 
-    def refresh(self) -> None:
-        for file in self._files:
-            file.refresh()
+    offset: int = 0
+    last_record: bytes = b""
 
 
 class RecordFile:
-    """The last record of a key counts. One that fails its seal is passed over."""
-
-    _bytes_read: int
-    _last: bytes
+    """An index in one version of the format. A key's last record counts, and one that fails its seal is passed over."""
 
     def __init__(self, path: str, version: int) -> None:
-        self.path, self._version = path, version
+        self.path = path
+        self._version = version
         self._start_over()
 
     def __reduce__(self) -> tuple[type, tuple[str, int]]:
         return RecordFile, (self.path, self._version)
 
-    def find(self, keys: Sequence[bytes | None]) -> np.ndarray:
-        first_words, table, recent = self._known
-        found = np.zeros((len(keys), len(Record._fields)), np.int64)
-        if len(table):
-            words = np.frombuffer(b"".join([key or _NO_KEY for key in keys]), _WORD).reshape(-1, 2)
-            nearest = table[first_words.searchsorted(words[:, 0], "right") - 1]
-            np.copyto(found, nearest[:, 2:], where=(nearest[:, :2] == words).all(axis=1, keepdims=True))
-        for row, key in enumerate(keys) if recent else ():
-            if key in recent:
-                found[row] = recent[key]
-        return found
+    def _start_over(self) -> None:
+        self.end = 0  # of the last entry in the data file
+        self._progress = _Progress()
+        empty = np.empty((0, _RECORD_WORDS), WORD)
+        self._lookup = _Lookup(empty, empty[:, 0], {})
+        self._unsorted: list[np.ndarray] = []
 
-    def each(self, keys: Sequence[bytes | None]) -> list[Record | None]:
-        return [Record._make(row) if row[LENGTH] else None for row in self.find(keys).tolist()]
+    def find(self, keys: Keys) -> np.ndarray:
+        """Returns an array with each key's `Record`, and zeros where there is no entry."""
+        table, first_words, recent = self._lookup
+        records = np.zeros((len(keys), len(Record._fields)), np.int64)
+        if len(table):
+            words = _words_of(keys)
+            nearest = table[first_words.searchsorted(words[:, 0], "right") - 1]
+            is_match = (nearest[:, :2] == words).all(axis=1, keepdims=True)
+            np.copyto(records, nearest[:, 2:], where=is_match)
+        if recent:
+            for row, key in enumerate(keys):
+                if key in recent:
+                    records[row] = recent[key]
+        return records
 
     def count_entries(self) -> int:
-        """Several keys may lead to one."""
-        return len(np.unique(np.concatenate([table[:, 2] for table in (self._known[1], *self._unsorted)])))
+        """Returns the number of entries. Several keys may lead to one."""
+        offsets = [table[:, 2] for table in (self._lookup.table, *self._unsorted)]
+        return len(np.unique(np.concatenate(offsets)))
 
     def refresh(self) -> None:
         """Takes in what any process has added."""
         while True:
-            seen = self._bytes_read, self._last
-            data, is_new = watched(self.path, _read_after, self.path, *seen)  # with no lock, which a stall would keep
+            progress = self._progress
+            # The file is read without the lock, which a stalled read would keep.
+            data, is_whole_file = watched(self.path, _read_after, self.path, progress)
             with _updating:
-                if seen != (self._bytes_read, self._last):
+                if progress != self._progress:  # Another thread was quicker.
                     continue
-                if is_new:
+                if is_whole_file:
                     self._start_over()
-                if added := data[: len(data) - len(data) % RECORD_BYTES]:
-                    self._take_in(np.frombuffer(added, _WORD).reshape(-1, 8))
-                    self._bytes_read, self._last = self._bytes_read + len(added), added[-RECORD_BYTES:]
+                torn = len(data) % RECORD_BYTES
+                if added := data[: len(data) - torn]:
+                    self._add(_unpacked(added, self._version))
+                    self._progress = _Progress(self._progress.offset + len(added), added[-RECORD_BYTES:])
                 return
 
     def append(self, records: Sequence[tuple[bytes, Record]]) -> None:
-        """The caller holds the folder's lock, and has refreshed since taking it."""
-        table = np.empty((len(records), 8), _WORD)
-        table[:, :2] = np.frombuffer(b"".join(key for key, _ in records), _WORD).reshape(-1, 2)
-        numbers = np.array([record for _, record in records], _WORD)
-        offsets, lengths, checksums, heights, widths, salts = numbers.T
-        table[:, 2:7] = np.column_stack((offsets, lengths, checksums, heights | widths << 32, salts))
-        migrate.downgrade_cache_records(table, self._version)
-        table[:, 7] = _seals(table)
+        """Writes keys with their records. The caller holds the folder's lock, and has refreshed since taking it."""
+        if not records:
+            return
+        data = _packed(records, self._version)
         with open_for_writing(self.path) as descriptor:
-            write_at(descriptor, memoryview(table.tobytes()), self._bytes_read)  # over any torn record
+            write_at(descriptor, memoryview(data), self._progress.offset)  # over any torn record
         self.refresh()
 
-    def _start_over(self) -> None:
-        self.end = 0  # of the last entry in the data file
-        self._bytes_read, self._last = 0, b""
-        empty = np.empty((0, 8), _WORD)
-        self._unsorted = [empty]
-        self._known: tuple[np.ndarray, np.ndarray, dict[bytes, Record]] = empty[:, 0], empty, {}
-
-    def _take_in(self, added: np.ndarray) -> None:
-        """In memory, a row is a key and a `Record`."""
-        added = added[added[:, 7] == _seals(added)]
-        migrate.upgrade_cache_records(added, self._version)
-        added[:, 5:] = np.column_stack((added[:, 5] & 0xFFFFFFFF, added[:, 5] >> 32 & 0xFFFFFFFF, added[:, 6]))
-        self.end = int((added[:, 2] + added[:, 3]).max(initial=self.end))
+    def _add(self, added: np.ndarray) -> None:
+        """Adds records to those in memory. They wait in a dict until there are enough to be worth sorting."""
+        entry_ends = added[:, 2] + added[:, 3]
+        self.end = int(entry_ends.max(initial=self.end))
         self._unsorted.append(added)
-        _, table, recent = self._known
+        table, _, recent = self._lookup
         if len(table) and len(recent) + len(added) < max(_FEWEST_TO_SORT, len(table) // 32):
             recent.update((row[:2].tobytes(), Record._make(row[2:].tolist())) for row in added)
             return
         table = np.concatenate((table, *self._unsorted))
         table = table[np.argsort(table[:, 0], kind="stable")]
-        self._unsorted, self._known = [], (np.ascontiguousarray(table[:, 0]), table, {})
+        self._unsorted = []
+        self._lookup = _Lookup(table, np.ascontiguousarray(table[:, 0]), {})
 
 
-def _read_after(path: str, position: int, last: bytes) -> tuple[bytes, bool]:
-    """What follows the `last` record. If that has gone, the file was replaced or cut: then all of it, and True."""
+def _words_of(keys: Keys) -> np.ndarray:
+    """Returns a row of two words for each key."""
+    return np.frombuffer(b"".join([key or _NO_KEY for key in keys]), WORD).reshape(-1, 2)
+
+
+def _packed(records: Sequence[tuple[bytes, Record]], version: int) -> bytes:
+    """Returns records as the file holds them."""
+    keys, values = zip(*records)
+    offsets, lengths, checksums, heights, widths, salts = np.array(values, WORD).T
+    table = np.empty((len(records), _RECORD_WORDS), WORD)
+    table[:, :2] = _words_of(keys)
+    table[:, 2:7] = np.column_stack((offsets, lengths, checksums, heights | widths << 32, salts))
+    migrate.downgrade_cache_records(table, version)
+    table[:, 7] = _seals(table)
+    return table.tobytes()
+
+
+def _unpacked(data: bytes, version: int) -> np.ndarray:
+    """Returns the file's sealed records as memory holds them."""
+    table = np.frombuffer(data, WORD).reshape(-1, _RECORD_WORDS)
+    table = table[table[:, 7] == _seals(table)]
+    migrate.upgrade_cache_records(table, version)
+    sizes, salts = table[:, 5:7].T
+    table[:, 5:] = np.column_stack((sizes & _LOW_HALF, sizes >> 32 & _LOW_HALF, salts))
+    return table
+
+
+def _seals(table: np.ndarray) -> np.ndarray:
+    """Returns the word that ends each record, and shows that the others are whole.
+
+    The factors are odd, so a change to any one word changes the seal. A record of zeros fails it.
+    """
+    seals: np.ndarray = table[:, :7] @ _SEAL_FACTORS + 1
+    return seals
+
+
+def _read_after(path: str, progress: _Progress) -> tuple[bytes, bool]:
+    """Returns what follows the last record that was read, and False.
+
+    If that record has gone, the file was replaced or cut. It then returns the whole file, and True.
+    """
     try:
         descriptor = os.open(path, os.O_RDONLY | system.BINARY)
     except OSError:
         return b"", True
+    offset, last_record = progress
     with open(descriptor, "rb", buffering=0) as file:
-        file.seek(position - len(last))
+        file.seek(offset - len(last_record))
         data = file.readall()
-        if data.startswith(last):
-            return data[len(last) :], False
+        if data.startswith(last_record):
+            return data[len(last_record) :], False
         file.seek(0)
         return file.readall(), True
-
-
-def _seals(table: np.ndarray) -> np.ndarray:
-    """The factors are odd, so a change to any one word changes the seal. Zeros have none."""
-    seals: np.ndarray = table[:, :7] @ _SEAL_FACTORS + 1
-    return seals

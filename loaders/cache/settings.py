@@ -61,13 +61,17 @@ class Cache:
         for name in ("latents", "embeddings"):
             if getattr(self, name) is not None:
                 instance(f"Cache.{name}", getattr(self, name), Encoder)
+        has_encoder = self.latents or self.embeddings
         if self.variants is not None:
             object.__setattr__(self, "variants", whole_number("Cache.variants", self.variants, 1, _MOST_VARIANTS))
-            if not (self.latents or self.embeddings):
+            if not has_encoder:
                 raise SettingError("Cache.variants is for latents and embeddings; cached pixels serve any crop")
-        if not (switch("Cache.pixels", self.pixels) or self.latents or self.embeddings):
+        if not switch("Cache.pixels", self.pixels) and not has_encoder:
             raise SettingError("with pixels=False and no encoder, the cache would keep nothing")
 
     @classmethod
     def parse(cls, value: Any) -> Cache | None:
-        return value if value is None or isinstance(value, Cache) else cls(value)
+        """Returns the cache that a loader's `cache` argument asks for, which may be just a folder."""
+        if value is None or isinstance(value, Cache):
+            return value
+        return cls(value)

@@ -18,7 +18,10 @@ _STRING_BYTES = 100  # what Python needs to hold a string, apart from its charac
 
 
 class RememberedText(Text):
-    """A caption is tokenized when it is first drawn. Its file's status is checked at every use."""
+    """A `Text` that remembers each caption file's lines, and each caption's tokens once it has been drawn.
+
+    A file's status is checked at every use.
+    """
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -36,35 +39,40 @@ class RememberedText(Text):
 
     def try_captions(self, rows: Rows, source: int, table_rows: np.ndarray) -> list[list[str]]:
         paths = rows.catalog.tables[source].loose_files(table_rows, None)
-        if not any(paths) or not _is_worth_it(rows):
+        if not any(paths) or not _is_worth_remembering(rows):
             return super().try_captions(rows, source, table_rows)
-        known = self._files[source]
-        numbers = table_rows.tolist()
-        now = stamps(paths).tolist()  # This comes before reading, so that an edit in between shows next time.
-        recalled = map(known.get, numbers)
-        captions: list[Any] = [each and each[0] == stamp and each[1:] for each, stamp in zip(recalled, now)]
-        if unread := [place for place, lines in enumerate(captions) if not lines]:
-            for place, lines in zip(unread, super().try_captions(rows, source, table_rows[unread])):
-                captions[place] = lines
-                if now[place] % 2 and self._bytes_left > 0:  # It has settled.
+        remembered = self._files[source]
+        indices = table_rows.tolist()
+        file_stamps = stamps(paths).tolist()  # This comes before reading, so that an edit in between shows next time.
+        memos = zip(map(remembered.get, indices), file_stamps)
+        captions: list[Any] = [memo[1:] if memo and memo[0] == stamp else () for memo, stamp in memos]
+        if unread := [position for position, lines in enumerate(captions) if not lines]:
+            for position, lines in zip(unread, super().try_captions(rows, source, table_rows[unread])):
+                captions[position] = lines
+                has_settled = file_stamps[position] % 2
+                if has_settled and self._bytes_left > 0:
                     self._bytes_left -= len("".join(lines)) + _STRING_BYTES * (1 + len(lines))
-                    known[numbers[place]] = (now[place], *lines)
+                    remembered[indices[position]] = (file_stamps[position], *lines)
         return captions
 
     def try_encoding(self, rows: Rows, encoder: TextEncoder, captions: list[str]) -> list[bytes | None]:
-        if self.varies or not _is_worth_it(rows):
+        if self.varies or not _is_worth_remembering(rows):
             return super().try_encoding(rows, encoder, captions)
-        known = self._tokens[encoder]
-        packed = list(map(known.get, captions))
-        if new := [row for row, ids in enumerate(packed) if ids is None]:
-            for row, ids in zip(new, super().try_encoding(rows, encoder, [captions[row] for row in new])):
+        remembered = self._tokens[encoder]
+        packed = list(map(remembered.get, captions))
+        if new_rows := [row for row, ids in enumerate(packed) if ids is None]:
+            new_captions = [captions[row] for row in new_rows]
+            for row, ids in zip(new_rows, super().try_encoding(rows, encoder, new_captions)):
                 packed[row] = ids
                 if ids is not None and self._bytes_left > 0:
                     self._bytes_left -= len(ids) + len(captions[row]) + _STRING_BYTES
-                    known[captions[row]] = ids
+                    remembered[captions[row]] = ids
         return packed
 
 
-def _is_worth_it(rows: Rows) -> bool:
-    """Remembering is no help beside decoding, and each of many worker processes would hold a copy."""
+def _is_worth_remembering(rows: Rows) -> bool:
+    """Whether all of the rows came from the cache, and this is no worker process.
+
+    Remembering is no help beside decoding, and each of many worker processes would hold a copy.
+    """
     return all(rows.marked("cached").tolist()) and not multiprocessing.current_process().daemon
