@@ -1,15 +1,15 @@
-"""`where`: which samples to keep."""
+"""Applies `where`, as a dict of conditions or as a function, to a table's columns."""
 
 from __future__ import annotations
 
-from typing import Any, Iterator, Mapping
+from typing import Any, Callable, Iterator, Mapping
 
 import numpy as np
 
 from loaders.errors import DatasetError, LoaderError, SettingError
 from loaders.sources.columns import Column, are_of, typed
 from loaders.sources.select.lookup import Lookup
-from loaders.sources.shard_settings import CHOICES
+from loaders.sources.shard_settings import values_in
 
 _NUMBERS = (int, float)
 _NOTHING = type(None)
@@ -17,60 +17,75 @@ _EXACT_IN_FLOAT64 = 2**53
 
 
 def meeting(conditions: Mapping[str, Any], lookup: Lookup, usable: np.ndarray, name: str) -> np.ndarray:
-    """Returns whether each row meets all the conditions. At least one of the `usable` rows must."""
+    """Returns whether each row meets all the conditions. At least one of the `usable` rows must.
+
+    `name` is the source's, for the message.
+    """
     passes = np.ones(len(usable), bool)
-    for wanted, rule in conditions.items():
-        before = usable & passes
-        cells = comparable(lookup[wanted], rule, usable)
+    for column, rule in conditions.items():
+        remaining = usable & passes
+        cells = comparable(lookup[column], rule, usable)
         passes &= meets(cells, rule)
         if not (usable & passes).any():
-            seen = cells[before & ~are_of(cells, _NOTHING)].tolist()
-            is_range = seen and isinstance(rule, tuple)
-            held = f"run from {min(seen)} to {max(seen)}" if is_range else f"are such as {seen[:3]}"
             raise DatasetError(
-                f"where={{{wanted!r}: {rule!r:.200}}} leaves none of the {before.sum():,} samples of {name}; "
-                f"their values {held}"
+                f"where={{{column!r}: {rule!r:.200}}} leaves none of the {remaining.sum():,} samples of {name}; "
+                f"their values {_described(cells[remaining], rule)}"
             )
     return passes
 
 
+def _described(cells: np.ndarray, rule: Any) -> str:
+    """Returns the end of a message, on the values that have all failed a condition."""
+    values = cells[~are_of(cells, _NOTHING)].tolist()
+    if values and isinstance(rule, tuple):
+        return f"run from {min(values)} to {max(values)}"
+    return f"are such as {values[:3]}"
+
+
 def meets(cells: np.ndarray, rule: Any) -> np.ndarray:
-    """Returns whether each cell meets a condition."""
+    """Returns whether each cell meets a condition. A cell of a type that cannot be compared does not."""
     values = _as_precise_as(cells, values_in(rule))
-    is_range = isinstance(rule, tuple)
-    passes = are_of(cells, _NUMBERS if is_range else (*_NUMBERS, str, _NOTHING))
-    values_held = cells[passes]
-    if is_range:
-        low, high = values
-        low = -np.inf if low is None else low
-        high = np.inf if high is None else high
-        with np.errstate(invalid="ignore"):
-            passes[passes] = (values_held >= low) & (values_held <= high)
-    else:
-        passes[passes] = list(map(set(values).__contains__, values_held.tolist()))
+    if not isinstance(rule, tuple):
+        passes = are_of(cells, (*_NUMBERS, str, _NOTHING))
+        passes[passes] = list(map(set(values).__contains__, cells[passes].tolist()))
+        return passes
+    low, high = values
+    low = -np.inf if low is None else low
+    high = np.inf if high is None else high
+    passes = are_of(cells, _NUMBERS)
+    numbers = cells[passes]
+    with np.errstate(invalid="ignore"):
+        passes[passes] = (numbers >= low) & (numbers <= high)
     return passes
 
 
-def values_in(rule: Any) -> list[Any]:
-    return list(rule) if isinstance(rule, (*CHOICES, tuple)) else [rule]
-
-
 def comparable(column: Column, rule: Any, usable: np.ndarray) -> np.ndarray:
-    """Returns the cells as text or as values, whichever the rule holds. A blank cell of a CSV file has none."""
+    """Returns the cells as text or as values, whichever the rule holds. A blank cell of a CSV file has none.
+
+    If the rule holds only text or only numbers, a `usable` row with anything else is refused.
+    """
     are_texts = {isinstance(value, str) for value in values_in(rule) if value is not None}
-    cells = typed(column.texts()) if are_texts == {True} else column.values()
+    is_all_text = are_texts == {True}
+    is_all_numbers = are_texts == {False}
+    cells = typed(column.texts()) if is_all_text else column.values()
     if column.is_spelled and cells.dtype == object:
         cells = typed([None if cell == "" else cell for cell in cells])
-    if len(are_texts) == 1:
-        kinds, word = (str, "text") if True in are_texts else (_NUMBERS, "a number")
-        for row in np.flatnonzero(usable & ~are_of(cells, (kinds, _NOTHING))).tolist():
-            if (cell := cells.item(row)) == cell:  # pandas writes a missing text as NaN, which differs from itself.
-                raise DatasetError(f"{column.where(row)} holds {cell!r:.40}, but where= compares it with {word}")
+    if is_all_text:
+        _refuse_other_types(column, cells, usable, str, "text")
+    elif is_all_numbers:
+        _refuse_other_types(column, cells, usable, _NUMBERS, "a number")
     return cells
 
 
+def _refuse_other_types(column: Column, cells: np.ndarray, usable: np.ndarray, kinds: Any, described: str) -> None:
+    for row in np.flatnonzero(usable & ~are_of(cells, (kinds, _NOTHING))).tolist():
+        cell = cells.item(row)
+        if cell == cell:  # pandas writes a missing text as NaN, which differs from itself.
+            raise DatasetError(f"{column.where(row)} holds {cell!r:.40}, but where= compares it with {described}")
+
+
 def _as_precise_as(cells: np.ndarray, values: list[Any]) -> list[Any]:
-    """Rounds a rule's floats if the column's are float32, which holds 0.3 as 0.30000001."""
+    """Returns a rule's values, with its floats rounded if the column's are float32, which holds 0.3 as 0.30000001."""
     floats = cells[are_of(cells, float)].astype(np.float64)
     with np.errstate(over="ignore"):
         if len(floats) and np.array_equal(floats.astype(np.float32), floats, equal_nan=True):
@@ -83,14 +98,15 @@ class Arrays(Mapping[str, np.ndarray]):
 
     def __init__(self, lookup: Lookup) -> None:
         self._lookup = lookup
-        self._is_listed = False
-        self.asked: set[str] = set()  # by name, and not in a loop over all
+        self._is_listed = False  # whether the function has looped over all names
+        self.asked: set[str] = set()  # the columns that it took by name, and not in such a loop
 
     def __getitem__(self, name: str) -> np.ndarray:
         cells = self._lookup[name].values().copy()
         if not self._is_listed:
             self.asked.add(name)
-        if cells.dtype != object or not set(map(type, cells)) <= {*_NUMBERS, _NOTHING}:
+        are_numbers_as_objects = cells.dtype == object and set(map(type, cells)) <= {*_NUMBERS, _NOTHING}
+        if not are_numbers_as_objects:
             return cells
         cells[are_of(cells, _NOTHING)] = np.nan
         is_exact = (abs(cells[are_of(cells, int)]) <= _EXACT_IN_FLOAT64).all()
@@ -107,7 +123,7 @@ class Arrays(Mapping[str, np.ndarray]):
         return len(self._lookup.names)
 
 
-def called(function: Any, arrays: Arrays, count: int) -> np.ndarray:
+def called(function: Callable[[Arrays], Any], arrays: Arrays, count: int) -> np.ndarray:
     """Returns the truth values that a `where` function gives for `count` rows."""
     advice = 'it gets whole columns, as in lambda columns: (columns["score"] > 5) & (columns["width"] > 512)'
     try:

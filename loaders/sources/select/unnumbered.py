@@ -12,8 +12,7 @@ from typing import Any, Mapping
 import numpy as np
 
 from loaders.errors import DatasetError
-from loaders.sources import account
-from loaders.sources.account import Skipped, Stage
+from loaders.sources.account import FILTERED, OTHER_SPLIT, Skipped, Stage
 from loaders.sources.columns import are_of
 from loaders.sources.select.filters import comparable, meets
 from loaders.sources.select.held_out import held_out_rows
@@ -24,7 +23,10 @@ from loaders.sources.table import SampleTable
 
 
 class Unnumbered:
-    """Judges them as `select` does the rows. One whose columns cannot be read stays undecided."""
+    """The samples that have no row, judged as `select` judges the rows.
+
+    One whose columns cannot be read stays undecided.
+    """
 
     def __init__(self, table: SampleTable, lookup: Lookup, key: str | None) -> None:
         self._table = table
@@ -38,6 +40,7 @@ class Unnumbered:
                 self._lookup.joined = Join(lookup.joined.other, self._lost, self._lookup, key)
 
     def find_held_out(self, filtered: Mapping[str, Any]) -> None:
+        """Sets `is_held_out`. `filtered` is as for `held_out_rows`."""
         with contextlib.suppress(DatasetError):
             self.is_held_out = held_out_rows(self._lost, self._lookup, filtered)
 
@@ -49,21 +52,23 @@ class Unnumbered:
             has_value, meets_it = self._judged(name, rule)
             fails |= has_value & ~meets_it
             passes &= has_value & meets_it
-        reasons = dict.fromkeys(self._names(fails), account.FILTERED)
-        reasons.update(dict.fromkeys(self._names(self.is_held_out), account.OTHER_SPLIT))
-        wanted = set(self._names(passes & ~self.is_held_out))
+        reasons = dict.fromkeys(self._names(fails), FILTERED)
+        reasons.update(dict.fromkeys(self._names(self.is_held_out), OTHER_SPLIT))
+        asked_for = set(self._names(passes & ~self.is_held_out))
 
-        own = self._table.account
-        own.skipped = [Skipped(path, reasons.get(path, reason)) for path, reason in own.skipped]
-        own.stages.append(Stage([file for file in own.skipped if file.path in wanted], self._table.count))
+        account = self._table.account
+        account.skipped = [Skipped(path, reasons.get(path, reason)) for path, reason in account.skipped]
+        counted = [file for file in account.skipped if file.path in asked_for]
+        account.stages.append(Stage(counted, self._table.count))
 
     def _judged(self, name: str, rule: Any) -> tuple[np.ndarray, np.ndarray]:
         """Returns whether each has a value in a column, and whether that meets a condition."""
-        nothing = np.zeros(len(self._lost), bool)
+        all_false = np.zeros(len(self._lost), bool)
         with contextlib.suppress(DatasetError):
-            cells = comparable(self._lookup[name], rule, nothing)
+            cells = comparable(self._lookup[name], rule, usable=all_false)
             return ~are_of(cells, type(None)), meets(cells, rule)
-        return nothing, nothing
+        return all_false, all_false
 
     def _names(self, chosen: np.ndarray) -> list[str]:
+        """Returns the first files of those whose truth value is true."""
         return self._lost.names.take(np.flatnonzero(chosen))
