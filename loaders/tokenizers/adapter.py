@@ -91,12 +91,12 @@ class CustomAdapter(Adapter):
 
 
 def ids_around(inner: list[int], ids: list[int]) -> tuple[list[int], list[int]]:
-    """Returns the ids before and after the first occurrence of `inner` among them, or none if it does not occur."""
+    """Returns the ids before and after the first occurrence of `inner` among them. It must occur."""
     for start in range(len(ids)):
         stop = start + len(inner)
         if ids[start:stop] == inner:
             return ids[:start], ids[stop:]
-    return [], []
+    raise ValueError(f"{inner} does not occur in {ids}")
 
 
 def _added_by_call(tokenizer: Any, end_id: int | None) -> tuple[list[int], list[int], int]:
@@ -105,7 +105,10 @@ def _added_by_call(tokenizer: Any, end_id: int | None) -> tuple[list[int], list[
     bare = called and _as_ids(tokenizer.encode(_PROBE))
     if not bare:
         return [], [], 0
-    before, after = ids_around(bare, called)
+    try:
+        before, after = ids_around(bare, called)
+    except ValueError:  # Its call does something else than encode the text.
+        return [], [], 0
     reversed_start, left_pad_id = _without_padding(before[::-1])
     start = reversed_start[::-1]
     end, right_pad_id = _without_padding(after)
