@@ -30,12 +30,13 @@ SMALL = Decoding(max_pixels=1 << 20)
 
 
 def image(folder, data):
-    path, found = write_files(folder, {"image": data}) / "image", []
+    path = write_files(folder, {"image": data}) / "image"
+    header_sizes = []
     with contextlib.suppress(DamagedContent):
-        found.append(read_size(str(path)))
+        header_sizes.append(read_size(str(path)))
 
     def choose_box(size):
-        assert found == [size], "the header disagrees with the decoder"
+        assert header_sizes == [size], "the header disagrees with the decoder"
         return centre_box(size, Size(6, 8))
 
     def verdict():
@@ -50,10 +51,16 @@ def image(folder, data):
 
 
 def with_checksums(data):
-    """A PNG with its checksums mended, or no mutation would get past them."""
-    mended, at = bytearray(data), 8
-    while (end := at + 8 + int.from_bytes(data[at : at + 4], "big")) + 4 <= len(data):
-        mended[end : end + 4], at = zlib.crc32(data[at + 4 : end]).to_bytes(4, "big"), end + 4
+    """Returns a PNG with its checksums mended, or no mutation would get past them."""
+    mended = bytearray(data)
+    start = 8  # of a chunk: its length, its type, its data and its checksum
+    while True:
+        length = int.from_bytes(data[start : start + 4], "big")
+        end = start + 8 + length
+        if end + 4 > len(data):
+            break
+        mended[end : end + 4] = zlib.crc32(data[start + 4 : end]).to_bytes(4, "big")
+        start = end + 4
     return bytes(mended)
 
 
@@ -62,10 +69,12 @@ def png(folder, data):
 
 
 def dataset(name, opened=None, others=()):
+    """Returns a target that writes the bytes as the file `name`, and opens that or else `opened`."""
+
     def target(folder, data):
         write_files(folder, {**dict.fromkeys(["a.jpg", *others], "x"), name: data})
-        index = open_folder(folder / (name if opened is None else opened))
-        for _, variants in every_caption(index):
+        table = open_folder(folder / (name if opened is None else opened))
+        for _, variants in every_caption(table):
             assert isinstance(variants, DamagedContent) or all(variant.encode() for variant in variants)
 
     return target
@@ -77,8 +86,8 @@ def latent(folder, data):
 
 
 def pack_list(folder, data):
-    index = open_folder(write_files(folder, {"a.jpg": "", "a.txt": "", "packs.json": data}))
-    assert {sample for pack in read_pack_list(folder / "packs.json", index) for sample in pack} == {0}
+    table = open_folder(write_files(folder, {"a.jpg": "", "a.txt": "", "packs.json": data}))
+    assert {sample for pack in read_pack_list(folder / "packs.json", table) for sample in pack} == {0}
 
 
 def tokenizer_model(folder, data):
@@ -121,16 +130,29 @@ def run(name, folder, data):
         TARGETS[name][0](folder, data)
 
 
-if __name__ == "__main__":
+def functions_in(module):
+    """Yields the functions and methods that a module defines."""
+    for value in vars(module).values():
+        members = vars(value).values() if isinstance(value, type) else [value]
+        for member in members:
+            if getattr(member, "__module__", "") == module.__name__ and hasattr(member, "__code__"):
+                yield member
+
+
+def main(name, *options):
     import atheris
 
     logging.disable(logging.WARNING)
-    for module in [module for name, module in sys.modules.items() if name.startswith("loaders.")]:
-        for value in vars(module).values():
-            for function in vars(value).values() if isinstance(value, type) else [value]:
-                if getattr(function, "__module__", "") == module.__name__ and hasattr(function, "__code__"):
-                    atheris.instrument_func(function)
+    modules = [module for module_name, module in sys.modules.items() if module_name.startswith("loaders.")]
+    for module in modules:
+        for function in functions_in(module):
+            atheris.instrument_func(function)
+    _, seed = TARGETS[name]
     with tempfile.TemporaryDirectory() as scratch:
-        name, corpus = sys.argv[1], write_files(Path(scratch, "corpus"), {"seed": TARGETS[sys.argv[1]][1]})
-        atheris.Setup([name, str(corpus), *sys.argv[2:]], lambda data: run(name, Path(scratch, "set"), data))
+        corpus = write_files(Path(scratch, "corpus"), {"seed": seed})
+        atheris.Setup([name, str(corpus), *options], lambda data: run(name, Path(scratch, "set"), data))
         atheris.Fuzz()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

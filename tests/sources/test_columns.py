@@ -33,13 +33,19 @@ def make(path, columns, **changes):
 @pytest.mark.parametrize("kind", ["jsonl", "parquet", "imagefolder", "function"])
 def test_each_kind_of_value_gets_its_type(tmp_path, kind):
     records = [record(n) for n in range(3)]
-    path, layout = manifest(tmp_path, records), None
+    path = manifest(tmp_path, records)
+    layout = None
     if kind == "parquet":
-        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path := tmp_path / "all.parquet")
+        path = tmp_path / "all.parquet"
+        pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
     elif kind == "imagefolder":
         path = write_files(tmp_path, {"metadata.jsonl": json_lines(*records).replace('"image"', '"file_name"')})
     elif kind == "function":
-        path, layout = tmp_path, lambda _: reversed(records)
+        path = tmp_path
+
+        def layout(_):
+            return reversed(records)
+
     columns = ["label", "score", "safe", "box", "note", "tags", "meta.year"]
     (batch,) = Loader(Source(path, columns=columns, layout=layout), 3, image_size=8, shuffle=False)
     assert {name: (batch[name].dtype, batch[name].tolist()) for name in columns if name not in ("note", "tags")} == {

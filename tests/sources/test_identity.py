@@ -165,9 +165,8 @@ def test_a_side_does_not_depend_on_other_records_or_on_loading_a_picture(tmp_pat
     records = [{"image": str(tmp_path / each.path), "caption": "a"} for each in plain_samples(30)]
     half = Split("validation", 0.5)
     before = delivered(records, split=half)
-    assert set(delivered([*records, {"image": SAMPLES[0].path, "caption": "b"}], split=half)) - {(0, "b")} == set(
-        before
-    )
+    after = delivered([*records, {"image": SAMPLES[0].path, "caption": "b"}], split=half)
+    assert set(after) - {(0, "b")} == set(before)
     opened = [{"image": Image.open(record["image"]), "caption": "a"} for record in records]
     assert delivered(opened, split=half) == before
     for record in opened:

@@ -55,15 +55,16 @@ class OneOpenFile:
     """As written for a DataLoader: it is not safe on two threads."""
 
     def __init__(self, count):
-        self.count, self.place = count, None
+        self.count = count
+        self.position = None
 
     def __len__(self):
         return self.count
 
     def __getitem__(self, n):
-        self.place = n
+        self.position = n
         image = sample(n)["image"]
-        return {"image": image, "caption": f"photo {self.place}", "n": np.int64(self.place)}
+        return {"image": image, "caption": f"photo {self.position}", "n": np.int64(self.position)}
 
 
 def test_a_class_of_the_users_own():
@@ -115,9 +116,9 @@ def dataset(tmp_path_factory):
     datasets = pytest.importorskip("datasets")
     rows = [{"image": sample(n)["image"], "text": f"photo {n}", "n": n, "kind": n % 2} for n in range(20)]
     whole = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
-    whole.cast_column("kind", datasets.ClassLabel(names=["owl", "cat"])).save_to_disk(
-        folder := tmp_path_factory.mktemp("saved"), num_shards=3
-    )
+    whole = whole.cast_column("kind", datasets.ClassLabel(names=["owl", "cat"]))
+    folder = tmp_path_factory.mktemp("saved")
+    whole.save_to_disk(folder, num_shards=3)
     return datasets.load_from_disk(folder), folder
 
 
@@ -186,7 +187,8 @@ def test_classes_have_their_names_in_lists_and_nested_columns(tmp_path, as_parqu
         features = {"image": datasets.Image(), "tags": datasets.List(label), "meta": {"kind": label}}
         cells = {"image": [PNG] * 2, "tags": [[0, 1], [1, 1]], "meta": [{"kind": 1}, {"kind": 0}]}
         rows = datasets.Dataset.from_dict(cells, datasets.Features(features))
-        rows.to_parquet(path := tmp_path / f"{names[0]}.parquet")
+        path = tmp_path / f"{names[0]}.parquet"
+        rows.to_parquet(path)
         return Source(path if as_parquet else rows, caption="{meta.kind}: {tags}", columns=["tags"], **settings)
 
     loader = make([source(["owl", "cat"], where={"meta.kind": "cat"}), source(["dog", "owl"])], shuffle=False)

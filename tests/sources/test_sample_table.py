@@ -91,7 +91,8 @@ TEMPLATES = [
 def test_one_dataset_gives_the_same_samples_in_every_form(
     fresh_folder, samples, where, template, table, limit, part, has_key
 ):
-    (condition, keeps), (pattern, caption_of) = where, template
+    condition, keeps = where
+    pattern, caption_of = template
     asks_for_a_split = isinstance(condition, dict) and "split" in condition
     chosen = [sample for sample in samples if keeps(sample) and (asks_for_a_split or sample.split == "train")]
     chosen = [sample for sample in chosen if caption_of(sample)][:limit]

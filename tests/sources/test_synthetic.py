@@ -13,7 +13,8 @@ from tests.helpers import DATA, assert_resumes_at_every_step, dalle_configs, epo
 @pytest.mark.parametrize("dtype", ["uint8", "float16", "bfloat16", "float32"])
 def test_size_dtype_length_and_vocabulary_are_followed(kind, dtype):
     batch = next(iter(Loader(kind(vocab_size=7), 16, image_size=(20, 31), dtype=dtype, text_len=9)))
-    image, tokens = batch["image"], batch["tokens"]
+    image = batch["image"]
+    tokens = batch["tokens"]
     assert (image.shape, image.dtype, tokens.shape) == ((16, 3, 20, 31), getattr(torch, dtype), (16, 9))
     assert (image.min(), image.max()) == (0, 255 if dtype == "uint8" else 1)
     assert tokens.unique().tolist() == list(range(7))
@@ -26,13 +27,20 @@ def test_generated_samples_differ_and_keep_the_promises():
 
     whole = epochs(make(workers=0), 2)
     assert len({row["image"] for step in whole for row in step}) == 24
-    assert [a + b for a, b in zip(*[epochs(make(2, rank=r, world_size=2), 2) for r in range(2)])] == whole
+    first, second = (epochs(make(2, rank=rank, world_size=2), 2) for rank in range(2))
+    assert [left + right for left, right in zip(first, second)] == whole
     assert_resumes_at_every_step(make(), lambda: make(workers=3))
 
 
 def test_synthetic_data_is_made_once(monkeypatch):
-    made, fill = [], Generated.fill
-    monkeypatch.setattr(Generated, "fill", lambda *a: (made.append(1), fill(*a))[1])
+    made = []
+    fill = Generated.fill
+
+    def counted_fill(*arguments):
+        made.append(1)
+        return fill(*arguments)
+
+    monkeypatch.setattr(Generated, "fill", counted_fill)
     loader = Loader(SyntheticData(40), 4, image_size=8)
     assert len({(id(batch["image"]), len(worker_threads())) for _ in range(2) for batch in loader}) == 1
     assert len(made) == 1

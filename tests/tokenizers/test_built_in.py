@@ -128,7 +128,8 @@ def test_the_real_youtokentome_agrees_on_our_models(tmp_path):
     trained = tmp_path / "trained.model"
     assert main(["train-tokenizer", f"--input-folder={tmp_path}", f"--output={trained}", "--vocab-size=1500"]) == 0
     for path, size in ((trained, 1500), (ROOT / "tokenizers" / "captions-1024.model", 1024)):
-        ours, real = YttmTokenizer(path), youtokentome.BPE(str(path))
+        ours = YttmTokenizer(path)
+        real = youtokentome.BPE(str(path))
         ids = real.encode(texts)
         assert ours.vocab_size == real.vocab_size() == size
         assert [row.tolist() for row in ours.encode(texts)] == ids
