@@ -1,8 +1,6 @@
 """How long a sample holds the GIL, and what a training loop that runs Python does to each loader.
 
-python -m benchmarks.contention --coco DIR --photos DIR
-
-It needs the `bench` extra. py-spy must be allowed to read its child's memory.
+It exits with 1 if a bound is missed. It needs the `bench` extra, and py-spy must be allowed to read its child's memory.
 """
 
 from __future__ import annotations
@@ -15,35 +13,28 @@ from pathlib import Path
 from time import thread_time
 from typing import Any, Iterator
 
-from benchmarks.harness import BATCH_SIZE, Build, compare, spread, start_run, verdict
-from benchmarks.release import CHECKOUT, unpack_release
+from benchmarks import command
+from benchmarks.command import at_least, at_most, median_rate, spread
+from benchmarks.harness import BATCH_SIZE, Call, take_turns
 
-GIL_TARGET_MICROSECONDS = 25
-THREADS_TARGET = 0.95  # of the rate of processes
+SIZE = 256
+MOST_GIL_MICROSECONDS = 25
 STEP_SECONDS = 0.02
-_BATCH_SIZES = BATCH_SIZE, 64, 256
 _LOOKS_PER_SECOND = 500
-_MEASURED = """
+_ONE_EPOCH = f"""
 import sys
-from pathlib import Path
-from benchmarks.workloads import loader
+from benchmarks.ours import loader
 def counted_epoch(batches):
     return sum(len(batch["key"]) for batch in batches)
-folder, batch_size, code, epochs = sys.argv[1:]
-batches = loader(Path(code), "plain", folder, 256, int(batch_size))
-{preparation}
-print("samples", sum(counted_epoch(batches) for _ in range(int(epochs))))
+print("samples", counted_epoch(loader(sys.argv[1], {SIZE}, int(sys.argv[2]))))
 """
-# Two workers never reach the pace at which tasks grow to their largest size. A dozen would.
-_AS_ON_MANY_CORES = "from loaders.running import task_size; task_size._QUICK_PACE *= 1000"
-_LONG_RUN_EPOCHS = 5
 
 
 class BusyLoop:
-    """Between batches, runs Python for a fixed CPU time without ever giving up the GIL of its own accord."""
+    """A loop that runs Python for a fixed CPU time after each batch, and never gives up the GIL of its own accord."""
 
-    def __init__(self, build: Build) -> None:
-        self.loader = build()
+    def __init__(self, make_loader: Call) -> None:
+        self.loader = make_loader()
 
     def __iter__(self) -> Iterator[Any]:
         for batch in self.loader:
@@ -53,58 +44,64 @@ class BusyLoop:
                 sum(range(1000))
 
 
-def gil_microseconds(code: Path, folder: Path, batch_size: int, epochs: int = 1, preparation: str = "") -> float:
-    """py-spy looks at fixed intervals, and counts the looks that find a worker or the iterator holding the GIL."""
+def gil_microseconds(folder: Path, batch_size: int) -> float:
+    """Returns how long a sample of a run's first epoch holds the GIL.
+
+    py-spy looks at fixed intervals, and counts the looks that find a worker or the iterator holding it.
+    """
     with tempfile.NamedTemporaryFile("r", errors="replace") as stacks:
         spy = [str(Path(sys.executable).with_name("py-spy")), "record", "--gil", "--nonblocking", "--format", "raw"]
         spy += ["--rate", str(_LOOKS_PER_SECOND), "--output", stacks.name, "--"]
-        measured = [sys.executable, "-c", _MEASURED.format(preparation=preparation), folder, batch_size, code, epochs]
-        done = subprocess.run([*spy, *map(str, measured)], capture_output=True, text=True)
+        epoch = [sys.executable, "-c", _ONE_EPOCH, str(folder), str(batch_size)]
+        done = subprocess.run(spy + epoch, capture_output=True, text=True)
         if "samples " not in done.stdout:
             raise SystemExit(f"py-spy failed: {done.stderr}")
-        looks = sum(
-            int(line.rpartition(" ")[2]) for line in stacks if "counted_epoch" in line or "threading.py" in line
-        )
-    return looks / _LOOKS_PER_SECOND / int(done.stdout.partition("samples ")[2].split()[0]) * 1e6
+        looks = 0
+        for line in stacks:
+            stack, _, count = line.rpartition(" ")
+            if "counted_epoch" in stack or "threading.py" in stack:
+                looks += int(count)
+    _, _, rest = done.stdout.partition("samples ")
+    samples = int(rest.split()[0])
+    return looks / _LOOKS_PER_SECOND / samples * 1e6
 
 
-def compare_gil(release: Path, folder: Path, batch_size: int, rounds: int) -> bool:
-    turns = [[gil_microseconds(code, folder, batch_size) for code in (release, CHECKOUT)] for _ in range(rounds)]
-    before, now = map(list, zip(*turns))
-    what = f"batches of {batch_size}: the release {spread(before, 0)}, now {spread(now, 0)}"
-    return verdict(what, statistics.median(now), GIL_TARGET_MICROSECONDS, at_most=True)
+def check_gil(folder: Path, rounds: int) -> list[bool]:
+    print(f"\nmicroseconds with the GIL for each sample of coco -> {SIZE} px")
+    bounds_met = []
+    for batch_size in (BATCH_SIZE, 64, 256):
+        times = [gil_microseconds(folder, batch_size) for _ in range(rounds)]
+        what = f"batches of {batch_size}, {spread(times, 0)}"
+        bounds_met.append(at_most(what, statistics.median(times), MOST_GIL_MICROSECONDS))
+    return bounds_met
 
 
-def print_gil_as_on_many_cores(folder: Path, batch_size: int, rounds: int) -> None:
-    turns = [gil_microseconds(CHECKOUT, folder, batch_size, _LONG_RUN_EPOCHS, _AS_ON_MANY_CORES) for _ in range(rounds)]
-    print(
-        f"  batches of {batch_size}, {_LONG_RUN_EPOCHS} epochs, with the largest tasks: {spread(turns, 0)}", flush=True
-    )
+def check_busy_loop(folder: Path, rounds: int) -> list[bool]:
+    loaders = {
+        "stock": Call("benchmarks.stock:stock_loader", folder, SIZE),
+        "SPDL": Call("benchmarks.with_spdl:SpdlLoader", folder, SIZE),
+        "DALI, CPU": Call("benchmarks.with_dali:DaliLoader", folder, SIZE),
+        "threads": Call("benchmarks.ours:loader", folder, SIZE),
+        "processes": Call("benchmarks.ours:loader", folder, SIZE, processes=True),
+    }
+    loops = {name: Call("benchmarks.contention:BusyLoop", loader) for name, loader in loaders.items()}
+    turns = take_turns(loops, rounds)
+    command.print_rates(f"coco -> {SIZE} px, {1000 * STEP_SECONDS:.0f} ms of Python after every {BATCH_SIZE}", turns)
+    return [at_least("threads over processes", median_rate(turns["threads"]) / median_rate(turns["processes"]), 0.95)]
+
+
+PARTS = {"gil": check_gil, "busy": check_busy_loop}
 
 
 def main() -> int:
-    args = start_run(__doc__, ("gil", "busy"))
-    results = []
-    if "gil" in args.only:
-        print("\nmicroseconds with the GIL for each sample of coco -> 256 px")
-        with tempfile.TemporaryDirectory() as scratch:
-            release = unpack_release(Path(scratch))
-            results += [compare_gil(release, args.coco, size, args.rounds) for size in _BATCH_SIZES]
-        for size in _BATCH_SIZES:
-            print_gil_as_on_many_cores(args.coco, size, args.rounds)
-    if "busy" in args.only:
-        loaders = {
-            "stock": Build("benchmarks.stock:stock_loader", args.coco, 256),
-            "SPDL": Build("benchmarks.with_spdl:SpdlLoader", args.coco, 256),
-            "DALI, CPU": Build("benchmarks.with_dali:DaliLoader", args.coco, 256),
-            "Loader": Build("benchmarks.ours:loader", args.coco, 256),
-            "Loader, processes": Build("benchmarks.ours:loader", args.coco, 256, processes=True),
-        }
-        busy = {name: Build("benchmarks.contention:BusyLoop", build) for name, build in loaders.items()}
-        title = f"coco -> 256 px, {1000 * STEP_SECONDS:.0f} ms of Python after every {BATCH_SIZE}"
-        rates = compare(title, busy, args.rounds)
-        results.append(verdict("threads over processes", rates["Loader"] / rates["Loader, processes"], THREADS_TARGET))
-    return 0 if all(results) else 1
+    parser = command.make_parser(__doc__, PARTS, rounds=5)
+    command.add_folders(parser, "coco")
+    args = parser.parse_args()
+    command.print_setup(args.rounds)
+    bounds_met = []
+    for name in args.only:
+        bounds_met += PARTS[name](args.coco, args.rounds)
+    return command.exit_code(bounds_met)
 
 
 if __name__ == "__main__":

@@ -1,8 +1,7 @@
 """The IPU's host path: `get_data` beside the stock dataset, both in poptorch's asynchronous loader.
 
-python -m benchmarks.ipu --coco DIR --photos DIR
-
-It needs poptorch, but no IPU. PYTHONPATH=tests/double runs it on the tests' double instead.
+It exits with 1 if a bound is missed. It needs poptorch, but no IPU. PYTHONPATH=tests/double runs it on the tests'
+double instead.
 """
 
 from __future__ import annotations
@@ -11,12 +10,18 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from benchmarks.harness import TEXT_LEN, WORKERS, Build, compare, peak_memory, start_run, verdict
+from benchmarks import command
+from benchmarks.command import at_least, at_most, median_rate
+from benchmarks.harness import TEXT_LEN, WORKERS, Call, peak_megabytes, take_turns
 
 SIZE = 256
-MICRO_BATCH, ACCUMULATION = 4, 256
+MICRO_BATCH = 4
+ACCUMULATION = 256
+COMBINED_BATCH = MICRO_BATCH * ACCUMULATION
 CHUNK_ROWS = ACCUMULATION // 4  # as DALL-E sets it
-RING_SLOTS, FEW_CHUNKS = 3, 6
+BATCHES_IN_RING = 3
+MOST_FURTHER_CHUNKS = 6
+ROW_MEGABYTES = (3 * SIZE * SIZE + 8 * TEXT_LEN) / 1e6
 
 
 def _options(accumulation: int) -> Any:
@@ -53,21 +58,35 @@ def ours(folder: Path, accumulation: int = ACCUMULATION) -> Any:
     return get_data(configs, _options(accumulation), SIZE, async_dataloader=True)
 
 
+def check_speed(loaders: dict[str, Call], rounds: int) -> bool:
+    turns = take_turns(loaders, rounds)
+    command.print_rates(f"coco -> {SIZE} px, combined batches of {COMBINED_BATCH:,}", turns)
+    return at_least("get_data over stock", median_rate(turns["get_data"]) / median_rate(turns["stock"]), 2)
+
+
+def check_memory(loaders: dict[str, Call]) -> bool:
+    """Prints and returns whether combining batches costs no more than poptorch's ring and a few chunks."""
+    peaks = {name: peak_megabytes(loader, epochs=2) for name, loader in loaders.items()}
+    print("\npeak PSS, MB:", ", ".join(f"{name} {peak:,.0f}" for name, peak in peaks.items()))
+    growth = peaks["get_data"] - peaks["get_data at the micro-batch"]
+    ring = BATCHES_IN_RING * COMBINED_BATCH * ROW_MEGABYTES
+    chunk = CHUNK_ROWS * ROW_MEGABYTES
+    return at_most("chunks beyond the ring", (growth - ring) / chunk, MOST_FURTHER_CHUNKS)
+
+
 def main() -> int:
-    args = start_run(__doc__, ("speed", "memory"))
-    rows, results = MICRO_BATCH * ACCUMULATION, []
-    builders = {"stock": Build("benchmarks.ipu:stock", args.coco), "get_data": Build("benchmarks.ipu:ours", args.coco)}
+    parser = command.make_parser(__doc__, ("speed", "memory"), rounds=5)
+    command.add_folders(parser, "coco")
+    args = parser.parse_args()
+    command.print_setup(args.rounds)
+    loaders = {"stock": Call("benchmarks.ipu:stock", args.coco), "get_data": Call("benchmarks.ipu:ours", args.coco)}
+    bounds_met = []
     if "speed" in args.only:
-        ratios = compare(f"coco -> {SIZE} px, combined batches of {rows:,}", builders, args.rounds)
-        results.append(verdict("get_data over stock", ratios["get_data"], 2))
+        bounds_met.append(check_speed(loaders, args.rounds))
     if "memory" in args.only:
-        builders["get_data at the micro-batch"] = Build("benchmarks.ipu:ours", args.coco, 1)
-        peaks = {name: max(peak_memory(build, 2)) for name, build in builders.items()}
-        print("\npeak PSS, MB:", ", ".join(f"{name} {peak:,.0f}" for name, peak in peaks.items()))
-        row_megabytes = (3 * SIZE * SIZE + 8 * TEXT_LEN) / 1e6
-        growth = peaks["get_data"] - peaks["get_data at the micro-batch"] - RING_SLOTS * rows * row_megabytes
-        results.append(verdict("chunks beyond the ring", growth / (CHUNK_ROWS * row_megabytes), FEW_CHUNKS, True))
-    return 0 if all(results) else 1
+        loaders["get_data at the micro-batch"] = Call("benchmarks.ipu:ours", args.coco, accumulation=1)
+        bounds_met.append(check_memory(loaders))
+    return command.exit_code(bounds_met)
 
 
 if __name__ == "__main__":

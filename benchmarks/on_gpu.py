@@ -10,12 +10,13 @@ import torch
 import torchvision
 
 from benchmarks import ours
-from benchmarks.harness import Build
+from benchmarks.harness import Call, images_of
 from benchmarks.stock import StockDataset, in_torch_loader
 from benchmarks.with_torchvision import TorchvisionDataset
 
 
 def describe(device: str) -> str:
+    """Returns the name of the GPU, or exits if there is none."""
     if device == "cpu":
         return "NO GPU"
     if not torch.cuda.is_available():
@@ -28,6 +29,7 @@ def our_loader(folder: Path, size: int, batch_size: int, workers: int, **changes
 
 
 def our_cached_loader(*arguments: Any, **changes: Any) -> Any:
+    """Returns our loader after the epoch that fills its cache."""
     loader = our_loader(*arguments, **changes)
     for _ in loader:
         pass
@@ -40,13 +42,14 @@ class PinnedTorchLoader:
     def __init__(
         self, folder: Path, size: int, batch_size: int, workers: int, device: str, stock: bool = False
     ) -> None:
-        dataset = (StockDataset if stock else TorchvisionDataset)(folder, size)
+        dataset = StockDataset(folder, size) if stock else TorchvisionDataset(folder, size)
         self.loader = in_torch_loader(dataset, batch_size, workers, pin_memory=device == "cuda")
         self.batches_at_once = workers
         self.device = device
 
     def __iter__(self) -> Iterator[list[torch.Tensor]]:
-        return ([tensor.to(self.device, non_blocking=True) for tensor in batch] for batch in self.loader)
+        for batch in self.loader:
+            yield [tensor.to(self.device, non_blocking=True) for tensor in batch]
 
 
 class Resident:
@@ -62,21 +65,21 @@ class Resident:
 class Arrival:
     """Takes batches as fast as they come. It waits for the one before, so that queued work does not count."""
 
-    def __init__(self, build: Build, device: str) -> None:
-        self.loader = build()
+    def __init__(self, make_loader: Call, device: str) -> None:
+        self.loader = make_loader()
         self.device = device
         self.batches_at_once = getattr(self.loader, "batches_at_once", 1)
 
     def __iter__(self) -> Iterator[tuple[None, torch.Tensor]]:
-        earlier = None
+        previous_event = None
         for batch in self.loader:
-            images = batch["image"] if isinstance(batch, dict) else batch[1]
+            images = images_of(batch)
             assert (images.device.type, images.dtype) == (self.device, torch.uint8)
             self.step(images)
-            if earlier:
-                earlier.synchronize()
+            if previous_event:
+                previous_event.synchronize()
             if images.is_cuda:
-                earlier = torch.cuda.current_stream().record_event()
+                previous_event = torch.cuda.current_stream().record_event()
             yield None, images
 
     def step(self, images: torch.Tensor) -> None:
@@ -86,9 +89,9 @@ class Arrival:
 class Training(Arrival):
     """Trains a ViT-B/32 in eager mode, and reads the loss at every step."""
 
-    def __init__(self, build: Build, device: str) -> None:
-        super().__init__(build, device)
-        _, size, batch_size, _ = build.arguments
+    def __init__(self, make_loader: Call, device: str) -> None:
+        super().__init__(make_loader, device)
+        _, size, batch_size, _ = make_loader.arguments
         self.batches_at_once = 1
         self.model = torchvision.models.vit_b_32(image_size=size).to(device)
         self.optimizer = torch.optim.AdamW(self.model.parameters(), 1e-4)

@@ -1,8 +1,8 @@
-"""Our loader in each of the states that is measured."""
+"""Our loader in each of the states that is measured. Only public names are used, so that any version will do."""
 
 from __future__ import annotations
 
-import json
+import itertools
 import logging
 import os
 import shutil
@@ -10,16 +10,15 @@ from pathlib import Path
 from typing import Any, Iterator
 
 from benchmarks.harness import BATCH_SIZE, TEXT_LEN, WORKERS
-from loaders import Loader, Source
+from loaders import Crop, Loader, Source, get_data
 
-LARGE_SET = 200_000
-
-logging.getLogger("loaders").setLevel(logging.ERROR)  # every new cache would state its size
+logging.getLogger("loaders").setLevel(logging.ERROR)  # Every new cache would state its size.
 
 
-def loader(folder: Any, size: int, batch_size: int = BATCH_SIZE, **changes: Any) -> Loader:
+def loader(source: Any, size: int, batch_size: int = BATCH_SIZE, **changes: Any) -> Loader:
     settings = {"image_size": size, "dtype": "uint8", "tokenizer": "simple", "text_len": TEXT_LEN, "workers": WORKERS}
-    return Loader(folder, batch_size, **{**settings, **changes})
+    settings.update(changes)
+    return Loader(source, batch_size, **settings)
 
 
 def with_kernel(routines: str, folder: Path, size: int) -> Loader:
@@ -31,20 +30,38 @@ def fill_cache(folder: Path, size: int, cache: Path) -> None:
     loader(folder, size, cache=cache).prepare()
 
 
-def large_set(folder: Path, size: int, cache: Path) -> Loader:
-    """The folder's pairs again and again. Its cache stays small enough for memory, but each record is a sample."""
-    pairs = [(photo.name, photo.with_suffix(".txt").read_text().splitlines()) for photo in sorted(folder.glob("*.jpg"))]
-    lines = [json.dumps({"image": name, "caption": captions}) + "\n" for name, captions in pairs]
-    manifest = cache.with_name("large.jsonl")
-    manifest.write_text("".join(lines * (LARGE_SET // len(lines))))
-    return loader(Source(manifest, root=folder), size, 16, cache=cache)
+def of_kind(kind: str, source: Path, size: int, cache: Path) -> Any:
+    """Returns the loader for one of `benchmarks.release`'s cases."""
+    if kind == "get_data":
+        configs = {"input_folder": source, "batch_size": BATCH_SIZE, "text_seq_len": TEXT_LEN, "byteio": True}
+        configs.update(truncate_captions=True, dataloader_workers=WORKERS, device="cpu")
+        return get_data(configs, None, size)
+    if kind == "filling":
+        return FirstEpochs(source, size, cache)
+    if kind == "first cached epoch":
+        return FirstEpochs(source, size, cache, keep_cache=True)
+    if kind == "pairs":
+        return loader(Source(source, images={"image": "target", "source": "source"}), size)
+    changes = {
+        "plain": {},
+        "random crops": {"crop": Crop(scale=(0.08, 1), ratio=(3 / 4, 4 / 3), flip=0.5)},
+        "buckets": {"buckets": True, "crop": Crop(jitter=20, flip=0.5)},
+        "float32": {"dtype": "float32", "value_range": (-1, 1)},
+        "processes": {"processes": True},
+        "cached": {"cache": cache},
+        "cached crops": {"cache": cache, "crop": Crop(scale=(0.5, 1), flip=0.5)},
+    }
+    return loader(source, size, **changes[kind])
 
 
 class FirstEpochs:
-    """Every epoch is a new loader's first. Unless the cache is `kept`, it fills an empty one."""
+    """A loader whose every epoch is a new loader's first. Without `keep_cache`, each fills an empty cache."""
 
-    def __init__(self, folder: Path, size: int, cache: Path, kept: bool = False) -> None:
-        self.arguments, self.cache, self.kept = (folder, size), cache, kept
+    def __init__(self, folder: Path, size: int, cache: Path, keep_cache: bool = False) -> None:
+        self.folder = folder
+        self.size = size
+        self.cache = cache
+        self.keep_cache = keep_cache
         self.after_epoch()
 
     def __iter__(self) -> Iterator[Any]:
@@ -52,6 +69,22 @@ class FirstEpochs:
 
     def after_epoch(self) -> None:
         self.loader: Any = None  # This stops its workers.
-        if not self.kept:
+        if not self.keep_cache:
             shutil.rmtree(self.cache, ignore_errors=True)
-        self.loader = loader(*self.arguments, cache=self.cache)
+        self.loader = loader(self.folder, self.size, cache=self.cache)
+
+
+class ColdEpochs:
+    """A loader whose every epoch has a new loader and seed, so that none finds anything in the spool."""
+
+    def __init__(self, path: Path, size: int) -> None:
+        self.path = path
+        self.size = size
+        self.seeds = itertools.count()
+        self.after_epoch()
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.loader)
+
+    def after_epoch(self) -> None:
+        self.loader = loader(self.path, self.size, seed=next(self.seeds))

@@ -1,15 +1,12 @@
-"""This checkout beside release ec51e6a, in samples a second and in memory. Exits with 1 if a target is missed.
+"""This checkout's steady rate and memory, beside a baseline's. Exits with 1 if a bound is missed.
 
-python -m benchmarks.release --coco DIR --photos DIR --web DIR --png DIR --tiny DIR --progressive DIR
-
-The release's code is taken from this checkout's git history, and its kernel is compiled.
+A case is left out if its folder is not given.
 """
 
 from __future__ import annotations
 
+import argparse
 import json
-import statistics
-import subprocess
 import sys
 import tarfile
 import tempfile
@@ -18,135 +15,131 @@ from typing import Callable, NamedTuple
 
 from PIL import Image
 
-from benchmarks.harness import TURN_SECONDS, Build, interleaved, peak_memory, ratios, spread, start_run, verdict
+from benchmarks import command, versions
+from benchmarks.command import at_most, check_ratio, median_rate
+from benchmarks.harness import TURN_SECONDS, Call, peak_megabytes, take_turns
 
-RELEASE = "ec51e6a"
-NOISE = 0.05  # Two runs of the same code differ by this much.
-CHECKOUT = Path(__file__).resolve().parent.parent
-FOLDERS = {
-    "web": "pairs of .jpg and .txt, 256 px on the short side",
-    "png": "pairs of .png and .txt, about 1000x1000",
-    "tiny": "pairs of .jpg and .txt, with pictures so small that decoding costs next to nothing",
-    "progressive": "pairs like --coco's, saved as progressive JPEG",
-}
-_CACHED_EPOCHS = 5  # Tasks grow once a loader is at its steady rate, which the release is not in its first epoch.
+_CACHED_EPOCHS = 5  # Tasks grow only once a loader is at its steady rate.
+_PHOTOS_PER_TAR = 500
 _DISTINCT_PHOTOS = 80
-_CONVERTED_FILES = 800
+_WEBP_FILES = 800
 
 
-def as_it_is(folder: Path, scratch: Path) -> Path:
-    return folder
-
-
-def as_tars(folder: Path, scratch: Path, per_shard: int = 500) -> Path:
+def as_tars(folder: Path, scratch: Path) -> Path:
     photos = sorted(folder.glob("*.jpg"))
-    for start in range(0, len(photos), per_shard):
-        with tarfile.open(scratch / f"{start // per_shard:05d}.tar", "w") as archive:
-            for photo in photos[start : start + per_shard]:
+    for shard, start in enumerate(range(0, len(photos), _PHOTOS_PER_TAR)):
+        with tarfile.open(scratch / f"{shard:05d}.tar", "w") as archive:
+            for photo in photos[start : start + _PHOTOS_PER_TAR]:
                 for path in (photo, photo.with_suffix(".txt")):
                     archive.add(path, path.name)
     return scratch
 
 
 def as_parquet(folder: Path, scratch: Path) -> Path:
-    Build("benchmarks.shard_data:pack_photos", folder, scratch / "tars", scratch / "parquet")()
+    from benchmarks.shard_data import pack_photos  # Only this case needs the `bench` extra.
+
+    pack_photos(folder, scratch / "tars", scratch / "parquet")
     return scratch / "parquet"
 
 
 def as_pairs(folder: Path, scratch: Path) -> Path:
-    """Each photo with the next one of its size."""
+    """Returns a manifest that pairs each photo with the next one of its size."""
     by_size: dict[tuple[int, int], list[Path]] = {}
     for photo in sorted(folder.resolve().glob("*.jpg")):
         with Image.open(photo) as image:
             by_size.setdefault(image.size, []).append(photo)
-    records = [
-        {"target": str(target), "source": str(source), "caption": target.with_suffix(".txt").read_text().splitlines()}
-        for photos in by_size.values()
-        for target, source in zip(photos[::2], photos[1::2])
-    ]
-    (scratch / "pairs.jsonl").write_text("".join(json.dumps(record) + "\n" for record in records))
-    return scratch / "pairs.jsonl"
+    manifest = scratch / "pairs.jsonl"
+    with manifest.open("w") as file:
+        for photos in by_size.values():
+            for target, source in zip(photos[::2], photos[1::2]):
+                captions = target.with_suffix(".txt").read_text().splitlines()
+                print(json.dumps({"target": str(target), "source": str(source), "caption": captions}), file=file)
+    return manifest
 
 
 def as_webp(folder: Path, scratch: Path) -> Path:
-    for number, photo in enumerate(sorted(folder.glob("*.jpg"))[:_CONVERTED_FILES]):
-        copy = scratch / f"{number}.webp"
-        if number < _DISTINCT_PHOTOS:
+    for index, photo in enumerate(sorted(folder.glob("*.jpg"))[:_WEBP_FILES]):
+        copy = scratch / f"{index}.webp"
+        if index < _DISTINCT_PHOTOS:
             with Image.open(photo) as image:
                 image.save(copy, quality=90)
         else:
-            copy.write_bytes((scratch / f"{number % _DISTINCT_PHOTOS}.webp").read_bytes())
+            copy.write_bytes((scratch / f"{index % _DISTINCT_PHOTOS}.webp").read_bytes())
         copy.with_suffix(".txt").write_bytes(photo.with_suffix(".txt").read_bytes())
     return scratch
 
 
-class Work(NamedTuple):
-    folder: str
+class Case(NamedTuple):
+    """One dataset and one kind of loader."""
+
+    folder: str  # the flag that gives it
     size: int
-    kind: str = "plain"  # see benchmarks.workloads
-    prepare: Callable[[Path, Path], Path] = as_it_is
-    target: float = 1 - NOISE  # over the release's rate
+    kind: str = "plain"  # as `ours.of_kind` takes it
+    convert: Callable[[Path, Path], Path] | None = None  # (folder, scratch) -> the source
+    gain_over_release: float | None = None
 
 
-WORK = {
-    "tiny": Work("tiny", 8, "random crops", target=3),
-    "coco": Work("coco", 256, target=1.1),
-    "web": Work("web", 256, target=1.2),
-    "photos": Work("photos", 512),
-    "png": Work("png", 512),
-    "random-crops": Work("coco", 256, "random crops"),
-    "buckets": Work("photos", 512, "buckets"),
-    "pairs": Work("coco", 256, "pairs", as_pairs),
-    "tars": Work("coco", 256, prepare=as_tars),
-    "parquet": Work("coco", 256, prepare=as_parquet),
-    "float32": Work("coco", 256, "float32"),
-    "processes": Work("coco", 256, "processes"),
-    "get_data": Work("coco", 256, "get_data"),
-    "cached": Work("coco", 256, "cached"),
-    "cached-crops": Work("coco", 256, "cached crops"),
-    "filling": Work("coco", 256, "filling"),
-    "first-cached-epoch": Work("coco", 256, "first cached epoch", target=3),
-    "progressive": Work("progressive", 256, target=2),
-    "webp": Work("coco", 256, prepare=as_webp),
+CASES = {
+    "coco": Case("coco", 256, gain_over_release=1.1),
+    "web": Case("web", 256, gain_over_release=1.2),
+    "photos": Case("photos", 512),
+    "png": Case("png", 512),
+    "tiny": Case("tiny", 8, "random crops", gain_over_release=3),
+    "progressive": Case("progressive", 256, gain_over_release=2),
+    "webp": Case("coco", 256, convert=as_webp),
+    "tars": Case("coco", 256, convert=as_tars),
+    "parquet": Case("coco", 256, convert=as_parquet),
+    "pairs": Case("coco", 256, "pairs", as_pairs),
+    "random-crops": Case("coco", 256, "random crops"),
+    "buckets": Case("photos", 512, "buckets"),
+    "float32": Case("coco", 256, "float32"),
+    "processes": Case("coco", 256, "processes"),
+    "get_data": Case("coco", 256, "get_data"),
+    "cached": Case("coco", 256, "cached"),
+    "cached-crops": Case("coco", 256, "cached crops"),
+    "filling": Case("coco", 256, "filling"),
+    "first-cached-epoch": Case("coco", 256, "first cached epoch", gain_over_release=3),
 }
 
 
-def unpack_release(folder: Path) -> Path:
-    archive = subprocess.run(["git", "archive", RELEASE], cwd=CHECKOUT, check=True, stdout=subprocess.PIPE)
-    subprocess.run(["tar", "x"], cwd=folder, check=True, input=archive.stdout)
-    subprocess.run([sys.executable, "setup.py", "build_ext", "--inplace"], cwd=folder, check=True, capture_output=True)
-    return folder
+def compare(name: str, base: Path, scratch: Path, args: argparse.Namespace) -> list[bool]:
+    """Prints one case's figures, and returns whether each bound is met."""
+    case = CASES[name]
+    source = getattr(args, case.folder)
+    if case.convert:
+        source = case.convert(source, scratch)
+    loaders = {}
+    for label, checkout in (("base", base), ("this", versions.CHECKOUT)):
+        loader = Call("benchmarks.ours:of_kind", case.kind, source, case.size, cache=scratch / label)
+        loaders[label] = versions.with_code_of(checkout, loader)
 
-
-def compare(name: str, work: Work, source: Path, release: Path, rounds: int, scratch: Path) -> bool:
-    builders = {
-        label: Build("benchmarks.workloads:loader", code, work.kind, source, work.size, cache=scratch / label)
-        for label, code in (("release", release), ("now", CHECKOUT))
-    }
-    turns = interleaved(builders, rounds, TURN_SECONDS)
-    gains = ratios(turns["now"], turns["release"])
-    before, now = (statistics.median(turn.rate for turn in turns[label]) for label in builders)
-    epochs = _CACHED_EPOCHS if work.kind == "cached" else 1
-    memory_before, memory_now = (max(peak_memory(builder, epochs)) for builder in builders.values())
-    print(f"\n{name}: {before:,.0f} -> {now:,.0f} samples/s, {memory_before:,.0f} -> {memory_now:,.0f} MB")
-    fast = verdict(f"over the release, {spread(gains, 2)}", statistics.median(gains), work.target)
-    return verdict("memory over the release", memory_now / memory_before, 1 + NOISE, at_most=True) and fast
+    turns = take_turns(loaders, args.rounds, TURN_SECONDS)
+    epochs = _CACHED_EPOCHS if case.kind == "cached" else 1
+    memory = {label: peak_megabytes(loader, epochs) for label, loader in loaders.items()}
+    print(f"\n{name}")
+    for label in loaders:
+        print(f"  {label}: {median_rate(turns[label]):,.0f} samples/s, {memory[label]:,.0f} MB")
+    return [
+        check_ratio(turns, "this", "base", versions.speed_bound(args.base, case.gain_over_release)),
+        at_most("memory over base", memory["this"] / memory["base"], 1 + versions.NOISE),
+    ]
 
 
 def main() -> int:
-    folders = {name: {"type": Path, "required": True, "help": holds} for name, holds in FOLDERS.items()}
-    args = start_run(__doc__, (*WORK, "quality"), rounds=7, **folders)
-    results = []
-    with tempfile.TemporaryDirectory() as code:
-        release = unpack_release(Path(code))
-        for name in filter(args.only.__contains__, WORK):
+    parser = command.make_parser(__doc__, CASES, rounds=7)
+    versions.add_base_flag(parser)
+    command.add_folders(parser, *command.FOLDERS, required=False)
+    args = parser.parse_args()
+    names = [name for name in args.only if getattr(args, CASES[name].folder)]
+    if not names:
+        parser.error("give the folder of at least one case")
+    command.print_setup(args.rounds)
+    bounds_met = []
+    with versions.baseline(args.base) as base:
+        for name in names:
             with tempfile.TemporaryDirectory() as scratch:
-                work = WORK[name]
-                source = work.prepare(getattr(args, work.folder), Path(scratch))
-                results.append(compare(name, work, source, release, args.rounds, Path(scratch)))
-    if "quality" in args.only:
-        results.append(Build("benchmarks.quality:check_quality", vars(args))())
-    return 0 if all(results) else 1
+                bounds_met += compare(name, base, Path(scratch), args)
+    return command.exit_code(bounds_met)
 
 
 if __name__ == "__main__":

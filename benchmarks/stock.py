@@ -16,8 +16,9 @@ from loaders.tokenizers import SimpleTokenizer
 
 
 def caption_tokens(tokenizer: SimpleTokenizer, photo: Path) -> torch.Tensor:
+    """Returns the tokens of a random line of the photo's caption file."""
     caption = random.choice(photo.with_suffix(".txt").read_text(encoding="utf-8").splitlines())
-    return tokenizer.tokenize(caption, TEXT_LEN, True)[0]
+    return tokenizer.tokenize(caption, TEXT_LEN, truncate_text=True)[0]
 
 
 class StockDataset(Dataset):
@@ -32,32 +33,17 @@ class StockDataset(Dataset):
     def __len__(self) -> int:
         return len(self.photos)
 
-    def __getitem__(self, number: int) -> tuple[torch.Tensor, torch.Tensor]:
-        photo = self.photos[number]
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        photo = self.photos[index]
         with Image.open(photo) as image:
             rgb = image.convert("RGB") if image.mode != "RGB" else image
             pixels = self.to_tensor(self.crop(rgb))
         return caption_tokens(self.tokenizer, photo), pixels.mul_(255).round_().byte()
 
 
-class DrawnDataset(Dataset):
-    """Generated data the way DALL-E makes it: torch draws every pixel of every sample."""
-
-    def __init__(self, length: int, dtype: torch.dtype) -> None:
-        self.length, self.dtype = length, dtype
-
-    def __len__(self) -> int:
-        return self.length
-
-    def __getitem__(self, number: int) -> tuple[torch.Tensor, torch.Tensor]:
-        shape, dtype = (3, 256, 256), self.dtype
-        pixels = torch.rand(shape, dtype=dtype) if dtype.is_floating_point else torch.randint(255, shape, dtype=dtype)
-        return torch.randint(4096, (TEXT_LEN,)), pixels
-
-
-def in_torch_loader(dataset: Dataset, batch_size: int, workers: int, **more: Any) -> DataLoader:
+def in_torch_loader(dataset: Dataset, batch_size: int, workers: int, **options: Any) -> DataLoader:
     return DataLoader(
-        dataset, batch_size, shuffle=True, num_workers=workers, drop_last=True, persistent_workers=True, **more
+        dataset, batch_size, shuffle=True, num_workers=workers, drop_last=True, persistent_workers=True, **options
     )
 
 

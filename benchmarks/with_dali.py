@@ -15,12 +15,12 @@ from loaders.tokenizers import SimpleTokenizer
 
 @pipeline_def
 def _squares(files: list[str], size: int, decoder: dict[str, Any]) -> Any:
-    jpegs, numbers = fn.readers.file(files=files, shuffle_after_epoch=True)
+    jpegs, indexes = fn.readers.file(files=files, shuffle_after_epoch=True)
     shape = fn.peek_image_shape(jpegs)
     side = fn.cast(math.min(shape[0], shape[1]), dtype=types.FLOAT)
     images = fn.decoders.image_crop(jpegs, crop_h=side, crop_w=side, **decoder)
     images = fn.resize(images, size=(size, size), interp_type=types.INTERP_LINEAR, antialias=True)
-    return fn.transpose(images, perm=(2, 0, 1)), numbers
+    return fn.transpose(images, perm=(2, 0, 1)), indexes
 
 
 class DaliLoader:
@@ -33,13 +33,13 @@ class DaliLoader:
 
     def __iter__(self) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
         for _ in range(len(self.photos) // BATCH_SIZE):
-            images, numbers = self.pipeline.run()
-            tokens = [caption_tokens(self.tokenizer, self.photos[n]) for n in numbers.as_array().ravel()]
+            images, indexes = self.pipeline.run()
+            tokens = [caption_tokens(self.tokenizer, self.photos[index]) for index in indexes.as_array().ravel()]
             yield torch.stack(tokens), torch.from_dlpack(images.as_tensor())
 
 
 class DaliOnGpu:
-    """It is spared the captions. `engines` is the share of pictures for the GPU's JPEG engines, where it has them."""
+    """DALI decoding on the GPU, with no captions. `engines` is the share of pictures for any JPEG engines there."""
 
     def __init__(self, folder: Path, size: int, batch_size: int, workers: int, engines: float) -> None:
         files = sorted(map(str, folder.glob("*.jpg")))

@@ -16,7 +16,7 @@ from loaders.tokenizers import SimpleTokenizer
 
 
 class Preprocess:
-    """It gives uint8 and uses our tokenizer, as the loader that it is compared with does."""
+    """A transform that gives uint8 and uses our tokenizer, as the loader that it is compared with does."""
 
     def __init__(self, size: int) -> None:
         self.tokenizer = SimpleTokenizer()
@@ -25,9 +25,10 @@ class Preprocess:
         )
 
     def __call__(self, rows: dict[str, list[Any]]) -> dict[str, Any]:
+        captions = [random.choice(choices) for choices in rows["caption"]]
         return {
             "image": [self.pixels(image.convert("RGB")) for image in rows["image"]],
-            "tokens": self.tokenizer.tokenize(list(map(random.choice, rows["caption"])), TEXT_LEN, True),
+            "tokens": self.tokenizer.tokenize(captions, TEXT_LEN, truncate_text=True),
         }
 
 

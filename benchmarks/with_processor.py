@@ -23,7 +23,7 @@ datasets.disable_progress_bars()
 
 
 def save_chats(photos: Path, folder: Path) -> None:
-    """Each row has one photo, and its first caption as the answer. A tokenizer is trained on those."""
+    """Saves a chat for each photo, with its first caption as the answer, and a tokenizer that is trained on those."""
     paths = sorted(photos.glob("*.jpg"))
     captions = [path.with_suffix(".txt").read_text().splitlines()[0] for path in paths]
     question = {"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What is this?"}]}

@@ -19,8 +19,8 @@ class TorchvisionDataset(StockDataset):
         super().__init__(folder, size)
         self.size = [size, size]
 
-    def __getitem__(self, number: int) -> tuple[torch.Tensor, torch.Tensor]:
-        photo = self.photos[number]
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        photo = self.photos[index]
         pixels = io.decode_jpeg(io.read_file(str(photo)), io.ImageReadMode.RGB)
         square = functional.center_crop(pixels, [min(pixels.shape[1:])] * 2)
         return caption_tokens(self.tokenizer, photo), functional.resize(square, self.size, antialias=True)
@@ -31,12 +31,12 @@ def torchvision_loader(folder: Path, size: int) -> DataLoader:
 
 
 class _EncodedDataset(StockDataset):
-    def __getitem__(self, number: int) -> tuple[torch.Tensor, torch.Tensor]:
-        return caption_tokens(self.tokenizer, self.photos[number]), io.read_file(str(self.photos[number]))
+    def __getitem__(self, index: int) -> tuple[torch.Tensor, torch.Tensor]:
+        return caption_tokens(self.tokenizer, self.photos[index]), io.read_file(str(self.photos[index]))
 
 
 def _in_one_tensor(samples: list[tuple[torch.Tensor, torch.Tensor]]) -> tuple[torch.Tensor, torch.Tensor, list[int]]:
-    """Each tensor that leaves a worker costs a file in shared memory."""
+    """Returns the tokens, the files joined, and their lengths. Each tensor that leaves a worker costs a shared file."""
     tokens, files = zip(*samples)
     return torch.stack(tokens), torch.cat(files), list(map(len, files))
 
@@ -62,4 +62,5 @@ class NvJpegLoader:
         for tokens, data, lengths in self.files:
             pictures = io.decode_jpeg(list(data.split(lengths)), io.ImageReadMode.RGB, device="cuda")
             squares = (functional.center_crop(pixels, [min(pixels.shape[1:])] * 2) for pixels in pictures)
-            yield tokens.cuda(), torch.stack([functional.resize(each, self.size, antialias=True) for each in squares])
+            resized = [functional.resize(square, self.size, antialias=True) for square in squares]
+            yield tokens.cuda(), torch.stack(resized)
