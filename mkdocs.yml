@@ -23,10 +23,9 @@ plugins:
   - search
 
 nav:
-  - Start: [index.md, tutorial.md, recipes.md, models.md, examples.md, moving.md, systems.md]
-  - Load your data: [datasets.md, layouts.md, shards.md, samples.md, pictures.md, mixing.md, check.md]
-  - Shape the batches: [loader.md, buckets.md, captions.md]
-  - Train: [resume.md, trainers.md, devices.md, faults.md]
+  - Start: [index.md, tutorial.md, recipes.md, models.md, examples.md, moving.md]
+  - Load your data: [datasets.md, layouts.md, shards.md, samples.md, check.md]
+  - Train: [batches.md, resume.md, trainers.md, devices.md, faults.md]
   - Go faster: [bottlenecks.md, caches.md, performance.md]
-  - Look something up: [reference.md, command.md]
+  - Look something up: [reference.md]
   - Change the code: [contributing.md, architecture.md, kernel.md]

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import logging
 import re
 import runpy
 import shlex
@@ -43,6 +44,7 @@ FILE_NAME = re.compile(r"# (\w+\.py)\n")
 
 
 def samples(page):
+    """Returns the language and the code of each of a page's samples."""
     text = PAGES[page].read_text()
     for real, stand_in in STAND_INS.items():
         text = text.replace(real, stand_in)
@@ -79,10 +81,10 @@ def write_datasets(folder):
     }
     (folder / "large/000.txt").unlink()
     write_files(folder, files)
-    write_open_samples(folder, large)
+    write_recipe_datasets(folder, large)
 
 
-def write_open_samples(folder, photo):
+def write_recipe_datasets(folder, photo):
     for name in ("control/photos", "control/edges", "masked"):
         write_pairs(folder / name, 3)
     mask = encoded(picture(40, 48), "PNG")
@@ -115,7 +117,8 @@ def save_dataset(folder):
 
 
 def users_models():
-    transformers, diffusers = pytest.importorskip("transformers"), pytest.importorskip("diffusers")
+    transformers = pytest.importorskip("transformers")
+    diffusers = pytest.importorskip("diffusers")
     clip = hugging_face_clip(transformers)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
     text_encoder = transformers.CLIPTextModel(transformers.CLIPTextConfig(**sizes)).eval()
@@ -129,15 +132,19 @@ def users_models():
 
 
 def users_encoders():
-    transformers, models = pytest.importorskip("transformers"), users_models()
+    transformers = pytest.importorskip("transformers")
+    models = users_models()
 
     def encode_prompt(captions, pictures=None):
         tokens = models["clip"](captions, padding=True, return_tensors="pt").to(models["text_encoder"].device)
         states = models["text_encoder"](**tokens).last_hidden_state
-        return states if pictures is None else states + pictures.mean((1, 2, 3))[:, None, None], tokens.attention_mask
+        if pictures is not None:
+            states = states + pictures.mean((1, 2, 3))[:, None, None]
+        return states, tokens.attention_mask
 
     def encode_text(batch):
-        return [own[kept.bool()] for own, kept in zip(*encode_prompt(batch["caption"]))]
+        states, mask = encode_prompt(batch["caption"])
+        return [row[kept.bool()] for row, kept in zip(states, mask)]
 
     template = (
         "{% for turn in messages %}{% for part in turn.content %}"
@@ -154,7 +161,8 @@ def users_encoders():
 
 
 def users_trainables():
-    transformers, lightning = pytest.importorskip("transformers"), pytest.importorskip("lightning")
+    transformers = pytest.importorskip("transformers")
+    lightning = pytest.importorskip("lightning")
 
     class Module(lightning.LightningModule):
         def __init__(self):
@@ -183,11 +191,12 @@ def users_trainables():
     }
 
 
-USERS_OWN = dict.fromkeys(("docs/caches.md", "docs/captions.md", "docs/recipes.md"), users_models)
+USERS_OWN = dict.fromkeys(("docs/caches.md", "docs/batches.md", "docs/recipes.md"), users_models)
 USERS_OWN.update({"docs/models.md": users_encoders, "docs/trainers.md": users_trainables})
 
 
 def run_line(line):
+    """Runs a shell line in this process. Of one that installs, builds or trains, it checks only the names."""
     line = re.sub(r"^torchrun --nproc-per-node \d+", "python", line)
     line = re.sub(r"^(python --no-python )?loaders ", "python run.py ", line)
     words = shlex.split(line, comments=True)
@@ -213,6 +222,7 @@ def run_line(line):
 
 
 def run_samples(page, chosen, names):
+    """Runs the chosen samples in order, with `names` as their globals."""
     for _, code in chosen:
         if named := FILE_NAME.match(code):
             Path(named[1]).write_text(code)
@@ -243,32 +253,32 @@ def among_datasets(tmp_path, monkeypatch, no_poptorch):
         sys.modules.pop(script.stem, None)
 
 
+def tooling_samples(page):
+    return [sample for sample in samples(page) if not is_plain(page, sample)]
+
+
 @pytest.mark.tooling
 @pytest.mark.parametrize(
-    "page",
-    [
-        page
-        for page in PAGES
-        if page not in (TUTORIAL, REFERENCE) and not all(is_plain(page, each) for each in samples(page))
-    ],
+    "page", [page for page in PAGES if page not in (TUTORIAL, REFERENCE) and tooling_samples(page)]
 )
 def test_the_samples_run(page, among_datasets):
     names = USERS_OWN.get(page, dict)()
     if page == "docs/recipes.md":
         save_dataset("saved")
-    run_samples(page, [each for each in samples(page) if not is_plain(page, each)], names)
+    run_samples(page, tooling_samples(page), names)
 
 
 @pytest.mark.parametrize("page", PLAIN_PAGES)
 def test_the_samples_that_need_no_tooling_run(page, among_datasets):
-    run_samples(page, [each for each in samples(page) if is_plain(page, each)], {})
+    run_samples(page, [sample for sample in samples(page) if is_plain(page, sample)], {})
 
 
-def test_the_tutorial_resumes_with_the_same_losses(tmp_path, monkeypatch, capsys):
+def test_the_tutorial_resumes_with_the_same_losses(tmp_path, monkeypatch, capsys, caplog):
     monkeypatch.chdir(tmp_path)
     run_samples(TUTORIAL, samples(TUTORIAL), {})
     printed = capsys.readouterr().out
-    assert "Pictures with exact copies (12)" in printed
+    assert "Passed: 0 errors, 0 warnings" in printed
+    assert [record.message for record in caplog.records if record.levelno >= logging.WARNING] == []
     assert Path("check.html").exists()
 
     lines = re.findall(r"^step (\d+), epoch \d+, loss (.*)", printed, re.MULTILINE)
@@ -276,7 +286,7 @@ def test_the_tutorial_resumes_with_the_same_losses(tmp_path, monkeypatch, capsys
     assert lines[:4] == lines[4:]
     assert float(lines[3][1]) < float(lines[0][1])
     counts = re.findall(r"^(\d+) of (\d+) samples came from the cache", printed, re.MULTILINE)
-    assert [int(total) - int(cached) for cached, total in counts] == [512, 0, 0]
+    assert [int(total) - int(cached) for cached, total in counts] == [100, 0, 0]
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if page not in ("README.md", REFERENCE)])
