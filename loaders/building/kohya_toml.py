@@ -1,15 +1,19 @@
-"""Reads a kohya dataset TOML, and checks its keys."""
+"""Reads a kohya dataset TOML as the settings of each subset, and checks their keys."""
 
 from __future__ import annotations
 
 import functools
+import itertools
 import logging
+import os
 import sys
+from dataclasses import dataclass
 from typing import Any, Callable, Mapping
 
 from loaders.checks import share, string, suggestion, switch, whole_number
 from loaders.errors import DamagedContent, DatasetError
 from loaders.sources.caption_reading import read_text
+from loaders.storage.paths import exists, full_path
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -50,24 +54,60 @@ _NOT_APPLIED = {  # -> what to use instead
     "caption_dropout_every_n_epochs": "caption_dropout_rate",
 }
 _OTHER_TRAINERS = {"image_directory": "musubi-tuner", "video_directory": "musubi-tuner", "directory": "diffusion-pipe"}
+_SYNTAX_HINTS = {"\xa0": "It holds a no-break space; retype that", "\\": "Put Windows paths in single quotes"}
 
 
-def read_datasets(path: str, encoding: str | None, batch_size: int) -> list[dict[str, dict[str, Any]]]:
-    """Returns each dataset's subsets: their places in the file, and their settings with those that they inherit."""
-    content = _parsed(path, encoding)
+@dataclass
+class Settings:
+    """One subset's settings, with those that it inherits. The methods check a value as they return it."""
+
+    file: str  # the TOML's path
+    where: str  # names the subset in a message
+    values: dict[str, Any]
+
+    def is_on(self, key: str) -> bool:
+        return switch(key, self.values.get(key, False))
+
+    def text(self, key: str) -> str:
+        return string(key, self.values.get(key, ""))
+
+    def whole_number(self, key: str, default: int, *limits: int) -> int:
+        return whole_number(key, self.values.get(key, default), *limits)
+
+    def path(self, key: str) -> str | None:
+        """Returns a full path, or None if the key is not set.
+
+        As in kohya, a relative one starts from the working folder. If nothing is there, the file's folder is tried.
+        """
+        path = os.path.expanduser(self.text(key).replace("\\", "/"))
+        if not path:
+            return None
+        beside_file = os.path.join(os.path.dirname(self.file), path)
+        if exists(beside_file) and not exists(path):
+            return full_path(beside_file)
+        return full_path(path)
+
+
+def read_datasets(path: str, encoding: str | None, batch_size: int) -> list[list[Settings]]:
+    """Returns the subsets of each of a file's datasets. It warns if the file has another `batch_size`."""
+    content = _parse(path, encoding)
     general = content.pop("general", {})
     if not isinstance(general, Mapping):
         raise DatasetError(f"{path}: general must be a [general] table")
     datasets = []
-    for number, dataset in enumerate(_tables(path, content, "datasets"), 1):
-        subsets = enumerate(_tables(path, dataset, "datasets.subsets"), 1)
-        datasets.append({f"{path}, dataset {number}, subset {n}": {**general, **dataset, **own} for n, own in subsets})
+    for dataset_number, dataset in enumerate(_pop_tables(path, content, "datasets"), 1):
+        subsets = []
+        for subset_number, subset in enumerate(_pop_tables(path, dataset, "datasets.subsets"), 1):
+            where = f"{path}, dataset {dataset_number}, subset {subset_number}"
+            subsets.append(Settings(path, where, {**general, **dataset, **subset}))
+        datasets.append(subsets)
     if content:
         raise DatasetError(f"{path}: {next(iter(content))} stands outside every table; put it under [general]")
-    every = [each for subsets in datasets for each in subsets.items()]
-    for where, settings in every:
-        _check_keys(where, settings)
-    if any(settings.get("batch_size", batch_size) != batch_size for _, settings in every):
+
+    all_subsets = list(itertools.chain.from_iterable(datasets))
+    for settings in all_subsets:
+        _check_keys(settings)
+    if any(settings.values.get("batch_size", batch_size) != batch_size for settings in all_subsets):
         log.warning(
             "%s has another batch_size than the loader, whose own %d counts; make them equal, or remove the key",
             path,
@@ -76,20 +116,21 @@ def read_datasets(path: str, encoding: str | None, batch_size: int) -> list[dict
     return datasets
 
 
-def _parsed(path: str, encoding: str | None) -> dict[str, Any]:
+def _parse(path: str, encoding: str | None) -> dict[str, Any]:
+    """Returns a TOML file's content. An error names the usual mistakes that the file may hold."""
     text = ""
     try:
         text = read_text(path, encoding)
         return dict(tomllib.loads(text))
     except (ValueError, RecursionError, DamagedContent) as error:
-        hints = {"\xa0": "It holds a no-break space; retype that", "\\": "Put Windows paths in single quotes"}
-        hint = "".join(f". {hint}" for mark, hint in hints.items() if mark in text)
-        raise DatasetError(f"{path} is not valid TOML: {error}{hint}") from error
+        hints = "".join(f". {hint}" for character, hint in _SYNTAX_HINTS.items() if character in text)
+        raise DatasetError(f"{path} is not valid TOML: {error}{hints}") from error
 
 
-def _tables(path: str, outer: dict[str, Any], header: str) -> list[dict[str, Any]]:
+def _pop_tables(path: str, outer: dict[str, Any], header: str) -> list[dict[str, Any]]:
+    """Takes the `[[header]]` tables out of the table that holds them, and returns them."""
     tables = outer.pop(header.rpartition(".")[2], None)
-    if isinstance(tables, list) and all(isinstance(each, dict) for each in tables):
+    if isinstance(tables, list) and all(isinstance(table, dict) for table in tables):
         return tables
     message = f"{path} is no kohya dataset file: it needs [[{header}]] tables, and has {list(outer)}"
     for key in outer.keys() & _OTHER_TRAINERS:
@@ -97,10 +138,12 @@ def _tables(path: str, outer: dict[str, Any], header: str) -> list[dict[str, Any
     raise DatasetError(message)
 
 
-def _check_keys(where: str, settings: Mapping[str, Any]) -> None:
-    for key, value in settings.items():
+def _check_keys(settings: Settings) -> None:
+    """Refuses a key that is unknown, or that is set but cannot be applied."""
+    where = settings.where
+    for key, value in settings.values.items():
         if key in _NOT_APPLIED:
             if value:
                 raise DatasetError(f"{where}: {key} cannot be applied. Remove it, and use {_NOT_APPLIED[key]} instead")
-        elif key not in (*_APPLIED, *_HARMLESS):
+        elif key not in _APPLIED + _HARMLESS:
             raise DatasetError(f"{where}: {key!r} is no key of kohya's{suggestion(key, _APPLIED)}")

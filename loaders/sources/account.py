@@ -43,8 +43,14 @@ BROKEN_RECORD = "unusable record"
 NO_PARTNER = "no file of this name"
 SEVERAL_PARTNERS = "several files of this name"
 LOST = (
-    *(MISSING_FILE, MISSING_SHARD, BROKEN_LINK, CUT_SHARD),
-    *(UNREADABLE_HEADER, BROKEN_RECORD, NO_PARTNER, SEVERAL_PARTNERS),
+    MISSING_FILE,
+    MISSING_SHARD,
+    BROKEN_LINK,
+    CUT_SHARD,
+    UNREADABLE_HEADER,
+    BROKEN_RECORD,
+    NO_PARTNER,
+    SEVERAL_PARTNERS,
 )
 
 # Pictures with no caption. They count only towards the rule that half of a set must be usable.
@@ -54,6 +60,7 @@ UNCAPTIONED = (NO_CAPTION, AMBIGUOUS_CAPTION)
 OF_SAMPLES = (*LOST, *UNCAPTIONED)
 NO_FIRST_FILE = "file whose sample has no first image"  # It counts like them, since it may be held out.
 
+# Other reasons that the user is warned of.
 DAMAGED = "damaged"
 NOT_COUNTED = "not directly in a folder named like 10_name"
 NOT_APPLIED = "an EveryDream 2 setting or YAML caption, which is not applied"
@@ -115,9 +122,9 @@ class Account:
     metadata: set[str] = field(default_factory=set)  # files that were read, but are no sample's picture or caption
     weights: dict[str, int] = field(default_factory=dict)  # path -> the samples lost with it, where that is not one
     dropped: int = 0  # samples that were left out on purpose, and have no row
-    has_whole_shard: bool = True
-    held_out: Any = field(default_factory=lambda: np.zeros(0, int))  # the rows of other splits
-    held_out_paths: set[str] = field(default_factory=set)  # of the pictures that their place holds out
+    has_whole_shard: bool = True  # False if the samples lie in shards, and every one is damaged.
+    held_out: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # the rows of other splits
+    held_out_paths: set[str] = field(default_factory=set)  # of the pictures that a folder or a list holds out
     held_out_shards: dict[str, str] = field(default_factory=dict)  # those that were asked for -> their split
     has_dropped_training: bool = False  # whether samples for training are among the `dropped`
     tables: list[str] = field(default_factory=list)  # the full paths of the tables that list the samples
@@ -128,6 +135,7 @@ class Account:
     stages: list[Stage] = field(default_factory=list)  # for the error budget
 
     def skip(self, paths: Iterable[str], reason: str) -> None:
+        """Records that these files are not used."""
         self.skipped += [Skipped(path, reason) for path in paths]
 
 
@@ -152,13 +160,20 @@ def summarize(skipped: Iterable[Skipped]) -> str:
 
 def example(skipped: Iterable[Skipped]) -> str:
     """Returns a further sentence for a message, on the first file whose reason gives details, if there is one."""
-    return next((f". {file.path}: {file.reason}" for file in skipped if file.detail), "")
+    for file in skipped:
+        if file.detail:
+            return f". {file.path}: {file.reason}"
+    return ""
 
 
 def warn_of_case(number: int, message: str, kind: str) -> None:
     """Logs one of many alike cases, numbered from 1. The first few are warnings, and then a count at each tenfold."""
-    log.log(logging.WARNING if number <= _CASES_LOGGED else logging.INFO, "%s", message)
-    if number > _CASES_LOGGED and str(number).rstrip("0") == "1":
+    if number <= _CASES_LOGGED:
+        log.warning("%s", message)
+        return
+    log.info("%s", message)
+    is_power_of_ten = str(number).rstrip("0") == "1"
+    if is_power_of_ten:
         log.warning("%d %s so far", number, kind)
 
 
@@ -166,8 +181,9 @@ def log_notes(name: str, notes: Sequence[str]) -> None:
     """Logs the notes, of which only the first few cautions are warnings."""
     cautions = [note for note in notes if isinstance(note, Caution)]
     for note in notes:
-        log.log(logging.WARNING if note in cautions[:_CASES_LOGGED] else logging.INFO, "%s: %s", name, note)
-    if cautions[_CASES_LOGGED:]:
+        level = logging.WARNING if note in cautions[:_CASES_LOGGED] else logging.INFO
+        log.log(level, "%s: %s", name, note)
+    if len(cautions) > _CASES_LOGGED:
         log.warning("%s: and %d more, which loader.sources lists", name, len(cautions) - _CASES_LOGGED)
 
 

@@ -20,6 +20,7 @@ _FILES_JUDGED = 32
 
 
 def read_text(path: str, encoding: str | None) -> str:
+    """Returns the text of a file that is no larger than a caption may be."""
     return decode_text(read_file(path, MAX_CAPTION_BYTES), encoding)
 
 
@@ -45,17 +46,18 @@ def try_captions(table: SampleTable, rows: np.ndarray, rules: Captions) -> list[
     if table.chances:
         return [[]] * len(rows)
     paths = table.loose_files(rows, None)
-    found: list[list[str]] = [[]] * len(rows)
-    if any(paths):
-        found = rules.variants(try_reading(paths, MAX_CAPTION_BYTES), table)
+    if not any(paths):
+        return _captions_in(table.texts.take(rows))
+    in_files = rules.variants(try_reading(paths, MAX_CAPTION_BYTES), table)
     if all(paths):
-        return found
+        return in_files
     in_table = _captions_in(table.texts.take(rows))
-    return [own if path else listed for path, own, listed in zip(paths, found, in_table)]
+    return [in_files[index] if path else in_table[index] for index, path in enumerate(paths)]
 
 
-def _captions_in(cells: list[str]) -> list[list[str]]:
-    return [cell.split(BETWEEN_CAPTIONS) if cell else [] for cell in cells]
+def _captions_in(texts: list[str]) -> list[list[str]]:
+    """Returns the captions in each of some texts, which are packed as in `SampleTable.texts`."""
+    return [text.split(BETWEEN_CAPTIONS) if text else [] for text in texts]
 
 
 def captions_of(table: SampleTable, row: int, rules: Captions = Captions()) -> list[str]:
@@ -76,10 +78,13 @@ def every_caption(table: SampleTable) -> Iterator[tuple[str, list[str] | Damaged
 
 
 def note_separators(table: SampleTable, rules: Captions) -> None:
-    """Looks at some caption files for kohya's separator, which only some rules take out."""
+    """Adds a caution if some caption files hold kohya's separator, and the rules would leave it in the caption."""
+    if rules.varies or rules.keep_separator:
+        return
     rows = np.arange(0, len(table), 1 + len(table) // _FILES_JUDGED)
-    paths = () if rules.varies or rules.keep_separator else filter(None, table.loose_files(rows, None))
     with contextlib.suppress(DamagedContent, StorageError):  # The run reports those, if it comes to the file.
-        if path := next((path for path in paths if KOHYAS_KEEP_SEPARATOR in read_text(path, table.encoding)), None):
-            advice = 'which stays in the caption; Captions(keep_separator="|||") takes it out'
-            table.account.notes.append(Caution(f'{path} holds "|||", {advice}'))
+        for path in filter(None, table.loose_files(rows, None)):
+            if KOHYAS_KEEP_SEPARATOR in read_text(path, table.encoding):
+                advice = 'which stays in the caption; Captions(keep_separator="|||") takes it out'
+                table.account.notes.append(Caution(f'{path} holds "|||", {advice}'))
+                return

@@ -1,4 +1,4 @@
-"""`Captions`: a sample's captions -> the one text that a slot gets."""
+"""`Captions`: the rules by which a sample's captions become the one text that its row of a batch gets."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ _WILDCARD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 
 
 class Draws(Protocol):
-    """One slot's random choices."""
+    """The random choices for one row of a batch."""
 
-    def order(self, count: int) -> Sequence[int]: ...
+    def order(self, count: int) -> Sequence[int]:
+        """Returns a permutation of `range(count)`."""
 
-    def generator(self, purpose: str) -> random.Random: ...
+    def generator(self, purpose: str) -> random.Random:
+        """Returns a generator that is seeded for this row and purpose."""
 
 
 @dataclass(frozen=True)
@@ -84,51 +86,75 @@ class Captions:
     group_separator: str | None = None
 
     def __post_init__(self) -> None:
-        one_of("Captions.lines", "random" if self.lines is None else self.lines, ("random", "first", "all"))
+        if self.lines is not None:
+            one_of("Captions.lines", self.lines, ("random", "first", "all"))
         one_of("Captions.missing", self.missing, ("skip", "empty"))
         object.__setattr__(self, "truncate", truth("Captions.truncate", self.truncate))
         object.__setattr__(self, "dropout", number("Captions.dropout", self.dropout, 0, 1))
         object.__setattr__(self, "keep_tags", whole_number("Captions.keep_tags", self.keep_tags, 0))
         object.__setattr__(self, "tag_dropout", number("Captions.tag_dropout", self.tag_dropout, 0, 1))
         switch("Captions.wildcards", self.wildcards)
-        for name in ("prefix", "suffix", "separator", "keep_separator", "group_separator"):
-            text = getattr(self, name)
-            if not (isinstance(text, str) and (text or name.endswith("fix"))) and (
-                text is not None or name == "separator"
-            ):
-                raise SettingError(f"Captions.{name} must be text, not {text!r}")
+        self._check_texts()
         if self.function is not None and not callable(self.function):
             raise SettingError(f"Captions.function must take (caption, record, rng), but is {self.function!r}")
-        if not (switch("Captions.shuffle_tags", self.shuffle_tags) or self.tag_dropout) and self.keep_tags:
+        switch("Captions.shuffle_tags", self.shuffle_tags)
+        if self.keep_tags and not self._draws_tags:
             raise SettingError("Captions.keep_tags protects tags from shuffling: set shuffle_tags=True too")
         if self.trigger is not None and not (isinstance(self.trigger, str) and self.trigger.strip()):
             raise SettingError(f"Captions.trigger must be a word or phrase, not {self.trigger!r}")
 
+    def _check_texts(self) -> None:
+        """Checks the settings that are text. Only `separator` is required, and no separator may be empty."""
+        for name in ("prefix", "suffix", "separator", "keep_separator", "group_separator"):
+            text = getattr(self, name)
+            if text is None and name != "separator":
+                continue
+            if not isinstance(text, str) or (name.endswith("separator") and not text):
+                raise SettingError(f"Captions.{name} must be text, not {text!r}")
+
+    @property
+    def _draws_tags(self) -> bool:
+        return self.shuffle_tags or self.tag_dropout > 0
+
     @property
     def varies(self) -> bool:
         """Whether one line can become different captions, leaving `function` aside."""
-        return self.shuffle_tags or bool(self.tag_dropout) or self.wildcards
+        return self._draws_tags or self.wildcards
 
     @cached_property
     def edits(self) -> bool:
-        """Whether `edit` may change a caption. A new setting is taken to, unless it is listed as one that does not."""
+        """Whether `edit` may change a caption.
+
+        A new setting is taken to do so, unless `_NOT_FOR_EDITING` lists it.
+        """
         return any(getattr(self, name) != default for name, default in _EDITING_DEFAULTS)
 
     def for_table(self, table: SampleTable) -> Captions:
-        """Returns a copy with `lines` settled, as None where it is random."""
+        """Returns a copy whose `lines` falls back on the table's layout. "random" becomes None."""
         lines = self.lines or table.lines
         return dataclasses.replace(self, lines=None if lines == "random" else lines)
 
     def for_row(self, table: SampleTable, row: int) -> Captions:
-        """A regularisation picture shows what the trigger is not, so it never gets it."""
-        return dataclasses.replace(self, trigger=None) if self.trigger and row in table.regularising else self
+        """Returns the rules for one row.
+
+        A regularisation picture shows what the trigger is not, so its rules have no trigger.
+        """
+        if self.trigger and row in table.regularising:
+            return dataclasses.replace(self, trigger=None)
+        return self
 
     def variants(self, files: Sequence[bytes | None], table: SampleTable) -> list[list[str]]:
         """Returns the captions in each of some of a table's caption files. One that is absent or no text has none."""
         return lines_of_files(files, table.encoding, table.joins_prose and self.lines != "all")
 
+    def choices(self, variants: list[str]) -> list[list[str]]:
+        """Returns the lists of one sample's captions that `compose` chooses among, in the order of its draw."""
+        if variants and self.lines in (None, "random"):
+            return [[variant] for variant in variants]
+        return [variants]
+
     def compose(self, variants: list[str], draw: float, draws: Draws | None = None) -> str:
-        """Everything but `function` and dropout. With no `draws`, tags stay in order and wildcards take the first."""
+        """Returns one sample's caption, chosen and edited. It applies neither `function` nor dropout."""
         return self.edit(self.choose([variants], [draw])[0], draws)
 
     def choose(self, variants: Sequence[list[str]], draws: Sequence[float]) -> list[str]:
@@ -137,51 +163,66 @@ class Captions:
             return list(map(" ".join, variants))
         if self.lines == "first":
             draws = [0] * len(variants)
-        return [own[int(draw * len(own))] if own else "" for own, draw in zip(variants, draws)]
+        return [captions[int(draw * len(captions))] if captions else "" for captions, draw in zip(variants, draws)]
 
     def edit(self, caption: str, draws: Draws | None) -> str:
-        """Returns a chosen caption with its prefix and suffix, its wildcards and tags drawn, and its trigger."""
+        """Returns a chosen caption with its prefix and suffix, its wildcards and tags drawn, and its trigger.
+
+        With no `draws`, tags stay in order and each wildcard takes its first choice.
+        """
         if self.prefix or self.suffix:
             caption = " ".join(filter(None, (self.prefix, caption, self.suffix)))
         if self.wildcards:
-            caption = _without_wildcards(caption, draws.generator("wildcards").random if draws else float)
+            caption = _without_wildcards(caption, draws.generator("wildcards") if draws else None)
         if self.shuffle_tags or self.tag_dropout or (self.keep_separator and self.keep_separator in caption):
             caption = self._with_tags_drawn(caption, draws)
         if self.group_separator:
             caption = caption.replace(self.group_separator, self.separator)
-        trigger = self.trigger and self.trigger.strip()
-        if trigger and not re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption):
-            caption = f"{trigger}, {caption}" if caption else trigger
+        if self.trigger:
+            caption = _with_trigger(caption, self.trigger.strip())
         return caption
 
     def _with_tags_drawn(self, caption: str, draws: Draws | None) -> str:
-        parts = caption.split(self.keep_separator or KOHYAS_KEEP_SEPARATOR, 2)
-        first, *rest = ([tag for tag in map(str.strip, part.split(self.separator)) if tag] for part in parts)
-        kept, free, *last = (first, *rest) if rest else (first[: self.keep_tags], first[self.keep_tags :])
+        """Returns a caption with its free tags shuffled and dropped, between those that are kept at either end."""
+        parts = list(map(self._tags_in, caption.split(self.keep_separator or KOHYAS_KEEP_SEPARATOR, 2)))
+        if len(parts) == 1:  # There is no mark, so `keep_tags` says where the free tags start.
+            tags = parts[0]
+            parts = [tags[: self.keep_tags], tags[self.keep_tags :]]
+        front, free, *back = parts
         if draws and self.shuffle_tags:
-            free = [free[place] for place in draws.order(len(free))]
+            free = [free[index] for index in draws.order(len(free))]
         if draws and self.tag_dropout:
             generator = draws.generator("tags")
             free = [tag for tag in free if generator.random() >= self.tag_dropout]
-        return ", ".join(itertools.chain(kept, free, *last))
+        return ", ".join(itertools.chain(front, free, *back))
 
-    def choices(self, variants: list[str]) -> list[list[str]]:
-        """What `compose` chooses among, in the order of its draw."""
-        return [[variant] for variant in variants] if variants and self.lines in (None, "random") else [variants]
+    def _tags_in(self, text: str) -> list[str]:
+        return [tag for tag in map(str.strip, text.split(self.separator)) if tag]
 
 
-_NOT_FOR_EDITING = "lines", "truncate", "missing", "dropout", "function"
+_NOT_FOR_EDITING = ("lines", "truncate", "missing", "dropout", "function")
 _EDITING_DEFAULTS = [
-    (each.name, each.default) for each in dataclasses.fields(Captions) if each.name not in _NOT_FOR_EDITING
+    (field.name, field.default) for field in dataclasses.fields(Captions) if field.name not in _NOT_FOR_EDITING
 ]
 
-
-def _without_wildcards(caption: str, draw: Callable[[], float]) -> str:
-    def chosen(found: re.Match[str]) -> str:
-        choices = found[1].split("|") if found[1] else [found[0][0]]
-        return choices[int(draw() * len(choices))]
-
-    return _WILDCARD.sub(chosen, caption)
-
-
 NO_CAPTIONS = {"captions": Captions(missing="empty")}  # the choice that a refusal offers to those who need none
+
+
+def _without_wildcards(caption: str, generator: random.Random | None) -> str:
+    """Returns a caption with each wildcard replaced by a drawn choice, or with no generator by the first."""
+
+    def replacement(wildcard: re.Match[str]) -> str:
+        draw = generator.random() if generator else 0  # A doubled brace uses up a draw too.
+        if not wildcard[1]:
+            return wildcard[0][0]  # the single brace
+        choices = wildcard[1].split("|")
+        return choices[int(draw * len(choices))]
+
+    return _WILDCARD.sub(replacement, caption)
+
+
+def _with_trigger(caption: str, trigger: str) -> str:
+    """Returns a caption with the trigger in front, unless it holds the trigger as whole words already."""
+    if re.search(rf"(?<!\w){re.escape(trigger)}(?!\w)", caption):
+        return caption
+    return f"{trigger}, {caption}" if caption else trigger

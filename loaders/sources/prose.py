@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import itertools
 import re
-from typing import Sequence
+from typing import Callable, Iterable, Sequence
 
 from loaders import native
 from loaders.storage.files import try_decoding
 
-_LINES_SEEN, _CHARACTERS_SEEN = 40, 1000
-_NARROWEST_WRAP, _WIDEST_WRAP = 30, 130
+_LINES_SEEN = 40
+_CHARACTERS_SEEN = 1000  # of each line
+_NARROWEST_WRAP = 30
+_WIDEST_WRAP = 130
 _SHORTEST_PARAGRAPH = 80
+_FEWEST_TAGS = 4
+_FEWEST_FIELDS = 3
 _MOST_SHARED_WORDS = 0.25  # Two descriptions of one picture share more than two parts of one description.
 
 _JSON = re.compile(r'[\[{]\s*(?:$|["\[]|\{\s*(?:$|"))')
@@ -19,8 +23,9 @@ _MARKDOWN = re.compile(r"#{1,6} \S|```|\*\*[^*]+\*\*(?::|$)|\*\*[^*]+:\*\*|\|.*\
 _LIST_ITEM = re.compile(r"(?:[-*•]|\d{1,2}[.)]) \S")
 _SENTENCE_END = re.compile(r"[.!?。！？][\"'”’)]?$")
 _SENTENCE_BREAK = re.compile(r"[a-z]{2}[.!?][\"”]? [A-Z]|[。！？].")
-_LEADING_ON = ("a", "an", "the", "and", "or", "of", "its", "their", "whose", "which")
+_LEADING_ON = ("a", "an", "the", "and", "or", "of", "its", "their", "whose", "which")  # No caption ends in one.
 _DANGLING = re.compile(f" (?:{'|'.join(_LEADING_ON)})$")
+# A line that starts with one of these leans on an earlier line.
 _REFERRING = (
     *("It", "Its", "He", "His", "She", "Her", "They", "Their"),
     *("Overall", "Additionally", "Also", "Finally", "Furthermore", "Meanwhile", "In addition"),
@@ -34,8 +39,6 @@ _REFERRING = (
 _REFERS_BACK = re.compile(rf"(?:{'|'.join(_REFERRING)})\b")
 _FIELD = re.compile(r"([^\W\d][^\d:,.]{2,30}): \S")
 _SETTINGS = re.compile(r"Negative prompt: |Steps: [0-9]+, Sampler: ")  # Stable Diffusion's web UI adds these lines.
-_FEWEST_TAGS = 4
-_FEWEST_FIELDS = 3
 _NUMBER = r"-?[0-9]+(?:\.[0-9]+)?(?:e-?[0-9]+)?"
 _BOX = re.compile(rf"\s*(?:\S{{1,40}} )?{_NUMBER}(?:[ ,] ?{_NUMBER}){{3}}(?:[ ,\r\n]|$)")
 _LONG_WORD = re.compile(r"\w{5,}")
@@ -56,20 +59,26 @@ def lines_of(text: str, joins_prose: bool) -> list[str]:
 
 
 def lines_of_files(files: Sequence[bytes | None], encoding: str | None, joins_prose: bool) -> list[list[str]]:
-    """Returns the same for many files, of which most take one native call. One that is absent or no text has none."""
-    quick = [None] * len(files)
+    """Returns the lines of many caption files, as `lines_of` gives them. A file that is absent or no text has none.
+
+    One native call does most of the files, and leaves the rest to `lines_of`.
+    """
+    native_lines = [None] * len(files)
     if native.text and not encoding:
-        quick = native.text.split_lines(tuple(files), joins_prose, _CUES)
-    return [lines or lines_of(try_decoding(file, encoding), joins_prose) for lines, file in zip(quick, files)]
+        native_lines = native.text.split_lines(tuple(files), joins_prose, _CUES)
+    return [lines or lines_of(try_decoding(file, encoding), joins_prose) for lines, file in zip(native_lines, files)]
 
 
 def _joined_if_one(lines: list[str]) -> list[str]:
+    """Returns the lines as one caption if they are one text, and otherwise as they are."""
     if _SETTINGS.match(lines[-1]):
         prompt = " ".join(itertools.takewhile(lambda line: not _SETTINGS.match(line), lines))
         return [prompt] if prompt else []
     if _are_tags(lines):
         return [", ".join(line.rstrip(",") for line in lines)]
-    return [" ".join(lines)] if looks_cut_up(lines) else lines
+    if looks_cut_up(lines):
+        return [" ".join(lines)]
+    return lines
 
 
 def are_boxes(texts: Sequence[str]) -> bool:
@@ -78,9 +87,9 @@ def are_boxes(texts: Sequence[str]) -> bool:
 
 
 def _are_tags(lines: list[str]) -> bool:
-    """Downloaders write one tag to a line."""
+    """Whether most lines are single words, as when a downloader writes one tag to a line."""
     single_words = sum(" " not in line and "," not in line[:-1] and line.isascii() for line in lines)
-    return len(lines) >= _FEWEST_TAGS and 2 * single_words > len(lines)
+    return len(lines) >= _FEWEST_TAGS and single_words > len(lines) / 2
 
 
 def looks_cut_up(lines: list[str]) -> bool:
@@ -95,45 +104,64 @@ def looks_cut_up(lines: list[str]) -> bool:
     return is_marked_up or _is_wrapped(lines) or _are_paragraphs(lines)
 
 
+def _shortened(line: str) -> str:
+    """Returns a line, without its middle if it is long."""
+    if len(line) <= _CHARACTERS_SEEN:
+        return line
+    half = _CHARACTERS_SEEN // 2
+    return line[:half] + line[-half:]
+
+
 def _are_fields(lines: list[str]) -> bool:
-    """Each line is about something else, as in "Style: photo"."""
+    """Whether each line is about something else, as in "Style: photo"."""
     if len(lines) < _FEWEST_FIELDS or ": " not in lines[0]:
         return False
-    return len({field[1] for field in map(_FIELD.match, lines) if field}) == len(lines)
+    field_names = {field[1] for field in map(_FIELD.match, lines) if field}
+    return len(field_names) == len(lines)
 
 
-def _shortened(line: str) -> str:
-    half = _CHARACTERS_SEEN // 2
-    return line if len(line) <= _CHARACTERS_SEEN else line[:half] + line[-half:]
+def count_matching(test: Callable[[str], object], texts: Iterable[str]) -> int:
+    """Counts the texts that pass a test, such as a regular expression's `match`."""
+    return sum(map(bool, map(test, texts)))
 
 
 def _is_markdown(lines: list[str]) -> bool:
+    """Whether the lines hold Markdown's marks or a list, or one of them introduces the next."""
     introduces = any(line.endswith(":") for line in lines[:-1])
-    return introduces or any(map(_MARKDOWN.match, lines)) or sum(map(bool, map(_LIST_ITEM.match, lines))) > 1
+    return introduces or any(map(_MARKDOWN.match, lines)) or count_matching(_LIST_ITEM.match, lines) > 1
 
 
 def _is_wrapped(lines: list[str]) -> bool:
-    """Lines break in mid-sentence, just where the next word would not have fitted."""
+    """Whether the lines break in mid-sentence, just where the next word would not have fitted."""
     width = max(map(len, lines))
     breaks = [(line, after) for line, after in zip(lines, lines[1:]) if not _SENTENCE_END.search(line)]
-    full = [(line, after) for line, after in breaks if len(line) + 1 + len(after.split()[0]) > width]
-    if not _NARROWEST_WRAP <= width <= _WIDEST_WRAP or not full or len(full) < len(breaks):
+    if not breaks or not _NARROWEST_WRAP <= width <= _WIDEST_WRAP:
         return False
-    if any(_DANGLING.search(line) for line, _ in full):
+    next_word_would_fit = any(len(line) + 1 + len(after.split()[0]) <= width for line, after in breaks)
+    if next_word_would_fit:
+        return False
+    if any(_DANGLING.search(line) for line, _ in breaks):
         return True
-    running_on = sum(after[0].islower() for _, after in full)
-    return lines[0][0].isupper() and bool(_SENTENCE_END.search(lines[-1])) and 2 * running_on > len(lines) - 1
+    are_whole_sentences = lines[0][0].isupper() and bool(_SENTENCE_END.search(lines[-1]))
+    running_on = sum(after[0].islower() for _, after in breaks)
+    return are_whole_sentences and running_on > (len(lines) - 1) / 2
 
 
 def _are_paragraphs(lines: list[str]) -> bool:
-    """A later one leans on the first, or several long ones are about different things."""
+    """Whether a later line leans on the first, or several long ones are about different things."""
     if max(map(len, lines)) < _SHORTEST_PARAGRAPH // 2 or not all(map(_SENTENCE_END.search, lines[:-1])):
         return False
-    leaning = sum(map(bool, map(_REFERS_BACK.match, lines[1:])))
-    if leaning and (2 * leaning >= len(lines) - 1 or len(lines[0]) >= _SHORTEST_PARAGRAPH):
+    first, *later = lines
+    leaning = count_matching(_REFERS_BACK.match, later)
+    if leaning and (leaning >= len(later) / 2 or len(first) >= _SHORTEST_PARAGRAPH):
         return True
-    long = [line for line in lines if len(line) >= _SHORTEST_PARAGRAPH]
-    if len(long) < 2 or not any(map(_SENTENCE_BREAK.search, long)) or 2 * len(long) <= len(lines):
+    long_lines = [line for line in lines if len(line) >= _SHORTEST_PARAGRAPH]
+    if len(long_lines) <= len(lines) / 2 or not any(map(_SENTENCE_BREAK.search, long_lines)):
         return False
-    first, *rest = (set(_LONG_WORD.findall(line.lower())) for line in long)
-    return all(len(first & words) <= _MOST_SHARED_WORDS * min(len(first), len(words)) for words in rest)
+    return _share_few_words(long_lines)
+
+
+def _share_few_words(lines: list[str]) -> bool:
+    """Whether each later line has few of its long words in common with the first."""
+    first, *later = (set(_LONG_WORD.findall(line.lower())) for line in lines)
+    return all(len(first & words) <= _MOST_SHARED_WORDS * min(len(first), len(words)) for words in later)

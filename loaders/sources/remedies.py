@@ -13,31 +13,39 @@ from loaders.sources.shard_settings import Shards
 from loaders.sources.source import Source
 from loaders.storage.urls import without_secrets
 
-_LONGEST_SHOWN = 20  # items of a list or a dict
+# A list or a dict is shown only if it stays below both limits.
+_ITEMS_SHOWN = 20
+_CHARACTERS_SHOWN = 1000
 
 
 def add_lines(error: Unclear, source: Source) -> Unclear:
-    """Returns the error, to which it has added a line for each choice. A line keeps the source's other settings."""
-    lines = "".join(dict.fromkeys(f"\n    {_line(source, choice)}" for choice in error.choices))
+    """Adds a line for each of an error's choices to its message, and returns the error."""
+    lines = dict.fromkeys(f"\n    {_line(source, choice)}" for choice in error.choices)
     if lines:
-        error.args = (f"{error.args[0]}. Say what you mean, with one of:{lines}",)
+        error.args = (f"{error.args[0]}. Say what you mean, with one of:{''.join(lines)}",)
     return error
 
 
 def _line(source: Source, choice: Mapping[str, Any]) -> str:
-    settings = {**_changed(source, Source(".")), **choice}
+    """Returns the call of `Source` that makes a choice, and keeps the source's other settings."""
+    settings = {**_changed_fields(source, Source(".")), **choice}
     path = settings.pop("path", ".")
-    first = "records" if source.holds_records else _code(path)
-    return without_secrets(f"Source({', '.join([first, *_arguments(settings)])})")
+    first_argument = "records" if source.holds_records else _code(path)
+    arguments = ", ".join([first_argument, *_keyword_arguments(settings)])
+    return without_secrets(f"Source({arguments})")
 
 
-def _changed(settings: Any, defaults: Any) -> dict[str, Any]:
+def _changed_fields(settings: Source | Captions | Shards, defaults: object) -> dict[str, Any]:
     """Returns the fields that differ from their defaults. Those that may hold secrets are left out."""
-    names = (field.name for field in dataclasses.fields(settings) if field.repr)
-    return {name: vars(settings)[name] for name in names if _code(vars(settings)[name]) != _code(vars(defaults)[name])}
+    changed = {}
+    for field in dataclasses.fields(settings):
+        value = getattr(settings, field.name)
+        if field.repr and _code(value) != _code(getattr(defaults, field.name)):
+            changed[field.name] = value
+    return changed
 
 
-def _arguments(settings: Mapping[str, Any]) -> list[str]:
+def _keyword_arguments(settings: Mapping[str, Any]) -> list[str]:
     return [f"{name}={_code(value)}" for name, value in settings.items()]
 
 
@@ -46,9 +54,8 @@ def _code(value: Any) -> str:
     if isinstance(value, os.PathLike):
         return repr(os.fspath(value))
     if isinstance(value, (Captions, Shards)):
-        return f"{type(value).__name__}({', '.join(_arguments(_changed(value, type(value)())))})"
+        changed = _changed_fields(value, type(value)())
+        return f"{type(value).__name__}({', '.join(_keyword_arguments(changed))})"
     is_plain = isinstance(value, (str, int, float, tuple, Picture, type(None)))
-    is_short = (
-        isinstance(value, (list, dict)) and len(value) < _LONGEST_SHOWN and len(repr(value)) < 50 * _LONGEST_SHOWN
-    )
+    is_short = isinstance(value, (list, dict)) and len(value) < _ITEMS_SHOWN and len(repr(value)) < _CHARACTERS_SHOWN
     return repr(value) if is_plain or is_short else "..."

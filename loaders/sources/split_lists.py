@@ -37,41 +37,39 @@ _FIRST_FIELD = re.compile(r'(?m)^[ \t"]*([^\s",;|#]+)')
 _WITH_VALIDATION = re.compile(r"(?i)train[-_ ]?val")  # Such a list holds the validation pictures too.
 
 
-class _List(NamedTuple):
+class _SplitList(NamedTuple):
+    """The names that one list gives for one split."""
+
     split: str
     names: list[str]
-    is_sure: bool  # If not, it counts only beside a list for training.
+    is_sure: bool = True  # If not, it counts only beside a list for training.
 
 
 def listed_as_held_out(listing: Listing, used: Collection[str], encoding: str | None) -> dict[str, str]:
-    """Returns the split of each picture that is listed for a held-out one. `used` tables give the samples."""
-    in_folders = held_out_folders(listing.counts)
-    # A list in a held-out folder that has pictures is about those, which are held out already.
-    with_pictures = {above for folder in in_folders for above in _up_to_its_split(folder)}
-    paths = [path for path in _lists_in(listing) if folder_of(path) not in with_pictures]
-    held_out = held_out_tables(listing.root, paths)
-    lists = list(_read_lists(listing.root, paths, held_out, used, encoding))
-    if all(each.split == _TRAINING for each in lists):
+    """Returns the split of each picture that is listed for a held-out one. The `used` tables give the samples."""
+    folder_splits = held_out_folders(listing.counts)
+    lists = _read_lists(listing, folder_splits, used, encoding)
+    if not lists:
         return {}
-    for path in filter(is_training, paths):
-        if path not in held_out and not _WITH_VALIDATION.search(path):
-            lists.append(_List(_TRAINING, _names_in(f"{listing.root}/{path}", encoding), True))
 
     finder = _Finder(listing.pictures)
-    named = (finder.find(each.names) for each in lists if each.split == _TRAINING)
-    training = {picture for pictures in named for picture in pictures if folder_of(picture) not in in_folders}
+    training: set[str] = set()
+    for split, names, _ in lists:
+        if split == _TRAINING:
+            training.update(picture for picture in finder.find(names) if folder_of(picture) not in folder_splits)
     splits: dict[str, str] = {}
-    for each in lists:
-        if each.split != _TRAINING and (training or each.is_sure):
-            pictures = finder.find(each.names, preferred=in_folders)
+    for split, names, is_sure in lists:
+        if split != _TRAINING and (training or is_sure):
+            pictures = finder.find(names, preferred=folder_splits)
             if not training:
-                pictures = _if_plausible(pictures, each.split, listing)
-            splits.update(dict.fromkeys(pictures, each.split))
+                pictures = _plausibly_held_out(pictures, split, listing)
+            splits.update(dict.fromkeys(pictures, split))
 
     disputed = training.intersection(splits)
-    if len(used) == 1 and is_training(posixpath.basename(next(iter(used)))):  # The training table's word counts.
+    if len(used) == 1 and is_training(posixpath.basename(next(iter(used)))):
+        # The samples come from the training table, so that table settles a dispute.
         return {picture: split for picture, split in splits.items() if picture not in disputed}
-    if 2 * len(disputed) > len(splits):
+    if len(disputed) > len(splits) / 2:
         raise Unclear(
             f"the lists in {listing.root} disagree, as those of several folds do: {min(disputed)!r} is listed for "
             "training and as held out. Remove all but one fold's lists, or use every picture",
@@ -80,134 +78,171 @@ def listed_as_held_out(listing: Listing, used: Collection[str], encoding: str | 
     return splits
 
 
-def _up_to_its_split(folder: str) -> Iterator[str]:
-    """Yields a folder and those above it, as long as their paths name a split."""
-    while split_in(folder):
-        yield folder
-        folder = folder_of(folder)
-
-
-def _if_plausible(pictures: set[str], split: str, listing: Listing) -> set[str]:
-    """Judges a list that has no counterpart for training."""
-    if split == "valid" and 2 * len(pictures) > len(listing.pictures):  # It lists the files that are not damaged.
+def _plausibly_held_out(pictures: set[str], split: str, listing: Listing) -> set[str]:
+    """Returns the pictures to hold out, of those in a list that has no counterpart for training."""
+    if split == "valid" and len(pictures) > len(listing.pictures) / 2:  # It lists the files that are not damaged.
         return set()
     if split.startswith("test"):  # Test pictures that are absent may be numbered like those for training.
         return {picture for picture in pictures if not is_training(folder_of(picture))}
     return pictures
 
 
-def _lists_in(listing: Listing) -> list[str]:
+def _read_lists(
+    listing: Listing, folder_splits: Collection[str], used: Collection[str], encoding: str | None
+) -> list[_SplitList]:
+    """Returns a folder's lists for all splits, or none if no list is for a held-out split."""
+    # A list in a held-out folder that has pictures is about those, which are held out already.
+    settled_folders = {above for folder in folder_splits for above in _up_to_its_split(folder)}
+    paths = [path for path in _possible_lists(listing) if folder_of(path) not in settled_folders]
+    held_out = held_out_tables(listing.root, paths)
+
+    lists = []
+    for path in paths:
+        if path in held_out:
+            names = _names_in_file(listing.locate(path), encoding)
+            names_pictures = any(extension_of(name) in IMAGE_EXTENSIONS for name in names)
+            is_sure = names_pictures and mentions_a_split(bare_name(path)) and not is_stray(bare_name(path))
+            lists.append(_SplitList(held_out[path], names, is_sure))
+        elif path not in used and extension_of(path) in _TABLES and path.count("/") < 2:
+            lists += _lists_in_table(listing.locate(path), encoding)
+    if all(split_list.split == _TRAINING for split_list in lists):
+        return []
+
+    for path in paths:
+        if path not in held_out and _is_only_training(path):
+            lists.append(_SplitList(_TRAINING, _names_in_file(listing.locate(path), encoding)))
+    return lists
+
+
+def _is_only_training(name: str) -> bool:
+    return is_training(name) and not _WITH_VALIDATION.search(name)
+
+
+def _up_to_its_split(folder: str) -> Iterator[str]:
+    """Yields a folder and those above it, as long as their paths name a held-out split."""
+    while split_in(folder):
+        yield folder
+        folder = folder_of(folder)
+
+
+def _possible_lists(listing: Listing) -> list[str]:
     """Returns the tables and text files that belong to no single picture, those near the top first."""
     paths = listing.others(*_TABLES)
-    if may_name_a_split(texts := listing.others("txt", "lst")):
-        paths += texts
-    stems = {bare_name(picture) for picture in listing.pictures} if paths else set()
-    lists = [path for path in paths if stems.isdisjoint(stems_of(posixpath.basename(path)))]
+    text_files = listing.others("txt", "lst")
+    if may_name_a_split(text_files):
+        paths += text_files
+    if not paths:
+        return []
+    picture_names = set(map(bare_name, listing.pictures))
+    lists = [path for path in paths if picture_names.isdisjoint(stems_of(posixpath.basename(path)))]
     return sorted(lists, key=lambda path: (path.count("/"), path))
 
 
-def _read_lists(
-    root: str, paths: list[str], held_out: dict[str, str], used: Collection[str], encoding: str | None
-) -> Iterator[_List]:
-    """Yields the lists that are named for a held-out split, and those in the tables that tell all splits."""
-    for path in paths:
-        name = bare_name(path)
-        if path in held_out:
-            names = _names_in(f"{root}/{path}", encoding)
-            names_pictures = any(extension_of(each) in IMAGE_EXTENSIONS for each in names)
-            yield _List(held_out[path], names, names_pictures and mentions_a_split(name) and not is_stray(name))
-        elif path not in used and extension_of(path) in _TABLES and path.count("/") < 2:
-            told = _told_by_table(f"{root}/{path}", encoding)
-            others = held_out_names(told, are_splits=True)
-            for split, names in told.items():
-                if split in others or (is_training(split) and not _WITH_VALIDATION.search(split)):
-                    yield _List(split if split in others else _TRAINING, names, True)
+def _lists_in_table(path: str, encoding: str | None) -> Iterator[_SplitList]:
+    """Yields the lists in a table that tells all splits."""
+    names_by_split = _names_by_split(path, encoding)
+    held_out = held_out_names(names_by_split, are_splits=True)
+    for split, names in names_by_split.items():
+        if split in held_out:
+            yield _SplitList(split, names)
+        elif _is_only_training(split):
+            yield _SplitList(_TRAINING, names)
 
 
-def _names_in(path: str, encoding: str | None) -> list[str]:
-    """Returns the pictures' names in a list of any format."""
-    if extension_of(path) == "parquet":
-        with contextlib.suppress(DatasetError):
-            columns = read_table(path, USUAL_FILE_COLUMNS)
-            paths = set(columns.named(USUAL_FILE_COLUMNS)).difference(columns.embedded)
-            return [cell for name in paths for cell in columns[name].cells if isinstance(cell, str)]
-        return []
-    pictures = [name for block in read_blocks(path, encoding) for name in _pictures_among(block)]
-    return pictures or _bare_names(read_blocks(path, encoding))
-
-
-def _names_of(value: object) -> list[str]:
-    text = json.dumps(value, ensure_ascii=False)
-    return list(_pictures_among(text)) or _bare_names([text])
-
-
-def _pictures_among(text: str) -> Iterator[str]:
-    """Yields each field up to a picture's extension. Labels may follow that."""
-    text = text.translate(_FIELDS_AS_LINES)
-    for ending in _PICTURES_ENDING.finditer(text):
-        before = text[max(0, ending.start() - _LONGEST_PATH) : ending.end()]
-        yield before.rpartition("\n")[2].strip()
-
-
-def _bare_names(blocks: Iterable[str]) -> list[str]:
-    """Names that have no extension each start a line, or are the strings of a JSON list."""
-    names: list[str] = []
-    is_json = False
-    for block in blocks:
-        is_json = is_json or bool(not names and _JSON_LIST.match(block))
-        names += (
-            map(str.strip, block.translate(_FIELDS_AS_LINES).split("\n")) if is_json else _FIRST_FIELD.findall(block)
-        )
-    return names
-
-
-def _told_by_table(path: str, encoding: str | None) -> dict[str, list[str]]:
+def _names_by_split(path: str, encoding: str | None) -> dict[str, list[str]]:
     """Returns each split's names, if a table has a `split` column or is a JSON map from splits to lists."""
-    told = defaultdict(list)
+    names_by_split = defaultdict(list)
     with contextlib.suppress(DatasetError):
         if extension_of(path) == "json" and "split" in posixpath.basename(path).lower():
             content = read_json(path, encoding)
             if isinstance(content, dict) and any(map(is_split_name, content)):
-                return {split: _names_of(own) for split, own in content.items()}
+                return {split: _names_in_json(value) for split, value in content.items()}
         if b"split" in glimpse(path).lower():
             columns = read_table(path, USUAL_FILE_COLUMNS, encoding)
-            files = columns.named([*USUAL_FILE_COLUMNS, "image_id"])
-            if files and (sides := columns.find("split")):
-                for side, name in zip(sides.texts(), columns[files[0]].cells.tolist()):
-                    told[str(side)].append(str(name))
-    return told
+            file_columns = columns.named([*USUAL_FILE_COLUMNS, "image_id"])
+            if file_columns and (splits := columns.find("split")):
+                for split, name in zip(splits.texts(), columns[file_columns[0]].cells.tolist()):
+                    names_by_split[str(split)].append(str(name))
+    return names_by_split
+
+
+def _names_in_file(path: str, encoding: str | None) -> list[str]:
+    """Returns the pictures' names in a list of any format."""
+    if extension_of(path) != "parquet":
+        return _names_with_extensions(read_blocks(path, encoding)) or _bare_names(read_blocks(path, encoding))
+    try:
+        columns = read_table(path, USUAL_FILE_COLUMNS)
+        file_columns = set(columns.named(USUAL_FILE_COLUMNS)).difference(columns.embedded)
+        return [cell for name in file_columns for cell in columns[name].cells if isinstance(cell, str)]
+    except DatasetError:
+        return []
+
+
+def _names_in_json(value: object) -> list[str]:
+    """Returns the pictures' names in a JSON value of any shape."""
+    blocks = [json.dumps(value, ensure_ascii=False)]
+    return _names_with_extensions(blocks) or _bare_names(blocks)
+
+
+def _names_with_extensions(blocks: Iterable[str]) -> list[str]:
+    """Returns each field of a text up to a picture's extension. Labels may follow that."""
+    names = []
+    for block in blocks:
+        lines = block.translate(_FIELDS_AS_LINES)
+        for ending in _PICTURES_ENDING.finditer(lines):
+            start = max(0, ending.start() - _LONGEST_PATH)
+            names.append(lines[start : ending.end()].rpartition("\n")[2].strip())
+    return names
+
+
+def _bare_names(blocks: Iterable[str]) -> list[str]:
+    """Returns the names in a text that gives no extensions. Each starts a line, or is a string of a JSON list."""
+    names: list[str] = []
+    is_json = False
+    for block in blocks:
+        if not names and _JSON_LIST.match(block):
+            is_json = True
+        if is_json:
+            names += map(str.strip, block.translate(_FIELDS_AS_LINES).split("\n"))
+        else:
+            names += _FIRST_FIELD.findall(block)
+    return names
 
 
 class _Finder:
     """Finds a folder's pictures by how their paths end, whatever their extension."""
 
     def __init__(self, pictures: Iterable[str]) -> None:
-        self._by_ending: dict[str, list[str]] = defaultdict(list)
+        self._by_tail: dict[str, list[str]] = defaultdict(list)
         for picture in pictures:
-            for ending in _endings(one_form(stem_of(picture))):
-                self._by_ending[ending].append(picture)
+            for tail in _tails(one_form(stem_of(picture))):
+                self._by_tail[tail].append(picture)
 
     def find(self, names: Iterable[str], preferred: Collection[str] = ()) -> set[str]:
-        """Returns the pictures that some names mean. Of several with one name, `preferred` folders' come first."""
+        """Returns the pictures that some names mean. Of several with one name, those in `preferred` folders win."""
         pictures: set[str] = set()
-        for found in map(self._named, set(names)):
-            pictures.update([picture for picture in found if folder_of(picture) in preferred] or found)
+        for matches in map(self._matches, set(names)):
+            preferred_matches = [picture for picture in matches if folder_of(picture) in preferred]
+            pictures.update(preferred_matches or matches)
         return pictures
 
-    def _named(self, name: str) -> list[str]:
-        path = one_form(name).replace("\\", "/")
-        stem = stem_of(path) if extension_of(path) in IMAGE_EXTENSIONS else path
-        whole, *shorter = _endings(posixpath.normpath(stem))
-        if found := self._by_ending.get(whole):
-            return found
+    def _matches(self, name: str) -> list[str]:
+        """Returns the pictures that one name may mean."""
+        stem = one_form(name).replace("\\", "/")
+        if extension_of(stem) in IMAGE_EXTENSIONS:
+            stem = stem_of(stem)
+        whole, *shorter_tails = _tails(posixpath.normpath(stem))
+        if whole in self._by_tail:
+            return self._by_tail[whole]
         if mentions_a_split(posixpath.basename(folder_of(stem))):  # It lies in a folder that is not here.
             return []
-        # The list may start its paths elsewhere.
-        found = next(filter(None, map(self._by_ending.get, shorter)), [])
-        return found if len(found) == 1 else []
+        for tail in shorter_tails:  # The list may start its paths elsewhere.
+            if matches := self._by_tail.get(tail):
+                return matches if len(matches) == 1 else []
+        return []
 
 
-def _endings(path: str) -> list[str]:
-    """Returns a path, and what is left as each of its folders is dropped."""
+def _tails(path: str) -> list[str]:
+    """Returns a path, and what is left as each of its folders is dropped from the front."""
     parts = path.split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]

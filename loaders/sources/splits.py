@@ -1,9 +1,14 @@
-"""Tells from names and from a dataset's own declarations which of its parts are held out."""
+"""Tells from names and from a dataset's own declarations which of its parts are held out.
+
+A name may hold a *split word*, such as "train", "val" or "test". Its *subject* is whatever else it says: "birds" in
+"birds_test", and nothing in "val2017". A *sure* word, such as "validation", is hardly ever part of a subject.
+"""
 
 from __future__ import annotations
 
 import contextlib
 import fnmatch
+import itertools
 import posixpath
 import re
 from collections import defaultdict
@@ -13,66 +18,75 @@ import yaml
 from braceexpand import braceexpand
 
 from loaders.errors import DatasetError
+from loaders.sources.listing import folder_of
 from loaders.storage.files import read_start
 from loaders.storage.paths import is_file
 
 HF_CARD = "README.md"
 ENERGON_SPLITS = ".nv-meta/split.yaml"
-
 LARGEST_DECLARATION = 1 << 26  # bytes
+
 # A word ends at a character that is no letter, or as in "PublicTest" and "testImages".
-_WORD = re.compile(
+_SPLIT_WORD = re.compile(
     r"(?i)(?:(?<![a-z])|(?-i:(?<=[a-z])(?=[A-Z])))"
     r"(?P<word>(?P<train>train(?:ing|val)?)|(?P<sure>validation|(?:mini)?val|hold[-_ ]?out|held[-_ ]?out)"
     r"|valid|dev|test(?:ing|dev)?|eval(?:uation)?)"
     r"(?:set)?(?-i:[AB]?)(?:(?![a-z])|(?-i:(?=[A-Z][a-z])))"
 )
-_IN_EVERY_WORD = ("train", "val", "hold", "held", "dev", "test")
+_WORD_ROOTS = ("train", "val", "hold", "held", "dev", "test")  # Every split word holds one of these.
+# What says nothing of a subject.
 _FILLER = re.compile(
     r"(?i)images?|imgs?|photos|data(?:set)?|set|split|captions?|text|shards?|part|-of-[0-9]+(?:-[0-9a-f]+\b)?|[-._ 0-9]"
 )
 _NAMED_SHARD = re.compile(r".+-[0-9]{5}-of-[0-9]{5}")  # Hugging Face names a shard after its split.
-_COUNTED = re.compile(r"(?i)[1-9][0-9]{0,2}_(?!valid)")
-_NOT_A_DATASETS = re.compile(r"^/(?:dev|(?:home|Users)/[^/]+)(?=/|$)")
-
-
-def _subject(name: str) -> str:
-    """Returns what a name says besides its split, as "birds" for "birds_test" and "" for "val2017"."""
-    return _FILLER.sub("", _WORD.sub("", name)).lower()
+_KOHYA_FOLDER = re.compile(r"(?i)[1-9][0-9]{0,2}_(?!valid)")
+_SYSTEM_FOLDERS = re.compile(r"^/(?:dev|(?:home|Users)/[^/]+)(?=/|$)")
+_FRONT_MATTER = re.compile(rb"(?s)(?:\xef\xbb\xbf)?---\s*?\n(.*?)\n---")
 
 
 def mentions_a_split(path: str) -> bool:
-    return bool(_WORD.search(path))
+    """Whether a path holds a split word."""
+    return bool(_SPLIT_WORD.search(path))
 
 
 def may_name_a_split(paths: Iterable[str]) -> bool:
-    """A quick test of many paths at once. It is true if any of them mentions a split, and now and then otherwise."""
-    return any(map("\n".join(paths).lower().__contains__, _IN_EVERY_WORD))
+    """Tests many paths at once, quickly. It is true if any of them mentions a split, and now and then otherwise."""
+    text = "\n".join(paths).lower()
+    return any(root in text for root in _WORD_ROOTS)
 
 
 def split_in(path: str) -> str:
     """Returns the last word in a path that may name a held-out split, in lower case, or ""."""
-    words = [word["word"].lower() for word in _WORD.finditer(path) if not word["train"]]
+    words = [word["word"].lower() for word in _SPLIT_WORD.finditer(path) if not word["train"]]
     return words[-1] if words else ""
 
 
+def is_training(name: str) -> bool:
+    """Whether a name holds a word for the training split."""
+    return any(word["train"] for word in _SPLIT_WORD.finditer(name))
+
+
 def is_numbered(name: str) -> bool:
-    """Whether it is such as "00017", "shard-0003" or "train", as shards are named."""
+    """Whether a name is such as "00017", "shard-0003" or "train", as those of shards are."""
     return not _subject(name) and (is_training(name) or any(map(str.isdigit, name)))
 
 
-def is_training(name: str) -> bool:
-    return any(word["train"] for word in _WORD.finditer(name))
-
-
 def is_split_name(name: str) -> bool:
-    """Whether it names a split and nothing else, as "val2017" does and "test tube" does not."""
-    return bool(_WORD.search(name)) and not _subject(name)
+    """Whether a name tells a split and nothing else, as "val2017" does and "test tube" does not."""
+    return mentions_a_split(name) and not _subject(name)
 
 
-def _last_word(name: str) -> Any:
-    """Returns the match of a split's word that only numbers or the like follow, or None."""
-    return next((word for word in _WORD.finditer(name) if not _subject(name[word.end() :])), None)
+def _subject(name: str) -> str:
+    """Returns what a name says besides its split, in lower case."""
+    return _FILLER.sub("", _SPLIT_WORD.sub("", name)).lower()
+
+
+def _closing_word(name: str) -> re.Match[str] | None:
+    """Returns the first split word after which only numbers or the like follow, or None."""
+    for word in _SPLIT_WORD.finditer(name):
+        if not _subject(name[word.end() :]):
+            return word
+    return None
 
 
 def held_out_names(names: Collection[str], are_splits: bool = False) -> set[str]:
@@ -86,141 +100,219 @@ def held_out_names(names: Collection[str], are_splits: bool = False) -> set[str]
     - nearly all the names are about splits, as with "test_seen" beside "train".
     """
     training = set(filter(is_training, names))
-    suspects = {name for name in names if _WORD.search(name)} - training
+    suspects = set(filter(mentions_a_split, names)) - training
     if are_splits or not suspects:
         return suspects
-    for_training = {"", *map(_subject, training)}
-    plain = set(map(_subject, set(names) - training - suspects))
-    are_splits = any(map(_WORD.match, training)) and 2 * len(training | suspects) > len(names)
+    training_subjects = {"", *map(_subject, training)}
+    plain_subjects = set(map(_subject, set(names) - training - suspects))
+    most_are_splits = any(map(_SPLIT_WORD.match, training)) and len(training | suspects) > len(names) / 2
 
     def is_held_out(name: str) -> bool:
-        if _subject(name) in for_training:
+        if _subject(name) in training_subjects:
             return True
         if " " in name:  # such as "test tube"
             return False
-        last = _last_word(name)
-        if (last and last["sure"]) or (are_splits and _WORD.match(name)):
+        closing_word = _closing_word(name)
+        if closing_word and closing_word["sure"]:
             return True
-        return _subject(name) in plain and split_in(name) != "dev" and bool(last or split_in(name).startswith("val"))
+        if most_are_splits and _SPLIT_WORD.match(name):
+            return True
+        split = split_in(name)
+        if _subject(name) not in plain_subjects or split == "dev":
+            return False
+        return bool(closing_word) or split.startswith("val")
 
     return set(filter(is_held_out, suspects))
 
 
 def held_out_folders(folders: Collection[str], hold_pictures: bool = True) -> dict[str, str]:
-    """Returns the split of each that lies in a held-out one. What all their paths start with is the user's choice.
+    """Returns the split of each folder that is, or lies in, a held-out one.
+
+    What all their paths start with is the user's choice, so it holds nothing out.
 
     Folders that `hold_pictures` may be kohya's. There "10_val" is no split, unless one such as "1_train" is there too.
     """
     if not may_name_a_split(folders):
         return {}
-    shared = len(posixpath.commonprefix([folder.split("/") for folder in folders]))
-    steps: dict[str, list[tuple[str, str]]] = {}  # folder -> each name on the way to it, after that name's parent
-    siblings = defaultdict(set)
+    shared_depth = len(posixpath.commonprefix([folder.split("/") for folder in folders]))
+    levels = {folder: _levels(folder, shared_depth) for folder in folders}
+    children = defaultdict(set)
+    for parent, name in itertools.chain.from_iterable(levels.values()):
+        children[parent].add(name)
+    held_out = {(parent, name) for parent, names in children.items() for name in held_out_names(names)}
+
+    if hold_pictures:
+        last_levels = [folder.rpartition("/") for folder in folders]
+        like_kohyas = {(parent, name) for parent, _, name in last_levels if _KOHYA_FOLDER.match(name)}
+        if not any(is_training(name) for _, name in like_kohyas):
+            held_out -= like_kohyas
+
+    splits = {}
     for folder in folders:
-        parts = folder.split("/")
-        steps[folder] = [("/".join(parts[:n]), parts[n]) for n in range(max(shared, _system_depth(folder)), len(parts))]
-        for parent, name in steps[folder]:
-            siblings[parent].add(name)
-    held_out = {(parent, name) for parent, names in siblings.items() for name in held_out_names(names)}
-    counted = {folder for folder in folders if hold_pictures and _COUNTED.match(posixpath.basename(folder))}
-    if not any(is_training(posixpath.basename(folder)) for folder in counted):
-        held_out -= {folder.rpartition("/")[::2] for folder in counted}
-    return {folder: split_in(step[1]) for folder in folders for step in steps[folder] if step in held_out}
+        for parent, name in levels[folder]:
+            if (parent, name) in held_out:
+                splits[folder] = split_in(name)
+    return splits
+
+
+def _levels(folder: str, start: int) -> list[tuple[str, str]]:
+    """Returns each name on the way to a folder from the depth `start` on, after the path of that name's parent.
+
+    It leaves out the start of a path that names no dataset, as in /dev/shm and /home/test.
+    """
+    if system_folders := _SYSTEM_FOLDERS.match(folder):
+        start = max(start, len(system_folders[0].split("/")))
+    parts = folder.split("/")
+    return [("/".join(parts[:depth]), parts[depth]) for depth in range(start, len(parts))]
 
 
 def doubtful_split(held_out: Iterable[str], every: Iterable[str]) -> str:
-    """Returns a name such as "crash_test" that is held out only for lying beside one such as "crash", or ""."""
-    unsure = {name for name in _places(held_out) if (word := _last_word(name)) and not word["sure"] and _subject(name)}
-    names = _places(every) if unsure else set()
-    plain = {_subject(name) for name in names if not _WORD.search(name)}
-    plain.difference_update(map(_subject, filter(is_training, names)))
-    return min((name for name in unsure if _subject(name) in plain), default="")
+    """Returns a name such as "crash_test" that is held out only for lying beside one such as "crash", or "".
+
+    It takes the paths of the held-out files, and those of `every` sample.
+    """
+    unsure = list(filter(_may_be_a_subject, _folder_and_shard_names(held_out)))
+    if not unsure:
+        return ""
+    names = _folder_and_shard_names(every)
+    plain_subjects = {_subject(name) for name in names if not mentions_a_split(name)}
+    plain_subjects.difference_update(map(_subject, filter(is_training, names)))
+    return min((name for name in unsure if _subject(name) in plain_subjects), default="")
 
 
-def _places(paths: Iterable[str]) -> set[str]:
+def _may_be_a_subject(name: str) -> bool:
+    """Whether a name ends in a split word that may just as well belong to its subject."""
+    word = _closing_word(name)
+    return bool(word and not word["sure"] and _subject(name))
+
+
+def _folder_and_shard_names(paths: Iterable[str]) -> set[str]:
     """Returns the names of the folders and shards in some paths, without extensions."""
-    places = {path if path.endswith((".tar", ".parquet")) else path.rpartition("/")[0] for path in paths}
-    return {posixpath.splitext(name)[0] for place in places for name in place.split("/")}
-
-
-def _system_depth(folder: str) -> int:
-    """Counts the parts at the start of a path that name no dataset, as in /dev/shm and /home/test."""
-    start = _NOT_A_DATASETS.match(folder)
-    return len(start[0].split("/")) if start else 0
+    containers = {path if path.endswith((".tar", ".parquet")) else folder_of(path) for path in paths}
+    return {posixpath.splitext(name)[0] for path in containers for name in path.split("/")}
 
 
 def held_out_files(paths: Collection[str]) -> dict[str, str]:
     """Returns the split of each shard or table that holds another than the training one, by its folder or name."""
-    folders = held_out_folders(set(map(posixpath.dirname, paths)), hold_pictures=False)
+    folder_splits = held_out_folders(set(map(posixpath.dirname, paths)), hold_pictures=False)
+    splits = {path: folder_splits[folder] for path in paths if (folder := posixpath.dirname(path)) in folder_splits}
     stems = {path: posixpath.splitext(posixpath.basename(path))[0] for path in paths}
-    names = set(stems.values())
-    held_out = held_out_names(names)
-    if any((word := _last_word(name)) and word["word"].lower() == "train" for name in names):
-        others = (name for name in names if not is_training(name))
-        held_out |= {name for name in others if _last_word(name) or (_NAMED_SHARD.match(name) and _subject(name))}
-    splits = {path: folders[posixpath.dirname(path)] for path in paths if posixpath.dirname(path) in folders}
-    splits.update((path, split_in(stem) or stem.partition("-")[0]) for path, stem in stems.items() if stem in held_out)
+    held_out = _held_out_stems(set(stems.values()))
+    for path, stem in stems.items():
+        if stem in held_out:
+            splits[path] = split_in(stem) or stem.partition("-")[0]
     return splits
 
 
+def _held_out_stems(stems: set[str]) -> set[str]:
+    """Returns the held-out ones among files' names.
+
+    Beside a name that ends in "train", any that ends in another split word is held out. So is a Hugging Face shard
+    of any other name.
+    """
+    held_out = held_out_names(stems)
+    closing_words = filter(None, map(_closing_word, stems))
+    if any(word["word"].lower() == "train" for word in closing_words):
+        for stem in itertools.filterfalse(is_training, stems):
+            if _closing_word(stem) or (_NAMED_SHARD.match(stem) and _subject(stem)):
+                held_out.add(stem)
+    return held_out
+
+
 def held_out_tables(root: str, paths: Collection[str]) -> dict[str, str]:
-    """Like `held_out_files`, for a local folder whose card may declare them too."""
+    """Returns what `held_out_files` does, and the tables that a local folder's declarations hold out."""
     # The folder itself stands among them, so that a lone table in test/ is held out too.
     splits = held_out_files([*paths, ""])
-    if paths and (declared := declared_held_out(local_file(root))):
-        splits.update((path, split) for path in paths if (split := declared(path)))
+    if paths and (declared_split := declared_held_out(local_file(root))):
+        splits.update((path, split) for path in paths if (split := declared_split(path)))
     return splits
 
 
 def local_file(root: str) -> Callable[[str], bytes | None]:
-    """Returns what `declared_held_out` takes, for a folder."""
-    return lambda name: read_start(f"{root}/{name}", LARGEST_DECLARATION) if is_file(f"{root}/{name}") else None
+    """Returns the `read` that `declared_held_out` takes, for a local folder."""
+
+    def read(name: str) -> bytes | None:
+        path = f"{root}/{name}"
+        return read_start(path, LARGEST_DECLARATION) if is_file(path) else None
+
+    return read
 
 
 def declared_held_out(read: Callable[[str], bytes | None]) -> Callable[[str], str] | None:
-    """Returns what gives a path's split, or "" unless a Hugging Face card or Energon's split file holds it out.
+    """Reads the splits that a Hugging Face card or Energon's split file declares.
 
-    It returns None if the dataset declares no such split. `read` gives one of its files by name, or None.
+    Args:
+        read: Returns one of the dataset's files by its name, or None if it has no such file.
+
+    Returns:
+        A function from a path to the held-out split that it is in, or "". It is None if no such split is declared.
     """
-    patterns: dict[str, str] = {}  # -> the split
-    front_matter = re.match(rb"(?s)(?:\xef\xbb\xbf)?---\s*?\n(.*?)\n---", read(HF_CARD) or b"")
-    if front_matter and b"data_files" in front_matter[1]:
-        with _understood(HF_CARD):
-            patterns.update(_held_out_patterns(list(_card_splits(yaml.safe_load(front_matter[1])))))
-    if content := read(ENERGON_SPLITS):
-        with _understood(ENERGON_SPLITS):
-            declared = yaml.safe_load(content)
-            parts = [*declared["split_parts"].items(), ("holdout", declared.get("exclude"))]
-            for pattern, split in _held_out_patterns(parts).items():
-                patterns.update(dict.fromkeys(braceexpand(pattern), split))
-    forms: dict[str, list[str]] = defaultdict(list)
-    for pattern, split in patterns.items():  # As in a glob, "**/" also stands for no folder at all.
-        forms[split] += [fnmatch.translate(posixpath.normpath(each)) for each in {pattern, pattern.replace("**/", "")}]
-    tests = {split: re.compile("|".join(own)).match for split, own in forms.items()}
-    return (lambda path: next((split for split, test in tests.items() if test(path)), "")) if tests else None
+    splits_by_pattern = {**_patterns_in_card(read(HF_CARD)), **_patterns_of_energon(read(ENERGON_SPLITS))}
+    if not splits_by_pattern:
+        return None
+    expressions = defaultdict(list)
+    for pattern, split in splits_by_pattern.items():
+        for form in {pattern, pattern.replace("**/", "")}:  # As in a glob, "**/" also stands for no folder at all.
+            expressions[split].append(fnmatch.translate(posixpath.normpath(form)))
+    matchers = {split: re.compile("|".join(alternatives)) for split, alternatives in expressions.items()}
+
+    def split_of(path: str) -> str:
+        return next((split for split, matcher in matchers.items() if matcher.match(path)), "")
+
+    return split_of
 
 
-def _card_splits(card: Any) -> Iterator[tuple[str, Any]]:
-    for config in card.get("configs") or ():
-        files = config.get("data_files")
-        folder = config.get("data_dir", "")
-        if isinstance(files, dict):
-            files = [{"split": split, "path": paths} for split, paths in files.items()]
-        for each in files if isinstance(files, list) else ():
-            if isinstance(each, dict):
-                paths = [each["path"]] if isinstance(each["path"], str) else each["path"]
-                yield each["split"], [posixpath.join(folder, path) for path in paths]
+def _patterns_in_card(card: bytes | None) -> dict[str, str]:
+    """Returns the patterns of paths that a Hugging Face card holds out, each with its split."""
+    front_matter = _FRONT_MATTER.match(card or b"")
+    if not front_matter or b"data_files" not in front_matter[1]:
+        return {}
+    with _refusing_malformed(HF_CARD):
+        configs = yaml.safe_load(front_matter[1]).get("configs") or ()
+        return _held_out_patterns([split for config in configs for split in _splits_in_config(config)])
 
 
-def _held_out_patterns(splits: Iterable[tuple[str, Any]]) -> dict[str, str]:
-    """Beside a training split, all others are held out. Without one, only those with such a name are."""
+def _splits_in_config(config: dict[str, Any]) -> Iterator[tuple[str, list[str]]]:
+    """Yields each split's name and patterns, from one of a card's configs."""
+    data_files = config.get("data_files")
+    if isinstance(data_files, dict):
+        data_files = [{"split": split, "path": patterns} for split, patterns in data_files.items()]
+    if not isinstance(data_files, list):
+        return
+    for item in data_files:
+        if isinstance(item, dict):
+            patterns = item["path"]
+            if isinstance(patterns, str):
+                patterns = [patterns]
+            yield item["split"], [posixpath.join(config.get("data_dir", ""), pattern) for pattern in patterns]
+
+
+def _patterns_of_energon(split_file: bytes | None) -> dict[str, str]:
+    """Returns the patterns of paths that Energon's split file holds out or excludes, each with its split."""
+    if not split_file:
+        return {}
+    with _refusing_malformed(ENERGON_SPLITS):
+        declared = yaml.safe_load(split_file)
+        patterns = _held_out_patterns([*declared["split_parts"].items(), ("holdout", declared.get("exclude"))])
+        return {expanded: split for pattern, split in patterns.items() for expanded in braceexpand(pattern)}
+
+
+def _held_out_patterns(splits: list[tuple[str, Any]]) -> dict[str, str]:
+    """Returns the patterns of the held-out splits, each with its split's name. It takes pairs of a name and patterns.
+
+    Beside a training split, all others are held out. Without one, only those with a split word in their name are.
+    """
     has_training = any(is_training(name) for name, _ in splits)
-    others = [(name, paths) for name, paths in splits if not is_training(name)]
-    return {path: name for name, paths in others if has_training or _WORD.search(name) for path in paths or ()}
+    held_out: dict[str, str] = {}
+    for name, patterns in splits:
+        if not is_training(name) and (has_training or mentions_a_split(name)):
+            held_out.update(dict.fromkeys(patterns or (), name))
+    return held_out
 
 
 @contextlib.contextmanager
-def _understood(name: str) -> Iterator[None]:
+def _refusing_malformed(name: str) -> Iterator[None]:
+    """Turns whatever a malformed declaration raises into a refusal that names its file."""
     try:
         yield
     except (yaml.YAMLError, AttributeError, KeyError, TypeError, ValueError, RecursionError) as error:

@@ -14,28 +14,33 @@ from loaders.sources.splits import is_numbered
 from loaders.storage.files import status
 
 SHARD_EXTENSIONS = sorted(set(map(extension_of, SHARD_ENDINGS)))
-_SHARDS_TRIED = 20
+_FILES_TRIED = 20
 _TIMES_LARGER = 10  # Shards are so much larger than the pictures for a dataset's page.
 
 
 def archives_in(listing: Listing) -> list[str]:
+    """Returns a folder's tars and Parquet files, without Hugging Face's metadata."""
     paths = listing.others(*SHARD_EXTENSIONS)
     return sorted(path for path in paths if path.lower().endswith(SHARD_ENDINGS) and "metadata." not in path)
 
 
 def shards_among(archives: list[str], listing: Listing, request: Request) -> list[str]:
-    """Returns a folder's tars and Parquet files, if they may be shards."""
+    """Returns the archives that may be the folder's shards."""
     if len(archives) < len(listing.pictures):  # Among many pictures, any other tar is a backup or a checkpoint.
-        archives = [name for name in archives if name.endswith(".parquet") or is_numbered(bare_name(name))]
-    return archives if any(is_shard(f"{listing.root}/{name}", request) for name in archives[:_SHARDS_TRIED]) else []
+        archives = [path for path in archives if path.endswith(".parquet") or is_numbered(bare_name(path))]
+    has_a_shard = any(is_shard(listing.locate(path), request) for path in archives[:_FILES_TRIED])
+    return archives if has_a_shard else []
 
 
 def prefers_shards(shards: list[str], readings: Sequence[Reading], listing: Listing) -> bool:
-    """Whether the loose pictures are only such as a published set has for its page. It stops if that is unclear."""
+    """Whether the shards are the dataset, and the loose pictures only such as a published set has for its page.
+
+    It stops if that is unclear.
+    """
     loadable = [reading for reading in readings if reading.table and not reading.refusal]
     if len(shards) >= len(listing.pictures):
         loadable = [reading for reading in loadable if reading.sureness > Sureness.NAMES]
-    elif loadable and _size(listing.root, shards) < _TIMES_LARGER * _size(listing.root, listing.pictures):
+    elif loadable and _size(listing, shards) < _TIMES_LARGER * _size(listing, listing.pictures):
         return False  # The pictures were unpacked from them, or packed into them.
     if loadable:
         choices = [reading.choice for reading in loadable]
@@ -43,7 +48,8 @@ def prefers_shards(shards: list[str], readings: Sequence[Reading], listing: List
     return True
 
 
-def _size(root: str, paths: list[str]) -> float:
-    """Estimates the bytes in some files."""
-    tried = sorted(paths)[:: 1 + len(paths) // _SHARDS_TRIED]
-    return sum(status(f"{root}/{path}").st_size for path in tried) * len(paths) / len(tried)
+def _size(listing: Listing, paths: list[str]) -> float:
+    """Estimates the bytes in some files, from a few of them."""
+    step = 1 + len(paths) // _FILES_TRIED
+    sizes = [status(listing.locate(path)).st_size for path in sorted(paths)[::step]]
+    return sum(sizes) * len(paths) / len(sizes)

@@ -10,9 +10,16 @@ import numpy as np
 
 from loaders.errors import DatasetError, Unclear
 from loaders.sources.columns import USUAL_FILE_COLUMNS, Column, Columns, plain_name, stacked
-from loaders.sources.layouts.listed import add_captions, image_column, listed_paths, table_of_files
-from loaders.sources.layouts.manifest import weigh
+from loaders.sources.layouts.listed import (
+    add_captions,
+    first_slot,
+    image_column,
+    listed_paths,
+    rows_of_slots,
+    table_of_files,
+)
 from loaders.sources.layouts.reading import Reading
+from loaders.sources.layouts.weighing import weigh
 from loaders.sources.listing import Listing, folder_of
 from loaders.sources.request import Request
 from loaders.sources.splits import held_out_folders
@@ -25,88 +32,124 @@ _FILE_NAME = re.compile(rb"(?i)file[ _-]name")
 
 
 def metadata_files(listing: Listing) -> list[str]:
+    """Returns the files that are named as Hugging Face's metadata, in any folder."""
     return sorted(path for path in listing.others("jsonl", "csv", "parquet") if posixpath.basename(path) in _METADATA)
 
 
 def read_imagefolder(listing: Listing, request: Request) -> Reading:
-    """With no metadata file, each picture's caption is its folder's name."""
-    paths = metadata_files(listing)
-    folders = list(map(folder_of, paths))
-    starts: list[str] = []  # each record's folder
+    """Reads all of a folder's metadata files as one table. With none, each picture's caption is its folder's name."""
+    metadata = _Metadata(listing, request)
+    reading = weigh(metadata, request, {"layout": "imagefolder"})
+    if reading.table:
+        reading.table.account.metadata.update(set(metadata.files) - listing.held_out)
+        reading.table.account.tables = metadata.paths
+    has_file_names = any(_FILE_NAME.search(glimpse(path)) for path in metadata.paths)
+    return reading._replace(is_declared=has_file_names)
 
-    def read() -> Columns:
-        if not paths:
+
+class _Metadata:
+    """A folder's metadata files, as `weigh` takes them."""
+
+    def __init__(self, listing: Listing, request: Request) -> None:
+        self.name = "metadata"
+        self.files = metadata_files(listing)
+        self.paths = list(map(listing.locate, self.files))
+        self._listing = listing
+        self._request = request
+        self._starts: list[str] = []  # the folder that each record's paths start from, once the columns are read
+
+    def read_columns(self) -> Columns:
+        listing = self._listing
+        if not self.files:
             names = sorted(listing.pictures)
-            starts.extend([""] * len(names))
+            self._starts = [""] * len(names)
             records = ({"file_name": name, "text": posixpath.basename(folder_of(name))} for name in names)
             return Columns.of_records(listing.root, "image", enumerate(records, 1))
-        if twins := [path for path in paths if folders.count(folder_of(path)) > 1]:
-            choices = ({"path": f"{listing.root}/{path}", "layout": "manifest"} for path in twins)
+
+        folders = list(map(folder_of, self.files))
+        if twins := [path for path in self.files if folders.count(folder_of(path)) > 1]:
+            choices = ({"path": listing.locate(path), "layout": "manifest"} for path in twins)
             raise Unclear(f"{listing.root} has {' and '.join(twins[:2])} in one folder", *choices)
-        parts = [read_table(f"{listing.root}/{path}", USUAL_FILE_COLUMNS, request.encoding) for path in paths]
-        starts.extend(folder for folder, part in zip(folders, parts) for _ in range(part.count))
-        return dataclasses.replace(stacked(parts), path=listing.root) if parts[1:] else parts[0]
+        parts = [read_table(path, USUAL_FILE_COLUMNS, self._request.encoding) for path in self.paths]
+        for folder, part in zip(folders, parts):
+            self._starts += [folder] * part.count
+        if len(parts) == 1:
+            return parts[0]
+        return dataclasses.replace(stacked(parts), path=listing.root)
 
-    def make(columns: Columns) -> SampleTable:
-        return _table(columns, starts, listing, request)
+    def make_table(self, columns: Columns) -> SampleTable:
+        listing = self._listing
+        request = self._request
+        listed = listed_paths(_file_columns(columns, request), request)
+        present = set(listing.pictures)
+        slots = {slot: _from_the_root(names, self._starts, present) for slot, names in listed.items()}
 
-    first = f"{listing.root}/{paths[0]}" if paths else ""
-    reading = weigh("metadata", first, read, make, request, {"layout": "imagefolder"})
-    if reading.table:
-        reading.table.account.metadata.update(set(paths).difference(listing.held_out))
-        reading.table.account.tables = [f"{listing.root}/{path}" for path in paths]
-    return reading._replace(is_declared=any(_FILE_NAME.search(glimpse(f"{listing.root}/{path}")) for path in paths))
-
-
-def _table(columns: Columns, starts: list[str], listing: Listing, request: Request) -> SampleTable:
-    slots = listed_paths(_chosen(columns, request), request)
-    present = set(listing.pictures)
-    for slot, names in slots.items():
-        joined = [name and posixpath.join(start, name) for start, name in zip(starts, names)]
-        # Where only that fits, a folder's names start from the dataset's top.
-        fitting = {start for start, path in zip(starts, joined) if path in present}
-        slots[slot] = [
-            name if name in present and start not in fitting and name.startswith(start) else path
-            for start, name, path in zip(starts, names, joined)
-        ]
-
-    # The rows of other splits' folders have no numbers, unless a column tells the splits.
-    folders = [folder_of(name) if name else start for start, name in zip(starts, next(iter(slots.values())))]
-    held_out = {} if request.held_out or columns.name_of("split") else held_out_folders({*folders, *starts})
-    rows = np.flatnonzero([folder not in held_out for folder in folders])
-    if 0 < len(rows) < columns.count:
-        listing.held_out.update(path for path in (*listing.pictures, *listing.others()) if folder_of(path) in held_out)
-        columns = columns.take(rows)
-        slots = {slot: [names[row] for row in rows] for slot, names in slots.items()}
-    table = table_of_files(columns, slots, listing.root, request)
-    table.layout = "imagefolder"
-    add_captions(table, request, listing)
-    return table
+        # The records in other splits' folders get no rows, unless a column tells the splits.
+        if not request.held_out and not columns.name_of("split"):
+            folders = [folder_of(path) if path else start for start, path in zip(self._starts, first_slot(slots))]
+            held_out = held_out_folders({*folders, *self._starts})
+            rows = [row for row, folder in enumerate(folders) if folder not in held_out]
+            if 0 < len(rows) < columns.count:
+                every_file = listing.pictures + listing.others()
+                listing.held_out.update(path for path in every_file if folder_of(path) in held_out)
+                columns = columns.take(np.array(rows))
+                slots = rows_of_slots(slots, rows)
+        table = table_of_files(columns, slots, listing.root, request)
+        table.layout = "imagefolder"
+        add_captions(table, request, listing)
+        return table
 
 
-def _chosen(columns: Columns, request: Request) -> dict[str, Column]:
-    """Returns each entry's column. Unless the images are named, each `x_file_name` column is a further one."""
-    names = {plain_name(name): name for name in columns.names}
-    single = {"image": names["file_name"]} if "file_name" in names else {}
-    for plain, name in names.items():
-        if plain.endswith(_SUFFIX):
-            entry = plain[: -len(_SUFFIX)]
-            single[entry if entry and entry not in single else plain] = name
-    named = {
-        entry: single.get(place) or columns.name_of(f"{place}{_SUFFIX}s") or place
-        for entry, place in request.places.items()
-        if place
-    }
+def _from_the_root(names: list[str], starts: list[str], present: set[str]) -> list[str]:
+    """Returns the listed names as paths from the root. Each starts from its metadata file's folder, in `starts`.
+
+    If that finds none of a folder's files, its names may start from the root already.
+    """
+    paths = [posixpath.join(start, name) if name else "" for start, name in zip(starts, names)]
+    fitting_starts = {start for start, path in zip(starts, paths) if path in present}
+    for row, (start, name) in enumerate(zip(starts, names)):
+        if start not in fitting_starts and name in present and name.startswith(start):
+            paths[row] = name
+    return paths
+
+
+def _file_columns(columns: Columns, request: Request) -> dict[str, Column]:
+    """Returns each entry's column. Unless the images are named, each `x_file_name` column is a further entry."""
+    by_plain_name = {plain_name(name): name for name in columns.names}
+    single_files = _columns_of_single_files(by_plain_name)
+    named = {}
+    for entry, place in request.places.items():
+        if place:
+            named[entry] = single_files.get(place) or columns.name_of(f"{place}{_SUFFIX}s") or place
     inferred = {}
     if request.places.get("image") == "":
-        lists = [] if single else [name for plain, name in names.items() if plain.endswith("file_names")]
-        if len(lists) == 1 and request.keeps_sizes:
-            single = {"image": lists[0]}
-        elif lists:
-            raise DatasetError(
-                f"{columns.place(0)}: {lists[0]!r} lists several images, and a batch needs a name for each; "
-                "use columns such as source_file_name and target_file_name, or image_size=None"
-            )
-        single = single or {"image": image_column(columns)}
-        inferred = {entry: name for entry, name in single.items() if name not in named.values()}
+        images = single_files or {"image": _other_image_column(columns, by_plain_name, request)}
+        inferred = {entry: name for entry, name in images.items() if name not in named.values()}
     return {entry: columns[name] for entry, name in {**inferred, **named}.items()}
+
+
+def _columns_of_single_files(by_plain_name: dict[str, str]) -> dict[str, str]:
+    """Returns the column `file_name` as the entry "image", and each `x_file_name` as "x" if that name is free."""
+    entries = {}
+    if "file_name" in by_plain_name:
+        entries["image"] = by_plain_name["file_name"]
+    for plain, name in by_plain_name.items():
+        if plain.endswith(_SUFFIX):
+            entry = plain[: -len(_SUFFIX)]
+            if not entry or entry in entries:
+                entry = plain
+            entries[entry] = name
+    return entries
+
+
+def _other_image_column(columns: Columns, by_plain_name: dict[str, str], request: Request) -> str:
+    """Returns the column of images where none is named `file_name`: one of lists, or one with another usual name."""
+    of_lists = [name for plain, name in by_plain_name.items() if plain.endswith("file_names")]
+    if not of_lists:
+        return image_column(columns)
+    if len(of_lists) > 1 or not request.keeps_sizes:
+        raise DatasetError(
+            f"{columns.place(0)}: {of_lists[0]!r} lists several images, and a batch needs a name for each; "
+            "use columns such as source_file_name and target_file_name, or image_size=None"
+        )
+    return of_lists[0]

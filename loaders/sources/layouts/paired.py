@@ -2,251 +2,213 @@
 
 from __future__ import annotations
 
-import os
-import posixpath
 import re
 from collections import Counter
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from loaders.errors import DamagedContent, DatasetError, NoCaptions, Unclear
+from loaders.errors import Unclear
 from loaders.sources import account, img2dataset
-from loaders.sources.account import Caution, Reason, Skipped, summarize
-from loaders.sources.caption_cells import (
-    USUAL_TEXT_COLUMNS,
-    Texts,
-    first_texts,
-    give_captions,
-    text_choices,
-    text_fields,
-    usual_names,
-)
-from loaders.sources.captions import NO_CAPTIONS
+from loaders.sources.account import Caution, Reason, Skipped
+from loaders.sources.caption_cells import USUAL_TEXT_COLUMNS, Texts, first_texts, give_captions, usual_names
 from loaders.sources.columns import Columns
-from loaders.sources.layouts import named
+from loaders.sources.layouts import everydream, kohya
 from loaders.sources.layouts.caption_files import CaptionFiles, find_caption_files, hold_boxes
+from loaders.sources.layouts.naming import apply_naming, caption_by_names, control_files
+from loaders.sources.layouts.paired_refusal import no_pairs
 from loaders.sources.layouts.reading import Reading, Sureness
-from loaders.sources.listing import (
-    CAPTION_EXTENSIONS,
-    Listing,
-    bare_name,
-    folder_of,
-    masks_among,
-    may_be_derived,
-    stem_of,
-)
-from loaders.sources.pairing import Files
+from loaders.sources.layouts.unlisted import compacted, drop_masks, picture_table
+from loaders.sources.listing import Listing, bare_name, folder_of, may_be_derived
 from loaders.sources.request import Request
 from loaders.sources.select.beside import Beside
 from loaders.sources.select.identity import hashes_of, repeated
 from loaders.sources.strings import Strings
-from loaders.sources.table import Reader, SampleTable
-from loaders.storage.files import decode_text
+from loaders.sources.table import SampleTable
 
 PAIRED_LAYOUTS = ("sidecar", "img2dataset", "kohya", "everydream")
-IS_REG = "is_reg"
+IS_REG = "is_reg"  # the column that marks kohya's regularisation pictures
 _MOST_DERIVED = 20  # pictures for each sample
 _MAY_HOLD_SAMPLES = re.compile(r"(?i)(?:^|/)(?:sample|original)[^/]*/")
-_WORTH_NAMING = (account.ARCHIVE, account.VIDEO, account.NOT_COUNTED, account.AMBIGUOUS_CAPTION, *account.LOST)
 _REGULARISATION = re.compile(r"(?i)(?:^|/)reg(?:ulari[sz]ation)?(?:[-_ ]?(?:images?|imgs?|data))?/")
 
 
-def picture_table(listing: Listing, names: list[str], entry: str) -> SampleTable:
-    """Returns a row for each of these pictures, with nothing else yet."""
-    table = SampleTable(Reader(listing.root), {entry: Strings(names)})
-    table.account.listing = listing
-    return table
+class _JsonCaptions(NamedTuple):
+    """The captions in the JSON files beside the pictures."""
+
+    texts: list[str]  # each row's, or ""
+    unsure: int = 0  # how many there are, if they come from a field such as "title"
 
 
 def read_paired(listing: Listing, request: Request, layout: str | None) -> Reading:
     """Pairs a folder's pictures with their captions. Without a `layout`, it tells which of these four it is."""
     table = picture_table(listing, sorted(listing.pictures), request.first)
     table.encoding = request.encoding
-    notes = table.account.notes
     reads_text = request.reads_text and request.text is None  # Otherwise `select` makes the captions.
-    try:
-        found = find_caption_files(table, listing)
-    except Unclear:
-        if reads_text:
-            raise
-        found = CaptionFiles([""] * len(table))
-    if hold_boxes(listing.root, found.paths):
-        notes.append("the .txt files hold boxes for object detection, not captions")
-        found = CaptionFiles([""] * len(table))
-    texts, of_rarer_fields = _from_json(table, found.paths) if reads_text else ([""] * len(table), 0)
-    captioned = sum(map(any, zip(found.paths, texts)))
 
-    doubt = "" if layout else named.doubt_about_kohya(listing, captioned, len(found.from_afar))
-    notes += filter(None, [doubt])
-    table.layout = layout or _layout_of(listing, request, doubt is None, captioned)
-    table.lines = "all" if table.layout == "img2dataset" else "random"  # A web page's caption may hold line breaks.
-    table.caption_files = Strings(found.paths)
-    objection = None
+    files = _caption_files(table, listing, reads_text)
+    table.caption_files = Strings(files.paths)
+    texts, unsure = _json_captions(table, listing) if reads_text else _JsonCaptions([""] * len(table))
+    captioned = sum(map(any, zip(files.paths, texts)))
+
+    doubt = None
+    if layout is None:
+        doubt = kohya.doubt(listing, captioned, len(files.from_afar))
+        if doubt:
+            table.account.notes.append(doubt)
+        is_kohya = kohya.has_counted_folders(listing) and not doubt
+        table.layout = _detect_layout(listing, request, is_kohya, captioned)
+    else:
+        table.layout = layout
+
+    naming = None
     if table.layout == "kohya":
-        texts = _with_names(table, named.kohya(listing, table.account), found, texts, request)
+        naming = kohya.naming(listing, table.account)
     elif table.layout == "everydream":
-        naming = named.everydream(listing, table.account, bool(layout))
-        texts = _with_names(table, naming, found, texts, request)
-        objection = naming.objection
+        naming = everydream.naming(listing, table.account, is_asked_for=layout is not None)
+    elif table.layout == "img2dataset":
+        table.lines = "all"  # A web page's caption may hold line breaks.
+
+    if naming:
+        apply_naming(table, naming, files)
+        if reads_text:
+            caption_by_names(table, naming, texts)
     elif reads_text:
-        table.lose(found.ambiguous, account.AMBIGUOUS_CAPTION)
-        if found.from_afar:
-            row = found.from_afar[0]
-            example = f"{found.paths[row]!r} for {table.names[row]!r}"
-            notes.append(f"{len(found.from_afar):,} captions come from other folders, such as {example}")
+        _account_for_distant_files(table, files)
     drop_masks(table, request)
     if reads_text:
         give_captions(table, Texts(texts, {}), request.keep_uncaptioned)
     _set_aside_derived(table)
-    refusal = None if table.count else _refusal(table, listing, doubt)
 
-    table = compacted(table)
-    _note_shared_captions(table)
-    if table.layout == "img2dataset":
-        img2dataset.add_records(table, listing)
-    elif table.layout == "kohya":
-        _mark_regularisation(table)
-    sureness = Sureness.FEW_FILES if captioned else Sureness.BARE_PICTURES
-    if 2 * (captioned - of_rarer_fields) >= len(listing.pictures) > 0:
-        sureness = Sureness.USUAL
-    elif table.repeats is not None:
-        sureness = Sureness.NAMES
-    elif 2 * captioned >= len(listing.pictures) > 0:
-        sureness = Sureness.STRAY_COLUMN
-    return Reading(
-        table, Sureness.BARE_PICTURES if refusal else sureness, {"layout": table.layout}, objection or refusal
-    )
+    refusal = None
+    if table.count:
+        sureness = _sureness(len(table), captioned, unsure, has_names=naming is not None)
+    else:
+        sureness = Sureness.BARE_PICTURES
+        refusal = no_pairs(table, listing, may_be_kohya=bool(doubt))
+    if naming and naming.objection:
+        refusal = naming.objection
+    return Reading(_finished(table, listing), sureness, {"layout": table.layout}, refusal)
 
 
-def _layout_of(listing: Listing, request: Request, is_kohya: bool, captioned: int) -> str:
+def _caption_files(table: SampleTable, listing: Listing, reads_text: bool) -> CaptionFiles:
+    """Returns the pictures' caption files. If it is unclear which they are, it stops only if it `reads_text`."""
+    try:
+        files = find_caption_files(table, listing)
+    except Unclear:
+        if reads_text:
+            raise
+    else:
+        if not hold_boxes(listing, files.paths):
+            return files
+        table.account.notes.append("the .txt files hold boxes for object detection, not captions")
+    return CaptionFiles([""] * len(table))
+
+
+def _json_captions(table: SampleTable, listing: Listing) -> _JsonCaptions:
+    """Reads the JSON files of the pictures that have no caption file, and loses the rows whose file is broken."""
+    texts = [""] * len(table)
+    rows = np.flatnonzero(table.caption_files.are_blank())
+    if not len(rows):
+        return _JsonCaptions(texts)
+    subset = picture_table(listing, table.names.take(rows))
+    subset.encoding = table.encoding
+    beside = Beside(subset)
+    in_json = first_texts(beside.records, usual_names(beside.records))
+    damages = {index: fault.damage for index, fault in in_json.faults.items()}
+    for index, cause in {**beside.unreadable, **damages}.items():
+        table.lose([rows[index]], Reason(account.BROKEN_RECORD, cause))
+    for row, text in zip(rows.tolist(), in_json.texts):
+        texts[row] = text
+
+    count = sum(map(bool, texts))
+    if count:
+        table.account.metadata.update(subset.account.metadata)
+        table.account.notes.append(f"{count:,} captions come from JSON files")
+    has_usual_field = beside.records.named(USUAL_TEXT_COLUMNS)
+    return _JsonCaptions(texts, unsure=0 if has_usual_field else count)
+
+
+def _detect_layout(listing: Listing, request: Request, is_kohya: bool, captioned: int) -> str:
+    """Returns which of the paired layouts a folder is in. `captioned` counts its pictures that have a caption."""
     if img2dataset.is_img2dataset(listing):
         return "img2dataset"
     if is_kohya:
         return "kohya"
-    needs_names = 2 * captioned < listing.count_of_samples() and not (request.keep_uncaptioned or request.text)
-    if named.controls_of(listing) or (needs_names and named.are_named_by_phrases(listing)):
+    wants_captions = not (request.keep_uncaptioned or request.text)
+    lacks_captions = wants_captions and captioned < listing.count_of_samples() / 2
+    if control_files(listing) or (lacks_captions and everydream.are_named_by_phrases(listing)):
         return "everydream"
     return "sidecar"
 
 
-def _from_json(table: SampleTable, caption_files: list[str]) -> tuple[list[str], int]:
-    """Returns the captions in the JSON files beside the pictures that have no caption file.
+def _sureness(pictures: int, captioned: int, unsure: int, has_names: bool) -> Sureness:
+    """Judges a reading by how many of its pictures are `captioned`, and how many of those captions are `unsure`."""
+    if captioned - unsure >= pictures / 2:
+        return Sureness.USUAL
+    if has_names:
+        return Sureness.NAMES
+    if captioned >= pictures / 2:
+        return Sureness.STRAY_COLUMN
+    return Sureness.FEW_FILES if captioned else Sureness.BARE_PICTURES
 
-    It also returns how many those are, if they come from a field such as "title", and otherwise 0.
-    """
-    texts = [""] * len(table)
-    lacking = [row for row, path in enumerate(caption_files) if not path]
-    if not lacking:
-        return texts, 0
-    some = picture_table(table.account.listing, table.names.take(np.array(lacking)), "")
-    some.encoding = table.encoding
-    beside = Beside(some)
-    found = first_texts(beside.records, usual_names(beside.records))
-    for place, cause in {**beside.unreadable, **{row: fault.damage for row, fault in found.faults.items()}}.items():
-        table.lose([lacking[place]], Reason(account.BROKEN_RECORD, cause))
-    for row, text in zip(lacking, found.texts):
-        texts[row] = text
-    if count := sum(map(bool, texts)):
-        table.account.metadata.update(some.account.metadata)
-        table.account.notes.append(f"{count:,} captions come from JSON files")
-    return texts, 0 if beside.records.named(USUAL_TEXT_COLUMNS) else count
+
+def _account_for_distant_files(table: SampleTable, files: CaptionFiles) -> None:
+    """Notes the caption files that lie in other folders, and loses the rows for which several such files fit."""
+    table.lose(files.ambiguous, account.AMBIGUOUS_CAPTION)
+    if files.from_afar:
+        row = files.from_afar[0]
+        example = f"{files.paths[row]!r} for {table.names[row]!r}"
+        table.account.notes.append(f"{len(files.from_afar):,} captions come from other folders, such as {example}")
 
 
 def _set_aside_derived(table: SampleTable) -> None:
-    """Pictures in a folder such as masks/ are no samples if none of them has a caption, while others have."""
-    lacking = {row: file.path for row, file in table.unusable.items() if file.kind in account.UNCAPTIONED}
-    folders = set(filter(may_be_derived, set(map(folder_of, lacking.values()))))
+    """Marks the pictures in a folder such as masks/ as no samples, if none of them has a caption while others have."""
+    uncaptioned = {row: file.path for row, file in table.unusable.items() if file.kind in account.UNCAPTIONED}
+    uncaptioned_folders = set(map(folder_of, uncaptioned.values()))
+    folders = set(filter(may_be_derived, uncaptioned_folders))
     if not folders:
         return
-    folders.difference_update(map(folder_of, table.names.take(table.usable())))
-    derived = {row: path for row, path in lacking.items() if folder_of(path) in folders}
+    samples = table.names.take(table.usable())
+    folders.difference_update(map(folder_of, samples))
+    derived = {row: path for row, path in uncaptioned.items() if folder_of(path) in folders}
     # Folders of these names may also hold the dataset itself, so they must not outnumber the captioned part.
-    names = set(map(bare_name, table.names.take(table.usable())))
+    names = set(map(bare_name, samples))
     doubtful = [path for path in derived.values() if _MAY_HOLD_SAMPLES.search(path) and bare_name(path) not in names]
-    if len(derived) <= _MOST_DERIVED * table.count and len(doubtful) <= table.count:
-        table.unusable.update((row, Skipped(path, account.OTHER_MEMBERS)) for row, path in derived.items())
+    if len(derived) <= _MOST_DERIVED * len(samples) and len(doubtful) <= len(samples):
+        for row, path in derived.items():
+            table.unusable[row] = Skipped(path, account.OTHER_MEMBERS)
 
 
-def _with_names(
-    table: SampleTable, naming: named.Naming, found: CaptionFiles, texts: list[str], request: Request
-) -> list[str]:
-    """Applies what names say: each picture's repeats, and a caption for one that has no other."""
-    names = list(table.names)
-    paths = list(found.paths)
-    if len(found.from_afar) < sum(map(bool, paths)):  # These tools look only beside a picture.
-        for row in found.from_afar:
-            paths[row] = ""
-    table.caption_files = Strings(paths)
-    table.lines = naming.lines
-    table.repeats = np.array([naming.repeats.get(folder_of(name), -1) for name in names], np.float64)
-    table.lose(np.flatnonzero(table.repeats == 0), account.NO_REPEATS)
-    table.lose(np.flatnonzero(table.repeats < 0), account.NOT_COUNTED)
-    unnamed = [row for row in table.usable().tolist() if not (paths[row] or texts[row])]
-    if request.reads_text and request.text is None and unnamed:
-        _refuse_if_passed_over(table, len(unnamed))
-        for row in unnamed:
-            encoding = None if names[row].isprintable() else table.encoding  # A name's odd bytes are not printable.
-            try:
-                texts[row] = decode_text(os.fsencode(naming.caption(names[row])), encoding).strip()
-            except DamagedContent as damage:
-                table.lose([row], Reason(account.BROKEN_RECORD, f"its name {damage}"))
-        table.account.notes.append(
-            f"{len(unnamed):,} captions come from names, such as {texts[unnamed[0]]!r} for {names[unnamed[0]]!r}"
-        )
-    return texts
-
-
-def _refuse_if_passed_over(table: SampleTable, unnamed: int) -> None:
-    """Refuses caption files that lie among the pictures but fit none. A licence or a list is named as such."""
-    folders = set(map(folder_of, table.names))
-    stems = set(map(stem_of, [*table.names, *named.controls_of(table.account.listing)]))
-    orphans = [
-        path
-        for path in table.account.listing.others(*CAPTION_EXTENSIONS)
-        if folder_of(path) in folders and stem_of(path) not in stems
-    ]
-    forms = Counter(re.sub("[0-9]+", "0", path.rpartition("/")[2]) for path in orphans)
-    alike = len(orphans) if len(orphans) > account.MOST_STRAY_TEXTS else max(forms.values(), default=0)
-    if unnamed == table.count and alike > 1 and 2 * alike > unnamed:
-        raise Unclear(
-            f"{table.root} has {len(orphans):,} caption files, such as {min(orphans)!r}, but none is named after an "
-            f"image, such as {table.names[0]!r}. Rename them, or give all images one caption",
-            {"caption": "a photo"},
-        )
-
-
-def drop_masks(table: SampleTable, request: Request) -> None:
-    """Leaves out the pictures that are named as another's mask and have no caption, unless a pattern asks for them."""
-    uncaptioned = table.names.take(np.flatnonzero(table.caption_files.are_blank()))
-    if not (masks := masks_among(uncaptioned, table.names)):
-        return
-    if request.keep_uncaptioned or table.repeats is not None:
-        for entry, pattern in request.patterns.items():
-            masks = masks.difference(*Files(masks).matching(pattern, list(table.names), request.extensions(entry)))
-    table.lose((row for row, name in enumerate(table.names) if name in masks), account.TRAINER_FILE)
-
-
-def compacted(table: SampleTable) -> SampleTable:
-    """Returns the usable rows alone. With no table to list them, pictures that are no samples have no numbers."""
-    table.account.skipped += table.unusable.values()
-    faulty = [file.path for file in table.unusable.values() if file.kind in account.OF_SAMPLES]
-    if faulty:
-        table.account.unnumbered = picture_table(table.account.listing, faulty, "image")
-    return table.take(table.usable()) if table.unusable else table
+def _finished(table: SampleTable, listing: Listing) -> SampleTable:
+    """Returns the table of the usable rows, with what its layout adds to those."""
+    table = compacted(table)
+    if table.has_captions:
+        _note_shared_captions(table)
+    if table.layout == "img2dataset":
+        img2dataset.add_records(table, listing)
+    elif table.layout == "kohya":
+        _mark_regularisation(table)
+    return table
 
 
 def _note_shared_captions(table: SampleTable) -> None:
-    if table.has_captions and len(repeated(hashes_of(filter(None, table.caption_files)))):
-        shared = [path for path, count in Counter(filter(None, table.caption_files)).items() if count > 1]
-        names = [name for name, path in zip(table.names, table.caption_files) if path == shared[0]]
-        advice = f"if those differ, give each its own, as in {names[0] + '.txt'!r}"
-        note = f"{len(shared):,} caption files serve several images, such as {shared[0]!r} for {names}; {advice}"
-        table.account.notes.append(Caution(note))
+    """Adds a caution if one caption file serves several pictures, as a.txt does a.jpg and a.png."""
+    # Hashes show quickly, and in little memory, that no file is shared.
+    if not len(repeated(hashes_of(filter(None, table.caption_files)))):
+        return
+    shared = [path for path, count in Counter(filter(None, table.caption_files)).items() if count > 1]
+    names = [name for name, path in zip(table.names, table.caption_files) if path == shared[0]]
+    advice = f"if those differ, give each its own, as in {names[0] + '.txt'!r}"
+    note = f"{len(shared):,} caption files serve several images, such as {shared[0]!r} for {names}; {advice}"
+    table.account.notes.append(Caution(note))
 
 
 def _mark_regularisation(table: SampleTable) -> None:
-    """The pictures under reg/ keep their folders' own repeats. kohya would repeat them to match the others."""
+    """Marks the pictures under reg/, if there are others too.
+
+    They keep their folders' own repeats, whereas kohya would repeat them to match the others.
+    """
     is_reg = [bool(_REGULARISATION.search(name)) for name in table.names]
     if any(is_reg) and not all(is_reg):
         table.regularising = frozenset(np.flatnonzero(is_reg).tolist())
@@ -255,32 +217,3 @@ def _mark_regularisation(table: SampleTable) -> None:
             f'{sum(is_reg):,} regularisation pictures never get a trigger, and columns=["is_reg"] marks them. '
             "To have as many of them as of the others, give a dataset TOML"
         )
-
-
-def _refusal(table: SampleTable, listing: Listing, doubt: str | None) -> DatasetError:
-    """Returns the error for a folder in which nothing pairs, with what was found and what would load it."""
-    unused = [*table.unusable.values(), *listing.unused("", [table.names])]
-    kinds = Counter(file.kind for file in unused)
-    notable = [file for file in unused if file.kind in _WORTH_NAMING]
-    causes = [*table.account.notes, *(f"{file.path}: {file.reason}" for file in notable[:1] if file.detail)]
-    if listing.others("mds"):
-        causes.append("the .mds files are MosaicML's shards, which cannot be read; convert them to tars or Parquet")
-    found = f"{len(listing.pictures)} images and {kinds[account.UNUSED_CAPTION]} captions"
-    if notable:
-        found += f", and {summarize(notable)}"
-    problem = f"no image-caption pairs in {listing.root}: found {found}"
-    message = ". Also, ".join([f"{problem}. An image such as cat.jpg needs a caption file named cat.txt", *causes])
-    if not kinds[account.NO_CAPTION]:
-        return DatasetError(message)
-
-    choices: list[dict[str, Any]] = text_choices(text_fields(Beside(table).records))
-    names = Counter(posixpath.basename(path) for path in listing.others("txt") if folder_of(path) in listing.counts)
-    choices += [{"text": f"{{folder}}/{name}"} for name, count in names.items() if 2 * count > len(table) > 1]
-    if doubt:
-        choices.append({"layout": "kohya"})
-    choices.append({"caption": "{stem}"})
-    if "" not in listing.counts:
-        choices.append({"caption": "{folder}"})
-    error = NoCaptions(message, *choices, NO_CAPTIONS)
-    error.may_have_some = 2 * kinds[account.UNUSED_CAPTION] >= max(len(listing.pictures), account.MOST_STRAY_TEXTS)
-    return error

@@ -11,33 +11,37 @@ from typing import Collection
 from loaders.errors import DatasetError, NoCaptions
 from loaders.sources import account
 from loaders.sources.account import Reason
-from loaders.sources.caption_cells import Texts, give_captions
+from loaders.sources.caption_cells import give_caption_files
 from loaders.sources.captions import NO_CAPTIONS
+from loaders.sources.layouts import kohya
 from loaders.sources.layouts.caption_files import CAPTION_ENDINGS
-from loaders.sources.layouts.named import doubt_about_kohya
-from loaders.sources.layouts.paired import compacted, picture_table, read_paired
+from loaders.sources.layouts.paired import read_paired
 from loaders.sources.layouts.reading import Reading, Sureness
-from loaders.sources.listing import Listing, existing_folder, extension_of, stem_of
-from loaders.sources.pairing import Files, add_partners, add_patterns
+from loaders.sources.layouts.unlisted import compacted, picture_table
+from loaders.sources.listing import Listing, existing_folder, extension_of, prefix_of, stem_of
+from loaders.sources.pairing import Files, add_partners, add_patterns, endings_of, filled_in
 from loaders.sources.request import Request
-from loaders.sources.strings import Strings
 from loaders.sources.table import SampleTable
 from loaders.storage.paths import is_folder, normal_path, relative_path
 
 
 def _top(place: str) -> str:
     """Returns a subfolder as `Listing` spells it."""
-    return "" if normal_path(place) == "." else normal_path(place)
+    top = normal_path(place)
+    return "" if top == "." else top
 
 
 def names_subfolders(root: str, request: Request) -> bool:
-    """Whether the request's places are subfolders, and not columns."""
-    places = [*filter(None, request.places.values())] or filter(None, [request.text])
-    return {is_folder(os.path.join(root, place)) for place in places} == {True}
+    """Whether the request's places are subfolders, and not columns. If it names none for files, its text's counts."""
+    places = list(filter(None, request.places.values()))
+    if not places and request.text:
+        places = [request.text]
+    return bool(places) and all(is_folder(os.path.join(root, place)) for place in places)
 
 
 def list_subfolders(root: str, request: Request, recursive: bool = True) -> Listing:
-    tops = [_top(place) for place in request.places.values()]
+    """Lists the subfolders that a request names. It raises if one for pictures or arrays is missing."""
+    tops = list(map(_top, request.places.values()))
     for top in tops:
         existing_folder(normal_path(root, top))
     if request.text and is_folder(os.path.join(root, request.text)):
@@ -47,70 +51,104 @@ def list_subfolders(root: str, request: Request, recursive: bool = True) -> List
 
 
 def read_parallel(listing: Listing, request: Request) -> Reading:
-    """Captions lie in the request's subfolder of text, or else beside any of a sample's files."""
+    """Returns a sample for each file of the first entry's subfolder, with the files of the same stem in the others."""
     tops = {entry: _top(place) for entry, place in request.places.items()}
-    text = _top(request.text) if request.text and _top(request.text) in listing.tops else None
-    members = {entry: _under(listing, top, request.extensions(entry)) for entry, top in tops.items()}
-    inner = sorted(members[request.first], key=stem_of)
-    table = picture_table(listing, [posixpath.join(tops[request.first], name) for name in inner], request.first)
-    table.layout = "parallel"
-    uses = Counter(map(stem_of, inner))
-    twins = (row for row, name in enumerate(inner) if uses[stem_of(name)] > 1)
-    table.lose(twins, Reason(account.SEVERAL_PARTNERS, tops[request.first] or "."))
+    members = {entry: _files_under(listing, top, request.extensions(entry)) for entry, top in tops.items()}
+    table = _line_up(listing, tops, members, request)
+    has_complete_sample = table.count > 0
 
-    pictures = Files(listing.pictures)
-    for entry, top in list(tops.items())[1:]:
-        stems = [posixpath.join(top, stem_of(name)) for name in inner]
-        found = pictures.every(stems, [f".{extension}" for extension in request.extensions(entry)])
-        add_partners(table, entry, found, request)
-        lone = {posixpath.join(top, name) for name in members[entry]}.difference(*found)
-        table.account.skip(lone if entry not in request.optional else (), account.NO_FIRST_FILE)
-    complete = table.count
-
-    paths = [""] * len(table)
-    if request.reads_text and (request.text is None or text is not None):
-        others = Files.of(listing)
-        for entry, top in tops.items():
-            start = len(top and f"{top}/")
-            names = [
-                name and posixpath.join(top if text is None else text, name[start:]) for name in table.files[entry]
-            ]
-            paths = [earlier or path for earlier, path in zip(paths, others.beside(names, CAPTION_ENDINGS))]
-        table.caption_files = Strings(paths)
-        give_captions(table, Texts([""] * len(table), {}), request.keep_uncaptioned)
-    refusal = None if table.count else _refusal(listing, request, members, complete)
-    sureness = Sureness.USUAL if 2 * sum(map(bool, paths)) >= len(paths) > 0 else Sureness.BARE_PICTURES
+    paths = _caption_files(table, listing, tops, request)
+    sureness = Sureness.BARE_PICTURES
+    if paths is not None:
+        give_caption_files(table, paths, request.keep_uncaptioned)
+        if paths and sum(map(bool, paths)) >= len(paths) / 2:
+            sureness = Sureness.USUAL
+    refusal = None if table.count else _refusal(listing, request, members, has_complete_sample)
     return Reading(compacted(table), sureness, {"layout": "parallel"}, refusal)
 
 
-def _under(listing: Listing, top: str, extensions: Collection[str]) -> list[str]:
-    """Returns the paths, from a subfolder, of its files that have one of the extensions."""
-    prefix = top and f"{top}/"
-    deeper = tuple(f"{other}/" for other in listing.tops if other != top and other.startswith(prefix))
-    paths = (path for path in listing.pictures if path.startswith(prefix) and not path.startswith(deeper))
+def _files_under(listing: Listing, top: str, extensions: Collection[str]) -> list[str]:
+    """Returns the paths, from a subfolder, of its files that have one of the extensions.
+
+    Another of the listing's tops may lie inside it. That one's files are left out.
+    """
+    prefix = prefix_of(top)
+    inner_tops = tuple(f"{other}/" for other in listing.tops if other != top and other.startswith(prefix))
+    paths = (path for path in listing.pictures if path.startswith(prefix) and not path.startswith(inner_tops))
     return [path[len(prefix) :] for path in paths if extension_of(path) in extensions]
 
 
-def _refusal(listing: Listing, request: Request, members: dict[str, list[str]], complete: int) -> DatasetError:
+def _line_up(listing: Listing, tops: dict[str, str], members: dict[str, list[str]], request: Request) -> SampleTable:
+    """Returns the table of files. It takes each entry's subfolder, and the `members` of that by their paths there."""
+    first, *other_entries = tops
+    names = sorted(members[first], key=stem_of)
+    table = picture_table(listing, [posixpath.join(tops[first], name) for name in names], first)
+    table.layout = "parallel"
+    stems = list(map(stem_of, names))
+    uses = Counter(stems)
+    twins = [row for row, stem in enumerate(stems) if uses[stem] > 1]
+    table.lose(twins, Reason(account.SEVERAL_PARTNERS, tops[first] or "."))
+
+    pictures = Files(listing.pictures)
+    for entry in other_entries:
+        top = tops[entry]
+        partners = pictures.every([posixpath.join(top, stem) for stem in stems], endings_of(request.extensions(entry)))
+        add_partners(table, entry, partners, request)
+        if entry not in request.optional:
+            paths = {posixpath.join(top, name) for name in members[entry]}
+            table.account.skip(paths.difference(*partners), account.NO_FIRST_FILE)
+    return table
+
+
+def _caption_files(table: SampleTable, listing: Listing, tops: dict[str, str], request: Request) -> list[str] | None:
+    """Returns each row's caption file or "", or None if `select` is to make the captions.
+
+    They lie in the request's subfolder of text, or else beside any of a sample's files.
+    """
+    if not request.reads_text:
+        return None
+    text_top = None
+    if request.text is not None:
+        text_top = _top(request.text)
+        if not request.text or text_top not in listing.tops:  # It names no subfolder.
+            return None
+    files = Files.of(listing)
+    paths = [""] * len(table)
+    for entry, top in tops.items():
+        start = len(prefix_of(top))
+        folder = top if text_top is None else text_top
+        names = [posixpath.join(folder, name[start:]) if name else "" for name in table.files[entry]]
+        paths = filled_in(paths, files.beside(names, CAPTION_ENDINGS))
+    return paths
+
+
+def _refusal(
+    listing: Listing, request: Request, members: dict[str, list[str]], has_complete_sample: bool
+) -> DatasetError:
+    """Returns the error for subfolders that give no usable sample."""
     counts = ", ".join(f"{len(members[entry])} files in {place or '.'}" for entry, place in request.places.items())
-    start = f"no samples in {listing.root}: found {counts}"
-    if not complete:
-        return DatasetError(f"{start}, but no name is in every folder")
-    return NoCaptions(f"{start}, but none has a caption file; Source(text=) names the captions' folder", NO_CAPTIONS)
+    problem = f"no samples in {listing.root}: found {counts}"
+    if not has_complete_sample:
+        return DatasetError(f"{problem}, but no name is in every folder")
+    return NoCaptions(f"{problem}, but none has a caption file; Source(text=) names the captions' folder", NO_CAPTIONS)
 
 
 def read_kohya_with_flat_folders(listing: Listing, request: Request) -> SampleTable | None:
-    """kohya keeps all masks in one folder, whichever numbered folders their images are in."""
-    first, *others = listing.tops
-    if not others or request.text or request.arrays or "" in others or not listing.counts.keys() >= {*others}:
+    """Returns kohya's table if the first entry's subfolder is in its layout, and the other subfolders are flat.
+
+    kohya keeps all masks in one folder, whichever numbered folders their images are in.
+    """
+    first_top, *other_tops = listing.tops
+    are_flat = all(top and top in listing.counts for top in other_tops)
+    if not other_tops or not are_flat or request.text or request.arrays:
         return None
-    root = normal_path(listing.root, first)
+    root = normal_path(listing.root, first_top)
     folders = {entry: relative_path(normal_path(listing.root, place), root) for entry, place in request.places.items()}
     del folders[request.first]
-    numbered = Listing(root, elsewhere=folders.values())
-    if "" in numbered.counts or doubt_about_kohya(numbered, 1, 0) is not None:
+    images = Listing(root, request.extensions(request.first), elsewhere=folders.values())
+    if "" in images.counts or not kohya.has_counted_folders(images) or kohya.doubt(images, captioned=1, from_afar=0):
         return None
-    table = read_paired(numbered, request, "kohya").table
+    table = read_paired(images, request, "kohya").table
     assert table is not None
     patterns = {entry: f"{folder}/{{stem}}.*" for entry, folder in folders.items()}
     add_patterns(table, Files(root=root), dataclasses.replace(request, patterns=patterns))

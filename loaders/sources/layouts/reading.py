@@ -10,7 +10,7 @@ from loaders.sources.table import SampleTable
 
 
 class Sureness(enum.IntEnum):
-    """How surely a reading's captions are captions."""
+    """How surely a reading's captions are captions. A higher value is surer."""
 
     NONE = 0  # It is a table that has none.
     BARE_PICTURES = 1
@@ -23,9 +23,16 @@ class Sureness(enum.IntEnum):
 
 
 class Reading(NamedTuple):
+    """What one layout makes of a folder. With neither a table nor a refusal, it does not apply."""
+
     table: SampleTable | None  # None if it cannot be read
     sureness: Sureness
     choice: Mapping[str, Any]  # the arguments of `Source` that ask for this reading
     refusal: DatasetError | None = None  # why it will not do
     is_declared: bool = False  # Its table is meant to say which pictures are the dataset, as Hugging Face's is.
     is_held_out: bool = False  # Its table is a validation or test split's.
+
+    @property
+    def name(self) -> str:
+        """What a message calls it."""
+        return str(self.choice.get("path") or f"the {self.choice['layout']} layout")
