@@ -49,13 +49,13 @@ def select(table: SampleTable, source: Source, request: Request, rules: Captions
         _add_patterns(table, request)
     if not isinstance(table.columns, Lookup):  # A drop-in's table has been through here before.
         table.columns = Lookup(table)
-    lookup = table.columns
+    lookup: Lookup = table.columns
 
     key_column = None
     if source.key is not None:
         key_column = lookup[source.key]  # before a joined one hides it
         _use_as_keys(table, lookup, key_column, source.key)
-    elif request.keeps_sizes:
+    elif request.keeps_sizes and lookup.own:  # Only a table can list a row that has no picture.
         name_rows_without_pictures(table, lookup.own)
     join = None
     if source.join is not None:

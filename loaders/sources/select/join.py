@@ -221,7 +221,7 @@ def _spellings(key_name: str, table: SampleTable, lookup: Lookup) -> Iterator[It
     for spellings in (paths, from_root, file_names):
         yield spellings
         yield (posixpath.splitext(spelling)[0] for spelling in spellings)
-    if table.reader.window:
+    if table.reader.window and lookup.own:  # Shards also name their samples in columns.
         names = ["__key__"] if key_name.lower() in _IDS else _NAMES_IN_SHARDS
         columns = filter(None, map(lookup.own.find, names))
         yield from map(spelled_keys, itertools.islice(columns, 2))

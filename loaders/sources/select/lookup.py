@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import posixpath
 import re
-from typing import Any, Iterable, Protocol
+from typing import Iterable, Protocol
 
 from loaders.errors import MissingColumn
 from loaders.sources.columns import Column, Columns, no_column, typed
@@ -45,7 +45,7 @@ class Lookup:
         self._table = table
         self._whole = whole
         self.joined: Joined | None = None
-        self.own: Any = table.columns  # the dataset's own `Columns`, or None
+        self.own: Columns | None = table.columns  # the dataset's own table, if it has one
         self.beside = Beside(table) if table.reader.is_loose else None
         self.keys: list[str] = []  # those that `key=` gives
         self._stored: dict[tuple[str, bool], Column | None] = {}  # by name, and whether there was a join yet

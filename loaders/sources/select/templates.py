@@ -47,7 +47,7 @@ def make_captions(table: SampleTable, source: Source, lookup: Lookup, rules: Cap
             table.settings["caption column"] = source.text
         return
 
-    if table.is_numbered and "contents" in table.settings:
+    if lookup.own and table.is_numbered and "contents" in table.settings:
         # Saved state tells numbered records apart by those of their own columns that captions are made from.
         for name in names:
             if column := lookup.own.find(name):

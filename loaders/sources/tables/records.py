@@ -84,7 +84,7 @@ class Records:
 
     def files(self, columns: Columns, name: str) -> list[Any]:
         """Returns each of a column's cells as a path, `Content`, None, or a list of these."""
-        summaries = typed(columns.readers[name]())
+        summaries = typed(columns.readers[name]())  # Reading it by name would put it among the `kept` columns.
         return list(map(as_file, summaries.tolist()))
 
     def numbers(self) -> Sequence[int]:
