@@ -17,6 +17,7 @@ from loaders.errors import StateError
 # Saved state
 
 _NEW_IN_STATE_3 = "caption column", "contents"  # in the fingerprint
+_KEY_OF_SOURCE = 4  # Its index in a saved source. The key "#" says that the samples are only numbered.
 _SPLIT_OF_GET_DATA = re.compile(r"Split\(part='(\w+)', validation=(.*)\)")
 _ONLY_SOME_KEYS = (
     "this is an earlier release's state, and only some of its keys are here. torch.distributed.checkpoint loads only "
@@ -39,10 +40,17 @@ def state_details(state: Mapping[str, Any]) -> dict[str, Any]:
         return {**details, "order": 1, "set": None}
     _complete_sources(old["set"]["sources"], fingerprint)
     details.update(old)
-    for each in filter(None, [details["set"], *(stretch["set"] for stretch in old.get("earlier", ()))]):
-        for settings in (each["made_with"] or {}).get("sources", ()):
-            settings.pop("rules", None)
+    _forget_rules(details["set"])
+    for stretch in details["earlier"]:
+        _forget_rules(stretch["set"])
     return details
+
+
+def _forget_rules(saved_set: dict[str, Any] | None) -> None:
+    """Removes the setting `rules` from each source of a saved set."""
+    if saved_set and saved_set["made_with"]:
+        for settings in saved_set["made_with"].get("sources", ()):
+            settings.pop("rules", None)
 
 
 def _complete_sources(sources: list[list[Any]], fingerprint: Mapping[str, Any]) -> None:
@@ -50,11 +58,13 @@ def _complete_sources(sources: list[list[Any]], fingerprint: Mapping[str, Any]) 
     filters = _of_each_source(fingerprint.get("filter"), len(sources))
     records = _of_each_source(fingerprint.get("records"), len(sources))
     templates = _of_each_source(fingerprint.get("text"), len(sources))
-    for source, selection, digest, template in zip(sources, filters, records, templates):
-        is_numbered = source[4] == "#"
-        part = xxhash.xxh3_64_hexdigest(b"'no captions'" if template else b"'captions'")[:8]
-        source.append(selection.rpartition(" ")[2])
-        source.append(f"{part}:{digest[:8]}" if is_numbered and digest else "")
+    for source, filter_text, records_digest, template in zip(sources, filters, records, templates):
+        selection = filter_text.rpartition(" ")[2]
+        contents = ""
+        if source[_KEY_OF_SOURCE] == "#" and records_digest:
+            what_was_hashed = b"'no captions'" if template else b"'captions'"
+            contents = f"{xxhash.xxh3_64_hexdigest(what_was_hashed)[:8]}:{records_digest[:8]}"
+        source += [selection, contents]
 
 
 def _of_each_source(value: Any, count: int) -> list[Any]:
@@ -62,11 +72,12 @@ def _of_each_source(value: Any, count: int) -> list[Any]:
     if count == 1:
         return [value or ""]
     if isinstance(value, list):
-        return [each or "" for each in value]
+        return [item or "" for item in value]
     return [""] * count
 
 
-# Caches. A record of version 1 has a word each for the height and the width, where today's has both sides and a salt.
+# Caches. A record of version 1 has the height in word 5 and the width in word 6. Today's has both sides in word 5,
+# and a salt in word 6.
 
 
 def upgrade_cache_records(words: np.ndarray, version: int) -> None:
@@ -77,7 +88,10 @@ def upgrade_cache_records(words: np.ndarray, version: int) -> None:
 
 
 def downgrade_cache_records(words: np.ndarray, version: int) -> None:
-    """Does the reverse. An old entry that gets another key is recorded in its own index."""
+    """Turns today's rows into those of an index of this version, in place.
+
+    An old entry that gets another key is recorded in its own index.
+    """
     if version == 1:
         words[:, 6] = words[:, 5] >> 32
         words[:, 5] &= 0xFFFFFFFF
@@ -90,7 +104,11 @@ def header_groups(version: int, files: Any) -> Any:
     """Returns a line's files as today's lines list them: each header, with the stamps of the files that have it."""
     if version > 1:
         return files
-    return [(header, [f"{now[0]} {now[1]} {now[2]} {path}"]) for path, (now, header) in files.items()]
+    groups = []
+    for path, (status, header) in files.items():
+        size, modified, changed = status[:3]
+        groups.append((header, [f"{size} {modified} {changed} {path}"]))
+    return groups
 
 
 # Shards' parts. A whole index of an earlier version is never read, since it is made again from the parts.
@@ -98,7 +116,7 @@ def header_groups(version: int, files: Any) -> Any:
 _CAPTION_NOTE = re.compile(r"caption from '(.*?)'")
 
 
-def older_part_names(
+def older_part_keys(
     stamps: tuple[str, str],
     *,
     places: Mapping[str, str],
@@ -110,20 +128,21 @@ def older_part_names(
     reads_text: bool,
     keeps_uncaptioned: bool,
     is_parquet: bool,
-) -> list[tuple[Any, ...]]:
-    """Returns the version, and the facts that named the file, of each earlier part that could serve these settings.
+) -> dict[int, list[Any]]:
+    """Returns the version of each earlier part that could serve these settings, with the key that named its file.
 
-    `stamps` are the shard's, for versions 1 and 2. `kinds` are the optional, the unaligned and the array entries.
+    The later version comes first. `stamps` are the shard's, for versions 1 and 2. `kinds` are the optional, the
+    unaligned and the array entries.
     """
-    wanted = [list(places.items()), text], is_parquet and keeps_uncaptioned
-    further: list[Any] = [list(patterns.items()), *map(sorted, kinds), encoding]
-    if not any(further):
-        further = []
-    names: list[tuple[Any, ...]] = [(2, stamps[1], *wanted, further, 2, is_parquet and reads_text)]
+    in_both = [list(places.items()), text], is_parquet and keeps_uncaptioned
+    new_in_2: list[Any] = [list(patterns.items()), *map(sorted, kinds), encoding]
+    if not any(new_in_2):
+        new_in_2 = []
+    keys = {2: [stamps[1], *in_both, new_in_2, 2, is_parquet and reads_text]}
     # Version 1 kept too little for columns, and knew of nothing but pictures.
-    if set(columns) <= {text} and reads_text and not further:
-        names.append((1, stamps[0], *wanted))
-    return names
+    if set(columns) <= {text} and reads_text and not new_in_2:
+        keys[1] = [stamps[0], *in_both]
+    return keys
 
 
 def part_fields(old: dict[str, Any], entries: Sequence[str], text: str | None, between: str) -> dict[str, Any] | None:
@@ -136,10 +155,10 @@ def part_fields(old: dict[str, Any], entries: Sequence[str], text: str | None, b
         return None
     slots = old.get("entries", entries)
     fields = {
-        "names": {slot: [own[place] for own in old["names"]] for place, slot in enumerate(slots)},
+        "names": {slot: [names[index] for names in old["names"]] for index, slot in enumerate(slots)},
         "headers": old.get("headers", {}),
-        "places": old["places"],
-        "facts": old["facts"],
+        "extents": old["extents"],
+        "geometry": old["geometry"],
         "metadata": old["metadata"],
         "skipped": old["skipped"],
         "spelled": old.get("spelled", []),
@@ -152,16 +171,21 @@ def part_fields(old: dict[str, Any], entries: Sequence[str], text: str | None, b
         if metadata is None or len(slots) > 1:  # It kept only the first picture's header.
             return None
         fields["metadata"] = metadata
-        fields["facts"] = np.pad(old["facts"], ((0, 0), (0, 2)))
-    if old["columns"]:
-        fields["unread"] = [*old.get("unread", ()), f"{fields['file_columns'][entries[0]]}.path"]
-        if json.loads(fields["metadata"].get("__key__", "[[], null]"))[1] == fields["names"][entries[0]]:
-            del fields["metadata"]["__key__"]  # Those are the rows' numbers.
+        fields["geometry"] = np.pad(old["geometry"], ((0, 0), (0, 2)))  # It lacks the original sizes.
+    if old["columns"]:  # Parquet
+        first_column = fields["file_columns"][entries[0]]
+        fields["unread"] = [*old.get("unread", ()), f"{first_column}.path"]
+        _, keys = json.loads(fields["metadata"].get("__key__", "[[], null]"))
+        if keys == fields["names"][entries[0]]:  # They are only the rows' numbers.
+            del fields["metadata"]["__key__"]
     return fields
 
 
 def _columns_of_version_1(old: Mapping[str, Any], texts: list[str], text: str | None) -> dict[str, bytes] | None:
-    """Returns a part's columns, with its captions among them. It kept no captions' files, and no original sizes."""
+    """Returns a part's columns, with its captions among them, or None if it kept too little.
+
+    Version 1 kept no captions' files, and no original sizes.
+    """
     columns = dict(old["metadata"])
     if "original_width" in columns:
         return None
@@ -170,5 +194,5 @@ def _columns_of_version_1(old: Mapping[str, Any], texts: list[str], text: str | 
             return None
         columns[text or "txt"] = texts
     elif name := text or "".join(_CAPTION_NOTE.findall(" ".join(old["notes"]))):
-        columns[name] = [own[0] if len(own) == 1 else own for own in old["texts"]]
+        columns[name] = [captions[0] if len(captions) == 1 else captions for captions in old["texts"]]
     return {name: json.dumps([[], cells]).encode() for name, cells in columns.items()}

@@ -10,6 +10,7 @@ from typing import Any
 
 from loaders import migrate
 from loaders.sources import account
+from loaders.sources.account import Skipped
 from loaders.sources.listing import is_litter, is_trainers_picture, masks_among
 from loaders.sources.request import Request
 from loaders.sources.shards.part import Part
@@ -18,19 +19,21 @@ from loaders.sources.table import BETWEEN_CAPTIONS
 from loaders.storage.shard_file import ShardFile
 
 _NO_IMAGE = "not an image in a known format"
+# The reasons for which today's rules would skip the same files.
 _SAME_TODAY = (account.FAILED_DOWNLOADS, account.CUT_SHARD, account.UNUSED_CAPTION)
 
 
 def stamps_by_version(shard: ShardFile, stamps: tuple[str, str]) -> tuple[str, str]:
     """Returns a shard's stamps as versions 1 and 2 made them. Version 1 went by an object's ETag, and not its hash."""
-    if etag := shard.remote and shard.remote.passed_over_etags.get(shard.location):
-        return dataclasses.replace(shard, version=etag).stamps()[0], stamps[1]
+    if shard.remote and (etag := shard.remote.passed_over_etags.get(shard.location)):
+        stamps_by_etag = dataclasses.replace(shard, version=etag).stamps()
+        return stamps_by_etag[0], stamps[1]
     return stamps
 
 
-def older_names(shard: ShardFile, stamps: tuple[str, str], request: Request) -> list[tuple[Any, ...]]:
-    """Returns the version, and the facts that named the file, of each earlier part that could serve this request."""
-    return migrate.older_part_names(
+def older_name_keys(shard: ShardFile, stamps: tuple[str, str], request: Request) -> dict[int, list[Any]]:
+    """Returns the version of each earlier part that could serve this request, with the key that named its file."""
+    return migrate.older_part_keys(
         stamps_by_version(shard, stamps),
         places=request.places,
         patterns=request.patterns,
@@ -45,19 +48,26 @@ def older_names(shard: ShardFile, stamps: tuple[str, str], request: Request) -> 
 
 
 def upgraded(old: dict[str, Any], request: Request) -> Part | None:
-    """Returns the part that a fresh pass would give, or None if that cannot be told."""
+    """Returns the part that a fresh pass would give, from an older part's fields, or None if that cannot be told."""
     fields = migrate.part_fields(old, list(request.places), request.text, BETWEEN_CAPTIONS)
     if fields is None:
         return None
     texts = fields.pop("texts")
     part = Part(**fields)
-    same = (*_SAME_TODAY, account.OTHER_MEMBERS) if request.places[request.first] else _SAME_TODAY
-    if not all(file.kind in same or _NO_IMAGE in file.detail for file in part.skipped):
+    if not all(_is_skipped_today(file, request) for file in part.skipped):
         return None
-    if part.file_columns:
+    if part.file_columns:  # It is Parquet, where no sample is found by its name.
         return part
     firsts = part.names[request.first]
-    has_litter = any(is_litter(name) or is_trainers_picture(name) for name in firsts) or masks_among(firsts, firsts)
-    if has_litter or tar_captions(part, "", request).texts != texts:
+    has_litter = any(map(is_litter, firsts))
+    has_masks = any(map(is_trainers_picture, firsts)) or masks_among(firsts, firsts)
+    if has_litter or has_masks or tar_captions(part, "", request).texts != texts:
         return None
     return part
+
+
+def _is_skipped_today(file: Skipped, request: Request) -> bool:
+    """Whether today's rules are sure to skip what an earlier release has skipped."""
+    if file.kind == account.OTHER_MEMBERS and request.places[request.first]:  # The user has named the pictures.
+        return True
+    return file.kind in _SAME_TODAY or _NO_IMAGE in file.detail

@@ -1,10 +1,10 @@
-"""Each shard's piece of the dataset's index: from its part, or from a larger index that is filtered."""
+"""Turns each shard's part into its piece of the whole dataset's index. This is where captions are chosen."""
 
 from __future__ import annotations
 
 import posixpath
 from collections import Counter
-from typing import Any, Iterator, Sequence
+from typing import Iterator, Sequence
 
 import numpy as np
 
@@ -13,86 +13,97 @@ from loaders.sources.account import Reason, Skipped
 from loaders.sources.caption_cells import Texts, caption_column, no_caption_column, texts_of
 from loaders.sources.img2dataset import notes_on
 from loaders.sources.request import Request
-from loaders.sources.shards.parquet import read_column
-from loaders.sources.shards.part import PLACE, Part, at, records_at
+from loaders.sources.shards.parquet_reading import read_column
+from loaders.sources.shards.part import (
+    EXTENT,
+    HEIGHT,
+    ORIGINAL_SIZE,
+    RESHAPED,
+    TURN,
+    WIDTH,
+    Part,
+    cells_at,
+    records_at,
+)
 from loaders.sources.shards.scanning import Scan
-from loaders.sources.shards.stored import Stored, StoredStrings
+from loaders.sources.shards.stored import Piece, Summary
 from loaders.sources.shards.tars import tar_captions
 from loaders.sources.splits import mentions_a_split
 from loaders.sources.table import SLOT_MARK, entry_of
+from loaders.storage.shard_file import ShardFile
 
 
-def pieces_of_parts(scans: Sequence[Scan], request: Request, facts: dict[str, Any]) -> Iterator[dict[str, Any]]:
-    """Yields each shard's captioned samples, and fills in the `facts` about the whole dataset."""
-    met = {slot for scan in scans if request.unaligned for slot in scan.part().names}
-    slots = []
-    for entry in (*request.places, *request.patterns):  # One shard's lists may be longer than another's.
-        count = sum(slot != entry and entry_of(slot) == entry for slot in met)
-        slots += [f"{entry}{SLOT_MARK}{number}" for number in range(count)] or [entry]
-    facts.update(slots=slots, skipped=[], held=[], columns=[], metadata={}, classes={}, spelled={}, names_splits=False)
-    headers: dict[tuple[int, ...], int] = {}
-    totals = np.zeros(2, np.int64)
+def pieces_of_parts(scans: Sequence[Scan], request: Request, summary: Summary) -> Iterator[Piece]:
+    """Yields each shard's samples that have a caption or need none, and fills in the summary as it goes."""
+    slots = _slots(scans, request)
+    summary.update(
+        Summary(slots=slots, skipped=[], held=[], columns=[], metadata={}, classes={}, spelled={}, names_splits=False)
+    )
+    header_indices: dict[tuple[int, ...], int] = {}
+    turned_count = 0
+    reshaped_count = 0
     for scan in scans:
-        part, shard = scan.part(), scan.shard.name
-        found = _captions(part, scan, request)
-        firsts = part.names[part.first_slot]
-        lost: dict[int, str] = {row: Reason(account.BROKEN_RECORD, fault.damage) for row, fault in found.faults.items()}
-        if not (request.keep_uncaptioned or all(found.texts)):
-            lost = {**{row: account.NO_CAPTION for row, text in enumerate(found.texts) if not text}, **lost}
-        skipped = [*part.skipped, *(Skipped(firsts[row], reason) for row, reason in lost.items())]
-        rows = np.delete(np.arange(len(part)), list(lost))
-        folders = set(map(posixpath.dirname, filter(None, _picture_paths(part, scan))))
-        facts["names_splits"] |= any(map(mentions_a_split, folders))
-        facts["skipped"] += _listed(shard, skipped)
-        facts["held"].append(len(rows) + sum(bool(file.path) and file.kind in account.OF_SAMPLES for file in skipped))
-        facts["columns"].append([part.file_columns.get(slot, "") for slot in slots])
-        facts["metadata"].update(
-            dict.fromkeys([*part.metadata, *part.unread], False), **dict.fromkeys(part.unread, True)
-        )
-        facts["spelled"].update(dict.fromkeys(part.spelled))
-        facts["classes"] = {**part.classes, **facts["classes"]}
-        totals += np.count_nonzero(part.facts[rows, 2:4], axis=0)
+        part = scan.part()
+        captions = _captions(part, scan.shard, request)
+        unusable = _unusable_rows(captions, request)
+        _add_to_summary(summary, scan.shard, part, unusable)
 
-        piece: dict[str, Any] = {"places": np.zeros((len(rows), len(slots)), PLACE), "row": rows}
-        piece.update(turn=part.facts[rows, 2], original=part.facts[rows, 4:], texts=at(found.texts, rows))
-        values = {name: part.stored_cells(name) for name in part.metadata} if lost else {}
-        records = {**part.lost, **{firsts[row]: record for row, record in records_at(values, lost).items()}}
-        piece.update(lost_names=[f"{shard}/{name}" for name in records], lost_records=list(records.values()))
-        for number, slot in enumerate(slots):
-            names = part.names.get(slot, [""] * len(part))
-            distinct, own = _distinct_headers(part, slot)
-            numbers = np.array([headers.setdefault(header, len(headers)) for header in distinct], int)
-            piece[f"names{number}"] = [name and f"{shard}/{name}" for name in at(names, rows)]
-            piece[f"header{number}"] = numbers[own[rows]]
-            if slot in part.names:
-                piece["places"][:, number] = part.places[rows, list(part.names).index(slot)]
+        rows = np.delete(np.arange(len(part)), list(unusable))
+        turns = part.geometry[rows, TURN]
+        turned_count += int(np.count_nonzero(turns))
+        reshaped_count += int(np.count_nonzero(part.geometry[rows, RESHAPED]))
+        lost = _lost_records(part, unusable)
+        prefix = f"{scan.shard.name}/"
+        piece: Piece = {
+            "places": _extents(part, rows, slots),
+            "row": rows,
+            "turn": turns,
+            "original": part.geometry[rows, ORIGINAL_SIZE],
+            "texts": cells_at(captions.texts, rows),
+            "lost_names": [prefix + name for name in lost],
+            "lost_records": list(lost.values()),
+        }
+        for index, slot in enumerate(slots):
+            names = cells_at(part.names.get(slot, [""] * len(part)), rows)
+            piece[f"names{index}"] = [prefix + name if name else "" for name in names]
+            piece[f"header{index}"] = _index_headers(part, slot, header_indices)[rows]
         yield piece
-    facts.update(headers=list(headers), notes=notes_on(*totals.tolist()), is_turned=bool(totals[0]), dropped=0)
+    summary["headers"] = list(header_indices)
+    summary["notes"] = notes_on(turned_count, reshaped_count)
+    summary["is_turned"] = bool(turned_count)
+    summary["dropped"] = 0
 
 
-def _picture_paths(part: Part, scan: Scan) -> list[Any]:
-    """Returns the paths that a shard gives its pictures. An earlier release's part of Parquet lacks them."""
-    if not part.file_columns:
-        return part.names[part.first_slot]
-    column = f"{part.file_columns[part.first_slot]}.path"
-    return read_column(scan.shard, column) if column in part.unread else part.cells(column)
+def skipped_in_dataset(shard_name: str, skipped: Sequence[Skipped]) -> list[Skipped]:
+    """Returns what a shard leaves out, with names that start with the shard's.
+
+    Millions of samples can be left out on purpose, so those come without a name, and are only counted.
+    """
+    counts = Counter(file for file in skipped if not file.path)
+    counted = [Skipped(shard_name, Reason(file.kind, file.detail or f"{count:,}")) for file, count in counts.items()]
+    named = [Skipped(f"{shard_name}/{name}", reason) for name, reason in skipped if name]
+    return counted + named
 
 
-def _distinct_headers(part: Part, slot: str) -> tuple[list[tuple[int, ...]], np.ndarray]:
-    """Returns a slot's different headers, and each row's number among them."""
-    if slot == part.first_slot and slot not in part.headers:
-        sizes, numbers = np.unique(part.facts[:, 0].astype(np.int64) << 32 | part.facts[:, 1], return_inverse=True)
-        return [divmod(size, 1 << 32) for size in sizes.tolist()], numbers
-    distinct: dict[tuple[int, ...], int] = {}
-    own = [distinct.setdefault(tuple(header), len(distinct)) for header in part.headers.get(slot, [()] * len(part))]
-    return list(distinct), np.array(own, int)
+def _slots(scans: Sequence[Scan], request: Request) -> list[str]:
+    """Returns the dataset's slots. An entry that is a list has as many as its longest list in any shard."""
+    present: set[str] = set()
+    if request.unaligned:
+        for scan in scans:
+            present.update(scan.part().names)
+    list_lengths = Counter(entry_of(slot) for slot in present if slot != entry_of(slot))
+    slots = []
+    for entry in (*request.places, *request.patterns):
+        slots += [f"{entry}{SLOT_MARK}{index}" for index in range(list_lengths[entry])] or [entry]
+    return slots
 
 
-def _captions(part: Part, scan: Scan, request: Request) -> Texts:
-    if len(part) and not scan.shard.is_parquet and request.reads_text:
-        return tar_captions(part, scan.shard.label, request)
+def _captions(part: Part, shard: ShardFile, request: Request) -> Texts:
+    """Returns the captions of a part's samples."""
     if len(part) and request.reads_text:
-        columns = part.columns(scan.shard.label)
+        if not shard.is_parquet:
+            return tar_captions(part, shard.label, request)
+        columns = part.columns(shard.label)
         columns.embedded = [f"{name}.path" for name in part.file_columns.values()]
         if column := caption_column(columns, request.text):
             return texts_of(column)
@@ -101,38 +112,71 @@ def _captions(part: Part, scan: Scan, request: Request) -> Texts:
     return Texts([""] * len(part), {})
 
 
-def _listed(shard: str, skipped: Sequence[Skipped]) -> list[Skipped]:
-    """Names what a shard leaves out. Millions of samples can be left out on purpose, so those are only counted."""
-    counts = Counter(file for file in skipped if not file.path)
-    counted = [Skipped(shard, Reason(file.kind, file.detail or f"{count:,}")) for file, count in counts.items()]
-    return counted + [Skipped(f"{shard}/{name}", reason) for name, reason in skipped if name]
+def _unusable_rows(captions: Texts, request: Request) -> dict[int, str]:
+    """Returns the reason for each row whose caption is faulty, or is needed and absent."""
+    reasons: dict[int, str] = {}
+    if not request.keep_uncaptioned and not all(captions.texts):
+        reasons = {row: account.NO_CAPTION for row, text in enumerate(captions.texts) if not text}
+    for row, fault in captions.faults.items():
+        reasons[row] = Reason(account.BROKEN_RECORD, fault.damage)
+    return reasons
 
 
-def pieces_of_rows(
-    whole: Stored,
-    shards: Sequence[str],
-    passes: np.ndarray,
-    texts: Sequence[str] | None,
-    needs_text: bool,
-    facts: dict[str, Any],
-) -> Iterator[dict[str, Any]]:
-    """Yields each shard's rows that pass, with other `texts` if there are any, and adds the rest to the `facts`."""
-    edges = whole.array("shard").searchsorted(np.arange(len(shards) + 1)).tolist()
-    stored = {name: StoredStrings(whole, name) for name in whole.maps if f"{name}.starts" in whole.maps}
-    lost = {name: list(stored.pop(name)) for name in ("lost_names", "lost_records")}
-    arrays = [
-        name for name in whole.maps if name.rstrip("0123456789") in ("places", "row", "turn", "original", "header")
-    ]
-    for shard, start, stop in zip(shards, edges, edges[1:]):
-        rows = start + np.flatnonzero(passes[start:stop])
-        skipped = [Skipped("", account.FILTERED)] * (stop - start - len(rows))
-        facts["dropped"] += len(skipped)
-        own = stored["texts"].take(rows) if texts is None else [texts[row] for row in rows.tolist()]
-        has_text = np.array([bool(text) or not needs_text for text in own], bool)
-        uncaptioned = stored["names0"].take(rows[~has_text])
-        skipped += [Skipped(name[len(shard) + 1 :], account.NO_CAPTION) for name in uncaptioned]
-        facts["skipped"] += _listed(shard, skipped)
-        piece: dict[str, Any] = {name: column.take(rows[has_text]) for name, column in stored.items()}
-        piece.update({name: whole.array(name).reshape(len(passes), -1)[rows[has_text]] for name in arrays})
-        yield {**piece, **lost, "texts": at(own, np.flatnonzero(has_text))}
-        lost = {}  # They all go with the first piece.
+def _add_to_summary(summary: Summary, shard: ShardFile, part: Part, unusable: dict[int, str]) -> None:
+    """Adds what a part says of its shard and its columns."""
+    names = part.first_names
+    skipped = part.skipped + [Skipped(names[row], reason) for row, reason in unusable.items()]
+    skipped_samples = [file for file in skipped if file.path and file.kind in account.OF_SAMPLES]
+    summary["skipped"] += skipped_in_dataset(shard.name, skipped)
+    summary["held"].append(len(part) - len(unusable) + len(skipped_samples))
+
+    folders = set(map(posixpath.dirname, filter(None, _picture_paths(part, shard))))
+    summary["names_splits"] |= any(map(mentions_a_split, folders))
+    summary["columns"].append([part.file_columns.get(slot, "") for slot in summary["slots"]])
+    summary["metadata"].update(dict.fromkeys(part.metadata, False))
+    summary["metadata"].update(dict.fromkeys(part.unread, True))
+    summary["spelled"].update(dict.fromkeys(part.spelled))
+    summary["classes"] = {**part.classes, **summary["classes"]}  # The first shard's stand.
+
+
+def _picture_paths(part: Part, shard: ShardFile) -> Sequence[str | None]:
+    """Returns the paths that a shard gives its pictures. An earlier release's part of Parquet lacks them."""
+    if not part.file_columns:
+        return part.first_names
+    column = f"{part.file_columns[part.first_slot]}.path"
+    return read_column(shard, column) if column in part.unread else part.cells(column)
+
+
+def _lost_records(part: Part, unusable: dict[int, str]) -> dict[str, str]:
+    """Returns the name of each skipped sample, with JSON of its columns."""
+    records = dict(part.lost)
+    if unusable:
+        columns = {name: part.stored_cells(name) for name in part.metadata}
+        for row, record in records_at(columns, unusable).items():
+            records[part.first_names[row]] = record
+    return records
+
+
+def _extents(part: Part, rows: np.ndarray, slots: list[str]) -> np.ndarray:
+    """Returns some rows' extents in each of the dataset's slots, with zeros in those that the part lacks."""
+    extents = np.zeros((len(rows), len(slots)), EXTENT)
+    part_slots = list(part.names)
+    for index, slot in enumerate(slots):
+        if slot in part_slots:
+            extents[:, index] = part.extents[rows, part_slots.index(slot)]
+    return extents
+
+
+def _index_headers(part: Part, slot: str, indices: dict[tuple[int, ...], int]) -> np.ndarray:
+    """Returns the index of each row's header in a slot. A header that `indices` lacks is added there."""
+
+    def index_of(header: Sequence[int]) -> int:
+        return indices.setdefault(tuple(header), len(indices))
+
+    if slot == part.first_slot and slot not in part.headers:
+        # With both sides in one number, NumPy finds the few distinct sizes quickly.
+        packed_sizes = part.geometry[:, HEIGHT].astype(np.int64) << 32 | part.geometry[:, WIDTH]
+        distinct, index_in_distinct = np.unique(packed_sizes, return_inverse=True)
+        return np.array([index_of(divmod(size, 1 << 32)) for size in distinct.tolist()], int)[index_in_distinct]
+    headers = part.headers.get(slot, [()] * len(part))
+    return np.array(list(map(index_of, headers)), int)

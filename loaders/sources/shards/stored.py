@@ -1,4 +1,17 @@
-"""The whole dataset's index on disk: a folder of flat columns, which are mapped into memory."""
+"""The whole dataset's index on disk: a folder of flat columns, which are mapped into memory, and a summary in JSON.
+
+The columns have a row for each sample, in the shards' order:
+
+- "shard", "row" and "run": the index of its shard, of its row in that shard's part, and of its run. A run is a stretch
+  of samples that are read together.
+- "places": the extent of each of its files.
+- "turn" and "original": those columns of its part's geometry.
+- "texts": its captions.
+- "names0", "header0" and so on, for each slot: its file's name, and the index of its header in the summary.
+
+"lost_names" and "lost_records" have a row for each skipped sample instead. A column of text has a second file,
+"NAME.starts", of where each row starts.
+"""
 
 from __future__ import annotations
 
@@ -9,7 +22,7 @@ import os
 import shutil
 import uuid
 from pathlib import Path
-from typing import Any, Iterable, Mapping, Sequence
+from typing import Any, BinaryIO, Dict, Iterable, Iterator, Sequence, TypedDict, Union
 
 import numpy as np
 import xxhash
@@ -17,110 +30,174 @@ import xxhash
 from loaders import system
 from loaders.errors import DatasetError
 from loaders.parallel.threads import watched, with_progress
-from loaders.sources.account import skipped_from_json
-from loaders.sources.shards.part import INDEX_VERSION, PLACE
+from loaders.sources.account import Skipped, skipped_from_json
+from loaders.sources.shards.part import EXTENT, INDEX_VERSION
 from loaders.sources.strings import Strings
 from loaders.storage.last_use import keep_in_use
 from loaders.storage.privacy import Readers
 
-_TYPES: dict[str, Any] = {"places": PLACE, "turn": "u1", "original": "<u4"}
-_TYPES.update(dict.fromkeys(("shard", "run", "row", "header"), "<i4"))
-_RUN_BYTES, _RUN_SAMPLES = 4 << 20, 64  # in a tar; a run of Parquet is a row group
-_DESCRIPTION = "index.json"
-_CHECKED_AT_ONCE = 8 << 20  # bytes
+_SUMMARY_FILE = "index.json"
+_DTYPES: dict[str, Any] = {
+    "places": EXTENT,
+    "turn": "u1",
+    "original": "<u4",
+    "shard": "<i4",
+    "run": "<i4",
+    "row": "<i4",
+    "header": "<i4",
+}
+_DTYPE_OF_STARTS = "<i8"
+# The most that a run in a tar holds. A run of Parquet is a row group. Changing these would change users' order.
+_RUN_BYTES = 4 << 20
+_RUN_SAMPLES = 64
+_BYTES_CHECKED_AT_ONCE = 8 << 20
 _SMALLEST_MAPPED = 2 << 20  # Each map keeps a file descriptor, and a mix may have hundreds of sources.
 
+Piece = Dict[str, Union[np.ndarray, Sequence[str]]]  # one shard's rows of each column
 
-class Stored:
-    """Pickles as its path, so other processes map the same pages."""
+
+class Summary(TypedDict, total=False):
+    """What an index says of the whole dataset. It is stored under these keys."""
+
+    slots: list[str]
+    headers: list[tuple[int, ...]]  # the distinct sizes and array headers
+    held: list[int]  # each shard's samples, with those that are lost or have no caption
+    columns: list[list[str]]  # each Parquet shard's column for each slot, or ""
+    contents: dict[str, str]  # a Parquet shard's name -> a digest of its pictures
+    metadata: dict[str, bool]  # each column of the dataset -> whether it is bulky, and stays in the shards
+    classes: dict[str, list[str]]  # column -> the names of its classes
+    spelled: dict[str, None]  # the columns that are text files in a tar
+    names_splits: bool  # whether the folder of any picture may name a split
+    is_turned: bool  # whether any picture has lost its orientation
+    skipped: list[Skipped]
+    notes: list[str]
+    dropped: int  # the samples that the filters leave out
+    has_dropped_training: bool  # whether some of those are for training, in a dataset that holds others out
+    version: int
+    bytes: int  # of all samples' files
+    checksums: dict[str, str]  # of each file in the folder
+
+
+class StoredIndex:
+    """An index that is open. It pickles as its path, so other processes map the same pages."""
 
     def __init__(self, folder: str) -> None:
         self.folder = folder
-        description = Path(folder, _DESCRIPTION)
-        self.facts = json.loads(watched(str(description), description.read_bytes))
-        self.facts["skipped"] = skipped_from_json(self.facts["skipped"])
-        paths = {name: os.path.join(folder, name) for name in self.facts["checksums"]}
-        self.maps = {name: watched(path, _map, path) for name, path in paths.items()}
-        keep_in_use(self, [str(description)])
+        summary_file = Path(folder, _SUMMARY_FILE)
+        content = json.loads(watched(str(summary_file), summary_file.read_bytes))
+        self._seal = content.pop("seal")
+        self.summary: Summary = content
+        self.summary["skipped"] = skipped_from_json(content["skipped"])
+        self.files: dict[str, mmap.mmap | bytes] = {}
+        for name in self.summary["checksums"]:
+            path = os.path.join(folder, name)
+            self.files[name] = watched(path, _map_or_read, path)
+        keep_in_use(self, [str(summary_file)])
 
     def __reduce__(self) -> tuple[type, tuple[str]]:
-        return Stored, (self.folder,)
+        return StoredIndex, (self.folder,)
 
-    def is_whole(self) -> bool:
-        facts = {name: value for name, value in self.facts.items() if name != "seal"}
-        checksums = {name: _checksum(data) for name, data in self.maps.items()}
-        return bool(self.facts["seal"] == _seal(facts) and checksums == facts["checksums"])
+    def is_valid(self) -> bool:
+        """Whether the summary and every column match their checksums."""
+        checksums = {name: _checksum(data) for name, data in self.files.items()}
+        return self._seal == _seal(self.summary) and checksums == self.summary["checksums"]
 
     def array(self, name: str) -> np.ndarray:
-        return np.frombuffer(self.maps[name], _type_of(name))
+        """Returns a column of numbers, flat."""
+        return np.frombuffer(self.files[name], _dtype_of(name))
+
+    def shard_rows(self) -> Iterator[tuple[int, int]]:
+        """Yields where each shard's rows start and stop."""
+        shard_count = len(self.summary["held"])
+        edges = self.array("shard").searchsorted(np.arange(shard_count + 1)).tolist()
+        return zip(edges, edges[1:])
 
 
 class StoredStrings(Strings):
     """One of a stored index's columns of text. It pickles as its name, so other processes map the same pages."""
 
-    def __init__(self, stored: Stored, name: str) -> None:
-        self._origin = stored, name
-        self.data = stored.maps[name]
+    def __init__(self, stored: StoredIndex, name: str) -> None:
+        self._stored = stored
+        self._name = name
+        self.data = stored.files[name]
         self.starts = stored.array(f"{name}.starts")
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StoredStrings, self._origin
+        return StoredStrings, (self._stored, self._name)
 
     def digest(self) -> bytes:
-        stored, name = self._origin
-        return bytes.fromhex(stored.facts["checksums"][name])
+        return bytes.fromhex(self._stored.summary["checksums"][self._name])
 
 
-def _type_of(name: str) -> Any:
-    return _TYPES.get(name.rstrip("0123456789"), "<i8")
+def open_stored(folder: str) -> StoredIndex | None:
+    """Returns the index in a folder, or None if it is missing or damaged."""
+    return watched(folder, _open_if_valid, folder)
 
 
-def open_stored(folder: str) -> Stored | None:
-    """None if it is missing or damaged."""
-    return watched(folder, _open_if_whole, folder)
-
-
-def _open_if_whole(folder: str) -> Stored | None:
+def _open_if_valid(folder: str) -> StoredIndex | None:
     with contextlib.suppress(OSError, ValueError, KeyError, TypeError, AttributeError):
-        stored = Stored(folder)
-        return stored if stored.is_whole() else None
+        stored = StoredIndex(folder)
+        if stored.is_valid():
+            return stored
     return None
 
 
-def write_stored(
-    folder: str, pieces: Iterable[Mapping[str, Any]], facts: dict[str, Any], is_parquet: bool, readers: Readers
-) -> None:
-    """Writes each shard's piece of the columns, and then `facts`, to which making the pieces may add.
+def _dtype_of(name: str) -> Any:
+    return _DTYPES.get(name.rstrip("0123456789"), _DTYPE_OF_STARTS)
+
+
+def _map_or_read(path: str) -> mmap.mmap | bytes:
+    with open(path, "rb") as file:
+        if os.fstat(file.fileno()).st_size < _SMALLEST_MAPPED:
+            return file.read()
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+
+def _seal(summary: Summary) -> str:
+    """Returns the summary's own checksum."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(summary).encode())
+
+
+def _checksum(data: mmap.mmap | bytes) -> str:
+    digest = xxhash.xxh3_128()
+    view = memoryview(data)
+    for start in with_progress(range(0, len(view), _BYTES_CHECKED_AT_ONCE), every=1):
+        # This gives up the GIL, so a page that stalls can be timed out.
+        digest.update(view[start : start + _BYTES_CHECKED_AT_ONCE])
+    return digest.hexdigest()
+
+
+# Writing
+
+
+def write_stored(folder: str, pieces: Iterable[Piece], summary: Summary, is_parquet: bool, readers: Readers) -> None:
+    """Writes each shard's piece of the columns, and then the summary, to which making the pieces may add.
 
     Only `readers` can enter the folder. One piece is in memory at a time. The draft has a name of its own, so it is
     safe where locks do not work.
     """
     draft = f"{folder}.{uuid.uuid4().hex}.draft"
-    may_enter = (readers.file_mode & 0o444) >> 2
-    os.makedirs(draft, readers.file_mode | may_enter)
+    os.makedirs(draft, readers.folder_mode)
     try:
         readers.restrict(draft)
-        with contextlib.closing(_Writer(draft)) as writer:
-            runs = size = 0
-            for number, piece in enumerate(pieces):
-                places = piece["places"]
-                own = runs + _runs(places[:, 0], is_parquet)
-                runs = int(own.max(initial=runs - 1)) + 1
-                size += int(places["length"].sum())
-                if runs >= 2**31:
-                    raise DatasetError("the dataset has more than 2 billion runs of samples")
-                for name, cells in {**piece, "shard": np.full(len(places), number), "run": own}.items():
-                    writer.add(name, cells)
-        facts.update(version=INDEX_VERSION, bytes=size, checksums=writer.checksums())
-        with open(os.path.join(draft, _DESCRIPTION), "w", encoding="ascii") as file:
-            json.dump({**facts, "seal": _seal(facts)}, file)
+        with contextlib.closing(_Writer(draft, is_parquet)) as writer:
+            for shard, piece in enumerate(pieces):
+                writer.add_piece(shard, piece)
+        summary["version"] = INDEX_VERSION
+        summary["bytes"] = writer.sample_bytes
+        summary["checksums"] = {name: digest.hexdigest() for name, digest in writer.digests.items()}
+        with open(os.path.join(draft, _SUMMARY_FILE), "w", encoding="ascii") as file:
+            json.dump({**summary, "seal": _seal(summary)}, file)
         _publish(draft, folder)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
 def _publish(draft: str, folder: str) -> None:
-    """A writer that did without the lock may get there first, and its index is as good."""
+    """Renames a draft to `folder`, in place of a damaged index.
+
+    A writer that did without the lock may get there first, and its index is as good.
+    """
     for is_last_try in (False, True):
         try:
             return system.replace(draft, folder)
@@ -133,60 +210,63 @@ def _publish(draft: str, folder: str) -> None:
 
 
 class _Writer:
-    """Appends to a file for each column. A column of text has a second one, of where each row starts."""
+    """Appends pieces to the columns' files."""
 
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, is_parquet: bool) -> None:
+        self.sample_bytes = 0
+        self.digests: dict[str, xxhash.xxh3_128] = {}
         self._folder = folder
-        self._files: dict[str, tuple[Any, Any]] = {}
+        self._is_parquet = is_parquet
+        self._run_count = 0
+        self._files: dict[str, BinaryIO] = {}
 
-    def add(self, name: str, cells: Sequence[str] | np.ndarray) -> None:
-        if isinstance(cells, np.ndarray):
-            self._write(name, np.ascontiguousarray(cells, _type_of(name)).tobytes())
-            return
-        packed = Strings(cells)
-        starts = packed.starts[1:] + self._files[name][0].tell() if name in self._files else packed.starts
-        self.add(f"{name}.starts", starts)
-        self._write(name, packed.data)
-
-    def checksums(self) -> dict[str, str]:
-        return {name: digest.hexdigest() for name, (_, digest) in self._files.items()}
+    def add_piece(self, shard: int, piece: Piece) -> None:
+        """Appends a shard's piece, and its rows of "shard" and "run"."""
+        extents = np.asarray(piece["places"])
+        runs = self._run_count + _runs(extents[:, 0], self._is_parquet)
+        if len(runs):
+            self._run_count = int(runs[-1]) + 1
+        if self._run_count >= 2**31:
+            raise DatasetError("the dataset has more than 2 billion runs of samples")
+        self.sample_bytes += int(extents["length"].sum())
+        for name, cells in {**piece, "shard": np.full(len(runs), shard), "run": runs}.items():
+            if isinstance(cells, np.ndarray):
+                self._add_numbers(name, cells)
+            else:
+                self._add_strings(name, Strings(cells))
 
     def close(self) -> None:
-        for file, _ in self._files.values():
+        for file in self._files.values():
             file.close()
 
-    def _write(self, name: str, data: bytes) -> None:
+    def _add_numbers(self, name: str, cells: np.ndarray) -> None:
+        self._append(name, np.ascontiguousarray(cells, _dtype_of(name)).tobytes())
+
+    def _add_strings(self, name: str, strings: Strings) -> None:
+        starts = strings.starts
+        if name in self._files:  # The first start is there already, as the end of the last piece.
+            starts = starts[1:] + self._files[name].tell()
+        self._add_numbers(f"{name}.starts", starts)
+        self._append(name, strings.data)
+
+    def _append(self, name: str, data: bytes) -> None:
         if name not in self._files:
-            self._files[name] = open(os.path.join(self._folder, name), "wb"), xxhash.xxh3_128()  # noqa: SIM115
-        file, digest = self._files[name]
-        file.write(data)
-        digest.update(data)
+            self._files[name] = open(os.path.join(self._folder, name), "wb")  # noqa: SIM115
+            self.digests[name] = xxhash.xxh3_128()
+        self._files[name].write(data)
+        self.digests[name].update(data)
 
 
-def _runs(places: np.ndarray, is_parquet: bool) -> np.ndarray:
-    """Numbered from 0. Changing these would change users' order."""
+def _runs(extents: np.ndarray, is_parquet: bool) -> np.ndarray:
+    """Returns the run of each of a shard's samples, counted from 0, from the extents of their first files."""
     if is_parquet:
-        begins = np.diff(places["group"], prepend=places["group"][:1]) != 0
+        begins_run = _changes(extents["group"])
     else:
-        stretch = np.cumsum(places["length"], dtype=np.int64) // _RUN_BYTES
-        begins = (np.diff(stretch, prepend=stretch[:1]) != 0) | (np.arange(len(places)) % _RUN_SAMPLES == 0)
-        begins[:1] = False
-    runs: np.ndarray = np.cumsum(begins)
-    return runs
+        begins_run = _changes(np.cumsum(extents["length"], dtype=np.int64) // _RUN_BYTES)
+        begins_run[_RUN_SAMPLES::_RUN_SAMPLES] = True
+    return np.cumsum(begins_run)
 
 
-def _seal(facts: dict[str, Any]) -> str:
-    return xxhash.xxh3_128_hexdigest(json.dumps(facts).encode())
-
-
-def _checksum(data: Any) -> str:
-    digest, view = xxhash.xxh3_128(), memoryview(data)
-    for start in with_progress(range(0, len(view), _CHECKED_AT_ONCE), every=1):
-        digest.update(view[start : start + _CHECKED_AT_ONCE])  # without the GIL, so a stalled page can be timed out
-    return digest.hexdigest()
-
-
-def _map(path: str) -> Any:
-    with open(path, "rb") as file:
-        is_large = os.fstat(file.fileno()).st_size >= _SMALLEST_MAPPED
-        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if is_large else file.read()
+def _changes(values: np.ndarray) -> np.ndarray:
+    """Returns whether each value differs from the one before."""
+    return np.diff(values, prepend=values[:1]) != 0

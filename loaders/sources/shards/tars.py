@@ -1,4 +1,4 @@
-"""A WebDataset tar -> its samples. Members belong together by name, wherever they lie."""
+"""Finds the samples in a WebDataset tar. Members belong together by name, wherever they lie."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import itertools
 import json
 import zlib
 from collections import Counter, defaultdict
-from typing import Any
+from typing import Any, Dict, Iterator, NamedTuple
 
 import numpy as np
 import xxhash
@@ -17,7 +17,6 @@ from loaders.sources.account import Reason, Skipped
 from loaders.sources.caption_cells import MAX_CAPTION_BYTES, USUAL_TEXT_COLUMNS, Texts, first_texts, usual_names
 from loaders.sources.listing import (
     ARRAY_EXTENSIONS,
-    IMAGE_EXTENSIONS,
     extension_of,
     is_litter,
     is_trainers_picture,
@@ -28,7 +27,7 @@ from loaders.sources.listing import (
 from loaders.sources.pairing import Files, add_partners, add_patterns, one_form, stems_of
 from loaders.sources.prose import are_boxes, lines_of
 from loaders.sources.request import Request
-from loaders.sources.shards.part import PLACE, Found, Part, header_reader, make_part
+from loaders.sources.shards.part import EXTENT, Header, Part, SlotFiles, header_reader, make_part
 from loaders.sources.shards.tar_members import Member, TarWalk
 from loaders.sources.strings import Strings
 from loaders.sources.table import Reader, SampleTable
@@ -37,10 +36,22 @@ from loaders.storage.shard_file import ShardFile
 
 _CAPTION_ENDINGS = ("txt", "text", "caption")
 _LARGEST_OTHER_TEXT = 1 << 14  # A member of any other kind may be a column, such as "cls".
-_MOST_ENDINGS = 64
+_BINARY_EXTENSIONS = {*ARRAY_EXTENSIONS, "pt", "pth", "pkl", "pickle", "pyd", "bin"}  # These are never a column.
+_MOST_SPELLED_COLUMNS = 64
 _TEXTS_TRIED = 12
-_NO_FILE = (0, 0, 0, 0), ()
-_BINARY_EXTENSIONS = {*ARRAY_EXTENSIONS, "pt", "pth", "pkl", "pickle", "pyd", "bin"}
+
+_SparseColumns = Dict[str, Dict[int, Any]]  # name -> row -> cell
+
+
+class _File(NamedTuple):
+    """A member that is a picture or an array."""
+
+    entry: str  # the one that claims it by its ending, or ""
+    extent: tuple[int, int, int, int]
+    header: Header
+
+
+_NO_FILE = _File("", (0, 0, 0, 0), ())
 
 
 def tar_captions(part: Part, label: str, request: Request) -> Texts:
@@ -48,189 +59,258 @@ def tar_captions(part: Part, label: str, request: Request) -> Texts:
     columns = part.columns(label)
     if request.text:
         return first_texts(columns, [request.text, f"{request.text}.txt"])
-    members = [*_CAPTION_ENDINGS, *(f"{name}.txt" for name in USUAL_TEXT_COLUMNS)]
-    names = itertools.chain(filter(part.spelled.__contains__, members), ["txt"], usual_names(columns))
-    found = first_texts(columns, names)
-    return Texts([""] * len(part), {}) if are_boxes(found.texts[:_TEXTS_TRIED]) else found
+    usual_endings = [*_CAPTION_ENDINGS, *(f"{name}.txt" for name in USUAL_TEXT_COLUMNS)]
+    members = [ending for ending in usual_endings if ending in part.spelled]
+    captions = first_texts(columns, itertools.chain(members, ["txt"], usual_names(columns)))
+    if are_boxes(captions.texts[:_TEXTS_TRIED]):
+        return Texts([""] * len(part), {})
+    return captions
 
 
 def scan_tar(shard: ShardFile, request: Request) -> Part:
-    scan = _Scan(request)
+    """Reads a tar, and returns its part. One that is cut off keeps its whole samples."""
+    scan = _TarScan(request)
     walk = TarWalk(shard)
     for member in walk:
         if not is_litter(member.name):
             scan.take(member, walk)
-    causes = [f"bytes {start:,} to {stop:,} are zeros, as after an unfinished download" for start, stop in walk.blanks]
     if walk.broken_at is not None:
         scan.lose_last_sample(walk.cut_member)
-        causes.append(f"whatever followed byte {walk.broken_at:,} of {shard.size:,} is lost")
-    scan.skipped += [Skipped("", Reason(account.CUT_SHARD, cause)) for cause in causes[-1:]]
-    return scan.finish()
+        scan.skip("", account.CUT_SHARD, f"whatever followed byte {walk.broken_at:,} of {shard.size:,} is lost")
+    elif walk.blanks:
+        start, stop = walk.blanks[-1]
+        scan.skip("", account.CUT_SHARD, f"bytes {start:,} to {stop:,} are zeros, as after an unfinished download")
+    return scan.part()
 
 
-class _Scan:
-    """Takes the members one by one, and then pairs them."""
+class _TarScan:
+    """Takes a tar's members one by one, and then pairs them into samples."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
-        self.skipped: list[Skipped] = []
-        self._endings = {entry: f".{place}".lower() for entry, place in request.places.items() if place}
-        self._caption_endings = (request.text.lower(),) if request.text else _CAPTION_ENDINGS
-        self._files: dict[str, tuple[Any, Any]] = {}  # each one's place and header
-        self._entries: dict[str, str] = {}  # of the files that an ending claims
-        self._texts: dict[str, bytes] = {}  # by name, in one form and with the extension in lower case
-        self._seen: Counter[str] = Counter()
-        self._sample_sizes: Counter[str] = Counter()
+        self._entry_endings = {entry: f".{place}".lower() for entry, place in request.places.items() if place}
+        caption_endings = [request.text.lower()] if request.text else _CAPTION_ENDINGS
+        self._text_endings = tuple(f".{ending}" for ending in (*caption_endings, "json"))
+
+        self._files: dict[str, _File] = {}  # by name
+        self._texts: dict[str, bytes] = {}  # by name, with accents in one form and the extension in lower case
+        self._copies: Counter[str] = Counter()  # how often the tar holds each file, caption and record
+        self._member_counts: Counter[str] = Counter()  # by stem
+        self._skipped: list[Skipped] = []
+
+    def skip(self, name: str, kind: str, detail: str) -> None:
+        self._skipped.append(Skipped(name, Reason(kind, detail)))
+
+    # Taking members
 
     def take(self, member: Member, walk: TarWalk) -> None:
+        """Reads a member if it may be a part of a sample."""
         name = member.name
-        plain = name[:-3] if name.lower().endswith(".txt.gz") else name
-        extension = extension_of(plain)
-        text_name = f"{one_form(stem_of(plain))}.{extension}"
-        entry = self._entry_of(name)
-        is_file = bool(entry) or extension in IMAGE_EXTENSIONS
-        is_text = plain.lower().endswith(tuple(f".{each}" for each in (*self._caption_endings, "json")))
-        self._sample_sizes[stem_of(name)] += 1
-        if not (is_file or is_text):
-            if reason_by_extension(name) == account.VIDEO:
-                self.skipped.append(Skipped(name, account.VIDEO))
-            elif member.is_plain and member.size <= _LARGEST_OTHER_TEXT and extension not in _BINARY_EXTENSIONS:
-                self._texts[text_name] = walk.read(member)
-        elif not member.is_plain or member.size > (MAX_IMAGE_BYTES if is_file else MAX_CAPTION_BYTES):
-            cause = f"it has {member.size:,} bytes" if member.is_plain else "it is a link or a sparse file"
-            self.skipped.append(Skipped(name, Reason(account.BROKEN_RECORD if is_file else account.DAMAGED, cause)))
-        elif is_file:
-            data = walk.read(member)
-            place = 0, len(data), member.offset, xxhash.xxh3_64_intdigest(data)
-            self._files[name] = place, header_reader(self._request, entry)(data)
-            self._entries[name] = entry
-            self._seen[name] += 1
+        self._member_counts[stem_of(name)] += 1
+        entry = self._entry_claiming(name)
+        if entry or extension_of(name) in self._request.extensions(entry):
+            if self._check_readable(member, MAX_IMAGE_BYTES, account.BROKEN_RECORD):
+                data = walk.read(member)
+                extent = 0, len(data), member.offset, xxhash.xxh3_64_intdigest(data)
+                self._files[name] = _File(entry, extent, header_reader(self._request, entry)(data))
+                self._copies[name] += 1
         else:
-            self._texts[text_name] = walk.read(member) if plain is name else _unzipped(walk.read(member))
-            self._seen[text_name] += 1
+            self._take_text(member, walk)
 
-    def _entry_of(self, name: str) -> str:
-        """Returns the entry whose place, such as "jpg" or "mask.png", is the longest that a member's name ends in."""
+    def _take_text(self, member: Member, walk: TarWalk) -> None:
+        """Reads a member if it is a caption or a record, or is small enough to be a column."""
+        is_zipped = member.name.lower().endswith(".txt.gz")
+        name = stem_of(member.name) if is_zipped else member.name
+        extension = extension_of(name)
+        text_name = f"{one_form(stem_of(name))}.{extension}"
+        if name.lower().endswith(self._text_endings):
+            if self._check_readable(member, MAX_CAPTION_BYTES, account.DAMAGED):
+                data = walk.read(member)
+                self._texts[text_name] = _unzipped(data) if is_zipped else data
+                self._copies[text_name] += 1
+        elif reason_by_extension(member.name) == account.VIDEO:
+            self._skipped.append(Skipped(member.name, account.VIDEO))
+        elif member.is_plain and member.size <= _LARGEST_OTHER_TEXT and extension not in _BINARY_EXTENSIONS:
+            self._texts[text_name] = walk.read(member)
+
+    def _check_readable(self, member: Member, limit: int, kind: str) -> bool:
+        """Returns whether a member is a plain file of at most `limit` bytes. Any other is skipped for this reason."""
+        if member.is_plain and member.size <= limit:
+            return True
+        detail = f"it has {member.size:,} bytes" if member.is_plain else "it is a link or a sparse file"
+        self.skip(member.name, kind, detail)
+        return False
+
+    def _entry_claiming(self, name: str) -> str:
+        """Returns the entry that a member is a file of by its ending, or "" if it has no such ending.
+
+        That is an array entry whose pattern ends as the name does, or else the entry whose place, such as "jpg" or
+        "mask.png", is the longest that the name ends in.
+        """
         request = self._request
-        if extension_of(name) in ARRAY_EXTENSIONS:
-            for entry in request.patterns.keys() & request.arrays:
-                if name.lower().endswith(request.patterns[entry].rpartition("}")[2].rpartition("*")[2].lower()):
-                    return entry
-        fitting = [entry for entry, ending in self._endings.items() if name.lower().endswith(ending)]
-        return max(fitting, key=lambda entry: len(self._endings[entry]), default="")
+        name = name.lower()
+        for entry, pattern in request.patterns.items():
+            is_array = entry in request.arrays and extension_of(name) in request.extensions(entry)
+            if is_array and name.endswith(_fixed_ending(pattern)):
+                return entry
+        fitting = [entry for entry, ending in self._entry_endings.items() if name.endswith(ending)]
+        return max(fitting, key=lambda entry: len(self._entry_endings[entry]), default="")
 
     def lose_last_sample(self, cut_member: str | None) -> None:
-        """Unless it has as many members as the one before, its caption or record may be among what was lost."""
-        sizes = self._sample_sizes
-        *_, before, last = ("", "", *sizes)
-        doubtful = {cut_member and stem_of(cut_member), last if sizes[last] < sizes[before] else None}
-        for name in [name for name in self._files if stem_of(name) in doubtful]:
-            del self._files[name]
-            self.skipped.append(Skipped(name, Reason(account.BROKEN_RECORD, "the rest of its sample was cut off")))
+        """Skips the sample of the member that is cut off, and the last one if it is smaller than the one before.
 
-    def finish(self) -> Part:
+        Their captions or records may be among what was lost.
+        """
+        doubtful_stems = set()
+        if cut_member is not None:
+            doubtful_stems.add(stem_of(cut_member))
+        counts = self._member_counts
+        *_, before_last, last = ("", "", *counts)
+        if counts[last] < counts[before_last]:
+            doubtful_stems.add(last)
+        for name in list(self._files):
+            if stem_of(name) in doubtful_stems:
+                del self._files[name]
+                self.skip(name, account.BROKEN_RECORD, "the rest of its sample was cut off")
+
+    # Pairing files
+
+    def part(self) -> Part:
+        """Pairs the members that it has taken, and returns their part."""
         request = self._request
         files = Files(self._files)
-        firsts = self._firsts(files)
+        firsts = self._first_files(files)
+        stems = list(firsts)
         table = SampleTable(Reader(""), {request.first: Strings(firsts.values())})
         for entry in list(request.places)[1:]:
-            add_partners(table, entry, files.every(list(firsts), [self._endings[entry]]), request)
+            add_partners(table, entry, files.every(stems, [self._entry_endings[entry]]), request)
         if firsts:
             add_patterns(table, files, request)
-        unused = self._files.keys() - {name for column in table.files.values() for name in column}
-        self.skipped += [Skipped("", account.OTHER_MEMBERS)] * len(unused.difference(path for path, _ in self.skipped))
+        names_by_slot = {slot: list(names) for slot, names in table.files.items()}
+        skipped_names = [file.path for file in self._skipped]
+        unused = set(self._files).difference(*names_by_slot.values(), skipped_names)
+        self._skipped += [Skipped("", account.OTHER_MEMBERS)] * len(unused)
 
-        values, spelled = self._columns(list(map(one_form, firsts)), table)
-        for column in table.files.values():
-            for row, name in enumerate(column):
-                if self._seen[name] > 1:
-                    table.lose([row], Reason(account.BROKEN_RECORD, f"the tar holds {name} {self._seen[name]} times"))
-        found = {slot: self._found(list(column)) for slot, column in table.files.items()}
-        part = make_part(request, found, {**values, "__key__": list(firsts)}, table.unusable)
-        part.skipped += self.skipped
+        columns, spelled = self._columns(stems, table)
+        for names in names_by_slot.values():
+            for row, name in enumerate(names):
+                if self._copies[name] > 1:
+                    table.lose([row], Reason(account.BROKEN_RECORD, f"the tar holds {name} {self._copies[name]} times"))
+        slot_files = {slot: self._slot_files(names) for slot, names in names_by_slot.items()}
+        part = make_part(request, slot_files, {**columns, "__key__": stems}, table.unusable)
+        part.skipped += self._skipped
         part.spelled = spelled
         return part
 
-    def _found(self, names: list[str]) -> Found:
+    def _slot_files(self, names: list[str]) -> SlotFiles:
         files = [self._files.get(name, _NO_FILE) for name in names]
-        return Found(names, np.array([place for place, _ in files], PLACE), [header for _, header in files])
+        return SlotFiles(names, np.array([file.extent for file in files], EXTENT), [file.header for file in files])
 
-    def _firsts(self, files: Files) -> dict[str, str]:
+    def _first_files(self, files: Files) -> dict[str, str]:
         """Returns each sample's stem, with its first file."""
-        request = self._request
-        if ending := self._endings.get(request.first):
-            return {name[: -len(ending)]: name for name in self._files if self._entries[name] == request.first}
-        spare = [name for name in self._files if not (self._entries[name] or is_trainers_picture(name))]
-        claimed = masks_among([name for name in spare if not self._has_text(stem_of(name))], spare)
-        for entry, pattern in request.patterns.items() if spare else ():
-            claimed.update(*files.matching(pattern, spare, request.extensions(entry)))
-        # A picture's stem is the longest that has a caption or a record, so names may hold dots.
-        samples = defaultdict(list)
-        for name in spare:
-            if name not in claimed:
-                samples[next(filter(self._has_text, [name, *stems_of(name)]), stem_of(name))].append(name)
+        first_entry = self._request.first
+        if ending := self._entry_endings.get(first_entry):
+            return {name[: -len(ending)]: name for name, file in self._files.items() if file.entry == first_entry}
+        names_by_stem = defaultdict(list)
+        for name in self._unclaimed_pictures(files):
+            # A picture's stem is the longest that has a caption or a record, so names may hold dots.
+            stems_with_text = filter(self._has_text, [name, *stems_of(name)])
+            names_by_stem[next(stems_with_text, stem_of(name))].append(name)
         firsts = {}
-        for stem, names in samples.items():
-            chosen = [name for name in names if stem_of(name) == stem] or names
-            if len(chosen) > 1 and self._endings:
-                chosen = [name for name in chosen if extension_of(name) == "jpg"] or chosen
-            if len(chosen) == 1:
-                firsts[stem] = chosen[0]
+        for stem, names in names_by_stem.items():
+            candidates = [name for name in names if stem_of(name) == stem] or names
+            if len(candidates) > 1 and self._entry_endings:
+                candidates = [name for name in candidates if extension_of(name) == "jpg"]
+            if len(candidates) == 1:
+                firsts[stem] = candidates[0]
             else:
-                choices = ", ".join(repr(name[len(stem) + 1 :]) for name in names)
-                self.skipped.append(
-                    Skipped(names[0], Reason(account.SEVERAL_PARTNERS, f"choose among {choices} with images="))
-                )
+                endings = ", ".join(repr(name[len(stem) + 1 :]) for name in names)
+                self.skip(names[0], account.SEVERAL_PARTNERS, f"choose among {endings} with images=")
         return firsts
 
-    def _has_text(self, stem: str) -> bool:
-        return any(f"{one_form(stem)}.{ending}" in self._texts for ending in (*self._caption_endings, "json"))
+    def _unclaimed_pictures(self, files: Files) -> list[str]:
+        """Returns the pictures that are no masks, and that no entry claims by its ending or its pattern."""
+        request = self._request
+        names = [name for name, file in self._files.items() if not file.entry and not is_trainers_picture(name)]
+        if not names:
+            return []
+        without_text = [name for name in names if not self._has_text(stem_of(name))]
+        claimed = masks_among(without_text, names)
+        for entry, pattern in request.patterns.items():
+            claimed.update(*files.matching(pattern, names, request.extensions(entry)))
+        return [name for name in names if name not in claimed]
 
-    def _columns(self, stems: list[str], table: SampleTable) -> tuple[dict[str, dict[int, Any]], list[str]]:
-        """Returns each text member's ending and each JSON field with its cells, and then those endings."""
-        rows = dict(zip(stems, range(len(stems))))
-        members: dict[str, dict[int, Any]] = defaultdict(dict)
-        fields: dict[str, dict[int, Any]] = defaultdict(dict)
-        with_files = {stem for name in self._files for stem in [name, *stems_of(one_form(name))]}
-        for name, data in self._texts.items():
-            stem = next(filter(rows.__contains__, stems_of(name)), None)
-            if stem is None:
-                if name in self._seen and extension_of(name) != "json" and with_files.isdisjoint(stems_of(name)):
-                    self.skipped.append(Skipped(name, account.UNUSED_CAPTION))
-                continue
-            row, ending = rows[stem], name[len(stem) + 1 :]
+    def _has_text(self, stem: str) -> bool:
+        """Whether a stem has a caption or a record."""
+        stem = one_form(stem)
+        return any(stem + ending in self._texts for ending in self._text_endings)
+
+    # Turning texts into columns
+
+    def _columns(self, stems: list[str], table: SampleTable) -> tuple[_SparseColumns, list[str]]:
+        """Returns a column for each JSON field and each text member's ending, and then the commonest such endings.
+
+        A sample whose caption or record is damaged is marked as lost in the table.
+        """
+        members: _SparseColumns = defaultdict(dict)
+        fields: _SparseColumns = defaultdict(dict)
+        for name, row, ending in self._texts_of_samples(stems):
             try:
-                if self._seen[name] > 1:
-                    raise DamagedContent(f"is in the tar {self._seen[name]} times")
-                text = decode_text(data, self._request.encoding)
+                if self._copies[name] > 1:
+                    raise DamagedContent(f"is in the tar {self._copies[name]} times")
+                text = decode_text(self._texts[name], self._request.encoding)
                 if ending == "json":
-                    for field, value in _record(text).items():
+                    for field, value in _parse_record(text).items():
                         fields[field][row] = value
                 else:  # A file is one caption, since a web page's text may hold line breaks.
                     members[ending][row] = " ".join(lines_of(text, False))
             except DamagedContent as damage:
-                if ending in (*self._caption_endings, "json") or ending[:-4] in (
-                    *USUAL_TEXT_COLUMNS,
-                    self._request.text,
-                ):
+                if self._is_caption_or_record(ending):
                     table.lose([row], Reason(account.BROKEN_RECORD, f"{name} {damage}"))
-                elif ending.endswith(".txt"):  # It stops a run only if it is asked for.
+                elif ending.endswith(".txt"):  # A dict is no caption, so it stops a run only if it is asked for.
                     members[ending][row] = {name: str(damage)}
         for ending, cells in members.items():
             fields[ending].update(cells)
-        spelled = sorted(members, key=lambda ending: -len(members[ending]))[:_MOST_ENDINGS]
-        return dict(sorted(fields.items())), spelled
+        commonest = sorted(members, key=lambda ending: len(members[ending]), reverse=True)
+        return dict(sorted(fields.items())), commonest[:_MOST_SPELLED_COLUMNS]
+
+    def _texts_of_samples(self, stems: list[str]) -> Iterator[tuple[str, int, str]]:
+        """Yields the name, row and ending of each text that belongs to a sample, and skips captions of no file."""
+        rows = {one_form(stem): row for row, stem in enumerate(stems)}
+        stems_with_files = {stem for name in self._files for stem in [name, *stems_of(one_form(name))]}
+        for name in self._texts:
+            stem = next(filter(rows.__contains__, stems_of(name)), None)
+            if stem is not None:
+                yield name, rows[stem], name[len(stem) + 1 :]
+                continue
+            is_caption = name in self._copies and extension_of(name) != "json"
+            if is_caption and stems_with_files.isdisjoint(stems_of(name)):
+                self._skipped.append(Skipped(name, account.UNUSED_CAPTION))
+
+    def _is_caption_or_record(self, ending: str) -> bool:
+        """Whether a text with this ending, such as "json" or "caption.txt", may hold its sample's caption."""
+        column = ending[: -len(".txt")]
+        return f".{ending}" in self._text_endings or column in (*USUAL_TEXT_COLUMNS, self._request.text)
 
 
-def _record(text: str) -> dict[str, Any]:
+def _fixed_ending(pattern: str) -> str:
+    """Returns what follows a pattern's last field or star, in lower case."""
+    return pattern.rpartition("}")[2].rpartition("*")[2].lower()
+
+
+def _parse_record(text: str) -> dict[str, Any]:
+    """Returns the fields of a JSON member that have a value. Anything but an object has none."""
     try:
         record = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise DamagedContent(f"is not JSON: {error}") from error
-    return {name: value for name, value in record.items() if value is not None} if isinstance(record, dict) else {}
+    if not isinstance(record, dict):
+        return {}
+    return {name: value for name, value in record.items() if value is not None}
 
 
 def _unzipped(data: bytes) -> bytes:
+    """Returns the content of a gzip file, or no more of it than shows that it is too long for a caption."""
     try:
         return zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(data, MAX_CAPTION_BYTES + 1)
     except zlib.error:
