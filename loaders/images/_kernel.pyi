@@ -1,13 +1,16 @@
-from typing import Any
+"""The native kernel, which decodes, crops, resizes and writes many pictures in one call."""
 
 import numpy as np
+
+from loaders.images.colour import MatrixTables
+from loaders.images.decode import Content
 
 ROUTINES: str  # "avx2" or "portable": the fastest that this processor can run
 
 def render(
-    sources: tuple[Any, ...],
+    sources: tuple[Content, ...],
     numbers: np.ndarray,
-    profiles: tuple[Any, ...],
+    profiles: tuple[MatrixTables | None, ...],
     targets: tuple[np.ndarray, ...],
     values: np.ndarray,
     portable: bool,
@@ -20,7 +23,7 @@ def render(
     None. `values` are what the 256 levels become in each of three channels. A declined job leaves its target as it was.
     """
 
-def read_headers(files: list[Any], /) -> bytes:
+def read_headers(files: list[object], /) -> bytes:
     """Returns a row of seven int64 for each file.
 
     They are the stored height and width, the area, EXIF's orientation, the number of components, and the start and end
@@ -29,4 +32,7 @@ def read_headers(files: list[Any], /) -> bytes:
     """
 
 def measure_jpeg(file: bytes, /) -> tuple[int, int, bool] | None:
-    """The upright height and width, and whether it has to be turned. None where `jpeg.read_header` would decline."""
+    """Returns the upright height and width, and whether the picture has to be turned.
+
+    It returns None where `jpeg.read_header` would decline the file.
+    """

@@ -11,9 +11,14 @@ from loaders.checks import interval, number, one_of, switch, whole_number
 from loaders.errors import DamagedContent, SettingError
 from loaders.sources.picture import INTERPOLATIONS
 
-_ATTEMPTS = 10
-_RATIOS = 1e-6, 1e6
+_ATTEMPTS = 10  # at a random size that fits
+_LOWEST_RATIO = 1e-6
+_HIGHEST_RATIO = 1e6
 _MOST_JITTER = 2**31
+
+# A picture's random draws are one for the flip, two for the box's position, and then an area and an aspect by turns.
+POSITION_DRAWS = slice(1, 3)
+_FIRST_SIZE_DRAW = 3
 
 
 class Size(NamedTuple):
@@ -21,7 +26,7 @@ class Size(NamedTuple):
     width: int
 
     def check(self, max_pixels: int) -> None:
-        """For what a file's header claims."""
+        """Raises DamagedContent if this size, which a file's header claims, is empty or too large."""
         if min(self) < 1 or self.height * self.width > max_pixels:
             raise DamagedContent(
                 f"claims {self.width} x {self.height} pixels; the limit is {max_pixels:,} (Decoding.max_pixels)"
@@ -29,7 +34,7 @@ class Size(NamedTuple):
 
 
 class Box(NamedTuple):
-    """Fractional where a picture was decoded at reduced size."""
+    """A part of a picture. It is fractional where the picture was decoded at reduced size."""
 
     top: float
     left: float
@@ -38,6 +43,7 @@ class Box(NamedTuple):
 
 
 def whole_picture(size: Size) -> Box:
+    """Returns the box that keeps all of a picture."""
     return Box(0, 0, *size)
 
 
@@ -77,10 +83,21 @@ class Crop:
     random: bool = False
 
     def __post_init__(self) -> None:
+        self._check_scale_and_ratio()
+        object.__setattr__(self, "flip", number("Crop.flip", self.flip, 0, 1))
+        object.__setattr__(self, "jitter", whole_number("Crop.jitter", self.jitter, 0, _MOST_JITTER))
+        one_of("Crop.interpolation", self.interpolation, INTERPOLATIONS)
+        choices = [self.scale is not None, self.jitter > 0, switch("Crop.stretch", self.stretch)]
+        if choices.count(True) > 1:
+            raise SettingError("Crop.scale, Crop.jitter and Crop.stretch each decide what is kept; set only one")
+        if switch("Crop.random", self.random) and any(choices):
+            raise SettingError("Crop.random decides what is kept, so it cannot go with scale, jitter or stretch")
+
+    def _check_scale_and_ratio(self) -> None:
         object.__setattr__(self, "ratio", interval("Crop.ratio", self.ratio))
-        if self.ratio[0] < _RATIOS[0] or self.ratio[1] > _RATIOS[1]:
+        if self.ratio[0] < _LOWEST_RATIO or self.ratio[1] > _HIGHEST_RATIO:
             raise SettingError(
-                f"Crop.ratio must be above 0, and lie in {_RATIOS[0]:g}..{_RATIOS[1]:g}, not {self.ratio}"
+                f"Crop.ratio must be above 0, and lie in {_LOWEST_RATIO:g}..{_HIGHEST_RATIO:g}, not {self.ratio}"
             )
         if self.scale is not None:
             object.__setattr__(self, "scale", interval("Crop.scale", self.scale))
@@ -88,17 +105,10 @@ class Crop:
                 raise SettingError(f"Crop.scale must lie in 0..1, not {self.scale}")
         elif self.ratio != (1.0, 1.0):
             raise SettingError("Crop.ratio applies to random crops only: set Crop.scale too")
-        object.__setattr__(self, "flip", number("Crop.flip", self.flip, 0, 1))
-        object.__setattr__(self, "jitter", whole_number("Crop.jitter", self.jitter, 0, _MOST_JITTER))
-        one_of("Crop.interpolation", self.interpolation, INTERPOLATIONS)
-        if (self.scale is not None) + bool(self.jitter) + switch("Crop.stretch", self.stretch) > 1:
-            raise SettingError("Crop.scale, Crop.jitter and Crop.stretch each decide what is kept; set only one")
-        if switch("Crop.random", self.random) and (self.scale is not None or self.jitter or self.stretch):
-            raise SettingError("Crop.random decides what is kept, so it cannot go with scale, jitter or stretch")
 
     @property
     def moves(self) -> bool:
-        """Whether the box has a fixed size, and a place that varies."""
+        """Whether the box has a fixed size, and a position that varies."""
         return self.random or bool(self.jitter)
 
     @property
@@ -108,8 +118,10 @@ class Crop:
 
     @property
     def draws_needed(self) -> int:
-        """One for the flip, two for a place that varies, and two per attempt at a random size."""
-        return 3 + 2 * _ATTEMPTS if self.scale is not None else 3 if self.moves else 1
+        """The number of random draws that a picture's flip and box take."""
+        if self.scale is not None:
+            return _FIRST_SIZE_DRAW + 2 * _ATTEMPTS
+        return POSITION_DRAWS.stop if self.moves else 1
 
     def boxes(self, pictures: np.ndarray, outputs: np.ndarray, draws: np.ndarray, enlarge: bool = True) -> np.ndarray:
         """Returns a row of (top, left, height, width) for each picture.
@@ -119,16 +131,18 @@ class Crop:
         """
         if self.stretch:
             return whole_pictures(pictures)
-        least = 1 if enlarge else np.minimum(pictures, outputs)
-        sides = np.maximum(least, self.largest_sides(pictures, outputs))
-        corners = (pictures - sides) // 2
+        least_sides = 1 if enlarge else np.minimum(pictures, outputs)
+        sides = np.maximum(least_sides, self.largest_sides(pictures, outputs))
+        room = pictures - sides
+        corners = room // 2
         if self.moves:
-            reach = pictures.max(axis=1) if self.random else self.jitter * sides[:, 0] // outputs[:, 0]
-            corners = near_centre(pictures - sides, reach[:, None], draws[:, 1:3])
-        if self.scale is not None:
-            drawn, is_found = self._drawn_sides(pictures, outputs, draws)
-            sides = np.where(is_found, np.maximum(least, drawn), sides)
-            corners = np.where(is_found, (draws[:, 1:3] * (pictures - sides + 1)).astype(np.int64), corners)
+            reach = self._reach(pictures, outputs, sides)
+            corners = near_centre(room, reach[:, None], draws[:, POSITION_DRAWS])
+        if self.scale is not None:  # A picture that no attempt fits keeps the largest centred box.
+            drawn_sides, fits = self._drawn_sides(pictures, outputs, draws)
+            sides = np.where(fits, np.maximum(least_sides, drawn_sides), sides)
+            drawn_corners = draws[:, POSITION_DRAWS] * (pictures - sides + 1)
+            corners = np.where(fits, drawn_corners.astype(np.int64), corners)
         return np.concatenate((corners, sides), axis=1)
 
     def aspects(self, outputs: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -145,6 +159,12 @@ class Crop:
         sides[:, 1] = pictures[:, 0] * high
         return np.minimum(pictures, np.rint(sides)).astype(np.int64)
 
+    def _reach(self, pictures: np.ndarray, outputs: np.ndarray, sides: np.ndarray) -> np.ndarray:
+        """Returns how far from the centre each box may move, in its picture's pixels."""
+        if self.random:
+            return pictures.max(axis=1)
+        return self.jitter * sides[:, 0] // outputs[:, 0]
+
     def _drawn_sides(
         self, pictures: np.ndarray, outputs: np.ndarray, draws: np.ndarray
     ) -> tuple[np.ndarray, np.ndarray]:
@@ -152,14 +172,14 @@ class Crop:
         assert self.scale is not None
         smallest, largest = self.scale
         low, high = self.aspects(outputs)
-        area_draws = draws[:, 3 : self.draws_needed : 2]
-        aspect_draws = draws[:, 4 : self.draws_needed : 2]
+        area_draws = draws[:, _FIRST_SIZE_DRAW : self.draws_needed : 2]
+        aspect_draws = draws[:, _FIRST_SIZE_DRAW + 1 : self.draws_needed : 2]
         areas = pictures.prod(axis=1, keepdims=True) * (smallest + (largest - smallest) * area_draws)
         aspects = low[:, None] * (high / low)[:, None] ** aspect_draws
-        attempts = np.rint(np.sqrt(np.dstack((areas / aspects, areas * aspects))))
+        attempts = np.rint(np.sqrt(np.dstack((areas / aspects, areas * aspects))))  # (picture, attempt, side)
         fits = ((attempts > 0) & (attempts <= pictures[:, None])).all(axis=2)
-        first = attempts[np.arange(len(pictures)), fits.argmax(axis=1)]
-        return first.astype(np.int64), fits.any(axis=1)[:, None]
+        first_fit = attempts[np.arange(len(pictures)), fits.argmax(axis=1)]
+        return first_fit.astype(np.int64), fits.any(axis=1)[:, None]
 
 
 def whole_pictures(pictures: np.ndarray) -> np.ndarray:
@@ -171,5 +191,4 @@ def near_centre(room: np.ndarray, reach: np.ndarray, draws: np.ndarray) -> np.nd
     """Returns offsets in 0..room, uniform over those within `reach` of the middle."""
     first = np.maximum(0, room // 2 - reach)
     last = np.minimum(room, room // 2 + reach)
-    offsets: np.ndarray = first + (draws * (last - first + 1)).astype(np.int64)
-    return offsets
+    return first + (draws * (last - first + 1)).astype(np.int64)

@@ -8,7 +8,7 @@ import numpy as np
 
 
 class CropPlan(NamedTuple):
-    """It has a row for each picture."""
+    """The crops of many pictures. Each of its columns has a row for each picture."""
 
     sizes: np.ndarray  # (height, width), upright
     boxes: np.ndarray  # (top, left, height, width)
@@ -17,11 +17,12 @@ class CropPlan(NamedTuple):
 
     @classmethod
     def of_one(cls, size: Sequence[int], box: Sequence[float], flip: bool, interpolation: str) -> CropPlan:
+        """Returns a plan for a single picture."""
         return cls(np.array([size]), np.array([box]), np.array([flip]), [interpolation])
 
-    def one(self, number: int) -> CropPlan:
+    def one(self, index: int) -> CropPlan:
         """Returns the plan of one picture alone."""
-        return CropPlan(*(column[number : number + 1] for column in self))  # type: ignore[arg-type]
+        return CropPlan(*(column[index : index + 1] for column in self))  # type: ignore[arg-type]
 
     def carried_to(self, sizes: np.ndarray) -> CropPlan:
         """Returns the same crops, in proportion, of pictures that have other sizes."""
@@ -32,7 +33,7 @@ class CropPlan(NamedTuple):
         corners = self.boxes[:, :2]
         sides = self.boxes[:, 2:]
         if np.count_nonzero(self.flips):
+            right_margins = self.sizes[:, 1] - corners[:, 1] - sides[:, 1]
             corners = corners.copy()
-            np.copyto(corners[:, 1], self.sizes[:, 1] - corners[:, 1] - sides[:, 1], where=self.flips)
-        offsets: np.ndarray = np.rint(corners * outputs / sides)
-        return offsets
+            np.copyto(corners[:, 1], right_margins, where=self.flips)
+        return np.rint(corners * outputs / sides)

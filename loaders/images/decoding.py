@@ -39,4 +39,5 @@ class Decoding:
         switch("Decoding.srgb", self.srgb)
 
     def for_masks(self) -> Decoding:
-        return Decoding((0, 0, 0), False, self.max_pixels)
+        """Returns the settings for masks, whose levels are no colours, and whose transparent pixels are 0."""
+        return Decoding(background=(0, 0, 0), srgb=False, max_pixels=self.max_pixels)

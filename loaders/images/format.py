@@ -14,7 +14,6 @@ from loaders.memory import as_array
 
 _DTYPES = {"float32": torch.float32, "float16": torch.float16, "bfloat16": torch.bfloat16, "uint8": torch.uint8}
 UNIT_RANGE = (0.0, 1.0)
-_FULL_LEVEL = np.float32(255)
 
 
 class Normalization(NamedTuple):
@@ -25,11 +24,13 @@ class Normalization(NamedTuple):
 
     @classmethod
     def parse(cls, value: Any) -> Normalization:
+        """Returns the user's `normalize`, checked."""
         try:
             mean, std = (np.broadcast_to(np.asarray(part, float), 3) for part in value)
         except (TypeError, ValueError):
             raise SettingError(f"normalize must be (mean, std), each of one number or three, not {value!r}") from None
-        if not (((mean >= 0) & (mean <= 1)).all() and ((std > 0) & (std <= 1)).all()):
+        is_valid = (mean >= 0) & (mean <= 1) & (std > 0) & (std <= 1)
+        if not is_valid.all():
             raise SettingError(
                 "normalize applies to values in 0..1, so each mean must lie from 0 to 1, and each std above 0 and at "
                 f"most 1; it is {value!r}"
@@ -39,6 +40,8 @@ class Normalization(NamedTuple):
 
 @dataclass(frozen=True)
 class PixelFormat:
+    """What pixels are like in a batch, with the conversions to and from that."""
+
     dtype: torch.dtype
     value_range: tuple[float, float] = UNIT_RANGE
     channels: int = 3
@@ -51,11 +54,13 @@ class PixelFormat:
 
     @classmethod
     def parse(cls, dtype: str | torch.dtype, value_range: Any = UNIT_RANGE, normalize: Any = None) -> PixelFormat:
+        """Returns the format that the user's settings describe, checked."""
         name = one_of("dtype", str(dtype).replace("torch.", ""), _DTYPES)
         value_range = interval("value_range", value_range)
-        if normalize is not None and value_range != UNIT_RANGE:
-            raise SettingError("normalize and value_range both scale the pixels; set only one")
-        normalize = None if normalize is None else Normalization.parse(normalize)
+        if normalize is not None:
+            if value_range != UNIT_RANGE:
+                raise SettingError("normalize and value_range both scale the pixels; set only one")
+            normalize = Normalization.parse(normalize)
         pixels = cls(_DTYPES[name], value_range, normalize=normalize)
         if name == "uint8" and pixels.scaling:
             raise SettingError(f"{pixels.scaling} needs a float dtype; uint8 is always 0..255")
@@ -66,16 +71,20 @@ class PixelFormat:
         """The setting that takes pixels out of 0..1, as messages name it, or ""."""
         if self.normalize:
             return "normalize"
-        return "" if self.value_range == UNIT_RANGE else f"value_range={self.value_range}"
+        if self.value_range != UNIT_RANGE:
+            return f"value_range={self.value_range}"
+        return ""
 
     def level(self, level: int) -> np.ndarray:
         """Returns what one of the 256 levels becomes, as (channels, 1, 1)."""
         return self.values[: self.channels, level, None, None]
 
     def as_bytes(self) -> PixelFormat:
+        """Returns the uint8 format with as many channels."""
         return BYTES if self.channels == 3 else _MASK_BYTES
 
     def for_masks(self) -> PixelFormat:
+        """Returns the format of the masks beside such pictures: one channel, which is never scaled."""
         return PixelFormat(self.dtype, channels=1)
 
     def from_bytes(self, pixels: torch.Tensor) -> torch.Tensor:
@@ -83,7 +92,8 @@ class PixelFormat:
         if pixels.dtype == self.dtype:
             return pixels
         # CUDA would multiply by the reciprocal of a Python number, and differ from the host in the last bit.
-        return self.from_unit(pixels.float().div_(pixels.new_full((), 255, dtype=torch.float32)))
+        full_level = pixels.new_full((), 255, dtype=torch.float32)
+        return self.from_unit(pixels.float().div_(full_level))
 
     def from_unit(self, pixels: torch.Tensor) -> torch.Tensor:
         """Converts float32 pixels in 0..1, which it may overwrite. Their last axes are (channels, height, width)."""
@@ -97,21 +107,26 @@ class PixelFormat:
 
     def to_unit(self, pixels: torch.Tensor) -> torch.Tensor:
         """Converts delivered pixels back into floats in 0..1."""
-        black, white = (torch.from_numpy(self.level(level).copy()).view(self.dtype).float() for level in (0, 255))
+        black = self._level_as_float(0)
+        white = self._level_as_float(255)
         return ((pixels.float() - black) / (white - black)).nan_to_num().clamp(0, 1)
+
+    def _level_as_float(self, level: int) -> torch.Tensor:
+        return torch.from_numpy(self.level(level).copy()).view(self.dtype).float()
 
     def write(self, planes: np.ndarray, target: np.ndarray) -> None:
         """Converts uint8 planes, or float32 ones in 0..1, into part of an `as_array` view."""
         if self.dtype == torch.uint8:
             target[...] = planes
             return
-        direct = self.dtype == torch.float32
-        unit = target if direct else np.empty(planes.shape, np.float32)
-        np.divide(planes, _FULL_LEVEL if planes.dtype == np.uint8 else np.float32(1), out=unit, dtype=np.float32)
-        if not direct:
+        white = np.float32(255 if planes.dtype == np.uint8 else 1)
+        if self.dtype == torch.float32:  # All of it can happen in the target.
+            np.divide(planes, white, out=target, dtype=np.float32)
+            if self.scaling:
+                self.from_unit(torch.from_numpy(target))
+        else:
+            unit = np.divide(planes, white, dtype=np.float32, order="C")
             target[...] = as_array(self.from_unit(torch.from_numpy(unit)))
-        elif self.scaling:
-            self.from_unit(torch.from_numpy(unit))
 
 
 BYTES = PixelFormat(torch.uint8)

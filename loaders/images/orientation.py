@@ -1,4 +1,7 @@
-"""EXIF orientation. Crops are chosen upright and mapped back, so only the small result gets turned."""
+"""EXIF orientation. Crops are chosen upright and mapped back, so only the small result gets turned.
+
+The orientations of many pictures are an array, with a row of `Orientation`'s three truth values for each.
+"""
 
 from __future__ import annotations
 
@@ -12,8 +15,10 @@ import numpy as np
 from loaders.images.crop import Size
 
 EXIF_PREFIX = b"Exif\0\0"
-PNG_END_BYTES = 1 << 17
-_ORIENTATION_TAG = 0x0112
+ORIENTATION_TAG = 0x0112  # in EXIF and in TIFF
+PNG_END_BYTES = 1 << 17  # how far from a PNG's end its EXIF is looked for
+_TAG_BYTES = 12
+_SHORT = 3  # the type of a tag whose value has 16 bits
 
 
 class Orientation(NamedTuple):
@@ -24,12 +29,18 @@ class Orientation(NamedTuple):
     transpose: bool = False
 
     def turn(self, size: Size) -> Size:
-        """Stored size -> upright size, and back."""
+        """Returns the upright size for a stored one, or the other way round."""
         return Size(size.width, size.height) if self.transpose else size
 
     def upright(self, pixels: np.ndarray) -> np.ndarray:
-        view = pixels[:: -1 if self.reverse_rows else 1, :: -1 if self.reverse_columns else 1]
-        return view.swapaxes(0, 1) if self.transpose else view
+        """Returns an upright view of stored (H, W, C) pixels."""
+        if self.reverse_rows:
+            pixels = pixels[::-1]
+        if self.reverse_columns:
+            pixels = pixels[:, ::-1]
+        if self.transpose:
+            pixels = pixels.swapaxes(0, 1)
+        return pixels
 
 
 UPRIGHT = Orientation()
@@ -42,57 +53,77 @@ BY_EXIF_VALUE = {
     7: Orientation(True, True, True),
     8: Orientation(False, True, True),
 }
-_TURNS = {value: bytes(turn) for value, turn in BY_EXIF_VALUE.items()}
+_BYTES_BY_EXIF_VALUE = {value: bytes(orientation) for value, orientation in BY_EXIF_VALUE.items()}
 
 
-def turns_of(exif_values: Sequence[int]) -> np.ndarray:
-    """Returns a row of `Orientation`'s three truth values for each of EXIF's values."""
-    rows = map(_TURNS.get, exif_values, itertools.repeat(bytes(UPRIGHT)))  # NumPy's `take` would give up the GIL.
+def orientations_of(exif_values: Sequence[int]) -> np.ndarray:
+    """Returns the orientations that these values of EXIF's stand for."""
+    # The rows are joined as bytes, since NumPy's `take` would give up the GIL.
+    rows = map(_BYTES_BY_EXIF_VALUE.get, exif_values, itertools.repeat(bytes(UPRIGHT)))
     return np.frombuffer(b"".join(rows), bool).reshape(-1, 3)
 
 
-def transposed(pairs: np.ndarray, turns: np.ndarray) -> np.ndarray:
-    """Turns rows of (height, width) or (top, left) from stored to upright, or back."""
-    return np.where(turns[:, 2:], pairs[:, ::-1], pairs)
+def transposed(pairs: np.ndarray, orientations: np.ndarray) -> np.ndarray:
+    """Returns rows of (height, width) or (top, left), turned from stored to upright, or back."""
+    is_transposed = orientations[:, 2:]
+    return np.where(is_transposed, pairs[:, ::-1], pairs)
 
 
-def stored_boxes(upright: np.ndarray, stored_sizes: np.ndarray, turns: np.ndarray) -> np.ndarray:
+def stored_boxes(upright_boxes: np.ndarray, stored_sizes: np.ndarray, orientations: np.ndarray) -> np.ndarray:
     """Returns where boxes of the upright pictures lie in the stored ones."""
-    corners = transposed(upright[:, :2], turns)
-    sides = transposed(upright[:, 2:], turns)
-    return np.hstack((np.where(turns[:, :2], stored_sizes - corners - sides, corners), sides))
+    corners = transposed(upright_boxes[:, :2], orientations)
+    sides = transposed(upright_boxes[:, 2:], orientations)
+    is_reversed = orientations[:, :2]
+    corners = np.where(is_reversed, stored_sizes - corners - sides, corners)
+    return np.hstack((corners, sides))
 
 
-def flipped(turns: np.ndarray, flips: np.ndarray) -> np.ndarray:
-    """Returns the turns that also mirror some of the upright pictures, left to right."""
-    result = turns.copy()
-    result[:, 0] ^= flips & turns[:, 2]
-    result[:, 1] ^= flips & ~turns[:, 2]
+def flipped(orientations: np.ndarray, flips: np.ndarray) -> np.ndarray:
+    """Returns orientations that also mirror some of the upright pictures, left to right."""
+    if not np.count_nonzero(flips):
+        return orientations
+    is_transposed = orientations[:, 2]
+    result = orientations.copy()
+    result[:, 0] ^= flips & is_transposed  # Its stored rows become the upright columns.
+    result[:, 1] ^= flips & ~is_transposed
     return result
 
 
 def exif_orientation(exif: bytes) -> Orientation:
-    """Reads this one tag, so that no other, however malformed, can get in the way."""
-    tiff = exif[len(EXIF_PREFIX) :] if exif.startswith(EXIF_PREFIX) else exif
-    order = "<" if tiff.startswith(b"II") else ">"
+    """Returns the orientation that a block of EXIF states.
+
+    It reads this one tag, so that no other, however malformed, can get in the way.
+    """
+    if exif.startswith(EXIF_PREFIX):
+        exif = exif[len(EXIF_PREFIX) :]
+    order = "<" if exif.startswith(b"II") else ">"
     try:
-        (directory,) = struct.unpack_from(order + "I", tiff, 4)
-        (entries,) = struct.unpack_from(order + "H", tiff, directory)
-        for entry in range(directory + 2, directory + 2 + 12 * entries, 12):
-            tag, kind = struct.unpack_from(order + "HH", tiff, entry)
-            if tag == _ORIENTATION_TAG:
-                (value,) = struct.unpack_from(order + ("H" if kind == 3 else "I"), tiff, entry + 8)
+        (directory,) = struct.unpack_from(order + "I", exif, 4)
+        (tag_count,) = struct.unpack_from(order + "H", exif, directory)
+        for index in range(tag_count):
+            offset = directory + 2 + index * _TAG_BYTES
+            tag, value_type = struct.unpack_from(order + "HH", exif, offset)
+            if tag == ORIENTATION_TAG:
+                value_format = "H" if value_type == _SHORT else "I"
+                (value,) = struct.unpack_from(order + value_format, exif, offset + 8)
                 return BY_EXIF_VALUE.get(value, UPRIGHT)
     except struct.error:
         pass
     return UPRIGHT
 
 
-def png_end_orientation(end: bytes) -> Orientation:
-    """A PNG's EXIF chunk may follow its pixels. The checksum tells it from pixels that spell its name."""
-    at = end.rfind(b"eXIf")
-    if at < 4:
+def png_end_orientation(file_end: bytes) -> Orientation:
+    """Returns the orientation in an EXIF chunk that follows a PNG's pixels.
+
+    The checksum tells such a chunk from pixels that spell its name.
+    """
+    name_start = file_end.rfind(b"eXIf")
+    if name_start < 4:
         return UPRIGHT
-    after = at + 4 + int.from_bytes(end[at - 4 : at], "big")
-    genuine = zlib.crc32(end[at:after]).to_bytes(4, "big") == end[after : after + 4]
-    return exif_orientation(end[at + 4 : after]) if genuine else UPRIGHT
+    length = int.from_bytes(file_end[name_start - 4 : name_start], "big")
+    body_start = name_start + 4
+    body_end = body_start + length
+    checksum = zlib.crc32(file_end[name_start:body_end]).to_bytes(4, "big")
+    if not file_end.startswith(checksum, body_end):
+        return UPRIGHT
+    return exif_orientation(file_end[body_start:body_end])

@@ -19,100 +19,154 @@ from loaders.sources.account import UNREADABLE_HEADER, Reason, Skipped
 from loaders.sources.table import SampleTable
 from loaders.storage.headers import read_headers
 
+_UNUSED_SIZE = (1, 1)  # It keeps the index of a shape that is no valid size, and that no row of the survey has.
+
 
 class Survey(NamedTuple):
+    """The shapes of some rows of a table."""
+
     rows: np.ndarray  # those whose headers could be read
     shapes: list[Any]  # the distinct ones
-    numbers: np.ndarray  # which of them each row has
-    skipped: list[Skipped]
+    numbers: np.ndarray  # each row's index in `shapes`
+    skipped: list[Skipped]  # the files whose headers could not be read
 
     def each_shape(self) -> list[Any]:
+        """Returns the shape of each of `rows`."""
         return list(map(self.shapes.__getitem__, self.numbers.tolist()))
+
+
+class Measure(NamedTuple):
+    """How to read a header, which is a few whole numbers, from each file in a slot.
+
+    Its functions raise DamagedContent for a file that has none.
+    """
+
+    slot: str
+    kind: str  # the name under which loose files' headers are remembered on disk
+    of_file: Callable[[str], Sequence[int]]  # It gets the path of a loose file.
+    of_row: Callable[[int], Sequence[int]]  # It gets the row of a file in a shard or a record.
+    is_indexed: bool = False  # These are the headers that the index of shards holds, so `of_row` can be spared.
+
+
+def survey(table: SampleTable, rows: np.ndarray, workers: int, *measures: Measure) -> Survey:
+    """Returns these rows' shapes. A shape is a tuple with a header for each of the measures.
+
+    A row is skipped if any of its headers cannot be read.
+    """
+    columns = []
+    skipped = []
+    is_readable = np.ones(len(rows), bool)
+    for measure in measures:
+        paths = table.files[measure.slot].take(rows)
+        headers = _headers(table, rows, paths, workers, measure)
+        for index, header in enumerate(headers):
+            if isinstance(header, DamagedContent):
+                skipped.append(Skipped(paths[index], Reason(UNREADABLE_HEADER, header)))
+                is_readable[index] = False
+        columns.append(headers)
+    row_shapes = itertools.compress(zip(*columns), is_readable)
+    shape_indices: dict[Any, int] = {}
+    numbers = [shape_indices.setdefault(shape, len(shape_indices)) for shape in row_shapes]
+    return Survey(rows[is_readable], list(shape_indices), np.array(numbers, np.int64), skipped)
+
+
+def survey_latents(table: SampleTable, rows: np.ndarray, workers: int, names: Sequence[str] = ()) -> Survey:
+    """Returns shapes that hold the latent's header for each named entry, or else for all."""
+
+    def measure(name: str) -> Measure:
+        return Measure(
+            slot=name,
+            kind=f"latent {name}",
+            of_file=functools.partial(read_latent_header, name=name),
+            of_row=lambda row: measure_latent(table.read(row, name), name),
+            is_indexed=True,
+        )
+
+    return survey(table, rows, workers, *map(measure, names or table.files))
 
 
 def survey_images(
     table: SampleTable, rows: np.ndarray, workers: int, decoding: Decoding = Decoding(), name: str | None = None
 ) -> Survey:
-    """Shapes are the upright (height, width) of the named entry, or else of the first."""
+    """Returns shapes that are the upright (height, width) of the named entry, or else of the first."""
     name = name or next(iter(table.files))
     slot = table.aliases.get(name, name)
-    if known := table.reader.headers(slot):
-        # The list of shapes is shared with the shards' other entries.
-        sizes, numbers, skipped = (
-            [size if len(size) == 2 and min(size) else (1, 1) for size in known[0]],
-            known[1][rows],
-            [],
-        )
+
+    def size_in_row(row: int) -> Size:
+        get_start = functools.partial(table.reader.read_start, row, slot)
+        return record_size(get_start, lambda: table.read(row, name))
+
+    if indexed := table.reader.headers(slot):
+        shapes, numbers = indexed  # The list of shapes is shared with the shards' other entries.
+        sizes = [shape if _is_size(shape) else _UNUSED_SIZE for shape in shapes]
+        result = Survey(rows, sizes, numbers[rows], [])
     else:
-
-        def of_record(row: int) -> Size:
-            return record_size(
-                functools.partial(table.reader.read_start, row, slot), functools.partial(table.read, row, name)
-            )
-
-        found = _survey(table, rows, {name: _Reader("image", read_size, of_record)}, workers)
-        rows, sizes, numbers, skipped = found.rows, [size for (size,) in found.shapes], found.numbers, found.skipped
-        for place in () if table.reader.turns is None else np.flatnonzero(table.reader.turns[rows]).tolist():
-            if (turn := lost_orientation(table, rows.item(place))) and turn.transpose:
-                sizes.append(sizes[numbers[place]][::-1])
-                numbers[place] = len(sizes) - 1
-    faults = {}
-    for number, size in enumerate(sizes):
-        try:
-            Size(*size).check(decoding.max_pixels)
-        except DamagedContent as damage:
-            faults[number], sizes[number] = Reason(UNREADABLE_HEADER, damage), (1, 1)
-    if not faults:
-        return Survey(rows, sizes, numbers, skipped)
-    bad = np.isin(numbers, list(faults))
-    skipped += [Skipped(table.names[row], faults[each]) for row, each in zip(rows[bad].tolist(), numbers[bad].tolist())]
-    return Survey(rows[~bad], sizes, numbers[~bad], skipped)
+        result = survey(table, rows, workers, Measure(name, "image", read_size, size_in_row))
+        result = result._replace(shapes=[size for (size,) in result.shapes])
+        _apply_lost_orientations(table, result)
+    return _within_limit(table, result, decoding.max_pixels)
 
 
 def lost_orientation(table: SampleTable, row: int) -> Orientation | None:
-    """What the dataset's records say of an image that has no orientation of its own."""
-    if table.turn(row) and (not table.reader.is_loose or read_header(table.first_path(row))[1] == UPRIGHT):
-        return BY_EXIF_VALUE[table.turn(row)]
-    return None
+    """Returns the orientation that the dataset's records give to an image, unless it has one of its own."""
+    exif_value = table.turn(row)
+    if not exif_value:
+        return None
+    if table.reader.is_loose:
+        _, stored_orientation = read_header(table.first_path(row))
+        if stored_orientation != UPRIGHT:
+            return None
+    return BY_EXIF_VALUE[exif_value]
 
 
-def survey_latents(table: SampleTable, rows: np.ndarray, workers: int, names: Sequence[str] = ()) -> Survey:
-    """Shapes hold the header of each named entry, or else of all."""
+def _headers(
+    table: SampleTable, rows: np.ndarray, paths: list[str], workers: int, measure: Measure
+) -> list[tuple[int, ...] | DamagedContent]:
+    """Returns each row's header, or the damage that keeps it from being read."""
+    if table.reader.is_loose:
+        return read_headers(table.root, paths, measure.kind, measure.of_file, workers)
+    if measure.is_indexed and (indexed := table.reader.headers(measure.slot)):
+        distinct_headers, numbers = indexed
+        return list(map(distinct_headers.__getitem__, numbers[rows].tolist()))
 
-    def reader(name: str) -> _Reader:
-        of_file = functools.partial(read_latent_header, name=name)
-        return _Reader(f"latent {name}", of_file, lambda row: measure_latent(table.read(row, name), name))
-
-    return _survey(table, rows, {name: reader(name) for name in names or table.files}, workers)
-
-
-class _Reader(NamedTuple):
-    kind: str  # under which files' headers are remembered
-    of_file: Callable[[str], Sequence[int]]
-    of_record: Callable[[int], Sequence[int]]
-
-    def tried(self, row: int) -> Any:
+    def header_or_damage(row: int) -> tuple[int, ...] | DamagedContent:
         try:
-            return tuple(self.of_record(row))
+            return tuple(measure.of_row(row))
         except DamagedContent as damage:
-            return DamagedContent(str(damage))
+            return DamagedContent(str(damage))  # A copy has no traceback, which would keep the file's bytes alive.
+
+    return list(with_progress_bar(header_or_damage, rows.tolist(), workers, "reading headers", per_task=256))
 
 
-def _survey(table: SampleTable, rows: np.ndarray, readers: dict[str, _Reader], workers: int) -> Survey:
-    columns: list[Any] = []
-    skipped, readable = [], np.ones(len(rows), bool)
-    for name, reader in readers.items():
-        paths = table.files[name].take(rows)
-        if table.reader.is_loose:
-            headers = read_headers(table.root, paths, reader.kind, reader.of_file, workers)
-        elif known := table.reader.headers(name):
-            headers = list(map(known[0].__getitem__, known[1][rows].tolist()))
-        else:
-            headers = list(with_progress_bar(reader.tried, rows.tolist(), workers, "reading headers", per_task=256))
-        for place in [place for place, header in enumerate(headers) if isinstance(header, DamagedContent)]:
-            skipped.append(Skipped(paths[place], Reason(UNREADABLE_HEADER, headers[place])))
-            readable[place] = False
-        columns.append(headers)
-    distinct: dict[Any, int] = {}
-    numbers = [distinct.setdefault(shape, len(distinct)) for shape in itertools.compress(zip(*columns), readable)]
-    return Survey(rows[readable], list(distinct), np.array(numbers, np.int64), skipped)
+def _is_size(shape: Sequence[int]) -> bool:
+    return len(shape) == 2 and min(shape) != 0
+
+
+def _apply_lost_orientations(table: SampleTable, sizes: Survey) -> None:
+    """Swaps the height and width, in place, of the rows whose lost orientation calls for that."""
+    if table.reader.turns is None:
+        return
+    for index in np.flatnonzero(table.reader.turns[sizes.rows]).tolist():
+        orientation = lost_orientation(table, sizes.rows.item(index))
+        if orientation and orientation.transpose:
+            height, width = sizes.shapes[sizes.numbers[index]]
+            sizes.numbers[index] = len(sizes.shapes)
+            sizes.shapes.append((width, height))
+
+
+def _within_limit(table: SampleTable, sizes: Survey, max_pixels: int) -> Survey:
+    """Returns a survey in which the pictures that claim too many pixels, or none, are skipped."""
+    rows, shapes, numbers, skipped = sizes
+    reasons = {}  # by the index of the shape
+    for index, shape in enumerate(shapes):
+        try:
+            Size(*shape).check(max_pixels)
+        except DamagedContent as damage:
+            reasons[index] = Reason(UNREADABLE_HEADER, damage)
+            shapes[index] = _UNUSED_SIZE
+    if not reasons:
+        return sizes
+    is_refused = np.isin(numbers, list(reasons))
+    for row, index in zip(rows[is_refused].tolist(), numbers[is_refused].tolist()):
+        skipped.append(Skipped(table.names[row], reasons[index]))
+    return Survey(rows[~is_refused], shapes, numbers[~is_refused], skipped)

@@ -8,20 +8,20 @@ from __future__ import annotations
 import ctypes
 import functools
 import importlib
-from typing import Any
+from typing import Callable
 
 import numpy as np
 
 from loaders.images.crop import Size
 
-_FIRST_CHUNK = 12
-_CHUNK_HEADER = 8
+_FIRST_CHUNK = 12  # its offset in the file
+_CHUNK_HEADER = 8  # bytes: a name and a length
 _PICTURES = (b"VP8 ", b"VP8L")
 _BEFORE_PICTURE = (b"VP8X", b"ICCP")
 
 
-def is_webp(data: Any) -> bool:
-    return isinstance(data, bytes) and data.startswith(b"RIFF") and data.startswith(b"WEBP", 8)
+def is_webp(data: bytes) -> bool:
+    return data.startswith(b"RIFF") and data.startswith(b"WEBP", 8)
 
 
 def decode_opaque(data: bytes, size: Size) -> np.ndarray | None:
@@ -31,7 +31,8 @@ def decode_opaque(data: bytes, size: Size) -> np.ndarray | None:
     if decode is None or chunk is None:
         return None
     pixels = np.empty((*size, 3), np.uint8)
-    return pixels if decode(chunk, len(chunk), pixels.ctypes.data, pixels.nbytes, 3 * size.width) else None
+    succeeded = decode(chunk, len(chunk), pixels.ctypes.data, pixels.nbytes, 3 * size.width)
+    return pixels if succeeded else None
 
 
 def _picture_chunk(data: bytes) -> bytes | None:
@@ -41,14 +42,16 @@ def _picture_chunk(data: bytes) -> bytes | None:
         name = data[start : start + 4]
         length = int.from_bytes(data[start + 4 : start + _CHUNK_HEADER], "little")
         end = start + _CHUNK_HEADER + length + length % 2
+        if name in _PICTURES:
+            return data[start:end]
         if name not in _BEFORE_PICTURE:
-            return data[start:end] if name in _PICTURES else None
+            break
         start = end
     return None
 
 
 @functools.lru_cache(maxsize=None)
-def _library_function() -> Any:
+def _library_function() -> Callable[..., int | None] | None:
     """Returns libwebp's function, or None where Pillow keeps it to itself, as on Windows."""
     try:
         function = ctypes.CDLL(importlib.import_module("PIL._webp").__file__).WebPDecodeRGBInto

@@ -186,7 +186,7 @@ def test_files_with_other_tables_in_one_call_do_not_disturb_each_other():
     count = len(files)
     plan = CropPlan(pictures.sizes, whole_pictures(pictures.sizes), np.zeros(count, bool), ["bilinear"] * count)
     planes = np.zeros((count, 3, 30, 40), np.uint8)
-    assert list(render.render(pictures, plan, list(planes), BYTES)) == [3]
+    assert list(render.render(pictures, plan, list(planes), BYTES, render.Seconds())) == [3]
     for number in set(range(count)) - {3}:
         assert np.array_equal(planes[number].transpose(1, 2, 0), decode_upright(files[number]))
 
