@@ -1,1 +1,1 @@
-"""Drop-in interfaces, each a thin layer over the core."""
+"""Drop-ins for other projects' datasets and loaders. Each keeps the original's names, and calls `build`."""

@@ -8,7 +8,7 @@ import os
 from collections import Counter
 from functools import cached_property
 from pathlib import Path, PurePosixPath
-from typing import Any, Sequence
+from typing import Any, Callable, Sequence
 
 import numpy as np
 import torch
@@ -33,16 +33,24 @@ from loaders.sources.captions import Captions
 from loaders.sources.catalog import Catalog
 from loaders.sources.picture import Picture
 from loaders.sources.source import Source
-from loaders.sources.synthetic import GeneratedData, RandomData
+from loaders.sources.synthetic import GeneratedData
 from loaders.sources.table import SampleTable
 from loaders.tokenizers.bpe import BpeTokenizer
 from loaders.tokenizers.encoder import TextEncoder
 from loaders.tokenizers.hugging_face import is_hugging_face
 
 # Assigning to one of these takes effect at the next item.
-_SETTINGS = {"text_len", "truncate_captions", "resize_ratio", "bpe_path", "shuffle", "image_dtype", "image_transform"}
-_SETTINGS.add("tokenizer")
-_DRAWN = -1
+_SETTINGS = {
+    "text_len",
+    "truncate_captions",
+    "resize_ratio",
+    "bpe_path",
+    "shuffle",
+    "image_dtype",
+    "image_transform",
+    "tokenizer",
+}
+_DRAWN = -1  # stands for the sample of an item that draws one at each access
 _ALPHA = Picture(channel="alpha")
 
 
@@ -113,13 +121,13 @@ class TextImageDataset(torch.utils.data.Dataset):
         if tokenizer is not None and bpe_path:
             raise SettingError("tokenizer and bpe_path both choose the tokenizer; give one")
         checks.instance("errors", errors, ErrorBudget)
-        self._errors = errors
-        self.tokenizer = tokenizer
         self._is_transparent = checks.truth("transparent", transparent)
-        if self._is_transparent and checks.truth("not_real_data", not_real_data):
+        is_generated = checks.truth("not_real_data", not_real_data)
+        if self._is_transparent and is_generated:
             raise SettingError("generated images have three channels, so transparent cannot go with not_real_data")
         if bpe_path is True:
             raise SettingError("the sixth argument is bpe_path; give transparent and tokenizer by name")
+
         self.text_len = text_len
         self.truncate_captions = truncate_captions
         self.resize_ratio = resize_ratio
@@ -127,40 +135,45 @@ class TextImageDataset(torch.utils.data.Dataset):
         self.shuffle = shuffle
         self.not_real_data = not_real_data
         self.image_dtype = image_dtype
+        self.tokenizer = tokenizer
+        self._errors = errors
         self._size = Size(*checks.image_size("image_size", image_size))
-        self._source: SampleTable | RandomData
         self._captions = Captions()
-        if checks.truth("not_real_data", not_real_data):
-            self._source = GeneratedData()
+        self._table: SampleTable | None = None  # Generated data has none.
+        if is_generated:
+            _ = self._recipe  # Making it checks the settings.
         elif folder is None:
             raise SettingError("no input folder was given, and neither generated nor synthetic data was asked for")
         else:
-            source = folder if isinstance(folder, Source) else Source(folder)
-            self._captions = source.captions or Captions()
-            self._source = _first_images(open_source(source, self._captions, prefers_caption_files=True))
+            self._open(folder if isinstance(folder, Source) else Source(folder))
+
+    def _open(self, source: Source) -> None:
+        """Finds a source's samples, and raises whatever would otherwise stop the run later."""
+        self._captions = source.captions or Captions()
+        self._table = _first_images(open_source(source, self._captions, prefers_caption_files=True))
         (encoder,) = self._recipe.encoders.values()
-        if isinstance(self._source, SampleTable):
-            checked_loss([source], Catalog([self._source]), [[]], (), errors)
-            if not checks.truth("truncate_captions", truncate_captions):
-                _check_caption_lengths(self._source, encoder)
+        checked_loss([source], Catalog([self._table]), [[]], (), self._errors)
+        if not checks.truth("truncate_captions", self.truncate_captions):
+            _check_caption_lengths(self._table, encoder)
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in _SETTINGS:
             if self._feeds_a_loader:
                 raise SettingError(f"{name} cannot change once get_data has built its loader; use loaders.Loader")
+            # These cached properties are made again when they are next needed.
             vars(self).pop("_recipe", None)
             vars(self).pop("_feed", None)
         super().__setattr__(name, value)
 
     def __len__(self) -> int:
-        return len(self._items)
+        return len(self._item_samples)
 
     def __getitem__(self, ind: int) -> tuple[torch.Tensor, torch.Tensor]:
-        # A sampler's index, which carries its seed, is a sample's number already.
-        sample = int(ind) if isinstance(ind, SeededIndex) else self._sample_at(checked_index(ind, len(self)))
-        batch = self._feed.one(sample, seed_of(ind))
-        tokens, image = batch.as_pair()
-        return tokens[0], _with_alpha(image[0], batch.tensors["alpha"][0]) if self._is_transparent else image[0]
+        batch = self._feed.one(self._sample_at(ind), seed_of(ind))
+        tokens, images = batch.as_pair()
+        if self._is_transparent:
+            return tokens[0], _with_alpha(images[0], batch.tensors["alpha"][0])
+        return tokens[0], images[0]
 
     def random_sample(self) -> tuple[torch.Tensor, torch.Tensor]:
         """Returns an item that is drawn with torch's global generator."""
@@ -194,35 +207,21 @@ class TextImageDataset(torch.utils.data.Dataset):
             tokens, image = TextImageDataset(demo_folder(), shuffle=True).skip_sample(7)
             ```
         """
-        return self.random_sample() if self._recipe.substitute == "hashed" else self.sequential_sample(ind)
+        if checks.truth("shuffle", self.shuffle):
+            return self.random_sample()
+        return self.sequential_sample(ind)
 
     @property
     def layout(self) -> str | None:
         """The name of the folder's layout, or None for random data."""
-        return self._source.layout if isinstance(self._source, SampleTable) else None
-
-    @cached_property
-    def _items(self) -> Sequence[int]:
-        """Each item's sample. What is left of fractional repeats takes further items, whose samples are drawn."""
-        table = self._source
-        if not isinstance(table, SampleTable) or (table.repeats is None and table.count == len(table)):
-            return range(len(table))
-        if table.repeats is None:
-            return list(table.usable().tolist())
-        whole = np.arange(len(table)).repeat(table.repeats.astype(int))
-        return [*whole.tolist(), *[_DRAWN] * math.ceil((table.repeats % 1).sum() - 1e-6)]
-
-    def _sample_at(self, item: int) -> int:
-        if (sample := self._items[item]) != _DRAWN:
-            return sample
-        repeats: Any = self._source.repeats  # type: ignore[union-attr]
-        return int(torch.multinomial(torch.from_numpy(repeats % 1), 1))
+        return None if self._table is None else self._table.layout
 
     @cached_property
     def keys(self) -> list[str]:
         """Each sample's name: its image's stem, or its relative path where images share a stem."""
-        table = self._source
-        paths = table.names.take(table.usable()) if isinstance(table, SampleTable) else []
+        if self._table is None:
+            return []
+        paths = self._table.names.take(self._table.usable())
         stems = [PurePosixPath(path).stem for path in paths]
         uses = Counter(stems + paths)
         return [stem if uses[stem] == 1 else path for stem, path in zip(stems, paths)]
@@ -230,34 +229,64 @@ class TextImageDataset(torch.utils.data.Dataset):
     @cached_property
     def image_files(self) -> dict[str, Path]:
         """The path of the image for each of `keys`."""
-        return self._files(SampleTable.first_path)
+        return self._paths_by_key(SampleTable.first_path)
 
     @cached_property
     def text_files(self) -> dict[str, Path]:
         """The path of the caption file for each of `keys`."""
-        return self._files(SampleTable.caption_path)
+        return self._paths_by_key(SampleTable.caption_path)
 
-    def _files(self, path_of: Any) -> dict[str, Path]:
-        rows = self._source.usable().tolist() if isinstance(self._source, SampleTable) else []
-        return {key: Path(path_of(self._source, row)) for row, key in zip(rows, self.keys)}
+    def _paths_by_key(self, path_of: Callable[[SampleTable, int], str]) -> dict[str, Path]:
+        if self._table is None:
+            return {}
+        rows = self._table.usable().tolist()
+        return {key: Path(path_of(self._table, row)) for key, row in zip(self.keys, rows)}
 
     @property
-    def _crop(self) -> Crop:
-        return Crop() if self.resize_ratio == 1 else Crop(scale=(self.resize_ratio, 1.0))
+    def _source(self) -> SampleTable | GeneratedData:
+        return GeneratedData() if self._table is None else self._table
+
+    @cached_property
+    def _item_samples(self) -> Sequence[int]:
+        """Each item's sample. What is left of fractional repeats takes further items, whose samples are drawn."""
+        table = self._table
+        if table is None or (table.repeats is None and table.count == len(table)):
+            return range(len(self._source))
+        if table.repeats is None:
+            return table.usable().tolist()
+        repeated = np.arange(len(table)).repeat(table.repeats.astype(int))
+        drawn_count = math.ceil((table.repeats % 1).sum() - 1e-6)  # A rounding error must not add an item.
+        return repeated.tolist() + [_DRAWN] * drawn_count
+
+    def _sample_at(self, index: int) -> int:
+        """Returns the sample to read for an item."""
+        if isinstance(index, SeededIndex):  # It comes from a sampler, and is a sample already.
+            return int(index)
+        sample = self._item_samples[checked_index(index, len(self))]
+        if sample != _DRAWN:
+            return sample
+        fractions = self._table.repeats % 1  # type: ignore[union-attr,operator]
+        return int(torch.multinomial(torch.from_numpy(fractions), 1))
 
     @cached_property
     def _recipe(self) -> Recipe:
-        replaced = self.image_transform != self._crop_and_resize
-        if replaced and self._is_transparent:
+        """The settings as they are at present, checked."""
+        if self.image_transform == self._crop_and_resize:
+            crop = self._crop
+            transform = None
+        elif self._is_transparent:
             raise SettingError("an assigned image_transform gets RGB pictures, so it cannot go with transparent")
+        else:
+            crop = Crop()
+            transform = self.image_transform
         return Recipe(
             self._size,
             PixelFormat.parse(str(self.image_dtype or torch.float32)),
-            crop=Crop() if replaced else self._crop,
-            transform=self.image_transform if replaced else None,
+            crop=crop,
+            transform=transform,
             captions=dataclasses.replace(self._captions, truncate=self.truncate_captions),
             errors=self._errors,
-            encoders={"": TextEncoder(self._own_tokenizer or self._bundled_tokenizer, self.text_len)},
+            encoders={"": TextEncoder(self._tokenizer_for_core(), self.text_len)},
             decoding=Decoding(background=(0, 0, 0)) if self._is_transparent else Decoding(),
             details=False,
             substitute="hashed" if checks.truth("shuffle", self.shuffle) else "next",
@@ -265,45 +294,53 @@ class TextImageDataset(torch.utils.data.Dataset):
 
     @cached_property
     def _feed(self) -> Feed:
-        if self._is_transparent and isinstance(self._source, SampleTable):
-            self._source.add_alias("alpha")
-            return build(self._source, self._recipe, Source(self._source.root, masks={"alpha": _ALPHA}))
+        if self._is_transparent and self._table is not None:
+            self._table.add_alias("alpha")
+            return build(self._table, self._recipe, Source(self._table.root, masks={"alpha": _ALPHA}))
         return build(self._source, self._recipe)
 
     @property
-    def _bundled_tokenizer(self) -> Any:
+    def _crop(self) -> Crop:
+        if self.resize_ratio == 1:
+            return Crop()
+        return Crop(scale=(self.resize_ratio, 1.0))
+
+    def _tokenizer_for_core(self) -> Any:
+        """Returns the chosen tokenizer, in a form that `TextEncoder` takes."""
+        tokenizer = self.tokenizer
+        is_known = isinstance(tokenizer, BpeTokenizer) or is_hugging_face(tokenizer)
+        if hasattr(tokenizer, "tokenize") and not is_known:
+            return _ByTokenize(tokenizer, checks.whole_number("text_len", self.text_len, limit=checks.MAX_TEXT_LEN))
+        if tokenizer:
+            return tokenizer
         return Path(self.bpe_path) if self.bpe_path else "simple"
 
-    @property
-    def _own_tokenizer(self) -> Any:
-        is_dalles = hasattr(self.tokenizer, "tokenize") and not is_hugging_face(self.tokenizer)
-        return (
-            _ByTokenize(self.tokenizer, checks.whole_number("text_len", self.text_len, limit=checks.MAX_TEXT_LEN))
-            if is_dalles and not isinstance(self.tokenizer, BpeTokenizer)
-            else self.tokenizer
-        )
-
     def _crop_and_resize(self, image: Image.Image) -> torch.Tensor:
+        """Returns a crop of an image as a (3, H, W) tensor in 0..1. It is for users who call `image_transform`."""
         draws = torch.rand(1, self._crop.draws_needed, device="cpu").double().numpy()
-        boxes = self._crop.boxes(np.array([[image.height, image.width]]), np.array([self._size]), draws)
-        box = Box(*boxes[0].tolist())
+        (box,) = self._crop.boxes(np.array([[image.height, image.width]]), np.array([self._size]), draws).tolist()
         target = Target(np.empty((3, *self._size), np.float32), PixelFormat(torch.float32))
-        return torch.from_numpy(render_pixels(rgb_pixels(image), box, target, "bilinear"))
+        return torch.from_numpy(render_pixels(rgb_pixels(image), Box(*box), target, "bilinear"))
 
     image_transform = _crop_and_resize  # until one is assigned
 
 
 class _ByTokenize:
-    """DALLE-pytorch's tokenizers agree on `tokenize`, but not on what `encode` takes and gives."""
+    """Gives a tokenizer an `encode` that calls its `tokenize`.
+
+    DALLE-pytorch's tokenizers agree on `tokenize`, but not on what `encode` takes and gives.
+    """
 
     def __init__(self, tokenizer: Any, text_len: int) -> None:
-        self._tokenizer, self._text_len = tokenizer, text_len
+        self._tokenizer = tokenizer
+        self._text_len = text_len
         self.vocab_size = getattr(tokenizer, "vocab_size", None)
 
     def encode(self, text: str) -> list[int]:
+        """Returns a text's ids, without padding."""
         room = self._text_len + 4 * len(text)  # A caption that is too long must show, and few exceed a token a byte.
         padded = np.asarray(self._tokenizer.tokenize(text, room, truncate_text=True)).ravel()
-        return list(np.trim_zeros(padded, "b").tolist())
+        return np.trim_zeros(padded, "b").tolist()
 
 
 def _first_images(table: SampleTable) -> SampleTable:
@@ -315,20 +352,30 @@ def _first_images(table: SampleTable) -> SampleTable:
     table = dataclasses.replace(table, files={"image": table.names}, aliases={}, columns=None)
     rows = table.usable()
     if table.repeats is not None and not (table.repeats[rows] % 1).any():
-        return dataclasses.replace(table.take(rows.repeat(table.repeats[rows].astype(int))), repeats=None)
-    return table.take(rows) if table.reader.is_loose and len(rows) < len(table) else table
+        repeated_rows = rows.repeat(table.repeats[rows].astype(int))
+        return dataclasses.replace(table.take(repeated_rows), repeats=None)
+    if table.reader.is_loose and len(rows) < len(table):
+        return table.take(rows)
+    return table
 
 
 def _with_alpha(on_black: torch.Tensor, alpha: torch.Tensor) -> torch.Tensor:
-    """Colours are resized while they are blended with black, so that hidden ones do not bleed, and then restored."""
-    full = 255 if alpha.dtype == torch.uint8 else 1
-    colours = (on_black.float() * full / alpha.float()).nan_to_num(0, 0).clamp(0, full)
-    return torch.cat([(colours.round() if full > 1 else colours).to(alpha.dtype), alpha])
+    """Returns RGBA planes, from colours that are blended with black and their alpha.
+
+    Colours are resized while they are so blended, so that hidden ones do not bleed.
+    """
+    is_uint8 = alpha.dtype == torch.uint8
+    white = 255 if is_uint8 else 1
+    colours = on_black.float() * white / alpha.float()
+    colours = colours.nan_to_num(nan=0, posinf=0).clamp(0, white)
+    if is_uint8:
+        colours = colours.round()
+    return torch.cat([colours.to(alpha.dtype), alpha])
 
 
-def _check_caption_lengths(table: SampleTable, text: TextEncoder) -> None:
-    """Raises now what would otherwise stop training mid-epoch."""
+def _check_caption_lengths(table: SampleTable, encoder: TextEncoder) -> None:
+    """Raises for a caption that is too long, which would otherwise stop training in mid-epoch."""
     for path, lines in every_caption(table):
         if not isinstance(lines, DamagedContent):
             for line in lines:
-                text.refuse_if_long(line, path)
+                encoder.refuse_if_long(line, path)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
 from typing import Any
 
 import torch
@@ -11,9 +10,10 @@ import torch
 from loaders.building.build import build
 from loaders.cache.settings import Cache
 from loaders.checks import MAX_ROWS, MAX_TEXT_LEN, number, truth, whole_number
-from loaders.compat.configs import read_setting
+from loaders.compat.configs import read_setting, read_switch
 from loaders.compat.dalle_dataset import TextImageDataset
 from loaders.compat.torch_loader import TorchDataLoader
+from loaders.devices.cpu import HostDevice
 from loaders.devices.cuda import cuda_is_available, local_rank
 from loaders.devices.ipu.device import IpuDevice, is_options, make_options
 from loaders.devices.select import select_device
@@ -24,7 +24,8 @@ from loaders.resume.loops import Cursor
 from loaders.running.budget import budget_of_share
 from loaders.sources.source import Source
 from loaders.sources.synthetic import SyntheticData
-from loaders.sources.table import SampleTable
+
+_IPU_BATCH_FACTORS = ("device_iterations", "replication_factor", "gradient_accumulation")
 
 
 def get_data(
@@ -78,67 +79,97 @@ def get_data(
         assert tokens.shape == (4, 80) and images.shape == (4, 3, 256, 256)
         ```
     """
-    setting = functools.partial(read_setting, configs)
-
-    def is_set(name: str) -> bool:
-        return truth(name, setting(name))
-
     train = truth("train", train)
     if model_opts is not None and not is_options(model_opts):
         raise SettingError(f"model_opts must be a poptorch.Options or None, not {type(model_opts).__name__}")
-    if is_set("generated_data") and is_set("synthetic_data"):
+    is_generated = read_switch(configs, "generated_data")
+    is_synthetic = read_switch(configs, "synthetic_data")
+    if is_generated and is_synthetic:
         raise SettingError("generated_data and synthetic_data are both set; choose one")
-    batch_size = whole_number("batch_size", setting("batch_size"), limit=MAX_ROWS)
-    text_len = whole_number("text_seq_len", setting("text_seq_len"), limit=MAX_TEXT_LEN)
-    processes = is_set("worker_processes")
-    workers = checked_workers("dataloader_workers", setting("dataloader_workers"), processes)
-    cache = _cache(setting("cache") or None, setting("cache_budget"))
-    held_out = number("validation_share", setting("validation_share", 0), 0, 1)
-    split = Split("train" if train else "validation", held_out) if held_out else None
-    name = setting("device", "auto")
-    if model_opts is not None:
-        device = select_device(model_opts)
-    elif name == "ipu":
-        factors = (setting(key, 1) for key in ("device_iterations", "replication_factor", "gradient_accumulation"))
-        device = select_device(make_options(*factors))
-    elif name == "auto":
-        device = select_device(_default_device())
-    else:
-        device = select_device(name)
+    batch_size = whole_number("batch_size", read_setting(configs, "batch_size"), limit=MAX_ROWS)
+    text_len = whole_number("text_seq_len", read_setting(configs, "text_seq_len"), limit=MAX_TEXT_LEN)
+    processes = read_switch(configs, "worker_processes")
+    workers = checked_workers("dataloader_workers", read_setting(configs, "dataloader_workers"), processes)
+    cache = _cache(configs)
+    split = _split(configs, train)
+    device = _device(configs, model_opts)
 
-    folder = setting("input_folder") or None
-    named = {name: setting(name) for name in ("layout", "encoding") if setting(name)}
     dataset = TextImageDataset(
-        dataclasses.replace(folder, **named) if isinstance(folder, Source) else folder and Source(folder, **named),
+        _source(configs),
         text_len,
         image_size,
-        truncate_captions=is_set("truncate_captions"),
+        truncate_captions=read_switch(configs, "truncate_captions"),
         resize_ratio=1.0,
-        bpe_path=setting("bpe_path"),
+        bpe_path=read_setting(configs, "bpe_path"),
         shuffle=True,
-        not_real_data=is_set("generated_data") or is_set("synthetic_data"),
-        image_dtype=torch.uint8 if is_set("byteio") else torch.float16 if is_set("fp16") else torch.float32,
-        errors=budget_of_share(setting("error_budget")),
+        not_real_data=is_generated or is_synthetic,
+        image_dtype=_dtype(configs),
+        errors=budget_of_share(read_setting(configs, "error_budget")),
     )
     recipe = dataclasses.replace(
-        dataset._recipe, batch_size=batch_size, shuffle=train, drop_last=True, workers=workers, processes=processes
+        dataset._recipe,
+        batch_size=batch_size,
+        shuffle=train,
+        drop_last=True,
+        workers=workers,
+        processes=processes,
+        device=device,
     )
-    source: Any = SyntheticData() if is_set("synthetic_data") else dataset._source
-    if isinstance(source, SampleTable):
+    if not dataset.not_real_data:
         recipe = dataclasses.replace(recipe, cache=cache, split=split)
-    feed = build(source, dataclasses.replace(recipe, device=device))
-    dataset._feed = feed
+    feed = build(SyntheticData() if is_synthetic else dataset._source, recipe)
+    dataset._feed = feed  # A framework that rebuilds the loader gets its items from the same feed.
     dataset._feeds_a_loader = True
-    seed = setting("random_seed", 0)
+
+    seed = read_setting(configs, "random_seed", 0)
     if not isinstance(device, IpuDevice):
         return TorchDataLoader(device, dataset, Cursor(feed, seed))
 
-    from loaders.devices.ipu.loader import IpuDataLoader
+    from loaders.devices.ipu.loader import IpuDataLoader  # It imports poptorch.
 
     options = device.options
-    cursor = Cursor(feed, options.random_seed if options.exists("random_seed") else seed)
-    chunk_rows = max(setting("gradient_accumulation", options.Training.gradient_accumulation) // 4, batch_size)
-    return IpuDataLoader(device, dataset, cursor, batch_size, chunk_rows, truth("async_dataloader", async_dataloader))
+    if options.exists("random_seed"):
+        seed = options.random_seed
+    accumulation = read_setting(configs, "gradient_accumulation", options.Training.gradient_accumulation)
+    chunk_rows = max(accumulation // 4, batch_size)
+    is_async = truth("async_dataloader", async_dataloader)
+    return IpuDataLoader(device, dataset, Cursor(feed, seed), batch_size, chunk_rows, is_async)
+
+
+def _source(configs: Any) -> Source | None:
+    """Returns the input folder with its layout and encoding, if one is set."""
+    folder = read_setting(configs, "input_folder")
+    if not folder:
+        return None
+    options = {name: read_setting(configs, name) for name in ("layout", "encoding") if read_setting(configs, name)}
+    if isinstance(folder, Source):
+        return dataclasses.replace(folder, **options)
+    return Source(folder, **options)
+
+
+def _dtype(configs: Any) -> torch.dtype:
+    if read_switch(configs, "byteio"):
+        return torch.uint8
+    return torch.float16 if read_switch(configs, "fp16") else torch.float32
+
+
+def _split(configs: Any, train: bool) -> Split | None:
+    """Returns the part to read, if a share is held out for validation."""
+    share = number("validation_share", read_setting(configs, "validation_share", 0), 0, 1)
+    if not share:
+        return None
+    return Split("train" if train else "validation", share)
+
+
+def _device(configs: Any, model_opts: Any) -> HostDevice:
+    """Returns the IPU that `model_opts` describes, or else the device that the settings name."""
+    if model_opts is not None:
+        return select_device(model_opts)
+    name = read_setting(configs, "device", "auto")
+    if name == "ipu":
+        factors = [read_setting(configs, factor, 1) for factor in _IPU_BATCH_FACTORS]
+        return select_device(make_options(*factors))
+    return select_device(_default_device() if name == "auto" else name)
 
 
 def _default_device() -> str:
@@ -151,8 +182,11 @@ def _default_device() -> str:
     return f"cuda:{rank % torch.cuda.device_count()}"  # noqa: TID251
 
 
-def _cache(given: Any, budget: Any) -> Cache | None:
-    cache = Cache.parse(given)
-    if cache and (cache.latents or cache.embeddings):
+def _cache(configs: Any) -> Cache | None:
+    """Returns the cache with its budget, if one is set."""
+    cache = Cache.parse(read_setting(configs, "cache") or None)
+    if cache is None:
+        return None
+    if cache.latents or cache.embeddings:
         raise SettingError("get_data yields tokens and images, so its cache takes no encoder; use loaders.Loader")
-    return dataclasses.replace(cache, budget=budget) if cache and budget is not None else cache
+    return dataclasses.replace(cache, budget=read_setting(configs, "cache_budget", cache.budget))

@@ -6,7 +6,7 @@ import logging
 import os
 import secrets
 from pathlib import Path
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 import numpy as np
 import torch
@@ -40,9 +40,19 @@ _DEBUG_FOLDER = Path("test", "output")
 
 
 class _WholeFile(Captions):
+    """Takes all of a caption file as one caption, however many lines it has."""
+
     def variants(self, files: Sequence[bytes | None], table: SampleTable) -> list[list[str]]:
         texts = [try_decoding(file, table.encoding).strip() for file in files]
         return [[text] if text else [] for text in texts]
+
+
+class _Order(NamedTuple):
+    """The steps of one epoch."""
+
+    epoch: int
+    buckets: np.ndarray  # each step's
+    samples: np.ndarray  # (steps, batch size)
 
 
 class _Progress:
@@ -60,6 +70,7 @@ class _Progress:
         self._due = torch.zeros(steps * batch_size, dtype=torch.int32, device="cpu").share_memory_()
 
     def start(self, epoch: int) -> None:
+        """Begins an epoch in which nothing has been read."""
         self._epoch.numpy()[0] = epoch
         self._due.numpy()[:] = epoch
 
@@ -67,11 +78,12 @@ class _Progress:
         """Notes that these items are read, and returns the epoch that they belong to."""
         due = self._due.numpy()
         epoch = self._epoch.numpy().item()
-        if (due[items] > epoch).any() and np.count_nonzero(due > epoch) >= self._share():
+        is_read_again = (due[items] > epoch).any()
+        if is_read_again and np.count_nonzero(due > epoch) >= self._share():
             epoch += 1
             self._epoch.numpy()[0] = epoch
         due[items] = epoch + 1
-        return int(epoch)
+        return epoch
 
     def _share(self) -> int:
         """Returns the fewest items that a rank reads in an epoch."""
@@ -131,18 +143,22 @@ class EveryDreamBatch(torch.utils.data.Dataset):
         errors: ErrorBudget = ErrorBudget(),
     ) -> None:
         instance("errors", errors, ErrorBudget)
-        self.data_root, self.debug_level, self.resolution = data_root, debug_level, resolution
+        self.data_root = data_root
+        self.debug_level = debug_level
+        self.resolution = resolution
         self.batch_size = whole_number("batch_size", batch_size, limit=MAX_ROWS)
-        self.seed = secrets.randbelow(10_000) if seed == -1 else whole_number("seed", seed, 0, MAX_SEED)
+        if seed == -1:
+            seed = secrets.randbelow(10_000)
+        self.seed = whole_number("seed", seed, 0, MAX_SEED)
         if not number("repeats", repeats, 0):
             raise SettingError("repeats must be above 0")
         crop = EveryDreamCrop(flip=number("flip_p", flip_p, 0, 1), jitter=whole_number("crop_jitter", crop_jitter, 0))
         captions = _WholeFile(missing="empty", dropout=number("conditional_dropout", conditional_dropout, 0, 1))
-        side, buckets = get_aspect_buckets(resolution)[0][0], EveryDreamBuckets(resolutions=[resolution])
+        square = Size(*get_aspect_buckets(resolution)[0])
         recipe = Recipe(
-            Size(side, side),
+            square,
             SIGNED_FLOATS,
-            buckets,
+            EveryDreamBuckets(resolutions=[resolution]),
             crop=crop,
             errors=errors,
             captions=captions,
@@ -152,7 +168,7 @@ class EveryDreamBatch(torch.utils.data.Dataset):
         arrangement = self._feed.builder.arrangement
         self._plan = Plan(arrangement, self.batch_size, shuffle=True, drop_last=False, fill_last=True)
         self._progress = _Progress(len(self._plan), self.batch_size)
-        self._drawn: tuple[int, tuple[np.ndarray, np.ndarray]] | None = None
+        self._last_order: _Order | None = None
         self.num_images = sum(len(bucket.samples) for bucket in arrangement.buckets)
         log.info("%s set: %d images, %d steps of %d", set, self.num_images, len(self._plan), self.batch_size)
 
@@ -163,13 +179,16 @@ class EveryDreamBatch(torch.utils.data.Dataset):
         return self.__getitems__([i])[0]
 
     def __getitems__(self, indices: Sequence[int]) -> list[dict[str, Any]]:
-        """DataLoader asks for a whole batch at once, so a batch never straddles two orders."""
-        places = [checked_index(index, len(self)) for index in indices]
-        buckets, samples = self._table(self._progress.read(places))
+        """Returns several items, all from one epoch's order.
+
+        DataLoader asks for a whole batch in this way, so a batch never straddles two orders.
+        """
+        positions = [checked_index(index, len(self)) for index in indices]
+        order = self._order(self._progress.read(positions))
         items = []
-        for index, place in zip(indices, places):
-            step, row = divmod(place, self.batch_size)
-            batch = self._feed.one(samples.item(step, row), seed_of(index), buckets.item(step))
+        for index, position in zip(indices, positions):
+            step, row = divmod(position, self.batch_size)
+            batch = self._feed.one(order.samples.item(step, row), seed_of(index), order.buckets.item(step))
             caption = " " if batch.tensors["caption_dropped"].item() else batch.lists["caption"][0]
             items.append({"image": _channels_last(batch, save=self.debug_level > 2), "caption": caption})
         return items
@@ -190,11 +209,13 @@ class EveryDreamBatch(torch.utils.data.Dataset):
         """
         self._progress.start(whole_number("epoch", epoch, 0))
 
-    def _table(self, epoch: int) -> tuple[np.ndarray, np.ndarray]:
-        drawn = self._drawn
-        if drawn is None or drawn[0] != epoch:
-            drawn = self._drawn = epoch, self._plan.table(Position(self.seed, epoch, 0))
-        return drawn[1]
+    def _order(self, epoch: int) -> _Order:
+        """Returns an epoch's order, which is kept until another is asked for."""
+        order = self._last_order
+        if order is None or order.epoch != epoch:
+            order = _Order(epoch, *self._plan.table(Position(self.seed, epoch, 0)))
+            self._last_order = order
+        return order
 
 
 class ImageTrainItem:
@@ -218,13 +239,11 @@ class ImageTrainItem:
     """
 
     def __init__(self, image: Any, caption: str, target_wh: Sequence[int], pathname: str, flip_p: float = 0.0) -> None:
-        self.image, self.caption, self.target_wh, self.pathname, self.flip_p = (
-            image,
-            caption,
-            target_wh,
-            pathname,
-            flip_p,
-        )
+        self.image = image
+        self.caption = caption
+        self.target_wh = target_wh
+        self.pathname = pathname
+        self.flip_p = flip_p
 
     def hydrate(self, crop: bool = False, save: bool = False, crop_jitter: int = 20) -> ImageTrainItem:
         """Sets `image` to a float32 (H, W, 3) array in -1 to 1, with a fresh crop and flip, and returns this item.
@@ -236,12 +255,14 @@ class ImageTrainItem:
         """
         folder, name = os.path.split(os.path.abspath(self.pathname))
         table = SampleTable(Reader(folder), {"image": Strings([name])})
-        size, own_crop = (
-            Size(self.target_wh[1], self.target_wh[0]),
-            EveryDreamCrop(flip=self.flip_p, jitter=crop_jitter),
+        recipe = Recipe(
+            Size(height=self.target_wh[1], width=self.target_wh[0]),
+            SIGNED_FLOATS,
+            crop=EveryDreamCrop(flip=self.flip_p, jitter=crop_jitter),
+            captions=_WholeFile(missing="empty"),
         )
-        recipe = Recipe(size, SIGNED_FLOATS, crop=own_crop, captions=_WholeFile(missing="empty"))
-        self.image = _channels_last(build(table, recipe).one(0, seed_of(None)), save)
+        batch = build(table, recipe).one(0, seed_of(None))
+        self.image = _channels_last(batch, save)
         return self
 
 
@@ -280,20 +301,25 @@ class DataLoaderMultiAspect:
 
     def get_all_images(self) -> list[ImageTrainItem]:
         """Returns the items, not yet loaded, in whole batches of one shape. Repeats fill each bucket's last batch."""
-        builder, items = self._dataset._feed.builder, []
-        (table,), text = builder.catalog.tables, builder.field(Text)
-        for bucket, samples in zip(*self._dataset._table(0)):
+        builder = self._dataset._feed.builder
+        (table,) = builder.catalog.tables
+        text = builder.field(Text)
+        order = self._dataset._order(epoch=0)
+        items = []
+        for bucket, samples in zip(order.buckets, order.samples):
             height, width = builder.arrangement.buckets[bucket].shape
             for sample in samples.tolist():
-                caption = "".join(text.variants((0, table, sample)))
+                caption = "".join(text.variants((0, table, sample)))  # It has one, or none.
                 items.append(ImageTrainItem(None, caption, [width, height], table.first_path(sample), self._flip_p))
         return items
 
 
 def _channels_last(batch: Batch, save: bool) -> np.ndarray:
+    """Returns a batch's one image as (H, W, 3). With `save`, it also writes that as a PNG to look at."""
     pixels = np.ascontiguousarray(batch.tensors["image"].numpy()[0].transpose(1, 2, 0))
     if save:
         _DEBUG_FOLDER.mkdir(parents=True, exist_ok=True)
         name = batch.lists["key"][0].replace("/", "_")
-        Image.fromarray(np.rint((pixels + 1) * 127.5).astype(np.uint8)).save(_DEBUG_FOLDER / f"{name}.png")
+        levels = np.rint((pixels + 1) * 127.5).astype(np.uint8)
+        Image.fromarray(levels).save(_DEBUG_FOLDER / f"{name}.png")
     return pixels

@@ -29,6 +29,8 @@ __all__ = ["LatentDataset", "Shard"]
 
 log = logging.getLogger("loaders")
 
+_USUAL_NAME = "latent"  # of the tensor to take from a file that was given no name
+
 
 class Shard:
     """The files of one sample of a `LatentDataset`. It has nothing to do with tar or Parquet shards.
@@ -50,9 +52,11 @@ class Shard:
 
     def __init__(self, paths: Mapping[str, str] | Sequence[str]) -> None:
         self.paths = paths
-        named = paths.items() if isinstance(paths, Mapping) else (("latent", path) for path in paths)
-        self._files = [(os.fspath(path), name) for name, path in named]
-        self._store = ArrayFiles()
+        if isinstance(paths, Mapping):
+            self._files = [(os.fspath(path), name) for name, path in paths.items()]
+        else:
+            self._files = [(os.fspath(path), _USUAL_NAME) for path in paths]
+        self._arrays = ArrayFiles()
 
     def exists(self) -> bool:
         """Returns whether all of the files are there."""
@@ -60,7 +64,7 @@ class Shard:
 
     def get_data(self) -> tuple[torch.Tensor, ...]:
         """Returns each file's tensor, in the order of `paths`, as `load_latent` gives it."""
-        return tuple(self._copy(*file) for file in self._files)
+        return tuple(_load(self._arrays, path, name) for path, name in self._files)
 
     def load_latent(self, path: str | os.PathLike[str]) -> torch.Tensor:
         """Returns a copy of one file's tensor, in its stored dtype. A (1, C, H, W) tensor loses its first axis.
@@ -71,17 +75,12 @@ class Shard:
         Raises:
             DatasetError: The file is damaged, or holds NaN or infinity.
         """
-        return self._copy(os.fspath(path), dict(self._files).get(os.fspath(path), "latent"))
+        path = os.fspath(path)
+        return _load(self._arrays, path, dict(self._files).get(path, _USUAL_NAME))
 
     def preload(self) -> None:
         """Reads and checks all of the files now, and keeps their tensors in memory."""
-        _refuse(self._store.preload(self._files, workers=0))
-
-    def _copy(self, path: str, name: str) -> torch.Tensor:
-        try:
-            return self._store.get(path, name).clone()
-        except DamagedContent as damage:
-            raise DatasetError(str(damage)) from damage
+        _refuse(self._arrays.preload(self._files, workers=0))
 
 
 class LatentDataset(torch.utils.data.Dataset):
@@ -125,28 +124,22 @@ class LatentDataset(torch.utils.data.Dataset):
         instance("errors", errors, ErrorBudget)
         if not isinstance(specs, (list, tuple)) or not specs:
             raise SettingError(f'specs must be a list of names, such as ["v1", "xl"], not {specs!r}')
-        self.specs, self.res, self.root = specs, res, root
-        folders = {spec: f"{spec}_{res}px" for spec in specs}
-        request = Request(folders, reads_text=False, keep_uncaptioned=True, arrays=list(folders))
-        reading = read_parallel(list_subfolders(existing_folder(root), request, recursive=False), request)
-        if reading.refusal:
-            raise reading.refusal
-        source = Source(root, held_out=True)
-        self._table = open_source(source, table=reading.table)
-        self._table.columns = None
-        checked_loss([source], Catalog([self._table]), [[]], (), errors)
-        self._store = ArrayFiles()
-        _check_headers(self._table)
+        self.specs = specs
+        self.res = res
+        self.root = root
+        self._table = _open_folders(root, {spec: f"{spec}_{res}px" for spec in specs}, errors)
+        _check_shapes(self._table)
+        self._arrays = ArrayFiles()
         if preload:
             files = ((self._table.locate(path), spec) for spec, paths in self._table.files.items() for path in paths)
-            _refuse(self._store.preload(files, default_workers()))
+            _refuse(self._arrays.preload(files, default_workers()))
 
     def __len__(self) -> int:
         return len(self._table)
 
     def __getitem__(self, index: int) -> tuple[torch.Tensor, ...]:
         row = checked_index(index, len(self))
-        return self._load({spec: self._table.path(row, spec) for spec in self._table.files})
+        return tuple(_load(self._arrays, self._table.path(row, spec), spec) for spec in self.specs)
 
     def get_eval(self) -> tuple[torch.Tensor, ...]:
         """Returns a float32 (1, C, H, W) tensor for each spec, from the files `<root>/test_<spec>_<res>px.npy`.
@@ -157,26 +150,54 @@ class LatentDataset(torch.utils.data.Dataset):
         missing = [path for path in paths.values() if not is_file(path)]
         if missing:
             log.warning("%s does not exist, so evaluation uses the first TRAINING sample", missing[0])
-        latents = self[0] if missing else self._load(paths)
+            latents = list(self[0])
+        else:
+            latents = [_load(self._arrays, paths[spec], spec) for spec in self.specs]
         return tuple(latent.float()[None] for latent in latents)
 
-    def _load(self, paths: dict[str, str]) -> tuple[torch.Tensor, ...]:
-        shard = Shard(paths)
-        shard._store = self._store
-        latents = dict(zip(paths, shard.get_data()))
-        return tuple(latents[spec] for spec in self.specs)  # a spec may be listed twice
+
+def _open_folders(root: str | os.PathLike[str], folders: dict[str, str], errors: ErrorBudget) -> SampleTable:
+    """Returns a row for each name that is in all of these subfolders, and a slot for each of their specs."""
+    request = Request(folders, reads_text=False, keep_uncaptioned=True, arrays=list(folders))
+    reading = read_parallel(list_subfolders(existing_folder(root), request, recursive=False), request)
+    if reading.refusal:
+        raise reading.refusal
+    source = Source(root, held_out=True)
+    table = open_source(source, table=reading.table)
+    table.columns = None  # DataLoader's workers get a copy of the table, and need none of them.
+    checked_loss([source], Catalog([table]), [[]], (), errors)
+    return table
 
 
-def _check_headers(table: SampleTable) -> None:
+def _check_shapes(table: SampleTable) -> None:
+    """Raises DatasetError unless all of each folder's latents have one shape, with three axes."""
     survey = survey_latents(table, table.usable(), default_workers())
     _refuse([f"{table.locate(path)}: {reason}" for path, reason in survey.skipped])
-    for paths, column in zip(table.files.values(), zip(*survey.each_shape())):
-        for row, (_, *shape) in enumerate(column):
-            if len(shape) != 3 or tuple(shape) != column[0][1:]:
-                wanted = "(C, H, W) or (1, C, H, W)" if len(shape) != 3 else f"{column[0][1:]}, like {paths[0]}"
-                raise DatasetError(f"{table.locate(paths[row])} has the shape {tuple(shape)}, not {wanted}")
+    headers_by_folder = zip(*survey.each_shape())
+    for paths, headers in zip(table.files.values(), headers_by_folder):
+        first_shape = headers[0][1:]  # A header starts with whether the latent holds floats.
+        for row, header in enumerate(headers):
+            shape = header[1:]
+            if len(shape) != 3:
+                expected = "(C, H, W) or (1, C, H, W)"
+            elif shape != first_shape:
+                expected = f"{first_shape}, like {paths[0]}"
+            else:
+                continue
+            raise DatasetError(f"{table.locate(paths[row])} has the shape {shape}, not {expected}")
+
+
+def _load(arrays: ArrayFiles, path: str, name: str) -> torch.Tensor:
+    """Returns a copy of a file's tensor, which is the caller's to change."""
+    try:
+        return arrays.get(path, name).clone()
+    except DamagedContent as damage:
+        raise DatasetError(str(damage)) from damage
 
 
 def _refuse(problems: Sequence[object]) -> None:
+    """Raises the first of these files' problems, if there are any, and counts the rest."""
+    if len(problems) > 1:
+        raise DatasetError(f"{problems[0]} (and {len(problems) - 1} more files)")
     if problems:
-        raise DatasetError(f"{problems[0]}" + (f" (and {len(problems) - 1} more files)" if len(problems) > 1 else ""))
+        raise DatasetError(str(problems[0]))

@@ -30,7 +30,7 @@ from loaders.tokenizers.encoder import text_encoders
 __all__ = ["collate_fn", "make_train_dataset"]
 
 _ROLES = ("caption", "source", "target")  # the order of columns that are not named
-_BATCH_KEYS = {
+_BATCH_KEYS = {  # by the key in an item
     "cond_pixel_values": "cond_pixel_values",
     "pixel_values": "pixel_values",
     "token_ids_clip": "text_ids_1",
@@ -77,13 +77,14 @@ def make_train_dataset(args: Any, tokenizer: Sequence[Any], accelerator: Any = N
     """
     if not isinstance(tokenizer, (list, tuple)) or len(tokenizer) != 2:
         raise SettingError(f"tokenizer must be a pair, CLIP's and then T5's, not {type(tokenizer).__name__}")
-    size = Size(*[whole_number(side, read_setting(args, side, 512), limit=MAX_SIDE) for side in ("height", "width")])
+    sides = [whole_number(side, read_setting(args, side, 512), limit=MAX_SIDE) for side in ("height", "width")]
+    size = Size(*sides)
     lengths = {"token_ids_clip": 77, "token_ids_t5": read_setting(args, "max_sequence_length", 512)}
     encoders = text_encoders(dict(zip(lengths, tokenizer)), lengths)
     records = read_json_lines(required_setting(args, "train_data_dir"))
-    caption, source, target = _columns(args, records)
+    caption, source, target = _choose_columns(args, records)
     images = {"pixel_values": target, "cond_pixel_values": source}
-    table = open_records(records, images, caption, _root(records, target))
+    table = open_records(records, images, caption, _choose_root(records, target))
     recipe = Recipe(
         size,
         SIGNED_FLOATS,
@@ -123,6 +124,8 @@ def collate_fn(examples: Sequence[Mapping[str, Any]]) -> dict[str, torch.Tensor]
 
 
 class _Pairs(torch.utils.data.Dataset):
+    """The dataset that `make_train_dataset` returns."""
+
     def __init__(self, feed: Feed) -> None:
         self._feed = feed
 
@@ -135,38 +138,57 @@ class _Pairs(torch.utils.data.Dataset):
         return {key: entries[key][0] for key in _BATCH_KEYS}
 
 
-def _columns(args: Any, records: Columns) -> list[str]:
-    existing, chosen = records.names, []
-    given = [read_setting(args, f"{role}_column") for role in _ROLES]
-    for position, (role, name) in enumerate(zip(_ROLES, given)):
-        if name is None and role not in existing and position >= len(existing):
-            raise DatasetError(f"{records.path} has only the columns {existing}; set {role}_column")
-        chosen.append(name or (role if role in existing else existing[position]))
-        records[chosen[-1]]
-    for role, name, column in zip(_ROLES, given, chosen):
-        if name is None and chosen.count(column) > 1:
+def _choose_columns(args: Any, records: Columns) -> list[str]:
+    """Returns the column for each role: the one that is set, else that with the role's name, else by position."""
+    existing = records.names
+    columns = []
+    guessed = {}  # by role
+    for position, role in enumerate(_ROLES):
+        column = read_setting(args, f"{role}_column")
+        if not column:
+            if role in existing:
+                column = role
+            elif position < len(existing):
+                column = existing[position]
+            else:
+                raise DatasetError(f"{records.path} has only the columns {existing}; set {role}_column")
+            guessed[role] = column
+        _ = records[column]  # It raises if there is no such column.
+        columns.append(column)
+    for role, column in guessed.items():
+        if columns.count(column) > 1:
             raise DatasetError(
                 f"{records.path}: {role} would be {column!r}, which is taken; set {role}_column to one of {existing}"
             )
-    return chosen
+    return columns
 
 
-def _root(records: Columns, column: str) -> str:
-    """The original's revisions start relative paths from different folders, so take the one that holds the files."""
-    beside, working = os.path.dirname(records.path), full_path(".")
-    if watched(beside, os.path.samefile, beside, working):
+def _choose_root(records: Columns, column: str) -> str:
+    """Returns the folder where relative paths start: the file's own, or the working one if that has more of them.
+
+    The original's revisions differ in which of the two they use.
+    """
+    beside = os.path.dirname(records.path)
+    working = full_path(".")
+    if _is_same_file(beside, working):
         return beside
-    paths = [
-        path
-        for path in listed_paths({"image": records[column]}, Request())["image"]
-        if path and not os.path.isabs(path)
-    ]
-    found_beside, found_working = (files_among(root, paths) for root in (beside, working))
-    if found_beside and len(found_beside) == len(found_working):
-        one, other = f"{beside}/{min(found_beside)}", f"{working}/{min(found_working)}"
-        if not watched(one, os.path.samefile, one, other):
+    paths = listed_paths({"image": records[column]}, Request())["image"]
+    relative_paths = [path for path in paths if path and not os.path.isabs(path)]
+    in_beside = files_among(beside, relative_paths)
+    in_working = files_among(working, relative_paths)
+    if len(in_working) > len(in_beside):
+        return working
+    if in_beside and len(in_beside) == len(in_working):
+        one = f"{beside}/{min(in_beside)}"
+        other = f"{working}/{min(in_working)}"
+        if not _is_same_file(one, other):
             raise DatasetError(
                 f"the paths in {records.path} fit both its own folder and the working one, as {one} and {other} show. "
                 "Run from a folder that has no such files, or write the paths in full"
             )
-    return working if len(found_working) > len(found_beside) else beside
+    return beside
+
+
+def _is_same_file(path: str, other: str) -> bool:
+    """Whether two paths lead to one file or folder. Storage that stalls is an error, and not a hang."""
+    return watched(path, os.path.samefile, path, other)

@@ -16,5 +16,6 @@ from loaders.sources.table import SampleTable
 def open_records(columns: Columns, images: Mapping[str, str], text: str, root: str) -> SampleTable:
     """Returns a row for each record. A blank caption is one that is meant, but a record that has none is unusable."""
     table = manifest_table(columns, Request(images, text=text, keep_uncaptioned=True, root=root))
-    table.lose((row for row, cell in enumerate(columns[text].texts()) if cell in (None, [])), account.NO_CAPTION)
+    uncaptioned = [row for row, cell in enumerate(columns[text].texts()) if cell in (None, [])]
+    table.lose(uncaptioned, account.NO_CAPTION)
     return open_source(Source(columns.path, held_out=True), table=table)

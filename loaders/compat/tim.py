@@ -42,7 +42,7 @@ __all__ = [
 log = logging.getLogger("loaders")
 
 _SIDE_STEP = 32
-_BUCKET = re.compile(r"(?:.*-)?\s*(\d{1,5})\s*x\s*(\d{1,5})\s*")
+_BUCKET = re.compile(r"(?:.*-)?\s*(\d{1,5})\s*x\s*(\d{1,5})\s*")  # It ends in height x width.
 
 
 class T2IDatasetMS(torch.utils.data.Dataset):
@@ -88,18 +88,19 @@ class T2IDatasetMS(torch.utils.data.Dataset):
         sizes = [_bucket_size(cell, columns.place(row)) for row, cell in enumerate(columns["bucket"].texts())]
         table = open_records(columns, {"image": "image_file"}, "captions", existing_folder(root_dir))
         self.packed_dataset = read_pack_list(packed_json, table)
-        for batch, records in enumerate(self.packed_dataset):
-            for record in records:
-                if sizes[record] != sizes[records[0]]:
-                    raise DatasetError(
-                        f"{os.fspath(packed_json)}, batch {batch}: record {records[0]} is {tuple(sizes[records[0]])} "
-                        f"but record {record} is {tuple(sizes[record])}, so they cannot be stacked"
-                    )
-        numbers = {size: number for number, size in enumerate(sorted(set(sizes)))}
-        self._buckets = np.array([numbers[size] for size in sizes])
-        arrangement = Arrangement(sort_into_buckets(np.arange(len(table)), self._buckets, list(numbers)))
-        crop, captions = Crop(stretch=True, interpolation="bicubic"), Captions(missing="empty")
-        recipe = Recipe(sizes[0], SIGNED_FLOATS, crop=crop, errors=errors, captions=captions, arrangement=arrangement)
+        _check_batches(self.packed_dataset, sizes, os.fspath(packed_json))
+
+        bucket_sizes = sorted(set(sizes))
+        bucket_of_size = {size: bucket for bucket, size in enumerate(bucket_sizes)}
+        self._buckets = np.array([bucket_of_size[size] for size in sizes])  # each record's
+        recipe = Recipe(
+            sizes[0],
+            SIGNED_FLOATS,
+            crop=Crop(stretch=True, interpolation="bicubic"),
+            errors=errors,
+            captions=Captions(missing="empty"),
+            arrangement=Arrangement(sort_into_buckets(np.arange(len(table)), self._buckets, bucket_sizes)),
+        )
         self._feed = build(table, recipe)
 
     def __len__(self) -> int:
@@ -186,9 +187,8 @@ class T2ILoader:
 
     def __init__(self, data_config: Any) -> None:
         self.data_type = one_of("data_type", read_setting(data_config, "data_type"), ["image_ms"])
-        self.num_workers = whole_number(
-            "num_workers", read_setting(data_config, "dataloader.num_workers", 0), 0, limit=MAX_WORKERS
-        )
+        workers = read_setting(data_config, "dataloader.num_workers", 0)
+        self.num_workers = whole_number("num_workers", workers, 0, limit=MAX_WORKERS)
         self.batch_size = read_setting(data_config, "dataloader.batch_size")
         names = ("root_dir", "packed_json", "jsonl_dir")
         files = [required_setting(data_config, f"dataset.{name}") for name in names]
@@ -217,14 +217,11 @@ class T2ILoader:
         batches = self.train_dataset.packed_dataset
         sampler = get_packed_batch_sampler(batches, rank, world_size, max_steps, resume_steps, seed)
         lengths = set(map(len, batches))
-        asked = {"dataloader.batch_size": self.batch_size, "global_batch_size": global_batch_size}
-        for (name, value), ranks in zip(asked.items(), (1, world_size)):
-            if value is not None and {length * ranks for length in lengths} != {value}:
-                log.log(
-                    logging.WARNING if len(lengths) == 1 else logging.INFO,  # No value fits batches that vary.
-                    "%s is %s, but the packed list decides: each of %d ranks gets %d to %d samples a step",
-                    name, value, world_size, min(lengths), max(lengths),
-                )  # fmt: skip
+        step_sizes = {length * world_size for length in lengths}
+        if self.batch_size is not None and lengths != {self.batch_size}:
+            _log_unused_size("dataloader.batch_size", self.batch_size, world_size, lengths)
+        if global_batch_size is not None and step_sizes != {global_batch_size}:
+            _log_unused_size("global_batch_size", global_batch_size, world_size, lengths)
         return DataLoader(
             self.train_dataset,
             batch_sampler=sampler,
@@ -242,12 +239,31 @@ class T2ILoader:
         return None
 
 
-def _bucket_size(cell: Any, place: str) -> Size:
-    match = _BUCKET.fullmatch(cell) if isinstance(cell, str) else None
-    size = Size(*[int(side) // _SIDE_STEP * _SIDE_STEP for side in match.groups()]) if match else Size(0, 0)
-    if not all(size):
-        raise DatasetError(
-            f'{place}: "bucket" must be height x width, such as "512-400x650", '
-            f"with sides of at least {_SIDE_STEP}, not {cell!r:.80}"
-        )
-    return size
+def _bucket_size(cell: object, location: str) -> Size:
+    """Returns the size that a record's "bucket" states, rounded down. `location` names the record in an error."""
+    if isinstance(cell, str) and (match := _BUCKET.fullmatch(cell)):
+        height, width = (int(side) // _SIDE_STEP * _SIDE_STEP for side in match.groups())
+        if height and width:
+            return Size(height, width)
+    raise DatasetError(
+        f'{location}: "bucket" must be height x width, such as "512-400x650", '
+        f"with sides of at least {_SIDE_STEP}, not {cell!r:.80}"
+    )
+
+
+def _check_batches(batches: list[list[int]], sizes: list[Size], path: str) -> None:
+    """Raises DatasetError if a batch in the file at `path` has records of different sizes."""
+    for batch, records in enumerate(batches):
+        for record in records:
+            if sizes[record] != sizes[records[0]]:
+                raise DatasetError(
+                    f"{path}, batch {batch}: record {records[0]} is {tuple(sizes[records[0]])} "
+                    f"but record {record} is {tuple(sizes[record])}, so they cannot be stacked"
+                )
+
+
+def _log_unused_size(setting: str, value: int, world_size: int, lengths: set[int]) -> None:
+    """Logs that the listed batches overrule a setting. It warns only if some other value would fit them all."""
+    level = logging.WARNING if len(lengths) == 1 else logging.INFO
+    message = "%s is %s, but the packed list decides: each of %d ranks gets %d to %d samples a step"
+    log.log(level, message, setting, value, world_size, min(lengths), max(lengths))

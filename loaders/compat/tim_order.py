@@ -42,7 +42,7 @@ def get_packed_batch_sampler(
         assert rest == whole[4:]
         ```
     """
-    return _Schedule(len(dataset), dataset, checked_ranks(rank, world_size), _steps(resume_step, max_steps), seed)
+    return _Schedule(len(dataset), checked_ranks(rank, world_size), _steps(resume_step, max_steps), seed, dataset)
 
 
 def get_train_sampler(
@@ -75,41 +75,65 @@ def get_train_sampler(
         assert len(numbers) == 40  # Each of the 2 ranks takes 4 samples a step.
         ```
     """
-    ranks, steps = checked_ranks(rank, world_size), _steps(resume_step, max_steps)
+    ranks = checked_ranks(rank, world_size)
+    steps = _steps(resume_step, max_steps)
     rows = whole_number("global_batch_size", global_batch_size, limit=MAX_ROWS)
-    turns = range(steps.start * rows // world_size, steps.stop * rows // world_size)
-    return _Schedule(len(dataset), None, ranks, turns, seed)
+    rounds = range(steps.start * rows // world_size, steps.stop * rows // world_size)
+    return _Schedule(len(dataset), ranks, rounds, seed)
 
 
 def _steps(resume_step: int, max_steps: int) -> range:
+    """Returns the steps that are left of a run."""
     return range(whole_number("resume_step", resume_step, 0), whole_number("max_steps", max_steps, 0))
 
 
 class _Schedule(Sequence):
-    """Reads and compares like the list that it stands for."""
+    """One rank's share of an endless series of shuffles. It reads and compares like the list that it stands for.
 
-    def __init__(self, size: int, batches: Sequence[Any] | None, ranks: Ranks, turns: range, seed: int | None) -> None:
+    The series is dealt out in rounds, in each of which every rank gets one item. The items are `size` records, or else
+    as many `batches` of them. Each record comes with a seed.
+    """
+
+    def __init__(
+        self, size: int, ranks: Ranks, rounds: range, seed: int | None, batches: Sequence[Sequence[int]] | None = None
+    ) -> None:
         if not size:
             raise SettingError("the dataset is empty, so there is nothing to schedule")
-        self._size, self._batches, self._ranks, self._turns = size, batches, ranks, turns
+        self._size = size
+        self._ranks = ranks
+        self._rounds = rounds
         self._seed = 0 if seed is None else whole_number("seed", seed, 0, _MAX_SEED)
-        self._shuffled: tuple[int, np.ndarray] = -1, np.empty(0)
+        self._batches = batches
+        self._last_shuffle: dict[int, np.ndarray] = {}  # by its epoch
 
     def __len__(self) -> int:
-        return len(self._turns)
+        return len(self._rounds)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, (list, _Schedule)) and len(self) == len(other) and list(self) == list(other)
 
-    def __getitem__(self, at: Any) -> Any:
-        if isinstance(at, slice):
-            return [self[each] for each in range(len(self))[at]]
-        epoch, place = divmod(self._turns[at] * self._ranks.world_size + self._ranks.rank, self._size)
-        if self._shuffled[0] != epoch:
+    def __getitem__(self, index: int | slice) -> Any:
+        if isinstance(index, slice):
+            return [self._item(round_number) for round_number in self._rounds[index]]
+        return self._item(self._rounds[index])
+
+    def _item(self, round_number: int) -> SeededIndex | list[SeededIndex]:
+        """Returns the record or the batch that this rank gets in a round."""
+        epoch, position = divmod(round_number * self._ranks.world_size + self._ranks.rank, self._size)
+        item = self._shuffle(epoch).item(position)
+        item_seed = mix(epoch_key(self._seed, epoch, Purpose.SLOT), position)
+        if self._batches is None:
+            return _with_seeds([item], item_seed)[0]
+        return _with_seeds(self._batches[item], item_seed)
+
+    def _shuffle(self, epoch: int) -> np.ndarray:
+        """Returns the items in an epoch's order, which is kept until another is asked for."""
+        if epoch not in self._last_shuffle:
             generator = torch.Generator("cpu").manual_seed(self._seed + epoch)
-            self._shuffled = epoch, torch.randperm(self._size, generator=generator, device="cpu").numpy()
-        entry = self._shuffled[1].item(place)
-        members = [entry] if self._batches is None else self._batches[entry]
-        seeds = mix(mix(epoch_key(self._seed, epoch, Purpose.SLOT), place), np.arange(len(members)))
-        indices = list(map(SeededIndex, members, seeds.tolist()))
-        return indices[0] if self._batches is None else indices
+            self._last_shuffle = {epoch: torch.randperm(self._size, generator=generator, device="cpu").numpy()}
+        return self._last_shuffle[epoch]
+
+
+def _with_seeds(records: Sequence[int], item_seed: np.ndarray) -> list[SeededIndex]:
+    seeds = mix(item_seed, np.arange(len(records)))
+    return list(map(SeededIndex, records, seeds.tolist()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any, Iterator
 
-from torch.utils.data import DataLoader, DistributedSampler
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
 
 from loaders.cache.prepare import Preparable
 from loaders.compat.items import SeededIndex
@@ -14,15 +14,15 @@ from loaders.running.advice import GET_DATA
 
 
 class TorchDataLoader(Preparable, DataLoader):
-    """Yields [tokens, images]. Its dataset, sampler and worker count serve frameworks that rebuild it."""
+    """`get_data`'s loader of [tokens, images]. Its dataset, sampler and workers serve frameworks that rebuild it."""
 
     _spelling = GET_DATA
 
-    def __init__(self, device: HostDevice, dataset: Any, cursor: Cursor) -> None:
+    def __init__(self, device: HostDevice, dataset: Dataset, cursor: Cursor) -> None:
         self._cursor = cursor
         self._device = device
         super().__init__(dataset, cursor.feed.batch_size, sampler=PlanSampler(dataset, cursor), drop_last=True)
-        self.num_workers = cursor.feed.workers  # set afterwards, or torch warns of processes that never start
+        self.num_workers = cursor.feed.workers  # Set any earlier, torch would warn of processes that never start.
 
     def __iter__(self) -> Any:
         batches = self._cursor.deliver(self._device.epoch)
@@ -30,17 +30,18 @@ class TorchDataLoader(Preparable, DataLoader):
 
 
 class PlanSampler(DistributedSampler):
-    """Whole global steps, not this rank's slice: accelerate deals out the batches, so sharding happens once.
+    """Yields the samples of whole global steps, each with its seed.
 
+    It does not take this rank's rows, since accelerate deals out the batches, and sharding must happen once.
     Lightning leaves a loader alone only if its sampler is a DistributedSampler.
     """
 
-    def __init__(self, dataset: Any, cursor: Cursor) -> None:
+    def __init__(self, dataset: Dataset, cursor: Cursor) -> None:
         super().__init__(dataset, num_replicas=1, rank=0)
         self._cursor = cursor
-        self._named_epoch: int | None = None
-        self._named_before: int | None = None
-        self._exhausted_epoch: int | None = None
+        self._named_epoch: int | None = None  # by the last call of `set_epoch`
+        self._named_before: int | None = None  # what that was when the last pass began
+        self._exhausted_epoch: int | None = None  # that of the last pass, if it ran to its end
 
     def __len__(self) -> int:
         plan = self._cursor.feed.plan
