@@ -142,6 +142,13 @@ def test_a_copy_is_found_across_a_folder_a_tar_and_records(tmp_path, check_loade
     assert paths(report["damaged"]) == ["<list of 4 records>, '3'"]
 
 
+def test_pictures_at_their_own_size_are_not_taken_for_latents(check_loader):
+    records = [{"image": picture(64, 64, seed), "text": "a"} for seed in (0, 1, 0)]
+    _, report = check_loader(lambda: Loader(Source(records), 2, image_size=None))
+    assert report["latents"] is False
+    assert report["duplicates"] == [["0", "2"]]
+
+
 @pytest.mark.tooling
 def test_a_saved_dataset(tmp_path, capsys):
     datasets = pytest.importorskip("datasets")

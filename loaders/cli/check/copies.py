@@ -96,7 +96,7 @@ def _content(subject: Subject, file: File) -> _Content | None:
             place = table.reader.bytes.places[row, 0]
             return _Content(file, int(place["length"]), int(place["checksum"]))
         cell: Any = table.read(row, next(iter(table.files)))
-        if subject.aligned or isinstance(cell, bytes):
+        if not subject.is_of_latents or isinstance(cell, bytes):
             data = content_bytes(cell, subject.decoding.max_pixels)
         else:
             data = as_array(as_latent(cell, "latent").detach().contiguous()).tobytes()

@@ -129,7 +129,7 @@ def _of_batches(subject: Subject, samples: Sequence[Sample]) -> dict[str, Any]:
     lengths = Counter(each.tokens for sample in samples for each in sample.lengths if each.tokenizer == first)
     sound = {sample.number: sample for sample in samples}
     return {
-        "latents": not subject.aligned,
+        "latents": subject.is_of_latents,
         "masks_decoded": sum(bool(sample.masks) for sample in samples),
         "text_len": None if first is None else subject.tokenizers[first].length,
         "caption_lengths": [{"tokens": tokens, "captions": count} for tokens, count in sorted(lengths.items())],

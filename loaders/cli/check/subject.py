@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from loaders.errors import SettingError, StorageError
+from loaders.fields.array import Array
 from loaders.fields.field import Entry
 from loaders.fields.picture import Pictures, check_aligned
 from loaders.fields.rows import HIDDEN
@@ -58,6 +59,7 @@ class Subject:
         layers = list(self._pictures.layers) if self._pictures else []
         self.decoding = layers[0].decoding if layers else Decoding()
         self.aligned = [layer.name for layer in layers]
+        self.is_of_latents = not layers and any(isinstance(field, Array) for field in fields)
         layers += [field.layer for field in fields if isinstance(field, Unaligned)]
         self.formats = {layer.name: layer.pixels for layer in layers}
         self.looks = {layer.name: layer.options for layer in layers}
