@@ -65,7 +65,7 @@ EXTRAS["test"] = including("avif heic parquet s3 safetensors", "hypothesis", "py
 EXTRAS["dev"] = [
     *including("datasets docs examples ray", "lightning", "playwright", "transformers>=5", "webdataset"),
     "open_clip_torch",
-    *("build", "import-linter>=2.6", "mypy", "ruff", "types-psutil", "types-PyYAML", "types-regex", "types-tqdm"),
+    *("build", "import-linter>=2.18", "mypy", "ruff", "types-psutil", "types-PyYAML", "types-regex", "types-tqdm"),
     *("pytest-xdist>=3.8", "uv"),
 ]
 

@@ -12,7 +12,7 @@ import torch
 import loaders
 from loaders import Cache, Loader, Source, extras, system
 from loaders.cache.model import own_random_numbers
-from loaders.cli.inventory import held_in
+from loaders.diagnostics import inventory, list_caches
 from loaders.errors import DeviceError, SettingError
 from loaders.sources.strings import Strings
 from loaders.storage import files, locks
@@ -100,13 +100,14 @@ def test_keys_have_forward_slashes_and_the_disks_spelling(tmp_path):
     assert keys[1] not in dict(samples_of(Source(root, layout="sidecar"), exclude=[str(root / keys[1])]))
 
 
-def test_a_cache_and_an_index_that_no_job_holds_can_be_removed(tmp_path):
+def test_a_cache_and_an_index_that_no_job_holds_can_be_removed(tmp_path, monkeypatch):
+    monkeypatch.setattr(inventory, "IN_USE_SECONDS", -60)
     loader = make(write_tars(tmp_path / "tars", 2), shards={"index": tmp_path / "kept"}, cache=tmp_path / "kept")
     assert len(epochs(loader, 2)) == 10
     assert loader.stats.cached
     del loader
     gc.collect()
-    held = held_in(tmp_path / "kept")
+    (held,) = list_caches(tmp_path / "kept").values()
     assert {each.kind for each in held} == {"index", "pixels", "shard"}
     assert all(each.remove(-60) for each in held)
     assert os.listdir(tmp_path / "kept") == ["lock"]

@@ -29,6 +29,8 @@ stands for your own data."""
 
 
 class Section(NamedTuple):
+    """One part of the page."""
+
     title: str
     names: str  # within `loaders`, with spaces between them
     remark: str = ""
@@ -44,6 +46,12 @@ SECTIONS = (
     ),
     Section(
         "Tokenizers", "tokenizers.SimpleTokenizer tokenizers.YttmTokenizer", "Import these from `loaders.tokenizers`."
+    ),
+    Section(
+        "Diagnostics",
+        "diagnostics.check diagnostics.Checkup diagnostics.Finding diagnostics.measure diagnostics.Measurement "
+        "diagnostics.describe diagnostics.Description diagnostics.list_caches diagnostics.CacheItem",
+        "Import these from `loaders.diagnostics`. They do from Python what the [command](command.md) does.",
     ),
     Section(
         "Errors",
@@ -78,11 +86,12 @@ SECTIONS = (
 
 
 def page() -> str:
+    """Returns the whole reference as Markdown."""
     blocks = [_INTRODUCTION]
     for section in SECTIONS:
         blocks += [f"## {section.title}", section.remark]
         for path in section.names.split():
-            blocks += _described(path)
+            blocks += _paragraphs(path)
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
@@ -90,18 +99,25 @@ def members(cls: type) -> dict[str, Callable[..., Any]]:
     """Returns the methods and properties that this package gives a class. Of a dataclass, only fields are public."""
     if dataclasses.is_dataclass(cls):
         return {}
-    found: dict[str, Callable[..., Any]] = {}
+    functions: dict[str, Callable[..., Any]] = {}
     for base in reversed(cls.__mro__):
         if not base.__module__.startswith("loaders."):
             continue
         for name, value in vars(base).items():
-            function = value.func if isinstance(value, functools.cached_property) else getattr(value, "fget", value)
+            function = _function_of(value)
             if inspect.isfunction(function) and not function.__name__.startswith("_"):
-                found[name] = function
-    return found
+                functions[name] = function
+    return functions
 
 
-def _described(path: str) -> list[str]:
+def _function_of(member: Any) -> Any:
+    """Returns a property's getter, or any other member of a class as it is."""
+    if isinstance(member, functools.cached_property):
+        return member.func
+    return getattr(member, "fget", member)
+
+
+def _paragraphs(path: str) -> list[str]:
     """Returns the paragraphs about a class with its members, or about a function."""
     module, _, name = f"loaders.{path}".rpartition(".")
     value = getattr(importlib.import_module(module), name)
@@ -134,6 +150,7 @@ def _signature(name: str, function: Callable[..., Any]) -> str:
 
 
 def _as_typed(default: Any) -> str:
+    """Returns a default as a user would type it."""
     if dataclasses.is_dataclass(default):
         return f"{type(default).__name__}()"
     return repr(default).replace("'", '"')
@@ -142,9 +159,9 @@ def _as_typed(default: Any) -> str:
 def _as_markdown(value: Any) -> str:
     """Turns a docstring's indented sections into lists and paragraphs."""
 
-    def section(found: re.Match[str]) -> str:
-        title = found[1]
-        body = textwrap.dedent(found[2]).strip()
+    def section(match: re.Match[str]) -> str:
+        title = match[1]
+        body = textwrap.dedent(match[2]).strip()
         if title == "Example":
             return f"{body}\n\n"
         if title in _LISTS:

@@ -12,27 +12,19 @@ import threading
 from time import perf_counter
 from typing import Any, Sequence
 
-import numpy as np
-
-from loaders import native
-from loaders.cli.batches import describe
-from loaders.cli.comparison import Comparison
+from loaders import demo_folder
 from loaders.cli.config import CONFIG, with_config
 from loaders.cli.flags import Flag, parse_flags, refuse_beside_loader
 from loaders.cli.imports import users_step
-from loaders.cli.measure import PeakMemory, Timing, first_batch, measure
+from loaders.cli.memory import PeakMemory
 from loaders.cli.opening import open_loader
 from loaders.cli.output import only_the_report_on_stdout
-from loaders.cli.report import SYNTHETIC_CAVEAT, format_report
+from loaders.cli.report import format_report
 from loaders.cli.settings import FUNCTION, JSON, LOADER, SETTINGS
 from loaders.devices.cuda import use_local_gpu
-from loaders.devices.ipu.device import IpuDevice, combined_batch, import_poptorch, ipu_hardware_is_available
+from loaders.devices.ipu.device import combined_batch, import_poptorch, ipu_hardware_is_available
+from loaders.diagnostics import describe, measure
 from loaders.errors import BatchTooLarge, DeviceError, SettingError
-from loaders.fields.stats import STAGES
-from loaders.running.advice import Spelling
-from loaders.running.feed import Feed
-from loaders.running.report import KEEPS_UP, NEGLIGIBLE, make_report
-from loaders.sources.demo import demo_folder
 from loaders.storage.urls import without_secrets
 
 log = logging.getLogger("loaders")
@@ -42,23 +34,39 @@ _MODEL = Flag(
 )
 _FLAGS = dict(loader=LOADER, model=_MODEL, config=CONFIG, json=JSON, **SETTINGS)
 _GO_WITH_LOADER = ("loader", "model", "json", "steps", "epochs", "step_time", "step_python", "synthetic_data")
-_SPELLING = Spelling(
-    "--dataloader-workers ",
-    "--worker-processes",
-    "--cache DIR",
-    "--cache-budget",
-    "`prepare`",
-    "--byteio",
-    "--batch-size",
-)
+# What the advice calls the settings of a loader that the flags describe.
+_LOADER_SPELLING = {
+    "workers": "--dataloader-workers ",
+    "processes": "--worker-processes",
+    "cache": "--cache DIR",
+    "budget": "--cache-budget",
+    "prepare": "`prepare`",
+    "uint8": "--byteio",
+    "batch_size": "--batch-size",
+}
 _USAGE = """loaders [flags]
        loaders check DATASET [flags]
        loaders prepare DATASET [flags]
        loaders cache [flags]
        loaders train-tokenizer [flags]"""
+_SYNTHETIC_CAVEAT = (
+    "No model ran and nothing was loaded, so this is only the speed of a loop that hands out one batch. It says "
+    "nothing of how fast your data loads or your model trains. Add --model MODULE:FUNCTION to time your training "
+    "step on real and on synthetic data."
+)
 
 
 def main(arguments: Sequence[str]) -> None:
+    settings = _parse(arguments)
+    with only_the_report_on_stdout(), PeakMemory() as memory, contextlib.ExitStack() as stack:
+        loader, report = _open(settings)
+        if hasattr(loader, "terminate"):  # It has poptorch's fetcher process.
+            stack.callback(loader.terminate)
+        report.update(_measure(loader, settings), peak_memory_mb=memory.megabytes())
+    print(json.dumps(report) if settings.json else format_report(report))
+
+
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     given = parse_flags(
         arguments,
         _FLAGS,
@@ -67,81 +75,40 @@ def main(arguments: Sequence[str]) -> None:
         "how much training time is lost to loading, and what to change.",
     )
     refuse_beside_loader(given, _GO_WITH_LOADER)
-    if "model" in given:  # It gets synthetic data anyway, and needs the real data too.
-        given["synthetic_data"] = False
+    if "model" in given:
+        given["synthetic_data"] = False  # A model gets synthetic data anyway, and needs the real data too.
         use_local_gpu()
     settings = with_config(given, _FLAGS)
     if "model" in given and (settings.step_time or settings.step_python):
         raise SettingError("--step-time and --step-python imitate a model, so they cannot go with --model")
     if settings.step_python and not settings.step_time:
         raise SettingError("--step-python is a share of each step, so it needs --step-time")
-    with only_the_report_on_stdout():
-        report = _run(settings)
-    print(json.dumps(report) if settings.json else format_report(report))
-
-
-def _run(settings: argparse.Namespace) -> dict[str, Any]:
-    with contextlib.ExitStack() as stack:
-        memory = stack.enter_context(PeakMemory())
-        loader, report = _open(settings)
-        if hasattr(loader, "terminate"):  # poptorch's fetcher
-            stack.callback(loader.terminate)
-        step = None if settings.model is None else users_step(settings.model)
-        batch, report["first_batch_seconds"] = first_batch(loader)
-        report.update(describe(batch), model=None, step_time=settings.step_time)
-        if not (settings.loader and settings.synthetic_data):
-            batch = None  # Only then is it needed again, and it may be large.
-        steps = settings.steps or (settings.epochs or 0) * len(loader)
-        if step:
-            comparison = Comparison(loader, step)
-            timing = comparison.run(steps)
-            report["model"] = {"name": settings.model, **comparison.figures()}
-        else:
-            timing = measure(loader, steps or len(loader), settings.step_time, settings.step_python, batch)
-        report["peak_memory_mb"] = memory.megabytes()
-    spelling = loader._spelling if settings.loader else _SPELLING
-    return {**report, **_figures(timing), **_verdict(report, timing, loader._cursor.feed, spelling)}
+    return settings
 
 
 def _open(settings: argparse.Namespace) -> tuple[Any, dict[str, Any]]:
     """Returns the loader, and the report's fields on it. It settles the device and the data in `settings`."""
     data = _choose_data(settings)
-    arithmetic = ""
-    device: dict[str, Any] = {}
-    if settings.loader is None and settings.device == "auto" and ipu_hardware_is_available():
-        settings.device = "ipu"
-    if settings.device == "ipu":
-        try:
-            import_poptorch()
-            _start_fork_server(settings)
-        except DeviceError as error:
-            note = f"no IPU was used. The same combined batches were loaded on the host (poptorch: {error.__cause__})"
-            device = {"device": "ipu", "backend": "host", "note": " ".join(note.split())}
-            settings.device = "cpu"
-            settings.batch_size, arithmetic = combined_batch(
-                settings.batch_size,
-                settings.device_iterations,
-                settings.replication_factor,
-                settings.gradient_accumulation,
-            )
+    fallback = {}  # the report's fields on the device, if the host stands in for an IPU
+    too_large_hint = ""
+    if missing_sdk := _set_up_ipu(settings):
+        note = f"no IPU was used. The same combined batches were loaded on the host (poptorch: {missing_sdk.__cause__})"
+        fallback = {"device": "ipu", "backend": "host", "note": " ".join(note.split())}
+        settings.device = "cpu"
+        settings.batch_size, arithmetic = combined_batch(
+            settings.batch_size, settings.device_iterations, settings.replication_factor, settings.gradient_accumulation
+        )
+        too_large_hint = f". The combined batch is {arithmetic}"
+    if data == "demo":
+        too_large_hint += ". This is the demo set: pass --input-folder or --generated-data"
+
     started = perf_counter()
     try:
         loader = open_loader(settings, through_get_data=True)
     except BatchTooLarge as error:
-        message = str(error)
-        if arithmetic:
-            message += f". The combined batch is {arithmetic}"
-        if data == "demo":
-            message += ". This is the demo set: pass --input-folder or --generated-data"
-        raise BatchTooLarge(message) from error
+        raise BatchTooLarge(f"{error}{too_large_hint}") from error
     setup_seconds = perf_counter() - started
-    return loader, {
-        **(device or _device_of(loader, has_model=settings.model is not None)),
-        **_about(loader._cursor.feed, data),
-        "loader": settings.loader,
-        "input_folder": settings.input_folder and without_secrets(settings.input_folder),
-        "setup_seconds": setup_seconds,
-    }
+    return loader, {**_describe(loader, data, settings), **fallback, "setup_seconds": setup_seconds}
 
 
 def _choose_data(settings: argparse.Namespace) -> str:
@@ -160,70 +127,77 @@ def _choose_data(settings: argparse.Namespace) -> str:
     return "demo"
 
 
-def _start_fork_server(settings: argparse.Namespace) -> None:
-    """Starts the parent of poptorch's fetcher, which then ignores Ctrl-C instead of printing a traceback."""
+def _set_up_ipu(settings: argparse.Namespace) -> DeviceError | None:
+    """Gets ready for an IPU, if one is asked for or found. Returns the error if poptorch cannot be imported."""
+    if settings.loader is None and settings.device == "auto" and ipu_hardware_is_available():
+        settings.device = "ipu"
+    if settings.device != "ipu":
+        return None
+    try:
+        import_poptorch()
+    except DeviceError as error:
+        return error
     if settings.async_dataloader and threading.current_thread() is threading.main_thread():
+        # The fork server is the parent of poptorch's fetcher, which so ignores Ctrl-C instead of printing a traceback.
         handler = signal.signal(signal.SIGINT, signal.SIG_IGN)
         try:
             multiprocessing.forkserver.ensure_running()
         finally:
             signal.signal(signal.SIGINT, handler)
+    return None
 
 
-def _device_of(loader: Any, has_model: bool) -> dict[str, Any]:
-    if isinstance(loader._device, IpuDevice):
-        note = None if has_model else "batches were loaded through poptorch; no model ran, so none went to an IPU"
-        return {"device": "ipu", "backend": "poptorch", "note": note}
-    name = loader._device.name
-    return {"device": name, "backend": name.partition(":")[0], "note": None}
-
-
-def _about(feed: Feed, data: str) -> dict[str, Any]:
-    """Returns the report's fields on the data, and on how it is loaded."""
-    if not feed.traits.has_files:  # A user's own loader may have no files either.
-        data = "synthetic" if data == "synthetic" or feed.repeats_one_batch else "generated"
-    about = {
+def _describe(loader: Any, data: str, settings: argparse.Namespace) -> dict[str, Any]:
+    """Returns the report's fields on the device and the data. `data` is the kind that the flags ask for."""
+    description = describe(loader)
+    if data == "loader" and description.data != "files":
+        data = description.data
+    fields = {
+        **description._asdict(),
+        "backend": description.device.partition(":")[0],
+        "note": None,
         "data": data,
-        "caveat": SYNTHETIC_CAVEAT if data == "synthetic" else None,
-        "dataset_size": feed.builder.arrangement.size,
-        "buckets": len(feed.builder.arrangement.buckets),
-        "workers": feed.workers,
-        "worker_processes": feed.processes,
+        "caveat": _SYNTHETIC_CAVEAT if data == "synthetic" else None,
+        "loader": settings.loader,
+        "input_folder": without_secrets(settings.input_folder or "") or None,
     }
-    files = {
-        "layout": ", ".join(dict.fromkeys(table.layout for table in feed.builder.catalog.tables)),
-        "cache": feed.traits.picture_cache,
-        "kernel": native.routines,
-        "kernel_advice": native.advice,
-    }
-    return {**about, **(dict.fromkeys(files) if data in ("generated", "synthetic") else files)}
+    del fields["rank"], fields["world_size"]
+    if description.device == "ipu":
+        fields["backend"] = "poptorch"
+        if settings.model is None:
+            fields["note"] = "batches were loaded through poptorch; no model ran, so none went to an IPU"
+    if data in ("generated", "synthetic"):
+        fields.update(layout=None, cache=None, kernel=None, kernel_advice=None)
+    return fields
 
 
-def _figures(timing: Timing) -> dict[str, Any]:
-    totals = timing.totals
-    percentiles = np.percentile(timing.latencies, (50, 95, 100)) * 1000
-    return {
-        **{name: totals[name] for name in ("steps", "samples", "cached", "replaced", "truncated", "seconds")},
-        "samples_per_second": totals["samples"] / totals["seconds"],
-        "step_latency_ms": dict(zip(("median", "p95", "max"), percentiles.tolist())),
-        "stage_seconds": {stage: totals[stage] for stage in STAGES},
+def _measure(loader: Any, settings: argparse.Namespace) -> dict[str, Any]:
+    """Times the loader, and returns the report's fields on that."""
+    step = None if settings.model is None else users_step(settings.model)
+    spelling = {"step": "--model", "steps": "--steps"}
+    if not settings.loader:
+        spelling.update(_LOADER_SPELLING)
+    steps = settings.steps
+    if settings.epochs and not steps:
+        steps = settings.epochs * len(loader)
+    measurement = measure(
+        loader,
+        step,
+        steps=steps,
+        step_time=settings.step_time,
+        step_python=settings.step_python,
+        synthetic=bool(settings.loader and settings.synthetic_data),  # The flags' own loader is synthetic itself.
+        spelling=spelling,
+    )
+    image = measurement.entries.get("image", {})
+    token_shape = measurement.entries.get("tokens", {}).get("shape")
+    fields = {
+        **measurement._asdict(),
+        "image_shape": image.get("shape"),
+        "dtype": image.get("dtype"),
+        "text_len": token_shape[0] if token_shape else None,
+        "step_time": settings.step_time,
     }
-
-
-def _verdict(report: dict[str, Any], timing: Timing, feed: Feed, spelling: Spelling) -> dict[str, Any]:
-    """Returns the bottleneck and the advice. With no step, all of the time is spent waiting, so there is none."""
-    model = report["model"]
-    if not (model or report["step_time"]):
-        return dict.fromkeys(("waiting_share", "bottleneck", "reason", "advice"))
-    lost = model and model["lost_share"]
-    nothing = KEEPS_UP
-    if model and NEGLIGIBLE <= lost < model["lost_share_margin"]:
-        lost = 0.0
-        nothing = "nothing yet: the loss is within the noise, so measure more --steps"
-    found = make_report(timing.waits, feed, spelling, lost)
-    return {
-        "waiting_share": found["waiting_share"],
-        "bottleneck": found.bottleneck,
-        "reason": found.reason,
-        "advice": found.advice or [nothing],
-    }
+    if measurement.model:
+        fields["model"] = {"name": settings.model, **measurement.model}
+    return fields

@@ -6,32 +6,31 @@ import contextlib
 import itertools
 import json
 import logging
-import os
 import re
-import time
+from collections import defaultdict
 from datetime import datetime, timezone
-from pathlib import Path
-from typing import Any, Iterable, Sequence
+from typing import Any, Iterator, Mapping, Sequence
 
 from loaders.cache.folder import format_bytes
 from loaders.cli.flags import Flag, parse_flags, path, with_defaults
-from loaders.cli.inventory import DRAFT, PART, RECORD, Held, held_in
 from loaders.cli.settings import JSON
+from loaders.diagnostics import CacheItem, list_caches
 from loaders.errors import SettingError
 from loaders.printable import printable
-from loaders.storage.last_use import IN_USE_SECONDS
-from loaders.storage.user_cache import cache_folder
 
 log = logging.getLogger("loaders")
 
-_SECONDS = {"h": 3600, "d": 86_400, "w": 7 * 86_400}
-_UNITS = {"index": "samples", "headers": "files", PART: "shards"}
+_HOUR = 3600
+_SECONDS_IN = {"h": _HOUR, "d": 86_400, "w": 604_800}
+_COUNTED = {"index": "samples", "headers": "files", "shard": "shards"}  # A cache's store counts its entries.
 
 
 def _age(name: str, text: str) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([hdw])", text.lower())
-    if match and (seconds := float(match[1]) * _SECONDS[match[2]]) >= IN_USE_SECONDS:
-        return seconds
+    """Parses an age, and returns its seconds."""
+    if match := re.fullmatch(r"(\d+(?:\.\d+)?) ?([hdw])", text.lower()):
+        seconds = float(match[1]) * _SECONDS_IN[match[2]]
+        if seconds >= _HOUR:
+            return seconds
     raise SettingError(
         f"{name} must be an age such as 12h, 30d or 8w, not {text!r}. The least is 1h, since a running job may be "
         "using anything newer"
@@ -39,7 +38,7 @@ def _age(name: str, text: str) -> float:
 
 
 _FLAGS = {
-    "folders": Flag("of caches or indexes (default: the user's cache)", path, options={"nargs": "*"}),
+    "folders": Flag("of caches or indexes (default: the user's cache)", path, (), {"nargs": "*"}),
     "remove_unused": Flag("remove what was last used longer ago than this, such as 12h, 30d or 8w", _age),
     "remove_drafts": Flag("remove what killed writers left behind", None),
     "dry_run": Flag("only say what would be removed", None, False),
@@ -56,89 +55,87 @@ def main(arguments: Sequence[str]) -> int:
         "what a running job uses. Exits with 1 if something could not be removed.",
     )
     settings = with_defaults(given, _FLAGS)
-    age = settings.remove_unused
-    draft_age = IN_USE_SECONDS if settings.remove_drafts else age
-    ages = {DRAFT: draft_age, RECORD: None}  # A checkpoint of any age may need a record, which cannot be made again.
-    folders = [os.path.abspath(os.path.expanduser(folder)) for folder in settings.folders or ()]
-    if not folders and cache_folder().is_dir():
-        folders = [str(cache_folder())]
-    found = {held.path: held for folder in folders for held in held_in(Path(folder))}
-    items = [_handled(held, ages.get(held.kind, age), settings.dry_run) for held in found.values()]
+    draft_age = _HOUR if settings.remove_drafts else settings.remove_unused
+    listing = list_caches(*settings.folders)
+    items = {item.path: item for item in itertools.chain(*listing.values())}  # The folders may overlap.
+    actions = {}  # what became of each item
+    for item in items.values():
+        age = draft_age if item.kind == "draft" else settings.remove_unused
+        actions[item] = _prune(item, age, settings.dry_run)
     report = {
-        "folders": folders,
-        "items": items,
-        "bytes": sum(item["bytes"] for item in items),
-        "reclaimed_bytes": sum(item["bytes"] for item in items if item["action"] in ("removed", "would remove")),
+        "folders": list(map(str, listing)),
+        "items": [_as_json(item, action) for item, action in actions.items()],
+        "bytes": sum(item.size for item in actions),
+        "reclaimed_bytes": sum(item.size for item in actions if actions[item] in ("removed", "would remove")),
         "dry_run": settings.dry_run,
     }
-    print(json.dumps(report) if settings.json else _format(report, is_asked=draft_age is not None))
-    return int(any(item["action"] == "failed" for item in items))
+    if settings.json:
+        print(json.dumps(report))
+    else:
+        for line in _lines(report, actions, is_pruning=draft_age is not None):
+            print(printable(line))
+    return int("failed" in actions.values())
 
 
-def _handled(held: Held, age: float | None, is_dry_run: bool) -> dict[str, Any]:
-    """Describes it, and removes it if it has not been used for `age` seconds."""
-    last_use = held.last_use()
-    count, settings = held.content()
-    item = {
-        "kind": held.kind,
-        "path": str(held.path),
-        "version": held.version,
-        "bytes": held.size(),
-        "count": count,
-        "last_use": datetime.fromtimestamp(last_use, timezone.utc).isoformat(timespec="seconds"),
-        "settings": settings,
-        "action": "kept",
+def _as_json(item: CacheItem, action: str) -> dict[str, Any]:
+    return {
+        "kind": item.kind,
+        "path": str(item.path),
+        "version": item.version,
+        "bytes": item.size,
+        "count": item.count,
+        "last_use": datetime.fromtimestamp(item.last_use, timezone.utc).isoformat(timespec="seconds"),
+        "settings": item.settings,
+        "action": action,
     }
-    if age and time.time() - last_use >= age:
-        try:
-            if is_dry_run:
-                item["action"] = "would remove"
-            elif held.remove(age):
-                item["action"] = "removed"
-        except OSError as error:
-            item["action"] = "failed"
-            log.warning("cannot remove %s: %s", held.path, error.strerror or error)
-    return item
 
 
-def _format(report: dict[str, Any], is_asked: bool) -> str:
-    if not report["items"]:
+def _prune(item: CacheItem, age: float | None, is_dry_run: bool) -> str:
+    """Removes an item that has not been used for `age` seconds, and returns what became of it."""
+    if not (age and item.is_stale(age)):
+        return "kept"
+    if is_dry_run:
+        return "would remove"
+    try:
+        return "removed" if item.remove(age) else "kept"
+    except OSError as error:
+        log.warning("cannot remove %s: %s", item.path, error.strerror or error)
+        return "failed"
+
+
+def _lines(report: dict[str, Any], actions: Mapping[CacheItem, str], is_pruning: bool) -> Iterator[str]:
+    """Yields the report as text: each folder with its items, and then the total."""
+    if not actions:
         folders = " or ".join(report["folders"]) or "the user cache"
-        return printable(f"no cache, index or remembered headers in {folders}")
-    lines = []
-    for folder, items in itertools.groupby(report["items"], lambda item: os.path.dirname(item["path"])):
-        lines += [folder, *map(_line, _with_parts_summed(items))]
+        yield f"no cache, index or remembered headers in {folders}"
+        return
+    for folder, items in itertools.groupby(actions, lambda item: item.path.parent):
+        yield str(folder)
+        groups = defaultdict(list)  # Shards that have the same action share a line, since there may be thousands.
+        for item in items:
+            name = "shard-*.npz" if item.kind == "shard" else item.path.name
+            groups[name, actions[item]].append(item)
+        for (name, action), group in groups.items():
+            yield _line(name, action, group)
     total = f"{format_bytes(report['bytes'])} in all"
-    if is_asked:
+    if is_pruning:
         reclaimed = "would be reclaimed" if report["dry_run"] else "reclaimed"
         total += f", of which {format_bytes(report['reclaimed_bytes'])} {reclaimed}"
-    return "\n".join(map(printable, [*lines, total]))
+    yield total
 
 
-def _with_parts_summed(items: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
-    """Returns one row for an index's parts that fare alike, since it has one for each of thousands of shards."""
-    rows: dict[str, dict[str, Any]] = {}
-    for item in items:
-        if item["kind"] != PART:
-            rows[item["path"]] = item
-            continue
-        row = rows.setdefault(item["action"], {**item, "path": "shard-*.npz", "count": 0, "bytes": 0})
-        row["count"] += 1
-        row["bytes"] += item["bytes"]
-        row["last_use"] = max(row["last_use"], item["last_use"])
-    return list(rows.values())
-
-
-def _line(item: dict[str, Any]) -> str:
-    count = "" if item["count"] is None else f"{item['count']:,} {_UNITS.get(item['kind'], 'entries')}"
-    used = datetime.fromisoformat(item["last_use"]).astimezone()
-    line = f"  {item['kind']:<10} {format_bytes(item['bytes']):>7} {count:>18}  used {used:%Y-%m-%d %H:%M}"
-    action = "" if item["action"] == "kept" else item["action"]
-    return "  ".join(filter(None, (line, os.path.basename(item["path"]), _size_setting(item["settings"]), action)))
-
-
-def _size_setting(settings: dict[str, Any]) -> str:
-    with contextlib.suppress(LookupError, TypeError, ValueError):
-        size, buckets = json.loads(settings["sizes"])
-        return "buckets" if buckets else "{}x{}".format(*size)
-    return ""
+def _line(name: str, action: str, items: list[CacheItem]) -> str:
+    """Returns the line on one item, or on several shards."""
+    first = items[0]
+    count = ""
+    if first.count is not None:
+        count = f"{first.count * len(items):,} {_COUNTED.get(first.kind, 'entries')}"
+    size = format_bytes(sum(item.size for item in items))
+    used = datetime.fromtimestamp(max(item.last_use for item in items))
+    line = f"  {first.kind:<10} {size:>7} {count:>18}  used {used:%Y-%m-%d %H:%M}  {name}"
+    with contextlib.suppress(LookupError, TypeError, ValueError):  # Only a store of pictures or latents has sizes.
+        sides, buckets = json.loads(first.settings["sizes"])
+        line += "  buckets" if buckets else "  {}x{}".format(*sides)
+    if action != "kept":
+        line += f"  {action}"
+    return line

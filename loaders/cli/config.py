@@ -24,6 +24,7 @@ CONFIG = flags.Flag(f"a YAML file or a preset ({', '.join(PRESETS)}); flags beat
 
 # A flag also beats the file's other ways of saying the same thing.
 _RIVALS = (("input_folder", "generated_data", "synthetic_data"), ("steps", "epochs"), ("byteio", "fp16"))
+# A no-break space, in UTF-8, where YAML needs a plain one: before a key, after it, or after its colon.
 _NO_BREAK_SPACE = re.compile(rb"(?m)^[^#\n]*?(?:^|:) *\xc2\xa0|^[\w-]+\xc2\xa0")
 
 
@@ -48,30 +49,44 @@ def read_config(name: str) -> dict[str, Any]:
         hint = suggestion(name, PRESETS)
         raise SettingError(f"config {name!r} is neither a file nor a preset ({', '.join(PRESETS)}){hint}")
     settings: dict[str, Any] = {}
-    for key, value in _entries(path):
+    for key, value in _read_nodes(path):
         where = f"{path}, line {key.start_mark.line + 1}"
-        if not isinstance(key, yaml.ScalarNode):
-            raise SettingError(f"{where}: a key must be a name, such as batch_size")
-        setting = key.value.replace("-", "_")
-        if setting not in SETTINGS:
-            hint = suggestion(setting.lower(), SETTINGS) or "; the keys are the flags that --help lists"
-            raise SettingError(f"{where}: unknown key {key.value!r}{hint}")
+        setting = _setting_of(key, where)
         if setting in settings:
             raise SettingError(f"{where}: {setting} is set twice")
-        if not isinstance(value, yaml.ScalarNode):
-            raise SettingError(f"{where}: {setting} must be a single value")
-        parse: Any = SETTINGS[setting].parse
-        if value.tag == "tag:yaml.org,2002:null":
-            settings[setting] = SETTINGS[setting].default
-            continue
-        settings[setting] = parse(f"{where}: {setting}", value.value)
-        if parse is flags.path and not is_url(value.value):
-            settings[setting] = os.path.join(path.parent, os.path.expanduser(value.value))
+        settings[setting] = _value_of(value, SETTINGS[setting], f"{where}: {setting}", path.parent)
     return settings
 
 
-def _entries(path: Path) -> Any:
-    """Returns the file's keys and values as YAML nodes. `safe_load` would hide a repeated key, and read 010 as 8."""
+def _setting_of(key: yaml.Node, where: str) -> str:
+    """Returns the name of the setting that a key stands for. `where` names its file and line."""
+    if not isinstance(key, yaml.ScalarNode):
+        raise SettingError(f"{where}: a key must be a name, such as batch_size")
+    setting = key.value.replace("-", "_")
+    if setting not in SETTINGS:
+        hint = suggestion(setting.lower(), SETTINGS) or "; the keys are the flags that --help lists"
+        raise SettingError(f"{where}: unknown key {key.value!r}{hint}")
+    return setting
+
+
+def _value_of(node: yaml.Node, flag: flags.Flag, name: str, folder: Path) -> Any:
+    """Parses a value as its flag would. An empty one is the default, and a relative path starts from `folder`."""
+    if not isinstance(node, yaml.ScalarNode):
+        raise SettingError(f"{name} must be a single value")
+    if node.tag == "tag:yaml.org,2002:null":
+        return flag.default
+    assert flag.parse  # No setting is a switch.
+    value = flag.parse(name, node.value)
+    if flag.parse is flags.path and not is_url(value):
+        return os.path.join(folder, os.path.expanduser(value))
+    return value
+
+
+def _read_nodes(path: Path) -> list[tuple[yaml.Node, yaml.Node]]:
+    """Returns the file's keys and values as YAML nodes.
+
+    `safe_load` would hide a repeated key, and read 010 as 8.
+    """
     try:
         content = path.read_bytes()
     except OSError as error:

@@ -18,16 +18,19 @@ Parse = Callable[[str, str], Any]  # (name, text) -> value. It raises SettingErr
 
 
 def word(name: str, text: str) -> str:
+    """Takes any text as it is."""
     return text
 
 
 def boolean(name: str, text: str) -> bool:
+    """Parses a word such as true, no or 1."""
     if not text:
         raise SettingError(f"{name} is empty; it must be true or false")
     return truth(name, text)
 
 
 def path(name: str, text: str) -> str:
+    """Takes text that can be a path or a URL."""
     if not text:
         raise SettingError(f"{name} is empty; it must be a path")
     with contextlib.suppress(UnicodeError):
@@ -37,8 +40,9 @@ def path(name: str, text: str) -> str:
 
 
 def count(name: str, text: str, minimum: int = 1) -> int:
+    """Parses a whole number."""
     if not text.isdecimal():
-        return whole_number(name, text, minimum)
+        return whole_number(name, text, minimum)  # It refuses any text, in the usual words.
     if len(text) > _MOST_DIGITS:
         raise SettingError(f"{name} must have at most {_MOST_DIGITS} digits, not {len(text):,}")
     return whole_number(name, int(text), minimum)
@@ -48,6 +52,7 @@ count_or_zero = partial(count, minimum=0)
 
 
 def share(name: str, text: str) -> float:
+    """Parses a number from 0 to 1."""
     try:
         return number(name, float(text), 0, 1)
     except ValueError:
@@ -55,6 +60,8 @@ def share(name: str, text: str) -> float:
 
 
 class Flag(NamedTuple):
+    """One flag of a subcommand, or a positional argument."""
+
     help: str
     parse: Parse | None = word  # None for a switch, which takes no value
     default: Any = None
@@ -63,7 +70,9 @@ class Flag(NamedTuple):
 
 def spelled(name: str) -> str:
     """Returns a flag as it is typed, or a positional argument as the help shows it."""
-    return name.upper() if name in _POSITIONAL else "--" + name.replace("_", "-")
+    if name in _POSITIONAL:
+        return name.upper()
+    return "--" + name.replace("_", "-")
 
 
 def parse_flags(arguments: Sequence[str], flags: Mapping[str, Flag], **about: str) -> dict[str, Any]:
@@ -74,7 +83,7 @@ def parse_flags(arguments: Sequence[str], flags: Mapping[str, Flag], **about: st
         if flag.default:
             options["help"] += f" (default: {flag.default})".lower()
         if flag.parse:
-            options["type"] = partial(_value, flag.parse, spelled(name))
+            options["type"] = partial(_parse_for_argparse, flag.parse, spelled(name))
         else:
             options["action"] = "store_true"
         if flag.parse is boolean:
@@ -83,11 +92,13 @@ def parse_flags(arguments: Sequence[str], flags: Mapping[str, Flag], **about: st
     parsed, unknown = parser.parse_known_args(arguments)
     if unknown:
         known = [*map(spelled, flags), "cache", "check", "prepare", "train-tokenizer"]
-        raise SettingError(f"unknown argument {unknown[0]!r}{suggestion(unknown[0].partition('=')[0], known)}")
+        hint = suggestion(unknown[0].partition("=")[0], known)
+        raise SettingError(f"unknown argument {unknown[0]!r}{hint}")
     return {name: value for name, value in vars(parsed).items() if value is not None}
 
 
 def with_defaults(given: Mapping[str, Any], flags: Mapping[str, Flag]) -> argparse.Namespace:
+    """Returns a value for every flag: the one that was given, or else its default."""
     return argparse.Namespace(**{name: given.get(name, flag.default) for name, flag in flags.items()})
 
 
@@ -98,7 +109,8 @@ def refuse_beside_loader(given: Mapping[str, Any], allowed: Collection[str]) -> 
             raise SettingError(f"--loader brings all of its own settings, so it takes no {spelled(name)}")
 
 
-def _value(parse: Parse, name: str, text: str) -> Any:
+def _parse_for_argparse(parse: Parse, name: str, text: str) -> Any:
+    """Parses a flag's value, and raises a refusal in the form that argparse passes on."""
     try:
         return parse(name, text)
     except SettingError as error:  # argparse would replace its message, as it does any ValueError's.
@@ -106,5 +118,7 @@ def _value(parse: Parse, name: str, text: str) -> Any:
 
 
 class _Parser(argparse.ArgumentParser):
+    """Raises its errors, instead of printing them with the usage and exiting."""
+
     def error(self, message: str) -> NoReturn:
         raise SettingError(message)

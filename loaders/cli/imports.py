@@ -9,18 +9,17 @@ import os
 import sys
 from typing import Any, Callable, Iterator
 
-from loaders.cache.prepare import Preparable
 from loaders.errors import LoaderError, SettingError
 
-_added_folders: list[str] = []
+_added_folders: list[str] = []  # what `import_function` has put on sys.path
 
 
 class UserCodeError(LoaderError):
-    """Its cause was raised by the user's code, and is shown with its traceback."""
+    """The user's code has raised an exception. That is this one's cause, and is shown with its traceback."""
 
 
 @contextlib.contextmanager
-def users_code(what: str) -> Iterator[None]:
+def _naming_errors(what: str) -> Iterator[None]:
     """Names the user's code in what it raises. Our own errors pass, since their messages say all that is needed."""
     try:
         yield
@@ -31,13 +30,16 @@ def users_code(what: str) -> Iterator[None]:
 
 
 def import_function(flag: str, name: str) -> Any:
-    """Returns the function. The current folder stays on the path, for later imports and for worker processes."""
+    """Returns the function that a flag names as MODULE:FUNCTION.
+
+    The current folder goes on `sys.path` and stays there, for later imports and for worker processes.
+    """
     module, _, function = name.partition(":")
     if not (function.isidentifier() and all(module.split("."))) or module.endswith(".py"):
         raise SettingError(f"{flag} must be MODULE:FUNCTION, such as train:main for main() in train.py, not {name!r}")
     _added_folders.append(os.getcwd())
     sys.path.append(_added_folders[-1])
-    with users_code(f"importing {module} for {flag}"):
+    with _naming_errors(f"importing {module} for {flag}"):
         try:
             imported = importlib.import_module(module)
         except ModuleNotFoundError as error:
@@ -46,9 +48,10 @@ def import_function(flag: str, name: str) -> Any:
             raise
     if not hasattr(imported, function):
         raise SettingError(f"{flag} {name} cannot be imported: {module} has no {function!r}")
-    if not callable(found := getattr(imported, function)):
-        raise SettingError(f"{flag} {name} must be a function, not {type(found).__name__}")
-    return found
+    value = getattr(imported, function)
+    if not callable(value):
+        raise SettingError(f"{flag} {name} must be a function, not {type(value).__name__}")
+    return value
 
 
 def restore_search_path() -> None:
@@ -58,13 +61,14 @@ def restore_search_path() -> None:
             sys.path.remove(_added_folders.pop())
 
 
-def users_loader(name: str) -> Preparable:
+def users_loader(name: str) -> Any:
+    """Calls the named function, and returns its loader: a `Loader`, or what `get_data` returns."""
     make = import_function("--loader", name)
     if not _accepts(make):
         raise SettingError(f"--loader {name} is called with no arguments, so give each of its own a default")
-    with users_code(f"--loader {name}"):
+    with _naming_errors(f"--loader {name}"):
         loader = make()
-    if not isinstance(loader, Preparable):
+    if not (hasattr(loader, "prepare") and hasattr(type(loader), "stats")):
         raise SettingError(f"--loader {name} must return a Loader, not {type(loader).__name__}")
     return loader
 
@@ -73,20 +77,17 @@ def users_step(name: str) -> Callable[[Any], object]:
     """Returns the training step: the named function if it takes a batch, or else what it returns."""
     step = import_function("--model", name)
     what = f"--model {name}"
-    if _accepts(step) and (inspect.isfunction(step) or not _accepts(step, "batch")):  # A model takes any arguments.
-        with users_code(what):
+    is_model = not inspect.isfunction(step) and _accepts(step, "batch")  # Its signature allows no arguments too.
+    if _accepts(step) and not is_model:
+        with _naming_errors(what):
             step = step()
     if not (callable(step) and _accepts(step, "batch")):
         raise SettingError(f"{what} must take one batch, or take nothing and return a function that does")
-
-    def guarded(batch: Any) -> object:
-        with users_code(what):
-            return step(batch)
-
-    return guarded
+    return _naming_errors(what)(step)
 
 
 def _accepts(function: Callable[..., Any], *arguments: Any) -> bool:
+    """Returns whether a function's signature allows a call with these arguments."""
     try:
         inspect.signature(function).bind(*arguments)
     except TypeError:

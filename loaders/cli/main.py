@@ -14,7 +14,7 @@ from loaders.cli.imports import UserCodeError, restore_search_path
 from loaders.errors import LoaderError, SampleError
 from loaders.printable import printable
 
-_NOT_THE_USERS = ("loaders", "contextlib", "importlib")
+_NOT_THE_USERS = ("loaders", "contextlib", "importlib")  # the packages whose frames a traceback starts without
 _COMMANDS: dict[str, Callable[[Sequence[str]], int | None]] = {
     "bench": bench.main,
     "cache": cache.main,
@@ -24,11 +24,13 @@ _COMMANDS: dict[str, Callable[[Sequence[str]], int | None]] = {
 }
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    arguments = list(sys.argv[1:] if argv is None else argv)
-    command = arguments.pop(0) if arguments and arguments[0] in _COMMANDS else "bench"
+def main(arguments: Sequence[str]) -> int:
+    """Runs the command with these arguments, and returns its exit status."""
+    command = "bench"
+    if arguments and arguments[0] in _COMMANDS:
+        command, *arguments = arguments
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a path need not fit the terminal's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")  # A path need not fit the terminal's encoding.
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter())
     logging.basicConfig(handlers=[handler], level=logging.WARNING)
@@ -52,11 +54,14 @@ class _Formatter(logging.Formatter):
 
 
 def _print_traceback(cause: BaseException | None) -> None:
-    """Prints it from the first frame that is not ours. A worker process puts its frames in a further cause."""
-    if cause is None or isinstance(cause, LoaderError) or not (cause.__traceback__ or cause.__cause__):
+    """Prints the traceback of what a user's code raised, from the first frame that is theirs."""
+    if cause is None or isinstance(cause, LoaderError):
         return
     frames = cause.__traceback__
+    if not (frames or cause.__cause__):  # A worker process puts its frames in a further cause.
+        return
     while frames and frames.tb_frame.f_globals.get("__name__", "").partition(".")[0] in _NOT_THE_USERS:
         frames = frames.tb_next
-    for line in "".join(traceback.format_exception(type(cause), cause, frames)).rstrip().split("\n"):
+    text = "".join(traceback.format_exception(type(cause), cause, frames))
+    for line in text.rstrip().split("\n"):
         print(printable(line), file=sys.stderr)

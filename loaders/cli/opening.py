@@ -5,10 +5,9 @@ from __future__ import annotations
 import argparse
 from typing import Any
 
-from loaders import Cache, Loader, Shards, Source, get_data
+from loaders import Cache, ErrorBudget, Loader, Shards, Source, get_data
 from loaders.cli.imports import users_loader
 from loaders.devices.cuda import use_local_gpu
-from loaders.running.budget import budget_of_share
 
 # These settings are named as the arguments that they become.
 _OF_SOURCE = (
@@ -43,4 +42,6 @@ def open_loader(settings: argparse.Namespace, through_get_data: bool) -> Any:
     options = {_RENAMED.get(name, name): chosen[name] for name in (*_OF_LOADER, *_RENAMED) if name in chosen}
     if "cache" in chosen:
         options["cache"] = Cache(settings.cache, settings.cache_budget)
-    return Loader(source, errors=budget_of_share(settings.error_budget), **options)
+    if "error_budget" in chosen:  # The share decides alone, as it does in `get_data`.
+        options["errors"] = ErrorBudget(0, settings.error_budget)
+    return Loader(source, **options)

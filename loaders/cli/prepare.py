@@ -8,22 +8,24 @@ import logging
 from time import perf_counter
 from typing import Any, Sequence
 
-from loaders.cache.wrap import log as cache_log
+from loaders import demo_folder
 from loaders.cli.config import CONFIG, with_config
 from loaders.cli.flags import parse_flags, refuse_beside_loader
 from loaders.cli.opening import open_loader
 from loaders.cli.output import only_the_report_on_stdout
 from loaders.cli.settings import BUCKETS, DATASET, JSON, LOADER, RAY, SETTINGS
+from loaders.diagnostics import describe
 from loaders.errors import SettingError
 from loaders.printable import printable
-from loaders.sources.demo import demo_folder
+
+cache_log = logging.getLogger("loaders.cache")
 
 _FLAGS = dict(dataset=DATASET, buckets=BUCKETS, loader=LOADER, ray=RAY, config=CONFIG, json=JSON, **SETTINGS)
 _DAMAGED_SHOWN = 10
 
 
 def main(arguments: Sequence[str]) -> int:
-    settings = _settings(arguments)
+    settings = _parse(arguments)
     start = perf_counter()
     level = cache_log.level
     cache_log.setLevel(logging.INFO)  # so that the size is stated even if little is missing
@@ -33,12 +35,13 @@ def main(arguments: Sequence[str]) -> int:
             done = loader.prepare(settings.ray)
     finally:
         cache_log.setLevel(level)
-    report = {**loader._cursor.feed.ranks._asdict(), **done._asdict(), "seconds": perf_counter() - start}
+    about = describe(loader)
+    report = {"rank": about.rank, "world_size": about.world_size, **done._asdict(), "seconds": perf_counter() - start}
     print(json.dumps(report) if settings.json else _format(report))
     return int(done.left_out > 0)
 
 
-def _settings(arguments: Sequence[str]) -> argparse.Namespace:
+def _parse(arguments: Sequence[str]) -> argparse.Namespace:
     given = parse_flags(
         arguments,
         _FLAGS,
@@ -65,6 +68,7 @@ def _settings(arguments: Sequence[str]) -> argparse.Namespace:
 
 
 def _format(report: dict[str, Any]) -> str:
+    """Returns the report as text. Where several ranks print theirs, each line names its rank."""
     lines = ["{made:,} entries made and {reused:,} reused in {seconds:.1f} s".format_map(report)]
     if report["left_out"]:
         lines.append("{left_out:,} left out for lack of room".format_map(report))

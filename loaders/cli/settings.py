@@ -5,26 +5,34 @@ from __future__ import annotations
 import re
 from functools import partial
 
+import torch
+
+from loaders import ErrorBudget
 from loaders.checks import byte_count, one_of
 from loaders.cli.flags import Flag, boolean, count, count_or_zero, path, share
-from loaders.devices.select import torch_device
 from loaders.errors import SettingError
-from loaders.running.budget import ErrorBudget
 from loaders.sources.source import LAYOUTS
 
 _DEFAULT_BUDGET = f"{ErrorBudget.share}, once that is over {ErrorBudget.count} samples or half of all"
 
 
 def _seconds(name: str, text: str) -> float:
-    found = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(ms|s|)", text.lower())
-    if not found or not 0 < float(found[1]) <= 86_400:
+    """Parses a time in seconds or milliseconds, and returns its seconds."""
+    match = re.fullmatch(r"(\d+\.?\d*|\.\d+) ?(ms|s|)", text.lower())
+    if not match or not 0 < float(match[1]) <= 86_400:
         raise SettingError(f"{name} must be a time above 0, such as 0.25 or 250ms, not {text!r:.80}")
-    return float(found[1]) / (1000 if found[2] == "ms" else 1)
+    units_in_second = 1000 if match[2] == "ms" else 1
+    return float(match[1]) / units_in_second
 
 
 def _device(name: str, text: str) -> str:
+    """Parses the name of a device: any that torch knows, or one of ours."""
     device = text.lower()
-    return device if torch_device(device) else one_of(name, device, ("ipu", "cuda", "cpu", "auto"))
+    try:
+        torch.device(device)
+    except RuntimeError:
+        one_of(name, device, ("ipu", "cuda", "cpu", "auto"))
+    return device
 
 
 FUNCTION = {"metavar": "MODULE:FUNCTION"}

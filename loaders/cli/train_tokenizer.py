@@ -1,4 +1,4 @@
-"""The `train-tokenizer` subcommand."""
+"""`train-tokenizer`: learns a BPE model from a dataset's captions."""
 
 from __future__ import annotations
 
@@ -9,16 +9,15 @@ from typing import Iterator, Sequence
 
 from tqdm import tqdm
 
+from loaders import Source, demo_folder
 from loaders.building.opening import open_source
 from loaders.cli.flags import Flag, count, parse_flags, path, with_defaults
-from loaders.cli.output import write_result
 from loaders.cli.settings import SETTINGS
+from loaders.diagnostics.writing import write_as_private_as
 from loaders.errors import DamagedContent, SettingError
 from loaders.printable import printable
 from loaders.sources.account import warn_of_case
 from loaders.sources.caption_reading import every_caption
-from loaders.sources.demo import demo_folder
-from loaders.sources.source import Source
 from loaders.sources.table import SampleTable
 from loaders.storage.urls import without_secrets
 from loaders.tokenizers.training import train_yttm
@@ -35,8 +34,9 @@ _FLAGS = {
 
 
 def main(arguments: Sequence[str]) -> None:
-    about = "Learns a YouTokenToMe model from a dataset's captions."
-    settings = with_defaults(parse_flags(arguments, _FLAGS, prog="loaders train-tokenizer", description=about), _FLAGS)
+    description = "Learns a YouTokenToMe model from a dataset's captions."
+    given = parse_flags(arguments, _FLAGS, prog="loaders train-tokenizer", description=description)
+    settings = with_defaults(given, _FLAGS)
     output = Path(settings.output)
     vocab_size = settings.vocab_size
     if output.exists() and not settings.force:
@@ -50,12 +50,13 @@ def main(arguments: Sequence[str]) -> None:
         model = train_yttm(_captions(table), vocab_size, progress.update)
     if model.vocab_size < vocab_size:
         log.warning("the captions support only %d of the %d ids asked for", model.vocab_size, vocab_size)
-    write_result(output, model.to_text(), [table])
+    write_as_private_as([table], output, model.to_text())
     origin = f"the captions of {table.count:,} images in {without_secrets(table.root)}"
     print(printable(f"wrote {output}: {model.vocab_size} ids, from {origin}"))
 
 
 def _captions(table: SampleTable) -> Iterator[str]:
+    """Yields every caption of a dataset, and warns of the files that are damaged."""
     damaged = itertools.count(1)
     for _, lines in every_caption(table):
         if isinstance(lines, DamagedContent):

@@ -8,8 +8,8 @@ import time
 import pytest
 
 from loaders import Loader, system
-from loaders.cli import inventory
 from loaders.cli.main import main
+from loaders.diagnostics import inventory
 from loaders.storage import last_use
 from tests.helpers import DATA, epochs, write_files
 from tests.shards import make, write_tars

@@ -12,9 +12,9 @@ import numpy as np
 import pytest
 
 from loaders import Loader
-from loaders.cli.check.kinds import KINDS
-from loaders.cli.check.subject import Subject
 from loaders.cli.main import main
+from loaders.diagnostics.checking.kinds import KINDS
+from loaders.diagnostics.checking.subject import Subject
 from loaders.errors import DamagedContent
 from loaders.printable import printable
 from loaders.storage import files as storage
@@ -144,7 +144,7 @@ def test_text_json_and_page_show_the_same_findings(messy, tmp_path, capsys):
     page = html.unescape((tmp_path / "a.html").read_text(encoding="utf-8"))
     counts = Counter(finding["kind"] for finding in report["findings"])
     assert len(counts) == 9
-    words = [f"{KINDS[kind].title.capitalize()} ({count})" for kind, count in counts.items()]
+    words = [f"{KINDS[kind].problem.capitalize()} ({count})" for kind, count in counts.items()]
     words += [printable(finding[part]).rstrip() for finding in report["findings"] for part in ("path", "detail")]
     assert [each for each in words if each not in text] == []
     assert [each for each in words if each not in page] == []

@@ -9,9 +9,9 @@ import pytest
 import torch
 
 from loaders import Cache, Encoder, Loader, Source, SyntheticData, get_data
-from loaders.cli import comparison, measure
 from loaders.cli.main import main
 from loaders.devices import cuda
+from loaders.diagnostics import comparison, timing
 from loaders.running import meter as cursor
 from loaders.running import prefetch
 from loaders.running import report as report_module
@@ -42,9 +42,9 @@ def clock(monkeypatch):
     """It moves only when something spends time."""
     clock = types.SimpleNamespace(now=0.0)
     clock.spend = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    for module in (comparison, measure, cursor, prefetch):
+    for module in (comparison, timing, cursor, prefetch):
         monkeypatch.setattr(module, "perf_counter", lambda: clock.now)
-    monkeypatch.setattr(measure, "sleep", clock.spend)
+    monkeypatch.setattr(timing, "sleep", clock.spend)
     return clock
 
 
@@ -108,7 +108,7 @@ def test_synthetic_turns_repeat_the_real_turns_entries_and_shapes(mine, run, sha
 
 def test_the_share_lost_leaves_out_warming_up_and_waits_for_the_gpu(mine, run, folder, clock, monkeypatch):
     queued, steps = [], itertools.chain([500, 500], itertools.repeat(3))
-    monkeypatch.setattr(measure, "wait_for_gpu", lambda: (clock.spend(sum(queued)), queued.clear()))
+    monkeypatch.setattr(timing, "wait_for_gpu", lambda: (clock.spend(sum(queued)), queued.clear()))
     mine.make, mine.step = lambda: taking(clock, 1, folder), lambda: lambda batch: queued.append(next(steps))
     report = run(*WITH_MODEL, "--json")
     rates = [report["model"][f"{kind}_samples_per_second"] for kind in ("real", "synthetic")]
@@ -234,7 +234,7 @@ def test_a_users_error_shows_their_own_traceback(run, folder, tmp_path, monkeypa
     assert message.splitlines()[-1].startswith("error: ")
     assert "\x1b" not in message
     assert str(tmp_path) in message
-    assert "cli" not in message.replace(str(tmp_path), "")
+    assert "cli" not in message.replace(str(tmp_path), "").replace(str(ROOT), "")
 
 
 SPAWNED = """

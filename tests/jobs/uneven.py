@@ -3,7 +3,7 @@
 import torch.distributed
 
 from loaders import GeneratedData, Loader
-from loaders.cli import comparison
+from loaders.diagnostics import comparison
 
 
 def make():

@@ -11,7 +11,7 @@ import pytest
 from loaders.fields.stats import Stats
 from tests.helpers import ROOT, encoded, json_lines, npy, picture, run_python, write_files, write_pairs
 from tests.shards import tar_bytes
-from tests.test_interface import MODULES
+from tests.test_interface import MODULES, RESULTS, documented_attributes
 from tools import reference
 
 NEEDS_TOOLING = re.compile(r"^(from|import) (accelerate|datasets|diffusers|transformers)\b", re.MULTILINE)
@@ -59,6 +59,10 @@ def test_the_docstring_is_complete(path):
 
     if PUBLIC[path] is Stats:  # Users only read its fields.
         assert arguments(Stats) <= set(re.findall(r"\w+", docstring(path)))
+    elif PUBLIC[path] in RESULTS:
+        attributes = documented_attributes(PUBLIC[path])
+        assert attributes
+        assert attributes == list(getattr(PUBLIC[path], "_fields", attributes))
     else:
         assert set(re.findall(r"^(\w+): \S", section(path, "Args"), re.MULTILINE)) == arguments(PUBLIC[path])
 

@@ -7,36 +7,41 @@ import json
 import logging
 import logging.handlers
 import sys
-from pathlib import Path
 from typing import Iterator, Sequence
 
 from loaders.cli.check import options
-from loaders.cli.check.kinds import Finding
 from loaders.cli.check.page import format_page
-from loaders.cli.check.report import as_json, examine
-from loaders.cli.check.subject import Subject
 from loaders.cli.check.text import format_text
 from loaders.cli.opening import open_loader
-from loaders.cli.output import only_the_report_on_stdout, write_result
+from loaders.cli.output import only_the_report_on_stdout
+from loaders.diagnostics import Finding, check
 from loaders.printable import printable
-from loaders.sources import account
+from loaders.storage.urls import without_secrets
 
 
 def main(arguments: Sequence[str]) -> int:
     settings = options.parse(arguments)
     with _kept_warnings() as records, only_the_report_on_stdout():
         if settings.loader is None:
-            options.describe_loader(settings)
-        subject = Subject(open_loader(settings, through_get_data=False), settings.workers)
-        report, findings = examine(subject, settings)
-    # Warnings about layouts and skipped files have their own place in the report.
-    messages = {record.getMessage() for record in records if record.name != account.log.name}
-    findings += [Finding("messages", "", message, message) for message in sorted(messages)]
-    report.update(as_json(findings, settings.strict))
+            options.settle_loader_arguments(settings)
+        checkup = check(
+            open_loader(settings, through_get_data=False),
+            deep=settings.deep,
+            validation=settings.validation,
+            tiny=settings.tiny,
+            folder=settings.input_folder,
+            workers=settings.workers,
+            ray=settings.ray,
+        )
+    # The sources' warnings are about layouts and skipped files, which the report has anyway.
+    messages = {record.getMessage() for record in records if record.name != "loaders.sources"}
+    checkup.findings += [Finding("messages", detail=message, data=message) for message in sorted(messages)]
+    report = checkup.as_dict(settings.strict)
+    report["dataset"] = without_secrets(settings.loader or settings.input_folder)
     print(json.dumps(report) if settings.json else format_text(report))
     if settings.html:
         with _kept_warnings():  # The report has them already.
-            write_result(Path(settings.html), format_page(report, subject), subject.catalog.tables)
+            checkup.write(settings.html, format_page(report, checkup))
         print(printable(f"wrote {settings.html}"), file=sys.stderr)
     return 0 if report["ok"] else 1
 

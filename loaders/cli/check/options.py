@@ -7,19 +7,19 @@ import os
 from functools import partial
 from typing import Any, Sequence
 
-from loaders import Buckets, Captions, Decoding
+from loaders import Buckets, Captions, Decoding, demo_folder
 from loaders.checks import one_of
 from loaders.cli.flags import Flag, count, count_or_zero, parse_flags, path, refuse_beside_loader, share, with_defaults
 from loaders.cli.imports import import_function
 from loaders.cli.settings import BUCKETS, DATASET, JSON, LOADER, RAY, SETTINGS
 from loaders.errors import SettingError
 from loaders.extras import import_extra
-from loaders.sources.demo import demo_folder
 from loaders.sources.source import LAYOUTS
 from loaders.storage.urls import absolute
 
 
 def _page(name: str, text: str) -> str:
+    """Returns the full path of the page to write."""
     if not text.lower().endswith((".html", ".htm")):  # A slip must not overwrite a dataset's file.
         raise SettingError(f"{name} must name a file that ends in .html, not {text!r}")
     if not os.path.isdir(os.path.dirname(text) or "."):
@@ -78,6 +78,7 @@ _FLAGS = {
 
 
 def parse(arguments: Sequence[str]) -> argparse.Namespace:
+    """Returns the settings. `input_folder` is None until `settle_loader_arguments` has chosen it."""
     given = parse_flags(
         arguments,
         _FLAGS,
@@ -91,7 +92,7 @@ def parse(arguments: Sequence[str]) -> argparse.Namespace:
     return settings
 
 
-def describe_loader(settings: argparse.Namespace) -> None:
+def settle_loader_arguments(settings: argparse.Namespace) -> None:
     """Turns the flags into the arguments that `open_loader` gives to `Source` and `Loader`."""
     settings.input_folder = settings.dataset or str(demo_folder())
     settings.images = _places("image", settings.images)
@@ -113,19 +114,24 @@ def describe_loader(settings: argparse.Namespace) -> None:
     settings.world_size = 1
 
 
-def _places(kind: str, names: list[str] | None) -> Any:
-    if names and len(names) > 1:
-        return {f"{kind} {name}": name for name in names}
-    return names and names[0]
+def _places(kind: str, places: list[str] | None) -> str | dict[str, str] | None:
+    """Returns a repeated flag's values as `Source` takes them. Several need a name each for their entries."""
+    if not places:
+        return None
+    if len(places) == 1:
+        return places[0]
+    return {f"{kind} {place}": place for place in places}
 
 
 def _tokenizer(name: str | None) -> Any:
-    if name is None or name == "none":
+    """Returns `--tokenizer` as `Loader` takes it, and loads one from Hugging Face."""
+    if name == "none":
         return None
-    if not name.startswith("hf:"):
+    if name is None or not name.startswith("hf:"):
         return name
     transformers = import_extra("transformers", "hf", "--tokenizer hf:NAME")
     try:
         return transformers.AutoTokenizer.from_pretrained(name[3:])
     except (OSError, ValueError) as error:
-        raise SettingError(f"--tokenizer {name} cannot be loaded: {' '.join(str(error).split())}") from error
+        cause = " ".join(str(error).split())
+        raise SettingError(f"--tokenizer {name} cannot be loaded: {cause}") from error

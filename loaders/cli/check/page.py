@@ -12,21 +12,20 @@ import torch
 from PIL import Image
 
 from loaders.cli.check import plots, sections
-from loaders.cli.check.subject import Subject
+from loaders.diagnostics import Checkup
 from loaders.errors import LoaderError
 from loaders.printable import printable
 
-_BATCHES = 4
-_LONGEST_SIDE = 320
-_LONGEST_CELL = 80
+_LONGEST_SIDE = 320  # of a picture, in pixels
+_LONGEST_CELL = 80  # of a column, in characters
 
 
-def format_page(report: dict[str, Any], subject: Subject) -> str:
-    shown = []
+def format_page(report: dict[str, Any], checkup: Checkup) -> str:
+    """Returns the page, with the report and the first batches, or else why they could not be loaded."""
+    batches = []
     failure = None
     try:
-        if subject.aligned:
-            shown = list(subject.first_batches(_BATCHES))
+        batches = checkup.preview()
     except LoaderError as error:
         failure = str(error)
     templates = jinja2.Environment(
@@ -43,23 +42,25 @@ def format_page(report: dict[str, Any], subject: Subject) -> str:
         report=report,
         sections=sections,
         charts=plots.charts(report),
-        batches=shown,
-        pictures=list(subject.formats),
-        planes=subject.planes,
-        columns=list(subject.columns),
+        batches=batches,
         failure=failure,
     )
 
 
 def _cell(value: Any) -> str:
+    """Returns one row's value of a column, as a short text."""
     if not isinstance(value, torch.Tensor):
         return f"{value}"[:_LONGEST_CELL]
-    return f"array of {tuple(value.shape)}" if value.ndim else sections.number(value.item())
+    if value.ndim:
+        return f"array of {tuple(value.shape)}"
+    return sections.number(value.item())
 
 
-def _data_url(unit_planes: torch.Tensor) -> str:
-    planes = (unit_planes * 255).round().to(torch.uint8)
-    picture = Image.fromarray(planes.expand(3, -1, -1).permute(1, 2, 0).contiguous().numpy())
+def _data_url(planes: torch.Tensor) -> str:
+    """Returns a picture or a mask, given as floats in 0..1, as a small JPEG within a URL."""
+    levels = (planes * 255).round().to(torch.uint8)
+    pixels = levels.expand(3, -1, -1).permute(1, 2, 0).contiguous()
+    picture = Image.fromarray(pixels.numpy())
     out = io.BytesIO()
     picture.thumbnail((_LONGEST_SIDE, _LONGEST_SIDE))
     picture.save(out, "JPEG", quality=85)

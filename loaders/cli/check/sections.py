@@ -6,8 +6,7 @@ import itertools
 from operator import itemgetter
 from typing import Any, Iterator, NamedTuple, Sequence
 
-from loaders.cli.check.kinds import KINDS
-from loaders.sources.account import skipped_from_json
+from loaders.diagnostics import Finding
 
 _CLASSES_SHOWN = 8
 _BUCKET_COLUMNS = {
@@ -21,12 +20,15 @@ _BUCKET_COLUMNS = {
 
 
 class Section(NamedTuple):
+    """A table of text under a heading."""
+
     title: str
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
 
 
 def verdict(report: dict[str, Any]) -> str:
+    """Returns whether the check passed, with the numbers of errors and warnings."""
     text = "Passed" if report["ok"] else "FAILED"
     text += ": {errors:,} errors, {warnings:,} warnings".format_map(report)
     if not report["deep"]:
@@ -53,8 +55,8 @@ def summary(report: dict[str, Any]) -> Iterator[tuple[str, str]]:
     yield "files", "{found:,} files found = {used:,} used + {skipped:,} skipped".format_map(report)
     used = ", ".join(f"{count:,} {kind}" for kind, count in report["used_by_kind"].items() if count)
     yield "used", used.replace("samples", "latents" if report["latents"] else "images") or "none"
-    skipped = skipped_from_json(map(itemgetter("path", "reason"), report["skipped_files"]))
-    examples = {file.kind: file.path for file in reversed(skipped)}
+    # The first file of each kind of reason is its example. A reason may go on with a detail, after a colon.
+    examples = {file["reason"].partition(": ")[0]: file["path"] for file in reversed(report["skipped_files"])}
     for reason, count in report["skipped_by_reason"].items():
         yield "skipped", f"{count:,}: {reason}, such as {examples[reason]}"
     if 0 < report["masks_decoded"] < report["samples"]:
@@ -69,23 +71,29 @@ def problems(report: dict[str, Any]) -> Iterator[Section]:
     """Yields the findings of each kind."""
     for kind, findings in itertools.groupby(report["findings"], itemgetter("kind")):
         rows = list(map(itemgetter("path", "detail"), findings))
-        yield Section(KINDS[kind].title.capitalize(), ("File", "Detail"), rows)
+        yield Section(Finding(kind).problem.capitalize(), ("File", "Detail"), rows)
 
 
 def entries(report: dict[str, Any]) -> Section:
+    """Returns the table of a batch's entries."""
     rows = []
     for entry in report["entries"]:
-        shape = " x ".join("*" if side is None else str(side) for side in entry["shape"] or ())
-        rows.append((entry["name"], shape or "-", entry["dtype"], _values(entry)))
+        rows.append((entry["name"], _shape(entry["shape"] or ()) or "-", entry["dtype"], _values(entry)))
     return Section("Batch entries", ("Name", "A row's shape", "Type", "Values"), rows)
 
 
+def _shape(sides: Sequence[int | None]) -> str:
+    """Returns a shape as text, with a star for a side that varies."""
+    return " x ".join("*" if side is None else str(side) for side in sides)
+
+
 def _values(entry: dict[str, Any]) -> str:
+    """Returns what is known of an entry's values: its classes, its range, or how many samples have it."""
     if "classes" in entry:
-        named = [f"{name:.40} ({count:,})" for name, count in entry["classes"].items()]
-        if len(named) > _CLASSES_SHOWN:
-            named[_CLASSES_SHOWN:] = [f"and {len(named) - _CLASSES_SHOWN:,} more"]
-        return ", ".join(named)
+        classes = [f"{name:.40} ({count:,})" for name, count in entry["classes"].items()]
+        if len(classes) > _CLASSES_SHOWN:
+            classes[_CLASSES_SHOWN:] = [f"and {len(classes) - _CLASSES_SHOWN:,} more"]
+        return ", ".join(classes)
     if "range" in entry:
         return " to ".join(map(number, entry["range"]))
     if "present" in entry:
@@ -94,17 +102,20 @@ def _values(entry: dict[str, Any]) -> str:
 
 
 def number(value: float) -> str:
+    """Returns a number as text, and a float with at most six digits."""
     return f"{value:.6g}" if isinstance(value, float) else str(value)
 
 
 def buckets(report: dict[str, Any]) -> Section:
+    """Returns the table of the buckets."""
     rows = []
     for bucket in report["buckets"]:
-        row = [" x ".join(map(str, bucket["shape"])) or "any"]
+        row = [_shape(bucket["shape"]) or "any"]
         for template in _BUCKET_COLUMNS.values():
             try:
                 row.append(template.format_map(bucket))
-            except KeyError:  # Latents are not cropped, and a bucket may have no sound sample.
+            except KeyError:  # Latents are not cropped, and a bucket may have no undamaged sample.
                 row.append("-")
         rows.append(row)
-    return Section("Buckets", ("Shape" if report["latents"] else "Height x width", *_BUCKET_COLUMNS), rows)
+    first_column = "Shape" if report["latents"] else "Height x width"
+    return Section("Buckets", (first_column, *_BUCKET_COLUMNS), rows)

@@ -12,6 +12,7 @@ _WIDEST_COLUMN = 60
 
 
 def format_text(report: dict[str, Any]) -> str:
+    """Returns what to do, the summary, the first findings of each kind, the tables and the verdict."""
     return "\n".join(_lines(report))
 
 
@@ -34,6 +35,7 @@ def _lines(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _aligned(rows: Iterable[Sequence[str]], indent: str = "  ") -> list[str]:
+    """Returns the rows as printable lines, with their cells in columns."""
     cells = [list(map(printable, row)) for row in rows]
     widths = [min(_WIDEST_COLUMN, max(map(len, column))) for column in zip(*cells)]
     return [indent + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells]
