@@ -9,10 +9,14 @@ SETTINGS.update(crop=Crop(flip=0.5), captions=Captions(dropout=0.3), buckets=[(2
 
 
 class Model(torch.nn.Module):
+    """Both encoders, with one weight that scales their results."""
+
     def __init__(self, gain=2.0):
         super().__init__()
         self.gain = torch.nn.Parameter(torch.tensor(gain))
-        self.pictures, self.captions = [], []  # the size of each batch that it was given
+        # The size of each batch that it was given.
+        self.pictures = []
+        self.captions = []
 
     def latents(self, batch):
         self.pictures.append(len(batch["image"]))
@@ -33,7 +37,7 @@ def make(source, cache=None, batch_size=3, **changes):
 
 
 def encoded_directly(loader, model):
-    """The batches of a loader with no cache, as one with `cache_of(model)` should give them."""
+    """Yields the batches of a loader with no cache, as one with `cache_of(model)` should give them."""
     for batch in loader:
         with torch.no_grad():
             batch.update(model.embeddings(batch), latent=model.latents(batch))

@@ -23,29 +23,38 @@ def table(tmp_path_factory):
 
 
 def edits(data, **changes):
+    """Returns a source with an image, a list of references, two kinds of caption and a column."""
     places = data.places
     images = {"image": Picture(places["image"]), "refs": Picture(places["refs"], aligned=False, size=16)}
     return data.source(**{"images": images, "columns": ["score"], "text": {"long": 1, places["text"]: 1}, **changes})
 
 
 def summary(batch, row):
-    """Numbers that show all that an encoder was given of a row, with each picture's flip."""
-    numbers = [float(ord(letter)) for letter in batch["caption"][row]] if "caption" in batch else []
-    numbers += [float(batch["score"][row])] if "score" in batch else []
-    pictures = [batch["image"][row]] if "image" in batch else []
-    for each in pictures + (batch["refs"][row] if "refs" in batch else []):
-        numbers += [float(each[..., 0].float().sum()), each.shape[-1]]
+    """Returns numbers that show all that an encoder was given of a row, with each picture's flip."""
+    numbers = []
+    pictures = []
+    if "caption" in batch:
+        numbers += [float(ord(letter)) for letter in batch["caption"][row]]
+    if "score" in batch:
+        numbers.append(float(batch["score"][row]))
+    if "image" in batch:
+        pictures.append(batch["image"][row])
+    if "refs" in batch:
+        pictures += batch["refs"][row]
+    for planes in pictures:
+        numbers += [float(planes[..., 0].float().sum()), planes.shape[-1]]
     return torch.tensor(numbers)
 
 
 class Reader:
+    """An encoder that returns each row's summary."""
+
     def __init__(self, *inputs):
-        self.inputs, self.rows = list(inputs), 0
+        self.inputs = list(inputs)
 
     def __call__(self, batch):
         assert sorted(batch) == sorted(self.inputs)
         count = len(batch[self.inputs[0]])
-        self.rows += count
         return [summary(batch, row) for row in range(count)]
 
     def cache(self, folder, **settings):

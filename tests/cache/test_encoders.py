@@ -33,6 +33,7 @@ def data(tmp_path_factory):
 
 
 def expected(data, count=1, gain=2.0, **changes):
+    """Returns the steps of `count` epochs, encoded with no cache."""
     loader = make(data, **changes)
     return [rows(batch) for _ in range(count) for batch in encoded_directly(loader, Model(gain))]
 
@@ -50,10 +51,10 @@ def test_batches_are_what_the_encoders_would_give(data, tmp_path, settled, chang
 def test_each_entry_is_encoded_once_in_batches_and_serves_any_order(data, tmp_path, decodes):
     model = Model()
     make(data, cache_of(tmp_path, model), batch_size=5).prepare()
-    probes = 3, 2  # twice to check it, and once for each other shape
     assert model.pictures[-4:] == [5] * 4
-    assert sum(model.pictures) <= 2 * SAMPLES + probes[0] + 1
-    assert sum(model.captions) <= 2 * SAMPLES + 1 + probes[1] + 1
+    # A made-up sample is encoded twice to check the encoder, and once for the results' form at each shape.
+    assert sum(model.pictures) <= 2 * SAMPLES + 2 + 2
+    assert sum(model.captions) <= 2 * SAMPLES + 1 + 2 + 1
     assert max(model.captions) == 5
     decodes.clear()
     reader = Cache(tmp_path, latents=Encoder(None, Model()), embeddings=Encoder(None, [Model(), "text"]))
@@ -79,8 +80,10 @@ def test_an_interrupted_run_goes_on_where_it_stopped(data, tmp_path):
 
 
 def test_resume_is_exact(data, tmp_path):
-    loaders = (make(data, cache_of(tmp_path, Model())) for _ in range(99))
-    assert_resumes_at_every_step(next(loaders), lambda: next(loaders), 2)
+    def new_loader():
+        return make(data, cache_of(tmp_path, Model()))
+
+    assert_resumes_at_every_step(new_loader(), new_loader, 2)
 
 
 def test_only_edited_images_and_captions_are_encoded_again(data, tmp_path, settled):
@@ -269,7 +272,8 @@ def test_the_encoder_sees_all_of_a_samples_pictures_and_tokenizers(tmp_path):
     write_files(tmp_path / "set", {"a/0.txt": "a pair"})
     latents = Encoder(lambda batch: {f"{name}_latent": each[:, :, 0] for name, each in batch.items()}, "rows")
     embeddings = Encoder(lambda batch: batch["tokens"]["x"] + batch["tokens"]["y"], "sum")
-    source, cache = Source(tmp_path / "set", ["a", "b"], "m"), Cache(tmp_path / "cache", None, latents, embeddings)
+    source = Source(tmp_path / "set", ["a", "b"], "m")
+    cache = Cache(tmp_path / "cache", None, latents, embeddings)
     (batch,) = Loader(source, 1, image_size=16, tokenizer={"x": "simple", "y": "simple"}, cache=cache)
     assert [batch[f"{name}_latent"].shape for name in ("a", "b", "mask")] == [(1, 3, 16), (1, 3, 16), (1, 1, 16)]
     assert torch.equal(batch["embedding"], 2 * batch["tokens"]["x"])

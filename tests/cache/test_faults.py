@@ -35,11 +35,13 @@ def make(source, **changes):
 
 
 def only(cache, extension):
+    """Returns the cache's one file of this kind."""
     (path,) = cache.glob(f"*.{extension}")
     return path
 
 
 def used(cache):
+    """Returns the bytes that count against the cache's budget."""
     return sum(path.stat().st_size for path in cache.iterdir() if path.suffix in (".data", ".index"))
 
 
@@ -86,19 +88,23 @@ def test_any_harm_to_its_files_heals(folder, expected, tmp_path_factory, extensi
     loader = make(folder, cache=cache)
     epochs(loader, 2)
     path = only(cache, extension)
-    at = int(where * path.stat().st_size)
-    with path.open("r+b") as file:
-        file.seek(at)
-        {"cut": file.truncate, "zero": lambda: file.write(bytes(700)), "noise": lambda: file.write(b"\x9c" * 700)}.get(
-            harm, path.unlink
-        )()
+    if harm == "gone":
+        path.unlink()
+    else:
+        with path.open("r+b") as file:
+            file.seek(int(where * path.stat().st_size))
+            if harm == "cut":
+                file.truncate()
+            else:
+                file.write({"zero": b"\x00", "noise": b"\x9c"}[harm] * 700)
     assert epochs(loader, 2) == expected[12:]
     assert epochs(make(folder, cache=cache)) == expected[:6]
     assert make(folder, cache=cache).prepare()[:2] == (0, 22)
 
 
 def test_it_can_be_deleted_while_in_use(folder, expected, tmp_path):
-    loader, found = make(folder, cache=tmp_path / "cache"), []
+    loader = make(folder, cache=tmp_path / "cache")
+    found = []
     for _ in range(4):
         found += epochs(loader)
         shutil.rmtree(tmp_path / "cache", ignore_errors=True)  # The workers may be writing again already.
@@ -108,7 +114,8 @@ def test_it_can_be_deleted_while_in_use(folder, expected, tmp_path):
 @pytest.mark.parametrize("problem", [errno.ENOSPC, errno.EROFS])
 @pytest.mark.parametrize("room", [0, 3 * ENTRY + 100, 8 * ENTRY + 20])
 def test_a_full_disk_costs_only_speed(folder, expected, tmp_path, monkeypatch, caplog, problem, room):
-    left, write = [room], system.pwrite
+    left = [room]
+    write = system.pwrite
 
     def write_until_full(descriptor, data, offset):
         if not left[0]:
@@ -166,7 +173,8 @@ list(make())
 
 @pytest.mark.parametrize("budget", [None, 70 * ENTRY])
 def test_several_ranks_fill_it_at_once(tmp_path, decodes, budget):
-    data, cache = write_pairs(tmp_path / "set", 120), tmp_path / "cache"
+    data = write_pairs(tmp_path / "set", 120)
+    cache = tmp_path / "cache"
     script = f"""{SCRIPT}
 loader = make(rank=int(sys.argv[3]) % 2, world_size=2, seed=int(sys.argv[3]) // 2, budget={budget})
 print("ready", flush=True)
@@ -178,7 +186,9 @@ list(loader)
     assert [rank.stdout.readline() for rank in ranks] == ["ready\n"] * 3
     for rank in ranks:
         print(file=rank.stdin, flush=True)
-    assert [rank.communicate(timeout=120) and rank.returncode for rank in ranks] == [0] * 3
+    for rank in ranks:
+        rank.communicate(timeout=120)
+    assert [rank.returncode for rank in ranks] == [0] * 3
     assert only(cache, "data").stat().st_size == (69 if budget else 120) * ENTRY
     found = epochs(make(data, cache=Cache(cache, budget), workers=0))
     assert len(decodes) == (51 if budget else 0)
@@ -229,7 +239,9 @@ def test_prepare_outwaits_a_paused_writer_and_the_read_timeout(folder, tmp_path,
     def with_encoder(encode):
         return make(folder, cache=Cache(tmp_path, latents=Encoder(encode, "corner")))
 
-    loader, refusals, flock = with_encoder(lambda batch: batch["image"][:, :, 0, 0]), [], system.lock
+    loader = with_encoder(lambda batch: batch["image"][:, :, 0, 0])
+    refusals = []
+    flock = system.lock
 
     def letting_go_late(descriptor):
         refusals.append(1)
@@ -253,14 +265,18 @@ def test_writers_take_turns_without_flock(folder, expected, tmp_path, monkeypatc
     with contextlib.closing(iter(make(folder, cache=tmp_path, workers=4, image_size=60))) as other:
         next(other)
         assert make(folder, cache=tmp_path, workers=4).prepare()[:3] == (22, 0, 0)
-    assert epochs(loader := make(folder, cache=tmp_path, workers=0)) == expected[:6]
+    loader = make(folder, cache=tmp_path, workers=0)
+    assert epochs(loader) == expected[:6]
     assert loader.stats.cached == 22
 
 
 def test_entries_that_another_host_has_added_are_read_despite_a_stale_size(folder, tmp_path, monkeypatch):
     epochs(make(folder, cache=tmp_path, rank=0, world_size=2, workers=0))
-    loader, data, stat = make(folder, cache=tmp_path, workers=0), only(tmp_path, "data"), os.stat
-    batches, stale = iter(loader), data.stat()
+    loader = make(folder, cache=tmp_path, workers=0)
+    data = only(tmp_path, "data")
+    stat = os.stat
+    batches = iter(loader)
+    stale = data.stat()
     next(batches)
     make(folder, cache=tmp_path, workers=0).prepare()
     monkeypatch.setattr(os, "stat", lambda path, **more: stale if str(path) == str(data) else stat(path, **more))

@@ -60,7 +60,8 @@ def shapes(tmp_path_factory):
 def test_a_fixed_crop_gives_the_same_bytes_as_no_cache(shapes, tmp_path, request, changes, by_status):
     if by_status:
         request.getfixturevalue("settled")
-    plain, cached = make(shapes, **changes), make(shapes, cache=tmp_path, **changes)
+    plain = make(shapes, **changes)
+    cached = make(shapes, cache=tmp_path, **changes)
     assert epochs(cached, 3) == epochs(plain, 3)
     for count in ("samples", "replaced", "truncated"):
         assert getattr(cached.stats, count) == getattr(plain.stats, count)
@@ -88,7 +89,8 @@ def test_pairs_and_masks(tmp_path, settled):
         write_files(tmp_path / "set", {**files, f"a/{n}.txt": f"pair {n}"})
     source = Source(tmp_path / "set", images=["a", "b"], masks="m")
     settings = {"image_size": (9, 7), "dtype": "float32", "crop": Crop(flip=0.5)}
-    cached, plain = make(source, cache=tmp_path / "cache", **settings), make(source, **settings)
+    cached = make(source, cache=tmp_path / "cache", **settings)
+    plain = make(source, **settings)
     assert epochs(cached, 3) == epochs(plain, 3)
     time.sleep(0.02)
     write_files(tmp_path / "set", {"m/3.png": encoded(picture(50, 40, 99), "PNG")})
@@ -124,7 +126,8 @@ def test_edits_are_never_served_stale_and_only_they_are_rebuilt(tmp_path, settle
 
 def test_a_file_that_has_only_just_changed_is_judged_by_its_content(tmp_path, monkeypatch, no_kernel):
     data = write_pairs(tmp_path / "set", 1)
-    frozen, stat = os.stat(data / "000.jpg"), os.stat  # as on a file system whose clock has not ticked
+    frozen = os.stat(data / "000.jpg")  # as on a file system whose clock has not ticked
+    stat = os.stat
     monkeypatch.setattr(os, "stat", lambda path, **more: frozen if str(path)[-4:] == ".jpg" else stat(path, **more))
     loader = make(data, cache=tmp_path / "cache")
     before = epochs(loader, 2)[0][0]["image"]
@@ -232,6 +235,7 @@ def test_the_size_is_stated_when_it_opens_and_is_a_warning_only_if_it_does_not_f
 
 
 def stored_sample(version, folder):
+    """Copies a small dataset, and its cache in this version of the format, into the folder."""
     shutil.copytree(DATA / "cache-v1" / "set", folder / "set")
     shutil.copytree(DATA / f"cache-v{version}" / "cache", folder / "cache")
     return folder

@@ -42,10 +42,13 @@ def test_captions_from_elsewhere_close_a_store_that_was_open(public, origin):
     assert modes_after_an_epoch(data, public / "cache", **settings) == {0o644}
     records = [{"image": str(path), "stem": path.stem, "note": "secret"} for path in sorted(data.glob("*.jpg"))]
     notes = [{"stem": record["stem"], "note": "secret"} for record in records]
-    for note in notes if origin == "a late sidecar" else ():
-        (data / f"{note['stem']}.json").write_text(json.dumps(note))
-    private = data / "101.json" if origin == "a late sidecar" else public / "notes.json"
-    private.write_text(json.dumps(notes[101] if origin == "a late sidecar" else notes))
+    if origin == "a late sidecar":
+        for note in notes:
+            (data / f"{note['stem']}.json").write_text(json.dumps(note))
+        private = data / "101.json"
+    else:
+        private = public / "notes.json"
+        private.write_text(json.dumps(notes))
     private.chmod(0o600)
     source = {
         "a late sidecar": Source(data, text="note"),
