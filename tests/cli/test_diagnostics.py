@@ -107,3 +107,9 @@ def test_what_is_no_loader_is_refused(function):
 def test_bad_arguments_of_measure(arguments, words):
     with pytest.raises(SettingError, match=words):
         measure(Loader(SyntheticData(), 2, image_size=8), **arguments)
+
+
+@pytest.mark.parametrize("name", ["deep", "tiny", "validation", "workers"])
+def test_bad_arguments_of_check(folder, name):
+    with pytest.raises(SettingError, match=f"^{name} must be"):
+        check(Loader(folder, 2), **{name: -1})

@@ -145,7 +145,7 @@ def check(
         ray: The address of a Ray cluster to inspect the samples on, or "auto".
 
     Raises:
-        SettingError: The loader's data is generated or synthetic.
+        SettingError: An argument cannot be used, or the loader's data is generated or synthetic.
         StorageError: So many files cannot be read that the storage must have gone.
 
     Example:
@@ -158,8 +158,12 @@ def check(
         loader = Loader("photos/", 8, exclude=damaged)
         ```
     """
+    checks.switch("deep", deep)
+    checks.whole_number("tiny", tiny)
+    checks.share("validation", validation or 0)
+    checks.whole_number("workers", workers or 0, 0)
     subject = Subject(loader, workers)
-    inspected, damaged, unusable_pairs = Inspector(subject, checks.switch("deep", deep)).inspect(ray)
+    inspected, damaged, unusable_pairs = Inspector(subject, deep).inspect(ray)
     used = [facts.sample for facts in inspected]
     split_off = subject.split_off()
     top = absolute(folder) if folder and os.path.isdir(folder) else None
