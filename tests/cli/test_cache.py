@@ -14,7 +14,8 @@ from loaders.storage import last_use
 from tests.helpers import DATA, epochs, write_files
 from tests.shards import make, write_tars
 
-DAY, HASH = 86_400, "0123456789abcdef" * 2
+DAY = 86_400
+HASH = "0123456789abcdef" * 2
 
 
 @pytest.fixture
@@ -47,7 +48,8 @@ def contents(folder):
 def test_it_lists_everything_and_changes_nothing(tmp_path, job, run, capsys):
     job().prepare()
     age(tmp_path, 3)
-    before, folders = contents(tmp_path), [tmp_path / "cache", tmp_path / "text-image-loaders"]
+    before = contents(tmp_path)
+    folders = [tmp_path / "cache", tmp_path / "text-image-loaders"]
     report = run(*folders)
     counts = [("headers", 22), ("index", 20), ("pixels", 42), ("shard", 1), ("shard", 1)]
     assert sorted((item["kind"], item["count"]) for item in report["items"]) == counts
@@ -67,7 +69,8 @@ def test_only_what_no_job_has_read_lately_is_removed(tmp_path, job, run, decodes
     job(24).prepare()
     make(write_tars(tmp_path / "other", 1, 3))
     age(tmp_path, 40)
-    before, loader = contents(tmp_path / "text-image-loaders"), job()
+    before = contents(tmp_path / "text-image-loaders")
+    loader = job()
     assert contents(tmp_path / "text-image-loaders") == before
     report = run(tmp_path / "cache", tmp_path / "text-image-loaders", "--remove-unused", "30d")
     removed = [(item["kind"], item["count"]) for item in report["items"] if item["action"] == "removed"]

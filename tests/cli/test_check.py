@@ -227,7 +227,8 @@ def test_an_unreadable_file_is_listed_but_lost_storage_stops_the_check(tmp_path,
             raise PermissionError(13, "Permission denied")
         return real_read(path, limit)
 
-    real_read, failing = storage._read, "002.txt"
+    real_read = storage._read
+    failing = "002.txt"
     monkeypatch.setattr(storage, "_read", read)
     monkeypatch.setattr(storage, "RETRY_DELAYS", ())
     assert paths(check(capsys, write_shapes(tmp_path, [(64, 64)] * 20))[1]["damaged"]) == ["002.txt"]
@@ -253,7 +254,8 @@ def test_the_terminal_report_keeps_names_as_text(messy, tmp_path):
 
 @pytest.mark.tooling
 def test_the_page_in_chromium(messy, tmp_path):
-    sync_api, chromium = pytest.importorskip("playwright.sync_api"), shutil.which("chromium")
+    sync_api = pytest.importorskip("playwright.sync_api")
+    chromium = shutil.which("chromium")
     if chromium is None:
         pytest.skip("chromium is not on PATH")
     flags = ["--image-size=64", "--buckets", "--tokenizer=simple"]

@@ -244,7 +244,8 @@ def test_what_cannot_go_with_loader(capsys, monkeypatch, make, flags, words):
 
 @pytest.mark.parametrize("in_tar", [False, True])
 def test_unusable_pairs_show_in_the_headers_and_the_advice_works(tmp_path, capsys, check_loader, in_tar):
-    files, form = {}, "{n}.{place}.png" if in_tar else "{place}/{n}.png"
+    files = {}
+    form = "{n}.{place}.png" if in_tar else "{place}/{n}.png"
     for n, size in enumerate([(160, 120), (60, 80), (80, 80)]):
         files[form.format(n=n, place="after")] = png(n, 80, 60)
         files[form.format(n=n, place="before")] = png(n, *size)
@@ -252,7 +253,8 @@ def test_unusable_pairs_show_in_the_headers_and_the_advice_works(tmp_path, capsy
     after, before = ("after.png", "before.png") if in_tar else ("after", "before")
     code, report = check(capsys, dataset, "--images", after, "--images", before, "--caption", "a", "--tiny", 8)
     assert (code, report["samples"], findings(report)) == (1, 1, [("unusable_pairs", 2)])
-    assert paths(report["unusable_pairs"]) == ["0.tar/" * in_tar + form.format(n=n, place="before") for n in (1, 2)]
+    shard = "0.tar/" if in_tar else ""
+    assert paths(report["unusable_pairs"]) == [shard + form.format(n=n, place="before") for n in (1, 2)]
     for second, crop in ((Picture(before, aligned=False), Crop()), (before, Crop(stretch=True))):
         source = Source(dataset, {"after": after, "before": second}, caption="a", crop=crop)
         assert check_loader(lambda source=source: Loader(source, 1, image_size=16), "--deep")[1]["samples"] == 3
@@ -261,7 +263,8 @@ def test_unusable_pairs_show_in_the_headers_and_the_advice_works(tmp_path, capsy
 def test_duplicates_across_a_split(tmp_path, capsys, check_loader):
     names = np.array([f"{n}.png" for n in range(8)])
     held = Split("validation", 0.5).holds(names)
-    (trained, also_trained, *_), (held_out, *_) = names[~held].tolist(), names[held].tolist()
+    (trained, also_trained, *_) = names[~held].tolist()
+    (held_out, *_) = names[held].tolist()
     write_files(tmp_path, {**pairs(*range(8)), trained: png(20), held_out: png(20)})
     expected = [{"training": [trained], "held_out": [held_out]}]
     assert check(capsys, tmp_path)[1]["split_duplicates"] == []

@@ -12,12 +12,12 @@ from loaders import Cache, Encoder, Loader, Source, SyntheticData, get_data
 from loaders.cli.main import main
 from loaders.devices import cuda
 from loaders.diagnostics import comparison, timing
-from loaders.running import meter as cursor
-from loaders.running import prefetch
+from loaders.running import meter, prefetch
 from loaders.running import report as report_module
 from tests.helpers import ROOT, dalle_configs, run_python, torchrun, worker_threads, write_files, write_shapes
 
-OWN, WITH_MODEL = ["--loader", "mine:make"], ["--loader", "mine:make", "--model", "mine:step"]
+OWN = ["--loader", "mine:make"]
+WITH_MODEL = ["--loader", "mine:make", "--model", "mine:step"]
 
 
 @pytest.fixture
@@ -32,7 +32,9 @@ def run(capsys):
     def run(*flags, status=0):
         assert main(list(map(str, flags))) == status
         printed = capsys.readouterr()
-        return printed.err if status else json.loads(printed.out) if "--json" in flags else printed.out
+        if status:
+            return printed.err
+        return json.loads(printed.out) if "--json" in flags else printed.out
 
     return run
 
@@ -42,7 +44,7 @@ def clock(monkeypatch):
     """It moves only when something spends time."""
     clock = types.SimpleNamespace(now=0.0)
     clock.spend = lambda seconds: setattr(clock, "now", clock.now + seconds)
-    for module in (comparison, timing, cursor, prefetch):
+    for module in (comparison, timing, meter, prefetch):
         monkeypatch.setattr(module, "perf_counter", lambda: clock.now)
     monkeypatch.setattr(timing, "sleep", clock.spend)
     return clock
@@ -78,20 +80,23 @@ def test_it_measures_the_users_buckets_mix_fields_and_cache(mine, run, shapes, f
 
 
 def test_it_takes_what_get_data_returns(mine, run, folder):
-    mine.make, seen = lambda: get_data(dalle_configs(folder), None, 8), []
+    mine.make = lambda: get_data(dalle_configs(folder), None, 8)
+    seen = []
     mine.step = lambda batch: seen.append([tuple(each.shape) for each in batch])
     assert run(*WITH_MODEL, "--steps=4", "--json")["image_shape"] == [3, 8, 8]
     assert seen == [[(2, 8), (2, 3, 8, 8)]] * 11
 
 
 def test_synthetic_turns_repeat_the_real_turns_entries_and_shapes(mine, run, shapes, monkeypatch):
-    seen, synthetic = {False: [], True: []}, comparison.Comparison._synthetic_seconds
+    seen = {False: [], True: []}
+    synthetic = comparison.Comparison._synthetic_seconds
     kind = [False]
 
     def noted(self, batches):
         assert not worker_threads()
         kind[0] = True
-        seconds, kind[0] = synthetic(self, batches), False
+        seconds = synthetic(self, batches)
+        kind[0] = False
         return seconds
 
     def step(batch):
@@ -99,7 +104,8 @@ def test_synthetic_turns_repeat_the_real_turns_entries_and_shapes(mine, run, sha
 
     monkeypatch.setattr(comparison.Comparison, "_synthetic_seconds", noted)
     monkeypatch.setattr(comparison, "_WARM_UP_STEPS", 0)
-    mine.make, mine.step = lambda: Loader(shapes, 2, buckets=[(16, 32), (32, 16), (24, 24)], workers=2), step
+    mine.make = lambda: Loader(shapes, 2, buckets=[(16, 32), (32, 16), (24, 24)], workers=2)
+    mine.step = step
     assert run(*WITH_MODEL, "--steps=24", "--json")["model"]["shapes"] == 3
     assert seen[True] == seen[False]
     assert len(seen[True]) == 24
@@ -107,9 +113,11 @@ def test_synthetic_turns_repeat_the_real_turns_entries_and_shapes(mine, run, sha
 
 
 def test_the_share_lost_leaves_out_warming_up_and_waits_for_the_gpu(mine, run, folder, clock, monkeypatch):
-    queued, steps = [], itertools.chain([500, 500], itertools.repeat(3))
+    queued = []
+    steps = itertools.chain([500, 500], itertools.repeat(3))
     monkeypatch.setattr(timing, "wait_for_gpu", lambda: (clock.spend(sum(queued)), queued.clear()))
-    mine.make, mine.step = lambda: taking(clock, 1, folder), lambda: lambda batch: queued.append(next(steps))
+    mine.make = lambda: taking(clock, 1, folder)
+    mine.step = lambda: lambda batch: queued.append(next(steps))
     report = run(*WITH_MODEL, "--json")
     rates = [report["model"][f"{kind}_samples_per_second"] for kind in ("real", "synthetic")]
     assert rates == pytest.approx([1 / 4, 1 / 3])

@@ -79,7 +79,8 @@ def among_datasets(tmp_path, monkeypatch):
     write_pairs(tmp_path / "photos", 16, damaged=[15])
     for name in ("dog", "masked", "animals/cat", "animals/owl"):
         write_pairs(tmp_path / name, 2)
-    large, small = encoded(picture(256, 300)), encoded(picture(40, 48))
+    large = encoded(picture(256, 300))
+    small = encoded(picture(40, 48))
     photos = [f"{number:03d}.jpg" for number in range(4)]
     files = {
         "photos/uncaptioned.jpg": small,
