@@ -7,4 +7,5 @@ from loaders.images.crop import Box
 
 
 def centre_box(picture, output):
-    return Box(*Crop().boxes(np.array([picture]), np.array([output]), np.zeros((1, 1)))[0].tolist())
+    (box,) = Crop().boxes(np.array([picture]), np.array([output]), draws=np.zeros((1, 1))).tolist()
+    return Box(*box)

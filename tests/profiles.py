@@ -22,18 +22,20 @@ def _curve(gamma):
 
 def _profile(kind, space, tags):
     tags = {b"wtpt": _xyz(D50), **tags}
-    start, table, data = 132 + 12 * len(tags), struct.pack(">I", len(tags)), b""
+    start = 132 + 12 * len(tags)
+    table = struct.pack(">I", len(tags))
+    data = b""
     for name, content in tags.items():
-        table, data = table + name + struct.pack(">II", start + len(data), len(content)), data + content
+        table += name + struct.pack(">II", start + len(data), len(content))
+        data += content
     header = struct.pack(">I4xI", start + len(data), 0x02100000) + kind + space + bytes(12) + b"acsp" + bytes(28)
     return (header + _xyz(D50)[8:]).ljust(128, b"\0") + table + data
 
 
 def rgb_profile(primaries, curve=None):
     colours = {letter + b"XYZ": _xyz(row) for letter, row in zip((b"r", b"g", b"b"), primaries)}
-    return _profile(
-        b"mntr", b"RGB XYZ ", {**colours, **dict.fromkeys((b"rTRC", b"gTRC", b"bTRC"), curve or _curve(GAMMA))}
-    )
+    curves = dict.fromkeys((b"rTRC", b"gTRC", b"bTRC"), curve or _curve(GAMMA))
+    return _profile(b"mntr", b"RGB XYZ ", {**colours, **curves})
 
 
 def linear_grey_profile():
@@ -41,13 +43,18 @@ def linear_grey_profile():
 
 
 def colourless_cmyk_profile():
-    """Coloured inks print as Lab (50, 0, 0), which is 119 in sRGB."""
-    identity, ramp = struct.pack(">9i", *(np.eye(3, dtype=int).ravel() << 16)), bytes(range(256))
-    corners = b"".join(bytes((0 if inks & 1 else 128 if inks else 255, 128, 128)) for inks in range(16))
+    """Returns a profile in which coloured inks print as Lab (50, 0, 0), which is 119 in sRGB."""
+    identity = struct.pack(">9i", *(np.eye(3, dtype=int).ravel() << 16))
+    ramp = bytes(range(256))
+    paper = bytes((255, 128, 128))
+    grey = bytes((128, 128, 128))
+    black = bytes((0, 128, 128))
+    corners = paper + black + (grey + black) * 7  # Each mix of the coloured inks comes without and with black.
     table = b"mft1\0\0\0\0\4\3\2\0" + identity + ramp * 4 + corners + ramp * 3
     return _profile(b"prtr", b"CMYKLab ", {b"A2B0": table})
 
 
 def in_srgb(colour, primaries):
+    """Returns the sRGB levels of a colour that is stored with these primaries."""
     linear = ((np.array(colour) / 255) ** GAMMA @ primaries @ np.linalg.inv(SRGB)).clip(0, 1)
     return 255 * np.where(linear > 0.0031308, 1.055 * linear ** (1 / 2.4) - 0.055, 12.92 * linear)

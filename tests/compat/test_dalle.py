@@ -108,7 +108,8 @@ def test_a_training_script_that_peeks_and_never_sets_the_epoch(folder):
     assert len(loader) == 5
     assert isinstance(loader.dataset, TextImageDataset)
     assert loader.batch_size == 4
-    peeked, delivered = rows(next(iter(loader))), epochs(loader, 3)
+    peeked = rows(next(iter(loader)))
+    delivered = epochs(loader, 3)
     core = Loader(folder, 4, image_size=16, dtype="uint8", tokenizer="simple", text_len=8, drop_last=True)
     assert delivered == [rows([batch["tokens"], batch["image"]]) for _ in range(3) for batch in core]
     assert peeked == delivered[0] != delivered[5]
@@ -164,8 +165,7 @@ def test_accelerate_does_not_shard_twice(folder, tmp_path):
     script = tmp_path / "train.py"
     script.write_text(f"""
 import json, os, accelerate, pytest, torch
-from tests.helpers import samples_of, sample_numbers, write_pairs
-from loaders import Split, LoaderError, LoaderError, get_data
+from loaders import LoaderError, get_data
 if __name__ == "__main__":
     rank = int(os.environ["RANK"])
     torch.distributed.init_process_group("gloo", "file://{tmp_path}/store", rank=rank, world_size=2)
@@ -224,7 +224,8 @@ def test_fractional_repeats_are_taken_as_loader_takes_them(tmp_path, caplog):
         return get_data(dalle_configs(tmp_path, layout="everydream", batch_size=1), None, 8)
 
     write_files(write_pairs(tmp_path, 20), {"multiply.txt": "0.25"})
-    exact, ours = loader(), Loader(Source(tmp_path, layout="everydream"), 1, image_size=8, dtype="uint8")
+    exact = loader()
+    ours = Loader(Source(tmp_path, layout="everydream"), 1, image_size=8, dtype="uint8")
     assert len(exact) == len(exact.dataset) == 5
     assert not caplog.text
     assert [images for ((_, images),) in epochs(exact, 4)] == [row["image"] for (row,) in epochs(ours, 4)]
@@ -280,7 +281,8 @@ def captioned(folder, captions):
     ],
 )
 def test_items_hold_what_the_tokenizers_own_tokenize_gives(tmp_path, make_tokenizer):
-    captions, tokenizer = ["a fox", "a!b!", "&", "x" * 24, "a very long caption " * 9], make_tokenizer()
+    captions = ["a fox", "a!b!", "&", "x" * 24, "a very long caption " * 9]
+    tokenizer = make_tokenizer()
     dataset = TextImageDataset(captioned(tmp_path, captions), 24, 8, truncate_captions=True, tokenizer=tokenizer)
     expected = [tokenizer.tokenize(caption, 24, truncate_text=True)[0].tolist() for caption in captions]
     assert [tokens.tolist() for tokens, _ in dataset] == expected

@@ -69,7 +69,10 @@ def test_captions(tmp_path):
 
 def test_dropout_is_one_space_and_draws_follow_torchs_seed(tmp_path):
     dataset = make(write_files(tmp_path, {"a.jpg": JPEG}), conditional_dropout=0.25, repeats=100)
-    runs = [(torch.manual_seed(0), captions(dataset))[1] for _ in range(2)]
+    runs = []
+    for _ in range(2):
+        torch.manual_seed(0)
+        runs.append(captions(dataset))
     assert runs[0] == runs[1]
     assert set(runs[0]) == {"a", " "}
     assert 12 < runs[0].count(" ") < 38
@@ -102,12 +105,13 @@ def test_every_epoch_stacks_loses_nothing_and_has_its_own_order(shapes, workers,
 
 
 def test_instances_are_independent(shapes, tmp_path):
-    first, second = make(shapes), make(write_files(tmp_path, {"a.jpg": JPEG}), resolution=384, repeats=10, seed=-1)
+    first = make(shapes)
+    second = make(write_files(tmp_path, {"a.jpg": JPEG}), resolution=384, repeats=10, seed=-1)
     assert (len(first), len(second), second[-1]["image"].shape) == (16, 10, (384, 384, 3))
 
 
 def left_edges(folder, height, width, **settings):
-    """Where 60 crops begin, in the source's pixels."""
+    """Returns where 60 crops begin, in the source's pixels."""
     dataset = make(write_files(folder, {"a.png": encoded(ruler(height, width), "PNG")}), **settings)
     torch.manual_seed(0)
     return np.array([levels(dataset[0])[0, 0, 1] / 255 * width for _ in range(60)])

@@ -13,7 +13,8 @@ from tests.helpers import npy, write_files
 @pytest.fixture
 def root(tmp_path):
     for n in (2, 0, 1):
-        v1, xl = np.full((1, 4, 3, 3), n, np.float16), np.full((1, 5, 6), -n, np.float32)
+        v1 = np.full((1, 4, 3, 3), n, np.float16)
+        xl = np.full((1, 5, 6), -n, np.float32)
         write_files(tmp_path, {f"v1_768px/{n}.npy": npy(v1), f"xl_768px/{n}.npy": npy(xl)})
     return tmp_path
 

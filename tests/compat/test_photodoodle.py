@@ -11,7 +11,8 @@ from loaders import collate_fn, make_train_dataset
 from loaders.errors import DatasetError
 from tests.helpers import channels_last, clip, encoded, hugging_face_clip, json_lines, picture, psnr, write_files
 
-BEFORE, AFTER = picture(60, 40, seed=1), picture(30, 50, seed=2)
+BEFORE = picture(60, 40, seed=1)
+AFTER = picture(30, 50, seed=2)
 RECORD = {"source": "in/1.png", "target": "out/1.png", "caption": "a hat"}
 
 
@@ -52,7 +53,8 @@ def test_both_tokenizers_get_one_variant(tmp_path):
 
 @pytest.mark.tooling
 def test_ids_keep_the_tokenizers_special_tokens(tmp_path):
-    tokenizer, caption = hugging_face_clip(pytest.importorskip("transformers")), "a long caption " * 40
+    tokenizer = hugging_face_clip(pytest.importorskip("transformers"))
+    caption = "a long caption " * 40
     item = make(tmp_path, {**RECORD, "caption": caption}, tokenizers=[tokenizer] * 2)[0]
     for key, length in {"token_ids_clip": 77, "token_ids_t5": 512}.items():
         assert (

@@ -58,9 +58,11 @@ def centre(loader):
 
 def test_all_of_pngsuite(shared_data):
     expected = np.load(shared_data / "pngsuite" / "expected_on_white.npz")
-    paths, wrong = sorted((shared_data / "pngsuite").glob("*.png")), {}
+    paths = sorted((shared_data / "pngsuite").glob("*.png"))
+    wrong = {}
     for path in paths:
-        wanted, pixels = expected[path.stem if path.stem in expected else path.name], decode_upright(path.read_bytes())
+        wanted = expected[path.stem if path.stem in expected else path.name]
+        pixels = decode_upright(path.read_bytes())
         assert read_size(str(path)) == wanted.shape[:2]
         if (error := np.abs(pixels.astype(int) - wanted).max()) > 2:
             wrong[path.name] = error
@@ -153,7 +155,8 @@ def test_wide_gamuts_become_srgb_unless_turned_off(tmp_path, kind, primaries):
 
 
 def test_a_profile_split_over_segments_and_one_under_transparency(tmp_path):
-    profile, expected = profiles.rgb_profile(profiles.ADOBE_RGB), profiles.in_srgb((110, 160, 90), profiles.ADOBE_RGB)
+    profile = profiles.rgb_profile(profiles.ADOBE_RGB)
+    expected = profiles.in_srgb((110, 160, 90), profiles.ADOBE_RGB)
     long = encoded(flat((110, 160, 90)), icc_profile=profile + bytes(150_000))
     assert centre(one_image(tmp_path, long)) == pytest.approx(expected, abs=3)
     half = encoded(flat((110, 160, 90, 128), "RGBA"), "PNG", icc_profile=profile)

@@ -35,7 +35,8 @@ def pillows(data, size, box):
 @given(st.data(), st.sampled_from(["JPEG", "PNG"]))
 def test_any_crop_and_size_matches_pillow(routines, data, kind):
     width, height, *size = (data.draw(st.integers(1, 63)) for _ in range(4))
-    top, left = data.draw(st.integers(0, height - 1)), data.draw(st.integers(0, width - 1))
+    top = data.draw(st.integers(0, height - 1))
+    left = data.draw(st.integers(0, width - 1))
     box = Box(top, left, data.draw(st.integers(1, height - top)), data.draw(st.integers(1, width - left)))
     image = encoded(picture(width, height, grain=2), kind)
     # The kernel's inverse DCT may round brightness and colour the other way, and in blue the two add up.
@@ -46,14 +47,17 @@ def test_any_crop_and_size_matches_pillow(routines, data, kind):
 @pytest.mark.parametrize("side, reduction", [(200, 1), (100, 2), (96, 2), (50, 4), (25, 8)])
 @pytest.mark.parametrize("left", [0, 1, 3, 101, 238])
 def test_reduced_decoding_does_not_shift_the_picture(side, reduction, left):
-    data, size, box = encoded(picture(625, 427, grain=20), quality=95), Size(side, side), Box(21, left, 384, 384)
+    data = encoded(picture(625, 427, grain=20), quality=95)
+    size = Size(side, side)
+    box = Box(21, left, 384, 384)
     assert reduction_for(data, box, size) == reduction
     assert psnr(ours(data, size, box), pillows(data, size, box)) > 38
 
 
 @pytest.mark.parametrize("side", [64, 128, 256])
 def test_real_photos_match_pillow(shared_data, side):
-    scores, size = [], Size(side, side)
+    scores = []
+    size = Size(side, side)
     for path in sorted((shared_data / "coco" / "images").iterdir()):
         with Image.open(path) as image:
             box = centre_box(Size(image.height, image.width), size)
@@ -66,7 +70,9 @@ def test_real_photos_match_pillow(shared_data, side):
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_pictures_are_upright(kind, orientation):
     stored = picture(250, 170, grain=16)
-    data, size, box = encoded(stored, kind, exif=exif(orientation)), Size(24, 40), Box(9, 4, 96, 160)
+    data = encoded(stored, kind, exif=exif(orientation))
+    size = Size(24, 40)
+    box = Box(9, 4, 96, 160)
     upright = encoded(stored, "PNG", exif=exif(orientation))
     assert psnr(ours(data, size, box), pillows(upright, size, box)) > 30
     assert decode_upright(data).shape == ((250, 170, 3) if orientation > 4 else (170, 250, 3))
@@ -115,7 +121,8 @@ def claiming(width, height):
     return data[:at] + struct.pack(">HH", height, width) + data[at + 4 :]
 
 
-JPEG, PNG = encoded(picture(128, 128)), encoded(picture(128, 128), "PNG")
+JPEG = encoded(picture(128, 128))
+PNG = encoded(picture(128, 128), "PNG")
 
 
 @pytest.mark.parametrize(
@@ -158,7 +165,8 @@ def test_mangled_jpegs_decode_or_are_damaged(edits, length):
 @pytest.mark.parametrize("scale, ratio", [((0.08, 1.0), (3 / 4, 4 / 3)), ((0.75, 1.0), (1.0, 1.0))])
 @pytest.mark.parametrize("size", [Size(100, 110), Size(300, 100)])
 def test_random_crops_follow_torchvisions_distribution(scale, ratio, size):
-    crop, image = Crop(scale, ratio), torch.empty(3, *size)
+    crop = Crop(scale, ratio)
+    image = torch.empty(3, *size)
     draws = np.random.RandomState(0).rand(3000, crop.draws_needed).tolist()
     boxes = crop.boxes(np.full((len(draws), 2), size), np.full((len(draws), 2), 32), np.array(draws))
     torch.manual_seed(0)
@@ -173,7 +181,8 @@ def test_a_crop_reads_nothing_from_the_next_row(data, interpolation):
     """The picture's left edge is white, and would show in the last column."""
     stored = np.zeros((200, 300, 3), np.uint8)
     stored[:, :8] = 255
-    left, side = data.draw(st.integers(32, 120)), data.draw(st.sampled_from([16, 50, 100, 160, 300, 400]))
+    left = data.draw(st.integers(32, 120))
+    side = data.draw(st.sampled_from([16, 50, 100, 160, 300, 400]))
     box = Box(data.draw(st.integers(0, 40)), left, 160, 300 - left - data.draw(st.integers(0, 30)))
     file = encoded(Image.fromarray(stored), quality=100, subsampling=0)
     assert rendered(file, lambda _: box, Size(side, side), interpolation=interpolation).max() <= 2
@@ -181,7 +190,9 @@ def test_a_crop_reads_nothing_from_the_next_row(data, interpolation):
 
 @given(st.data())
 def test_large_crops_match_pillow_up_to_their_last_column(data):
-    top, left, *size = (data.draw(st.integers(low, high)) for low, high in ((0, 40), (0, 90), (20, 330), (20, 330)))
+    top = data.draw(st.integers(0, 40))
+    left = data.draw(st.integers(0, 90))
+    size = [data.draw(st.integers(20, 330)) for _ in range(2)]
     box = Box(top, left, 160, data.draw(st.integers(150, 300 - left)))
     image = encoded(picture(300, 200, grain=4), "PNG")
     assert np.abs(ours(image, Size(*size), box).astype(int) - pillows(image, Size(*size), box)).max() <= 2

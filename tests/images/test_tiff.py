@@ -9,26 +9,33 @@ import zlib
 import numpy as np
 import pytest
 from PIL import Image
+from PIL import TiffImagePlugin as tag
 
 from loaders import Decoding, Loader
 from loaders.errors import DamagedContent
 from loaders.images.decode import open_picture
 from loaders.images.header import measure_picture, read_size
 from loaders.images.masks import open_alpha
+from loaders.images.orientation import ORIENTATION_TAG
 from tests import profiles
 from tests.helpers import decode_upright, encoded, picture, write_files
 
 LEVELS = np.asarray(picture(37, 21, grain=3))
 FLOATS = (LEVELS / 255).astype("<f4")
-PLAIN, LZW, DEFLATE = 1, 5, 8
-TILE, STRIP_ROWS = 16, 5
+PLAIN = 1
+LZW = 5
+DEFLATE = 8
+TILE = 16
+STRIP_ROWS = 5
+LISTS_START = 512
+BLOCKS_START = 4096
 
 
 def lzw(data):
-    """Pillow compresses the bytes as one row of a grey TIFF."""
+    """Returns the bytes compressed, which Pillow does if they are one row of a grey TIFF."""
     file = encoded(Image.frombytes("L", (len(data), 1), data), "TIFF", compression="tiff_lzw")
     tags = Image.open(io.BytesIO(file)).tag_v2
-    return file[tags[273][0] :][: tags[279][0]]
+    return file[tags[tag.STRIPOFFSETS][0] :][: tags[tag.STRIPBYTECOUNTS][0]]
 
 
 def predicted(block, predictor):
@@ -53,27 +60,44 @@ def blocks_of(plane, tiled):
 
 
 def tiff(values, compression=PLAIN, predictor=1, planar=False, tiled=False, big=False, tags=()):
-    """(H, W, C) values, in their own byte order. The tags come before the pixels."""
+    """Returns a file of (H, W, C) values, in their own byte order. `tags` replace those that it would have."""
     height, width, channels = values.shape
-    order = values.dtype.str[0]
     planes = np.split(values, channels, axis=2) if planar else [values]
     compress = {LZW: lzw, DEFLATE: zlib.compress}.get(compression, bytes)
     blocks = [np.ascontiguousarray(block) for plane in planes for block in blocks_of(plane, tiled)]
     blocks = [compress(predicted(block, predictor).tobytes()) for block in blocks]
     lengths = list(map(len, blocks))
-    lists_at, blocks_at = 512, 4096
-    offsets = np.cumsum([blocks_at, *lengths[:-1]]).tolist()
-    table = {256: [width], 257: [height], 258: [8 * values.itemsize] * channels, 259: [compression]}
-    table.update({262: [2 if channels > 2 else 1], 277: [channels], 284: [1 + planar], 317: [predictor]})
-    table[339] = [" uif".index(values.dtype.kind)] * channels
-    table.update({322: [TILE], 323: [TILE], 324: offsets, 325: lengths} if tiled else {273: offsets, 279: lengths})
-    table.update({} if tiled else {278: [STRIP_ROWS]})
+    offsets = np.cumsum([BLOCKS_START, *lengths[:-1]]).tolist()
+    table = {
+        tag.IMAGEWIDTH: [width],
+        tag.IMAGELENGTH: [height],
+        tag.BITSPERSAMPLE: [8 * values.itemsize] * channels,
+        tag.COMPRESSION: [compression],
+        tag.PHOTOMETRIC_INTERPRETATION: [2 if channels > 2 else 1],
+        tag.SAMPLESPERPIXEL: [channels],
+        tag.PLANAR_CONFIGURATION: [2 if planar else 1],
+        tag.PREDICTOR: [predictor],
+        tag.SAMPLEFORMAT: [{"u": 1, "i": 2, "f": 3}[values.dtype.kind]] * channels,
+    }
+    if tiled:
+        table.update({tag.TILEWIDTH: [TILE], tag.TILELENGTH: [TILE]})
+        table.update({tag.TILEOFFSETS: offsets, tag.TILEBYTECOUNTS: lengths})
+    else:
+        table.update({tag.ROWSPERSTRIP: [STRIP_ROWS], tag.STRIPOFFSETS: offsets, tag.STRIPBYTECOUNTS: lengths})
     table.update(tags)
-    word, word_size = ("Q", 8) if big else ("I", 4)
+    return before_blocks(table, values.dtype.str[0], big) + b"".join(blocks)
+
+
+def before_blocks(table, order, big):
+    """Returns a file's header, its tags, and the lists of values that do not fit within their tags."""
     start = b"II" if order == "<" else b"MM"
-    start += (
-        struct.pack(f"{order}3H2Q", 43, 8, 0, 16, len(table)) if big else struct.pack(f"{order}HIH", 42, 8, len(table))
-    )
+    if big:
+        word = "Q"
+        start += struct.pack(f"{order}3H2Q", 43, 8, 0, 16, len(table))
+    else:
+        word = "I"
+        start += struct.pack(f"{order}HIH", 42, 8, len(table))
+    word_size = struct.calcsize(order + word)
     lists = b""
     for name, items in sorted(table.items()):
         is_bytes = isinstance(items, bytes)
@@ -82,9 +106,9 @@ def tiff(values, compression=PLAIN, predictor=1, planar=False, tiled=False, big=
         if len(content) <= word_size:
             start += content.ljust(word_size, b"\0")
         else:
-            start += struct.pack(order + word, lists_at + len(lists))
+            start += struct.pack(order + word, LISTS_START + len(lists))
             lists += content
-    return (start.ljust(lists_at, b"\0") + lists).ljust(blocks_at, b"\0") + b"".join(blocks)
+    return (start.ljust(LISTS_START, b"\0") + lists).ljust(BLOCKS_START, b"\0")
 
 
 @pytest.mark.parametrize("dtype", ["<f2", ">f2", "<f4", ">f4", "<f8", ">f8"])
@@ -115,14 +139,14 @@ def test_all_colours_share_one_range_and_it_is_remarked_on():
     "pixel, extra, expected",
     [
         ([1, 0, 0, 0.5], {}, [255, 127, 127]),
-        ([1, 0, 0, 0.5], {338: [2]}, [255, 127, 127]),
-        ([0.5, 0, 0, 0.5], {338: [1]}, [255, 127, 127]),
-        ([1, 0, 0, 0.5], {338: [0]}, [255, 0, 0]),
-        ([255, 0, 0, 1], {338: [2]}, [255, 0, 0]),
-        ([255, 0, 0, 255], {338: [2]}, [255, 0, 0]),
-        ([0, 0.5], {338: [2]}, [127, 127, 127]),
-        ([1], {262: [0]}, [0, 0, 0]),
-        ([0, 1, 1, 0], {262: [5]}, [255, 0, 0]),
+        ([1, 0, 0, 0.5], {tag.EXTRASAMPLES: [2]}, [255, 127, 127]),
+        ([0.5, 0, 0, 0.5], {tag.EXTRASAMPLES: [1]}, [255, 127, 127]),
+        ([1, 0, 0, 0.5], {tag.EXTRASAMPLES: [0]}, [255, 0, 0]),
+        ([255, 0, 0, 1], {tag.EXTRASAMPLES: [2]}, [255, 0, 0]),
+        ([255, 0, 0, 255], {tag.EXTRASAMPLES: [2]}, [255, 0, 0]),
+        ([0, 0.5], {tag.EXTRASAMPLES: [2]}, [127, 127, 127]),
+        ([1], {tag.PHOTOMETRIC_INTERPRETATION: [0]}, [0, 0, 0]),
+        ([0, 1, 1, 0], {tag.PHOTOMETRIC_INTERPRETATION: [5]}, [255, 0, 0]),
     ],
 )
 def test_what_the_channels_mean(pixel, extra, expected):
@@ -137,8 +161,8 @@ def test_alpha_can_be_a_mask():
 @pytest.mark.parametrize("orientation", range(1, 9))
 def test_turns_and_profiles_apply_as_to_any_tiff(tmp_path, orientation):
     profile = profiles.rgb_profile(profiles.ADOBE_RGB)
-    ordinary = encoded(Image.fromarray(LEVELS), "TIFF", tiffinfo={274: orientation}, icc_profile=profile)
-    data = tiff(FLOATS, tags={274: [orientation], 34675: profile})
+    ordinary = encoded(Image.fromarray(LEVELS), "TIFF", tiffinfo={ORIENTATION_TAG: orientation}, icc_profile=profile)
+    data = tiff(FLOATS, tags={ORIENTATION_TAG: [orientation], tag.ICCPROFILE: profile})
     assert np.array_equal(decode_upright(data), decode_upright(ordinary))
     assert read_size(str(write_files(tmp_path, {"a.tif": data}) / "a.tif")) == measure_picture(ordinary)[:2]
 
@@ -146,17 +170,17 @@ def test_turns_and_profiles_apply_as_to_any_tiff(tmp_path, orientation):
 @pytest.mark.parametrize(
     "tags, cause",
     [
-        ({259: [34887]}, "compression 34887"),
-        ({262: [32845], 259: [34676]}, "LogLuv"),
-        ({262: [1]}, "3 bands"),
-        ({258: [24] * 3}, "24-bit"),
-        ({339: [6] * 3}, "complex"),
-        ({317: [34894]}, "predictor 34894"),
-        ({278: [2]}, "missing strips"),
-        ({278: [0]}, "empty strips"),
-        ({259: [DEFLATE]}, "deflate data is damaged"),
-        ({256: [50_000], 257: [50_000]}, "claims 50000 x 50000 pixels"),
-        ({322: [1 << 20], 323: [1 << 20]}, "tiles far larger"),
+        ({tag.COMPRESSION: [34887]}, "compression 34887"),
+        ({tag.PHOTOMETRIC_INTERPRETATION: [32845], tag.COMPRESSION: [34676]}, "LogLuv"),
+        ({tag.PHOTOMETRIC_INTERPRETATION: [1]}, "3 bands"),
+        ({tag.BITSPERSAMPLE: [24] * 3}, "24-bit"),
+        ({tag.SAMPLEFORMAT: [6] * 3}, "complex"),
+        ({tag.PREDICTOR: [34894]}, "predictor 34894"),
+        ({tag.ROWSPERSTRIP: [2]}, "missing strips"),
+        ({tag.ROWSPERSTRIP: [0]}, "empty strips"),
+        ({tag.COMPRESSION: [DEFLATE]}, "deflate data is damaged"),
+        ({tag.IMAGEWIDTH: [50_000], tag.IMAGELENGTH: [50_000]}, "claims 50000 x 50000 pixels"),
+        ({tag.TILEWIDTH: [1 << 20], tag.TILELENGTH: [1 << 20]}, "tiles far larger"),
     ],
 )
 def test_what_cannot_be_read_says_why(tags, cause):

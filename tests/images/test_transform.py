@@ -159,7 +159,8 @@ def test_a_training_loop_that_draws_is_not_taken_for_the_transform(folder):
         time.sleep(0.002)
         return image
 
-    loader, steps = Loader(folder, 2, image_size=8, workers=2, transform=slow), 0
+    loader = Loader(folder, 2, image_size=8, workers=2, transform=slow)
+    steps = 0
     for _ in loader:
         steps += 1
         for _ in range(5):

@@ -24,6 +24,7 @@ SANITIZED = ["-O2", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover
 
 
 def build(compiler, main, folder, *flags):
+    """Compiles one of the C files here with the kernel, and returns the program's path."""
     program = Path(folder, f"{main}-{compiler}")
     sources = [HERE / f"{main}.c", *SOURCES]
     subprocess.run([compiler, *STRICT, f"-I{ROOT / 'kernel'}", *sources, *flags, "-lm", "-o", program], check=True)
@@ -31,7 +32,8 @@ def build(compiler, main, folder, *flags):
 
 
 def build_fuzzer(kind, folder):
-    return build("clang", f"fuzz_{kind}", folder, *SANITIZED, "-fsanitize=fuzzer", *["-ljpeg"] * (kind == "jpeg"))
+    libraries = ["-ljpeg"] if kind == "jpeg" else []
+    return build("clang", f"fuzz_{kind}", folder, *SANITIZED, "-fsanitize=fuzzer", *libraries)
 
 
 def jpeg_seeds():
@@ -53,7 +55,7 @@ def jpeg_seeds():
 
 
 def png_seeds():
-    """In the form that `try_png` reads."""
+    """Yields pictures in the form that `try_png` reads."""
     random = np.random.RandomState(0)
     for (colour_type, channels), side in itertools.product(writers.PNG_CHANNELS.items(), (1, 7, 33, 70)):
         pixels = random.randint(0, 256, (side, 71 - side, channels), np.uint8)
@@ -70,6 +72,7 @@ def write_seeds(kind, folder):
 
 
 if __name__ == "__main__":
-    kind, corpus = sys.argv[1], Path(sys.argv[2])
+    kind = sys.argv[1]
+    corpus = Path(sys.argv[2])
     fuzzer = build_fuzzer(kind, write_seeds(kind, corpus / kind).parent)
     os.execv(fuzzer, [fuzzer, corpus / kind, f"-artifact_prefix={corpus}/", "-timeout=10", *sys.argv[3:]])

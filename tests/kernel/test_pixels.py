@@ -44,6 +44,8 @@ from tests.kernel.writers import PNG_CHANNELS, SAMPLINGS, chunk, segment
 from tests.shards import write_parquet, write_tars
 
 SMALL = Size(9, 7)
+STEPS = st.sampled_from([1, 2, 9, 60, 255])
+CODES = st.sampled_from(["short", "long", 1, 2])
 
 
 def test_the_kernel_is_built():
@@ -52,6 +54,7 @@ def test_the_kernel_is_built():
 
 
 def is_taken(data, choose_box=whole_picture, size=SMALL):
+    """Whether the kernel itself decodes a file."""
     try:
         opened = open_picture(data, Decoding())
     except DamagedContent:
@@ -66,12 +69,14 @@ def gap(some, others):
     return np.abs(np.asarray(some).astype(int) - others).max()
 
 
-def by_libraries(data, *arguments):
+def by_libraries(data, choose_box=whole_picture, *arguments):
     with using_routines("off"):
-        return rendered(data, *arguments or [whole_picture])
+        return rendered(data, choose_box, *arguments)
 
 
 def boxes(height, width):
+    """Returns a strategy for any box in a picture of this size."""
+
     def span(size):
         return st.integers(0, size - 1).flatmap(lambda start: st.tuples(st.just(start), st.integers(1, size - start)))
 
@@ -82,10 +87,15 @@ def boxes(height, width):
 @settings(max_examples=25)
 @given(st.data())
 def test_any_sampling_code_and_restart_interval_decodes_as_libjpeg_does(sampling, data):
-    width, height, grain = (data.draw(st.integers(low, high)) for low, high in ((1, 90), (1, 90), (1, 9)))
-    choices = ([1, 2, 9, 60, 255], [0, 1, 2, 7], ["short", "long", 1, 2], "10")
+    width = data.draw(st.integers(1, 90))
+    height = data.draw(st.integers(1, 90))
     file = writers.jpeg(
-        picture(width, height, grain=grain), SAMPLINGS[sampling], *map(data.draw, map(st.sampled_from, choices))
+        picture(width, height, grain=data.draw(st.integers(1, 9))),
+        SAMPLINGS[sampling],
+        step=data.draw(STEPS),
+        restart=data.draw(st.sampled_from([0, 1, 2, 7])),
+        codes=data.draw(CODES),
+        padding=data.draw(st.sampled_from("10")),
     )
     box = data.draw(boxes(height, width))
     expected = np.asarray(Image.open(io.BytesIO(file)).convert("RGB"))[box.top :, box.left :][: box.height, : box.width]
@@ -98,11 +108,14 @@ def test_any_sampling_code_and_restart_interval_decodes_as_libjpeg_does(sampling
 @settings(max_examples=25)
 @given(st.data())
 def test_any_script_of_scans_gives_the_pixels_of_the_baseline_file(sampling, data):
-    width, height, grain, seed = (data.draw(st.integers(*span)) for span in ((1, 60), (1, 60), (1, 9), (0, 9999)))
-    choices = ([1, 2, 9, 60, 255], ["short", "long", 1, 2], [1, 3, progressive.LONGEST_RUN])
-    step, codes, longest_run = (data.draw(st.sampled_from(each)) for each in choices)
-    image, factors = picture(width, height, grain=grain), SAMPLINGS[sampling]
-    file = progressive.jpeg(image, factors, progressive.random_script(len(factors), seed), step, codes, longest_run)
+    width = data.draw(st.integers(1, 60))
+    height = data.draw(st.integers(1, 60))
+    image = picture(width, height, grain=data.draw(st.integers(1, 9)))
+    factors = SAMPLINGS[sampling]
+    script = progressive.random_script(len(factors), seed=data.draw(st.integers(0, 9999)))
+    step = data.draw(STEPS)
+    longest_run = data.draw(st.sampled_from([1, 3, progressive.LONGEST_RUN]))
+    file = progressive.jpeg(image, factors, script, step, data.draw(CODES), longest_run)
     baseline = writers.jpeg(image, factors, step)
     by_libjpeg = [np.asarray(Image.open(io.BytesIO(each))) for each in (file, baseline)]
     assert np.array_equal(*by_libjpeg), "the writer is wrong"
@@ -155,11 +168,9 @@ def test_every_quality_even_of_the_harshest_pictures(subsampling, quality, is_pr
 @pytest.mark.parametrize("reduction", [2, 4, 8])
 def test_reduced_decoding_matches_libjpegs(sampling, reduction):
     muted = Image.blend(picture(301, 235, grain=6), Image.new("RGB", (301, 235), "grey"), 0.4)
-    file, box, size = (
-        writers.jpeg(muted, SAMPLINGS[sampling]),
-        Box(3, 37, 224, 256),
-        Size(112 // reduction, 128 // reduction),
-    )
+    file = writers.jpeg(muted, SAMPLINGS[sampling])
+    box = Box(3, 37, 224, 256)
+    size = Size(112 // reduction, 128 // reduction)
     assert reduction_for(file, box, size) == reduction
     assert is_taken(file, lambda _: box, size) == (sampling not in writers.RARE_SAMPLINGS)
     assert psnr(rendered(file, lambda _: box, size), by_libraries(file, lambda _: box, size)) > 42
@@ -195,12 +206,16 @@ def test_files_with_other_tables_in_one_call_do_not_disturb_each_other():
 @settings(max_examples=25)
 @given(st.data())
 def test_any_png_filters_give_pillows_pixels_exactly(colour_type, data):
-    width, height, levels = (data.draw(st.integers(low, high)) for low, high in ((1, 70), (1, 100), (2, 256)))
+    width = data.draw(st.integers(1, 70))
+    height = data.draw(st.integers(1, 100))
+    levels = data.draw(st.integers(2, 256))
     random = np.random.RandomState(levels)
     pixels = random.randint(0, levels, (height, width, PNG_CHANNELS[colour_type]), np.uint8)
     palette = chunk(b"PLTE", random.bytes(3 * levels)) + chunk(b"tRNS", random.bytes(levels // 2))
-    filters, piece = data.draw(st.lists(st.integers(0, 4), min_size=1)), data.draw(st.sampled_from([7, 8192]))
-    file = writers.png(pixels, colour_type, filters, palette * (colour_type == 3), chunk(b"tEXt", b"a\0b"), piece)
+    filters = data.draw(st.lists(st.integers(0, 4), min_size=1))
+    piece = data.draw(st.sampled_from([7, 8192]))
+    before = palette if colour_type == 3 else b""
+    file = writers.png(pixels, colour_type, filters, before, chunk(b"tEXt", b"a\0b"), piece)
     box = data.draw(boxes(height, width))
     arguments = lambda _: box, Size(*box[2:]), Decoding(background=(10, 128, 250))
     assert is_taken(file)
@@ -335,8 +350,9 @@ DECLINED = {
 
 
 def verdict(data, box, size):
+    """Returns the shape that a file renders to, or what is wrong with it."""
     try:
-        return rendered(data, lambda found: box or whole_picture(found), size, Decoding(max_pixels=1 << 20)).shape
+        return rendered(data, lambda upright: box or whole_picture(upright), size, Decoding(max_pixels=1 << 20)).shape
     except DamagedContent as damage:
         return str(damage)
 
@@ -377,7 +393,8 @@ def test_an_error_in_a_pair_that_is_damaged_anyway_leaves_no_later_row_unfilled(
     write_files(write_pairs(tmp_path / "before", 4), {"001.jpg": b"odd"})
     source = Source(tmp_path, images={"image": "after", "source": "before"}, text="after")
     settings = {"image_size": 8, "shuffle": False, "workers": 0}
-    expected, opening = epochs(Loader(source, 4, **settings)), layer.open_picture
+    expected = epochs(Loader(source, 4, **settings))
+    opening = layer.open_picture
     monkeypatch.setattr(layer, "open_picture", lambda data, *rest: opening(data, *rest) if data != b"odd" else 1 / 0)
     assert epochs(Loader(source, 4, **settings)) == expected
 
@@ -397,15 +414,15 @@ def png_pairs(folder):
 
 
 USERS = {
-    "folder": lambda own: Loader(write_pairs(own, 6), 3, buckets=True),
-    "PNG": lambda own: Loader(png_pairs(own), 3),
-    "progressive": lambda own: Loader(write_files(own, {"a.jpg": PROGRESSIVE, "a.txt": "a"}), 1),
-    "tars": lambda own: Loader(write_tars(own), 3),
-    "Parquet": lambda own: Loader(write_parquet(own), 3),
-    "processes": lambda own: Loader(write_pairs(own, 6), 3, processes=True),
-    "a cache": lambda own: Loader(write_pairs(own / "set", 6), 3, cache=own / "cache"),
-    "a cache of copies": lambda own: Loader(write_pairs(own / "set", 6), 3, cache=own / "c", crop=Crop((0.3, 1))),
-    "get_data": lambda own: get_data(dalle_configs(write_pairs(own, 16)), None, 16),
+    "folder": lambda path: Loader(write_pairs(path, 6), 3, buckets=True),
+    "PNG": lambda path: Loader(png_pairs(path), 3),
+    "progressive": lambda path: Loader(write_files(path, {"a.jpg": PROGRESSIVE, "a.txt": "a"}), 1),
+    "tars": lambda path: Loader(write_tars(path), 3),
+    "Parquet": lambda path: Loader(write_parquet(path), 3),
+    "processes": lambda path: Loader(write_pairs(path, 6), 3, processes=True),
+    "a cache": lambda path: Loader(write_pairs(path / "set", 6), 3, cache=path / "cache"),
+    "a cache of copies": lambda path: Loader(write_pairs(path / "set", 6), 3, cache=path / "c", crop=Crop((0.3, 1))),
+    "get_data": lambda path: get_data(dalle_configs(write_pairs(path, 16)), None, 16),
 }
 
 
@@ -446,7 +463,8 @@ def test_a_bad_setting_is_named(folder, monkeypatch):
 def test_other_threads_run_while_it_works():
     """With so long a switch interval, this thread gets the GIL back only if the kernel gives it up."""
     job = {"source": encoded(picture(1500, 1500)), "box": (0, 0, 1500, 1500), "target": np.empty((3, 900, 900), "u1")}
-    arguments, finished = kernel_arguments(*[job] * 100), []
+    arguments = kernel_arguments(*[job] * 100)
+    finished = []
     worker = threading.Thread(target=lambda call=native.pictures.render: finished.append(call(*arguments)))
     interval = sys.getswitchinterval()
     sys.setswitchinterval(1000)
@@ -467,8 +485,11 @@ FIELDS = {"source": SOURCE, "box": (0, 0, 4, 4), "tables": None, "target": np.ze
 
 
 def kernel_arguments(*changes):
-    sources, spans, tables, targets = zip(*({**FIELDS, **change}.values() for change in changes))
-    return sources, np.array([(*box, 0, 0, 0, 0, 1) for box in spans], float), tables, targets, BYTES.values, False
+    """Returns the arguments of the kernel's `render`, with a job for each set of changes to `FIELDS`."""
+    jobs = [{**FIELDS, **change} for change in changes]
+    sources, tables, targets = (tuple(job[name] for job in jobs) for name in ("source", "tables", "target"))
+    numbers = np.array([(*job["box"], 0, 0, 0, 0, 1) for job in jobs], float)
+    return sources, numbers, tables, targets, BYTES.values, False
 
 
 def run_jobs(*changes):
@@ -523,6 +544,6 @@ def test_many_headers_in_one_call_are_read_as_each_is_alone():
     others = [None, b"", PNG, PIXELS, DECLINED["CMYK"], PROGRESSIVE[:-2], JPEG]
     others.append(encoded(picture(9, 9), icc_profile=profile + bytes(70_000)))
     for decoding in (Decoding(max_pixels=6399), Decoding(max_pixels=6399, srgb=False)):
-        places, pictures = open_plain_jpegs([*others, *plain], decoding)
-        assert places == list(range(len(others), len(others) + len(plain)))
-        assert list(map(pictures.one, range(len(places)))) == [open_picture(file, decoding) for file in plain]
+        indices, pictures = open_plain_jpegs([*others, *plain], decoding)
+        assert indices == list(range(len(others), len(others) + len(plain)))
+        assert list(map(pictures.one, range(len(indices)))) == [open_picture(file, decoding) for file in plain]

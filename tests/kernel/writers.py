@@ -29,8 +29,20 @@ SAMPLINGS = {
 }
 END = b"\xff\xd9"
 PNG_CHANNELS = {0: 1, 2: 3, 3: 1, 4: 2, 6: 4}  # by colour type
-_ZIGZAG = sorted(range(64), key=lambda n: (n // 8 + n % 8, n // 8 if (n // 8 + n % 8) % 2 else n % 8))
+AC_TABLES = 16  # A component's DC table has its index, and its AC table this much more.
+SIXTEEN_ZEROS = 0xF0  # an AC symbol
+_CODE_SPACE = 1 << 16  # A Huffman code of n bits takes 2 ** (16 - n) of it.
 _DCT = np.cos(np.outer(range(8), np.arange(8) + 0.5) * np.pi / 8) * np.array([[8**-0.5]] + [[0.5]] * 7)
+
+
+def _zigzag_key(index):
+    """Coefficients come by diagonals, which run down and up by turns."""
+    row, column = divmod(index, 8)
+    diagonal = row + column
+    return diagonal, row if diagonal % 2 else column
+
+
+_ZIGZAG = sorted(range(64), key=_zigzag_key)
 
 
 def segment(marker, body):
@@ -38,95 +50,127 @@ def segment(marker, body):
 
 
 def jpeg(image, sampling, step=4, restart=0, codes="short", padding="1"):
-    """`step` is the finest quantiser. `codes` gives common symbols "short" or "long" codes, or is a seed."""
+    """Returns a baseline file.
+
+    `step` is the finest quantiser. `codes` gives common symbols "short" or "long" codes, or is a seed.
+    """
     start, blocks = framed(image, sampling, step, 0xC0)
     mcus = list(zip(*blocks))
-    intervals = [list(_symbols(each)) for each in in_intervals(mcus, restart)]
+    intervals = [list(_symbols(interval)) for interval in in_intervals(mcus, restart)]
     return start + scan(intervals, range(len(sampling)), (0, 63, 0), restart, codes, padding) + END
 
 
 def framed(image, sampling, step, marker):
     """Returns a file's segments up to its frame, and each component's (MCUs, blocks, 64) coefficients."""
-    factors = [(1, 1)] if len(sampling) == 1 else sampling
+    is_grey = len(sampling) == 1
+    factors = [(1, 1)] if is_grey else sampling
     quantisers = np.minimum(255, step + np.arange(64) * (step - 1) // 8)
-    planes = np.atleast_3d(np.asarray(image.convert("L" if len(sampling) == 1 else "YCbCr"), float))
-    blocks = [_blocks(planes[..., n], each, factors, quantisers) for n, each in enumerate(factors)]
+    planes = np.atleast_3d(np.asarray(image.convert("L" if is_grey else "YCbCr"), float))
+    blocks = [_blocks(planes[..., component], factors, component, quantisers) for component in range(len(factors))]
     frame = struct.pack(">BHHB", 8, image.height, image.width, len(sampling))
-    frame += b"".join(bytes([n + 1, across << 4 | down, 0]) for n, (across, down) in enumerate(sampling))
+    for component, (across, down) in enumerate(sampling):
+        frame += bytes([component + 1, across << 4 | down, 0])
     return b"\xff\xd8" + segment(0xDB, bytes([0, *quantisers.tolist()])) + segment(marker, frame), blocks
 
 
 def in_intervals(mcus, restart):
+    """Returns the MCUs in restart intervals of this length, or in one if that is 0."""
     count = restart or len(mcus)
     return [mcus[start : start + count] for start in range(0, len(mcus), count)]
 
 
 def scan(intervals, components, selection, restart, codes, padding="1"):
-    """A scan with its tables. Each interval has (table, symbol, further bits), where the table may be None."""
-    uses = collections.Counter(each[:2] for interval in intervals for each in interval if each[0] is not None)
-    tables = {table: _code(table, uses, codes) for table in sorted({table for table, _ in uses})}
+    """Returns a scan with its tables. Each interval has (table, symbol, further bits), where the table may be None."""
+    uses = collections.defaultdict(collections.Counter)
+    for table, symbol, _ in itertools.chain(*intervals):
+        if table is not None:
+            uses[table][symbol] += 1
+    tables = {table: _huffman_code(uses[table], codes) for table in sorted(uses)}
+
     parts = []
     for table, code in tables.items():
         counts = collections.Counter(map(len, code.values()))
         parts.append(segment(0xC4, bytes([table, *[counts[length] for length in range(1, 17)], *code])))
     parts.append(segment(0xDD, struct.pack(">H", restart)))
-    selectors = [byte for n in components for byte in (n + 1, 0x11 * n)]
+    selectors = [byte for component in components for byte in (component + 1, 0x11 * component)]
     parts.append(segment(0xDA, bytes([len(components), *selectors, *selection])))
+
     tables[None] = {None: ""}
-    for number, interval in enumerate(intervals):
+    for index, interval in enumerate(intervals):
         bits = "".join(tables[table][symbol] + value for table, symbol, value in interval)
         bits += padding * (-len(bits) % 8)
-        if number:
-            parts.append(bytes([0xFF, 0xD0 + (number - 1) % 8]))
+        if index:
+            parts.append(bytes([0xFF, 0xD0 + (index - 1) % 8]))
         parts.append(int(bits, 2).to_bytes(len(bits) // 8, "big").replace(b"\xff", b"\xff\0"))
     return b"".join(parts)
 
 
 def coded(table, zeros, value):
+    """Returns the (table, symbol, further bits) of a value that follows so many zeros."""
+    if value == 0:
+        return table, zeros << 4, ""
     size = abs(value).bit_length()
-    return table, zeros << 4 | size, format((value - (value < 0)) % (1 << size), f"0{size}b") if size else ""
+    if value < 0:
+        value += (1 << size) - 1
+    return table, zeros << 4 | size, format(value, f"0{size}b")
 
 
-def _blocks(plane, own, factors, quantisers):
-    """(MCUs, blocks, 64) coefficients in zigzag order."""
-    (across, down), (widest, tallest) = own, np.max(factors, axis=0)
-    plane = np.pad(plane - 128, [(0, -plane.shape[0] % (8 * tallest)), (0, -plane.shape[1] % (8 * widest))], "edge")
-    shape = (plane.shape[0] // (8 * tallest), down, 8, tallest // down, -1, across, 8, widest // across)
+def _blocks(plane, factors, component, quantisers):
+    """Returns a component's (MCUs, blocks, 64) coefficients in zigzag order."""
+    across, down = factors[component]
+    widest, tallest = np.max(factors, axis=0)
+    height, width = plane.shape
+    plane = np.pad(plane - 128, [(0, -height % (8 * tallest)), (0, -width % (8 * widest))], "edge")
+    # Each side is split into MCUs, their blocks, a block's pixels, and the pixels that each of those averages.
+    shape = (len(plane) // (8 * tallest), down, 8, tallest // down, -1, across, 8, widest // across)
     squares = plane.reshape(shape).mean(axis=(3, 7)).transpose(0, 3, 1, 4, 2, 5)
-    return np.rint((_DCT @ squares @ _DCT.T).reshape(-1, down * across, 64)[..., _ZIGZAG] / quantisers).astype(int)
+    coefficients = (_DCT @ squares @ _DCT.T).reshape(-1, down * across, 64)
+    return np.rint(coefficients[..., _ZIGZAG] / quantisers).astype(int)
 
 
 def _symbols(mcus):
-    """(table, symbol, the value's bits). Every component has tables of its own."""
+    """Yields each (table, symbol, further bits) of a baseline interval. Every component has tables of its own."""
     previous = [0, 0, 0]
     for mcu in mcus:
         for component, blocks in enumerate(mcu):
             for dc, *ac in blocks.tolist():
                 yield coded(component, 0, dc - previous[component])
-                previous[component], zeros = dc, 0
-                for value in ac:
-                    if value:
-                        yield from [coded(16 + component, 15, 0)] * (zeros // 16)
-                        yield coded(16 + component, zeros % 16, value)
-                    zeros = 0 if value else zeros + 1
-                if zeros:
-                    yield coded(16 + component, 0, 0)
+                previous[component] = dc
+                yield from _ac_symbols(AC_TABLES + component, ac)
 
 
-def _code(table, uses, kind):
-    """Symbol -> bits, in the order of the codes. The code of all ones stays unused."""
-    symbols = [symbol for (each, symbol), _ in uses.most_common() if each == table]
+def _ac_symbols(table, values):
+    zeros = 0
+    for value in values:
+        if value == 0:
+            zeros += 1
+            continue
+        yield from [(table, SIXTEEN_ZEROS, "")] * (zeros // 16)
+        yield coded(table, zeros % 16, value)
+        zeros = 0
+    if zeros:
+        yield coded(table, 0, 0)  # the end of the block
+
+
+def _huffman_code(uses, kind):
+    """Returns each symbol's bits, in the order of the codes. The code of all ones stays unused."""
+    symbols = [symbol for symbol, _ in uses.most_common()]
     if kind == "long":
         symbols.reverse()
     elif kind != "short":
         np.random.RandomState(kind).shuffle(symbols)
     growth = 1 if kind == "long" else 0.4
-    code, used = {}, 0
+    code = {}
+    used = 0
+    length = 1
     for rank, symbol in enumerate(symbols):
-        length = min(16, max([1 + int(rank * growth), *map(len, code.values())]))
-        while used + (1 << 16 - length) + max(len(symbols) - rank, (1 << 16 - length) // 2) > 1 << 16:
+        length = min(16, max(length, 1 + int(rank * growth)))
+        space = _CODE_SPACE >> length
+        while used + space + max(len(symbols) - rank, space // 2) > _CODE_SPACE:  # The others must still fit.
             length += 1
-        code[symbol], used = format(used >> 16 - length, f"0{length}b"), used + (1 << 16 - length)
+            space //= 2
+        code[symbol] = format(used // space, f"0{length}b")
+        used += space
     return code
 
 
@@ -135,19 +179,24 @@ def chunk(name, body=b""):
 
 
 def filtered(pixels, filters):
-    """(H, W, C) bytes -> a PNG's rows, which take the filters in turn."""
+    """Returns (H, W, C) bytes as a PNG's rows, which take the filters in turn."""
     padded = np.pad(pixels.astype(int), [(1, 0), (1, 0), (0, 0)])
-    left, above, corner = neighbours = padded[1:, :-1], padded[:-1, 1:], padded[:-1, :-1]
-    paeth = np.choose(np.abs(left + above - corner - np.array(neighbours)).argmin(axis=0), neighbours)
-    guesses = [0 * left, left, above, (left + above) // 2, paeth]
-    return b"".join(
-        bytes([kind]) + (pixels[y] - guesses[kind % 5][y]).astype(np.uint8).tobytes()
-        for y, kind in zip(range(len(pixels)), itertools.cycle(filters))
-    )
+    left = padded[1:, :-1]
+    above = padded[:-1, 1:]
+    corner = padded[:-1, :-1]
+    neighbours = np.array([left, above, corner])
+    nearest = np.abs(left + above - corner - neighbours).argmin(axis=0)
+    paeth = np.choose(nearest, neighbours)
+    guesses = [np.zeros_like(left), left, above, (left + above) // 2, paeth]
+    rows = []
+    for y, kind in zip(range(len(pixels)), itertools.cycle(filters)):
+        differences = pixels[y] - guesses[kind % 5][y]
+        rows.append(bytes([kind]) + differences.astype(np.uint8).tobytes())
+    return b"".join(rows)
 
 
 def png(pixels, colour_type, filters=(4,), before=b"", after=b"", piece=1 << 16, compress=zlib.compress):
-    """`before` and `after` are chunks around the pixels, which come in chunks of `piece` bytes."""
+    """Returns a file. `before` and `after` are chunks around the pixels, which come in chunks of `piece` bytes."""
     header = chunk(b"IHDR", struct.pack(">IIBBxxx", pixels.shape[1], len(pixels), 8, colour_type))
     stream = compress(filtered(pixels, filters))
     pieces = b"".join(chunk(b"IDAT", stream[start : start + piece]) for start in range(0, len(stream), piece))
