@@ -11,7 +11,8 @@ from loaders.fields.stats import Stats
 from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.plan.steps import Position
-from loaders.running.builder import Batch, Builder
+from loaders.running.batch import Batch
+from loaders.running.builder import Builder
 from loaders.running.feed import Feed
 
 
@@ -38,11 +39,11 @@ class HostDevice:
         return feed.fill(feed.slots_onward(start))
 
     def _repeat(self, feed: Feed, start: Position) -> Generator[Batch, None, None]:
-        if not feed.repeated:
+        """Yields the rest of an epoch of synthetic data. Its one batch is made only once."""
+        made = feed.synthetic_batches
+        if self.name not in made:
             one_step = dataclasses.replace(feed, workers=0, shuffle=False, fixed_shape=True)
             with contextlib.closing(self._stream(one_step, Position(0, 0, 0))) as batches:
                 first = next(batches)
-            feed.repeated.append(
-                dataclasses.replace(first, stats=Stats(samples=feed.batch_size), next_epoch_follows=False)
-            )
-        yield from itertools.repeat(feed.repeated[0], len(feed.plan) - start.step)
+            made[self.name] = dataclasses.replace(first, stats=Stats(samples=feed.batch_size), next_epoch_follows=False)
+        yield from itertools.repeat(made[self.name], len(feed.plan) - start.step)

@@ -14,7 +14,7 @@ import torch
 from loaders.devices.cpu import HostDevice
 from loaders.errors import DeviceError
 from loaders.plan.steps import Position
-from loaders.running.builder import Batch
+from loaders.running.batch import Batch
 from loaders.running.feed import Feed
 
 log = logging.getLogger("loaders")

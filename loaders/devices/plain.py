@@ -10,7 +10,8 @@ import torch
 from loaders.devices.cpu import HostDevice
 from loaders.errors import DeviceError
 from loaders.plan.steps import Position
-from loaders.running.builder import Batch, Builder
+from loaders.running.batch import Batch
+from loaders.running.builder import Builder
 from loaders.running.feed import Feed
 
 

@@ -1,4 +1,4 @@
-"""The methods through which users read and move a loader's cursor."""
+"""`Resumable`: the methods through which users read and move a loader's position, and get its report."""
 
 from __future__ import annotations
 
@@ -7,14 +7,77 @@ from pathlib import Path
 from typing import Any, Mapping
 
 from loaders.errors import StateError
+from loaders.fields.stats import Stats
 from loaders.resume.loops import Cursor
-from loaders.running.meter import Reporting
+from loaders.running.advice import Spelling
+from loaders.running.report import Report
 
 
-class Resumable(Reporting):
-    """What `Loader` and the results of `get_data` have in common."""
+class Resumable:
+    """What `Loader` and the results of `get_data` have in common. Each method passes on to their `Cursor`.
+
+    A run resumes in three steps:
+
+    1. `state_dict()` gives the position after the last delivered batch, with a fingerprint of the data and settings.
+    2. `load_state_dict()` compares that fingerprint with the new loader's, and moves its cursor.
+    3. The next loop plans the epoch again from the seed, and starts at that step. It reads nothing that came before.
+    """
 
     _cursor: Cursor
+    _spelling = Spelling()  # how the report's advice names this loader's settings
+
+    @property
+    def stats(self) -> Stats:
+        """Counts and times over the batches that this rank has delivered. They are not part of saved state.
+
+        It is one object, which changes with each batch. `report()` says what its figures mean.
+
+        Example:
+            ```python
+            from loaders import Loader, demo_folder
+
+            loader = Loader(demo_folder(), 32, image_size=64)
+            next(iter(loader))
+            assert loader.stats.samples == 32
+            ```
+        """
+        return self._cursor.meter.stats
+
+    def report(self, since: Report | None = None) -> Report:
+        """Says whether training waits for data on this rank, why, and what to change.
+
+        It changes nothing, and may be called at any time, also inside the loop. The times leave out the wait for the
+        loader's first batch, whatever happens between two loops over it, and pauses within one, as for validation. A
+        pause is a step that takes over 2 seconds and over 20 times as long as the one before.
+
+        Args:
+            since: An earlier report of this loader, to cover only what came after it. By default the report covers
+                the whole run.
+
+        Returns:
+            A dict of plain numbers for a logger, which prints as text.
+
+        Raises:
+            SettingError: If `since` is not a report of this loader.
+            StateError: If a rebuilt copy delivers the batches, as after `accelerator.prepare(get_data(...))`.
+
+        Example:
+            ```python
+            import time
+
+            from loaders import Loader, demo_folder
+
+            loader, report = Loader(demo_folder(), 32, image_size=64), None
+            for epoch in range(2):
+                for batch in loader:
+                    time.sleep(0.01)  # Your training step goes here.
+                report = loader.report(since=report)
+                print(epoch, report["waiting_share"])
+            print(loader.report())
+            ```
+        """
+        self._cursor.check_counts_deliveries("how long they were waited for")
+        return self._cursor.meter.report(self._cursor.feed, self._spelling, since)
 
     def __len__(self) -> int:
         """The steps of a whole epoch. It is the same on every rank and in every epoch, wherever the loader stands.

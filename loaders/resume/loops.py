@@ -14,7 +14,7 @@ from loaders.plan.steps import Position
 from loaders.resume.saver import Saver
 from loaders.resume.state import LoopFacts, parse_state
 from loaders.running.agreement import Agreement
-from loaders.running.builder import Batch
+from loaders.running.batch import Batch
 from loaders.running.feed import Feed
 from loaders.running.meter import Meter
 from loaders.running.ranks import check_launcher
@@ -123,7 +123,7 @@ class Cursor:
     def move_to(self, position: Position) -> None:
         """Has the next loop start at a position. It ends any open iterator, and drops what was prefetched."""
         self.position = position
-        self.feed.course.rest = self.feed.rest_at(position)
+        self.feed.changed_epoch.rest = self.feed.rest_at(position)
         self._loop = None
         self._looked_at = None
         self._resumes_ahead = False
@@ -238,7 +238,7 @@ class Cursor:
         self.position = start
         if self._loop and self._loop.batches and self._loop.start == self.position:
             self._looked_at = self.position
-        self.feed.course.rest = self.feed.rest_at(self.position)
+        self.feed.changed_epoch.rest = self.feed.rest_at(self.position)
         self._loop = _Loop(self.position, is_endless)
         if self._named_epoch is not None and self.position.epoch > self._named_epoch:
             self._loop.is_ahead = self._resumes_ahead or self._loops_since_named > 0

@@ -88,7 +88,7 @@ class Saver:
                 ) from error
         else:
             position = Position(position.seed, position.epoch + has_begun, 0)
-            self.feed.course.rest = None
+            self.feed.changed_epoch.rest = None
         log.info(
             "changed since the state was saved: %s. The run goes on with the %d steps that are left of epoch %d",
             in_plain_words(changes), len(self.feed.plan) - position.step, position.epoch,
@@ -125,7 +125,7 @@ class Saver:
         if position.step >= len(plan):
             raise StateError(f"the state is damaged: its step is {position.step}, in an epoch of {len(plan)}")
         if not saved.earlier:
-            self.feed.course.rest = None
+            self.feed.changed_epoch.rest = None
             return position
         sets = _sets_of(saved)
         now = continued(self._today, sets, sets[-1].ids, self._catalog)
@@ -137,7 +137,7 @@ class Saver:
                 raise StateError(f"the state was saved in an epoch that had been changed, and {error}") from error
         if rest.start.step != saved.first_step:
             raise StateError(f"the state is damaged: its first_step is {saved.first_step}, not {rest.start.step}")
-        self.feed.course.rest = rest
+        self.feed.changed_epoch.rest = rest
         self._history = now, saved.earlier
         return position
 
@@ -160,9 +160,9 @@ class Saver:
         earlier = [*saved.earlier, *saved.last_stretch()]
         rest = self._rest_after(earlier, now, saved.position)
         if rest.start.step == len(self.feed.plan):
-            self.feed.course.rest = None
+            self.feed.changed_epoch.rest = None
             return saved.position.next_epoch()
-        self.feed.course.rest = rest
+        self.feed.changed_epoch.rest = rest
         self._history = now, earlier
         return rest.start
 

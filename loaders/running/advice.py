@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import math
 import multiprocessing
-from typing import Mapping, NamedTuple
+from typing import Iterator, Mapping, NamedTuple
 
 from loaders import native
 from loaders.parallel.cpus import default_workers
 from loaders.running.feed import Feed
+from loaders.running.traits import Traits
 
 _READING_THREADS = 64
 _READING_PROCESSES_PER_CPU = 4
 _STALLED = 0.75  # Workers that run on a CPU for less of their time than this are held up by something.
 _FULL = 0.9  # A cache that serves this share of the samples needs no more filling.
+
+# Bottlenecks that the same changes mend.
+_COMPUTING = "decoding", "transform", "tokenizing", "copying"
+_LOADING = "storage", "decoding", "copying", "contention"
 
 
 class Spelling(NamedTuple):
@@ -33,92 +38,72 @@ GET_DATA = Spelling("dataloader_workers=", "worker_processes=True", budget="cach
 
 def advice_for(
     bottleneck: str, report: Mapping[str, float], totals: Mapping[str, float], feed: Feed, say: Spelling
-) -> list[str]:
-    """Returns the changes that apply, the most useful first. `totals` are those that the report was made from."""
-    traits = feed.traits
+) -> Iterator[str]:
+    """Yields the changes that apply, the most useful first. `totals` are those that the report was made from."""
     cpus = default_workers(processes=True)
     cpus_needed = math.ceil(totals["computing"] / (totals["stepping"] or 1))
     workers = default_workers(feed.processes)
     readers = _READING_PROCESSES_PER_CPU * cpus if feed.processes else _READING_THREADS
 
+    is_computing = bottleneck in _COMPUTING
+    is_in_workers = is_computing or bottleneck in _LOADING
     lacks_cpus = cpus_needed > cpus
     lacks_workers = feed.workers < workers
-    lacks_readers = feed.workers < readers and not (traits.fetches_ahead and feed.workers)
+    lacks_readers = feed.workers < readers and not (feed.traits.fetches_ahead and feed.workers)
     is_stalled = report["cpu_share"] < _STALLED
     could_use_processes = feed.workers and not feed.processes and not multiprocessing.current_process().daemon
     # Threads can queue for the GIL only while the process keeps a whole core busy.
     may_want_gil = is_stalled and cpus > 1 and (bottleneck != "storage" or report["cores_while_waiting"] >= 1)
-    misses = report["samples"] - report["cached"] if traits.picture_cache else 0
-    has_misses = bottleneck == "encoders" or misses > (1 - _FULL) * report["samples"]
-    is_filling = totals["kept"] > misses / 2
-
-    computing = ("decoding", "transform", "tokenizing", "copying")
-    loading = ("storage", "decoding", "copying", "contention")
     more_workers = f"{say.workers}{workers}: it now has {feed.workers}, which leaves some of this rank's CPUs unused"
-    cache = "Cache(pixels=True)" if traits.has_cache else say.cache
-    # Each row has the bottlenecks that a change mends, whether it applies to this loader, and its words.
-    table = (
-        (
-            ("storage",),
-            lacks_readers,
-            f"{say.workers}{readers}: more reads are then under way at once, and they need no CPU",
-        ),
-        (
-            ("transform",),
-            traits.has_collate_fn and could_use_processes and not may_want_gil,
-            f"{say.processes}: threads take turns in collate_fn",
-        ),
-        (computing, lacks_workers and not is_stalled, more_workers),
-        (
-            (*loading, "encoders"),
-            has_misses and is_filling,
-            f"{say.prepare} before training: the cache was still being filled, which happens only once",
-        ),
-        (
-            (*loading, "encoders"),
-            has_misses and not is_filling,
-            f"a larger {say.budget}, or a larger disk: the cache had no room for what was missing",
-        ),
-        (
-            loading,
-            traits.could_cache_pictures,
-            f"{cache}: each picture is then read and decoded only once, so later epochs are faster",
-        ),
-        (
-            (*computing, *loading),
-            may_want_gil and could_use_processes,
-            f"{say.processes}: threads wait for the GIL while your training step or your functions run Python",
-        ),
-        (computing, lacks_workers and is_stalled, more_workers),
-        (("storage",), True, "a local SSD for the dataset, and for the cache if there is one"),
-        (("decoding",), native.advice, native.advice),
-        (
-            ("transform",),
-            traits.has_transform,
-            "a quicker transform, or crop=Crop(...) if it only crops and flips: it gets each picture at full size",
-        ),
-        (("transform",), traits.has_collate_fn, "a quicker collate_fn: it runs for every batch"),
-        (
-            ("transform",),
-            not (traits.has_transform or traits.has_collate_fn),
-            "a quicker Captions(function=...): it runs for every sample",
-        ),
-        (("tokenizing",), True, "a quicker tokenizer, such as the fast kind from Hugging Face"),
-        (
-            ("copying", "handover", "contention"),
-            traits.could_send_bytes,
-            f"{say.uint8}: floats are larger, and the training step can make them",
-        ),
-        (("handover",), True, f"a larger {say.batch_size}: handing a batch over costs about the same at any size"),
-        (
-            computing,
-            lacks_cpus,
-            f"more CPUs: keeping up with these steps takes about {cpus_needed:,}, and this rank has {cpus}",
-        ),
-        (
-            (*computing, *loading),
-            is_stalled or bottleneck == "contention" or not (lacks_workers or lacks_cpus),
-            "fewer other programs, if they or the training step keep this rank's CPUs busy",
-        ),
-    )
-    return [str(words) for mends, applies, words in table if bottleneck in mends and applies]
+
+    if bottleneck == "storage" and lacks_readers:
+        yield f"{say.workers}{readers}: more reads are then under way at once, and they need no CPU"
+    if bottleneck == "transform" and feed.traits.has_collate_fn and could_use_processes and not may_want_gil:
+        yield f"{say.processes}: threads take turns in collate_fn"
+    if is_computing and lacks_workers and not is_stalled:
+        yield more_workers
+    yield from _on_caches(bottleneck, totals, feed.traits, say)
+    if is_in_workers and may_want_gil and could_use_processes:
+        yield f"{say.processes}: threads wait for the GIL while your training step or your functions run Python"
+    if is_computing and lacks_workers and is_stalled:
+        yield more_workers
+    yield from _on_the_work(bottleneck, feed.traits, say)
+    if is_computing and lacks_cpus:
+        yield f"more CPUs: keeping up with these steps takes about {cpus_needed:,}, and this rank has {cpus}"
+    if is_in_workers and (is_stalled or bottleneck == "contention" or not (lacks_workers or lacks_cpus)):
+        yield "fewer other programs, if they or the training step keep this rank's CPUs busy"
+
+
+def _on_caches(bottleneck: str, totals: Mapping[str, float], traits: Traits, say: Spelling) -> Iterator[str]:
+    """Yields what filling, enlarging or adding a cache would mend."""
+    misses = totals["samples"] - totals["cached"] if traits.picture_cache else 0
+    has_many_misses = misses > (1 - _FULL) * totals["samples"]
+    if bottleneck == "encoders" or (bottleneck in _LOADING and has_many_misses):
+        if totals["kept"] > misses / 2:
+            yield f"{say.prepare} before training: the cache was still being filled, which happens only once"
+        else:
+            yield f"a larger {say.budget}, or a larger disk: the cache had no room for what was missing"
+    if bottleneck in _LOADING and traits.could_cache_pictures:
+        cache = "Cache(pixels=True)" if traits.has_cache else say.cache
+        yield f"{cache}: each picture is then read and decoded only once, so later epochs are faster"
+
+
+def _on_the_work(bottleneck: str, traits: Traits, say: Spelling) -> Iterator[str]:
+    """Yields what would make the slow work itself quicker."""
+    if bottleneck == "storage":
+        yield "a local SSD for the dataset, and for the cache if there is one"
+    if bottleneck == "decoding" and native.advice:
+        yield native.advice
+    if bottleneck == "transform":
+        if traits.has_transform:
+            yield "a quicker transform, or crop=Crop(...) if it only crops and flips: it gets each picture at full size"
+        if traits.has_collate_fn:
+            yield "a quicker collate_fn: it runs for every batch"
+        if not (traits.has_transform or traits.has_collate_fn):
+            yield "a quicker Captions(function=...): it runs for every sample"
+    if bottleneck == "tokenizing":
+        yield "a quicker tokenizer, such as the fast kind from Hugging Face"
+    if bottleneck in ("copying", "handover", "contention") and traits.could_send_bytes:
+        yield f"{say.uint8}: floats are larger, and the training step can make them"
+    if bottleneck == "handover":
+        yield f"a larger {say.batch_size}: handing a batch over costs about the same at any size"

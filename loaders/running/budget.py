@@ -1,4 +1,4 @@
-"""How much loss a run puts up with."""
+"""`ErrorBudget`: how much loss a run puts up with, and the ledger that holds a run's losses against it."""
 
 from __future__ import annotations
 
@@ -6,10 +6,14 @@ import itertools
 from collections import Counter
 from dataclasses import dataclass
 from fractions import Fraction
-from typing import Any, Callable, Mapping, NamedTuple
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
+
+import numpy as np
 
 from loaders.checks import number, whole_number
 from loaders.errors import DamagedContent, DatasetError
+from loaders.plan.arrangement import Arrangement
+from loaders.sources.catalog import Catalog
 
 GO_ON = "To go on regardless, pass errors=ErrorBudget(share=1), or error_budget=1 to get_data and the command"
 _EXAMPLES = 5
@@ -19,8 +23,8 @@ class Loss(NamedTuple):
     """The samples that are known to be absent or damaged."""
 
     problems: Mapping[str, DamagedContent] = {}  # by sample or shard
-    samples: int = 0
-    share: Fraction = Fraction()
+    samples: int = 0  # how many
+    share: Fraction = Fraction()  # of all
 
 
 _NO_LOSS = Loss()
@@ -66,7 +70,9 @@ class ErrorBudget:
         Args:
             loss: What it has lost so far.
         """
-        return loss.share <= (self.most if loss.samples <= self.count else Fraction(str(self.share)))
+        if loss.samples <= self.count:
+            return loss.share <= self.most
+        return loss.share <= Fraction(str(self.share))  # Through text, 0.1 is exactly a tenth.
 
     def enforce(self, loss: Loss) -> None:
         """Raises a `DatasetError` unless a run may go on.
@@ -74,15 +80,16 @@ class ErrorBudget:
         Args:
             loss: What it has lost so far.
         """
-        if not self.allows(loss):
-            causes = Counter(problem.cause for problem in loss.problems.values())
-            limit = f"past {self}" if loss.samples > self.count else "most of the set"
-            raise DatasetError(
-                f"{loss.samples:,} samples are bad, about {float(loss.share):.0%} of all, which is {limit}. "
-                f"Commonest causes: {'; '.join(f'{cause} ({times})' for cause, times in causes.most_common(3))}. "
-                f"First files: {'; '.join(map(str, itertools.islice(loss.problems.values(), _EXAMPLES)))}. "
-                f"`loaders check --deep` lists them all. {GO_ON}"
-            )
+        if self.allows(loss):
+            return
+        causes = Counter(problem.cause for problem in loss.problems.values())
+        commonest = "; ".join(f"{cause} ({times})" for cause, times in causes.most_common(3))
+        first_files = "; ".join(map(str, itertools.islice(loss.problems.values(), _EXAMPLES)))
+        limit = f"past {self}" if loss.samples > self.count else "most of the set"
+        raise DatasetError(
+            f"{loss.samples:,} samples are bad, about {float(loss.share):.0%} of all, which is {limit}. "
+            f"Commonest causes: {commonest}. First files: {first_files}. `loaders check --deep` lists them all. {GO_ON}"
+        )
 
 
 def budget_of_share(share: Any) -> ErrorBudget:
@@ -91,7 +98,7 @@ def budget_of_share(share: Any) -> ErrorBudget:
 
 
 class DamageLedger:
-    """Adds a run's damage to what was lost at its start. It takes batches in their order, whatever the workers do.
+    """Adds a run's damage to what was lost at its `start`. It takes batches in their order, whatever the workers do.
 
     `known_share` tells how much of a whole epoch the samples that were found damaged take up.
     """
@@ -101,20 +108,41 @@ class DamageLedger:
         self._start = start
         self._known_share = known_share
         self._problems = dict(start.problems)
-        self._rows = self._replaced = 0
+        self._rows = 0
+        self._replaced = 0
 
     def add(self, rows: int, replaced: int, problems: Mapping[str, DamagedContent]) -> None:
+        """Takes in a batch of so many rows, and raises a `DatasetError` if the run is then past its budget."""
         self._rows += rows
         if not problems:
             return
         self._replaced += replaced
         self._problems.update(problems)
-        found = len(self._problems) - len(self._start.problems)
-        loss = self._with_start(found, Fraction(self._replaced, self._rows))
+        found_in_run = len(self._problems) - len(self._start.problems)
+        loss = self._with_start(found_in_run, Fraction(self._replaced, self._rows))
         # A few samples say little of the others, and one rank may meet the same few in every epoch.
-        if not self._budget.allows(loss) and found <= (self._budget.count or ErrorBudget.count):
-            loss = self._with_start(found, Fraction(self._known_share()).limit_denominator(1 << 40))
+        are_few = found_in_run <= (self._budget.count or ErrorBudget.count)
+        if are_few and not self._budget.allows(loss):
+            loss = self._with_start(found_in_run, Fraction(self._known_share()).limit_denominator(1 << 40))
         self._budget.enforce(loss)
 
-    def _with_start(self, found: int, share: Fraction) -> Loss:
-        return Loss(self._problems, self._start.samples + found, 1 - (1 - self._start.share) * (1 - share))
+    def _with_start(self, samples: int, share: Fraction) -> Loss:
+        """Returns the whole loss, given the run's. Its `share` is of what was left after the start."""
+        share_left = (1 - self._start.share) * (1 - share)
+        return Loss(self._problems, self._start.samples + samples, 1 - share_left)
+
+
+def share_of_epoch(samples: Sequence[int], arrangement: Arrangement, catalog: Catalog) -> float:
+    """Returns the share of an epoch's rows that these samples take up, with their repeats."""
+    if arrangement.packs:
+        return float(np.isin(arrangement.packs.samples, samples).mean())
+    # With `Source(rows=)`, each source is counted by itself and weighs by its rows. Otherwise all count as one.
+    weights = arrangement.rows or (1,)
+    their_rows = np.zeros(len(weights))
+    all_rows = np.zeros(len(weights))
+    for bucket in arrangement.buckets:
+        for share in bucket.shares:
+            source = catalog.find(share.samples.item(0))[0] if arrangement.rows else 0
+            their_rows[source] += float(share.repeats) * np.isin(share.samples, samples).sum()
+            all_rows[source] += float(share.repeats) * len(share.samples)
+    return float(np.average(their_rows / all_rows, weights=weights))

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import threading
 from time import perf_counter, thread_time
-from typing import Any, Callable, Dict, List, Mapping, NamedTuple, Union
+from typing import Any, Callable, ContextManager, Dict, List, Mapping, NamedTuple, Union
 
 import numpy as np
 import torch
@@ -18,24 +19,34 @@ from loaders.images.draws import borrowed_global_generators, global_states, own_
 from loaders.memory import Allocate, allocate_fresh
 from loaders.plan.randomness import Purpose, mix
 from loaders.plan.steps import Slots
-from loaders.running.builder import ACCOUNTED, Batch, Builder
+from loaders.running.batch import Batch
+from loaders.running.builder import ACCOUNTED, Builder
 from loaders.running.failures import naming_batch
 from loaders.running.nesting import leaves, map_tensors
 from loaders.running.repeatability import Digests, Repeatability, digest_of
 
 Collate = Callable[[List[Dict[str, Any]]], Any]
 
-_OUTCOME = (HIDDEN, "outcome")  # Its first row has the whole step's.
+_OUTCOME = (HIDDEN, "outcome")  # the only entry that prefetch sees. Its first row has the whole step's `_Outcome`.
+# Objects of other kinds may show their address, so they are not compared when the function is called again.
 _COMPARED = (torch.Tensor, np.ndarray, np.generic, str, bytes, int, float)
 
 # A function that was written for a DataLoader's processes may share a tokenizer, whose padding each call sets.
 _one_at_a_time = threading.Lock()
-system.after_fork(lambda: globals().update(_one_at_a_time=threading.Lock()))
+
+
+def _renew_lock() -> None:
+    """Gives a forked child a free lock, since the thread that may hold the old one was not copied."""
+    global _one_at_a_time
+    _one_at_a_time = threading.Lock()
+
+
+system.after_fork(_renew_lock)
 
 
 @dataclasses.dataclass
 class CollatedBatch(Batch):
-    """Of the rows' entries, it keeps only "valid"."""
+    """A batch that is a `collate_fn`'s result. Of the rows' entries, it keeps only "valid"."""
 
     value: Any = None  # what `collate_fn` returned
 
@@ -75,6 +86,7 @@ class Collating:
         self.file_versions = builder.file_versions
 
     def entries(self, bucket: int) -> dict[Name, Entry]:
+        """Returns the one entry through which a worker hands back a step."""
         return {_OUTCOME: Entry()}
 
     def empty(self, slots: Slots, allocate: Allocate = allocate_fresh) -> tuple[dict[Name, torch.Tensor], Arrays]:
@@ -83,52 +95,57 @@ class Collating:
     def fill(
         self, slots: Slots, arrays: Arrays, is_alone: bool = False, cpu_time: Callable[[], float] = thread_time
     ) -> Stats:
-        """A worker's task: fills a whole step, and collates it unless the caller has something to add."""
-        own, stats = self._filled(slots, is_alone, cpu_time)
-        if self._builder.needs_caller(own):
-            arrays[_OUTCOME][0] = _Outcome(own)
+        """Fills a whole step, and collates it unless the caller has something to add. This is a worker's task."""
+        tensors, filled = self._builder.empty(slots)
+        stats = self._builder.fill(slots, filled, is_alone, cpu_time)
+        if self._builder.needs_caller(filled):
+            arrays[_OUTCOME][0] = _Outcome(filled)
             return stats
         start = perf_counter()
         cpu_start = cpu_time()
-        value = self._collated(slots, own, is_alone)
-        arrays[_OUTCOME][0] = _Outcome({name: own[name] for name in ACCOUNTED}, True, value)
+        value = self._checked_call(slots, tensors, filled, is_alone)
+        accounted: Arrays = {name: filled[name] for name in ACCOUNTED}
+        arrays[_OUTCOME][0] = _Outcome(accounted, is_collated=True, value=value)
         seconds = perf_counter() - start
         stats.add(Stats(transform=seconds, busy=seconds, computing=cpu_time() - cpu_start))
         return stats
 
     def finish(self, slots: Slots, tensors: dict[Name, torch.Tensor], arrays: Arrays, stats: Stats) -> Batch:
-        own, is_collated, value = arrays[_OUTCOME][0]
-        damage = self._builder.account(slots, own, stats)
+        """Makes a batch of a worker's outcome, and collates it if the worker could not."""
+        filled, is_collated, value = arrays[_OUTCOME][0]
+        damage = self._builder.account(slots, filled, stats)
         if not is_collated:
-            self._builder.complete(slots, own, stats)
-            value = self._collated(slots, own, self._is_caller_alone)
-        return CollatedBatch({"valid": torch.from_numpy(own["valid"])}, {}, stats, damage, value=value)
+            self._builder.complete(slots, filled, stats)
+            tensors = tensors_of(self._builder.entries(slots.bucket), filled)  # Only arrays come back from a process.
+            value = self._checked_call(slots, tensors, filled, self._is_caller_alone)
+        return CollatedBatch({"valid": torch.from_numpy(filled["valid"])}, stats=stats, damage=damage, value=value)
 
-    def _filled(
-        self, slots: Slots, is_alone: bool, cpu_time: Callable[[], float] = thread_time
-    ) -> tuple[Arrays, Stats]:
-        _, arrays = self._builder.empty(slots)
-        return arrays, self._builder.fill(slots, arrays, is_alone, cpu_time)
-
-    def _collated(self, slots: Slots, arrays: Arrays, is_alone: bool) -> Any:
-        """Returns the function's result, unless that would be another in a resumed run."""
-        before = None if is_alone else global_states()
-        value = self._call(slots, arrays, is_alone)
-
-        def digests_anew(slots: Slots) -> Digests:
-            again, _ = self._filled(slots, is_alone)  # The function may have changed the rows that it got.
-            return {} if self._builder.needs_caller(again) else _digests(self._call(slots, again, is_alone))
-
-        self._repeatability.check(digests_anew, slots, before, lambda _: _digests(value))
+    def _checked_call(self, slots: Slots, tensors: dict[Name, torch.Tensor], arrays: Arrays, is_alone: bool) -> Any:
+        """Returns the function's result, but raises SettingError if that would be another in a resumed run."""
+        states_before = None if is_alone else global_states()
+        value = self._call(slots, tensors, arrays, is_alone)
+        remake = functools.partial(self._digests_anew, is_alone=is_alone)
+        self._repeatability.check(remake, slots, states_before, digests_of_first=lambda: _digests(value))
         return value
 
-    def _call(self, slots: Slots, arrays: Arrays, is_alone: bool) -> Any:
-        tensors = tensors_of(self._builder.entries(slots.bucket), arrays)
-        batch = self._builder.assemble(slots, tensors, arrays).as_dict()
+    def _digests_anew(self, slots: Slots, is_alone: bool) -> Digests:
+        """Collates a step again, and returns the result's digests.
+
+        The step is filled again too, since the function may have changed the rows that it got.
+        """
+        tensors, arrays = self._builder.empty(slots)
+        self._builder.fill(slots, arrays, is_alone)
+        if self._builder.needs_caller(arrays):
+            return {}
+        return _digests(self._call(slots, tensors, arrays, is_alone))
+
+    def _call(self, slots: Slots, tensors: dict[Name, torch.Tensor], arrays: Arrays, is_alone: bool) -> Any:
+        """Calls the function on a step's rows, with generators that are seeded for that step."""
+        batch = Batch(*self._builder.assemble(slots, tensors, arrays)).as_dict()
         rows = [_row_of(batch, row) for row in range(len(slots))]
         seed = mix(slots.seeds[:1], Purpose.COLLATE).item()
-        alone: Any = borrowed_global_generators() if is_alone else _one_at_a_time
-        with alone, own_draws(seed):
+        guard: ContextManager[Any] = borrowed_global_generators() if is_alone else _one_at_a_time
+        with guard, own_draws(seed):
             try:
                 return self._function(rows)
             except Exception as error:
@@ -139,9 +156,10 @@ Maker = Union[Builder, Collating]  # what prefetch and the workers make batches 
 
 
 def _row_of(entries: Mapping[str, Any], row: int) -> dict[str, Any]:
+    """Returns one row of a batch as a dict, with a dict for the entries within an entry."""
     return {name: _row_of(cells, row) if isinstance(cells, dict) else cells[row] for name, cells in entries.items()}
 
 
 def _digests(value: Any) -> Digests:
-    """Objects of other kinds may show their address, and are left out."""
+    """Returns the digests of a function's result, which counts as one row."""
     return {0: [digest_of(leaf) for leaf in leaves(value) if isinstance(leaf, _COMPARED)]}

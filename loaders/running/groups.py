@@ -1,4 +1,4 @@
-"""Process groups: a rank's place in one, and long work that all ranks share."""
+"""Process groups: a rank's index in one, and long work that all ranks share."""
 
 from __future__ import annotations
 
@@ -7,27 +7,28 @@ from typing import Any, Callable
 import torch.distributed
 
 from loaders.errors import CacheError, SettingError
-from loaders.running.meetings import Meeting, next_visit, place_in_program, wait_until
+from loaders.running.meetings import Meeting, call_site, next_visit, wait_until
 from loaders.running.ranks import Ranks, is_distributed
 
 _LONGEST_WAIT_HOURS = 24  # A rank that was killed leaves no word, and not every launcher then ends the others.
 
 
-def process_group(given: Any) -> Any:
+def process_group(group: Any) -> torch.distributed.ProcessGroup:
     """Returns the process group that a `group` argument means: itself, or that of a device mesh of one dimension."""
     if not is_distributed():
         raise SettingError("group needs torch.distributed to be set up; call init_process_group() first")
-    if getattr(given, "ndim", None) == 1 and hasattr(given, "get_group"):
-        return given.get_group()
-    if not isinstance(given, torch.distributed.ProcessGroup):
+    if getattr(group, "ndim", None) == 1 and hasattr(group, "get_group"):
+        return group.get_group()
+    if not isinstance(group, torch.distributed.ProcessGroup):
         raise SettingError(
             "group must be the data-parallel process group that this rank belongs to, or a device mesh of one "
-            f"dimension, not {type(given).__name__}"
+            f"dimension, not {type(group).__name__}"
         )
-    return given
+    return group
 
 
-def ranks_in(group: Any) -> Ranks:
+def ranks_in(group: torch.distributed.ProcessGroup) -> Ranks:
+    """Returns this process's rank in a group, and the group's size."""
     return Ranks(torch.distributed.get_rank(group), torch.distributed.get_world_size(group))
 
 
@@ -36,11 +37,11 @@ def share_out(pieces: int, work: Callable[[Ranks], int], subject: object) -> int
 
     Only ranks with the same `subject`, which is any JSON value, share their work.
 
-    `work` gets a piece's number and the count of pieces. Ranks wait a moment for each other, and then each takes
+    `work` gets a piece's index and the count of pieces. Ranks wait a moment for each other, and then each takes
     pieces until none is left. So a rank that is alone does them all, and one that is a little late joins in. One that
     comes after the end goes through all pieces by itself, as inside accelerate's `main_process_first()`.
     """
-    name = next_visit(place_in_program(), subject, pieces)
+    name = next_visit(call_site(), subject, pieces)
     try:
         meeting = Meeting(name)
         is_over = meeting.count("done") >= pieces
@@ -50,14 +51,7 @@ def share_out(pieces: int, work: Callable[[Ranks], int], subject: object) -> int
         return sum(work(Ranks(piece, pieces)) for piece in range(pieces))
 
     meeting.join(torch.distributed.get_world_size())
-    try:
-        while not meeting.count("failed") and (piece := meeting.add("taken") - 1) < pieces:
-            meeting.add("total", work(Ranks(piece, pieces)))
-            meeting.add("done")
-    except BaseException as error:
-        meeting.propose("error", f"number {torch.distributed.get_rank()}: {error!a}")
-        meeting.add("failed")
-        raise
+    _take_pieces(meeting, pieces, work)
     _wait_for_others(meeting, lambda: meeting.count("done") >= pieces)
     total = meeting.count("total")
     meeting.add("left")
@@ -66,7 +60,23 @@ def share_out(pieces: int, work: Callable[[Ranks], int], subject: object) -> int
     return total
 
 
+def _take_pieces(meeting: Meeting, pieces: int, work: Callable[[Ranks], int]) -> None:
+    """Does pieces until none is left, or a rank has failed. If this one fails, it tells the others."""
+    try:
+        while not meeting.count("failed"):
+            piece = meeting.add("taken") - 1
+            if piece >= pieces:
+                return
+            meeting.add("total", work(Ranks(piece, pieces)))
+            meeting.add("done")
+    except BaseException as error:
+        meeting.propose("error", f"number {torch.distributed.get_rank()}: {error!a}")
+        meeting.add("failed")
+        raise
+
+
 def _wait_for_others(meeting: Meeting, are_ready: Callable[[], bool]) -> None:
+    """Waits for a condition. Raises CacheError if another rank fails first, or takes too long."""
     if not wait_until(lambda: meeting.count("failed") > 0 or are_ready(), _LONGEST_WAIT_HOURS * 3600):
         raise CacheError(f"another rank has not finished preparing after {_LONGEST_WAIT_HOURS} more hours")
     if meeting.count("failed"):

@@ -20,10 +20,10 @@ import xxhash
 _MEETING_SECONDS = 2.0
 _POLL_SECONDS = 0.05
 
-_visits: Counter[str] = Counter()
+_visits: Counter[str] = Counter()  # how often this process has named a meeting by each digest of facts
 
 
-def place_in_program() -> str:
+def call_site() -> str:
     """Returns a name that is the same on all ranks that reach this call along the same lines.
 
     A count of calls would not do: a call that only some ranks make, as for rank 0's validation, would shift it.
@@ -74,6 +74,7 @@ class Meeting:
         return bytes(self._store.compare_set(name, "", note)).decode()
 
     def write(self, name: str, note: str) -> None:
+        """Writes a note, over any earlier one."""
         self._store.set(name, note)
 
     def read(self, name: str) -> str:

@@ -1,14 +1,14 @@
-"""Times a training loop's waits and steps, and gives a loader its `stats` and `report()`."""
+"""`Meter`: times a training loop's waits and steps, for a loader's `stats` and `report()`."""
 
 from __future__ import annotations
 
 import uuid
 from time import perf_counter, process_time
-from typing import Any
 
 from loaders.errors import SettingError
 from loaders.fields.stats import Stats
 from loaders.running.advice import Spelling
+from loaders.running.feed import Feed
 from loaders.running.report import COUNTED, Report, difference, make_report
 
 # A step that is longer than both of these is validation, a checkpoint or compiling.
@@ -21,30 +21,40 @@ class Meter:
 
     def __init__(self) -> None:
         self.stats = Stats()
-        self.run = uuid.uuid4()  # Reports carry it, since only those of one loader can be compared.
-        self.at_first_batch: dict[str, float] = {}  # the totals
+        self._id = uuid.uuid4()  # Reports carry it, since only those of one loader can be compared.
+        self._totals_at_first_batch: dict[str, float] = {}
         self._steps = 0
-        self._stepping = self._paused = self._last_step = 0.0  # the caller's seconds with its batches
+        # The caller's seconds with its batches: in steps, in pauses, and in its last step.
+        self._stepping = 0.0
+        self._paused = 0.0
+        self._last_step = 0.0
         self._cpu_while_waiting = 0.0
-        self._asked = self._cpu_when_asked = self._handed = 0.0
+        # What the clocks showed when the loop last asked for a batch, and when it last got one.
+        self._asked_at = 0.0
+        self._cpu_when_asked = 0.0
+        self._handed_at = 0.0
 
     def loop_starts(self) -> None:
-        self._asked = perf_counter()
+        """Notes that a loop asks for its first batch."""
+        self._asked_at = perf_counter()
         self._cpu_when_asked = process_time()
 
     def delivers(self, stats: Stats) -> None:
+        """Notes that the loop gets a batch, which has these `stats`."""
         self.stats.add(stats)
         self._cpu_while_waiting += process_time() - self._cpu_when_asked
-        self._handed = perf_counter()
-        self.stats.waiting += self._handed - self._asked
+        self._handed_at = perf_counter()
+        self.stats.waiting += self._handed_at - self._asked_at
         self._steps += 1
-        if not self.at_first_batch:
-            self.at_first_batch = self.totals()
+        if not self._totals_at_first_batch:
+            self._totals_at_first_batch = self.totals()
 
     def loop_returns(self) -> None:
+        """Notes that the loop has taken its step, and asks for the next batch."""
         self.loop_starts()
-        step = self._asked - self._handed
-        if step > max(_PAUSE_SECONDS, _PAUSE_STEPS * self._last_step):
+        step = self._asked_at - self._handed_at
+        is_pause = step > max(_PAUSE_SECONDS, _PAUSE_STEPS * self._last_step)
+        if is_pause:  # It held a step too, which is taken to be as long as the last.
             self._stepping += self._last_step
             self._paused += step - self._last_step
         else:
@@ -61,75 +71,16 @@ class Meter:
             "cpu_while_waiting": self._cpu_while_waiting,
         }
 
-
-class Reporting:
-    """A loader's `stats` and `report()`."""
-
-    _cursor: Any
-    _spelling = Spelling()
-
-    @property
-    def stats(self) -> Stats:
-        """Counts and times over the batches that this rank has delivered. They are not part of saved state.
-
-        It is one object, which changes with each batch. `report()` says what its figures mean.
-
-        Example:
-            ```python
-            from loaders import Loader, demo_folder
-
-            loader = Loader(demo_folder(), 32, image_size=64)
-            next(iter(loader))
-            assert loader.stats.samples == 32
-            ```
-        """
-        stats: Stats = self._cursor.meter.stats
-        return stats
-
-    def report(self, since: Report | None = None) -> Report:
-        """Says whether training waits for data on this rank, why, and what to change.
-
-        It changes nothing, and may be called at any time, also inside the loop. The times leave out the wait for the
-        loader's first batch, whatever happens between two loops over it, and pauses within one, as for validation. A
-        pause is a step that takes over 2 seconds and over 20 times as long as the one before.
-
-        Args:
-            since: An earlier report of this loader, to cover only what came after it. By default the report covers
-                the whole run.
-
-        Returns:
-            A dict of plain numbers for a logger, which prints as text.
-
-        Raises:
-            SettingError: If `since` is not a report of this loader.
-            StateError: If a rebuilt copy delivers the batches, as after `accelerator.prepare(get_data(...))`.
-
-        Example:
-            ```python
-            import time
-
-            from loaders import Loader, demo_folder
-
-            loader, report = Loader(demo_folder(), 32, image_size=64), None
-            for epoch in range(2):
-                for batch in loader:
-                    time.sleep(0.01)  # Your training step goes here.
-                report = loader.report(since=report)
-                print(epoch, report["waiting_share"])
-            print(loader.report())
-            ```
-        """
-        cursor = self._cursor
-        cursor.check_counts_deliveries("how long they were waited for")
-        meter = cursor.meter
-        if since is not None and getattr(since, "_run", None) != meter.run:
+    def report(self, feed: Feed, spelling: Spelling, since: Report | None) -> Report:
+        """Returns the report on the time since an earlier one, or else on the whole run."""
+        if since is not None and getattr(since, "_meter_id", None) != self._id:
             raise SettingError(f"since must be an earlier report() of this same loader, not {since!r:.60}")
-        now = meter.totals()
-        # The first batch adds to the counts, but its times are those of starting up.
-        start = {**(meter.at_first_batch or now), **dict.fromkeys(COUNTED, 0), "kept": 0}
+        now = self.totals()
         if since and since._totals["steps"]:
             start = since._totals
-        report = make_report(difference(now, start), cursor.feed, self._spelling)
-        report._run = meter.run
+        else:  # The first batch adds to the counts, but its times are those of starting up.
+            start = {**(self._totals_at_first_batch or now), **dict.fromkeys(COUNTED, 0), "kept": 0}
+        report = make_report(difference(now, start), feed, spelling)
+        report._meter_id = self._id
         report._totals = now
         return report

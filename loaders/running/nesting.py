@@ -1,4 +1,7 @@
-"""Walks whatever a user's function returns: dicts, lists, tuples and dataclasses, to any depth."""
+"""Walks whatever a user's function returns: dicts, lists, tuples and dataclasses, to any depth.
+
+A batch's own lists go through `fields.field.map_cells` instead, which is quicker and leaves a column's dicts alone.
+"""
 
 from __future__ import annotations
 
@@ -45,4 +48,5 @@ def leaves(value: Any) -> Iterator[Any]:
 
 
 def _is_dataclass(value: Any) -> bool:
+    """Whether a value is an instance of a dataclass, and not the class itself."""
     return dataclasses.is_dataclass(value) and not isinstance(value, type)

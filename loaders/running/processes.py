@@ -1,11 +1,9 @@
-"""Fills batches in worker processes. One that dies is replaced.
-
-They last from one epoch to the next, unless they run a user's code.
-"""
+"""`Processes`: fills batches in worker processes, and replaces one that dies."""
 
 from __future__ import annotations
 
 import contextlib
+import itertools
 import logging
 import multiprocessing
 import os
@@ -19,10 +17,10 @@ from loaders.fields.rows import Arrays
 from loaders.fields.stats import Stats
 from loaders.memory import Allocate
 from loaders.plan.steps import Slots
-from loaders.running.builder import Batch
+from loaders.running.batch import Batch
 from loaders.running.collating import Maker
 from loaders.running.prefetch import Prefetch
-from loaders.running.worker import LANES, Worker, WorkerGone
+from loaders.running.worker import CHANNELS, Worker, WorkerGone
 
 log = logging.getLogger("loaders")
 
@@ -30,31 +28,29 @@ _ROWS_PER_TASK = 8
 
 
 class Processes:
-    """The thread pool stays in charge of order and errors: each of its threads hands its tasks to a process."""
+    """A loader's worker processes. They last from one epoch to the next, unless they run a user's code.
 
-    def __init__(self, builder: Maker, count: int) -> None:
-        self._builder, self._count = builder, count
-        self._owner: int | None = None
+    The thread pool stays in charge of order and errors: each of its threads hands its tasks to a process.
+    """
+
+    def __init__(self, maker: Maker, count: int) -> None:
+        self._maker = maker
+        self._count = count
+        self._owner_pid: int | None = None  # of the process that started the workers. A fork must start its own.
 
     def batches(self, steps: Iterable[Slots], allocate: Allocate, world_size: int) -> Generator[Batch, None, None]:
-        if self._builder.runs_user_code:  # New processes get that code as it is now.
-            self._owner = None
+        """Yields a batch for each step.
+
+        If a worker dies, the oldest undelivered step is filled again by itself, and then the others as usual.
+        """
+        if self._maker.runs_user_code:  # New processes get that code as it is now.
+            self._owner_pid = None
         steps = iter(steps)
         undelivered: deque[Slots] = deque()
-
-        def noted(again: list[Slots]) -> Iterator[Slots]:
-            yield from again
-            for slots in steps:
-                undelivered.append(slots)
-                yield slots
-
-        def run(steps: Iterable[Slots], threads: int, rows_per_task: int) -> Generator[Batch, None, None]:
-            self._start_missing()
-            return Prefetch(self._builder, threads, allocate, self._fill, world_size, rows_per_task).batches(steps)
-
         while True:
+            to_fill = itertools.chain(list(undelivered), _noted_in(undelivered, steps))
+            batches = self._prefetched(to_fill, allocate, world_size, CHANNELS * self._count, _ROWS_PER_TASK)
             try:
-                batches = run(noted(list(undelivered)), LANES * self._count, _ROWS_PER_TASK)
                 with contextlib.closing(batches):
                     for batch in batches:
                         undelivered.popleft()
@@ -62,42 +58,65 @@ class Processes:
                         del batch
                 return
             except WorkerGone as gone:
-                log.warning("a worker process %s; starting another", gone.args[0])
-            try:  # row by row, so that a sample that kills its worker can be named
-                (batch,) = run([undelivered.popleft()], 1, 1)
-            except WorkerGone as gone:
-                fate, (_, table, place) = gone.args[0], self._builder.catalog.find(gone.args[1])
-                what = "its batch" if self._builder.takes_whole_steps else "it"
-                raise SampleError(
-                    f"{table.first_path(place)}: a worker process {fate} while loading {what}, right after "
-                    "another had died. The cause may be this file, your own code, too little memory, or a script "
-                    'that lacks `if __name__ == "__main__":`'
-                ) from None
-            yield batch
+                log.warning("a worker process %s; starting another", gone.fate)
+            yield self._row_by_row(undelivered.popleft(), allocate, world_size)
+
+    def _row_by_row(self, step: Slots, allocate: Allocate, world_size: int) -> Batch:
+        """Fills a step with one row under way at a time, so that a sample that kills its worker can be named."""
+        try:
+            (batch,) = self._prefetched([step], allocate, world_size, threads=1, task_rows=1)
+        except WorkerGone as gone:
+            _, table, row = self._maker.catalog.find(gone.sample)
+            what = "its batch" if self._maker.takes_whole_steps else "it"
+            raise SampleError(
+                f"{table.first_path(row)}: a worker process {gone.fate} while loading {what}, right after "
+                "another had died. The cause may be this file, your own code, too little memory, or a script "
+                'that lacks `if __name__ == "__main__":`'
+            ) from None
+        return batch
+
+    def _prefetched(
+        self, steps: Iterable[Slots], allocate: Allocate, world_size: int, threads: int, task_rows: int
+    ) -> Generator[Batch, None, None]:
+        """Returns a run of batches from a full set of workers."""
+        self._start_missing()
+        return Prefetch(self._maker, threads, allocate, self._fill, world_size, task_rows).batches(steps)
 
     def _start_missing(self) -> None:
-        """Before the pool's threads exist: a fork would copy the locks that they hold."""
+        """Starts workers until there are enough.
+
+        Call it before the pool's threads exist: a fork would copy the locks that they hold.
+        """
         if multiprocessing.current_process().daemon:
             raise SettingError("this is a daemon process, which may start no others; use worker threads here")
-        if self._owner != os.getpid():
-            self._owner, self._lane_freed = os.getpid(), threading.Condition()
+        if self._owner_pid != os.getpid():
+            self._owner_pid = os.getpid()
+            self._channel_freed = threading.Condition()
             self._workers: list[Worker] = []
-        workers = [worker for worker in self._workers if worker.is_usable()]
+        usable = [worker for worker in self._workers if worker.is_usable()]
         try:
-            self._workers = workers + [Worker(self._builder) for _ in range(self._count - len(workers))]
+            self._workers = usable + [Worker(self._maker) for _ in range(self._count - len(usable))]
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             raise SettingError(
                 f"worker processes are not forked here, so your functions and tokenizer must be picklable: {error}"
             ) from error
 
     def _fill(self, slots: Slots, arrays: Arrays) -> Stats:
-        with self._lane_freed:
-            self._lane_freed.wait_for(lambda: any(worker.free_lanes for worker in self._workers))
-            worker = max(self._workers, key=lambda worker: len(worker.free_lanes))
-            lane = worker.free_lanes.pop()
+        """Has the least busy worker do a task. It runs on a thread of the pool."""
+        with self._channel_freed:
+            self._channel_freed.wait_for(lambda: any(worker.free_channels for worker in self._workers))
+            worker = max(self._workers, key=lambda worker: len(worker.free_channels))
+            channel = worker.free_channels.pop()
         try:
-            return worker.fill(lane, slots, arrays)
+            return worker.fill(channel, slots, arrays)
         finally:
-            with self._lane_freed:
-                worker.free_lanes.append(lane)
-                self._lane_freed.notify()
+            with self._channel_freed:
+                worker.free_channels.append(channel)
+                self._channel_freed.notify()
+
+
+def _noted_in(taken: deque[Slots], steps: Iterator[Slots]) -> Iterator[Slots]:
+    """Yields the steps, and appends each to `taken`."""
+    for slots in steps:
+        taken.append(slots)
+        yield slots

@@ -10,31 +10,38 @@ import torch.distributed
 from loaders.checks import MAX_RANKS, whole_number
 from loaders.errors import SettingError
 
-# The variable that holds the rank -> the one that holds their number.
+# For each variable that holds a rank, the one that holds the world size.
 _LAUNCHER_VARIABLES = {"RANK": "WORLD_SIZE", "OMPI_COMM_WORLD_RANK": "OMPI_COMM_WORLD_SIZE"}
 # An sbatch script is one task, though it has SLURM_NTASKS too. Only srun sets the step's count.
 _SRUN_VARIABLES = {"SLURM_PROCID": "SLURM_STEP_NUM_TASKS"}
 
 
 class Ranks(NamedTuple):
+    """A process's index among those that share the data, and how many they are."""
+
     rank: int
     world_size: int
 
 
 def given_ranks(rank: int | None, world_size: int | None) -> Ranks | None:
-    if rank is None and world_size in (None, 1):
-        return None if world_size is None else Ranks(0, 1)
+    """Returns the ranks that a user's arguments give, or None if they give none. `world_size=1` needs no rank."""
+    if rank is None and world_size is None:
+        return None
+    if rank is None and world_size == 1:
+        return Ranks(0, 1)
     if rank is None or world_size is None:
         raise SettingError(f"give both rank and world_size or neither, not rank={rank}, world_size={world_size}")
     return checked_ranks(rank, world_size)
 
 
 def checked_ranks(rank: int, world_size: int) -> Ranks:
+    """Returns these ranks, or raises SettingError if they cannot be."""
     world_size = whole_number("world_size", world_size, limit=MAX_RANKS)
     return Ranks(whole_number("rank", rank, 0, world_size - 1), world_size)
 
 
 def is_distributed() -> bool:
+    """Whether torch.distributed has been set up."""
     return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
@@ -66,7 +73,7 @@ def _from_srun() -> Ranks | None:
 
 
 def _from_variables(names: Mapping[str, str]) -> Ranks | None:
-    """Reads the first pair of variables that is set."""
+    """Returns the ranks in the first pair of these variables that is set, if any is."""
     for rank_name, size_name in names.items():
         rank = os.environ.get(rank_name)
         size = os.environ.get(size_name)

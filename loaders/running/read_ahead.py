@@ -5,93 +5,121 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict, deque
 from concurrent.futures import Future
-from typing import Any, Generator, Iterable, Iterator, NamedTuple, Sequence
+from typing import Any, Generator, Iterable, Iterator, NamedTuple, Tuple
 
 from loaders.plan.steps import Slots
 from loaders.running.builder import Builder
 from loaders.sources.catalog import Catalog
 
-_REQUESTED_SHARE = 4  # of the steps that are known, the first quarter are asked for
+_SAMPLES_AHEAD = 1024  # where the order has no stages
+# Of the steps that are known, the first few and a quarter more are asked for.
+_FEWEST_REQUESTED = 4
+_KNOWN_PER_REQUESTED = 4
+
+_Run = Tuple[int, int]  # a source, and one of its runs
 
 
 def read_ahead(builder: Builder, steps: Iterable[Slots], batch_size: int, ranks: int) -> Generator[Slots, None, None]:
-    """The same steps. An epoch's samples are first asked for when prefetch reaches it, since the run may end before."""
+    """Yields the same steps, and has the samples of later ones fetched meanwhile.
+
+    An epoch's samples are first asked for when prefetch reaches it, since the run may end before.
+    """
     locality = builder.arrangement.locality
-    samples_ahead = locality.stage_samples(batch_size * ranks) // ranks if locality else 1024
-    for _, epoch in itertools.groupby(steps, lambda slots: slots.epoch):
-        yield from _ReadAhead(builder, samples_ahead)(epoch)
+    samples_ahead = locality.stage_samples(batch_size * ranks) // ranks if locality else _SAMPLES_AHEAD
+    for _, steps_of_epoch in itertools.groupby(steps, lambda slots: slots.epoch):
+        yield from _ReadAhead(builder, samples_ahead).pass_on(steps_of_epoch)
 
 
-def fetched_bytes(catalog: Catalog, slots: Slots) -> dict[int, Any]:
-    """What has been read ahead of these, by source, for a worker process."""
-    return {
-        number: table.reader.fetcher.export(
-            [row for source, _, row in catalog.find_all(slots.samples) if source == number]
-        )
-        for number, table in _fetched_sources(catalog).items()
-    }
+def fetched_bytes(catalog: Catalog, slots: Slots) -> dict[int, dict[tuple[int, int], bytes]]:
+    """Returns what has been read ahead of these rows, by source, for a worker process."""
+    fetched = {}
+    for source, reader in fetching_readers(catalog).items():
+        rows = [row for its_source, _, row in catalog.find_all(slots.samples) if its_source == source]
+        fetched[source] = reader.fetcher.export(rows)
+    return fetched
 
 
-def _fetched_sources(catalog: Catalog) -> dict[int, Any]:
-    return {source: table for source, table in enumerate(catalog.tables) if table.reader.fetcher}
+def fetching_readers(catalog: Catalog) -> dict[int, Any]:
+    """Returns, by source, the readers of the shards that cannot be read in place."""
+    return {source: table.reader for source, table in enumerate(catalog.tables) if table.reader.fetcher}
 
 
-class _Step(NamedTuple):
+class _KnownStep(NamedTuple):
+    """A step that has been looked at, and not yet passed on."""
+
     slots: Slots
-    runs: list[tuple[int, int]]  # source and run
-    nbytes: int
+    runs: list[_Run]  # that it reads from
+    nbytes: int  # that it reads
 
 
 class _ReadAhead:
-    """It knows more steps than it asks for, so that one request can cover all that this rank needs of a run."""
+    """Reads ahead within one epoch.
+
+    It knows more steps than it asks for, so that one request can cover all that this rank needs of a run.
+    """
 
     def __init__(self, builder: Builder, samples_ahead: int) -> None:
-        self._builder, self._catalog, self._samples_ahead = builder, builder.catalog, samples_ahead
-        self._sources = _fetched_sources(builder.catalog)
-        self._bytes_ahead = min(table.reader.fetcher.capacity for table in self._sources.values()) // 2
-        self._waiting: dict[tuple[int, int], list[int]] = defaultdict(list)
-        self._futures: deque[Future[None]] = deque()
+        self._builder = builder
+        self._readers = fetching_readers(builder.catalog)
+        self._known: deque[_KnownStep] = deque()
+        # How many more samples and bytes the known steps may have.
+        self._room_in_samples = samples_ahead
+        self._room_in_bytes = min(reader.fetcher.capacity for reader in self._readers.values()) // 2
+        self._unrequested: dict[_Run, list[int]] = defaultdict(list)  # the rows that known steps need of each run
+        self._requests: deque[Future[None]] = deque()
 
-    def __call__(self, steps: Iterable[Slots]) -> Generator[Slots, None, None]:
-        known: deque[_Step] = deque()
-        upcoming: Iterator[_Step] = map(self._note, steps)
-        samples = nbytes = requested = 0
+    def pass_on(self, steps: Iterator[Slots]) -> Generator[Slots, None, None]:
+        """Yields the steps. If it is closed early, it cancels the requests that have not begun."""
+        known = self._known
+        requested = 0  # how many of the known steps have been asked for
         try:
-            while True:
-                while not known or (samples < self._samples_ahead and nbytes < self._bytes_ahead):
-                    if (step := next(upcoming, None)) is None:
-                        break
-                    known.append(step)
-                    samples, nbytes = samples + len(step.slots), nbytes + step.nbytes
-                if not known:
-                    return
-                while requested < min(len(known), 4 + len(known) // _REQUESTED_SHARE):
-                    self._request(known[requested].runs)
+            self._look_further(steps)
+            while known:
+                while requested < min(len(known), _FEWEST_REQUESTED + len(known) // _KNOWN_PER_REQUESTED):
+                    self._request(known[requested])
                     requested += 1
                 step = known.popleft()
-                samples, nbytes, requested = samples - len(step.slots), nbytes - step.nbytes, requested - 1
+                requested -= 1
+                self._room_in_samples += len(step.slots)
+                self._room_in_bytes += step.nbytes
                 yield step.slots
+                self._look_further(steps)
         except GeneratorExit:
-            for future in self._futures:
-                future.cancel()
+            for request in self._requests:
+                request.cancel()
             raise
 
-    def _note(self, slots: Slots) -> _Step:
-        step = self._builder.rows(slots, {})
-        samples = slots.samples[sorted({row for field in self._builder.fields for row in field.will_read(step)})]
-        runs, nbytes = [], 0
-        for source, table in self._sources.items():
-            start, stop = self._catalog.starts[source : source + 2]
-            rows = samples[(start <= samples) & (samples < stop)] - start
-            nbytes += int(table.reader.bytes.places["length"][rows].sum())
-            for row, run in zip(rows.tolist(), table.reader.runs[rows].tolist()):
-                self._waiting[source, run].append(row)
-                runs.append((source, run))
-        return _Step(slots, runs, nbytes)
+    def _look_further(self, steps: Iterator[Slots]) -> None:
+        """Gets to know as many steps as there is room for, and at least one."""
+        while not self._known or (self._room_in_samples > 0 and self._room_in_bytes > 0):
+            slots = next(steps, None)
+            if slots is None:
+                return
+            step = self._look_at(slots)
+            self._known.append(step)
+            self._room_in_samples -= len(slots)
+            self._room_in_bytes -= step.nbytes
 
-    def _request(self, runs: Sequence[tuple[int, int]]) -> None:
-        for key in runs:
-            if key in self._waiting:
-                self._futures += self._sources[key[0]].reader.fetcher.request(self._waiting.pop(key))
-        while self._futures and self._futures[0].done():
-            self._futures.popleft()
+    def _look_at(self, slots: Slots) -> _KnownStep:
+        """Notes which rows of which runs a step will read. A cache may spare it some."""
+        step = self._builder.rows(slots, {})
+        to_read = {row for field in self._builder.fields for row in field.will_read(step)}
+        samples = slots.samples[sorted(to_read)]
+        runs = []
+        nbytes = 0
+        for source, reader in self._readers.items():
+            start, stop = self._builder.catalog.starts[source : source + 2]
+            rows = samples[(start <= samples) & (samples < stop)] - start
+            nbytes += int(reader.bytes.places["length"][rows].sum())
+            for row, run in zip(rows.tolist(), reader.runs[rows].tolist()):
+                self._unrequested[source, run].append(row)
+                runs.append((source, run))
+        return _KnownStep(slots, runs, nbytes)
+
+    def _request(self, step: _KnownStep) -> None:
+        """Asks for all that the known steps need of this step's runs."""
+        for source, run in step.runs:
+            if rows := self._unrequested.pop((source, run), None):
+                self._requests += self._readers[source].fetcher.request(rows)
+        while self._requests and self._requests[0].done():
+            self._requests.popleft()

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any, Dict, Mapping
+import uuid
+from typing import Dict, Mapping
 
 from loaders.fields.stats import COUNTS, STAGES
 from loaders.parallel.cpus import default_workers
@@ -15,7 +16,7 @@ KEEPS_UP = "nothing: the data keeps up with the model"
 
 _LABEL_WIDTH = 14
 _STAGES = (*STAGES, "encode")
-_WORK = {
+_WORK = {  # the stages that count towards each of these bottlenecks
     "decoding": ("decode", "resize"),
     "transform": ("transform",),
     "tokenizing": ("tokenize",),
@@ -77,18 +78,18 @@ class Report(Dict[str, float]):
     reason: str | None = None
     slowest_stage: str | None = None
     advice: list[str]
-    _run: Any
+    _meter_id: uuid.UUID  # These two let a later report start where this one ended.
     _totals: dict[str, float]
 
     def __str__(self) -> str:
+        if self["steps"] < 2 and not self["waiting_seconds"]:
+            return table({"waiting": "not known yet: too few batches have been delivered"})
         waiting = "{waiting_share:.1%} of the time ({waiting_seconds:,.2f} of {seconds:,.2f} s, in {steps:,} steps)"
         if self["paused_seconds"]:
             waiting += ", without {paused_seconds:,.1f} s of pauses"
         samples = "{samples:,}: {replaced:,} replaced by substitutes, {truncated:,} captions truncated"
         if self["cached"]:
             samples += ", {cached:,} from the cache ({cached_share:.0%})"
-        if self["steps"] < 2 and not self["waiting_seconds"]:
-            return table({"waiting": "not known yet: too few batches have been delivered"})
         return table(
             {
                 "waiting": waiting.format_map(self),
@@ -133,9 +134,9 @@ def make_report(totals: Mapping[str, float], feed: Feed, spelling: Spelling, los
     if lost is None:
         lost = report["waiting_share"]
     if lost >= NEGLIGIBLE:
-        report.bottleneck = bottleneck = _bottleneck(report, totals, feed, lost)
-        report.reason = _REASONS[bottleneck]
-        report.advice = advice_for(bottleneck, report, totals, feed, spelling)
+        report.bottleneck = _bottleneck(report, totals, feed, lost)
+        report.reason = _REASONS[report.bottleneck]
+        report.advice = list(advice_for(report.bottleneck, report, totals, feed, spelling))
     return report
 
 
@@ -156,10 +157,12 @@ def _bottleneck(report: Report, totals: Mapping[str, float], feed: Feed, lost: f
 
 
 def _share(part: float, whole: float) -> float:
+    """Returns `part` over `whole`, kept between 0 and 1."""
     return min(1.0, max(0.0, part / (whole or 1)))
 
 
 def difference(later: Mapping[str, float], earlier: Mapping[str, float]) -> dict[str, float]:
+    """Returns how much each total has grown."""
     return {name: total - earlier[name] for name, total in later.items()}
 
 
@@ -169,7 +172,7 @@ def ranked(shares: Mapping[str, float]) -> str:
     return ", ".join(f"{name} {shares[name]:.0%}" for name in names if shares[name])
 
 
-def table(rows: Mapping[str, Any]) -> str:
+def table(rows: Mapping[str, str | None]) -> str:
     """Returns labels and their texts in two columns. Rows with nothing to say are left out."""
     indent = "\n" + " " * _LABEL_WIDTH
     return "\n".join(name.ljust(_LABEL_WIDTH) + text.replace("\n", indent) for name, text in rows.items() if text)

@@ -33,6 +33,7 @@ class _Limit(NamedTuple):
     nbytes: float = math.inf
 
     def rows_that_fit(self, cost: Cost) -> int:
+        """Returns how many rows of this cost keep a task within all of the limits."""
         return int(min(self.rows, self.seconds / cost.seconds, self.nbytes / cost.nbytes))
 
 
@@ -57,10 +58,15 @@ class _Streak:
 
 
 class TaskSize:
-    """Tasks grow beyond the usual size, and steps share them, only while the workers have no safe lead on the caller.
+    """Decides how a step is cut into tasks, or how many steps share one.
 
-    first_rows: the most that a task has until rows of its bucket have been timed.
-    epoch_rows: about how many rows this rank takes in an epoch.
+    The workers are in a *hurry* while they have no safe lead on the caller. Only then do tasks grow beyond the usual
+    size, and steps share them.
+
+    Args:
+        workers: The number of threads that take tasks.
+        first_rows: The most that a task has until rows of its bucket have been timed.
+        epoch_rows: About how many rows this rank takes in an epoch.
     """
 
     def __init__(self, workers: int, first_rows: int, epoch_rows: int) -> None:
@@ -74,17 +80,12 @@ class TaskSize:
 
     @property
     def is_timed(self) -> bool:
+        """Whether any rows have been timed yet."""
         return bool(self._costs)
 
     def rows_in_task(self, step: Slots) -> int:
         """Returns the size of the equal tasks that a step is cut into."""
-        if self._workers:
-            cost = self._costs.get(step.bucket)
-            fitting = max(_USUAL.rows_that_fit(cost), self._hurried_rows(step)) if cost else 0
-            most = max(1, fitting, min(self._first_rows, len(step) // self._workers))
-        else:
-            most = _USUAL.rows
-        tasks = math.ceil(len(step) / most)
+        tasks = math.ceil(len(step) / self._most_rows(step))
         return math.ceil(len(step) / tasks)
 
     def steps_in_task(self, step: Slots) -> int:
@@ -98,13 +99,23 @@ class TaskSize:
         self._costs[step.bucket] = cost
         pace = cost.seconds / max(2, self._workers)  # A lone worker has the same Python to save as two.
         is_quick = self._quick.note(pace < _QUICK_PACE)
-        if self._hurry.note(caller_seconds < _SAFE_LEAD * pace * len(step)):
+        lacks_safe_lead = caller_seconds < _SAFE_LEAD * pace * len(step)
+        if self._hurry.note(lacks_safe_lead):
             self._limit = _HURRIED_AND_QUICK if is_quick else _HURRIED
         else:
             self._limit = _USUAL
 
+    def _most_rows(self, step: Slots) -> int:
+        """Returns how many rows of a step's bucket a task may have now."""
+        if not self._workers:
+            return _USUAL.rows
+        untimed = max(1, min(self._first_rows, len(step) // self._workers))
+        if step.bucket not in self._costs:
+            return untimed
+        return max(untimed, _USUAL.rows_that_fit(self._costs[step.bucket]), self._hurried_rows(step))
+
     def _hurried_rows(self, step: Slots) -> int:
-        """Returns how many rows of a step's bucket a task may have now, or 0 if there is no hurry."""
+        """Returns how many rows of a step's bucket a hurried task may have, or 0 if there is no hurry."""
         if self._limit is _USUAL or step.bucket not in self._costs:
             return 0
         part_of_epoch = self._epoch_rows // (_TASKS_IN_AN_EPOCH * self._workers)
@@ -112,7 +123,7 @@ class TaskSize:
 
 
 class WholeSteps(TaskSize):
-    """Each task is one step, as a `collate_fn` needs."""
+    """Makes each step one task, as a `collate_fn` needs."""
 
     def rows_in_task(self, step: Slots) -> int:
         return len(step)

@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 
 class Traits(NamedTuple):
+    """What a loader has and could have, so that the report's advice fits it."""
+
     has_files: bool = False  # Its data is neither generated nor synthetic.
     has_transform: bool = False
     has_collate_fn: bool = False

@@ -1,4 +1,4 @@
-"""One worker process, as the loader sees it."""
+"""`Worker`: one worker process, as the loader sees it."""
 
 from __future__ import annotations
 
@@ -20,73 +20,89 @@ from loaders.running.collating import Maker
 from loaders.running.failures import unpack_error
 from loaders.running.messages import Reply, send
 from loaders.running.read_ahead import fetched_bytes
-from loaders.running.worker_main import Parcel, serve_loader
+from loaders.running.worker_main import Handover, TaskResult, serve_loader
 
-LANES = 2  # so that a worker has its next task while the loader's threads wait for the GIL
-_DYING_SECONDS = 10.0  # its sockets close first, and freeing its memory can take long
+CHANNELS = 2  # sockets to each worker, so that it has its next task while the loader's threads wait for the GIL
+_DYING_SECONDS = 10.0  # Its sockets close first, and freeing its memory can take long.
 _SILENT_SECONDS = 1  # After so long without an answer, the loader looks whether the worker is alive.
 
-_loader_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()
+_loader_ends: weakref.WeakSet[socket.socket] = weakref.WeakSet()  # of all channels of all workers
 
 
 class WorkerGone(Exception):
-    """Its process ended during a task."""
+    """A worker's process ended during a task."""
+
+    def __init__(self, fate: str, sample: int) -> None:
+        super().__init__(fate, sample)
+        self.fate = fate  # how it ended, such as "exited with status 1"
+        self.sample = sample  # the task's first
 
 
 class Worker:
-    """Started as torch's DataLoader starts its own: by multiprocessing's current method."""
+    """A process that does tasks until this object is dropped.
 
-    def __init__(self, builder: Maker) -> None:
-        ours, theirs = zip(*[system.socket_pair(_SILENT_SECONDS) for _ in range(LANES)])
-        _loader_ends.update(ours)
-        self.free_lanes: list[socket.socket] = list(ours)
-        self._builder, self._broken = builder, False
-        self._parcel, self._first_lane, self._delivering = Parcel(builder), ours[0], threading.Lock()
-        self._reaping = threading.Lock()  # of two threads that ask for its status at once, one is told None
+    It is started as torch's DataLoader starts its own: by multiprocessing's current method.
+    """
+
+    def __init__(self, maker: Maker) -> None:
+        pairs = [system.socket_pair(_SILENT_SECONDS) for _ in range(CHANNELS)]
+        loader_ends, worker_ends = zip(*pairs)
+        _loader_ends.update(loader_ends)
+        self.free_channels: list[socket.socket] = list(loader_ends)
+        self._first_channel = loader_ends[0]
+        self._catalog = maker.catalog
+        self._is_broken = False
+        self._handover = Handover(maker)
+        self._handover_lock = threading.Lock()
+        self._status_lock = threading.Lock()  # Of two threads that ask for its status at once, one is told None.
         self._process = multiprocessing.Process(
-            target=serve_loader, args=(self._parcel, theirs), name="loaders", daemon=True
+            target=serve_loader, args=(self._handover, worker_ends), name="loaders", daemon=True
         )
         try:
             self._process.start()
         finally:
-            for lane in theirs:
-                lane.close()
-        weakref.finalize(self, _stop, self._process, ours, os.getpid())
+            for channel in worker_ends:
+                channel.close()
+        weakref.finalize(self, _stop, self._process, loader_ends, os.getpid())
 
-    def fill(self, lane: socket.socket, slots: Slots, arrays: Arrays) -> Stats:
-        start, fetched = perf_counter(), fetched_bytes(self._builder.catalog, slots)
-        fetching, request = perf_counter() - start, pickle.dumps((slots, fetched))
+    def fill(self, channel: socket.socket, slots: Slots, arrays: Arrays) -> Stats:
+        """Has the process fill these rows, and waits for them. Raises the task's error, or WorkerGone."""
+        start = perf_counter()
+        fetched = fetched_bytes(self._catalog, slots)
+        fetching_seconds = perf_counter() - start
+        request = pickle.dumps((slots, fetched))
         try:
-            self._deliver_parcel()
-            send(lane, request, self._is_alive)
-            reply = Reply.receive(lane, arrays, self._is_alive)
+            self._send_maker_once()
+            send(channel, request, self._is_alive)
+            result: TaskResult = Reply.receive(channel, arrays, self._is_alive)
         except (OSError, EOFError) as error:
-            self._broken = True
+            self._is_broken = True
             raise WorkerGone(self._fate(), slots.samples.item(0)) from error
-        stats: Stats
-        stats, lists, failure = reply
-        if failure is not None:
-            raise unpack_error(failure)
-        for name, values in lists.items():
+        if result.error:
+            raise unpack_error(result.error)
+        for name, values in result.lists.items():
             arrays[name][:] = values
-        stats.read, stats.busy = stats.read + fetching, stats.busy + fetching
-        return stats
-
-    def _deliver_parcel(self) -> None:
-        with self._delivering:
-            if packed := self._parcel.packed:
-                self._parcel.packed = b""
-                send(self._first_lane, packed, self._is_alive)
+        result.stats.read += fetching_seconds
+        result.stats.busy += fetching_seconds
+        return result.stats
 
     def is_usable(self) -> bool:
-        return not self._broken and self._is_alive()
+        return not self._is_broken and self._is_alive()
+
+    def _send_maker_once(self) -> None:
+        """Sends the maker before the first task, unless the process was forked and has it."""
+        with self._handover_lock:
+            if pickled := self._handover.pickled:
+                self._handover.pickled = b""
+                send(self._first_channel, pickled, self._is_alive)
 
     def _is_alive(self) -> bool:
-        with self._reaping:
+        with self._status_lock:
             return self._process.is_alive()
 
     def _fate(self) -> str:
-        with self._reaping:
+        """Waits for the process to end, and returns in words how it did."""
+        with self._status_lock:
             self._process.join(_DYING_SECONDS)
             code = self._process.exitcode
         if code is not None and code < 0:
@@ -94,18 +110,22 @@ class Worker:
         return f"exited with status {code}"
 
 
-def _stop(process: multiprocessing.Process, lanes: Sequence[socket.socket], owner: int) -> None:
-    if os.getpid() == owner:
+def _stop(process: multiprocessing.Process, channels: Sequence[socket.socket], owner_pid: int) -> None:
+    """Ends a worker. In a fork of the process that started it, this does nothing."""
+    if os.getpid() == owner_pid:
         process.kill()
         process.join()
-        for lane in lanes:
-            lane.close()
+        for channel in channels:
+            channel.close()
 
 
 def _close_loader_ends() -> None:
-    """A worker learns that its loader was killed when the sockets close, so no child may hold them."""
-    for lane in list(_loader_ends):
-        lane.close()
+    """Closes a forked child's copies of the loader's sockets.
+
+    A worker learns that its loader was killed when those close, so no child may hold them.
+    """
+    for channel in list(_loader_ends):
+        channel.close()
 
 
 system.after_fork(_close_loader_ends)

@@ -13,7 +13,7 @@ from accelerate.utils import gather_object, recursively_apply
 
 from loaders.errors import SettingError
 from loaders.resume.loops import Cursor
-from loaders.running.builder import Batch
+from loaders.running.batch import Batch
 from loaders.running.ranks import Ranks
 
 _MICRO_BATCH = "train_micro_batch_size_per_gpu"

@@ -12,9 +12,8 @@ import torch
 from loaders.cache.prepare import Preparable
 from loaders.checks import whole_number
 from loaders.errors import SettingError
-from loaders.running.builder import Batch
+from loaders.running.batch import Batch
 from loaders.running.feed import Feed
-from loaders.running.fixed import FixedFeed
 from loaders.running.ranks import Ranks
 from loaders.trainers import checkpoints, torch_parts
 from loaders.trainers.assignable import assignable
@@ -134,8 +133,8 @@ class Driven(Preparable):
             self._take_ranks(*told)
         if not driver.repeats_first_epoch:
             self._cursor.change_feed(self._own_feed)
-        elif not isinstance(self._cursor.feed, FixedFeed):
-            self._cursor.change_feed(FixedFeed(**self._own_feed.__getstate__()))
+        elif not self._cursor.feed.repeats_first_epoch:
+            self._cursor.change_feed(dataclasses.replace(self._own_feed, repeats_first_epoch=True))
 
     def _take_ranks(self, ranks: Ranks, peers: Sequence[int]) -> None:
         if self._cursor.next_start().step:

@@ -15,7 +15,7 @@ from loaders.errors import DeviceError
 from loaders.plan.steps import Position
 from loaders.resume.loops import Cursor
 from loaders.running.advice import GET_DATA
-from loaders.running.builder import Batch
+from loaders.running.batch import Batch
 from loaders.running.feed import Feed
 
 _RING_SLOTS = 3  # poptorch's default

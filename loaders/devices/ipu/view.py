@@ -19,7 +19,7 @@ from loaders.errors import DeviceError
 from loaders.fields.stats import Stats
 from loaders.memory import allocate_fresh
 from loaders.plan.steps import Position, Slots, regroup
-from loaders.running.builder import Batch
+from loaders.running.batch import Batch
 from loaders.running.failures import MOST_BYTES, pack_error, unpack_error
 from loaders.running.feed import Feed
 
