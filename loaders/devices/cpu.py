@@ -17,7 +17,13 @@ from loaders.running.feed import Feed
 
 
 class HostDevice:
-    name = "cpu"  # as torch calls the place where batches end up
+    """The adapter for the CPU, and the base of all others.
+
+    While a loader is built, it calls `check_shapes`, `check_batches` and `adapt`, in this order. Each loop then gets
+    its batches from `epoch`. A subclass that moves them overrides `_stream`.
+    """
+
+    name = "cpu"  # what torch calls the device where batches end up
     converts_pixels = False  # It is sent uint8 pixels, and makes floats of them itself.
     needs_one_shape = False
 
@@ -25,17 +31,18 @@ class HostDevice:
         """Refuses settings whose batches this device cannot take."""
 
     def check_batches(self, builder: Builder) -> None:
-        """The same, for what shows only once the sources are open."""
+        """Refuses batches that this device cannot take, where that shows only once the sources are open."""
 
     def adapt(self, feed: Feed) -> Feed:
-        """The feed with whatever this device requires of its batches."""
+        """Returns the feed with whatever this device requires of its batches."""
         return feed
 
     def epoch(self, feed: Feed, start: Position) -> Generator[Batch, None, None]:
+        """Returns the batches from `start` on, at least to the end of its epoch."""
         return self._repeat(feed, start) if feed.repeats_one_batch else self._stream(feed, start)
 
     def _stream(self, feed: Feed, start: Position) -> Generator[Batch, None, None]:
-        """Batches from `start` on. They may stop at the end of its epoch, as with `feed.slots`."""
+        """Returns a new batch for each step from `start` on. They may stop at the end of its epoch."""
         return feed.fill(feed.slots_onward(start))
 
     def _repeat(self, feed: Feed, start: Position) -> Generator[Batch, None, None]:

@@ -7,7 +7,7 @@ import functools
 import logging
 import os
 from collections import deque
-from typing import Callable, Generator, Sequence
+from typing import Callable, Generator, NamedTuple, Sequence
 
 import torch
 
@@ -23,29 +23,49 @@ _STEPS_AHEAD = 2  # The host may be this far ahead of the GPU. Each such step ke
 
 
 def cuda_is_available() -> bool:
-    """`torch.cuda.is_available()` would start the driver, and a process that forks later could not use it."""
+    """Whether torch finds a GPU.
+
+    `torch.cuda.is_available()` would start the driver, and a process that forks later could not use it.
+    """
     return torch.cuda.device_count() > 0
 
 
 def wait_for_gpu() -> None:
-    """For the work queued on each GPU that this process has put anything on."""
-    for index in range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ():
+    """Waits for the work that is queued on each GPU that this process has put anything on."""
+    if not torch.cuda.is_initialized():
+        return
+    for index in range(torch.cuda.device_count()):
         if torch.cuda.memory_reserved(index):
             torch.cuda.synchronize(index)
 
 
 def use_local_gpu() -> None:
     """Makes this rank's GPU the current one. A launcher only numbers the ranks, and selects no device."""
-    if (rank := local_rank()) is not None and cuda_is_available():
+    rank = local_rank()
+    if rank is not None and cuda_is_available():
         torch.cuda.set_device(rank % torch.cuda.device_count())
 
 
 def local_rank() -> int | None:
-    given = (os.environ.get(name, "") for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"))
-    return next((int(text) for text in given if text.isdecimal()), None)
+    """Returns this process's rank on its machine, if a launcher has told it."""
+    for name in ("LOCAL_RANK", "OMPI_COMM_WORLD_LOCAL_RANK", "SLURM_LOCALID"):
+        text = os.environ.get(name, "")
+        if text.isdecimal():
+            return int(text)
+    return None
 
 
 class CudaDevice(HostDevice):
+    """The adapter for one GPU. With no index, that is the current one when a loop begins.
+
+    A batch takes three steps:
+
+    1. Workers fill it in pinned memory, with its pixels as uint8.
+    2. It is copied and converted on a side stream. If it is ready in time, that starts before the batch before it is
+       handed over.
+    3. At its handover, the caller's stream is made to wait for that work.
+    """
+
     converts_pixels = True
 
     def __init__(self, index: int | None) -> None:
@@ -53,7 +73,8 @@ class CudaDevice(HostDevice):
             raise DeviceError(f"device cuda was asked for, but torch {torch.__version__} finds no CUDA GPU")
         if index is not None and index >= torch.cuda.device_count():
             raise DeviceError(f"device cuda:{index} was asked for, but torch finds {torch.cuda.device_count()} GPUs")
-        self._index, self._warned = index, False
+        self._index = index
+        self._has_warned = False
         self.name = "cuda" if index is None else f"cuda:{index}"
 
     def _stream(self, feed: Feed, start: Position) -> Generator[Batch, None, None]:
@@ -63,38 +84,55 @@ class CudaDevice(HostDevice):
             current = next(copies, None)
             while current is not None:
                 try:
-                    upcoming = next(copies, None) if current[0].next_is_ready else None
+                    upcoming = next(copies, None) if current.batch.next_is_ready else None
                 except Exception:
-                    yield copier.hand_over(*current)  # The failure belongs to the step after this one.
+                    yield copier.hand_over(current)  # The failure belongs to the step after this one.
                     raise
-                yield copier.hand_over(*current)
+                yield copier.hand_over(current)
                 del current
                 copier.wait_for_earlier_steps()
                 current = upcoming or next(copies, None)
 
     def _chosen_index(self) -> int:
-        """It is looked up late, since a script may call `torch.cuda.set_device()` after building the loader."""
+        """Returns the GPU's index, and warns once if a rank seems to use GPU 0 by oversight.
+
+        It is looked up late, since a script may call `torch.cuda.set_device()` after building the loader.
+        """
         if self._index is not None:
             return self._index
-        index, own = torch.cuda.current_device(), (local_rank() or 0) % torch.cuda.device_count()
-        if own and not index and not self._warned:
-            self._warned = True
+        index = torch.cuda.current_device()
+        gpu_of_rank = (local_rank() or 0) % torch.cuda.device_count()
+        if index == 0 and gpu_of_rank != 0 and not self._has_warned:
+            self._has_warned = True
             log.warning(
                 'device "cuda" means GPU 0 here, but this is local rank %d. Call torch.cuda.set_device(%d) first, or '
                 'ask for "cuda:%d"',
-                local_rank(), own, own,
+                local_rank(), gpu_of_rank, gpu_of_rank,
             )  # fmt: skip
         return index
 
 
 @functools.lru_cache(maxsize=None)
 def _side_stream(index: int) -> torch.cuda.Stream:
-    """One for each GPU: torch keeps freed memory for the stream that allocated it, so each new stream strands some."""
+    """Returns the stream that copies to a GPU.
+
+    There is only one, since torch keeps freed memory for the stream that allocated it. Each new one would strand some.
+    """
     return torch.cuda.Stream(torch.device("cuda", index))
 
 
+class _Copy(NamedTuple):
+    """A batch on its way to the GPU."""
+
+    batch: Batch
+    ready: torch.cuda.Event  # marks the end of its copying and converting
+
+
 class _Copier:
-    """Everything runs under `torch.cuda.device`, or else every rank would open a context on GPU 0."""
+    """Moves one run of batches to a GPU.
+
+    Everything runs under `torch.cuda.device`, or else every rank would open a context on GPU 0.
+    """
 
     def __init__(self, index: int, finish: Callable[[Batch], None]) -> None:
         self._device = torch.device("cuda", index)
@@ -104,17 +142,23 @@ class _Copier:
         self._steps: deque[torch.cuda.Event] = deque()  # Each marks the end of the work that a step has queued.
 
     def allocate_pinned(self, shape: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
-        """torch caches pinned blocks, and reuses one only after the copies that read it have finished."""
+        """Returns pinned host memory.
+
+        torch caches pinned blocks, and reuses one only after the copies that read it have finished.
+        """
         with torch.cuda.device(self._device):
             return torch.empty(tuple(shape), dtype=dtype, device="cpu", pin_memory=True)
 
-    def start(self, staged: Batch) -> tuple[Batch, torch.cuda.Event]:
+    def start(self, staged: Batch) -> _Copy:
+        """Queues the copying and converting of a batch on the side stream."""
         with torch.cuda.device(self._device), torch.cuda.stream(self._side_stream):
             batch = staged.map_tensors(lambda tensor: tensor.to(self._device, non_blocking=True))
             self._finish(batch)
-            return batch, self._side_stream.record_event()
+            return _Copy(batch, self._side_stream.record_event())
 
-    def hand_over(self, batch: Batch, ready: torch.cuda.Event) -> Batch:
+    def hand_over(self, copy: _Copy) -> Batch:
+        """Returns a batch that work on the caller's stream may use."""
+        batch, ready = copy
         stream = torch.cuda.current_stream(self._device)
         stream.wait_event(ready)
 
@@ -126,7 +170,10 @@ class _Copier:
         return batch.map_tensors(claim)
 
     def wait_for_earlier_steps(self) -> None:
-        """A loop that never reads a result would otherwise run hundreds of batches ahead of the GPU."""
+        """Waits until the GPU is at most `_STEPS_AHEAD` steps behind.
+
+        A loop that never reads a result would otherwise run hundreds of batches ahead of the GPU.
+        """
         with torch.cuda.device(self._device):
             self._steps.append(torch.cuda.current_stream(self._device).record_event())
             if len(self._steps) > _STEPS_AHEAD:

@@ -16,6 +16,8 @@ from loaders.running.feed import Feed
 
 
 class TorchDevice(HostDevice):
+    """The adapter for a device that needs nothing but `tensor.to`."""
+
     def __init__(self, device: torch.device) -> None:
         self.name = str(device)
         try:
@@ -26,6 +28,7 @@ class TorchDevice(HostDevice):
             ) from error
 
     def check_batches(self, builder: Builder) -> None:
+        """Refuses pixels of a type that the device cannot hold."""
         for dtype in {pixels.dtype for pixels in builder.pixel_formats.values()}:
             self._copy(torch.zeros(1, dtype=dtype, device="cpu"))
 
@@ -34,7 +37,7 @@ class TorchDevice(HostDevice):
             yield from (batch.map_tensors(self._copy) for batch in batches)
 
     def _copy(self, tensor: torch.Tensor) -> torch.Tensor:
-        """It waits for the copy, since the host's memory is used again for a later batch."""
+        """Returns a tensor on the device. It waits for the copy, since a later batch uses the host's memory again."""
         try:
             return tensor.to(self.name)
         except TypeError as error:  # as for float64 on mps, or bfloat16 before macOS 14
@@ -45,4 +48,5 @@ class TorchDevice(HostDevice):
 
 
 def _first_line(error: Exception) -> str:
-    return str(error).partition("\n")[0][:200]
+    line, _, _ = str(error).partition("\n")
+    return line[:200]

@@ -1,4 +1,4 @@
-"""A `device` argument -> its adapter."""
+"""Chooses the adapter for a `device` argument."""
 
 from __future__ import annotations
 
@@ -16,18 +16,18 @@ from loaders.errors import SettingError
 
 
 def is_accelerator(value: object) -> bool:
-    """Needs no import: whoever holds an Accelerator has loaded accelerate."""
+    """Whether a value is accelerate's `Accelerator`. It needs no import: whoever holds one has loaded accelerate."""
     return isinstance(value, getattr(sys.modules.get("accelerate"), "Accelerator", ()))
 
 
 def select_device(device: Any) -> HostDevice:
-    """Never falls back: a device that is absent is an error."""
+    """Returns the adapter for a device. It never falls back: a device that is absent is an error."""
     if isinstance(device, HostDevice):
         return device
     if is_options(device):
         return IpuDevice(device)
     name = str(device)
-    if re.fullmatch(r"cpu(:\d+)?", name):  # accelerate numbers it on several ranks
+    if re.fullmatch(r"cpu(:\d+)?", name):  # accelerate gives it an index on several ranks.
         return HostDevice()
     if name == "ipu":
         return IpuDevice(import_poptorch().Options())
@@ -42,7 +42,7 @@ def select_device(device: Any) -> HostDevice:
 
 
 def torch_device(name: str) -> torch.device | None:
-    """None if torch knows no such kind of device."""
+    """Returns the device of this name, or None if torch knows no such kind."""
     try:
         return torch.device(name)
     except RuntimeError:

@@ -131,7 +131,7 @@ class Resumable:
             assert loader.epoch == 3
             ```
         """
-        self._cursor.skip_to_epoch(self._own_epoch(epoch))
+        self._cursor.skip_to_epoch(self._epoch_meant_by(epoch))
 
     def state_dict(self) -> dict[str, Any]:
         """The position after the last batch that was delivered, whatever has been prefetched since.
@@ -231,6 +231,6 @@ class Resumable:
             raise StateError(f"{path} is not a folder; pass the one that save_set_records() was given")
         self._cursor.saver.records.folders.append(path)
 
-    def _own_epoch(self, named: int) -> int:
-        """Returns the epoch that the caller of `set_epoch` means."""
+    def _epoch_meant_by(self, named: int) -> int:
+        """Returns the loader's epoch for one that a caller of `set_epoch` names. A trainer may count otherwise."""
         return named

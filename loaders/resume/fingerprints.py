@@ -10,10 +10,12 @@ from loaders.resume.state import State
 from loaders.running.feed import Feed
 
 _LONGEST_VALUE = 72
-_OF_THE_SAMPLES = "dataset", "records", "contents", "arrangement", "window"
+_OF_THE_SAMPLES = "dataset", "records", "contents", "arrangement", "window"  # Their values are digests.
 
 
 class Change(NamedTuple):
+    """One item of the fingerprint that differs from the saved one. None stands for the default."""
+
     name: str
     old: Any
     new: Any
@@ -28,12 +30,17 @@ def fingerprint_of(feed: Feed) -> dict[str, Any]:
 
 
 def changes_since(saved: State, fingerprint: Mapping[str, Any]) -> list[Change]:
-    names = (name for name in {**fingerprint, **saved.fingerprint} if name not in saved.unrecorded)
-    compared = (Change(name, saved.fingerprint.get(name), fingerprint.get(name)) for name in names)
-    return [change for change in compared if change.old != change.new]
+    """Returns how a fingerprint differs from the saved one, in all that the saving release recorded."""
+    changes = []
+    for name in {**fingerprint, **saved.fingerprint}:
+        change = Change(name, saved.fingerprint.get(name), fingerprint.get(name))
+        if change.old != change.new and name not in saved.unrecorded:
+            changes.append(change)
+    return changes
 
 
 def in_full(changes: list[Change]) -> str:
+    """Names the changes with their old and new values."""
     return "; ".join(map(str, changes))
 
 

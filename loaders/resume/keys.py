@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
@@ -18,18 +18,21 @@ BY_PATH = "/"  # the path that the record gives
 
 _HASHED_AT_ONCE = 1 << 15  # These stay in the CPU's cache.
 _SEARCHED_AT_ONCE = 1 << 18
-_FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)
+_FIRST_BYTES = np.array([(1 << 8 * count) - 1 for count in range(9)], np.uint64)  # masks for 0 to 8 bytes
 
 
 def kind_of_key(table: SampleTable) -> str:
+    """Returns what a table's keys are: the name of the user's column, or one of the kinds above."""
     if "key" in table.settings:
-        return str(table.settings["key"]).rpartition(" ")[0]
+        column, _, _digest = str(table.settings["key"]).rpartition(" ")
+        return column
     if table.is_numbered:
         return NUMBERED
     return BY_NAME if table.ids is None else BY_PATH
 
 
 def keys_of(table: SampleTable, kind: str) -> Strings:
+    """Returns a table's keys of this kind."""
     return table.names if kind in (BY_NAME, NUMBERED) else table.keys
 
 
@@ -43,35 +46,40 @@ def key_hashes(keys: Strings, rows: Sequence[range] | None = None) -> np.ndarray
     rows = rows or [range(len(keys))]
     hashes = np.empty(sum(map(len, rows)), np.uint64)
     done = 0
-    for each in rows:
-        for start in each[::_HASHED_AT_ONCE]:
-            count = min(_HASHED_AT_ONCE, each.stop - start)
+    for block in rows:
+        for start in range(block.start, block.stop, _HASHED_AT_ONCE):
+            count = min(_HASHED_AT_ONCE, block.stop - start)
             hashes[done : done + count] = _hashes(keys, start, start + count)
             done += count
     return hashes
 
 
 def _hashes(keys: Strings, start: int, stop: int) -> np.ndarray:
-    """Hashes neighbouring keys all at once, eight bytes at a time."""
+    """Hashes neighbouring keys all at once. Each hash starts as its key's length, and takes in eight bytes a round."""
     data = b"".join([packed(keys, start, stop), bytes(8)])
-    words = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))
-    places = keys.starts[start:stop] - keys.starts[start]
-    left = np.diff(keys.starts[start : stop + 1]) - 1
-    hashes = left.astype(np.uint64)
-    going: Any = slice(None)
-    while len(left):
-        hashes[going] = mix(hashes[going] ^ (words[places] & _FIRST_BYTES[np.minimum(left, 8)]), 0)
-        places = places + 8
-        left = left - 8
-        if left.min() <= 0:
-            going = np.arange(len(hashes))[going][left > 0]
-            places = places[left > 0]
-            left = left[left > 0]
+    word_at = np.ndarray(len(data) - 7, "<u8", data, strides=(1,))  # the eight bytes from each offset on
+    offsets = keys.starts[start:stop] - keys.starts[start]
+    bytes_left = np.diff(keys.starts[start : stop + 1]) - 1
+    hashes = bytes_left.astype(np.uint64)
+    unfinished: slice | np.ndarray = slice(None)  # A slice is quicker, while no key has ended.
+    while len(bytes_left):
+        words = word_at[offsets] & _FIRST_BYTES[np.minimum(bytes_left, 8)]
+        hashes[unfinished] = mix(hashes[unfinished] ^ words, 0)
+        offsets = offsets + 8
+        bytes_left = bytes_left - 8
+        if bytes_left.min() <= 0:
+            goes_on = bytes_left > 0
+            unfinished = np.arange(len(hashes))[unfinished][goes_on]
+            offsets = offsets[goes_on]
+            bytes_left = bytes_left[goes_on]
     return hashes
 
 
 def distinct(hashes: np.ndarray) -> np.ndarray:
-    """Tells apart, by their order, the rows that share a key. A table may list a file several times."""
+    """Returns the hashes with the rows that share a key told apart by their order.
+
+    A table may list a file several times.
+    """
     rising = np.sort(hashes)
     if (rising[1:] != rising[:-1]).all():
         return hashes
@@ -79,14 +87,14 @@ def distinct(hashes: np.ndarray) -> np.ndarray:
     return np.where(before > 0, mix(hashes, before), hashes)
 
 
-def look_up(wanted: np.ndarray, keys: np.ndarray, numbers: np.ndarray) -> np.ndarray:
-    """Returns the number of each wanted key, or -1 if it is not among `keys`."""
-    wanted_order = np.argsort(wanted)
-    rising = wanted[wanted_order]
-    found = np.full(len(wanted), -1, numbers.dtype)
+def look_up(queries: np.ndarray, keys: np.ndarray, numbers: np.ndarray) -> np.ndarray:
+    """Returns, for each query, the number that goes with it among `keys`, or -1 if it is not among them."""
+    query_order = np.argsort(queries)
+    sorted_queries = queries[query_order]
+    answers = np.full(len(queries), -1, numbers.dtype)
     # Sorted on both sides, the search stays in the CPU's cache.
     for part in np.array_split(np.argsort(keys), 1 + len(keys) // _SEARCHED_AT_ONCE):
-        places = rising.searchsorted(keys[part]).clip(max=len(rising) - 1)
-        is_found = rising[places] == keys[part]
-        found[wanted_order[places[is_found]]] = numbers[part[is_found]]
-    return found
+        nearest = sorted_queries.searchsorted(keys[part]).clip(max=len(queries) - 1)
+        is_match = sorted_queries[nearest] == keys[part]
+        answers[query_order[nearest[is_match]]] = numbers[part[is_match]]
+    return answers

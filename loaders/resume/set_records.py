@@ -1,4 +1,14 @@
-"""The record of a set: a hash of each key, and the arrangement. With it, a run can go on after samples are gone."""
+"""The record of a set: a hash of each key, and the arrangement. With it, a run can go on after samples are gone.
+
+A record is an .npz file of these arrays:
+
+| Name | Content |
+|---|---|
+| `facts` | JSON: the set's name, and each bucket as [shape, extras, pack rows, each share's [repeats, size]] |
+| `keys` | A hash of each sample's key |
+| `samples` | The samples of all shares, one share after another |
+| `runs`, `run_lengths` | `Locality.runs`, with each stretch of equal values stored once |
+"""
 
 from __future__ import annotations
 
@@ -10,7 +20,7 @@ import zipfile
 import zlib
 from fractions import Fraction
 from pathlib import Path
-from typing import Callable
+from typing import Any, Callable
 
 import numpy as np
 
@@ -19,7 +29,7 @@ from loaders.plan.arrangement import Arrangement, Bucket
 from loaders.plan.locality import Locality
 from loaders.plan.rest import shape_name
 from loaders.plan.shares import Share
-from loaders.resume.sets import KnownSet, Sketch
+from loaders.resume.sets import KnownSet, SetDescription
 from loaders.storage.numpy_files import despite_parser_race
 from loaders.storage.paths import exists
 from loaders.storage.user_cache import cache_folder
@@ -36,75 +46,74 @@ class SetRecords:
 
     def __init__(self) -> None:
         self.folders: list[Path] = []
-        self._kept: set[str] = set()
+        self._kept: set[str] = set()  # the names of the sets that `keep` has been called for
 
-    def keep(self, sketch: Sketch, make: Callable[[], KnownSet]) -> None:
-        """Has a set's record in the user's cache. A run does not depend on it, so a failure is only a warning."""
-        if sketch.name in self._kept:
+    def keep(self, description: SetDescription, make: Callable[[], KnownSet]) -> None:
+        """Puts a set's record in the user's cache, once. A run does not depend on it, so a failure only warns."""
+        if description.name in self._kept:
             return
-        self._kept.add(sketch.name)
+        self._kept.add(description.name)
         try:
-            self.copy(sketch, _own_folder(), make)
+            self.copy(description, _folder_in_user_cache(), make)
         except LoaderError as error:
             log.warning("%s; without a set's record, an epoch cannot be continued after samples are removed", error)
 
-    def copy(self, sketch: Sketch, folder: Path, make: Callable[[], KnownSet]) -> None:
-        """Has a set's record in a folder. `make` gives the set, should no record of it be found."""
-        path = folder / file_name(sketch)
-        if _is_sound(path, sketch):
+    def copy(self, description: SetDescription, folder: Path, make: Callable[[], KnownSet]) -> None:
+        """Puts a set's record in a folder, unless it is there. `make` gives the set if no record of it is found."""
+        path = folder / file_name(description)
+        if _is_valid(path, description):
             return
-        found = self._find(sketch)
+        existing = self._find(description)
         try:
             os.makedirs(folder, exist_ok=True)
-            write_whole(path, found.read_bytes() if found else _as_bytes(sketch, make()))
+            write_whole(path, existing.read_bytes() if existing else _as_bytes(description, make()))
         except OSError as error:
             raise StorageError(f"cannot write {path}: {error.strerror or error}") from error
 
-    def read(self, sketch: Sketch) -> KnownSet | None:
-        found = self._find(sketch)
-        return _read(found, sketch) if found else None
+    def read(self, description: SetDescription) -> KnownSet | None:
+        """Returns a set from its record, or None if there is no valid one."""
+        existing = self._find(description)
+        return _read(existing, description) if existing else None
 
-    def _find(self, sketch: Sketch) -> Path | None:
-        paths = (folder / file_name(sketch) for folder in (*self.folders, _own_folder()))
-        return next((path for path in paths if _is_sound(path, sketch)), None)
-
-
-def file_name(sketch: Sketch) -> str:
-    return f"set-v{RECORD_VERSION}-{sketch.name}.npz"
+    def _find(self, description: SetDescription) -> Path | None:
+        """Returns the path of the first valid record of a set, if there is one."""
+        paths = (folder / file_name(description) for folder in (*self.folders, _folder_in_user_cache()))
+        return next((path for path in paths if _is_valid(path, description)), None)
 
 
-def _own_folder() -> Path:
+def file_name(description: SetDescription) -> str:
+    return f"set-v{RECORD_VERSION}-{description.name}.npz"
+
+
+def _folder_in_user_cache() -> Path:
     return cache_folder() / "sets"
 
 
-def _is_sound(path: Path, sketch: Sketch) -> bool:
+def _is_valid(path: Path, description: SetDescription) -> bool:
     """Whether a file is this set's record, and all its checksums fit."""
     if not exists(str(path)):
         return False
     try:
         with zipfile.ZipFile(path) as archive:
             is_whole = archive.testzip() is None
-        return is_whole and json.loads(_array(path, "facts").tobytes())["name"] == sketch.name
+        return is_whole and _read_facts(path)["name"] == description.name
     except _DAMAGE:
         return False
 
 
-def _as_bytes(sketch: Sketch, known: KnownSet) -> bytes:
-    """Returns an .npz file."""
+def _as_bytes(description: SetDescription, known: KnownSet) -> bytes:
+    """Returns the content of a set's record."""
     buckets = known.arrangement.buckets
     locality = known.arrangement.locality
     keys = known.keys()
-    facts = [
-        [shape_name(each.shape), each.extras, each.pack_rows, [[str(s.repeats), len(s.samples)] for s in each.shares]]
-        for each in buckets
-    ]
-    shares = [share.samples for each in buckets for share in each.shares]
+    facts = {"name": description.name, "buckets": list(map(_bucket_facts, buckets))}
+    shares = [share.samples for bucket in buckets for share in bucket.shares]
     runs = locality.runs if locality else np.zeros(1, np.int32)
     run_starts = np.concatenate(([0], np.flatnonzero(runs[1:] != runs[:-1]) + 1))
     out = io.BytesIO()
     np.savez(
         out,
-        facts=np.frombuffer(json.dumps({"name": sketch.name, "buckets": facts}).encode(), np.uint8),
+        facts=np.frombuffer(json.dumps(facts).encode(), np.uint8),
         keys=keys.astype("<u8", copy=False),
         samples=np.concatenate(shares, dtype="<i4" if len(keys) < 2**31 else "<i8", casting="unsafe"),
         runs=runs[run_starts],
@@ -113,25 +122,36 @@ def _as_bytes(sketch: Sketch, known: KnownSet) -> bytes:
     return out.getvalue()
 
 
-def _read(path: Path, sketch: Sketch) -> KnownSet:
-    """Reads a sound record. Its keys are read only if they are needed."""
+def _bucket_facts(bucket: Bucket) -> list[Any]:
+    shares = [[str(share.repeats), len(share.samples)] for share in bucket.shares]
+    return [shape_name(bucket.shape), bucket.extras, bucket.pack_rows, shares]
+
+
+def _read_facts(path: Path) -> Any:
+    return json.loads(_array(path, "facts").tobytes())
+
+
+def _read(path: Path, description: SetDescription) -> KnownSet:
+    """Reads a valid record. Its keys are read only if they are needed."""
     samples = _array(path, "samples")
     buckets = []
     done = 0
-    for shape, extras, pack_rows, saved in json.loads(_array(path, "facts").tobytes())["buckets"]:
+    for shape, extras, pack_rows, share_facts in _read_facts(path)["buckets"]:
         first = done
         shares = []
-        for repeats, count in saved:
+        for repeats, count in share_facts:
             shares.append(Share(samples[done : done + count], Fraction(repeats)))
             done += count
         buckets.append(Bucket(json.loads(shape), samples[first:done], tuple(shares), extras, pack_rows))
     locality = None
-    if sketch.window:
-        locality = Locality(_array(path, "runs").repeat(_array(path, "run_lengths")), sketch.window)
+    if description.window:
+        locality = Locality(_array(path, "runs").repeat(_array(path, "run_lengths")), description.window)
     return KnownSet(Arrangement(tuple(buckets), locality=locality), lambda: _array(path, "keys"))
 
 
 def _array(path: Path, name: str) -> np.ndarray:
+    """Reads one array of a record. Raises StorageError if that fails."""
+
     def read() -> np.ndarray:
         with open(path, "rb") as file, np.load(file) as stored:
             return np.asarray(stored[name])

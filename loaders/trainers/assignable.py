@@ -19,7 +19,7 @@ def assignable(*names: str) -> Callable[[Class], Class]:
 
 
 class _Default:
-    """Unlike a property it has no `__set__`, so an instance's own attribute comes first."""
+    """A property that an instance's own attribute overrides, since it has no `__set__`."""
 
     def __init__(self, fget: Callable[[Any], Any]) -> None:
         self.fget = fget

@@ -1,25 +1,38 @@
 """Keeps loaders in an accelerate `Accelerator`'s checkpoints.
 
-accelerate matches what it has saved to the registered objects by their number and order, and never forgets one. So a
-loader that takes over another's state also takes over its place, and a fresh script then finds one state for its one
-loader.
+accelerate matches what it has saved to the registered objects by their count and order, and never forgets one. So a
+loader that takes over another's state also takes over its registration, and a fresh script then finds one state for
+its one loader.
 """
 
 from __future__ import annotations
 
 import weakref
-from typing import Any, Mapping
+from typing import Any, Mapping, Protocol
 
-_places: weakref.WeakSet[LoaderPlace] = weakref.WeakSet()  # Each lives as long as its accelerator.
+from loaders.resume.loops import Cursor
+
+_registrations: weakref.WeakSet[LoaderPlace] = weakref.WeakSet()  # Each lives as long as its accelerator.
+
+
+class _Loader(Protocol):
+    """What this module needs of a loader."""
+
+    _cursor: Cursor
+
+    def state_dict(self) -> dict[str, Any]: ...
+
+    def _restore(self, state: Mapping[str, Any]) -> None: ...
 
 
 class LoaderPlace:
-    """What the accelerator has in a loader's stead. It logs this class's name."""
+    """A registration: what the accelerator has instead of a loader. It logs this class's name."""
 
-    def __init__(self, loader: Any, registered: list[Any]) -> None:
+    def __init__(self, loader: _Loader, registered: list[Any]) -> None:
         self.loader = loader
         self.registered = registered  # the accelerator's own list
-        self.earlier: weakref.WeakSet[Any] = weakref.WeakSet()  # the loaders that have had this place
+        self.earlier_loaders: weakref.WeakSet[_Loader] = weakref.WeakSet()  # that it was taken over from
+        _registrations.add(self)
 
     def state_dict(self) -> dict[str, Any]:
         return dict(self.loader.state_dict())
@@ -28,30 +41,28 @@ class LoaderPlace:
         self.loader._restore(state)
 
 
-def register(accelerator: Any, loader: Any) -> None:
-    place = LoaderPlace(loader, accelerator._custom_objects)
-    accelerator.register_for_checkpointing(place)
-    _places.add(place)
+def register(accelerator: Any, loader: _Loader) -> None:
+    """Has the accelerator save and restore a loader's state."""
+    accelerator.register_for_checkpointing(LoaderPlace(loader, accelerator._custom_objects))
 
 
-def take_over(loader: Any, state: Mapping[str, Any]) -> None:
-    """Gives a loader the place of the one that this state came from, if their accelerator is the same."""
-    own = next((place for place in _places if place.loader is loader), None)
-    if own is None or loader._cursor.has_saved(state):
+def take_over(loader: _Loader, state: Mapping[str, Any]) -> None:
+    """Gives a loader the registration of the one that this state came from, if their accelerator is the same."""
+    current = next((registration for registration in _registrations if registration.loader is loader), None)
+    if current is None or loader._cursor.has_saved(state):
         return
-    for place in own.registered:
-        if isinstance(place, LoaderPlace) and place.loader._cursor.has_saved(state):
-            place.earlier.add(place.loader)
-            place.loader = loader
-            own.registered.remove(own)
+    for other in current.registered:
+        if isinstance(other, LoaderPlace) and other.loader._cursor.has_saved(state):
+            other.earlier_loaders.add(other.loader)
+            other.loader = loader
+            current.registered.remove(current)
             return
 
 
-def take_back(loader: Any) -> None:
-    """Returns its place to a loader that is in use after all. The one that took it is registered anew."""
-    for place in [place for place in _places if loader in place.earlier]:
-        successor = LoaderPlace(place.loader, place.registered)
-        place.registered.append(successor)
-        _places.add(successor)
-        place.earlier.remove(loader)
-        place.loader = loader
+def take_back(loader: _Loader) -> None:
+    """Gives its registration back to a loader that is in use after all. The one that took it is registered anew."""
+    taken = [registration for registration in _registrations if loader in registration.earlier_loaders]
+    for registration in taken:
+        registration.registered.append(LoaderPlace(registration.loader, registration.registered))
+        registration.earlier_loaders.remove(loader)
+        registration.loader = loader

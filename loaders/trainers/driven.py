@@ -88,33 +88,36 @@ class Driven(Preparable):
         """Returns the batches as the user gets them."""
         raise NotImplementedError
 
-    def _own_epoch(self, named: int) -> int:
+    def _epoch_meant_by(self, named: int) -> int:
         driver = calling_driver(self) or Driver()
         return driver.loader_epoch(whole_number("epoch", named, 0), super().__len__())
 
     def _loop_from(self, step: int) -> Iterator[Any]:
         """Returns a loop that leaves out whatever comes before this step of its epoch."""
         driver = self._followed_driver()
-        if driver.counts_steps:
+        if driver.counts_steps:  # Restored state has set the position, so `step` only shortens the loop.
             return itertools.islice(self._forever(driver), super().__len__() - step)
         self._cursor.skip_to_step(step)
         return self._loop(driver, is_endless=False)
 
     def _forever(self, driver: Driver) -> Iterator[Any]:
+        """Yields the batches of epoch after epoch."""
         while True:
             yield from self._loop(driver, is_endless=True)
 
     def _loop(self, driver: Driver, is_endless: bool) -> Iterator[Any]:
+        """Returns one loop's batches, with whatever accelerate must know of them."""
         batches = self._batches(is_endless)
         if self._is_accelerated:
-            batches = self._keeping_place(batches)
+            batches = self._keeping_registration(batches)
         if self._is_accelerated or driver.accelerator:
             from loaders.trainers.accelerated import shown_to_accelerate
 
             batches = shown_to_accelerate(batches, self._cursor)
         return self._delivered(batches)
 
-    def _keeping_place(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+    def _keeping_registration(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Yields the batches, and sees to it that a loader in use is in its accelerator's checkpoints."""
         for batch in batches:
             checkpoints.take_back(self)
             yield batch
@@ -128,15 +131,17 @@ class Driven(Preparable):
 
     def _follow(self, driver: Driver) -> None:
         """Takes on a driver's ranks for good, unless the user has set some, and repeats the first epoch if it asks."""
-        told = driver.ranks() if self._own_feed.fixed_ranks is None else None
-        if told and told[0] != self._own_feed.ranks:
-            self._take_ranks(*told)
+        if self._own_feed.fixed_ranks is None:
+            of_trainer = driver.ranks()
+            if of_trainer and of_trainer.ranks != self._own_feed.ranks:
+                self._take_ranks(of_trainer.ranks, of_trainer.peers)
         if not driver.repeats_first_epoch:
             self._cursor.change_feed(self._own_feed)
         elif not self._cursor.feed.repeats_first_epoch:
             self._cursor.change_feed(dataclasses.replace(self._own_feed, repeats_first_epoch=True))
 
     def _take_ranks(self, ranks: Ranks, peers: Sequence[int]) -> None:
+        """Fixes the loader's ranks. In mid-epoch that is refused, since the steps would be others."""
         if self._cursor.next_start().step:
             raise SettingError(
                 f"the trainer shares the data among {ranks.world_size} ranks, but this loader has begun its epoch on "

@@ -2,9 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any, Sequence
+from typing import Any, NamedTuple, Sequence
 
 from loaders.running.ranks import Ranks
+
+
+class TrainerRanks(NamedTuple):
+    """How a trainer shares the data among its processes."""
+
+    ranks: Ranks
+    peers: Sequence[int]  # the global ranks whose loaders must agree
 
 
 class Driver:
@@ -18,8 +25,8 @@ class Driver:
         """Sets the trainer up for a loader that it calls itself, and returns this driver."""
         return self
 
-    def ranks(self) -> tuple[Ranks, Sequence[int]] | None:
-        """Returns this process's place among those that share the data, and the global ranks that must agree."""
+    def ranks(self) -> TrainerRanks | None:
+        """Returns how the trainer shares the data, or None if it does not say."""
         return None
 
     def loader_epoch(self, epoch: int, steps: int) -> int:
@@ -33,5 +40,5 @@ class InHook(Driver):
     def __init__(self, outer: Driver) -> None:
         self._outer = outer
 
-    def ranks(self) -> tuple[Ranks, Sequence[int]] | None:
+    def ranks(self) -> TrainerRanks | None:
         return self._outer.ranks()

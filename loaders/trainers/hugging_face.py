@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -11,13 +11,14 @@ from transformers.trainer_callback import ExportableState, TrainerCallback
 
 from loaders.plan.steps import Position
 from loaders.resume.cursor import Resumable
-from loaders.running.ranks import Ranks
 from loaders.trainers.accelerated import data_parallel_ranks, drop_filler_when_gathering, rows_in_hand
-from loaders.trainers.driver import Driver
+from loaders.trainers.driver import Driver, TrainerRanks
 
 
 class TrainerDriver(Driver):
-    def __init__(self, trainer: Any, loader: Any) -> None:
+    """A loop that transformers' `Trainer` runs, for training or for evaluation."""
+
+    def __init__(self, trainer: Any, loader: object) -> None:
         self.accelerator = trainer.accelerator
         self.counts_steps = trainer.callback_handler.train_dataloader is loader
         self._trainer = trainer
@@ -32,25 +33,30 @@ class TrainerDriver(Driver):
         trainer.gather_function = _Gather(trainer.accelerator, trainer.args)
         return self
 
-    def ranks(self) -> tuple[Ranks, Sequence[int]] | None:
-        return data_parallel_ranks(self.accelerator), range(self.accelerator.num_processes)
+    def ranks(self) -> TrainerRanks | None:
+        return TrainerRanks(data_parallel_ranks(self.accelerator), peers=range(self.accelerator.num_processes))
 
     def loader_epoch(self, epoch: int, steps: int) -> int:
-        """After a change of the data, the trainer's epochs are no longer the loader's. So they never move it."""
-        return 0 if self.counts_steps else epoch  # Every loader has reached epoch 0.
+        """Returns 0 for the training loader, so that the trainer's epochs never move it.
+
+        After a change of the data, they are not the loader's any more.
+        """
+        return 0 if self.counts_steps else epoch
 
 
 class LoaderState(TrainerCallback, ExportableState):
     """Keeps the training loader's state in each checkpoint's trainer_state.json, under this class's name."""
 
     def __init__(self) -> None:
-        self._loader: Any = None
+        self._loader: Resumable | None = None
 
     def state(self) -> dict[str, Any]:
+        """Returns what the trainer saves of this callback."""
         saved = None if self._loader is None else self._loader.state_dict()
         return {"args": {}, "attributes": {"saved": saved}}
 
     def on_train_begin(self, args: Any, state: Any, control: Any, train_dataloader: Any = None, **_: Any) -> None:
+        """Notes the training loader if it is a `Loader`, and restores it if the trainer resumes."""
         stored = _stored_in(state)
         is_ours = isinstance(train_dataloader, Resumable) and not isinstance(train_dataloader, DataLoader)
         self._loader = train_dataloader if is_ours else None
@@ -59,12 +65,17 @@ class LoaderState(TrainerCallback, ExportableState):
         saved = stored["attributes"].get("saved")
         if saved and not args.ignore_data_skip:
             self._loader.load_state_dict(saved)
-            return
-        accumulation = args.gradient_accumulation_steps
-        epoch, updates = divmod(state.global_step, math.ceil(len(self._loader) / accumulation))
-        step = 0 if args.ignore_data_skip else updates * accumulation
-        cursor = self._loader._cursor
-        cursor.move_to(Position(cursor.position.seed, epoch, step))
+        else:
+            _move_to_update(self._loader, state.global_step, args)
+
+
+def _move_to_update(loader: Resumable, updates: int, args: Any) -> None:
+    """Moves a loader to where so many optimizer updates lead, or with `ignore_data_skip` to the top of that epoch."""
+    accumulation = args.gradient_accumulation_steps
+    epoch, updates_in_epoch = divmod(updates, math.ceil(len(loader) / accumulation))
+    step = 0 if args.ignore_data_skip else updates_in_epoch * accumulation
+    cursor = loader._cursor
+    cursor.move_to(Position(cursor.position.seed, epoch, step))
 
 
 def _stored_in(state: Any) -> Any:

@@ -3,28 +3,32 @@
 from __future__ import annotations
 
 import math
-from typing import Any, Sequence
+from typing import Any
 
 from loaders.running.ranks import Ranks
-from loaders.trainers.driver import Driver
+from loaders.trainers.driver import Driver, TrainerRanks
 
 
 class LightningDriver(Driver):
+    """A loop that Lightning's `Trainer` runs."""
+
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self.repeats_first_epoch = trainer.overfit_batches > 0
 
-    def ranks(self) -> tuple[Ranks, Sequence[int]] | None:
+    def ranks(self) -> TrainerRanks | None:
         """Returns those that a DataLoader's sampler would get. Under tensor parallelism, processes share a rank."""
         sampling = self._trainer.distributed_sampler_kwargs
         if not sampling:
             return None
-        return Ranks(sampling["rank"], sampling["num_replicas"]), range(self._trainer.world_size)
+        ranks = Ranks(sampling["rank"], sampling["num_replicas"])
+        return TrainerRanks(ranks, peers=range(self._trainer.world_size))
 
     def loader_epoch(self, epoch: int, steps: int) -> int:
-        """The shorter of two loaders is cycled, and so passes several epochs in each of Lightning's.
+        """Returns how many epochs the loader has passed when Lightning begins this one of its own.
 
-        Counting them keeps its order after a restore at an epoch's end, which brings back only that epoch's number.
+        The shorter of two loaders is cycled, and so passes several in each of Lightning's. Counting them keeps its
+        order after a restore at an epoch's end, which brings back only that epoch's number.
         """
         longest = self._trainer.num_training_batches
         if not self._trainer.training or longest == math.inf:

@@ -7,23 +7,40 @@ own next batch. So skipped batches are never read.
 
 from __future__ import annotations
 
-from typing import Any, Iterator, NamedTuple
+from typing import Any, Iterator, NamedTuple, Protocol
 
 from torch.utils.data import SequentialSampler
+
+from loaders.running.feed import Feed
+
+
+class _Loader(Protocol):
+    """What these parts need of a loader."""
+
+    batch_size: int
+    _own_feed: Feed
+
+    def __len__(self) -> int: ...
+
+    def set_epoch(self, epoch: int) -> None: ...
+
+    def _loop_from(self, step: int) -> Iterator[Any]: ...
 
 
 class Sampler(SequentialSampler):
     """Counts an epoch's steps. Lightning leaves a loader as it is only if its sampler is of this class."""
 
-    def __init__(self, loader: Any) -> None:
-        self.data_source = loader
+    def __init__(self, loader: _Loader) -> None:
+        self.data_source: _Loader = loader
 
     def set_epoch(self, epoch: int) -> None:
-        self.data_source.set_epoch(epoch)  # type: ignore[attr-defined]
+        self.data_source.set_epoch(epoch)
 
 
 class BatchSampler:
-    def __init__(self, loader: Any) -> None:
+    """Yields a token for each step, which `Dataset` takes for that step's batch."""
+
+    def __init__(self, loader: _Loader) -> None:
         self._loader = loader
         self.sampler = Sampler(loader)
         self.set_epoch = loader.set_epoch
@@ -33,33 +50,33 @@ class BatchSampler:
     def __len__(self) -> int:
         return len(self._loader)
 
-    def __iter__(self) -> Iterator[list[_Step]]:
+    def __iter__(self) -> Iterator[list[_Token]]:
         loop = _Loop(self._loader)
-        number = 0
-        while number < len(self) or loop.has_begun:  # Once it has, it ends with the loader's own loop.
-            yield [_Step(loop, number)]
-            number += 1
+        step = 0
+        while step < len(self) or loop.has_begun:  # Once it has, it ends with the loader's own loop.
+            yield [_Token(loop, step)]
+            step += 1
 
 
 class Dataset:
-    """Its length is the number of samples."""
+    """Gives the loader's next batch for a token of `BatchSampler`. Its length is the number of samples."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: _Loader) -> None:
         self._loader = loader
 
     def __len__(self) -> int:
-        return int(self._loader.samples)
+        return len(self._loader._own_feed.builder.arrangement.samples())
 
-    def __getitem__(self, step: _Step) -> Any:
-        if not isinstance(step, _Step):
+    def __getitem__(self, token: _Token) -> Any:
+        if not isinstance(token, _Token):
             raise TypeError("a Loader has no single items; iterate it, and do not put it in a DataLoader")
-        return step.loop.next_batch(step.number)
+        return token.loop.next_batch(token.step)
 
 
 class _Loop:
     """The loader's loop behind one pass of such a DataLoader. It begins at the first step that is asked for."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: _Loader) -> None:
         self._loader = loader
         self._batches: Iterator[Any] | None = None
 
@@ -68,12 +85,14 @@ class _Loop:
         return self._batches is not None
 
     def next_batch(self, step: int) -> Any:
-        """Its StopIteration ends the DataLoader's pass."""
+        """Returns the loader's next batch. Its StopIteration ends the DataLoader's pass."""
         if self._batches is None:
             self._batches = self._loader._loop_from(step)
         return next(self._batches)
 
 
-class _Step(NamedTuple):
+class _Token(NamedTuple):
+    """Stands for one step of one pass."""
+
     loop: _Loop
-    number: int
+    step: int

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-import math
 import sys
 from typing import Any
 
@@ -21,9 +20,10 @@ log = logging.getLogger("loaders")
 
 
 def import_poptorch() -> Any:
+    """Returns the module, or raises DeviceError with the reason why it does not import."""
     try:
         import poptorch
-    except (ImportError, AssertionError) as error:  # it asserts on torch's version
+    except (ImportError, AssertionError) as error:  # It asserts on torch's version.
         cause = " ".join(str(error).split())
         raise DeviceError(
             f"an IPU needs poptorch, from Graphcore's Poplar SDK, and it does not import: {cause}"
@@ -32,6 +32,7 @@ def import_poptorch() -> Any:
 
 
 def make_options(iterations: int, replicas: int, accumulation: int) -> Any:
+    """Returns `poptorch.Options` with these three factors of the combined batch."""
     options = import_poptorch().Options()
     options.deviceIterations(iterations).replicationFactor(replicas)
     options.Training.gradientAccumulation(accumulation)
@@ -46,14 +47,14 @@ def ipu_hardware_is_available() -> bool:
 
 
 def is_options(value: object) -> bool:
-    """Needs no import: whoever holds Options has loaded poptorch."""
+    """Whether a value is `poptorch.Options`. It needs no import: whoever holds those has loaded poptorch."""
     poptorch = sys.modules.get("poptorch")
     return poptorch is not None and isinstance(value, poptorch.Options)
 
 
 def combined_batch(micro_batch: int, iterations: int, replicas: int, accumulation: int) -> tuple[int, str]:
-    """The rows of one step on one host, and the arithmetic in words."""
-    rows = math.prod((micro_batch, iterations, replicas, accumulation))
+    """Returns the rows of one step on one host, and the arithmetic in words."""
+    rows = micro_batch * iterations * replicas * accumulation
     return rows, (
         f"batch size {micro_batch} x device iterations {iterations} x replicas {replicas} "
         f"x gradient accumulation {accumulation} = {rows}"
@@ -61,7 +62,7 @@ def combined_batch(micro_batch: int, iterations: int, replicas: int, accumulatio
 
 
 class IpuDevice(HostDevice):
-    """A compiled poptorch model takes host tensors and makes the transfer itself."""
+    """The adapter for IPUs. Batches stay on the host, since a compiled poptorch model makes the transfer itself."""
 
     needs_one_shape = True
 
@@ -102,6 +103,7 @@ class IpuDevice(HostDevice):
                 )
 
     def adapt(self, feed: Feed) -> Feed:
+        """Returns the feed with the Options' combined batch and hosts, and with every step filled up."""
         options = self.options
         ranks = feed.fixed_ranks or Ranks(options.Distributed.processId, options.Distributed.numProcesses)
         rows, arithmetic = combined_batch(
@@ -110,8 +112,9 @@ class IpuDevice(HostDevice):
             options.replication_factor // options.input_group_size,
             options.Training.gradient_accumulation,
         )
-        if feed.drop_last and rows * ranks.world_size > feed.builder.arrangement.size:
-            hosts = f", x {ranks.world_size} hosts = {rows * ranks.world_size}" if ranks.world_size > 1 else ""
+        global_batch = rows * ranks.world_size
+        if feed.drop_last and global_batch > feed.builder.arrangement.size:
+            hosts = f", x {ranks.world_size} hosts = {global_batch}" if ranks.world_size > 1 else ""
             raise BatchTooLarge(
                 f"the combined batch is larger than the dataset: {arithmetic}{hosts} samples a step, "
                 f"but there are {feed.builder.arrangement.size}; lower one of the factors or use more data"
