@@ -19,7 +19,9 @@ class Race(AssertionError):
 
 class Stream:
     def __init__(self, gpus, index):
-        self.gpus, self.index, self.clock = gpus, index, Counter()
+        self.gpus = gpus
+        self.index = index
+        self.clock = Counter()
 
     def launch(self):
         self.clock |= self.gpus.host_clock
@@ -35,7 +37,8 @@ class Stream:
 
 class Event:
     def __init__(self, gpus, clock):
-        self.gpus, self.clock = gpus, clock
+        self.gpus = gpus
+        self.clock = clock
 
     def synchronize(self):
         self.gpus.host_clock |= self.clock
@@ -46,17 +49,26 @@ class Event:
 
 class Block:
     def __init__(self, stream, nbytes):
-        self.stream, self.nbytes, self.written, self.reads = stream, nbytes, None, []
-        self.other_streams, self.pending, self.in_use = set(), [], True
+        self.stream = stream
+        self.nbytes = nbytes
+        self.written = None
+        self.reads = []
+        self.other_streams = set()
+        self.pending = []
+        self.in_use = True
 
     def free(self):
         self.pending = [stream.record_event() for stream in self.other_streams]
-        self.other_streams, self.in_use = set(), False
+        self.other_streams = set()
+        self.in_use = False
 
 
 class Gpus:
     def __init__(self, monkeypatch, count=4):
-        self.current, self.contexts, self.host_clock, self.blocks = 0, set(), Counter(), []
+        self.current = 0
+        self.contexts = set()
+        self.host_clock = Counter()
+        self.blocks = []
         self.streams = {index: Stream(self, index) for index in range(count)}
         calls = {
             "device_count": lambda: count,
@@ -69,7 +81,9 @@ class Gpus:
         }
         for name, call in calls.items():
             monkeypatch.setattr(torch.cuda, name, call)
-        to, empty, convert = torch.Tensor.to, torch.empty, PixelFormat.from_bytes
+        to = torch.Tensor.to
+        empty = torch.empty
+        convert = PixelFormat.from_bytes
 
         def moved(tensor, where, *more, **options):
             if not str(where).startswith("cuda"):
@@ -109,7 +123,8 @@ class Gpus:
     @contextlib.contextmanager
     def on_stream(self, stream):
         """Going back does open a context, on the device that was current."""
-        device, before = self.current, self.streams[stream.index]
+        device = self.current
+        before = self.streams[stream.index]
         self.set_device(stream.index)
         self.streams[stream.index] = stream
         try:
@@ -120,16 +135,19 @@ class Gpus:
 
     def write(self, tensor, index):
         """Puts a tensor in a block. As in torch, a freed block serves only the stream that allocated it."""
-        stream, nbytes = self.streams[index], tensor.numel() * tensor.element_size()
+        stream = self.streams[index]
+        nbytes = tensor.numel() * tensor.element_size()
         self.contexts.add(index)
         free = (each for each in self.blocks if not each.in_use and (each.stream, each.nbytes) == (stream, nbytes))
         block = next((each for each in free if all(event.precedes(self.host_clock) for event in each.pending)), None)
         if block is None:
             self.blocks.append(block := Block(stream, nbytes))
-        block.written, block.in_use = stream.launch(), True
+        block.written = stream.launch()
+        block.in_use = True
         if not all(read.precedes(stream.clock) for read in block.reads):
             raise Race("a block was reused while queued work still reads it")
-        block.reads, tensor.block = [], block
+        block.reads = []
+        tensor.block = block
         weakref.finalize(tensor, block.free)
         return tensor
 

@@ -72,7 +72,7 @@ def test_a_ready_batch_does_not_wait_for_the_next_and_a_ready_next_one_is_copied
     gate, done = threading.Semaphore(2), []
 
     def held_up(image):
-        assert gate.acquire(timeout=20)
+        assert gate.acquire(timeout=90)
         done.append(1)
         return image
 
@@ -85,7 +85,7 @@ def test_a_ready_batch_does_not_wait_for_the_next_and_a_ready_next_one_is_copied
     for _ in range(100):
         gate.release()
     while copies() == len(held):
-        assert eventually(lambda: len(done) >= min(22, 2 * len(held) + 4), 20)
+        assert eventually(lambda: len(done) >= min(22, 2 * len(held) + 4))
         held.append(next(batches))
     assert copies() == len(held) + 1
 

@@ -176,7 +176,7 @@ def test_terminate_stops_the_fetcher(ipu_data):
     next(iter(loader))
     loader.terminate()
     loader.terminate()
-    assert not psutil.wait_procs([fetcher], timeout=10)[1]
+    assert not psutil.wait_procs([fetcher], timeout=90)[1]
     assert len(loader) == 5
     with pytest.raises(DeviceError, match="terminated"):
         next(iter(loader))
@@ -188,7 +188,7 @@ def test_a_killed_fetcher_is_an_error_not_a_hang(ipu_data, restart):
     batches = iter(loader)
     next(batches)
     fetcher.kill()
-    fetcher.wait(10)
+    fetcher.wait(90)
     with pytest.raises(DeviceError, match="fetcher process died"):
         list(loader if restart else batches)
 

@@ -10,6 +10,8 @@ from pathlib import Path
 import torch.distributed
 import torch.distributed.nn  # imported later, its default arguments would keep the process group for ever
 
+from tests.helpers import eventually
+
 EPOCHS = 2
 
 
@@ -18,7 +20,8 @@ class Job:
 
     def __init__(self):
         self.data, self.out = map(Path, sys.argv[1:3])
-        self.rank, self.world_size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+        self.rank = int(os.environ["RANK"])
+        self.world_size = int(os.environ["WORLD_SIZE"])
         self.attempt = f"{sys.argv[3]}{os.environ['TORCHELASTIC_RESTART_COUNT']}"
         # A file, since torch's TCP store would listen on every interface.
         store = (self.out / f"store-{self.attempt}").as_uri()
@@ -28,6 +31,11 @@ class Job:
         parts = [None] * self.world_size
         torch.distributed.all_gather_object(parts, digests)
         return sum(parts, [])
+
+    def once_all_have_a_piece(self, scene):
+        """Waits until every rank is at work on a scene. On a busy machine, one could otherwise do all of it alone."""
+        (self.out / f"{scene}-{self.rank}").touch()
+        assert eventually(lambda: all((self.out / f"{scene}-{rank}").exists() for rank in range(self.world_size)))
 
     def write(self, name, value):
         if self.rank == 0:

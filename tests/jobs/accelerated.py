@@ -10,9 +10,11 @@ job = Job()
 
 
 def train(resume_from=None):
-    accelerator, model = accelerate.Accelerator(cpu=True), torch.nn.Linear(1, 1)
+    accelerator = accelerate.Accelerator(cpu=True)
+    model = torch.nn.Linear(1, 1)
     assert accelerator.num_processes == job.world_size
-    optimizer, loader = torch.optim.SGD(model.parameters(), 0.1), everything(job.data, job.world_size)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    loader = everything(job.data, job.world_size)
     model, optimizer, loader = accelerator.prepare(model, optimizer, loader)
     accelerator.register_for_checkpointing(loader)
     if resume_from:

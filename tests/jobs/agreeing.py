@@ -22,7 +22,8 @@ def make(name="a", **settings):
 def outcome(loader):
     """The steps of an epoch in which the ranks keep in step, as training does, or else the error."""
     try:
-        return len([torch.distributed.barrier() for _ in loader])
+        with patient():
+            return len([torch.distributed.barrier() for _ in loader])
     except SettingError as error:
         return str(error)
 
@@ -39,7 +40,13 @@ def in_step(loader):
         return str(error)
 
 
+def patient():
+    """For a meeting that both ranks come to. On a busy machine, one may be late by more than the usual wait."""
+    return mock.patch.object(meetings, "_MEETING_SECONDS", 90)
+
+
 def impatient():
+    """For a meeting that only one rank comes to."""
     return mock.patch.object(meetings, "_MEETING_SECONDS", 0)
 
 

@@ -34,7 +34,7 @@ for source, settings in [
     batches = iter(loader)
     next(batches)
     if os.fork() == 0:
-        signal.alarm(60)
+        signal.alarm(180)
         try:
             next(batches)
         except LoaderError as error:

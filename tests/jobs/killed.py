@@ -8,7 +8,8 @@ from tests.everything import digests, everything
 from tests.jobs import EPOCHS, Job
 
 job = Job()
-loader, trained = everything(job.data, job.world_size), []
+loader = everything(job.data, job.world_size)
+trained = []
 if (job.out / "checkpoint.json").exists():
     checkpoint = json.loads((job.out / "checkpoint.json").read_text())
     loader.load_state_dict(checkpoint["loader"])

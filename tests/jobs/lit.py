@@ -15,7 +15,9 @@ job = Job()
 class Model(lightning.LightningModule):
     def __init__(self):
         super().__init__()
-        self.layer, self.trained, self.validated = torch.nn.Linear(1, 1), [], []
+        self.layer = torch.nn.Linear(1, 1)
+        self.trained = []
+        self.validated = []
 
     def configure_model(self):
         """Tensor parallelism asks for this method."""

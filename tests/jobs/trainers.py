@@ -22,12 +22,16 @@ def make(name, batch_size=2, **settings):
 
 def accumulation():
     """The arithmetic of docs/trainers.md, on a loader of five steps an epoch."""
-    accelerator, model = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2), torch.nn.Linear(1, 1)
-    loader, optimizer = make("tars", device=accelerator), torch.optim.SGD(model.parameters(), 1.0)
+    accelerator = accelerate.Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model = torch.nn.Linear(1, 1)
+    loader = make("tars", device=accelerator)
+    optimizer = torch.optim.SGD(model.parameters(), 1.0)
     steps = 2 * math.ceil(len(loader) / 2)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, steps * accelerator.num_processes)
     model, optimizer, schedule, loader = accelerator.prepare(model, optimizer, schedule, loader)
-    synced, rates, keys = [], [], []
+    synced = []
+    rates = []
+    keys = []
     while loader.epoch < 2:
         for batch in loader:
             with accelerator.accumulate(model):
@@ -35,7 +39,8 @@ def accumulation():
                 optimizer.step()
                 schedule.step()
             synced.append(accelerator.sync_gradients)
-            rates += schedule.get_last_lr() * accelerator.sync_gradients
+            if accelerator.sync_gradients:
+                rates += schedule.get_last_lr()
             keys.append(batch["key"])
             if len(keys) == 2:
                 accelerator.save_state(job.out / "checkpoint")
@@ -45,7 +50,8 @@ def accumulation():
 
 
 def metrics():
-    accelerator, seen = accelerate.Accelerator(cpu=True), {"numbers": [], "captions": [], "losses": [], "valid": []}
+    accelerator = accelerate.Accelerator(cpu=True)
+    seen = {"numbers": [], "captions": [], "losses": [], "valid": []}
     for batch in make("tars", buckets=BUCKETS, device=accelerator, fixed=True):
         numbers = torch.tensor([int(caption.split()[-1]) for caption in batch["caption"]])
         gathered = accelerator.gather_for_metrics({"numbers": numbers, "loss": torch.tensor(1.0)})
@@ -58,7 +64,9 @@ def metrics():
 
 
 def groups():
-    own, other = ([torch.distributed.new_group([rank]) for rank in range(2)] * 2)[job.rank : job.rank + 2]
+    of_each_rank = [torch.distributed.new_group([rank]) for rank in range(2)]
+    own = of_each_rank[job.rank]
+    other = of_each_rank[1 - job.rank]
     seen = {
         name: [key for batch in make("tars", group=group) for key in batch["key"]]
         for name, group in (("own", own), ("world", torch.distributed.group.WORLD))
@@ -70,15 +78,10 @@ def groups():
     return {**seen, **preparing(own)}
 
 
-def once_both_have_a_piece(scene):
-    """Waits for the other rank to encode too. On a busy machine, one could otherwise do all the work alone."""
-    (job.out / f"{scene}-{job.rank}").touch()
-    assert eventually((job.out / f"{scene}-{1 - job.rank}").exists)
-
-
 def preparing(group):
     """Both ranks hold one model. Rank 1 is stuck in its first piece until rank 0 has done all the others."""
-    at_barriers, barrier = [], torch.distributed.barrier
+    at_barriers = []
+    barrier = torch.distributed.barrier
     (job.out / "encoded").touch()
 
     def encoded():
@@ -86,7 +89,7 @@ def preparing(group):
 
     def encode(batch):
         if len(batch["image"]) > 1:  # not the made-up sample
-            once_both_have_a_piece("preparing")
+            job.once_all_have_a_piece("preparing")
             assert job.rank == 0 or eventually(lambda: encoded() >= 192)
             with open(job.out / "encoded", "a") as file:
                 file.write("." * len(batch["image"]))
@@ -105,7 +108,7 @@ def preparing(group):
 def failure():
     def encode(batch):
         if len(batch["image"]) > 1:
-            once_both_have_a_piece("failure")
+            job.once_all_have_a_piece("failure")
             assert job.rank == 0, "out of memory"
         return batch["image"]
 

@@ -8,7 +8,8 @@ from loaders.diagnostics import comparison
 
 def make():
     torch.distributed.init_process_group("gloo")
-    comparison._DEFAULT_SECONDS, comparison._SHORTEST_TURN = 0, 2 + 3 * torch.distributed.get_rank()
+    comparison._DEFAULT_SECONDS = 0
+    comparison._SHORTEST_TURN = 2 + 3 * torch.distributed.get_rank()
     return Loader(GeneratedData(), 2, image_size=8)
 
 

@@ -45,6 +45,6 @@ def test_nothing_outlives_its_loader(tmp_path, kind):
             list(loader)
             next(iter(loader))
         del loader, builder, fetcher
-        assert eventually(lambda: not any(each() for each in held) and not worker_threads(), 20)
+        assert eventually(lambda: not any(each() for each in held) and not worker_threads())
     finally:
         gc.enable()

@@ -32,10 +32,10 @@ def test_the_next_epoch_has_begun_before_it_is_asked_for(tmp_path, reads, count)
     loader = make(write_pairs(tmp_path, count))
     first = epochs(loader)
     ahead = min(count, 8)
-    assert eventually(lambda: len(reads) == count + ahead, 20)
+    assert eventually(lambda: len(reads) == count + ahead)
     assert (loader.epoch, loader.state_dict()["step"], loader.stats.samples) == (1, 0, count)
     second = epochs(loader)
-    assert eventually(lambda: len(reads) == 2 * count + ahead, 20), "what was made early is used, not made again"
+    assert eventually(lambda: len(reads) == 2 * count + ahead), "what was made early is used, not made again"
     assert [first, second] == [plain_epoch(tmp_path, epoch) for epoch in (0, 1)]
 
 
@@ -46,7 +46,7 @@ def test_also_when_the_last_step_is_taken_without_asking_for_more(folder, reads)
         for _ in range(len(loader)):
             next(batches)
         del batches
-    assert eventually(lambda: len(reads) == 44 + 8, 20)
+    assert eventually(lambda: len(reads) == 44 + 8)
 
 
 @pytest.mark.parametrize("write", [write_tars, write_parquet])
@@ -64,7 +64,7 @@ def test_a_file_that_is_edited_between_epochs_is_not_delivered_stale(tmp_path, r
         request.getfixturevalue("settled")
     loader = make(write_pairs(tmp_path, 22), shuffle=False)
     epochs(loader)
-    assert eventually(lambda: len(reads) == 30, 20)
+    assert eventually(lambda: len(reads) == 30)
     assert eventually(lambda: loader._cursor._running_on)
     before = plain_epoch(tmp_path, 1, shuffle=False)
     write_files(tmp_path, {name: content})

@@ -1,6 +1,7 @@
 """Worker processes."""
 
 import gc
+import glob
 import multiprocessing
 import os
 import signal
@@ -72,24 +73,35 @@ def test_resume_is_exact_across_kinds_of_worker(tmp_path):
     assert_resumes_at_every_step(make(tmp_path, False), lambda: make(tmp_path), 2)
 
 
-@pytest.mark.posix
+def shared_memory_of(processes):
+    """Returns the files in /dev/shm that these have mapped, or that are named for one. Other programs use it too."""
+    mapped = {region.path for process in processes for region in process.memory_maps()}
+    named = [path for process in processes for path in glob.glob(f"/dev/shm/*[!0-9]{process.pid}[!0-9]*")]
+    return {path for path in mapped if path.startswith("/dev/shm/")}.union(named)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the processes' memory maps")
 def test_they_last_as_long_as_their_loader_and_leave_no_shared_memory(folder):
-    shared, loader = set(os.listdir("/dev/shm")), make(folder)
+    shared = shared_memory_of([psutil.Process()])
+    loader = make(folder)
     take(loader, 1)
     workers = workers_of(loader)
     assert epochs(loader, 2) == epochs(make(folder, False), 2)
     assert workers_of(loader) == workers
-    assert set(os.listdir("/dev/shm")) <= shared
+    assert shared_memory_of([psutil.Process(), *workers]) <= shared
     del loader
     gc.collect()
     assert len(workers) == 2
     assert are_gone(workers)
 
 
-@pytest.mark.parametrize("step", [0, 1, 6])
+@pytest.mark.parametrize("step", [0, 1, 24])
 @pytest.mark.posix
-def test_a_killed_worker_is_replaced(folder, caplog, step):
-    loader, found = make(folder, transform=lambda image: (time.sleep(0.01), image)[1]), []
+def test_a_killed_worker_is_replaced(tmp_path, caplog, step):
+    """An epoch is longer than prefetch reaches, so some of its tasks are handed out after the kill."""
+    folder = write_pairs(tmp_path, 24 * 4)
+    loader = make(folder, transform=lambda image: (time.sleep(0.01), image)[1])
+    found = []
     for _ in range(2):
         for batch in loader:
             if len(found) == step:

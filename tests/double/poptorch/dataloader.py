@@ -50,7 +50,8 @@ class DataLoader(torch.utils.data.DataLoader):
 
         replicas = options.replication_factor // options.input_group_size
         rows = math.prod((batch_size, options.device_iterations, replicas, options.Training.gradient_accumulation))
-        self.options, self.combinedBatchSize = options, rows
+        self.options = options
+        self.combinedBatchSize = rows
         if hosts > 1:
             block = len(dataset) // (rows * hosts) * rows
             if not block:

@@ -10,7 +10,8 @@ optim = types.SimpleNamespace(AdamW=torch.optim.AdamW)
 
 class trainingModel:
     def __init__(self, model, options, optimizer):
-        self._host, self._shapes = model, None
+        self._host = model
+        self._shapes = None
         self._model, self._optimizer = copy.deepcopy((model, optimizer))
         self._micro_batches = options.replication_factor * options.Training.gradient_accumulation
 

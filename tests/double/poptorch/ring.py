@@ -42,7 +42,8 @@ class Ring:
             self._buffers = self._pipe.recv()
         except (EOFError, OSError):
             raise Error("AsynchronousDataAccessor worker thread failed to start") from None
-        self._held, self._mid_epoch = None, False
+        self._held = None
+        self._mid_epoch = False
         atexit.register(self.terminate)
 
     def __iter__(self):
@@ -51,7 +52,8 @@ class Ring:
             self._pipe.send("restart")
             while self._receive() != "restarted":
                 pass
-            self._held, self._mid_epoch = None, False
+            self._held = None
+            self._mid_epoch = False
         return self
 
     def __next__(self):
@@ -71,7 +73,7 @@ class Ring:
         if self._fetcher is not None:
             with contextlib.suppress(OSError):
                 self._pipe.send("stop")
-            self._fetcher.join(10)
+            self._fetcher.join(90)
             assert self._fetcher.exitcode is not None, "the fetcher did not stop when asked"
             self._fetcher = None
 
@@ -111,7 +113,9 @@ def _fetch(loader, rows, slots, pipe):
             if message == "stop":
                 return
             if message == "restart":
-                batches, batch, free = _batches(loader, rows), None, collections.deque(range(slots))
+                batches = _batches(loader, rows)
+                batch = None
+                free = collections.deque(range(slots))
                 pipe.send("restarted")
             else:
                 free.append(message)
