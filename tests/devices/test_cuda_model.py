@@ -11,6 +11,7 @@ from loaders import GeneratedData, Loader
 from loaders.cli.main import main
 from loaders.devices import cuda
 from loaders.errors import StorageError
+from loaders.running.repeatability import Repeatability
 from tests.frameworks import FOR_TRAINERS
 from tests.gpu_model import Gpus, Race, Stream
 from tests.helpers import epochs, eventually, rows, write_files, write_pairs
@@ -68,8 +69,10 @@ def test_the_model_notices_a_broken_adapter(gpus, safeguard, instead, fault):
         train(gpus, broken["CudaDevice"](3), workers=0)
 
 
-def test_a_ready_batch_does_not_wait_for_the_next_and_a_ready_next_one_is_copied_early(gpus, folder):
-    gate, done = threading.Semaphore(2), []
+def test_a_ready_batch_does_not_wait_for_the_next_and_a_ready_next_one_is_copied_early(gpus, folder, monkeypatch):
+    monkeypatch.setattr(Repeatability, "check", lambda *_: None)  # Its extra calls would wait at the gate.
+    gate = threading.Semaphore(2)
+    done = []
 
     def held_up(image):
         assert gate.acquire(timeout=90)
