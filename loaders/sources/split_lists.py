@@ -31,7 +31,6 @@ _TABLES = ("csv", "tsv", "json", "jsonl", "parquet")
 _LONGEST_PATH = 4096
 _TRAINING = "train"
 _FIELDS_AS_LINES = str.maketrans(dict.fromkeys('"\t\r,;|#', "\n"))
-_PICTURES_ENDING = re.compile(rf"\.(?i:{'|'.join(IMAGE_EXTENSIONS)})(?=[ \n]|\Z)")
 _JSON_LIST = re.compile(r'\s*\[\s*"')
 _FIRST_FIELD = re.compile(r'(?m)^[ \t"]*([^\s",;|#]+)')
 _WITH_VALIDATION = re.compile(r"(?i)train[-_ ]?val")  # Such a list holds the validation pictures too.
@@ -48,11 +47,13 @@ class _SplitList(NamedTuple):
 def listed_as_held_out(listing: Listing, used: Collection[str], encoding: str | None) -> dict[str, str]:
     """Returns the split of each picture that is listed for a held-out one. The `used` tables give the samples."""
     folder_splits = held_out_folders(listing.counts)
-    lists = _read_lists(listing, folder_splits, used, encoding)
+    # A list of latents may name them, or the images that they were made from.
+    extensions = IMAGE_EXTENSIONS.union(listing.extensions)
+    lists = _ListReader(listing, extensions, encoding).read_all(folder_splits, used)
     if not lists:
         return {}
 
-    finder = _Finder(listing.pictures)
+    finder = _Finder(listing.pictures, extensions)
     training: set[str] = set()
     for split, names, _ in lists:
         if split == _TRAINING:
@@ -87,31 +88,92 @@ def _plausibly_held_out(pictures: set[str], split: str, listing: Listing) -> set
     return pictures
 
 
-def _read_lists(
-    listing: Listing, folder_splits: Collection[str], used: Collection[str], encoding: str | None
-) -> list[_SplitList]:
-    """Returns a folder's lists for all splits, or none if no list is for a held-out split."""
-    # A list in a held-out folder that has pictures is about those, which are held out already.
-    settled_folders = {above for folder in folder_splits for above in _up_to_its_split(folder)}
-    paths = [path for path in _possible_lists(listing) if folder_of(path) not in settled_folders]
-    held_out = held_out_tables(listing.root, paths)
+class _ListReader:
+    """Reads the lists of splits in a folder. The names in them may have one of the `extensions`, or none."""
 
-    lists = []
-    for path in paths:
-        if path in held_out:
-            names = _names_in_file(listing.locate(path), encoding)
-            names_pictures = any(extension_of(name) in IMAGE_EXTENSIONS for name in names)
-            is_sure = names_pictures and mentions_a_split(bare_name(path)) and not is_stray(bare_name(path))
-            lists.append(_SplitList(held_out[path], names, is_sure))
-        elif path not in used and extension_of(path) in _TABLES and path.count("/") < 2:
-            lists += _lists_in_table(listing.locate(path), encoding)
-    if all(split_list.split == _TRAINING for split_list in lists):
-        return []
+    def __init__(self, listing: Listing, extensions: Collection[str], encoding: str | None) -> None:
+        self._listing = listing
+        self._extensions = extensions
+        self._encoding = encoding
+        self._ending = re.compile(rf"\.(?i:{'|'.join(map(re.escape, extensions))})(?=[ \n]|\Z)")
 
-    for path in paths:
-        if path not in held_out and _is_only_training(path):
-            lists.append(_SplitList(_TRAINING, _names_in_file(listing.locate(path), encoding)))
-    return lists
+    def read_all(self, folder_splits: Collection[str], used: Collection[str]) -> list[_SplitList]:
+        """Returns the lists for all splits, or none if no list is for a held-out split."""
+        listing = self._listing
+        # A list in a held-out folder that has pictures is about those, which are held out already.
+        settled_folders = {above for folder in folder_splits for above in _up_to_its_split(folder)}
+        paths = [path for path in _possible_lists(listing) if folder_of(path) not in settled_folders]
+        held_out = held_out_tables(listing.root, paths)
+
+        lists = []
+        for path in paths:
+            if path in held_out:
+                names = self._names_in_file(listing.locate(path))
+                names_pictures = any(extension_of(name) in self._extensions for name in names)
+                is_sure = names_pictures and mentions_a_split(bare_name(path)) and not is_stray(bare_name(path))
+                lists.append(_SplitList(held_out[path], names, is_sure))
+            elif path not in used and extension_of(path) in _TABLES and path.count("/") < 2:
+                lists += self._lists_in_table(listing.locate(path))
+        if all(split_list.split == _TRAINING for split_list in lists):
+            return []
+
+        for path in paths:
+            if path not in held_out and _is_only_training(path):
+                lists.append(_SplitList(_TRAINING, self._names_in_file(listing.locate(path))))
+        return lists
+
+    def _lists_in_table(self, path: str) -> Iterator[_SplitList]:
+        """Yields the lists in a table that tells all splits."""
+        names_by_split = self._names_by_split(path)
+        held_out = held_out_names(names_by_split, are_splits=True)
+        for split, names in names_by_split.items():
+            if split in held_out:
+                yield _SplitList(split, names)
+            elif _is_only_training(split):
+                yield _SplitList(_TRAINING, names)
+
+    def _names_by_split(self, path: str) -> dict[str, list[str]]:
+        """Returns each split's names, if a table has a `split` column or is a JSON map from splits to lists."""
+        names_by_split = defaultdict(list)
+        with contextlib.suppress(DatasetError):
+            if extension_of(path) == "json" and "split" in posixpath.basename(path).lower():
+                content = read_json(path, self._encoding)
+                if isinstance(content, dict) and any(map(is_split_name, content)):
+                    return {split: self._names_in_json(value) for split, value in content.items()}
+            if b"split" in glimpse(path).lower():
+                columns = read_table(path, USUAL_FILE_COLUMNS, self._encoding)
+                file_columns = columns.named([*USUAL_FILE_COLUMNS, "image_id"])
+                if file_columns and (splits := columns.find("split")):
+                    for split, name in zip(splits.texts(), columns[file_columns[0]].cells.tolist()):
+                        names_by_split[str(split)].append(str(name))
+        return names_by_split
+
+    def _names_in_file(self, path: str) -> list[str]:
+        """Returns the pictures' names in a list of any format."""
+        if extension_of(path) != "parquet":
+            names = self._names_with_extensions(read_blocks(path, self._encoding))
+            return names or _bare_names(read_blocks(path, self._encoding))
+        try:
+            columns = read_table(path, USUAL_FILE_COLUMNS)
+            file_columns = set(columns.named(USUAL_FILE_COLUMNS)).difference(columns.embedded)
+            return [cell for name in file_columns for cell in columns[name].cells if isinstance(cell, str)]
+        except DatasetError:
+            return []
+
+    def _names_in_json(self, value: object) -> list[str]:
+        """Returns the pictures' names in a JSON value of any shape."""
+        blocks = [json.dumps(value, ensure_ascii=False)]
+        return self._names_with_extensions(blocks) or _bare_names(blocks)
+
+    def _names_with_extensions(self, blocks: Iterable[str]) -> list[str]:
+        """Returns each field of a text up to a picture's extension. Labels may follow that."""
+        names = []
+        for block in blocks:
+            lines = block.translate(_FIELDS_AS_LINES)
+            for ending in self._ending.finditer(lines):
+                start = max(0, ending.start() - _LONGEST_PATH)
+                names.append(lines[start : ending.end()].rpartition("\n")[2].strip())
+        return names
 
 
 def _is_only_training(name: str) -> bool:
@@ -138,63 +200,6 @@ def _possible_lists(listing: Listing) -> list[str]:
     return sorted(lists, key=lambda path: (path.count("/"), path))
 
 
-def _lists_in_table(path: str, encoding: str | None) -> Iterator[_SplitList]:
-    """Yields the lists in a table that tells all splits."""
-    names_by_split = _names_by_split(path, encoding)
-    held_out = held_out_names(names_by_split, are_splits=True)
-    for split, names in names_by_split.items():
-        if split in held_out:
-            yield _SplitList(split, names)
-        elif _is_only_training(split):
-            yield _SplitList(_TRAINING, names)
-
-
-def _names_by_split(path: str, encoding: str | None) -> dict[str, list[str]]:
-    """Returns each split's names, if a table has a `split` column or is a JSON map from splits to lists."""
-    names_by_split = defaultdict(list)
-    with contextlib.suppress(DatasetError):
-        if extension_of(path) == "json" and "split" in posixpath.basename(path).lower():
-            content = read_json(path, encoding)
-            if isinstance(content, dict) and any(map(is_split_name, content)):
-                return {split: _names_in_json(value) for split, value in content.items()}
-        if b"split" in glimpse(path).lower():
-            columns = read_table(path, USUAL_FILE_COLUMNS, encoding)
-            file_columns = columns.named([*USUAL_FILE_COLUMNS, "image_id"])
-            if file_columns and (splits := columns.find("split")):
-                for split, name in zip(splits.texts(), columns[file_columns[0]].cells.tolist()):
-                    names_by_split[str(split)].append(str(name))
-    return names_by_split
-
-
-def _names_in_file(path: str, encoding: str | None) -> list[str]:
-    """Returns the pictures' names in a list of any format."""
-    if extension_of(path) != "parquet":
-        return _names_with_extensions(read_blocks(path, encoding)) or _bare_names(read_blocks(path, encoding))
-    try:
-        columns = read_table(path, USUAL_FILE_COLUMNS)
-        file_columns = set(columns.named(USUAL_FILE_COLUMNS)).difference(columns.embedded)
-        return [cell for name in file_columns for cell in columns[name].cells if isinstance(cell, str)]
-    except DatasetError:
-        return []
-
-
-def _names_in_json(value: object) -> list[str]:
-    """Returns the pictures' names in a JSON value of any shape."""
-    blocks = [json.dumps(value, ensure_ascii=False)]
-    return _names_with_extensions(blocks) or _bare_names(blocks)
-
-
-def _names_with_extensions(blocks: Iterable[str]) -> list[str]:
-    """Returns each field of a text up to a picture's extension. Labels may follow that."""
-    names = []
-    for block in blocks:
-        lines = block.translate(_FIELDS_AS_LINES)
-        for ending in _PICTURES_ENDING.finditer(lines):
-            start = max(0, ending.start() - _LONGEST_PATH)
-            names.append(lines[start : ending.end()].rpartition("\n")[2].strip())
-    return names
-
-
 def _bare_names(blocks: Iterable[str]) -> list[str]:
     """Returns the names in a text that gives no extensions. Each starts a line, or is a string of a JSON list."""
     names: list[str] = []
@@ -212,7 +217,8 @@ def _bare_names(blocks: Iterable[str]) -> list[str]:
 class _Finder:
     """Finds a folder's pictures by how their paths end, whatever their extension."""
 
-    def __init__(self, pictures: Iterable[str]) -> None:
+    def __init__(self, pictures: Iterable[str], extensions: Collection[str]) -> None:
+        self._extensions = extensions
         self._by_tail: dict[str, list[str]] = defaultdict(list)
         for picture in pictures:
             for tail in _tails(one_form(stem_of(picture))):
@@ -229,7 +235,7 @@ class _Finder:
     def _matches(self, name: str) -> list[str]:
         """Returns the pictures that one name may mean."""
         stem = one_form(name).replace("\\", "/")
-        if extension_of(stem) in IMAGE_EXTENSIONS:
+        if extension_of(stem) in self._extensions:
             stem = stem_of(stem)
         whole, *shorter_tails = _tails(posixpath.normpath(stem))
         if whole in self._by_tail:

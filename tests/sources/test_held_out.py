@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 
 from loaders import Loader, Shards, Source, get_data
@@ -284,3 +285,13 @@ def test_a_long_list_is_read_to_its_end(tmp_path, monkeypatch, name, spell, endi
     for size in range(16, 28):
         monkeypatch.setattr(lines, "_BLOCK_CHARACTERS", size)
         assert numbers(tmp_path) == [0, 1, 2, 3]
+
+
+@pytest.mark.parametrize("form", ["latents/{}.npy", "{}.npy", "{}.png", "{}"])
+def test_a_list_holds_out_latents(tmp_path, form):
+    write_files(tmp_path, {"train.txt": names(TRAINING, form), "test.txt": names(HELD_OUT, form)})
+    for sample in ALL:
+        write_files(tmp_path, {f"latents/{sample.id}.txt": sample.caption})
+        np.save(tmp_path / "latents" / f"{sample.id}.npy", np.zeros((4, 8, 8), np.float32))
+    keys = {batch["key"][0] for batch in Loader(Source(tmp_path, latents="latents"), 1)}
+    assert keys == {f"latents/{sample.id}.npy" for sample in TRAINING}
