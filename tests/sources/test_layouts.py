@@ -2,6 +2,7 @@
 
 import json
 import os
+import tracemalloc
 from collections import Counter
 
 import pyarrow
@@ -316,6 +317,19 @@ def test_absurd_repeats_are_refused_before_they_fill_the_memory(tmp_path):
     dataset(tmp_path, *(f"20240101_trip/{n}.jpg" for n in range(60)))
     with pytest.raises(DatasetError, match="an epoch would hold 1,214,406,060 samples"):
         Loader(Source(tmp_path, layout="kohya"), 1)
+
+
+def test_folders_whose_numbers_lie_far_apart_are_judged_in_little_memory(tmp_path):
+    for folder in ("1_cat", "9876543_dog"):
+        write_files(tmp_path, {f"{folder}/a.jpg": JPEG, f"{folder}/a.txt": "a"})
+    tracemalloc.start()
+    try:
+        table = open_source(Source(tmp_path))
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert table.layout == "sidecar"
+    assert peak < 50 << 20
 
 
 def test_overrides_that_cannot_apply(tmp_path):
