@@ -16,8 +16,8 @@ from loaders.plan.buckets import Buckets
 from loaders.sources.account import log
 from loaders.sources.captions import Captions
 from loaders.sources.columns import Columns, typed
+from loaders.sources.layouts.kohya import IS_REG
 from loaders.sources.layouts.kohya_subsets import folder_subset, metadata_subset, sides_of
-from loaders.sources.layouts.paired import IS_REG
 from loaders.sources.picture import INTERPOLATIONS, Picture
 from loaders.sources.select.filters import meets
 from loaders.sources.select.lookup import SPLIT

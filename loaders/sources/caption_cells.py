@@ -223,10 +223,11 @@ def _captions_in(cell: Any) -> list[str]:
     """Returns a cell's captions, stripped and without the blank ones."""
     # pandas writes a missing cell as NaN, which alone differs from itself.
     items = [item for item in as_list(cell) if item is not None and item == item]
-    if not _are_all(items, str) and _are_all(items, Mapping):
-        items = _texts_in_records(items)
     if not _are_all(items, str):
-        raise DamagedContent(f"a caption must be a string or a list of strings, not {cell!r:.160}")
+        if _are_all(items, Mapping):
+            items = _texts_in_records(items)
+        if not _are_all(items, str):
+            raise DamagedContent(f"a caption must be a string or a list of strings, not {cell!r:.160}")
     captions = list(filter(None, map(_clean, items)))
     if len("".join(captions).encode()) > MAX_CAPTION_BYTES:
         raise TooLong(f"its caption is over {MAX_CAPTION_BYTES:,} bytes")

@@ -6,10 +6,16 @@ import posixpath
 import re
 from typing import NamedTuple
 
+import numpy as np
+
 from loaders.sources.account import Account
+from loaders.sources.columns import Columns
 from loaders.sources.layouts.naming import Naming
 from loaders.sources.listing import Listing, folder_of
+from loaders.sources.table import SampleTable
 
+IS_REG = "is_reg"  # the column that marks kohya's regularisation pictures
+_REGULARISATION = re.compile(r"(?i)(?:^|/)reg(?:ulari[sz]ation)?(?:[-_ ]?(?:images?|imgs?|data))?/")
 _COUNTED = re.compile(r"([0-9]{1,9})_(.*)", re.DOTALL)
 _LEAST_YEAR = 1000
 _CAMERA_PATH = re.compile(r"(?:.*/)?[1-9][0-9]{2}_[0-9A-Z_]{4}/(?=.{0,3}[A-Za-z])\w{4}[0-9]{4}\.\w+")  # by the DCF
@@ -97,3 +103,18 @@ def naming(listing: Listing, account: Account) -> Naming:
         repeats[folder] = name.repeats
         account.notes.append(f"{name.name!r}: {listing.counts[folder]:,} images x {name.repeats:,} repeats")
     return Naming(repeats, lambda path: counted[folder_of(path)].caption, lines="first")
+
+
+def mark_regularisation(table: SampleTable) -> None:
+    """Marks the pictures under reg/, if there are others too.
+
+    They keep their folders' own repeats, whereas kohya would repeat them to match the others.
+    """
+    is_reg = [bool(_REGULARISATION.search(name)) for name in table.names]
+    if any(is_reg) and not all(is_reg):
+        table.regularising = frozenset(np.flatnonzero(is_reg).tolist())
+        table.columns = Columns.of_cells(table.root, {IS_REG: is_reg}, table.names.__getitem__)
+        table.account.notes.append(
+            f'{sum(is_reg):,} regularisation pictures never get a trigger, and columns=["is_reg"] marks them. '
+            "To have as many of them as of the others, give a dataset TOML"
+        )

@@ -53,8 +53,7 @@ def caption_by_names(table: SampleTable, naming: Naming, texts: list[str]) -> No
         return
     if len(rows) == table.count:
         _refuse_unmatched_captions(table, table.account.listing)
-    for row in rows:
-        name = table.names[row]
+    for row, name in zip(rows, table.names.take(np.array(rows))):
         encoding = None if name.isprintable() else table.encoding  # Bytes that are not UTF-8 are not printable.
         try:
             texts[row] = decode_text(os.fsencode(naming.caption(name)), encoding).strip()

@@ -12,10 +12,9 @@ from loaders.errors import Unclear
 from loaders.sources import account, img2dataset
 from loaders.sources.account import Caution, Reason, Skipped
 from loaders.sources.caption_cells import USUAL_TEXT_COLUMNS, Texts, first_texts, give_captions, usual_names
-from loaders.sources.columns import Columns
 from loaders.sources.layouts import everydream, kohya
 from loaders.sources.layouts.caption_files import CaptionFiles, find_caption_files, hold_boxes
-from loaders.sources.layouts.naming import apply_naming, caption_by_names, control_files
+from loaders.sources.layouts.naming import Naming, apply_naming, caption_by_names, control_files
 from loaders.sources.layouts.paired_refusal import no_pairs
 from loaders.sources.layouts.reading import Reading, Sureness
 from loaders.sources.layouts.unlisted import compacted, drop_masks, picture_table
@@ -27,10 +26,8 @@ from loaders.sources.strings import Strings
 from loaders.sources.table import SampleTable
 
 PAIRED_LAYOUTS = ("sidecar", "img2dataset", "kohya", "everydream")
-IS_REG = "is_reg"  # the column that marks kohya's regularisation pictures
 _MOST_DERIVED = 20  # pictures for each sample
 _MAY_HOLD_SAMPLES = re.compile(r"(?i)(?:^|/)(?:sample|original)[^/]*/")
-_REGULARISATION = re.compile(r"(?i)(?:^|/)reg(?:ulari[sz]ation)?(?:[-_ ]?(?:images?|imgs?|data))?/")
 
 
 class _JsonCaptions(NamedTuple):
@@ -51,24 +48,12 @@ def read_paired(listing: Listing, request: Request, layout: str | None) -> Readi
     texts, unsure = _json_captions(table, listing) if reads_text else _JsonCaptions([""] * len(table))
     captioned = sum(map(any, zip(files.paths, texts)))
 
-    doubt = None
-    if layout is None:
-        doubt = kohya.doubt(listing, captioned, len(files.from_afar))
-        if doubt:
-            table.account.notes.append(doubt)
-        is_kohya = kohya.has_counted_folders(listing) and not doubt
-        table.layout = _detect_layout(listing, request, is_kohya, captioned)
-    else:
-        table.layout = layout
+    doubt = None if layout else kohya.doubt(listing, captioned, len(files.from_afar))
+    if doubt:
+        table.account.notes.append(doubt)
+    table.layout = layout or _detect_layout(listing, request, captioned, doubts_kohya=bool(doubt))
 
-    naming = None
-    if table.layout == "kohya":
-        naming = kohya.naming(listing, table.account)
-    elif table.layout == "everydream":
-        naming = everydream.naming(listing, table.account, is_asked_for=layout is not None)
-    elif table.layout == "img2dataset":
-        table.lines = "all"  # A web page's caption may hold line breaks.
-
+    naming = _naming(table, listing, is_asked_for=layout is not None)
     if naming:
         apply_naming(table, naming, files)
         if reads_text:
@@ -129,17 +114,26 @@ def _json_captions(table: SampleTable, listing: Listing) -> _JsonCaptions:
     return _JsonCaptions(texts, unsure=0 if has_usual_field else count)
 
 
-def _detect_layout(listing: Listing, request: Request, is_kohya: bool, captioned: int) -> str:
+def _detect_layout(listing: Listing, request: Request, captioned: int, doubts_kohya: bool) -> str:
     """Returns which of the paired layouts a folder is in. `captioned` counts its pictures that have a caption."""
     if img2dataset.is_img2dataset(listing):
         return "img2dataset"
-    if is_kohya:
+    if kohya.has_counted_folders(listing) and not doubts_kohya:
         return "kohya"
     wants_captions = not (request.keep_uncaptioned or request.text)
     lacks_captions = wants_captions and captioned < listing.count_of_samples() / 2
     if control_files(listing) or (lacks_captions and everydream.are_named_by_phrases(listing)):
         return "everydream"
     return "sidecar"
+
+
+def _naming(table: SampleTable, listing: Listing, is_asked_for: bool) -> Naming | None:
+    """Returns what the names of folders and files say in a table's layout, or None if they say nothing there."""
+    if table.layout == "kohya":
+        return kohya.naming(listing, table.account)
+    if table.layout == "everydream":
+        return everydream.naming(listing, table.account, is_asked_for)
+    return None
 
 
 def _sureness(pictures: int, captioned: int, unsure: int, has_names: bool) -> Sureness:
@@ -186,9 +180,10 @@ def _finished(table: SampleTable, listing: Listing) -> SampleTable:
     if table.has_captions:
         _note_shared_captions(table)
     if table.layout == "img2dataset":
+        table.lines = "all"  # A web page's caption may hold line breaks.
         img2dataset.add_records(table, listing)
     elif table.layout == "kohya":
-        _mark_regularisation(table)
+        kohya.mark_regularisation(table)
     return table
 
 
@@ -202,18 +197,3 @@ def _note_shared_captions(table: SampleTable) -> None:
     advice = f"if those differ, give each its own, as in {names[0] + '.txt'!r}"
     note = f"{len(shared):,} caption files serve several images, such as {shared[0]!r} for {names}; {advice}"
     table.account.notes.append(Caution(note))
-
-
-def _mark_regularisation(table: SampleTable) -> None:
-    """Marks the pictures under reg/, if there are others too.
-
-    They keep their folders' own repeats, whereas kohya would repeat them to match the others.
-    """
-    is_reg = [bool(_REGULARISATION.search(name)) for name in table.names]
-    if any(is_reg) and not all(is_reg):
-        table.regularising = frozenset(np.flatnonzero(is_reg).tolist())
-        table.columns = Columns.of_cells(table.root, {IS_REG: is_reg}, table.names.__getitem__)
-        table.account.notes.append(
-            f'{sum(is_reg):,} regularisation pictures never get a trigger, and columns=["is_reg"] marks them. '
-            "To have as many of them as of the others, give a dataset TOML"
-        )

@@ -84,12 +84,15 @@ def count_named_columns(reading: Reading, request: Request) -> int:
     return count
 
 
-def _pictures(reading: Reading) -> dict[str, int]:
-    """Returns the picture of each usable sample in a reading, with its row."""
-    if not reading.table:
-        return {}
-    rows = reading.table.usable()
-    return dict(zip(reading.table.names.take(rows), rows.tolist()))
+def _pictures(reading: Reading) -> set[str]:
+    """Returns the pictures of a reading's usable samples."""
+    table = reading.table
+    return set(table.names.take(table.usable())) if table else set()
+
+
+def _rows_by_picture(table: SampleTable) -> dict[str, int]:
+    rows = table.usable()
+    return dict(zip(table.names.take(rows), rows.tolist()))
 
 
 def _narrowest_choice(reading: Reading, listing: Listing) -> Mapping[str, Any]:
@@ -125,8 +128,8 @@ def _covers_more(other: Reading, best: Reading, listing: Listing, request: Reque
 def _contradicts(peer: Reading, best: Reading, request: Request) -> bool:
     """Whether a reading has as many pictures as the best one but captions them otherwise, or has only others."""
     assert best.table is not None and peer.table is not None
-    best_rows = _pictures(best)
-    peer_rows = _pictures(peer)
+    best_rows = _rows_by_picture(best.table)
+    peer_rows = _rows_by_picture(peer.table)
     shared = sorted(best_rows.keys() & peer_rows.keys())
     if not shared:
         both_are_tables = best.table.columns and peer.table.columns
