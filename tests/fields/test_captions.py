@@ -18,12 +18,14 @@ TEXTS = ["A photo of a cat.", "café — 東京 42!", "one two three " * 40]
 
 
 def captioned(folder, *texts):
+    """Writes a picture for each text, with a caption file unless it is None, and returns the folder."""
     for n, text in enumerate(texts):
         write_files(folder, {f"{n}.jpg": JPEG} if text is None else {f"{n}.jpg": JPEG, f"{n}.txt": text})
     return folder
 
 
 def drawn(folder, epoch_count=1, **rules):
+    """Returns the captions that some epochs deliver under these rules."""
     loader = Loader(folder, 8, image_size=4, shuffle=False, captions=Captions(**rules))
     return [row["caption"] for row in valid_rows(epochs(loader, epoch_count))]
 
@@ -73,7 +75,8 @@ def test_the_mask_tells_padding_from_the_token_0(tmp_path):
 
 
 def test_several_tokenizers_see_the_same_caption(folder):
-    tokenizers, lengths = {"clip": clip(), "own": DATA / "yttm.model"}, {"own": 20, "clip": 6}
+    tokenizers = {"clip": clip(), "own": DATA / "yttm.model"}
+    lengths = {"own": 20, "clip": 6}
     batch = next(iter(Loader(folder, 8, tokenizer=tokenizers, text_len=lengths)))
     for name, tokenizer in tokenizers.items():
         alone = next(iter(Loader(folder, 8, tokenizer=tokenizer, text_len=lengths[name])))

@@ -14,7 +14,8 @@ from tests.helpers import dalle_configs, json_lines, write_files
 from tests.shards import tar_bytes
 
 ALL = [sample._replace(split="test" if sample.number > 3 else "train") for sample in plain_samples(6)]
-TRAINING, HELD_OUT = ALL[:4], ALL[4:]
+TRAINING = ALL[:4]
+HELD_OUT = ALL[4:]
 CARD = """---
 configs:
 - config_name: default
@@ -28,6 +29,7 @@ configs:
 
 
 def pairs(samples, folder):
+    """Returns the samples' pictures and caption files, by their paths in a folder."""
     return {**forms.pictures(samples, folder), **forms.captions(samples, folder)}
 
 
@@ -44,16 +46,19 @@ def table(samples):
 
 
 def names(samples, form="{}.png"):
+    """Returns the text of a list, with each sample's id put into `form` on a line."""
     return "".join(form.format(sample.id) + "\n" for sample in samples)
 
 
 def with_column(name, training, held_out):
+    """Returns the files of a manifest whose column `name` tells the splits by these two values."""
     sides = [training] * len(TRAINING) + [held_out] * len(HELD_OUT)
     rows = [{"image": each.path, "caption": each.caption, name: side} for each, side in zip(ALL, sides)]
     return {**forms.pictures(ALL), "set.csv": csv_text(rows)}
 
 
 def numbers(source):
+    """Returns the numbers of the samples that a source delivers."""
     return [number for number, _ in delivered(source)]
 
 

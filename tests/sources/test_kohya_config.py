@@ -102,6 +102,7 @@ def test_a_fault_is_named_with_its_place(config, old, new, words):
 
 
 def captions_of(text, **rules):
+    """Counts the captions that one text becomes in 200 draws."""
     source = Source([{"image": encoded(picture(8, 8)), "text": text}], repeats=200)
     return Counter(next(iter(make(source, 200, image_size=4, captions=Captions(**rules))))["caption"])
 
@@ -120,6 +121,7 @@ def test_kohyas_caption_settings():
 
 
 def subsets(folder, *bodies, dataset=""):
+    """Writes a TOML of one dataset with a subset for each body, and returns its path."""
     text = f"[[datasets]]\n{dataset}\n" + "".join(f"[[datasets.subsets]]\n{body}\n" for body in bodies)
     return write_files(folder, {"set.toml": text}) / "set.toml"
 

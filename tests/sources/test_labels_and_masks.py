@@ -59,6 +59,7 @@ def test_labels_in_cls_files(tmp_path, in_tar):
 
 
 def half(size=(32, 32)):
+    """Returns a mask whose right half is white."""
     levels = np.zeros(size, np.uint8)
     levels[:, size[1] // 2 :] = 255
     return Image.fromarray(levels)

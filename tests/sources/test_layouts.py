@@ -32,13 +32,13 @@ JPEG = encoded(picture(16, 16))
 
 
 def dataset(folder, *images, **texts):
-    """Keyword arguments stand for files: a__b_txt is a/b.txt."""
+    """Writes pictures and text files, and returns the folder. The keyword a__b_txt stands for a/b.txt."""
     files = {".".join(name.replace("__", "/").rsplit("_", 1)): text for name, text in texts.items()}
     return write_files(folder, {**dict.fromkeys(images, JPEG), **files})
 
 
 def opened(source, **settings):
-    """The layout, its notes in one string, and why each file is skipped."""
+    """Returns the layout, its notes in one string, and why each file is skipped."""
     loader = Loader(source, 1, **settings)
     return loader.sources[0].layout, " | ".join(loader.sources[0].notes), dict(loader.skipped)
 
@@ -95,7 +95,8 @@ def test_numbers_that_may_not_be_repeats_need_the_override(tmp_path, folders):
 
 
 def test_a_layouts_repeats_keep_their_proportions_under_a_weight(tmp_path):
-    kohya, plain = dataset(tmp_path / "k", "6_a/1.jpg", "2_b/1.jpg"), dataset(tmp_path / "p", "x.jpg", x_txt="x")
+    kohya = dataset(tmp_path / "k", "6_a/1.jpg", "2_b/1.jpg")
+    plain = dataset(tmp_path / "p", "x.jpg", x_txt="x")
     loader = Loader([Source(kohya, weight=4), Source(plain, weight=5)], 3, image_size=4)
     assert Counter(row["caption"] for row in valid_rows(epochs(loader))) == {"a": 3, "b": 1, "x": 5}
 
@@ -210,6 +211,7 @@ def test_a_folder_finds_its_one_manifest(tmp_path):
 
 
 def coco(*names, **changes):
+    """Returns the text of a COCO file, with two captions for each image."""
     images = [{"id": n, "file_name": name} for n, name in enumerate(names)]
     annotations = [{"image_id": n, "caption": f"{word}\n{names[n]} "} for word in "ab" for n in range(len(names))]
     return json.dumps({"info": {}, "images": images, "annotations": annotations[::-1], **changes})
@@ -272,7 +274,8 @@ def test_broken_coco_files(tmp_path, changes, words):
 
 
 def test_img2dataset_output_is_turned_upright_and_its_padding_is_reported(tmp_path):
-    stored, sideways = picture(64, 32, grain=32), {"exif": json.dumps({"Image Orientation": "Rotated 90 CW"})}
+    stored = picture(64, 32, grain=32)
+    sideways = {"exif": json.dumps({"Image Orientation": "Rotated 90 CW"})}
     padded = {"width": 256, "height": 256, "original_width": 640, "original_height": 480, "exif": None}
     for n, (record, options) in enumerate([(sideways, {}), (sideways, {"exif": exif(6)}), (padded, {})]):
         files = {"jpg": encoded(stored, **options), "txt": f"web\npage {n}", "json": json.dumps(record)}
@@ -304,10 +307,8 @@ def test_a_layout_of_ones_own(tmp_path):
 
 def test_dalle_keeps_its_pairing_and_turns_to_other_layouts_only_without_pairs(tmp_path):
     paired = write_files(tmp_path / "a", {"3_cat/1.jpg": JPEG, "3_cat/1.txt": "a cat"})
-    assert (len(TextImageDataset(paired)), len(get_data(dalle_configs(paired, layout="kohya"), None, 8).dataset)) == (
-        1,
-        3,
-    )
+    assert len(TextImageDataset(paired)) == 1
+    assert len(get_data(dalle_configs(paired, layout="kohya"), None, 8).dataset) == 3
     records = json_lines({"file_name": "gone.jpg", "text": "x"}, {"file_name": "a.jpg", "text": "a dog"})
     found = TextImageDataset(dataset(tmp_path / "b", "a.jpg", metadata_jsonl=records), text_len=2)
     assert (found.layout, len(found), found[0][0].tolist()) == ("imagefolder", 1, clip().encode("a dog"))

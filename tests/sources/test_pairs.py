@@ -30,6 +30,7 @@ def png(image):
 
 
 def manifest(folder, text, **options):
+    """Returns the source of a JSON Lines file with this text, beside a.jpg and sub/b.jpg."""
     return Source(write_files(folder, {"a.jpg": JPEG, "sub/b.jpg": JPEG, "set.jsonl": text}) / "set.jsonl", **options)
 
 
@@ -45,10 +46,13 @@ def test_images_of_any_scale_share_one_crop_and_flip(tmp_path, from_manifest, ki
     record = {"target": "target/1.png", "source": "source/1.jpg", "masks": "masks/1.png", "prompt": "add a hat"}
     write_files(tmp_path, {**files, "set.jsonl": json_lines(record)})
     source = Source(tmp_path / "set.jsonl" if from_manifest else tmp_path, images=["target", "source"], masks="masks")
-    loader, mirrored = Loader(source, 1, image_size=32, buckets=True, crop=RANDOM, value_range=(-1, 1)), set()
+    loader = Loader(source, 1, image_size=32, buckets=True, crop=RANDOM, value_range=(-1, 1))
+    mirrored = set()
     for _ in range(25):
         (batch,) = loader
-        target, other, mask = (batch["target"] + 1) / 2, (batch["source"] + 1) / 2, batch["mask"]
+        target = (batch["target"] + 1) / 2
+        other = (batch["source"] + 1) / 2
+        mask = batch["mask"]
         assert (batch["key"], batch["caption"]) == (["target/1.png"], ["add a hat"])
         assert mask.shape[1] == 1
         assert (target - other).abs().mean() < 1 / 255

@@ -27,12 +27,16 @@ LAYOUTS = ("sidecar", "json", "imagefolder", "csv", "tars", "parquet", "records"
 
 
 def write(layout, folder, captions, **columns):
-    """`captions` are by the image's path. Shards lie in the folders that their samples would."""
+    """Writes a dataset in a layout, and returns the arguments of `Source` for it.
+
+    `captions` are by the image's path. Shards lie in the folders that their samples would.
+    """
     rows = [{"file_name": path, "text": text} for path, text in captions.items()]
     rows = [{**row, **{name: cells[n] for name, cells in columns.items()}} for n, row in enumerate(rows)]
     files = {} if layout in ("tars", "parquet") else dict.fromkeys(captions, JPEG)
     for number, row in enumerate(rows):
-        stem, shard = row["file_name"][:-4], os.path.join(os.path.dirname(row["file_name"]), f"{number:03d}")
+        stem = row["file_name"][:-4]
+        shard = os.path.join(os.path.dirname(row["file_name"]), f"{number:03d}")
         if layout == "sidecar":
             files[f"{stem}.txt"] = row["text"]
         elif layout == "json":
@@ -206,16 +210,15 @@ def test_boxes_for_detection_are_no_captions(tmp_path):
 @pytest.mark.parametrize("layout", ["sidecar", "tar", "table", "parallel"])
 def test_names_that_differ_only_in_their_accents_form(tmp_path, layout):
     apart, joined = (unicodedata.normalize(form, "été") for form in ("NFD", "NFC"))
-    files, settings = {f"{apart}.jpg": JPEG, f"{joined}.txt": "summer"}, {}
+    files = {f"{apart}.jpg": JPEG, f"{joined}.txt": "summer"}
+    settings = {}
     if layout == "tar":
         files = {"0.tar": tar_bytes(files)}
     elif layout == "table":
         files = {f"{apart}/{apart}.jpg": JPEG, "t.csv": f"image,text\n{joined}/{joined}.jpg,summer\n"}
     elif layout == "parallel":
-        files, settings = (
-            {f"a/{apart}.jpg": JPEG, f"b/{joined}.jpg": JPEG, f"a/{joined}.txt": "summer"},
-            {"images": ["a", "b"]},
-        )
+        files = {f"a/{apart}.jpg": JPEG, f"b/{joined}.jpg": JPEG, f"a/{joined}.txt": "summer"}
+        settings = {"images": ["a", "b"]}
     assert captions_of(write_files(tmp_path, files), **settings) == ["summer"]
 
 
@@ -282,7 +285,8 @@ def test_a_tar_follows_a_folders_rules(tmp_path):
     out = io.BytesIO(tar_bytes(members))
     with tarfile.open(fileobj=out, mode="a") as archive:
         link = tarfile.TarInfo("c.jpg")
-        link.type, link.linkname = tarfile.LNKTYPE, "a.jpg"
+        link.type = tarfile.LNKTYPE
+        link.linkname = "a.jpg"
         archive.addfile(link)
     write_files(tmp_path, {"0.tar": out.getvalue()})
     assert captions_of(tmp_path) == ["a", "linked"]
@@ -342,6 +346,7 @@ def test_a_resized_copy_is_conditioned_on_its_originals_size(tmp_path, in_tar):
 
 
 def pixels_of(data, as_mask=False):
+    """Returns what a batch holds for a picture's bytes."""
     record = {"image": encoded(picture(32, 32)) if as_mask else data, "mask": data, "text": "a"}
     (batch,) = make(Source([record], masks="mask" if as_mask else None), image_size=32)
     return batch["mask" if as_mask else "image"][0].numpy()
@@ -379,8 +384,10 @@ def test_deep_pixels_keep_their_contrast_and_are_named(caplog, low, high, dtype,
 
 
 def test_a_png_with_megabytes_of_text_and_profile(routines):
-    info, profile = PngImagePlugin.PngInfo(), profiles.rgb_profile(profiles.ADOBE_RGB)
-    info.add_text("a", "a" * 3_000_000, zip=True), info.add_itxt("b", "b" * 3_000_000, zip=True)
+    profile = profiles.rgb_profile(profiles.ADOBE_RGB)
+    info = PngImagePlugin.PngInfo()
+    info.add_text("a", "a" * 3_000_000, zip=True)
+    info.add_itxt("b", "b" * 3_000_000, zip=True)
     plain = pixels_of(encoded(picture(32, 32), "PNG", icc_profile=profile))
     assert (
         pixels_of(encoded(picture(32, 32), "PNG", pnginfo=info, icc_profile=profile + bytes(2 << 20))) == plain

@@ -26,7 +26,7 @@ class Case(NamedTuple):
 
 
 def rows(image="image", **columns):
-    """Each further column is a format for the caption."""
+    """Returns a record for each sample. Each further column is a format for its caption."""
     return [
         {image: sample.path, **{name: form.format(sample.caption) for name, form in columns.items()}}
         for sample in SAMPLES
@@ -34,18 +34,22 @@ def rows(image="image", **columns):
 
 
 def embedded(**columns):
+    """Returns `rows` with the pictures' bytes in the place of their paths."""
     return [{**row, "image": sample.png} for row, sample in zip(rows(**columns), SAMPLES)]
 
 
 def named(form):
+    """Returns the pictures, at the paths that a format makes of their numbers and captions."""
     return {form.format(n=sample.number, name=sample.caption.replace(" ", "_")): sample.png for sample in SAMPLES}
 
 
 def beside(ending, form):
+    """Returns a file beside each picture, which holds `form` with the caption for "@"."""
     return {f"images/{sample.id}{ending}": form.replace("@", sample.caption) for sample in SAMPLES}
 
 
 def lines(form):
+    """Returns a text with a line for each sample, which a format makes of its path and caption."""
     return "".join(form.format(sample.path, sample.caption) + "\n" for sample in SAMPLES)
 
 
