@@ -181,6 +181,20 @@ def test_members_out_of_order_with_dots_and_strays(tmp_path):
     assert batch["mask"].shape == (1, 1, 16, 16)
 
 
+def test_a_zipped_caption_is_used_whole_or_not_at_all(tmp_path):
+    long_caption = " ".join(f"word{n * 7919}" for n in range(50))
+    captions = {
+        "whole": gzip.compress(b"a fox"),
+        "joined": gzip.compress(b"a fox ") + gzip.compress(b"in snow"),
+        "cut": gzip.compress(long_caption.encode())[:-60],
+    }
+    members = {f"{stem}.jpg": jpeg(0) for stem in captions}
+    members.update({f"{stem}.txt.gz": data for stem, data in captions.items()})
+    write_files(tmp_path, {"0.tar": tar_bytes(members)})
+    assert samples_of(tmp_path) == [("0.tar/whole.jpg", "a fox"), ("0.tar/joined.jpg", "a fox in snow")]
+    assert "unusable record: cut.txt" in skipped_by(tmp_path)["0.tar/cut.jpg"]
+
+
 WHOLE = tar_bytes(sample_members(range(4)))
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import gzip
+import io
 import itertools
 import json
 import zlib
@@ -312,6 +314,6 @@ def _parse_record(text: str) -> dict[str, Any]:
 def _unzipped(data: bytes) -> bytes:
     """Returns the content of a gzip file, or no more of it than shows that it is too long for a caption."""
     try:
-        return zlib.decompressobj(zlib.MAX_WBITS | 16).decompress(data, MAX_CAPTION_BYTES + 1)
-    except zlib.error:
+        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_CAPTION_BYTES + 1)
+    except (OSError, EOFError, zlib.error):
         return b"\0"  # This is refused as no text, which names its sample.
