@@ -1,8 +1,10 @@
 """Reading tar and Parquet shards as they are published."""
 
 import gzip
+import io
 import json
 
+import numpy as np
 import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -193,6 +195,17 @@ def test_a_zipped_caption_is_used_whole_or_not_at_all(tmp_path):
     write_files(tmp_path, {"0.tar": tar_bytes(members)})
     assert samples_of(tmp_path) == [("0.tar/whole.jpg", "a fox"), ("0.tar/joined.jpg", "a fox in snow")]
     assert "unusable record: cut.txt" in skipped_by(tmp_path)["0.tar/cut.jpg"]
+
+
+@pytest.mark.parametrize("folders", [("", ""), ("wide/", "long/")], ids=["one file", "two folders"])
+def test_arrays_whose_patterns_end_alike_keep_their_own_shapes(tmp_path, folders):
+    arrays = io.BytesIO()
+    np.savez(arrays, wide=np.ones((2, 3), "f4"), long=np.ones(5, "f4"))
+    members = {"0.jpg": jpeg(0), "0.txt": "a", **{f"{folder}0.npz": arrays.getvalue() for folder in folders}}
+    patterns = {"wide": folders[0] + "{stem}.npz", "long": folders[1] + "{stem}.npz"}
+    (batch,) = make(Source(write_files(tmp_path, {"0.tar": tar_bytes(members)}), latents=patterns))
+    assert batch["wide"].shape == (1, 2, 3)
+    assert batch["long"].shape == (1, 5)
 
 
 WHOLE = tar_bytes(sample_members(range(4)))

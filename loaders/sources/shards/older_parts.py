@@ -49,6 +49,8 @@ def older_name_keys(shard: ShardFile, stamps: tuple[str, str], request: Request)
 
 def upgraded(old: dict[str, Any], request: Request) -> Part | None:
     """Returns the part that a fresh pass would give, from an older part's fields, or None if that cannot be told."""
+    if len(request.patterns.keys() & request.arrays) > 1:  # One entry's header may have been stored for another.
+        return None
     fields = migrate.part_fields(old, list(request.places), request.text, BETWEEN_CAPTIONS)
     if fields is None:
         return None

@@ -32,7 +32,7 @@ from loaders.sources.request import Request
 from loaders.sources.shards.part import EXTENT, Header, Part, SlotFiles, header_reader, make_part
 from loaders.sources.shards.tar_members import Member, TarWalk
 from loaders.sources.strings import Strings
-from loaders.sources.table import Reader, SampleTable
+from loaders.sources.table import Reader, SampleTable, entry_of
 from loaders.storage.files import MAX_IMAGE_BYTES, decode_text
 from loaders.storage.shard_file import ShardFile
 
@@ -48,12 +48,15 @@ _SparseColumns = Dict[str, Dict[int, Any]]  # name -> row -> cell
 class _File(NamedTuple):
     """A member that is a picture or an array."""
 
-    entry: str  # the one that claims it by its ending, or ""
+    entry: str  # the first that claims it by its ending, or ""
     extent: tuple[int, int, int, int]
-    header: Header
+    headers: dict[str, Header]  # by entry, since one file may hold an array for each of several
+
+    def header(self, entry: str) -> Header:
+        return self.headers.get(entry, self.headers[self.entry])
 
 
-_NO_FILE = _File("", (0, 0, 0, 0), ())
+_NO_FILE = _File("", (0, 0, 0, 0), {"": ()})
 
 
 def tar_captions(part: Part, label: str, request: Request) -> Texts:
@@ -109,12 +112,14 @@ class _TarScan:
         """Reads a member if it may be a part of a sample."""
         name = member.name
         self._member_counts[stem_of(name)] += 1
-        entry = self._entry_claiming(name)
+        entries = self._array_entries_claiming(name) or [self._entry_claiming(name)]
+        entry = entries[0]
         if entry or extension_of(name) in self._request.extensions(entry):
             if self._check_readable(member, MAX_IMAGE_BYTES, account.BROKEN_RECORD):
                 data = walk.read(member)
                 extent = 0, len(data), member.offset, xxhash.xxh3_64_intdigest(data)
-                self._files[name] = _File(entry, extent, header_reader(self._request, entry)(data))
+                headers = {claimant: header_reader(self._request, claimant)(data) for claimant in entries}
+                self._files[name] = _File(entry, extent, headers)
                 self._copies[name] += 1
         else:
             self._take_text(member, walk)
@@ -143,18 +148,19 @@ class _TarScan:
         self.skip(member.name, kind, detail)
         return False
 
-    def _entry_claiming(self, name: str) -> str:
-        """Returns the entry that a member is a file of by its ending, or "" if it has no such ending.
-
-        That is an array entry whose pattern ends as the name does, or else the entry whose place, such as "jpg" or
-        "mask.png", is the longest that the name ends in.
-        """
+    def _array_entries_claiming(self, name: str) -> list[str]:
+        """Returns the array entries whose pattern ends as a member's name does."""
         request = self._request
-        name = name.lower()
+        entries = []
         for entry, pattern in request.patterns.items():
             is_array = entry in request.arrays and extension_of(name) in request.extensions(entry)
-            if is_array and name.endswith(_fixed_ending(pattern)):
-                return entry
+            if is_array and name.lower().endswith(_fixed_ending(pattern)):
+                entries.append(entry)
+        return entries
+
+    def _entry_claiming(self, name: str) -> str:
+        """Returns the entry whose place, such as "jpg" or "mask.png", is the longest that a name ends in, or ""."""
+        name = name.lower()
         fitting = [entry for entry, ending in self._entry_endings.items() if name.endswith(ending)]
         return max(fitting, key=lambda entry: len(self._entry_endings[entry]), default="")
 
@@ -198,15 +204,16 @@ class _TarScan:
             for row, name in enumerate(names):
                 if self._copies[name] > 1:
                     table.lose([row], Reason(account.BROKEN_RECORD, f"the tar holds {name} {self._copies[name]} times"))
-        slot_files = {slot: self._slot_files(names) for slot, names in names_by_slot.items()}
+        slot_files = {slot: self._slot_files(entry_of(slot), names) for slot, names in names_by_slot.items()}
         part = make_part(request, slot_files, {**columns, "__key__": stems}, table.unusable)
         part.skipped += self._skipped
         part.spelled = spelled
         return part
 
-    def _slot_files(self, names: list[str]) -> SlotFiles:
+    def _slot_files(self, entry: str, names: list[str]) -> SlotFiles:
         files = [self._files.get(name, _NO_FILE) for name in names]
-        return SlotFiles(names, np.array([file.extent for file in files], EXTENT), [file.header for file in files])
+        extents = np.array([file.extent for file in files], EXTENT)
+        return SlotFiles(names, extents, [file.header(entry) for file in files])
 
     def _first_files(self, files: Files) -> dict[str, str]:
         """Returns each sample's stem, with its first file."""
