@@ -11,11 +11,12 @@ import time
 
 from loaders.devices.cpu import HostDevice
 
-KEY, SECRET = "dummy-access-key", "dummy-secret-key"
+KEY = "dummy-access-key"
+SECRET = "dummy-secret-key"
 
 
 def storage_options(port):
-    """With keys and a region given, the client looks for neither."""
+    """Returns s3fs's options for a server on loopback. With keys and a region given, it looks for neither."""
     client = {"endpoint_url": f"http://127.0.0.1:{port}", "region_name": "us-east-1"}
     return {"key": KEY, "secret": SECRET, "client_kwargs": client}
 
@@ -27,6 +28,8 @@ def _free_ports(count):
 
 
 class SeaweedFs:
+    """An S3 server that keeps its data in `folder`."""
+
     def __init__(self, folder):
         self.folder = folder
         names = [f"{part}.port{kind}" for part in ("s3", "master", "volume", "filer") for kind in ("", ".grpc")]
@@ -77,15 +80,21 @@ class SeaweedFs:
 
 
 class Proxy(http.server.ThreadingHTTPServer):
-    """`fault(number)` may name what goes wrong with a request: a status, "short", "garbled", "reset" or "stall"."""
+    """Relays requests to the port `upstream`.
+
+    `fault(number)` may name what goes wrong with a request: a status, "short", "garbled", "reset" or "stall".
+    """
 
     request_queue_size = 128
 
     def __init__(self, upstream, delay=0.0):
         super().__init__(("127.0.0.1", 0), _Relay)
-        self.upstream, self.delay, self.port = upstream, delay, self.server_address[1]
+        self.upstream = upstream
+        self.delay = delay
+        self.port = self.server_address[1]
         self.fault = lambda number: None
-        self.sent, self.faults = [], []  # each GET's bytes, and each fault
+        self.sent = []  # the length of each reply
+        self.faults = []
         self.count = 0
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -105,20 +114,25 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         proxy = self.server
         proxy.count += 1
         fault = proxy.fault(proxy.count)
-        fault = None if fault in ("short", "garbled") and "Range" not in self.headers else fault
-        proxy.faults += filter(None, [fault])
-        time.sleep(proxy.delay + 2 * (fault == "stall"))
+        if fault in ("short", "garbled") and "Range" not in self.headers:
+            fault = None
+        if fault:
+            proxy.faults.append(fault)
+        time.sleep(proxy.delay)
+        if fault == "stall":
+            time.sleep(2)
         if fault in ("reset", "stall"):
             self.close_connection = True
         elif isinstance(fault, int):
             code = {503: "SlowDown", 429: "TooManyRequests", 403: "AccessDenied"}.get(fault, "InternalError")
             body = f"<Error><Code>{code}</Code><Message>injected</Message></Error>".encode()
-            self._reply(fault, {"Content-Length": len(body)}, body * (self.command == "GET"))
+            self._reply(fault, {"Content-Length": len(body)}, body)
         else:
             with contextlib.closing(http.client.HTTPConnection("127.0.0.1", proxy.upstream)) as upstream:
                 upstream.request(self.command, self.path, headers=dict(self.headers))
                 reply = upstream.getresponse()
-                body, headers = reply.read(), dict(reply.getheaders())
+                body = reply.read()
+                headers = dict(reply.getheaders())
             if headers.pop("Transfer-Encoding", None) or fault == "short":  # a short reply that looks complete
                 body = body[: len(body) // 2] if fault == "short" else body
                 headers["Content-Length"] = len(body)
@@ -132,18 +146,21 @@ class _Relay(http.server.BaseHTTPRequestHandler):
         for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
-        self.wfile.write(body)
+        if self.command == "GET":
+            self.wfile.write(body)
 
     def log_message(self, *_):
         pass
 
 
 class Scripted(Proxy):
-    """`answer(path, headers)` gives each reply's status, headers and body."""
+    """A server for which `answer(path, headers)` gives each reply's status, headers and body."""
 
     def __init__(self, answer):
         super().__init__(None)
-        self.RequestHandlerClass, self.answer, self.asked = _Answer, answer, []
+        self.RequestHandlerClass = _Answer
+        self.answer = answer
+        self.asked = []
         self.address = f"http://127.0.0.1:{self.port}"
 
 
@@ -151,13 +168,13 @@ class _Answer(_Relay):
     def do_GET(self):
         self.server.asked.append(self.path)
         status, headers, body = self.server.answer(self.path, self.headers)
-        self._reply(status, {**headers, "Content-Length": len(body)}, body * (self.command == "GET"))
+        self._reply(status, {**headers, "Content-Length": len(body)}, body)
 
     do_HEAD = do_GET
 
 
 class OneEpoch(HostDevice):
-    """It does not prefetch the next epoch, so that requests can be counted for one epoch alone."""
+    """A device that does not prefetch the next epoch, so that requests can be counted for one epoch alone."""
 
     def _stream(self, feed, start):
         return feed.fill(feed.slots(start))

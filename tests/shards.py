@@ -20,7 +20,8 @@ def tar_bytes(members):
     out = io.BytesIO()
     with tarfile.open(fileobj=out, mode="w", format=tarfile.GNU_FORMAT) as archive:
         for name, content in members.items() if isinstance(members, dict) else members:
-            info, data = tarfile.TarInfo(name), content.encode() if isinstance(content, str) else content
+            info = tarfile.TarInfo(name)
+            data = content.encode() if isinstance(content, str) else content
             info.size = len(data)
             archive.addfile(info, io.BytesIO(data))
     return out.getvalue()

@@ -1,10 +1,12 @@
 """What differs between systems and devices. `make wine` also runs these on Python for Windows."""
 
+import ast
 import gc
 import os
 import time
 import types
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -22,6 +24,24 @@ from tests.helpers import epochs, json_lines, run_python, samples_of, write_file
 from tests.shards import make, write_tars
 
 AWKWARD = b"a\r\nb\n\x1a"  # Windows' text mode changes line ends, and takes the last byte for the file's end.
+
+
+def public_names_in(file_name):
+    """Returns what a module of `system` defines. It is parsed, since each can be imported only on its own system."""
+    names = set()
+    for node in ast.parse(Path(system.__file__).with_name(file_name).read_text()).body:
+        if isinstance(node, ast.FunctionDef):
+            names.add(node.name)
+        elif isinstance(node, ast.AnnAssign):
+            names.add(node.target.id)
+        elif isinstance(node, ast.Assign):
+            names.update(target.id for target in node.targets if isinstance(target, ast.Name))
+    return {name for name in names if not name.startswith("_")}
+
+
+def test_every_name_has_its_twin_on_windows():
+    assert "pread" in public_names_in("posix.py")
+    assert public_names_in("windows.py") == public_names_in("posix.py")
 
 
 def test_bytes_are_written_and_read_as_they_are(tmp_path, routines):

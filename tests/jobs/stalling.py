@@ -14,11 +14,16 @@ def stall(*_):
     time.sleep(600)
 
 
-read_range = files._read_range
+def stall_after_the_stamp(path, start, stop, read_range=files._read_range):
+    """Reads a shard's start, from which its stamp is made, and stalls at anything further."""
+    if stop > 1 << 14:
+        stall()
+    return read_range(path, start, stop)
+
+
 files._read = stall
+files._read_range = stall_after_the_stamp
 os.environ["LOADERS_KERNEL"] = "off"  # or it would read the files itself
-# A shard stalls once its start has been read for its stamp.
-files._read_range = lambda path, start, stop: (stall if stop > 1 << 14 else read_range)(path, start, stop)
 scanning._WORTH_PROCESSES = 0
 
 if __name__ == "__main__":

@@ -29,7 +29,8 @@ from tests.shards import jpeg, make, numbers_in, tar_bytes, write_parquet, write
 
 @pytest.fixture
 def scanned(monkeypatch):
-    names, scan = [], scanning._scan
+    names = []
+    scan = scanning._scan
     monkeypatch.setattr(scanning, "_scan", lambda _, each: (names.append(each.shard.name), scan(_, each))[1])
     return names
 
@@ -42,7 +43,9 @@ def index(tmp_path):
 @pytest.mark.parametrize("write", [write_tars, write_parquet])
 def test_it_is_built_once_and_holds_elsewhere_and_under_other_filters(tmp_path, index, scanned, write):
     loader = make(write(tmp_path / "set"), shards=index)
-    first, state, second = epochs(loader), loader.state_dict(), epochs(loader)
+    first = epochs(loader)
+    state = loader.state_dict()
+    second = epochs(loader)
     assert len(scanned) == 4
     assert first != second
     shutil.copytree(tmp_path / "set", tmp_path / "mounted")
@@ -59,7 +62,8 @@ def test_it_is_built_once_and_holds_elsewhere_and_under_other_filters(tmp_path, 
 def test_a_changed_shard_is_noticed_and_alone_is_indexed_again(tmp_path, index, scanned, monkeypatch):
     monkeypatch.setattr(files, "RETRY_DELAYS", ())
     shard = write_tars(tmp_path / "set") / "002.tar"
-    running, original = make(tmp_path / "set", shards=index), shard.read_bytes()
+    running = make(tmp_path / "set", shards=index)
+    original = shard.read_bytes()
     shard.write_bytes(original.replace(b"photo 29", b"photo 99"))
     os.utime(shard, (1, 1))
     assert numbers_in(make(tmp_path / "set", shards=index))[-1] == 99
@@ -159,7 +163,8 @@ def test_a_holder_that_is_at_work_is_waited_for(tmp_path, monkeypatch, has_flock
     monkeypatch.setattr(locks, "_SILENT_SECONDS", 0.4)
     monkeypatch.setattr(locks, "_BEAT_SECONDS", 0.01)
     monkeypatch.setattr(system, "lock", system.lock if has_flock else refuse)
-    started, order = threading.Event(), []
+    started = threading.Event()
+    order = []
     threading.Thread(target=work).start()
     started.wait()
     with locks.taking_turns(str(tmp_path / "lock")) as held:
@@ -173,7 +178,8 @@ def test_the_slower_of_two_writers_without_a_lock_keeps_the_others_index(tmp_pat
         first.append(os.stat(folder).st_ino)
         publish(draft, folder)
 
-    first, publish = [], stored_index._publish
+    first = []
+    publish = stored_index._publish
     monkeypatch.setattr(stored_index, "_publish", overtaken)
     assert numbers_in(make(write_tars(tmp_path / "set", 1), shards=index)) == list(range(10))
     assert [path.stat().st_ino for path in index["index"].iterdir() if path.is_dir()] == first
@@ -255,7 +261,8 @@ def test_drop_last_favours_no_sample(tmp_path):
 
 
 def test_a_race_in_pythons_parser_does_not_stop_an_opening(tmp_path, monkeypatch):
-    read, failures = np.lib.format.read_array, [SystemError("AST constructor recursion depth mismatch")] * 2
+    read = np.lib.format.read_array
+    failures = [SystemError("AST constructor recursion depth mismatch")] * 2
 
     def racing(*arguments, **options):
         if failures:

@@ -107,7 +107,8 @@ def test_a_glob_a_brace_pattern_or_one_file(shards, caplog):
     ],
 )
 def test_filters_apply_before_planning(shards, filters, kept):
-    loader, expected = make(shards, 1, shards=filters), list(filter(kept, range(40)))
+    loader = make(shards, 1, shards=filters)
+    expected = list(filter(kept, range(40)))
     assert numbers_in(loader) == expected
     assert len(loader) == len(expected)
     assert sum(int(reason.split()[-1]) for _, reason in loader.skipped) == 40 - len(expected)

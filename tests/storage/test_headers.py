@@ -28,7 +28,8 @@ def test_sizes_are_upright(tmp_path, kind, orientation):
 
 
 def test_a_png_whose_exif_follows_its_pixels(tmp_path):
-    png, chunk = encoded(picture(640, 320, grain=1), "PNG"), b"eXIf" + exif(6)[6:]
+    png = encoded(picture(640, 320, grain=1), "PNG")
+    chunk = b"eXIf" + exif(6)[6:]
     data = png[:-12] + struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk)) + png[-12:]
     assert size_of(tmp_path, data) == decode_upright(data).shape[:2] == (640, 320)
 
@@ -105,7 +106,9 @@ def test_an_unwritable_cache_costs_only_time(start, tmp_path, caplog, monkeypatc
 def test_the_work_on_a_shared_store_is_linear_in_the_sources(tmp_path, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     names = [f"{n:03d}" for n in range(600)]
-    root, parsed, read = str(write_files(tmp_path / "set", dict.fromkeys(names, ""))), [], []
+    root = str(write_files(tmp_path / "set", dict.fromkeys(names, "")))
+    parsed = []
+    read = []
     parse = header_store._parse
     monkeypatch.setattr(header_store, "_parse", lambda data: (parsed.append(len(data)), parse(data))[1])
 

@@ -55,7 +55,9 @@ def defined_checksum(entry, salt):
 def test_entries_are_gathered_only_if_whole_and_in_bounds(widths, alignment, salt):
     parts = [np.random.RandomState(width).randint(0, 256, width, np.uint8) for width in widths]
     entry = np.concatenate([np.pad(part, (0, -part.size % 8)) for part in parts])
-    memory, length, checksum = bytes(24) + entry.tobytes(), entry.size, defined_checksum(entry, salt)
+    memory = bytes(24) + entry.tobytes()
+    length = entry.size
+    checksum = defined_checksum(entry, salt)
     for routines in ("auto", "off"):
         with using_routines(routines):
             assert checksum_of(entry, salt) == checksum

@@ -85,7 +85,8 @@ def test_resume_is_elastic_and_moves_between_the_store_and_a_disk(data, proxy):
     local = make(data[0], 60, buckets=BUCKETS)
     assert_resumes_at_every_step(local, lambda: through(proxy, data[1], 60, buckets=BUCKETS), 1)
     next(iter(local))
-    state, parts = local.state_dict(), []
+    state = local.state_dict()
+    parts = []
     for rank in range(3):
         loader = through(proxy, data[1], 20, buckets=BUCKETS, rank=rank, world_size=3)
         loader.load_state_dict(state)
@@ -111,7 +112,8 @@ def test_reads_are_merged_and_ranks_fetch_little_twice(data, proxy, changes):
 def test_later_epochs_come_from_the_disk_cache_or_the_pixel_cache(data, proxy, tmp_path):
     loader = through(proxy, data[1], cache=tmp_path)
     epochs(loader)
-    plain, fresh = through(proxy, data[1]), through(proxy, data[1], cache=tmp_path, seed=1)
+    plain = through(proxy, data[1])
+    fresh = through(proxy, data[1], cache=tmp_path, seed=1)
     epochs(plain)
     proxy.sent.clear()
     assert len(epochs(plain) + epochs(fresh)) == 60
@@ -130,7 +132,8 @@ def test_faults_are_retried_and_change_nothing(data, proxy, hasty, tmp_path, mon
 
 
 def test_a_server_restart_changes_nothing(server, data, proxy):
-    loader, found = through(proxy, data[1], shards={"spool_size": "100kB"}), []
+    loader = through(proxy, data[1], shards={"spool_size": "100kB"})
+    found = []
     for batch in loader:
         if len(found) == 3:
             server.stop()

@@ -57,7 +57,8 @@ def hub(serve, tmp_path):
         return 200, {}, json.dumps(tree if "/tree/" in path else {"id": "us/set"}).encode()
 
     server = serve(answer)
-    server.refuse, storage = lambda path: None, {"endpoint": server.address, "token": "dummy"}
+    server.refuse = lambda path: None
+    storage = {"endpoint": server.address, "token": "dummy"}
     server.open = lambda tail: make(
         f"hf://datasets/us/set{tail}", shards={"storage": storage, "index": tmp_path / "index"}
     )
@@ -137,7 +138,10 @@ def test_the_timeout_is_for_each_page_of_a_listing(serve, monkeypatch):
 class Hosted(MemoryFileSystem):
     """As for HDFS or SFTP, a URL names the host, and a path does not. As on GCS, objects have an etag and a hash."""
 
-    protocol, store, pseudo_dirs, etag = "hosted", {}, [""], "first"
+    protocol = "hosted"
+    store = {}
+    pseudo_dirs = [""]
+    etag = "first"
 
     def __init__(self, host, **options):
         super().__init__(**options)
@@ -171,7 +175,8 @@ def test_a_host_in_the_url_is_kept(hosted, tail):
 
 def test_an_object_is_known_by_its_hash_and_to_version_1_by_its_etag(hosted, monkeypatch):
     def stamps():
-        store, url = remote.Remote(hosted, {}), f"{hosted}/000.tar"
+        store = remote.Remote(hosted, {})
+        url = f"{hosted}/000.tar"
         shard = ShardFile("000.tar", url, *store.describe(url), store)
         return stamps_by_version(shard, shard.stamps())
 

@@ -35,7 +35,8 @@ def stalled(path):
 
 @contextlib.contextmanager
 def stalled_call(name, ending):
-    released, call = threading.Event(), getattr(os, name)
+    released = threading.Event()
+    call = getattr(os, name)
 
     def blocking(path, *rest, **more):
         if str(path).endswith(ending):
@@ -99,7 +100,8 @@ def test_in_a_cache(tmp_path, settled, workers):
         return Loader(tmp_path / "set", 2, image_size=8, cache=tmp_path / "cache", **workers)
 
     write_pairs(tmp_path / "set", 4)
-    unbroken, loader = epochs(make()), make()
+    unbroken = epochs(make())
+    loader = make()
     (data,) = (tmp_path / "cache").glob("*.data")
     with stalled(data), pytest.raises(StorageError, match=f"{data.name} has stalled"):
         list(loader)
@@ -148,7 +150,8 @@ def test_a_long_search_is_no_stall(tmp_path, monkeypatch):
 
 
 def test_only_one_read_that_goes_on_counts():
-    read, released = threads.Read([f"file {n}" for n in range(5)]), threading.Event()
+    read = threads.Read([f"file {n}" for n in range(5)])
+    released = threading.Event()
 
     def slowly(then):
         for read.position[0] in range(5):

@@ -173,7 +173,8 @@ class _TarScan:
         if cut_member is not None:
             doubtful_stems.add(stem_of(cut_member))
         counts = self._member_counts
-        *_, before_last, last = ("", "", *counts)
+        stems = ["", "", *counts]  # in the tar's order. The blanks, which count 0, stand in where there are too few.
+        before_last, last = stems[-2:]
         if counts[last] < counts[before_last]:
             doubtful_stems.add(last)
         for name in list(self._files):
