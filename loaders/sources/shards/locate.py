@@ -85,14 +85,9 @@ class _Locator:
         self._remote = remote
         self._label = without_secrets(path).rstrip("/") if remote else path
         self._is_pattern = is_pattern(self._label)
-        self._is_whole_folder = False
+        self._is_whole_folder = not self._is_pattern and self._is_folder()
+        self._root = self._find_root()
         self._account = Account()
-        if self._is_pattern:
-            literal, rest = _split_literal_folder(self._label)
-            self._root = posixpath.dirname(literal + _PATTERN_MARK.split(rest)[0])
-        else:
-            self._is_whole_folder = not self._label.lower().endswith(SHARD_ENDINGS) if remote else is_folder(path)
-            self._root = self._label if self._is_whole_folder else posixpath.dirname(self._label)
 
     def locate(self, keeps_held_out: bool) -> Located:
         searches = [self._list_folder()] if self._is_whole_folder else list(self._search_pattern())
@@ -128,6 +123,21 @@ class _Locator:
             reason = Reason(account.MISSING_SHARD, "the folder has no such file")
             self._account.skip(gaps_in(without_total, WITHOUT_TOTAL), reason)
         return Located(self._root, list(filter(None, shards)), self._account, absent)
+
+    def _is_folder(self) -> bool:
+        if self._remote:
+            return not self._label.lower().endswith(SHARD_ENDINGS)
+        return is_folder(self._path)
+
+    def _find_root(self) -> str:
+        """Returns the folder that the path names, or else the one that holds its file or all of its matches."""
+        if self._is_whole_folder:
+            return self._label
+        if not self._is_pattern:
+            return posixpath.dirname(self._label)
+        literal, rest = _split_literal_folder(self._label)
+        before_first_mark = _PATTERN_MARK.split(rest)[0]
+        return posixpath.dirname(literal + before_first_mark)
 
     def _list_folder(self) -> _Search:
         if self._remote:
