@@ -53,7 +53,6 @@ def including(extras: str, *packages: str) -> list:
 
 EXTRAS["bench"] = including(
     "datasets examples parquet s3",
-    "matplotlib>=3.6",
     "nvidia-dali-cuda130",
     "open_clip_torch",
     "py-spy",

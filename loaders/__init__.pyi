@@ -17,6 +17,7 @@ from .running.budget import ErrorBudget
 from .running.report import Report
 from .sources.captions import Captions
 from .sources.demo import demo_folder
+from .sources.file_type import FileType
 from .sources.picture import Picture
 from .sources.shard_settings import Shards
 from .sources.source import Source
@@ -31,6 +32,7 @@ __all__ = [
     "Encoder",
     "ErrorBudget",
     "EveryDreamBatch",
+    "FileType",
     "GeneratedData",
     "LatentDataset",
     "Loader",

@@ -38,7 +38,7 @@ class Section(NamedTuple):
 
 SECTIONS = (
     Section("The loader", "Loader Report fields.stats.Stats"),
-    Section("Data", "Source Picture Shards GeneratedData SyntheticData demo_folder"),
+    Section("Data", "Source Picture FileType Shards GeneratedData SyntheticData demo_folder"),
     Section(
         "Settings",
         "Crop Buckets Packs Captions Split Cache Encoder Decoding ErrorBudget",
@@ -51,7 +51,7 @@ SECTIONS = (
         "Diagnostics",
         "diagnostics.check diagnostics.Checkup diagnostics.Finding diagnostics.measure diagnostics.Measurement "
         "diagnostics.describe diagnostics.Description diagnostics.list_caches diagnostics.CacheItem",
-        "Import these from `loaders.diagnostics`. They do from Python what the [command](command.md) does.",
+        "Import these from `loaders.diagnostics`. They do from Python what the `loaders` command does.",
     ),
     Section(
         "Errors",

@@ -65,8 +65,9 @@ def _check_shapes_were_expected(placer: Placer, buckets: Sequence[Bucket]) -> No
     for bucket in buckets[:2]:
         _, table, row = placer.catalog.find(int(bucket.samples[0]))
         examples.append(f"{table.first_path(row)}, {placer.bucketing.describe(bucket.shape)},")
+    noun = "arrays" if placer.sources[0].files else "latents"
     raise DatasetError(
-        f"the latents differ in shape, such as {' and '.join(examples)}; buckets=True batches them by shape"
+        f"the {noun} differ in shape, such as {' and '.join(examples)}; buckets=True batches them by shape"
     )
 
 

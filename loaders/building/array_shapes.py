@@ -31,17 +31,17 @@ class ArrayShapes:
     def survey_beside_pictures(self, source: int, rows: np.ndarray) -> tuple[np.ndarray, list[Skipped]]:
         """Notes the shapes of any arrays that lie beside pictures. Returns the readable rows, and the others' files."""
         arrays = self._sources[source].arrays
+        file_types = self._sources[source].file_types
         if not (arrays and self._sources[source].pictures):
             return rows, []
-        survey = ArrayBucketing(arrays).survey(self._catalog.tables[source], rows, self._recipe.workers)
+        survey = ArrayBucketing(arrays, file_types).survey(self._catalog.tables[source], rows, self._recipe.workers)
         self._surveys[source] = survey
         return survey.rows, survey.skipped
 
-    @property
-    def are_spatial(self) -> bool:
-        """Whether an array that lies beside pictures has a height and a width."""
-        shapes = (shape for survey in self._surveys.values() for shape in survey.shapes)
-        return any(is_spatial(header) for shape in shapes for header in shape)
+    def is_spatial(self, name: str) -> bool:
+        """Whether an entry lies beside pictures, and has a height and a width of its own."""
+        index = self._sources[0].arrays.index(name)
+        return any(is_spatial(shape[index]) for survey in self._surveys.values() for shape in survey.shapes)
 
     def headers(self, buckets: Sequence[Bucket]) -> dict[str, Headers]:
         """Returns each entry's header in each bucket."""

@@ -138,7 +138,7 @@ def _check_settings(sources: Sequence[Source], kinds: Sequence[Mapping[str, str]
         pictures = [name for name, kind in kinds[0].items() if kind in PICTURE_KINDS]
         crops = list(map(recipe.crop_of, sources))
         captions = [source.captions or recipe.captions or Captions() for source in sources]
-        check_cache(recipe.cache, pictures, crops, captions, recipe.transform is not None)
+        check_cache(recipe.cache, pictures, crops, captions, recipe.transform is not None, bool(sources[0].files))
 
 
 def _skipped_files(placer: Placer) -> list[Skipped]:

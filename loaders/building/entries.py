@@ -20,7 +20,7 @@ from loaders.sources.picture import Picture
 from loaders.sources.source import PICTURE_KINDS, Source
 from loaders.sources.table import SampleTable
 
-_ORDER_OF_KINDS = "image", "mask", "latent"
+_ORDER_OF_KINDS = "image", "mask", "latent", "file"
 
 
 def kinds_of(source: Source, table: SampleTable) -> dict[str, str]:
@@ -71,6 +71,7 @@ def _described_entries(source: Source, kinds: Mapping[str, str]) -> dict[str, st
     for name, kind in kinds.items():
         options = dataclasses.replace(options_of(source, name), place="")
         entries[name] = kind if options == Picture() else options
+    entries.update({name: f"file of {file_type.dtype}" for name, file_type in source.file_types.items()})
     entries.update(dict.fromkeys(sorted(source.columns_by_name), "column"))
     return entries
 
@@ -106,6 +107,8 @@ def _check_no_pixel_settings(sources: Sequence[Source], recipe: Recipe) -> None:
         "Source.image_size": any(source.image_size for source in sources),
     }
     if name := next(filter(is_set.get, is_set), None):
+        if sources[0].files:
+            raise SettingError(f"a FileType's arrays are delivered as they are read, so {name} cannot apply to them")
         raise SettingError(f"latents are delivered as they were encoded, so {name} cannot apply to them")
 
 

@@ -21,6 +21,7 @@ from loaders.fields.layer import Layer
 from loaders.fields.picture import Pictures
 from loaders.fields.text import Text
 from loaders.fields.unaligned import Unaligned
+from loaders.fields.user_files import UserArrays, UserFiles
 from loaders.fields.value import Value
 from loaders.images.crop import Size
 from loaders.images.survey import survey_images
@@ -28,6 +29,15 @@ from loaders.plan.arrangement import Arrangement
 from loaders.plan.buckets import Buckets
 from loaders.sources.captions import Captions
 from loaders.sources.source import PICTURE_KINDS, Source
+
+_LATENTS_CANNOT_FOLLOW = (
+    "stored latents cannot follow their pictures' random crops or flips; leave those out of Crop, or let "
+    "Cache(latents=Encoder(...)) encode each crop"
+)
+_FILES_CANNOT_FOLLOW = (
+    "a FileType's arrays cannot follow their pictures' random crops or flips; leave those out of Crop, and make them "
+    "in a collate_fn"
+)
 
 
 class FieldMaker:
@@ -125,13 +135,18 @@ class FieldMaker:
         return np.array(sizes, np.int64).reshape(-1, 2)
 
     def _array_fields(self) -> list[Field]:
-        headers = self._array_shapes.headers(self._arrangement.buckets)
-        if self._array_shapes.are_spatial and (self._cropping.varies or self._cropping.has_flips):
-            raise SettingError(
-                "stored latents cannot follow their pictures' random crops or flips; leave those out of Crop, or let "
-                "Cache(latents=Encoder(...)) encode each crop"
-            )
-        return [self._latents(name, headers[name]) for name in headers]
+        fields: list[Field] = []
+        is_random = self._cropping.varies or self._cropping.has_flips
+        for name, headers in self._array_shapes.headers(self._arrangement.buckets).items():
+            is_latent = name not in self._sources[0].file_types
+            if is_random and self._array_shapes.is_spatial(name):
+                raise SettingError(_LATENTS_CANNOT_FOLLOW if is_latent else _FILES_CANNOT_FOLLOW)
+            fields.append(self._latents(name, headers) if is_latent else self._user_files(name, headers))
+        return fields
+
+    def _user_files(self, name: str, headers: Headers) -> UserFiles:
+        arrays = UserArrays(name, [source.file_types[name] for source in self._sources])
+        return UserFiles(arrays, headers)
 
     def _latents(self, name: str, headers: Headers) -> Array:
         files = ArrayFiles(functools.partial(read_sample, self._catalog.without_columns()))

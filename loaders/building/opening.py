@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import re
 from typing import Mapping
 
 from loaders.errors import DamagedContent, MissingColumn, NoCaptions, SettingError, StorageError, Unclear
 from loaders.images.header import measure_picture
-from loaders.images.latent import measure_latent
 from loaders.images.plugins import check_decoder
+from loaders.images.survey import measure_array
 from loaders.sources.account import log, log_notes, warn_of_skipped
 from loaders.sources.caption_reading import note_separators
 from loaders.sources.captions import Captions
@@ -101,7 +102,7 @@ def _should_have_captions(source: Source, keeps_sizes: bool) -> bool:
         return True
     # A chat is whole without a caption, as when the model's first turn only calls a tool.
     is_chat = keeps_sizes and not _CHAT_COLUMNS.isdisjoint(map(plain_name, source.columns_by_name.values()))
-    return bool(source.pictures) and not is_chat  # Latents often come without text.
+    return bool(source.pictures or source.files) and not is_chat  # Latents often come without text.
 
 
 def _places(source: Source) -> dict[str, str]:
@@ -132,6 +133,7 @@ def _request(source: Source, rules: Captions, keeps_sizes: bool, prefers_caption
         optional=[name for name, picture in pictures.items() if picture.optional],
         unaligned=[name for name, picture in pictures.items() if keeps_sizes or not picture.aligned],
         arrays=source.arrays,
+        file_types=source.file_types,
         text=text,
         reads_text=reads_text,
         keep_uncaptioned=rules.missing == "empty" or not reads_text,
@@ -141,7 +143,7 @@ def _request(source: Source, rules: Captions, keeps_sizes: bool, prefers_caption
         held_out=source.held_out or asks_for_held_out({**conditions, **source.shards.where}),
         prefers_caption_files=prefers_caption_files,
         measure=measure_picture,
-        measure_array=measure_latent,
+        measure_array=functools.partial(measure_array, source.file_types),
     )
 
 

@@ -125,7 +125,7 @@ class Placer:
 def _bucketing_of(source: Source, recipe: Recipe) -> Bucketing:
     """Returns the bucketing of the entry whose shape decides a sample's bucket."""
     if not source.pictures:
-        return ArrayBucketing(source.arrays)
+        return ArrayBucketing(source.arrays, source.file_types)
     size = recipe.size_of(source)
     if size is None:
         return OneBucket()

@@ -29,8 +29,8 @@ class Cache:
             "latent", or under their own names if it returns a dict. Masks stay in the batch.
         embeddings: An `Encoder` of captions, and of any pictures and columns among its `inputs`. Its results are added
             to the batch as "embedding", or under their own names if it returns a dict.
-        pixels: Whether to keep the pictures that no encoder replaces. A loader with a `transform` must set it to False,
-            and can keep only embeddings.
+        pixels: Whether to keep the pictures that no encoder replaces, and the arrays of any `FileType`. A loader with a
+            `transform` must set it to False, and can keep only embeddings.
         variants: The number of fixed draws of each sample's crop or caption to keep results for. Encoders need it with
             a random crop, or with captions that vary as shuffled tags do. The cache grows that many times.
 

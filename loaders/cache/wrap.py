@@ -20,12 +20,14 @@ from loaders.cache.results import Results
 from loaders.cache.settings import Cache
 from loaders.cache.text import RememberedText
 from loaders.cache.text_inputs import TextInputs, refusing_draws, usual_inputs
+from loaders.cache.user_files import CachedUserArrays
 from loaders.cache.variants import FixedDraws
 from loaders.cache.whole import CachedWhole
 from loaders.errors import CacheError, SettingError
 from loaders.fields.details import Presence
 from loaders.fields.field import Field
 from loaders.fields.text import Text
+from loaders.fields.user_files import UserFiles
 from loaders.images.crop import Crop
 from loaders.running.builder import RESERVED_NAMES, Builder
 from loaders.sources.captions import Captions
@@ -38,7 +40,12 @@ _ROWS_TO_JUDGE = 64  # for who may read them. Any other file is judged when it i
 
 
 def check_cache(
-    cache: Cache, pictures: Collection[str], crops: Sequence[Crop], rules: Sequence[Captions], has_transform: bool
+    cache: Cache,
+    pictures: Collection[str],
+    crops: Sequence[Crop],
+    rules: Sequence[Captions],
+    has_transform: bool,
+    has_file_types: bool,
 ) -> None:
     """Refuses what cannot be cached. `pictures` are the entries that hold images or masks."""
     if cache.embeddings and not cache.variants and any(rule.varies for rule in rules):
@@ -46,7 +53,10 @@ def check_cache(
             "Captions.shuffle_tags, tag_dropout and wildcards make a new caption every time, so its embeddings cannot "
             "be cached; Cache(variants=n) keeps n draws of each"
         )
-    if not pictures:
+    if has_file_types and not pictures:
+        if cache.latents:
+            raise SettingError("Cache.latents encodes pictures, and this source has none")
+    elif not pictures:
         if cache.latents or not cache.embeddings:
             raise SettingError("this source holds latents already, so a cache can keep only its captions' embeddings")
     elif has_transform and (cache.pixels or _encodes_pictures(cache, pictures)):
@@ -132,6 +142,8 @@ class Caching:
         self._keeps_pixels = cache.pixels
         self._keeps_copies = cache.pixels and self._draws.cropping.varies and not cache.latents
 
+        user_files = [field for field in plain.fields if isinstance(field, UserFiles) and cache.pixels]
+        self._user_arrays = {field.name: CachedUserArrays(field.uncached, self.folder) for field in user_files}
         self._latents: Results | None = None
         self._embeddings: Results | None = None
         self._staying = self._pictures.names  # the pictures that batches still have
@@ -159,6 +171,7 @@ class Caching:
             staying = [name for name in self._staying if name not in self._latents.names]
             self._picture_fields = self._fields_of_pictures(staying)
         pixel_caches = [field for field in self._picture_fields if isinstance(field, CacheField)]
+        pixel_caches += self._user_arrays.values()
         for cache in pixel_caches:
             cache.open(to_cache, readers)
         self.caches = [*self._results, *pixel_caches]
@@ -223,13 +236,15 @@ class Caching:
         return fields
 
     def _other_fields(self) -> list[Field]:
-        """Returns the plain builder's fields apart from its pictures, with a text field that remembers."""
+        """Returns the plain builder's fields apart from its pictures, each with its cache if it has one."""
         delivered = {name for field in self._picture_fields for name in field.pixel_formats}
         pictures = set(self._pictures.names)
         fields: list[Field] = []
         for field in self.plain.fields:
             if isinstance(field, Text):
                 fields.append(RememberedText.of(self._text))
+            elif isinstance(field, UserFiles):
+                fields.append(dataclasses.replace(field, cached=self._user_arrays.get(field.name)))
             elif pictures.isdisjoint(field.pixel_formats) and not _needs_absent_pixels(field, delivered):
                 fields.append(field)
         return fields

@@ -14,7 +14,7 @@ from loaders.checks import instance
 from loaders.compat.items import checked_index
 from loaders.errors import DamagedContent, DatasetError, SettingError
 from loaders.fields.array import ArrayFiles
-from loaders.images.survey import survey_latents
+from loaders.images.survey import survey_arrays
 from loaders.parallel.cpus import default_workers
 from loaders.running.budget import ErrorBudget
 from loaders.sources.catalog import Catalog
@@ -171,7 +171,7 @@ def _open_folders(root: str | os.PathLike[str], folders: dict[str, str], errors:
 
 def _check_shapes(table: SampleTable) -> None:
     """Raises DatasetError unless all of each folder's latents have one shape, with three axes."""
-    survey = survey_latents(table, table.usable(), default_workers())
+    survey = survey_arrays(table, table.usable(), default_workers(), list(table.files), file_types={})
     _refuse([f"{table.locate(path)}: {reason}" for path, reason in survey.skipped])
     headers_by_folder = zip(*survey.each_shape())
     for paths, headers in zip(table.files.values(), headers_by_folder):

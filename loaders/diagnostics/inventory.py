@@ -22,7 +22,7 @@ from loaders.storage.last_use import IN_USE_SECONDS
 from loaders.storage.locks import locked
 from loaders.storage.user_cache import cache_folder
 
-_STORES = ("pixels", "latents", "embeddings", "custom")  # the kinds that make up a `Cache`
+_STORES = ("pixels", "latents", "embeddings", "files")  # the kinds that make up a `Cache`
 _HASH = "[0-9a-f]{32}"
 # For each kind, the names of its files. Those whose names share a `stem` are one item.
 _NAMES = {
@@ -40,7 +40,7 @@ class CacheItem:
     """Stored files that are of use only together, as `list_caches` finds them.
 
     Attributes:
-        kind: "pixels", "latents", "embeddings" or "custom" for one of a cache's stores; "index" for a set of shards,
+        kind: "pixels", "latents", "embeddings" or "files" for one of a cache's stores; "index" for a set of shards,
             and "shard" for one shard's part of it; "headers" for a folder's picture sizes; "set record" for what saved
             state needs to continue after a change; or "draft" for what a writer has not finished.
         path: Where it lies. If it has several files, this is their name without the ending.

@@ -15,10 +15,11 @@ from loaders.fields.field import Entry, Field
 from loaders.fields.padding import Padding
 from loaders.fields.rows import Name, Rows
 from loaders.images.latent import as_latent, check_finite, read_latent
-from loaders.images.survey import Survey, survey_latents
+from loaders.images.survey import Survey, survey_arrays
 from loaders.memory import as_array
 from loaders.parallel.spread import with_progress_bar
 from loaders.sources.catalog import Catalog
+from loaders.sources.file_type import FileType
 from loaders.sources.table import SampleTable
 
 Header = Tuple[int, ...]  # whether an array holds floats, and then its dimensions
@@ -96,9 +97,10 @@ class ArrayBucketing(Bucketing):
     """Sorts samples by their arrays' shapes. A bucket's shape has each entry's header."""
 
     names: Sequence[str]
+    file_types: Mapping[str, FileType]  # of those that are not latents
 
     def survey(self, table: SampleTable, rows: np.ndarray, workers: int) -> Survey:
-        return survey_latents(table, rows, workers, self.names)
+        return survey_arrays(table, rows, workers, self.names, self.file_types)
 
     def merged(self, shapes: list[Any]) -> list[Any]:
         """Returns the shapes without the lengths of sequences that would split a bucket, but for the first entry's."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from typing import Any, Callable, NamedTuple, Sequence
+from typing import Any, Callable, Mapping, NamedTuple, Sequence
 
 import numpy as np
 
@@ -14,8 +14,10 @@ from loaders.images.decoding import Decoding
 from loaders.images.header import read_header, read_size, record_size
 from loaders.images.latent import measure_latent, read_latent_header
 from loaders.images.orientation import BY_EXIF_VALUE, UPRIGHT, Orientation
+from loaders.images.user_files import measure_content, measure_loose_file
 from loaders.parallel.spread import with_progress_bar
 from loaders.sources.account import UNREADABLE_HEADER, Reason, Skipped
+from loaders.sources.file_type import FileType
 from loaders.sources.table import SampleTable
 from loaders.storage.headers import read_headers
 
@@ -44,8 +46,7 @@ class Measure(NamedTuple):
     slot: str
     kind: str  # the name under which loose files' headers are remembered on disk
     of_file: Callable[[str], Sequence[int]]  # It gets the path of a loose file.
-    of_row: Callable[[int], Sequence[int]]  # It gets the row of a file in a shard or a record.
-    is_indexed: bool = False  # These are the headers that the index of shards holds, so `of_row` can be spared.
+    of_row: Callable[[int], Sequence[int]]  # It gets the row of a record. Shards have their headers in their index.
 
 
 def survey(table: SampleTable, rows: np.ndarray, workers: int, *measures: Measure) -> Survey:
@@ -70,19 +71,28 @@ def survey(table: SampleTable, rows: np.ndarray, workers: int, *measures: Measur
     return Survey(rows[is_readable], list(shape_indices), np.array(numbers, np.int64), skipped)
 
 
-def survey_latents(table: SampleTable, rows: np.ndarray, workers: int, names: Sequence[str] = ()) -> Survey:
-    """Returns shapes that hold the latent's header for each named entry, or else for all."""
+def survey_arrays(
+    table: SampleTable, rows: np.ndarray, workers: int, names: Sequence[str], file_types: Mapping[str, FileType]
+) -> Survey:
+    """Returns shapes that hold a header for each named entry. Those that have no type are latents."""
 
     def measure(name: str) -> Measure:
-        return Measure(
-            slot=name,
-            kind=f"latent {name}",
-            of_file=functools.partial(read_latent_header, name=name),
-            of_row=lambda row: measure_latent(table.read(row, name), name),
-            is_indexed=True,
-        )
+        def of_row(row: int) -> Sequence[int]:
+            return measure_array(file_types, table.read(row, name), name, table.path(row, name))
 
-    return survey(table, rows, workers, *map(measure, names or table.files))
+        if file_type := file_types.get(name):
+            of_file = functools.partial(measure_loose_file, file_type)
+            return Measure(name, f"{name} of type {file_type.identity}", of_file, of_row)
+        return Measure(name, f"latent {name}", functools.partial(read_latent_header, name=name), of_row)
+
+    return survey(table, rows, workers, *map(measure, names))
+
+
+def measure_array(file_types: Mapping[str, FileType], content: Any, name: str, label: str) -> list[int]:
+    """Returns the header of an entry's array in a shard or a record. `label` names its file."""
+    if name in file_types:
+        return measure_content(file_types[name], content, label)
+    return measure_latent(content, name)
 
 
 def survey_images(
@@ -125,7 +135,7 @@ def _headers(
     """Returns each row's header, or the damage that keeps it from being read."""
     if table.reader.is_loose:
         return read_headers(table.root, paths, measure.kind, measure.of_file, workers)
-    if measure.is_indexed and (indexed := table.reader.headers(measure.slot)):
+    if indexed := table.reader.headers(measure.slot):
         distinct_headers, numbers = indexed
         return list(map(distinct_headers.__getitem__, numbers[rows].tolist()))
 

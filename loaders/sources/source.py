@@ -13,6 +13,7 @@ from loaders import system
 from loaders.checks import MAX_ROWS, instance, number, one_of, switch, whole_number
 from loaders.errors import SettingError
 from loaders.sources.captions import Captions
+from loaders.sources.file_type import FileType
 from loaders.sources.picture import Picture, is_place_pattern
 from loaders.sources.shard_settings import Shards, check_conditions
 from loaders.storage.urls import without_secrets
@@ -82,6 +83,8 @@ class Source:
             `rows`, which must add up to the batch size. It cannot go with `weight`.
         encoding: The encoding of captions and tables that are not UTF-8 or UTF-16, such as "gbk" or "cp1252".
         held_out: Whether to keep the validation and test splits too.
+        files: Further batch entries that your own code reads from files, as a dict of name -> `FileType`. As latents
+            do, they come without pictures unless `images` or `masks` is given too or the first's place is a pattern.
 
     Example:
         ```python
@@ -123,6 +126,7 @@ class Source:
     rows: int | None = None
     encoding: str | None = None
     held_out: bool = False
+    files: Mapping[str, FileType] | None = None
 
     def __post_init__(self) -> None:
         if self.holds_records:
@@ -189,8 +193,9 @@ class Source:
     def _check_entries(self) -> None:
         if switch("Source.preload", self.preload) and self.latents is None:
             raise SettingError("Source.preload applies to latents only")
+        self._check_files()
         if len(self.kinds) < sum(map(len, self.places_by_kind.values())):
-            raise SettingError("Source.images, Source.masks and Source.latents use the same name twice")
+            raise SettingError("Source.images, Source.masks, Source.latents and Source.files use the same name twice")
         for position, (name, picture) in enumerate(self.pictures.items()):
             is_first = position == 0
             is_mask = self.kinds[name] == "mask"
@@ -204,6 +209,16 @@ class Source:
                 raise SettingError(f"Picture.binary is for a mask, so name {name!r} in Source.masks")
             if is_mask and not (is_first or picture.place or picture.channel):
                 raise SettingError(f'the mask {name!r} needs a place, or channel="alpha"')
+
+    def _check_files(self) -> None:
+        is_dict = isinstance(self.file_types, Mapping) and all(map(_is_name, self.file_types))
+        if not (is_dict and all(isinstance(value, FileType) for value in self.file_types.values())):
+            raise SettingError(f"Source.files must be a dict of name -> loaders.FileType, not {self.files!r}")
+        first = next(iter(self.kinds))
+        for name, file_type in self.file_types.items():
+            if name != first and not file_type.place:
+                pattern = f"{{stem}}.{file_type.extensions[0]}"
+                raise SettingError(f'{name!r} is not a sample\'s first file, so it needs a place, such as "{pattern}"')
 
     def __repr__(self) -> str:
         return f"Source({self.name!r}, ...)"
@@ -219,7 +234,7 @@ class Source:
 
     @cached_property
     def kinds(self) -> dict[str, str]:
-        """Batch entry -> "image", "mask" or "latent"."""
+        """Batch entry -> "image", "mask", "latent" or "file". The first entry decides a sample's key."""
         return {name: kind for kind, places in self.places_by_kind.items() for name in places}
 
     @cached_property
@@ -227,6 +242,10 @@ class Source:
         """The images and masks, by batch entry."""
         places = {**self._images(), **_by_entry("mask", self.masks)}
         return {name: place if isinstance(place, Picture) else Picture(place) for name, place in places.items()}
+
+    @property
+    def file_types(self) -> Mapping[str, FileType]:
+        return {} if self.files is None else self.files
 
     @property
     def arrays(self) -> list[str]:
@@ -248,11 +267,11 @@ class Source:
     def places_by_kind(self) -> dict[str, dict[str, str]]:
         """For each kind, its entries' places. The place "" is to be inferred."""
         array_columns = {name: column for name, column in self._columns().items() if name not in self.columns_by_name}
-        by_kind = {
-            "image": self._images(),
-            "mask": _by_entry("mask", self.masks),
-            "latent": {**_by_entry("latent", self.latents), **array_columns},
-        }
+        by_kind: dict[str, Mapping[str, Any]] = {"image": self._images(), "mask": _by_entry("mask", self.masks)}
+        if _can_come_first(self.file_types):
+            by_kind["file"] = self.file_types
+        by_kind["latent"] = {**_by_entry("latent", self.latents), **array_columns}
+        by_kind.setdefault("file", self.file_types)
         return {kind: {name: _place_of(value) for name, value in entries.items()} for kind, entries in by_kind.items()}
 
     def _columns(self) -> dict[str, str]:
@@ -263,7 +282,8 @@ class Source:
         """Returns the images that were named, or else one to be inferred unless the samples have only arrays."""
         if self.images is not None:
             return _by_entry("image", self.images)
-        if self.masks is None and _can_come_first(_by_entry("latent", self.latents)):
+        has_first_array = _can_come_first(_by_entry("latent", self.latents)) or _can_come_first(self.file_types)
+        if has_first_array and self.masks is None:
             return {}
         return {"image": ""}
 
@@ -313,7 +333,7 @@ def _is_name(name: Any) -> bool:
 
 
 def _place_of(value: Any) -> Any:
-    """Returns the place that a `Picture` has, or a place as it is."""
+    """Returns the place that a `Picture` or a `FileType` has, or a place as it is."""
     return getattr(value, "place", value)
 
 

@@ -59,12 +59,12 @@ def test_the_store_of_a_users_own_field_is_listed_and_removed(tmp_path):
     cache = shutil.copytree(DATA / "cache-v1" / "cache", tmp_path / "cache")
     for path in list(cache.glob("pixels-*")):
         os.utime(path, (time.time() - 7200,) * 2)
-        path.rename(path.with_name(path.name.replace("pixels", "custom")))
-    items = [item for item in list_caches(cache)[cache] if item.kind == "custom"]
+        path.rename(path.with_name(path.name.replace("pixels", "files")))
+    items = [item for item in list_caches(cache)[cache] if item.kind == "files"]
     assert items
     assert all(item.count == 2 for item in items)
     assert all(item.remove(3600) for item in items)
-    assert not list(cache.glob("custom-*"))
+    assert not list(cache.glob("files-*"))
 
 
 def test_what_was_used_within_the_hour_stays_whatever_is_asked(folder, tmp_path):

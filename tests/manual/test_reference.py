@@ -95,6 +95,8 @@ def among_datasets(tmp_path, monkeypatch):
         "records.jsonl": json_lines(
             *[{"image_file": name, "captions": ["a fox"], "bucket": "256-200x330"} for name in photos]
         ),
+        **{f"curves/{n:03d}.dat": "0.5\n" * (2 + n % 2) for n in range(4)},
+        **{f"curves/{n:03d}.txt": "a flat curve" for n in range(4)},
         "batches.json": "[[0, 1], [2, 3]]",
         "bpe.model": (ROOT / "tokenizers/captions-1024.model").read_bytes(),
         **{f"latents/{name}_768px/0.npy": npy(np.ones((4, 2, 2), "f")) for name in ("v1", "xl")},

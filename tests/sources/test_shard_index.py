@@ -20,7 +20,7 @@ from loaders.errors import StateError, StorageError
 from loaders.plan.arrangement import Arrangement, sort_into_buckets
 from loaders.plan.locality import Locality
 from loaders.plan.steps import Plan, Position
-from loaders.sources.shards import scanning
+from loaders.sources.shards import scanning, tars
 from loaders.sources.shards import stored as stored_index
 from loaders.storage import files, locks
 from tests.helpers import DATA, ROOT, epochs, run_python, write_files
@@ -197,6 +197,16 @@ def test_a_stored_index_of_version_1_opens_whole_and_keeps_its_order(tmp_path, s
         ]
         shutil.rmtree(next((stored / "index").glob("set-*[!k]")))
     assert not scanned
+
+
+def test_a_tar_with_zipped_captions_is_not_taken_from_an_earlier_releases_index(tmp_path, scanned, monkeypatch):
+    stored = shutil.copytree(DATA / "index-v2", tmp_path / "stored")
+    shards = sorted((stored / "set").iterdir())
+    for shard in shards:
+        os.utime(shard, (1e9 + 0.5,) * 2)
+    monkeypatch.setattr(tars, "_ZIPPED_TEXT", ".txt")  # The stored sample has plain ones.
+    make(Source(stored / "set", columns=["cls", "score"], shards=Shards(index=stored / "index")), 2, tokenizer=None)
+    assert sorted(scanned) == [shard.name for shard in shards]
 
 
 @pytest.mark.parametrize("version", [2, 3])

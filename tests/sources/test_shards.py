@@ -195,7 +195,7 @@ def test_a_zipped_caption_is_used_whole_or_not_at_all(tmp_path):
     members.update({f"{stem}.txt.gz": data for stem, data in captions.items()})
     write_files(tmp_path, {"0.tar": tar_bytes(members)})
     assert samples_of(tmp_path) == [("0.tar/whole.jpg", "a fox"), ("0.tar/joined.jpg", "a fox in snow")]
-    assert "unusable record: cut.txt" in skipped_by(tmp_path)["0.tar/cut.jpg"]
+    assert "unusable record: cut.txt is not a whole gzip file" in skipped_by(tmp_path)["0.tar/cut.jpg"]
 
 
 @pytest.mark.parametrize("folders", [("", ""), ("wide/", "long/")], ids=["one file", "two folders"])

@@ -19,6 +19,7 @@ from loaders.fields.picture import Pictures
 from loaders.fields.rows import HIDDEN
 from loaders.fields.text import Text
 from loaders.fields.unaligned import Unaligned
+from loaders.fields.user_files import UserFiles
 from loaders.fields.value import Value
 from loaders.images.crop import Crop
 from loaders.images.decoding import Decoding
@@ -69,7 +70,7 @@ class Subject:
                 self.crops = [rule.crop for rule in field.cropping.rules]
                 self.decoding = layers[0].decoding
         self.aligned = [layer.name for layer in layers]  # the entries that share their sample's crop
-        self.is_of_latents = not layers and any(isinstance(field, Array) for field in fields)
+        self.is_of_latents = not layers and any(isinstance(field, (Array, UserFiles)) for field in fields)
         layers += [field.layer for field in fields if isinstance(field, Unaligned)]
         self.layers = {layer.name: layer for layer in layers}  # of every entry that holds pictures or masks
 

@@ -39,7 +39,7 @@ def custom_table(read: ReadRecords, path: str, request: Request) -> SampleTable:
     if repeats := columns.find("repeats"):
         table.repeats = np.array([_repeats(repeats, row) for row in range(len(table))])
     text = request.text or columns.name_of("caption")
-    listing = Listing(root) if root == path else None
+    listing = Listing(root, request.extensions(request.first)) if root == path else None
     add_captions(table, dataclasses.replace(request, text=text), listing)
     return table
 

@@ -97,6 +97,7 @@ class Indexer:
         entries = [*request.places.items(), *request.patterns.items()]
         kinds = map(sorted, (request.optional, request.unaligned, request.arrays))
         key: list[Any] = [stamps[1], entries, *kinds]
+        key += [file_type.identity for file_type in request.file_types.values()]
         if not shard.is_parquet:
             key += [request.text, request.encoding]
         path = self._path_of(_hashed_name("shard", INDEX_VERSION, key) + ".npz")

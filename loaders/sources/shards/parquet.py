@@ -83,6 +83,7 @@ class _ParquetScan:
 
     def __init__(self, file: ParquetFile, label: str, request: Request) -> None:
         self._file = file
+        self._label = label
         self._request = request
         self._schema = file.schema_arrow
         self._entry_columns = _entry_columns(self._schema, label, request)
@@ -140,7 +141,7 @@ class _ParquetScan:
                 self._files[slot] = SlotFiles([], np.zeros(count, EXTENT), [()] * count)
                 self._slot_columns[slot] = name + mark
             self._files[slot].extents[rows] = _extents(contents, group, offset)
-            self._files[slot].headers[rows] = map(header_reader(request, entry), contents)
+            self._files[slot].headers[rows] = map(header_reader(request, entry, self._label), contents)
 
     def _name_files(self) -> None:
         """Names a sample's first file by its row, and any other by its row and column."""

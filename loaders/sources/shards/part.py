@@ -53,13 +53,13 @@ class SlotFiles(NamedTuple):
     headers: list[Header]
 
 
-def header_reader(request: Request, entry: str) -> Callable[[bytes | None], Header]:
-    """Returns the function that gives the header of one of an entry's files."""
+def header_reader(request: Request, entry: str, label: str) -> Callable[[bytes | None], Header]:
+    """Returns the function that gives the header of one of an entry's files. `label` names those in an error."""
     measure: Any = request.measure
     arguments = []
     if entry_of(entry) in request.arrays:
         measure = request.measure_array
-        arguments = [entry]
+        arguments = [entry, label]
 
     def header_of(data: bytes | None) -> Header:
         try:

@@ -67,7 +67,7 @@ class Scan(NamedTuple):
     def _load_first(self, paths: Sequence[str]) -> Part | None:
         """Returns the first part in these files that will do."""
         for path in paths:
-            part = load_part(path, lambda old: upgraded(old, self.request))
+            part = load_part(path, lambda old: upgraded(old, self.shard, self.request))
             if part is not None:
                 return part
         return None
@@ -116,7 +116,8 @@ def _scan_locally(scans: list[Scan], workers: int) -> Generator[Scan, None, None
     if is_remote:
         workers = max(workers, REQUESTS_AT_ONCE // 2)
     workers = min(workers, len(scans))
-    processes = not is_remote and sum(scan.shard.size for scan in scans) > _WORTH_PROCESSES
+    is_large = sum(scan.shard.size for scan in scans) > _WORTH_PROCESSES
+    processes = is_large and not (is_remote or scans[0].request.file_types)  # A user's function may not be picklable.
     for wait in (False, True):
         taken = []
         work = functools.partial(_scan_in_turn, wait=wait)

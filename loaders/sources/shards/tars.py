@@ -19,6 +19,7 @@ from loaders.sources.account import Reason, Skipped
 from loaders.sources.caption_cells import MAX_CAPTION_BYTES, USUAL_TEXT_COLUMNS, Texts, first_texts, usual_names
 from loaders.sources.listing import (
     ARRAY_EXTENSIONS,
+    IMAGE_EXTENSIONS,
     extension_of,
     is_litter,
     is_trainers_picture,
@@ -41,6 +42,8 @@ _LARGEST_OTHER_TEXT = 1 << 14  # A member of any other kind may be a column, suc
 _BINARY_EXTENSIONS = {*ARRAY_EXTENSIONS, "pt", "pth", "pkl", "pickle", "pyd", "bin"}  # These are never a column.
 _MOST_SPELLED_COLUMNS = 64
 _TEXTS_TRIED = 12
+_MEMBERS_TRIED = 12
+_ZIPPED_TEXT = ".txt.gz"
 
 _SparseColumns = Dict[str, Dict[int, Any]]  # name -> row -> cell
 
@@ -88,17 +91,25 @@ def scan_tar(shard: ShardFile, request: Request) -> Part:
     return scan.part()
 
 
+def has_zipped_captions(shard: ShardFile) -> bool:
+    """Whether one of a tar's first members is a .txt.gz."""
+    members = itertools.islice(TarWalk(shard), _MEMBERS_TRIED)
+    return any(member.name.lower().endswith(_ZIPPED_TEXT) for member in members)
+
+
 class _TarScan:
     """Takes a tar's members one by one, and then pairs them into samples."""
 
     def __init__(self, request: Request) -> None:
         self._request = request
         self._entry_endings = {entry: f".{place}".lower() for entry, place in request.places.items() if place}
+        self._has_unplaced_type = request.first in request.file_types and not request.places[request.first]
         caption_endings = [request.text.lower()] if request.text else _CAPTION_ENDINGS
         self._text_endings = tuple(f".{ending}" for ending in (*caption_endings, "json"))
 
         self._files: dict[str, _File] = {}  # by name
-        self._texts: dict[str, bytes] = {}  # by name, with accents in one form and the extension in lower case
+        # By name, with accents in one form and the extension in lower case. A broken gzip file has None.
+        self._texts: dict[str, bytes | None] = {}
         self._copies: Counter[str] = Counter()  # how often the tar holds each file, caption and record
         self._member_counts: Counter[str] = Counter()  # by stem
         self._skipped: list[Skipped] = []
@@ -114,11 +125,11 @@ class _TarScan:
         self._member_counts[stem_of(name)] += 1
         entries = self._array_entries_claiming(name) or [self._entry_claiming(name)]
         entry = entries[0]
-        if entry or extension_of(name) in self._request.extensions(entry):
+        if entry or self._may_be_a_picture(name):
             if self._check_readable(member, MAX_IMAGE_BYTES, account.BROKEN_RECORD):
                 data = walk.read(member)
                 extent = 0, len(data), member.offset, xxhash.xxh3_64_intdigest(data)
-                headers = {claimant: header_reader(self._request, claimant)(data) for claimant in entries}
+                headers = {claimant: header_reader(self._request, claimant, name)(data) for claimant in entries}
                 self._files[name] = _File(entry, extent, headers)
                 self._copies[name] += 1
         else:
@@ -126,7 +137,7 @@ class _TarScan:
 
     def _take_text(self, member: Member, walk: TarWalk) -> None:
         """Reads a member if it is a caption or a record, or is small enough to be a column."""
-        is_zipped = member.name.lower().endswith(".txt.gz")
+        is_zipped = member.name.lower().endswith(_ZIPPED_TEXT)
         name = stem_of(member.name) if is_zipped else member.name
         extension = extension_of(name)
         text_name = f"{one_form(stem_of(name))}.{extension}"
@@ -159,10 +170,20 @@ class _TarScan:
         return entries
 
     def _entry_claiming(self, name: str) -> str:
-        """Returns the entry whose place, such as "jpg" or "mask.png", is the longest that a name ends in, or ""."""
+        """Returns the entry whose place, such as "jpg" or "mask.png", is the longest that a name ends in, or "".
+
+        A `FileType` with no place takes the other members that have one of its extensions.
+        """
         name = name.lower()
         fitting = [entry for entry, ending in self._entry_endings.items() if name.endswith(ending)]
-        return max(fitting, key=lambda entry: len(self._entry_endings[entry]), default="")
+        if fitting:
+            return max(fitting, key=lambda entry: len(self._entry_endings[entry]))
+        first = self._request.first
+        is_of_first_type = self._has_unplaced_type and extension_of(name) in self._request.extensions(first)
+        return first if is_of_first_type else ""
+
+    def _may_be_a_picture(self, name: str) -> bool:
+        return extension_of(name) in IMAGE_EXTENSIONS and self._request.first not in self._request.file_types
 
     def lose_last_sample(self, cut_member: str | None) -> None:
         """Skips the sample of the member that is cut off, and the last one if it is smaller than the one before.
@@ -241,7 +262,8 @@ class _TarScan:
     def _unclaimed_pictures(self, files: Files) -> list[str]:
         """Returns the pictures that are no masks, and that no entry claims by its ending or its pattern."""
         request = self._request
-        names = [name for name, file in self._files.items() if not file.entry and not is_trainers_picture(name)]
+        names = [name for name, file in self._files.items() if file.entry in ("", request.first)]
+        names = [name for name in names if not is_trainers_picture(name)]
         if not names:
             return []
         without_text = [name for name in names if not self._has_text(stem_of(name))]
@@ -268,7 +290,10 @@ class _TarScan:
             try:
                 if self._copies[name] > 1:
                     raise DamagedContent(f"is in the tar {self._copies[name]} times")
-                text = decode_text(self._texts[name], self._request.encoding)
+                data = self._texts[name]
+                if data is None:
+                    raise DamagedContent("is not a whole gzip file")
+                text = decode_text(data, self._request.encoding)
                 if ending == "json":
                     for field, value in _parse_record(text).items():
                         fields[field][row] = value
@@ -319,9 +344,9 @@ def _parse_record(text: str) -> dict[str, Any]:
     return {name: value for name, value in record.items() if value is not None}
 
 
-def _unzipped(data: bytes) -> bytes:
-    """Returns the content of a gzip file, or no more of it than shows that it is too long for a caption."""
+def _unzipped(data: bytes) -> bytes | None:
+    """Returns the content of a gzip file, or None if it is broken. It stops once that is too long for a caption."""
     try:
         return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_CAPTION_BYTES + 1)
     except (OSError, EOFError, zlib.error):
-        return b"\0"  # This is refused as no text, which names its sample.
+        return None
