@@ -25,10 +25,10 @@ from loaders.parallel.cpus import checked_workers
 from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.plan.split import Split
-from loaders.resume.loops import Cursor
+from loaders.resume.cursor import Cursor
 from loaders.resume.saver import ON_CHANGE
+from loaders.running.batch import Batch
 from loaders.running.budget import ErrorBudget
-from loaders.running.builder import Batch
 from loaders.running.collating import Collate
 from loaders.running.groups import process_group, ranks_in
 from loaders.running.ranks import Ranks, given_ranks

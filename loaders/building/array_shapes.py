@@ -59,7 +59,7 @@ class ArrayShapes:
         shapes: list[Any] = []
         shape_of_sample = np.zeros(self._catalog.starts[-1], np.int64)
         for source, survey in self._surveys.items():
-            shape_of_sample[survey.rows + self._catalog.starts[source]] = survey.numbers + len(shapes)
+            shape_of_sample[survey.rows + self._catalog.starts[source]] = survey.shape_indices + len(shapes)
             shapes += survey.shapes
         return [[shapes[index] for index in np.unique(shape_of_sample[bucket.samples])] for bucket in buckets]
 

@@ -24,7 +24,6 @@ from loaders.errors import SettingError
 from loaders.running.budget import DamageLedger, Loss
 from loaders.running.builder import Builder
 from loaders.running.feed import Feed
-from loaders.running.fixed import FixedFeed
 from loaders.sources.account import Skipped
 from loaders.sources.captions import Captions
 from loaders.sources.catalog import Catalog
@@ -46,8 +45,7 @@ def build(data: Any, recipe: Recipe, source: Source | None = None) -> Feed:
         loss = Loss()
     else:
         builder, loss = _file_builder(data, recipe, source)
-    feed_class = FixedFeed if recipe.fixed else Feed
-    feed = feed_class(
+    feed = Feed(
         builder,
         DamageLedger(recipe.errors, loss, builder.damaged_share),
         recipe.batch_size,
@@ -59,6 +57,7 @@ def build(data: Any, recipe: Recipe, source: Source | None = None) -> Feed:
         repeats_one_batch=is_random and data.repeats_one_batch,
         traits=traits_of(recipe, builder, has_files=not is_random),
         collate=recipe.collate,
+        repeats_first_epoch=recipe.fixed,
     )
     return recipe.device.adapt(feed)
 

@@ -131,7 +131,7 @@ class FieldMaker:
         for table in self._catalog.tables:
             rows = np.flatnonzero(table.is_usable() & ~table.files[name].are_blank())
             survey = survey_images(table, rows, self._recipe.workers, name=name)
-            sizes += [survey.shapes[index] for index in np.unique(survey.numbers).tolist()]
+            sizes += [survey.shapes[index] for index in np.unique(survey.shape_indices).tolist()]
         return np.array(sizes, np.int64).reshape(-1, 2)
 
     def _array_fields(self) -> list[Field]:
@@ -152,7 +152,7 @@ class FieldMaker:
         files = ArrayFiles(functools.partial(read_sample, self._catalog.without_columns()))
         if any(source.preload for source in self._sources):
             samples = self._arrangement.samples()
-            is_preloaded = np.array([source.preload for source in self._sources])[self._catalog.sources(samples)]
+            is_preloaded = np.array([source.preload for source in self._sources])[self._catalog.source_indices(samples)]
             files.preload([(sample, name) for sample in samples[is_preloaded].tolist()], self._recipe.workers)
         dtype = self._recipe.pixels.dtype
         return Array(name, torch.float32 if dtype == torch.uint8 else dtype, headers, files)

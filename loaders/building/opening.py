@@ -21,9 +21,10 @@ from loaders.sources.listing import existing_folder
 from loaders.sources.picture import is_place_pattern
 from loaders.sources.remedies import add_lines
 from loaders.sources.request import Request
-from loaders.sources.select.apply import CLASS_NAME, select, wanted_columns
+from loaders.sources.select.apply import columns_in_settings, select
 from loaders.sources.select.held_out import asks_for_held_out
 from loaders.sources.select.lookup import LABEL
+from loaders.sources.select.templates import CLASS_NAME
 from loaders.sources.source import Source
 from loaders.sources.table import SampleTable
 from loaders.storage.files import read_start
@@ -137,7 +138,7 @@ def _request(source: Source, rules: Captions, keeps_sizes: bool, prefers_caption
         text=text,
         reads_text=reads_text,
         keep_uncaptioned=rules.missing == "empty" or not reads_text,
-        columns=wanted_columns(source),
+        columns=columns_in_settings(source),
         root=None if source.root is None else existing_folder(source.root),
         encoding=source.encoding,
         held_out=source.held_out or asks_for_held_out({**conditions, **source.shards.where}),

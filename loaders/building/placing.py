@@ -112,7 +112,7 @@ class Placer:
         for distinct, their_ids in zip(np.split(assigned.items, restarts), np.split(assigned.shape_ids, restarts)):
             id_of_distinct = np.full(len(survey.shapes), -1, np.int32)
             id_of_distinct[distinct] = their_ids
-            id_of_row = id_of_distinct[survey.numbers]
+            id_of_row = id_of_distinct[survey.shape_indices]
             indexes.append(np.flatnonzero(id_of_row >= 0))
             shape_ids.append(id_of_row[indexes[-1]])
         return Placed(np.concatenate(indexes), np.concatenate(shape_ids))

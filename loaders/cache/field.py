@@ -14,8 +14,9 @@ from loaders.cache.store import Store
 from loaders.fields.field import Field
 from loaders.plan.arrangement import Bucket
 from loaders.plan.steps import Slots
+from loaders.running.batch import Batch
 from loaders.running.budget import DamageLedger, ErrorBudget
-from loaders.running.builder import Batch, Builder
+from loaders.running.builder import Builder
 from loaders.running.feed import Feed
 from loaders.running.ranks import Ranks
 from loaders.storage.privacy import Readers

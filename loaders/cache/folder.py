@@ -9,8 +9,6 @@ import shutil
 from functools import cached_property
 from typing import Iterator
 
-from tqdm import tqdm
-
 from loaders import system
 from loaders.errors import SettingError
 from loaders.parallel.threads import watched
@@ -116,7 +114,3 @@ def write_at(descriptor: int, data: memoryview, offset: int) -> None:
         written = system.pwrite(descriptor, data, offset)
         data = data[written:]
         offset += written
-
-
-def format_bytes(count: float) -> str:
-    return tqdm.format_sizeof(count, "B") if count else "0B"

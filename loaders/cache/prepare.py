@@ -21,7 +21,7 @@ from loaders.errors import CacheError, DamagedContent, SettingError
 from loaders.parallel.on_ray import spread_on_ray
 from loaders.plan.arrangement import Bucket
 from loaders.plan.steps import Slots
-from loaders.resume.cursor import Resumable
+from loaders.resume.resumable import Resumable
 from loaders.running.builder import MAX_SUBSTITUTES, Builder
 from loaders.running.feed import Feed
 from loaders.running.groups import share_out
@@ -156,21 +156,21 @@ def _borrowed_buckets(builder: Builder) -> Iterator[Bucket]:
     """Yields, for each bucket whose samples are all damaged, those that stand in for them, at that bucket's shape."""
     for index, bucket in enumerate(builder.arrangement.buckets):
         for source in range(len(bucket.parts) or 1):
-            if lender := _other_lender(builder, index, source):
-                yield dataclasses.replace(lender, shape=bucket.shape, pack_rows=bucket.pack_rows)
+            if other := _other_bucket_of_substitutes(builder, index, source):
+                yield dataclasses.replace(other, shape=bucket.shape, pack_rows=bucket.pack_rows)
 
 
-def _other_lender(builder: Builder, bucket: int, source: int) -> Bucket | None:
+def _other_bucket_of_substitutes(builder: Builder, bucket: int, source: int) -> Bucket | None:
     """Returns the bucket that gives a bucket its substitutes, or None if it has its own, or no bucket has any."""
-    for position, lender in enumerate(builder.lenders(bucket, source)):
-        if _has_substitute(builder, lender, bucket):
-            return lender if position > 0 else None  # The first is the bucket itself.
+    for position, other in enumerate(builder.substitute_buckets(bucket, source)):
+        if _has_substitute(builder, other, bucket):
+            return other if position > 0 else None  # The first is the bucket itself.
     return None
 
 
-def _has_substitute(builder: Builder, lender: Bucket, bucket: int) -> bool:
-    """Whether the search for a substitute in a bucket ends with this lender."""
-    samples = builder.allowed(lender).tolist()
+def _has_substitute(builder: Builder, other: Bucket, bucket: int) -> bool:
+    """Whether the search for a substitute in a bucket ends with `other`."""
+    samples = builder.allowed(other).tolist()
     if len(samples) > MAX_SUBSTITUTES + 1:  # The search gives up before it gets past so many.
         return True
     failures = (builder.try_out(Slots.of([sample], bucket)).failures.get(0) for sample in samples)

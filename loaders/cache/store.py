@@ -16,9 +16,10 @@ import numpy as np
 
 from loaders.cache.checksum import checksum, salt_of
 from loaders.cache.data_file import DataFile, joined, padding
-from loaders.cache.folder import Folder, format_bytes, write_at
+from loaders.cache.folder import Folder, write_at
 from loaders.cache.keys import Keys, text_key
 from loaders.cache.records import LENGTH, RECORD_BYTES, SALT, Record, RecordFile
+from loaders.formatting import format_bytes
 from loaders.parallel.threads import watched
 from loaders.storage.last_use import keep_in_use
 from loaders.storage.locks import open_for_writing

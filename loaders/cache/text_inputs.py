@@ -152,11 +152,11 @@ class NthCaption(Text):
         self._inputs = inputs
         self._index = index
 
-    def _choose(self, rows: Rows) -> list[Wording]:
+    def choose_captions(self, rows: Rows) -> list[Wording]:
         by_row = (self._inputs.all_captions_of(rows.catalog, sample) for sample in rows.slots.samples.tolist())
         return [captions[self._index] if self._index < len(captions) else "" for captions in by_row]
 
-    def _drop(self, rows: Rows) -> list[int]:
+    def drop_captions(self, rows: Rows) -> list[int]:
         return []
 
 

@@ -65,13 +65,13 @@ class FixedDraws(Field):
     def picture_variants(self, rows: Rows) -> list[str]:
         """Returns what tells each row's unflipped pixels from others of the same files. Stored keys hold it."""
         variants = ["x".join(map(str, rows.shape))] * len(rows)
-        rows_differ = rows.catalog.has_turns or self.crops or len(self.cropping.distinct) > 1
+        rows_differ = rows.catalog.has_exif_values or self.crops or len(self.cropping.distinct) > 1
         if not rows_differ:
             return variants
         for row, (_, table, table_row) in enumerate(rows.catalog.find_all(rows.slots.samples)):
             rule = self.cropping.rule(rows, row)
-            if turn := table.turn(table_row):
-                variants[row] += f" turned {turn}"
+            if exif_value := table.exif_value(table_row):
+                variants[row] += f" turned {exif_value}"
             if self.crops and rule.crop.varies:
                 variants[row] += f" {_label(rule)} draw {rows.crop_seeds.item(row):x}"
             elif rule != self.cropping.rules[0]:

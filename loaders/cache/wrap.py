@@ -12,7 +12,7 @@ from loaders.cache.by_text import ResultsByText
 from loaders.cache.copies import CachedCopies
 from loaders.cache.encoder import Encoder
 from loaders.cache.field import CacheField, spread_over, with_buckets
-from loaders.cache.folder import Folder, format_bytes
+from loaders.cache.folder import Folder
 from loaders.cache.model import Model
 from loaders.cache.picture_inputs import PictureFields, PictureInputs
 from loaders.cache.pixels import CachedPixels
@@ -28,6 +28,7 @@ from loaders.fields.details import Presence
 from loaders.fields.field import Field
 from loaders.fields.text import Text
 from loaders.fields.user_files import UserFiles
+from loaders.formatting import format_bytes
 from loaders.images.crop import Crop
 from loaders.running.builder import RESERVED_NAMES, Builder
 from loaders.sources.captions import Captions

@@ -11,11 +11,11 @@ from collections import defaultdict
 from datetime import datetime, timezone
 from typing import Any, Iterator, Mapping, Sequence
 
-from loaders.cache.folder import format_bytes
 from loaders.cli.flags import Flag, parse_flags, path, with_defaults
 from loaders.cli.settings import JSON
 from loaders.diagnostics import CacheItem, list_caches
 from loaders.errors import SettingError
+from loaders.formatting import format_bytes
 from loaders.printable import printable
 
 log = logging.getLogger("loaders")

@@ -6,8 +6,8 @@ import contextlib
 import textwrap
 from typing import Any
 
+from loaders.formatting import ranked, table
 from loaders.printable import printable
-from loaders.running.report import ranked, table
 
 _TEXT_WIDTH = 100
 

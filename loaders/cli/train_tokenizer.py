@@ -13,11 +13,11 @@ from loaders import Source, demo_folder
 from loaders.building.opening import open_source
 from loaders.cli.flags import Flag, count, parse_flags, path, with_defaults
 from loaders.cli.settings import SETTINGS
-from loaders.diagnostics.writing import write_as_private_as
 from loaders.errors import DamagedContent, SettingError
 from loaders.printable import printable
 from loaders.sources.account import warn_of_case
 from loaders.sources.caption_reading import every_caption
+from loaders.sources.privacy import write_as_private_as
 from loaders.sources.table import SampleTable
 from loaders.storage.urls import without_secrets
 from loaders.tokenizers.training import train_yttm

@@ -20,7 +20,7 @@ from loaders.devices.select import select_device
 from loaders.errors import SettingError
 from loaders.parallel.cpus import checked_workers
 from loaders.plan.split import Split
-from loaders.resume.loops import Cursor
+from loaders.resume.cursor import Cursor
 from loaders.running.budget import budget_of_share
 from loaders.sources.source import Source
 from loaders.sources.synthetic import SyntheticData

@@ -23,14 +23,14 @@ from loaders.images.crop import Size
 from loaders.parallel.cpus import default_workers
 from loaders.plan.randomness import MAX_SEED
 from loaders.plan.steps import Plan, Position
+from loaders.running.batch import Batch
 from loaders.running.budget import ErrorBudget
-from loaders.running.builder import Batch
 from loaders.running.ranks import launcher_ranks
 from loaders.sources.captions import Captions
 from loaders.sources.source import Source
 from loaders.sources.strings import Strings
 from loaders.sources.table import Reader, SampleTable
-from loaders.storage.files import try_decoding
+from loaders.storage.text import try_decoding
 
 __all__ = ["DataLoaderMultiAspect", "EveryDreamBatch", "ImageTrainItem", "get_aspect_buckets"]
 

@@ -85,7 +85,7 @@ class T2IDatasetMS(torch.utils.data.Dataset):
         instance("errors", errors, ErrorBudget)
         self.root_dir = root_dir
         columns = read_json_lines(jsonl_dir)
-        sizes = [_bucket_size(cell, columns.place(row)) for row, cell in enumerate(columns["bucket"].texts())]
+        sizes = [_bucket_size(cell, columns.name_row(row)) for row, cell in enumerate(columns["bucket"].texts())]
         table = open_records(columns, {"image": "image_file"}, "captions", existing_folder(root_dir))
         self.packed_dataset = read_pack_list(packed_json, table)
         _check_batches(self.packed_dataset, sizes, os.fspath(packed_json))

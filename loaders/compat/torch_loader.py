@@ -9,14 +9,14 @@ from torch.utils.data import DataLoader, Dataset, DistributedSampler
 from loaders.cache.prepare import Preparable
 from loaders.compat.items import SeededIndex
 from loaders.devices.cpu import HostDevice
-from loaders.resume.loops import Cursor
+from loaders.resume.cursor import Cursor
 from loaders.running.advice import GET_DATA
 
 
 class TorchDataLoader(Preparable, DataLoader):
     """`get_data`'s loader of [tokens, images]. Its dataset, sampler and workers serve frameworks that rebuild it."""
 
-    _spelling = GET_DATA
+    _setting_names = GET_DATA
 
     def __init__(self, device: HostDevice, dataset: Dataset, cursor: Cursor) -> None:
         self._cursor = cursor

@@ -13,7 +13,7 @@ from loaders.diagnostics.description import feed_of
 from loaders.diagnostics.timing import Timing, time_first_batch, time_steps
 from loaders.errors import SettingError
 from loaders.fields.stats import STAGES
-from loaders.running.advice import Spelling
+from loaders.running.advice import SettingNames
 from loaders.running.feed import Feed
 from loaders.running.report import KEEPS_UP, NEGLIGIBLE, make_report
 
@@ -117,7 +117,7 @@ def measure(
         ```
     """
     feed = feed_of(loader)
-    names = {"step": "step", "steps": "steps", **loader._spelling._asdict(), **(spelling or {})}
+    names = {"step": "step", "steps": "steps", **loader._setting_names._asdict(), **(spelling or {})}
     if steps is not None:
         checks.whole_number("steps", steps)
     checks.number("step_time", step_time or 0, 0)
@@ -171,7 +171,7 @@ def _verdict(timing: Timing, model: dict[str, float] | None, feed: Feed, names: 
         if NEGLIGIBLE <= lost_share < model["lost_share_margin"]:
             lost_share = 0.0
             no_advice = f"nothing yet: the loss is within the noise, so measure more {names['steps']}"
-    spelling = Spelling._make(names[setting] for setting in Spelling._fields)
+    spelling = SettingNames._make(names[setting] for setting in SettingNames._fields)
     report = make_report(timing.warm_totals, feed, spelling, lost_share)
     return {
         "waiting_share": report["waiting_share"],

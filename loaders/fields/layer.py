@@ -147,9 +147,9 @@ class Layer:
         start = perf_counter()
         members = list(contents)
         files = list(contents.values())
-        if rows.catalog.has_turns:  # A dataset's own orientation is for `_open` to judge.
-            turns = rows.catalog.gather(rows.slots.samples[members], SampleTable.turns)
-            files = [None if turn else file for turn, file in zip(turns, files)]
+        if rows.catalog.has_exif_values:  # A dataset's own orientation is for `_open` to judge.
+            exif_values = rows.catalog.gather(rows.slots.samples[members], SampleTable.exif_values)
+            files = [None if exif_value else file for exif_value, file in zip(exif_values, files)]
         indexes, pictures = open_plain_jpegs(files, self._decoding)
         rows.stats.decode += perf_counter() - start
         if pictures is None:

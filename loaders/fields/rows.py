@@ -12,7 +12,7 @@ import numpy as np
 from loaders.errors import DamagedContent, LoaderError
 from loaders.fields.stats import COUNTS, Stats
 from loaders.images.crop_plan import CropPlan
-from loaders.images.draws import own_draws
+from loaders.images.draws import seeded_draws
 from loaders.plan.randomness import Purpose, mix, uniform
 from loaders.plan.steps import Slots
 from loaders.sources.catalog import Catalog, Pick
@@ -39,7 +39,7 @@ class Rows:
         self.catalog = catalog
         self.shape = shape
         self.arrays = arrays
-        self.sources = catalog.sources(slots.samples)
+        self.sources = catalog.source_indices(slots.samples)
         self.stats = Stats()
         self.failures: dict[int, Exception] = {}
         self.crop_seeds = slots.seeds  # They decide each row's flip, and its aligned pictures' crop.
@@ -100,7 +100,7 @@ class Rows:
         try:
             if not table.reader.runs_user_code:
                 return table.read(table_row, slot)
-            with own_draws(self.seed(row, Purpose.RECORD)):
+            with seeded_draws(self.seed(row, Purpose.RECORD)):
                 return table.read(table_row, slot)
         except Exception as error:
             self.fail(row, error, slot)

@@ -67,8 +67,8 @@ class Text(Field):
 
     def fill(self, rows: Rows) -> None:
         start = perf_counter() - rows.stats.transform  # A caption function's time is not reading.
-        wordings = self._choose(rows)
-        for row in self._drop(rows):
+        wordings = self.choose_captions(rows)
+        for row in self.drop_captions(rows):
             wordings[row] = ""
         rows.arrays["caption"][:] = self._texts_for(wordings, None)
         chosen = perf_counter()
@@ -102,7 +102,7 @@ class Text(Field):
             for draws in all_draws
         ]
 
-    def _drop(self, rows: Rows) -> list[int]:
+    def drop_captions(self, rows: Rows) -> list[int]:
         """Returns the rows that dropout leaves without a caption, and notes them in the batch."""
         is_dropped = np.zeros(len(rows), bool)
         if self._has_dropout:
@@ -112,7 +112,7 @@ class Text(Field):
         dropped: list[int] = is_dropped.nonzero()[0].tolist()
         return dropped
 
-    def _choose(self, rows: Rows) -> list[Wording]:
+    def choose_captions(self, rows: Rows) -> list[Wording]:
         """Returns each row's caption. Only those that need more than a choice among lines are handled one by one."""
         draws = rows.draws(Purpose.CAPTION)
         wordings: list[Wording] = [""] * len(rows)

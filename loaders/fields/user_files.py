@@ -11,7 +11,7 @@ import numpy as np
 from loaders.fields.array import Headers, entry_for, fits
 from loaders.fields.field import Entry, Field
 from loaders.fields.rows import MARKS, Name, Rows
-from loaders.images.draws import own_draws
+from loaders.images.draws import seeded_draws
 from loaders.images.user_files import read_array
 from loaders.memory import as_array
 from loaders.plan.randomness import Purpose
@@ -38,7 +38,7 @@ class UserArrays(Field):
         start = perf_counter()
         for row in rows.pending():
             try:
-                with own_draws(rows.seed(row, Purpose.RECORD)):
+                with seeded_draws(rows.seed(row, Purpose.RECORD)):
                     tensor = read_array(self.types[rows.sources.item(row)], contents[row])
                 rows.arrays[self.name][row] = as_array(tensor)
             except Exception as error:

@@ -15,7 +15,7 @@ from loaders.fields.field import Entry, Field
 from loaders.fields.rows import Name, Rows
 from loaders.sources.catalog import Catalog
 from loaders.sources.columns import Column, translated, typed
-from loaders.sources.tables.records import Content
+from loaders.sources.tables.record_cells import Content
 
 _DTYPES = {"b": np.bool_, "i": np.int64, "f": np.float64}  # by NumPy's letter for a kind of number
 _LARGEST_FLOAT32 = float(np.finfo(np.float32).max)

@@ -7,7 +7,7 @@ from typing import Any, Callable, Mapping, NamedTuple, Sequence, Union
 
 import numpy as np
 
-from loaders.images.draws import own_draws
+from loaders.images.draws import seeded_draws
 from loaders.plan.randomness import Purpose, mix, permutation, uniform
 
 Wording = Union[str, Mapping[str, str]]  # one caption, or a text for each tokenizer
@@ -59,7 +59,7 @@ def rewritten(
     function: Callable[..., Any], caption: str, record: dict[str, Any], draws: SlotDraws, tokenizers: list[str]
 ) -> Wording:
     """Returns what the user's function makes of a caption."""
-    with own_draws(draws.seed("globals")):
+    with seeded_draws(draws.seed("globals")):
         result = function(caption, record, draws.generator("function"))
     if isinstance(result, str):
         return str(result)

@@ -24,7 +24,7 @@ _this_thread = threading.local()
 
 @contextlib.contextmanager
 def borrowed_global_generators() -> Iterator[None]:
-    """Lets `own_draws` seed the global generators on this thread, while no other uses them. They are put back after."""
+    """Lets `seeded_draws` seed the global generators on this thread, while no other uses them. It puts them back."""
     with contextlib.ExitStack() as restoring:
         restoring.callback(random.setstate, random.getstate())
         restoring.callback(np.random.set_state, np.random.get_state())
@@ -64,7 +64,7 @@ class _PrivateGenerator(TorchFunctionMode):
         return torch.empty_like(input, **options).random_(*bounds, *named_bounds, generator=self._generator)
 
 
-def own_draws(seed: int) -> TorchFunctionMode:
+def seeded_draws(seed: int) -> TorchFunctionMode:
     """Returns a context in which this thread's draws from torch follow from `seed`.
 
     Within `borrowed_global_generators`, it seeds those too.

@@ -18,6 +18,7 @@ from loaders.images.user_files import measure_content, measure_loose_file
 from loaders.parallel.spread import with_progress_bar
 from loaders.sources.account import UNREADABLE_HEADER, Reason, Skipped
 from loaders.sources.file_type import FileType
+from loaders.sources.strings import Strings
 from loaders.sources.table import SampleTable
 from loaders.storage.headers import read_headers
 
@@ -29,12 +30,12 @@ class Survey(NamedTuple):
 
     rows: np.ndarray  # those whose headers could be read
     shapes: list[Any]  # the distinct ones
-    numbers: np.ndarray  # each row's index in `shapes`
+    shape_indices: np.ndarray  # each row's index in `shapes`
     skipped: list[Skipped]  # the files whose headers could not be read
 
     def each_shape(self) -> list[Any]:
         """Returns the shape of each of `rows`."""
-        return list(map(self.shapes.__getitem__, self.numbers.tolist()))
+        return list(map(self.shapes.__getitem__, self.shape_indices.tolist()))
 
 
 class Measure(NamedTuple):
@@ -66,9 +67,9 @@ def survey(table: SampleTable, rows: np.ndarray, workers: int, *measures: Measur
                 is_readable[index] = False
         columns.append(headers)
     row_shapes = itertools.compress(zip(*columns), is_readable)
-    shape_indices: dict[Any, int] = {}
-    numbers = [shape_indices.setdefault(shape, len(shape_indices)) for shape in row_shapes]
-    return Survey(rows[is_readable], list(shape_indices), np.array(numbers, np.int64), skipped)
+    index_of_shape: dict[Any, int] = {}
+    shape_indices = [index_of_shape.setdefault(shape, len(index_of_shape)) for shape in row_shapes]
+    return Survey(rows[is_readable], list(index_of_shape), np.array(shape_indices, np.int64), skipped)
 
 
 def survey_arrays(
@@ -107,19 +108,19 @@ def survey_images(
         return record_size(get_start, lambda: table.read(row, name))
 
     if indexed := table.reader.headers(slot):
-        shapes, numbers = indexed  # The list of shapes is shared with the shards' other entries.
+        shapes, shape_indices = indexed  # The list of shapes is shared with the shards' other entries.
         sizes = [shape if _is_size(shape) else _UNUSED_SIZE for shape in shapes]
-        result = Survey(rows, sizes, numbers[rows], [])
+        result = Survey(rows, sizes, shape_indices[rows], [])
     else:
         result = survey(table, rows, workers, Measure(name, "image", read_size, size_in_row))
         result = result._replace(shapes=[size for (size,) in result.shapes])
         _apply_lost_orientations(table, result)
-    return _within_limit(table, result, decoding.max_pixels)
+    return _within_limit(table.files[name], result, decoding.max_pixels)
 
 
 def lost_orientation(table: SampleTable, row: int) -> Orientation | None:
     """Returns the orientation that the dataset's records give to an image, unless it has one of its own."""
-    exif_value = table.turn(row)
+    exif_value = table.exif_value(row)
     if not exif_value:
         return None
     if table.reader.is_loose:
@@ -136,8 +137,8 @@ def _headers(
     if table.reader.is_loose:
         return read_headers(table.root, paths, measure.kind, measure.of_file, workers)
     if indexed := table.reader.headers(measure.slot):
-        distinct_headers, numbers = indexed
-        return list(map(distinct_headers.__getitem__, numbers[rows].tolist()))
+        distinct_headers, shape_indices = indexed
+        return list(map(distinct_headers.__getitem__, shape_indices[rows].tolist()))
 
     def header_or_damage(row: int) -> tuple[int, ...] | DamagedContent:
         try:
@@ -154,19 +155,19 @@ def _is_size(shape: Sequence[int]) -> bool:
 
 def _apply_lost_orientations(table: SampleTable, sizes: Survey) -> None:
     """Swaps the height and width, in place, of the rows whose lost orientation calls for that."""
-    if table.reader.turns is None:
+    if table.reader.exif_values is None:
         return
-    for index in np.flatnonzero(table.reader.turns[sizes.rows]).tolist():
+    for index in np.flatnonzero(table.reader.exif_values[sizes.rows]).tolist():
         orientation = lost_orientation(table, sizes.rows.item(index))
         if orientation and orientation.transpose:
-            height, width = sizes.shapes[sizes.numbers[index]]
-            sizes.numbers[index] = len(sizes.shapes)
+            height, width = sizes.shapes[sizes.shape_indices[index]]
+            sizes.shape_indices[index] = len(sizes.shapes)
             sizes.shapes.append((width, height))
 
 
-def _within_limit(table: SampleTable, sizes: Survey, max_pixels: int) -> Survey:
+def _within_limit(files: Strings, sizes: Survey, max_pixels: int) -> Survey:
     """Returns a survey in which the pictures that claim too many pixels, or none, are skipped."""
-    rows, shapes, numbers, skipped = sizes
+    rows, shapes, shape_indices, skipped = sizes
     reasons = {}  # by the index of the shape
     for index, shape in enumerate(shapes):
         try:
@@ -176,7 +177,7 @@ def _within_limit(table: SampleTable, sizes: Survey, max_pixels: int) -> Survey:
             shapes[index] = _UNUSED_SIZE
     if not reasons:
         return sizes
-    is_refused = np.isin(numbers, list(reasons))
-    for row, index in zip(rows[is_refused].tolist(), numbers[is_refused].tolist()):
-        skipped.append(Skipped(table.names[row], reasons[index]))
-    return Survey(rows[~is_refused], shapes, numbers[~is_refused], skipped)
+    is_refused = np.isin(shape_indices, list(reasons))
+    for row, index in zip(rows[is_refused].tolist(), shape_indices[is_refused].tolist()):
+        skipped.append(Skipped(files[row], reasons[index]))
+    return Survey(rows[~is_refused], shapes, shape_indices[~is_refused], skipped)

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from loaders.images.draws import own_draws
+from loaders.images.draws import seeded_draws
 from loaders.images.format import PixelFormat
 from loaders.images.pillow import rgb_pixels
 
@@ -21,7 +21,7 @@ _WRONG_RESULT = "transform must return a PIL image or a uint8 or float (3, H, W)
 def apply_transform(transform: Transform, pixels: np.ndarray, seed: int) -> np.ndarray:
     """Returns what a transform makes of these pixels, as (H, W, 3) uint8 or float32."""
     image = Image.fromarray(np.ascontiguousarray(pixels))
-    with own_draws(seed):
+    with seeded_draws(seed):
         result = transform(image)
     if isinstance(result, Image.Image):
         return rgb_pixels(result)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from loaders.errors import DamagedContent, SampleError
-from loaders.images.draws import own_draws
+from loaders.images.draws import seeded_draws
 from loaders.images.latent import check_finite
 from loaders.sources.file_type import FileType
 from loaders.storage.files import MAX_IMAGE_BYTES, read_file, with_retries
@@ -62,7 +62,7 @@ def measure_content(file_type: FileType, content: Any, label: str) -> list[int]:
     `label` names the file if the user's function fails.
     """
     try:
-        with own_draws(0):
+        with seeded_draws(0):
             shape = file_type.shape(as_file(content)) if file_type.shape else read_array(file_type, content).shape
         dimensions = list(map(operator.index, shape))
         _check_shape(dimensions)

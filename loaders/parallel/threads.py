@@ -22,7 +22,6 @@ from typing import Any, Callable, Iterable, Iterator, Sequence, Tuple
 from loaders.errors import StalledRead
 from loaders.parallel import openmp
 from loaders.parallel.ordered import Item, Result
-from loaders.parallel.ordered import in_order as in_order
 from loaders.parallel.timeout import TIMEOUT_VARIABLE, read_timeout
 
 # A timeout is counted in checks and not in seconds, so a process that was suspended does not time out.

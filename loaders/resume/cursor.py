@@ -1,236 +1,234 @@
-"""`Resumable`: the methods through which users read and move a loader's position, and get its report."""
+"""`Cursor`: a loader's position, and how loops move it."""
 
 from __future__ import annotations
 
 import os
-from pathlib import Path
-from typing import Any, Mapping
+from typing import Any, Callable, Generator, Iterator, Mapping, Sequence, Tuple
 
+from loaders.checks import whole_number
 from loaders.errors import StateError
-from loaders.fields.stats import Stats
-from loaders.resume.loops import Cursor
-from loaders.running.advice import Spelling
-from loaders.running.report import Report
+from loaders.plan.randomness import MAX_SEED
+from loaders.plan.steps import Position
+from loaders.resume.loop_history import Loop, LoopHistory
+from loaders.resume.saver import Saver
+from loaders.resume.state import parse_state
+from loaders.running.agreement import Agreement
+from loaders.running.batch import Batch
+from loaders.running.feed import Feed
+from loaders.running.meter import Meter
+from loaders.running.ranks import Ranks, check_launcher
+
+_ENDED = "this iterator was ended by a newer one, by set_epoch() or by load_state_dict()"
+
+Stream = Generator[Batch, None, None]
+OpenEpoch = Callable[[Feed, Position], Stream]  # a device's `epoch`
+_StreamKey = Tuple[Position, Ranks, int]  # where a stream stands, for which ranks, and the id of its process
 
 
-class Resumable:
-    """What `Loader` and the results of `get_data` have in common. Each method passes on to their `Cursor`.
+class Cursor:
+    """Holds a loader's position. It counts steps delivered, never steps prepared.
 
-    A run resumes in three steps:
+    A loop takes these steps:
 
-    1. `state_dict()` gives the position after the last delivered batch, with a fingerprint of the data and settings.
-    2. `load_state_dict()` compares that fingerprint with the new loader's, and moves its cursor.
-    3. The next loop plans the epoch again from the seed, and starts at that step. It reads nothing that came before.
+    1. `LoopHistory` says where it starts, which is not the position if the loop before was left early.
+    2. It takes over the stream of batches that the last epoch left running, or else has the device open one there.
+    3. For each batch, the position moves on before the caller gets it. So state that is saved in the loop's body goes
+       on with the next batch.
+    4. When the caller comes back for more, the `Agreement` may compare this rank with the others.
+    5. At the epoch's end, a stream that has begun the next epoch is kept. Otherwise it is closed with the loop.
+
+    `peers` are the global ranks whose loaders must agree with this one, as `Agreement` takes them.
     """
 
-    _cursor: Cursor
-    _spelling = Spelling()  # how the report's advice names this loader's settings
+    def __init__(self, feed: Feed, seed: int, peers: Sequence[int] = ()) -> None:
+        self.feed = feed
+        self.position = Position(whole_number("seed", seed, 0, MAX_SEED), 0, 0)
+        self.meter = Meter()
+        self.saver = Saver(feed)
+        self._history = LoopHistory()
+        self._agreement = Agreement(feed, peers)
+        self._hashes_of_saved: set[int] = set()
+        self._start_after_change: Position | None = None  # where the last restore led, unless to the saved position
+        self._is_lent = False  # Another loader draws on the plan through a sampler.
+        self._generation = 0  # An iterator that has begun is current while this keeps its value.
+        self._iterators = 0  # how many have been asked for. Only the latest may begin.
+        self._running_on: dict[_StreamKey, Stream] = {}  # the one stream, if any, that has begun the next epoch
+        len(feed.plan)  # This refuses an epoch with no steps.
 
-    @property
-    def stats(self) -> Stats:
-        """Counts and times over the batches that this rank has delivered. They are not part of saved state.
-
-        It is one object, which changes with each batch. `report()` says what its figures mean.
-
-        Example:
-            ```python
-            from loaders import Loader, demo_folder
-
-            loader = Loader(demo_folder(), 32, image_size=64)
-            next(iter(loader))
-            assert loader.stats.samples == 32
-            ```
-        """
-        return self._cursor.meter.stats
-
-    def report(self, since: Report | None = None) -> Report:
-        """Says whether training waits for data on this rank, why, and what to change.
-
-        It changes nothing, and may be called at any time, also inside the loop. The times leave out the wait for the
-        loader's first batch, whatever happens between two loops over it, and pauses within one, as for validation. A
-        pause is a step that takes over 2 seconds and over 20 times as long as the one before.
-
-        Args:
-            since: An earlier report of this loader, to cover only what came after it. By default the report covers
-                the whole run.
-
-        Returns:
-            A dict of plain numbers for a logger, which prints as text.
-
-        Raises:
-            SettingError: If `since` is not a report of this loader.
-            StateError: If a rebuilt copy delivers the batches, as after `accelerator.prepare(get_data(...))`.
-
-        Example:
-            ```python
-            import time
-
-            from loaders import Loader, demo_folder
-
-            loader, report = Loader(demo_folder(), 32, image_size=64), None
-            for epoch in range(2):
-                for batch in loader:
-                    time.sleep(0.01)  # Your training step goes here.
-                report = loader.report(since=report)
-                print(epoch, report["waiting_share"])
-            print(loader.report())
-            ```
-        """
-        self._cursor.check_counts_deliveries("how long they were waited for")
-        return self._cursor.meter.report(self._cursor.feed, self._spelling, since)
-
-    def __len__(self) -> int:
-        """The steps of a whole epoch. It is the same on every rank and in every epoch, wherever the loader stands.
-
-        Example:
-            ```python
-            from loaders import Loader, demo_folder
-
-            assert len(Loader(demo_folder(), 32)) == 512 // 32
-            ```
-        """
-        return len(self._cursor.feed.plan)
+    def __getstate__(self) -> dict[str, Any]:
+        """Leaves out the running stream, which cannot be copied."""
+        return {**vars(self), "_running_on": {}}
 
     @property
     def epoch(self) -> int:
-        """The epoch of the next batch, counted from 0.
+        """The epoch of the next batch."""
+        return self._history.next_batch(self.position).epoch
 
-        It rises as soon as an epoch's last batch is delivered, or its loop is left early.
+    def next_start(self) -> Position:
+        """Returns where a loop would start if it began now."""
+        return self._history.next_start(self.position)
 
-        Example:
-            ```python
-            from loaders import Loader, demo_folder
+    def following(self, steps_in_epoch: int) -> Position:
+        """Returns the position after the next batch."""
+        if self.position.step + 1 < steps_in_epoch:
+            return self.position._replace(step=self.position.step + 1)
+        return self.position.next_epoch()
 
-            loader = Loader(demo_folder(), 32, image_size=64)
-            while loader.epoch < 2:  # This also holds after load_state_dict().
-                for batch in loader:
-                    pass
-            ```
+    def position_to_save(self) -> Position:
+        """Returns the position that `dump` would save now."""
+        return self._history.position_to_save(self.position)
+
+    def dump(self) -> dict[str, Any]:
+        """Returns the state from which `load` goes on."""
+        position = self.position_to_save()
+        self._history.note_saved(position)
+        state = self.saver.dump(position, self._history.facts(self.position))
+        self._hashes_of_saved.add(_hash_of(state))
+        return state
+
+    def has_saved(self, state: Mapping[str, Any]) -> bool:
+        """Whether `dump` has ever returned this state."""
+        return _hash_of(state) in self._hashes_of_saved
+
+    def load(self, state: Mapping[str, Any], on_change: str) -> None:
+        """Has the next loop go on from saved state."""
+        saved = parse_state(state)
+        position = self.saver.load(saved, on_change)
+        self.move_to(position)
+        self._start_after_change = None if position == saved.position else position
+        self._history.note_restored(saved.loop, is_same_epoch=position.epoch == saved.position.epoch)
+
+    def move_to(self, position: Position) -> None:
+        """Has the next loop start at a position. It ends any open iterator, and drops what was prefetched."""
+        self._set_position(position)
+        self._running_on = {}
+        self._history.note_moved()
+        self._agreement.end_run()
+
+    def skip_to_epoch(self, epoch: int) -> None:
+        """Moves to the top of an epoch, unless the position has reached that epoch already."""
+        epoch = whole_number("epoch", epoch, 0)
+        if epoch > self.position.epoch:
+            self.move_to(Position(self.position.seed, epoch, 0))
+        self._history.note_named(epoch)
+
+    def skip_to_step(self, step: int) -> None:
+        """Has the next loop leave out whatever comes before this step of its epoch.
+
+        Restored state knows better if it lies in mid-epoch, or if a change has renumbered the steps.
         """
-        return self._cursor.epoch
+        start = self.next_start()
+        if step and not start.step and start != self._start_after_change:
+            self.move_to(start._replace(step=step))
 
-    def set_epoch(self, epoch: int) -> None:
-        """Moves forward to the top of an epoch. A loader goes on to the next by itself, so this is seldom needed.
+    def change_feed(self, feed: Feed, peers: Sequence[int] | None = None) -> None:
+        """Has later loops draw on a feed of the same samples. Unless `peers` are given, they stay."""
+        if feed is not self.feed:
+            self.feed = feed
+            self.saver.feed = feed
+            self._agreement.change_feed(feed, peers)
+            self._running_on = {}
 
-        It never moves back, so calling it before each loop cannot undo a restore. A move ends any open iterator.
-        If an extra loop ran ahead into this epoch and was left, the next loop starts the epoch from its top.
+    def lend(self) -> Position:
+        """Starts a loop whose batches another loader delivers, and returns its start.
 
-        Args:
-            epoch: Counted from 0. An earlier epoch than the current one changes nothing.
-
-        Raises:
-            SettingError: If `epoch` is not a whole number from 0 up.
-
-        Example:
-            ```python
-            from loaders import Loader, demo_folder
-
-            loader = Loader(demo_folder(), 32)
-            loader.set_epoch(3)
-            loader.set_epoch(1)
-            assert loader.epoch == 3
-            ```
+        Nothing tells how many that loader takes, so an epoch's first such loop counts as a look.
         """
-        self._cursor.skip_to_epoch(self._epoch_meant_by(epoch))
+        loop = self._begin(is_endless=False)
+        loop.batches = 1
+        self._is_lent = True
+        return loop.start
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position after the last batch that was delivered, whatever has been prefetched since.
+    def check_counts_deliveries(self, unknown: str) -> None:
+        """Raises StateError if another loader delivers the batches. The message names what is `unknown` then."""
+        if self._is_lent:
+            raise StateError(
+                "this loader's batches are delivered by a rebuilt copy, as after accelerator.prepare(), so it cannot "
+                f"know {unknown}; iterate the loader itself, which already takes only this rank's share"
+            )
 
-        Returns:
-            Plain JSON values, the same on every rank, for `load_state_dict`. Their keys never vary.
+    def check_ranks_agree(self) -> None:
+        """Raises SettingError if another rank has another seed or other data. It is for a loop that was lent."""
+        self._agreement.check_order(self.position.seed)
 
-        Raises:
-            StateError: If a rebuilt copy delivers the batches, as after `accelerator.prepare(get_data(...))`.
+    def deliver(self, open_epoch: OpenEpoch, is_endless: bool = False) -> Iterator[Batch]:
+        """Returns one loop's batches. Nothing happens before the first next(), so state loaded after iter() counts."""
+        self._iterators += 1
+        return self._deliver(open_epoch, is_endless, self._iterators)
 
-        Example:
-            ```python
-            import json
+    def _deliver(self, open_epoch: OpenEpoch, is_endless: bool, iterator: int) -> Iterator[Batch]:
+        if iterator != self._iterators:
+            raise StateError(_ENDED)
+        self.meter.loop_starts()
+        loop = self._begin(is_endless)
+        steps = len(self.feed.plan)
+        generation = self._generation
+        pid = os.getpid()
+        ranks = self.feed.ranks
+        stream = self._running_on.get((loop.start, ranks, pid)) or open_epoch(self.feed, loop.start)
+        self._running_on = {}
+        is_stream_kept = False
+        try:
+            if is_endless:  # Its caller may take a single batch each time.
+                self._agreement.check_when_due(self.position, steps)
+            for _ in range(loop.start.step, steps):
+                self._check_is_current(generation, pid)
+                batch = next(stream)
+                self._count(batch, loop, steps)
+                if batch.next_epoch_follows:
+                    self._running_on = {(self.position, ranks, pid): stream}
+                    is_stream_kept = True
+                    del stream  # This iterator may linger, and must not keep the workers.
+                yield batch
+                del batch
+                if pid == os.getpid():  # A look never gets here, so it waits for no rank.
+                    self._agreement.check_when_due(self.position, steps)
+                self.meter.loop_returns()
+            if loop.start.step == 0 and pid == os.getpid():
+                self._agreement.end_pass()
+            self._history.note_end(loop)
+        finally:
+            loop.is_left = True
+            if not is_stream_kept:
+                stream.close()
 
-            from loaders import Loader, demo_folder
+    def _begin(self, is_endless: bool) -> Loop:
+        """Moves to the start of a new loop, and returns that loop."""
+        if self.feed.fixed_ranks is None:
+            check_launcher()
+        start = self.next_start()
+        rest = self.feed.rest_at(start)
+        top = rest.start if rest else start._replace(step=0)
+        loop = Loop(start, top, is_endless)
+        self._history.begin(loop, self.position)
+        self._set_position(start)
+        self._is_lent = False
+        return loop
 
-            loader = Loader(demo_folder(), 32, image_size=64)
-            next(iter(loader))
-            assert json.loads(json.dumps(loader.state_dict()))["step"] == 1
-            ```
-        """
-        self._cursor.check_counts_deliveries("its position")
-        return self._cursor.dump()
+    def _set_position(self, position: Position) -> None:
+        """Sets the position, which ends any open iterator. A changed epoch's rest is dropped unless it lies there."""
+        self.position = position
+        self.feed.changed_epoch.rest = self.feed.rest_at(position)
+        self._generation += 1
 
-    def load_state_dict(self, state: Mapping[str, Any], on_change: str = "error") -> None:
-        """Has the next iteration start at the saved step, under the saved seed. It ends any open iterator.
+    def _count(self, batch: Batch, loop: Loop, steps_in_epoch: int) -> None:
+        """Moves past a batch that is about to be delivered."""
+        following = self.following(steps_in_epoch)
+        self._agreement.note_step(self.position, following)
+        self._history.note_step(loop, self.position)
+        self.position = following
+        self.meter.delivers(batch.stats)
 
-        Args:
-            state: What `state_dict()` returned. The workers and the device may differ, and so may the number of
-                ranks if the global batch stays the same.
-            on_change: What to do if the data or settings have changed. "error" refuses, "continue" goes on with the
-                samples that this epoch has not yet seen, and "next_epoch" starts the next.
+    def _check_is_current(self, generation: int, pid: int) -> None:
+        """Raises StateError unless an iterator that began in this generation and process may go on."""
+        if generation != self._generation:
+            raise StateError(_ENDED)
+        if pid != os.getpid():
+            raise StateError(
+                "this iterator began before a fork, and its workers stayed behind; to go on from here, "
+                "call loader.load_state_dict(loader.state_dict()) and iterate again"
+            )
 
-        Raises:
-            StateError: If the state is malformed or does not fit this loader. A refusal changes nothing.
-            SettingError: If `on_change` is none of the three.
 
-        Example:
-            ```python
-            from loaders import Loader, demo_folder
-
-            loader = Loader(demo_folder(), 32, image_size=64)
-            batches = iter(loader)
-            next(batches)
-            resumed = Loader(demo_folder(), 32, image_size=64)
-            resumed.load_state_dict(loader.state_dict())
-            assert next(iter(resumed))["key"] == next(batches)["key"]
-            ```
-        """
-        self._cursor.load(state, on_change)
-
-    def save_set_records(self, folder: str | os.PathLike[str]) -> None:
-        """Writes what another machine needs to continue `state_dict()` after samples have been removed.
-
-        That is one file for each set of samples that this epoch has had. Sound ones that are there already stay.
-
-        Args:
-            folder: Where to put them, such as beside the checkpoint.
-
-        Example:
-            ```python
-            from loaders import Loader, demo_folder
-
-            loader = Loader(demo_folder(), 32)
-            state = loader.state_dict()
-            loader.save_set_records("checkpoint/")
-            ```
-        """
-        self._cursor.saver.copy_records(self._cursor.position_to_save(), Path(folder).expanduser())
-
-    def load_set_records(self, folder: str | os.PathLike[str]) -> None:
-        """Has `load_state_dict(state, on_change="continue")` also look in a folder for the saved sets of samples.
-
-        Args:
-            folder: One that `save_set_records` wrote.
-
-        Raises:
-            StateError: If it is not a folder.
-
-        Example:
-            ```python
-            import tempfile
-
-            from loaders import Loader, Source, demo_folder
-
-            loader = Loader(demo_folder(), 32, image_size=64)
-            next(iter(loader))
-            with tempfile.TemporaryDirectory() as checkpoint:
-                loader.save_set_records(checkpoint)
-                smaller = Loader(Source(demo_folder(), limit=400), 32, image_size=64)
-                smaller.load_set_records(checkpoint)
-                smaller.load_state_dict(loader.state_dict(), on_change="continue")
-            ```
-        """
-        path = Path(folder).expanduser().absolute()
-        if not path.is_dir():
-            raise StateError(f"{path} is not a folder; pass the one that save_set_records() was given")
-        self._cursor.saver.records.folders.append(path)
-
-    def _epoch_meant_by(self, named: int) -> int:
-        """Returns the loader's epoch for one that a caller of `set_epoch` names. A trainer may count otherwise."""
-        return named
+def _hash_of(state: Mapping[str, Any]) -> int:
+    return hash(tuple(str(state[name]) for name in ("seed", "epoch", "step", "fingerprint")))

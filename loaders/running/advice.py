@@ -21,7 +21,7 @@ _COMPUTING = "decoding", "transform", "tokenizing", "copying"
 _LOADING = "storage", "decoding", "copying", "contention"
 
 
-class Spelling(NamedTuple):
+class SettingNames(NamedTuple):
     """How one interface names the settings. The defaults are `Loader`'s."""
 
     workers: str = "workers="
@@ -33,11 +33,11 @@ class Spelling(NamedTuple):
     batch_size: str = "batch_size"
 
 
-GET_DATA = Spelling("dataloader_workers=", "worker_processes=True", budget="cache_budget", uint8="byteio=True")
+GET_DATA = SettingNames("dataloader_workers=", "worker_processes=True", budget="cache_budget", uint8="byteio=True")
 
 
 def advice_for(
-    bottleneck: str, report: Mapping[str, float], totals: Mapping[str, float], feed: Feed, say: Spelling
+    bottleneck: str, report: Mapping[str, float], totals: Mapping[str, float], feed: Feed, say: SettingNames
 ) -> Iterator[str]:
     """Yields the changes that apply, the most useful first. `totals` are those that the report was made from."""
     cpus = default_workers(processes=True)
@@ -74,7 +74,7 @@ def advice_for(
         yield "fewer other programs, if they or the training step keep this rank's CPUs busy"
 
 
-def _on_caches(bottleneck: str, totals: Mapping[str, float], traits: Traits, say: Spelling) -> Iterator[str]:
+def _on_caches(bottleneck: str, totals: Mapping[str, float], traits: Traits, say: SettingNames) -> Iterator[str]:
     """Yields what filling, enlarging or adding a cache would mend."""
     misses = totals["samples"] - totals["cached"] if traits.picture_cache else 0
     has_many_misses = misses > (1 - _FULL) * totals["samples"]
@@ -88,7 +88,7 @@ def _on_caches(bottleneck: str, totals: Mapping[str, float], traits: Traits, say
         yield f"{cache}: each picture is then read and decoded only once, so later epochs are faster"
 
 
-def _on_the_work(bottleneck: str, traits: Traits, say: Spelling) -> Iterator[str]:
+def _on_the_work(bottleneck: str, traits: Traits, say: SettingNames) -> Iterator[str]:
     """Yields what would make the slow work itself quicker."""
     if bottleneck == "storage":
         yield "a local SSD for the dataset, and for the cache if there is one"

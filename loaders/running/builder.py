@@ -250,7 +250,7 @@ class Builder:
             return bucket.samples
         return bucket.samples[~np.isin(bucket.samples, list(self.excluded))]
 
-    def lenders(self, bucket: int, source: int) -> Iterator[Bucket]:
+    def substitute_buckets(self, bucket: int, source: int) -> Iterator[Bucket]:
         """Yields the buckets that a row's substitutes come from: its own, and then others whose pictures can be fitted.
 
         With `Source(rows=)` a source's rows stay its own, so only its part of each bucket counts.
@@ -317,7 +317,7 @@ class Builder:
         """Returns the samples that may stand in for a row's, in the order that they are tried."""
         sample = one_row.samples.item()
         source, _, _ = self.catalog.find(sample)
-        buckets = self.lenders(one_row.bucket, source)
+        buckets = self.substitute_buckets(one_row.bucket, source)
         if self.substitute == "next":
             candidates = onward_from(sample, next(buckets).samples)
         else:

@@ -15,7 +15,7 @@ from loaders import system
 from loaders.fields.field import Entry, empty_entries, tensors_of
 from loaders.fields.rows import HIDDEN, Arrays, Name
 from loaders.fields.stats import Stats
-from loaders.images.draws import borrowed_global_generators, global_states, own_draws
+from loaders.images.draws import borrowed_global_generators, global_states, seeded_draws
 from loaders.memory import Allocate, allocate_fresh
 from loaders.plan.randomness import Purpose, mix
 from loaders.plan.steps import Slots
@@ -145,7 +145,7 @@ class Collating:
         rows = [_row_of(batch, row) for row in range(len(slots))]
         seed = mix(slots.seeds[:1], Purpose.COLLATE).item()
         guard: ContextManager[Any] = borrowed_global_generators() if is_alone else _one_at_a_time
-        with guard, own_draws(seed):
+        with guard, seeded_draws(seed):
             try:
                 return self._function(rows)
             except Exception as error:

@@ -7,7 +7,7 @@ from time import perf_counter, process_time
 
 from loaders.errors import SettingError
 from loaders.fields.stats import Stats
-from loaders.running.advice import Spelling
+from loaders.running.advice import SettingNames
 from loaders.running.feed import Feed
 from loaders.running.report import COUNTED, Report, difference, make_report
 
@@ -71,7 +71,7 @@ class Meter:
             "cpu_while_waiting": self._cpu_while_waiting,
         }
 
-    def report(self, feed: Feed, spelling: Spelling, since: Report | None) -> Report:
+    def report(self, feed: Feed, spelling: SettingNames, since: Report | None) -> Report:
         """Returns the report on the time since an earlier one, or else on the whole run."""
         if since is not None and getattr(since, "_meter_id", None) != self._id:
             raise SettingError(f"since must be an earlier report() of this same loader, not {since!r:.60}")

@@ -15,7 +15,8 @@ from loaders.fields.field import bytes_in_cells
 from loaders.fields.rows import HIDDEN, Arrays, Name
 from loaders.fields.stats import Stats
 from loaders.memory import Allocate, rows_of
-from loaders.parallel.threads import Pool, in_order
+from loaders.parallel.ordered import in_order
+from loaders.parallel.threads import Pool
 from loaders.plan.steps import Slots
 from loaders.running.batch import Batch
 from loaders.running.collating import Maker

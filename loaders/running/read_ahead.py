@@ -110,7 +110,7 @@ class _ReadAhead:
         for source, reader in self._readers.items():
             start, stop = self._builder.catalog.starts[source : source + 2]
             rows = samples[(start <= samples) & (samples < stop)] - start
-            nbytes += int(reader.bytes.places["length"][rows].sum())
+            nbytes += int(reader.bytes.extents["length"][rows].sum())
             for row, run in zip(rows.tolist(), reader.runs[rows].tolist()):
                 self._unrequested[source, run].append(row)
                 runs.append((source, run))

@@ -6,15 +6,15 @@ import uuid
 from typing import Dict, Mapping
 
 from loaders.fields.stats import COUNTS, STAGES
+from loaders.formatting import ranked, table
 from loaders.parallel.cpus import default_workers
-from loaders.running.advice import Spelling, advice_for
+from loaders.running.advice import SettingNames, advice_for
 from loaders.running.feed import Feed
 
 NEGLIGIBLE = 0.02  # of the run's time
 COUNTED = ("steps", "samples", *COUNTS)  # the totals that a report passes on as they are
 KEEPS_UP = "nothing: the data keeps up with the model"
 
-_LABEL_WIDTH = 14
 _STAGES = (*STAGES, "encode")
 _WORK = {  # the stages that count towards each of these bottlenecks
     "decoding": ("decode", "resize"),
@@ -102,7 +102,7 @@ class Report(Dict[str, float]):
         )
 
 
-def make_report(totals: Mapping[str, float], feed: Feed, spelling: Spelling, lost: float | None = None) -> Report:
+def make_report(totals: Mapping[str, float], feed: Feed, spelling: SettingNames, lost: float | None = None) -> Report:
     """Returns the report on some stretch of time.
 
     Args:
@@ -164,15 +164,3 @@ def _share(part: float, whole: float) -> float:
 def difference(later: Mapping[str, float], earlier: Mapping[str, float]) -> dict[str, float]:
     """Returns how much each total has grown."""
     return {name: total - earlier[name] for name, total in later.items()}
-
-
-def ranked(shares: Mapping[str, float]) -> str:
-    """Returns names with their percentages, the largest first."""
-    names = sorted(shares, key=shares.__getitem__, reverse=True)
-    return ", ".join(f"{name} {shares[name]:.0%}" for name in names if shares[name])
-
-
-def table(rows: Mapping[str, str | None]) -> str:
-    """Returns labels and their texts in two columns. Rows with nothing to say are left out."""
-    indent = "\n" + " " * _LABEL_WIDTH
-    return "\n".join(name.ljust(_LABEL_WIDTH) + text.replace("\n", indent) for name, text in rows.items() if text)

@@ -195,14 +195,14 @@ def first_texts(columns: Columns, names: Iterable[str]) -> Texts:
     return Texts(texts, {row: fault for row, fault in faults.items() if not texts[row]})
 
 
-def give_captions(table: SampleTable, found: Texts, keep_uncaptioned: bool, are_own_files: bool = False) -> None:
+def give_captions(table: SampleTable, found: Texts, keep_uncaptioned: bool, one_file_each: bool = False) -> None:
     """Puts captions into a table, and marks the rows that lack one or have a faulty one.
 
-    A cell of the wrong type stops the run, unless the samples' captions `are_own_files`, which are damaged one by one.
+    A cell of the wrong type stops the run, unless the samples' captions `one_file_each`, which are damaged one by one.
     """
     is_usable = table.is_usable()
     for row, (place, damage) in found.faults.items():
-        costs_only_its_sample = are_own_files or isinstance(damage, TooLong)
+        costs_only_its_sample = one_file_each or isinstance(damage, TooLong)
         if is_usable[row] and not costs_only_its_sample:
             raise DatasetError(f"{place}: {damage}")
         table.lose([row], Reason(account.BROKEN_RECORD, damage))

@@ -14,7 +14,8 @@ from loaders.sources.account import Caution
 from loaders.sources.caption_cells import MAX_CAPTION_BYTES
 from loaders.sources.captions import KOHYAS_KEEP_SEPARATOR, Captions
 from loaders.sources.table import BETWEEN_CAPTIONS, BETWEEN_COLUMNS, SampleTable
-from loaders.storage.files import decode_text, read_file, try_reading
+from loaders.storage.files import read_file, try_reading
+from loaders.storage.text import decode_text
 
 _FILES_JUDGED = 32
 

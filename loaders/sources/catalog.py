@@ -29,7 +29,7 @@ class Catalog:
         self.tables = tuple(tables)
         self.starts = [0, *itertools.accumulate(map(len, tables))]  # each source's first sample, and then the total
         self._stops = np.array(self.starts[1:])
-        self.has_turns = any(table.reader.turns is not None for table in tables)
+        self.has_exif_values = any(table.reader.exif_values is not None for table in tables)
         self._uses_of_root = Counter(table.root for table in tables)
 
     def find(self, sample: int) -> Pick:
@@ -43,7 +43,7 @@ class Catalog:
             return list(map(self.find, samples.tolist()))
         return list(zip(itertools.repeat(0), itertools.repeat(self.tables[0]), samples.tolist()))
 
-    def sources(self, samples: np.ndarray) -> np.ndarray:
+    def source_indices(self, samples: np.ndarray) -> np.ndarray:
         """Returns the index of each sample's source."""
         if len(self.tables) == 1:
             return np.zeros(len(samples), np.intp)
@@ -54,7 +54,7 @@ class Catalog:
         if len(self.tables) == 1:
             yield 0, range(len(samples)), samples
             return
-        sources = self.sources(samples)
+        sources = self.source_indices(samples)
         for source in set(sources.tolist()):
             positions = np.flatnonzero(sources == source)
             yield source, positions.tolist(), samples[positions] - self.starts[source]

@@ -80,14 +80,14 @@ class Column:
 
     name: str
     cells: np.ndarray  # as `typed` gives them
-    place: Callable[[int], str]  # names a row in a message
+    name_row: Callable[[int], str]  # names a row in a message
     is_spelled: bool = False  # All is text, as in a CSV file, though it may spell numbers or lists.
     classes: Sequence[str] | None = None  # the names of its numbers
     has_lines: bool = False  # Each cell is a whole file, whose lines are captions of their own.
 
     def where(self, row: int) -> str:
         """Returns the start of a message about one cell."""
-        return f"{self.place(row)}: the column {self.name!r}"
+        return f"{self.name_row(row)}: the column {self.name!r}"
 
     def values(self) -> np.ndarray:
         """Returns the cells, with spelled numbers and lists parsed."""
@@ -104,13 +104,13 @@ class Column:
             return translated(cells, dict(enumerate(self.classes)))
         return cells
 
-    def take(self, rows: np.ndarray, place: Callable[[int], str]) -> Column:
+    def take(self, rows: np.ndarray, name_row: Callable[[int], str]) -> Column:
         """Returns these rows, with None wherever the row is -1."""
         cells = self.cells[rows]
         if (rows < 0).any():
             cells = cells.astype(object)
             cells[rows < 0] = None
-        return dataclasses.replace(self, cells=cells, place=place)
+        return dataclasses.replace(self, cells=cells, name_row=name_row)
 
 
 def translated(cells: Sequence[Any], mapping: Mapping[Any, Any]) -> list[Any]:
@@ -125,7 +125,7 @@ class Columns:
     path: str  # where they come from
     count: int
     readers: dict[str, Callable[[], Any]]  # name -> what gives its cells
-    place: Callable[[int], str]  # names a row in a message
+    name_row: Callable[[int], str]  # names a row in a message
     spelled: Collection[str] = ()  # those whose cells are all text; see `Column.is_spelled`
     classes: Mapping[str, Sequence[str]] = field(default_factory=dict)  # by column, with dots for nested ones
     embedded: Sequence[str] = ()  # those that hold files' bytes or arrays
@@ -134,12 +134,12 @@ class Columns:
     first_row: Callable[[str], int] | None = None  # tells where a column's values begin, without making its cells
 
     @classmethod
-    def of_cells(cls, path: str, cells: Mapping[str, Any], place: Callable[[int], str]) -> Columns:
+    def of_cells(cls, path: str, cells: Mapping[str, Any], name_row: Callable[[int], str]) -> Columns:
         """Returns columns whose cells are in memory already."""
         if not cells:
             raise DatasetError(f"{path} holds no records")
         count = len(next(iter(cells.values())))
-        return cls(path, count, lazy_readers(cells.get, cells), place)
+        return cls(path, count, lazy_readers(cells.get, cells), name_row)
 
     @classmethod
     def of_records(cls, path: str, unit: str, numbered: Iterable[tuple[int, Any]]) -> Columns:
@@ -193,12 +193,12 @@ class Columns:
         if full_name in self.classes:  # -1 marks a sample with no label.
             cells = typed([None if cell == -1 else cell for cell in cells.tolist()])
         classes = self.classes.get(full_name) or self.classes.get(full_name + IN_LISTS)
-        return Column(full_name, cells, self.place, full_name in self.spelled, classes)
+        return Column(full_name, cells, self.name_row, full_name in self.spelled, classes)
 
     def __getitem__(self, name: str) -> Column:
         if column := self.find(name):
             return column
-        raise no_column(self.place(0), name, self.names)
+        raise no_column(self.name_row(0), name, self.names)
 
     def head(self, name: str, count: int) -> Sequence[Any] | np.ndarray:
         """Returns a column's first cells, or none if they are known to be empty."""
@@ -214,11 +214,11 @@ class Columns:
     def take(self, rows: np.ndarray) -> Columns:
         """Returns these rows. Their columns too are read only when they are asked for."""
         readers = lazy_readers(lambda name: self[name].cells[rows], self.readers)
-        return self._with_rows(len(rows), readers, lambda row: self.place(rows.item(row)))
+        return self._with_rows(len(rows), readers, lambda row: self.name_row(rows.item(row)))
 
-    def _with_rows(self, count: int, readers: dict[str, Callable[[], Any]], place: Callable[[int], str]) -> Columns:
+    def _with_rows(self, count: int, readers: dict[str, Callable[[], Any]], name_row: Callable[[int], str]) -> Columns:
         """Returns columns that are described as these are, but have other rows."""
-        return dataclasses.replace(self, count=count, readers=readers, place=place, loaded={}, first_row=None)
+        return dataclasses.replace(self, count=count, readers=readers, name_row=name_row, loaded={}, first_row=None)
 
 
 def lazy_readers(read: Callable[[str], Any], names: Iterable[str]) -> dict[str, Callable[[], Any]]:
@@ -241,12 +241,12 @@ def stacked(parts: Sequence[Columns]) -> Columns:
                 cells += [None] * part.count
         return cells
 
-    def place(row: int) -> str:
+    def name_row(row: int) -> str:
         index = bisect.bisect_right(starts, row) - 1
-        return parts[index].place(row - starts[index])
+        return parts[index].name_row(row - starts[index])
 
     names = [name for part in parts for name in part.readers]
-    return parts[0]._with_rows(starts[-1], lazy_readers(read, names), place)
+    return parts[0]._with_rows(starts[-1], lazy_readers(read, names), name_row)
 
 
 def picture_columns(names: Sequence[str]) -> list[str]:
@@ -257,9 +257,11 @@ def picture_columns(names: Sequence[str]) -> list[str]:
     return list(names)
 
 
-def no_column(place: str, name: str, names: list[str]) -> MissingColumn:
-    """Returns the error for a column that is not among `names`. `place` names the table's first row."""
-    return MissingColumn(f"{place}: no column {name!r} here or below; the columns are {names}{suggestion(name, names)}")
+def no_column(first_row: str, name: str, names: list[str]) -> MissingColumn:
+    """Returns the error for a column that is not among `names`. `first_row` names the table's first row."""
+    return MissingColumn(
+        f"{first_row}: no column {name!r} here or below; the columns are {names}{suggestion(name, names)}"
+    )
 
 
 def _check_record(record: Any, known: Mapping[str, Any], where: str) -> None:

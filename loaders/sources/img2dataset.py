@@ -61,10 +61,10 @@ def _add_orientations_and_sizes(table: SampleTable, json_files: set[str]) -> Non
     orientations = facts[:, 0]
     are_reshaped = facts[:, 1]
     sizes = facts[:, 2:]
-    turns = np.where(orientations > 1, orientations, 0)
-    table.reader.turns = turns
-    table.reader.originals = np.where(turns[:, None] >= FIRST_TRANSPOSING_EXIF, sizes[:, ::-1], sizes)
-    table.account.notes += notes_on(int(np.count_nonzero(turns)), int(are_reshaped.sum()))
+    exif_values = np.where(orientations > 1, orientations, 0)
+    table.reader.exif_values = exif_values
+    table.reader.originals = np.where(exif_values[:, None] >= FIRST_TRANSPOSING_EXIF, sizes[:, ::-1], sizes)
+    table.account.notes += notes_on(int(np.count_nonzero(exif_values)), int(are_reshaped.sum()))
 
 
 def _add_stats(table: SampleTable, listing: Listing, json_files: set[str]) -> None:

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import functools
+import os
 from typing import Any, Sequence
 
 import numpy as np
 
+from loaders.errors import StorageError
 from loaders.sources.table import SampleTable
 from loaders.storage.privacy import EVERYONE, UNKNOWN, Readers, readers_of
+from loaders.storage.writing import write_whole
 
 
 def readers_of_tables(tables: Sequence[SampleTable], most_rows: int | None = None) -> Readers:
@@ -38,3 +41,11 @@ def _loose_files(table: SampleTable, most_rows: int | None) -> list[str]:
     for slot in (*table.files, None):  # None stands for the caption files.
         paths += filter(None, table.loose_files(rows, slot))
     return paths
+
+
+def write_as_private_as(tables: Sequence[SampleTable], path: str | os.PathLike[str], text: str) -> None:
+    """Writes a text file that is no more readable by others than these datasets are."""
+    try:
+        write_whole(path, text.encode(), readers_of_tables(tables))
+    except OSError as error:
+        raise StorageError(f"cannot write {path}: {error.strerror}") from error

@@ -7,7 +7,7 @@ import re
 from typing import Callable, Iterable, Sequence
 
 from loaders import native
-from loaders.storage.files import try_decoding
+from loaders.storage.text import try_decoding
 
 _LINES_SEEN = 40
 _CHARACTERS_SEEN = 1000  # of each line

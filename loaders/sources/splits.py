@@ -223,12 +223,12 @@ def held_out_tables(root: str, paths: Collection[str]) -> dict[str, str]:
     """Returns what `held_out_files` does, and the tables that a local folder's declarations hold out."""
     # The folder itself stands among them, so that a lone table in test/ is held out too.
     splits = held_out_files([*paths, ""])
-    if paths and (declared_split := declared_held_out(local_file(root))):
+    if paths and (declared_split := declared_held_out(local_reader(root))):
         splits.update((path, split) for path in paths if (split := declared_split(path)))
     return splits
 
 
-def local_file(root: str) -> Callable[[str], bytes | None]:
+def local_reader(root: str) -> Callable[[str], bytes | None]:
     """Returns the `read` that `declared_held_out` takes, for a local folder."""
 
     def read(name: str) -> bytes | None:

@@ -32,7 +32,9 @@ class Reader:
     runs_user_code = False  # Reading a sample calls a dataset class of the user's.
     window = 0  # for shards: how many samples are mixed at a time
     fetcher: Any = None  # what reads ahead, for shards that cannot be read in place
-    turns: np.ndarray | None = None  # each row's EXIF orientation, where that was kept apart from its picture, or 0
+    exif_values: np.ndarray | None = (
+        None  # each row's EXIF orientation, where that was kept apart from its picture, or 0
+    )
     originals: np.ndarray | None = None  # each picture's height and width before it was resized, or zeros
 
     def __init__(self, root: str) -> None:
@@ -151,6 +153,10 @@ class SampleTable:
         """Returns the rows that are used."""
         return np.flatnonzero(self.is_usable())
 
+    def usable_names(self) -> list[str]:
+        """Returns the first file of each row that is used."""
+        return self.names.take(self.usable())
+
     @property
     def count(self) -> int:
         """The number of rows that are used."""
@@ -182,7 +188,7 @@ class SampleTable:
             return None if column is None else column[rows]
 
         reader = Reader(self.root)
-        reader.turns = taken(self.reader.turns)
+        reader.exif_values = taken(self.reader.exif_values)
         reader.originals = taken(self.reader.originals)
         files = {slot: taken(column) for slot, column in self.files.items()}
         columns = {name: taken(getattr(self, name)) for name in ("ids", "paths", "caption_files", "texts", "repeats")}
@@ -220,13 +226,13 @@ class SampleTable:
         self.aliases[slot] = next(iter(self.files))
         self.files[slot] = self.names
 
-    def turn(self, row: int) -> int:
+    def exif_value(self, row: int) -> int:
         """Returns the EXIF orientation that the dataset keeps apart from a row's picture, or 0."""
-        return 0 if self.reader.turns is None else int(self.reader.turns.item(row))
+        return 0 if self.reader.exif_values is None else int(self.reader.exif_values.item(row))
 
-    def turns(self, rows: np.ndarray) -> list[int]:
+    def exif_values(self, rows: np.ndarray) -> list[int]:
         """Returns the same for many rows."""
-        return [0] * len(rows) if self.reader.turns is None else list(self.reader.turns[rows].tolist())
+        return [0] * len(rows) if self.reader.exif_values is None else list(self.reader.exif_values[rows].tolist())
 
     def loose_files(self, rows: np.ndarray, slot: str | None) -> list[str]:
         """Returns the rows' full paths in a slot, or with None their caption files. It is "" where there is none."""

@@ -1,8 +1,7 @@
-"""Reads local and mounted files as bytes or text, with retries and a timeout."""
+"""Reads local and mounted files, with retries and a timeout."""
 
 from __future__ import annotations
 
-import codecs
 import contextlib
 import itertools
 import os
@@ -26,13 +25,6 @@ RETRY_DELAYS = (0.05, 0.2, 0.8)
 _READ_FLAGS = os.O_RDONLY | system.BINARY
 # A file can change again within one tick of its clock, and some file systems tick every two seconds.
 _SETTLED_NANOSECONDS = 2_500_000_000
-_ENCODINGS_BY_MARK = {
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF32_LE: "utf-32",  # It starts as UTF-16's does, so longer marks are tried first.
-    codecs.BOM_UTF32_BE: "utf-32",
-}
 
 
 # One file at a time, with retries
@@ -231,39 +223,3 @@ def versions(paths: list[str], settled: int) -> list[Status | bytes | None]:
             with contextlib.suppress(OSError, DamagedContent):
                 results[index] = xxh3_128_digest(watched(path, _read, path, MAX_IMAGE_BYTES))
     return results
-
-
-# Text
-
-
-def text_encoding(start: bytes, encoding: str | None) -> str:
-    """Returns the encoding of a file that begins with `start`: its byte-order mark's, else `encoding`, else UTF-8."""
-    by_mark = _ENCODINGS_BY_MARK.get
-    return by_mark(start[:4]) or by_mark(start[:3]) or by_mark(start[:2]) or encoding or "utf-8"
-
-
-def decode_text(data: bytes, encoding: str | None = None) -> str:
-    """Returns a file's text, with "\\n" line ends. Raises DamagedContent if it is not text."""
-    encoding = text_encoding(data, encoding)
-    try:
-        text = data.decode(encoding).lstrip("\ufeff")
-    except UnicodeError as error:
-        raise not_text(encoding) from error
-    if "\0" in text:
-        raise DamagedContent('holds NUL bytes; save it as UTF-8, or name it, as in Source(encoding="utf-16-le")')
-    return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def try_decoding(file: bytes | None, encoding: str | None) -> str:
-    """Returns a file's text, or "" if there is no file or `decode_text` refuses it."""
-    try:
-        return decode_text(file, encoding) if file else ""
-    except DamagedContent:
-        return ""
-
-
-def not_text(encoding: str) -> DamagedContent:
-    """Returns the error for a file that is not in this encoding."""
-    return DamagedContent(
-        f'is not {encoding} text. If it is whole, name its encoding, as in Source(encoding="cp1252") or "gbk"'
-    )

@@ -13,7 +13,7 @@ from accelerate.state import GradientState
 from accelerate.utils import gather_object, recursively_apply
 
 from loaders.errors import SettingError
-from loaders.resume.loops import Cursor
+from loaders.resume.cursor import Cursor
 from loaders.running.batch import Batch
 from loaders.running.ranks import Ranks
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 import weakref
 from typing import Any, Mapping, Protocol
 
-from loaders.resume.loops import Cursor
+from loaders.resume.cursor import Cursor
 
 _registrations: weakref.WeakSet[LoaderPlace] = weakref.WeakSet()  # Each lives as long as its accelerator.
 

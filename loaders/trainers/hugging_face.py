@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from transformers.trainer_callback import ExportableState, TrainerCallback
 
 from loaders.plan.steps import Position
-from loaders.resume.cursor import Resumable
+from loaders.resume.resumable import Resumable
 from loaders.trainers.accelerated import data_parallel_ranks, drop_filler_when_gathering, rows_in_hand
 from loaders.trainers.driver import Driver, TrainerRanks
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from loaders import Captions, GeneratedData, Loader
 from loaders.errors import DatasetError, SampleError, SettingError, StateError
 from loaders.sources import prose
-from loaders.storage.files import try_decoding
+from loaders.storage.text import try_decoding
 from tests.helpers import DATA, clip, encoded, epochs, hugging_face_clip, picture, valid_rows, write_files
 
 JPEG = encoded(picture(8, 8))

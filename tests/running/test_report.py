@@ -71,7 +71,7 @@ def report_after(loader, steps=4):
 def report_on(loader, run, **counts):
     """The report that this loader would give after one of `RUNS`."""
     totals = {**dict.fromkeys(meter.Meter().totals(), 0), **STARVED, **RUNS[run], **counts}
-    return make_report(totals, loader._cursor.feed, loader._spelling)
+    return make_report(totals, loader._cursor.feed, loader._setting_names)
 
 
 def settings_in(report):

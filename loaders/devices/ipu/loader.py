@@ -13,7 +13,7 @@ from loaders.devices.ipu.device import IpuDevice
 from loaders.devices.ipu.view import Offsets, PlanView, already_collated
 from loaders.errors import DeviceError
 from loaders.plan.steps import Position
-from loaders.resume.loops import Cursor
+from loaders.resume.cursor import Cursor
 from loaders.running.advice import GET_DATA
 from loaders.running.batch import Batch
 from loaders.running.feed import Feed
@@ -30,7 +30,7 @@ class IpuDataLoader(Preparable, poptorch.DataLoader):
     process has the cursor, and restarts the fetcher whenever the two stand at different positions.
     """
 
-    _spelling = GET_DATA
+    _setting_names = GET_DATA
 
     def __init__(
         self, device: IpuDevice, dataset: Any, cursor: Cursor, micro_batch: int, chunk_rows: int, asynchronous: bool

@@ -12,7 +12,7 @@ from loaders.diagnostics.checking.accounting import account_for
 from loaders.diagnostics.checking.inspection import Inspector
 from loaders.diagnostics.checking.kinds import ERROR, KINDS, LISTS, WARNING, Finding
 from loaders.diagnostics.checking.subject import Subject
-from loaders.diagnostics.writing import write_as_private_as
+from loaders.sources.privacy import write_as_private_as
 from loaders.storage.urls import absolute
 
 _JSON_VERSION = 3

@@ -120,7 +120,7 @@ def _content(subject: Subject, file: File) -> _Content | None:
         if table.reader.is_loose:
             return _loose_content(file, table.first_path(row))
         if isinstance(table.reader, ShardReader):
-            member = table.reader.bytes.places[row, 0]
+            member = table.reader.bytes.extents[row, 0]
             return _Content(file, int(member["length"]), int(member["checksum"]))
         first_slot = next(iter(table.files))
         cell: Any = table.read(row, first_slot)

@@ -56,7 +56,7 @@ def of_pictures(subject: Subject, inspected: Sequence[SampleFacts], tiny_side: i
 def crop_losses(subject: Subject, inspected: Sequence[SampleFacts], shape: Sequence[int]) -> np.ndarray:
     """Returns the share of each picture's area that is cut off to give it this shape. A stretched one loses none."""
     sizes = np.array([facts.size for facts in inspected], np.int64)
-    sources = subject.catalog.sources(np.array([facts.sample for facts in inspected]))
+    sources = subject.catalog.source_indices(np.array([facts.sample for facts in inspected]))
     is_stretched = np.array([crop.stretch for crop in subject.crops])[sources]
     return np.where(is_stretched, 0.0, 1 - 1 / misfit(sizes, np.array(shape)))
 

@@ -93,11 +93,7 @@ class Inspector:
             rows_with_file = rows[~files.are_blank()[rows]]
             survey = survey_images(table, rows_with_file, subject.workers, subject.decoding, slot)
             spoiled = np.setdiff1d(rows_with_file, survey.rows).tolist()
-            # The survey reports a picture that is too large under its sample's name, though it may be another file.
-            file_of_name = {table.names[row]: files[row] for row in spoiled}
-            for name, reason in survey.skipped:
-                path = subject.catalog.label(source, file_of_name.get(name, name))
-                inspection.damaged.append(Skipped(path, reason))
+            inspection.damaged.extend(Skipped(subject.catalog.label(source, name), why) for name, why in survey.skipped)
             for row, shape in zip(survey.rows.tolist(), survey.each_shape()):
                 try:
                     if position == 0:

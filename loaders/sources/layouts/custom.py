@@ -50,4 +50,4 @@ def _repeats(column: Column, row: int) -> float:
     try:
         return number("repeats", 1 if cell is None else cell, 1e-6, 1e6)
     except SettingError as error:
-        raise DatasetError(f"{column.place(row)}: {error}") from None
+        raise DatasetError(f"{column.name_row(row)}: {error}") from None

@@ -149,7 +149,7 @@ def _other_image_column(columns: Columns, by_plain_name: dict[str, str], request
         return image_column(columns)
     if len(of_lists) > 1 or not request.keeps_sizes:
         raise DatasetError(
-            f"{columns.place(0)}: {of_lists[0]!r} lists several images, and a batch needs a name for each; "
+            f"{columns.name_row(0)}: {of_lists[0]!r} lists several images, and a batch needs a name for each; "
             "use columns such as source_file_name and target_file_name, or image_size=None"
         )
     return of_lists[0]

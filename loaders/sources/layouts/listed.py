@@ -43,7 +43,7 @@ def image_column(columns: Columns) -> str:
             return names[0]
         if names:
             raise Unclear(f"{columns.path}: any of the columns {names} could name the images", *image_choices(names))
-    message = f"{columns.place(0)}: none of the columns {columns.names} has a usual name for images"
+    message = f"{columns.name_row(0)}: none of the columns {columns.names} has a usual name for images"
     if columns.named(("url", "image_url")):
         raise DatasetError(f"{message}; it lists URLs: download them first, as img2dataset does")
     fields = [name for name in text_fields(columns) if not reads_as_words(columns[name])]
@@ -130,10 +130,12 @@ def _path(cell: Any, column: Column, row: int) -> str:
     path = str(cell) if isinstance(cell, os.PathLike) or type(cell) is int else cell
     if not (isinstance(path, str) and can_hold(path)):
         advice = "; image_size=None or Picture(aligned=False) takes a list" if isinstance(cell, list) else ""
-        raise DatasetError(f"{column.place(row)}: {column.name!r} must be one file's path, not {cell!r:.80}{advice}")
+        raise DatasetError(f"{column.name_row(row)}: {column.name!r} must be one file's path, not {cell!r:.80}{advice}")
     path = path.replace("\\", "/")
     if is_url(path):
-        raise DatasetError(f"{column.place(row)}: {column.name!r} holds URLs; download them first, as img2dataset does")
+        raise DatasetError(
+            f"{column.name_row(row)}: {column.name!r} holds URLs; download them first, as img2dataset does"
+        )
     return path[2:] if path.startswith("./") else path
 
 
@@ -172,7 +174,7 @@ def table_of_names(
         for row, name in enumerate(names):
             if not name and is_required:
                 reason = Reason(account.BROKEN_RECORD, "it names no file")
-                table.unusable.setdefault(row, Skipped(columns.place(row), reason))
+                table.unusable.setdefault(row, Skipped(columns.name_row(row), reason))
             elif present and name not in present:
                 table.unusable.setdefault(row, Skipped(name, account.MISSING_FILE))
     if table.unusable and (status := columns.find("status")):

@@ -17,7 +17,7 @@ from loaders.sources.layouts.caption_files import CaptionFiles
 from loaders.sources.listing import CAPTION_EXTENSIONS, Listing, folder_of, stem_of
 from loaders.sources.strings import Strings
 from loaders.sources.table import SampleTable
-from loaders.storage.files import decode_text
+from loaders.storage.text import decode_text
 
 MULTIPLY = "multiply.txt"
 _CONTROLS = (MULTIPLY, "cond_dropout.txt", "flip_p.txt", "loss_scale.txt", "batch_id.txt", "shuffle_tags.txt")

@@ -163,7 +163,7 @@ def _set_aside_derived(table: SampleTable) -> None:
     folders = set(filter(may_be_derived, uncaptioned_folders))
     if not folders:
         return
-    samples = table.names.take(table.usable())
+    samples = table.usable_names()
     folders.difference_update(map(folder_of, samples))
     derived = {row: path for row, path in uncaptioned.items() if folder_of(path) in folders}
     # Folders of these names may also hold the dataset itself, so they must not outnumber the captioned part.

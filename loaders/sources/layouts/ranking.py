@@ -87,7 +87,7 @@ def count_named_columns(reading: Reading, request: Request) -> int:
 def _pictures(reading: Reading) -> set[str]:
     """Returns the pictures of a reading's usable samples."""
     table = reading.table
-    return set(table.names.take(table.usable())) if table else set()
+    return set(table.usable_names()) if table else set()
 
 
 def _rows_by_picture(table: SampleTable) -> dict[str, int]:

@@ -27,7 +27,8 @@ from loaders.sources.request import Request
 from loaders.sources.select.identity import clash_of_pictures, hashes_of, repeated
 from loaders.sources.strings import Strings
 from loaders.sources.table import SLOT_MARK, Reader, SampleTable
-from loaders.sources.tables.records import Content, Embedded, Records, digest_of, open_records
+from loaders.sources.tables.record_cells import Content, digest_of
+from loaders.sources.tables.records import Embedded, Records, open_records
 from loaders.storage.files import MAX_IMAGE_BYTES, read_file
 from loaders.storage.paths import full_path
 
@@ -174,7 +175,7 @@ def _slots(
     columns: Columns, chosen: Mapping[str, str], names: Mapping[str, Any], request: Request
 ) -> dict[str, list[str]]:
     """Returns each slot's names. It takes each entry's column, and the `names` of the files in each of those."""
-    by_entry = {entry: Column(column, typed(names[column]), columns.place) for entry, column in chosen.items()}
+    by_entry = {entry: Column(column, typed(names[column]), columns.name_row) for entry, column in chosen.items()}
     return listed.listed_paths(by_entry, request)
 
 

@@ -20,7 +20,6 @@ from loaders.sources.select.held_out import held_out_rows
 from loaders.sources.select.identity import check_keys, digest_of_columns, name_rows_without_pictures, spelled_keys
 from loaders.sources.select.join import Join, read_joined
 from loaders.sources.select.lookup import Lookup
-from loaders.sources.select.templates import CLASS_NAME as CLASS_NAME
 from loaders.sources.select.templates import make_captions, named_columns
 from loaders.sources.select.unnumbered import Unnumbered
 from loaders.sources.source import Source
@@ -28,7 +27,7 @@ from loaders.sources.strings import Strings
 from loaders.sources.table import SampleTable
 
 
-def wanted_columns(source: Source) -> tuple[str, ...]:
+def columns_in_settings(source: Source) -> tuple[str, ...]:
     """Returns the columns that a source's settings name."""
     text = [source.text] if isinstance(source.text, str) else source.text
     names = [
@@ -55,8 +54,8 @@ def select(table: SampleTable, source: Source, request: Request, rules: Captions
     if source.key is not None:
         key_column = lookup[source.key]  # before a joined one hides it
         _use_as_keys(table, lookup, key_column, source.key)
-    elif request.keeps_sizes and lookup.own:  # Only a table can list a row that has no picture.
-        name_rows_without_pictures(table, lookup.own)
+    elif request.keeps_sizes and lookup.dataset:  # Only a table can list a row that has no picture.
+        name_rows_without_pictures(table, lookup.dataset)
     join = None
     if source.join is not None:
         join = Join(read_joined(source.join, source.key, source.encoding), table, lookup, source.key)
@@ -152,7 +151,7 @@ def _apply_where(table: SampleTable, source: Source, lookup: Lookup, passes: np.
     if not before or source.where is None:
         return 0
     if passes is None:
-        passes = filters.meeting(_conditions(source), lookup, table.is_usable(), source.name)
+        passes = filters.rows_meeting(_conditions(source), lookup, table.is_usable(), source.name)
     table.keep(passes)
     if not table.count:
         raise DatasetError(f"where= leaves none of the {before:,} samples of {source.name}")

@@ -90,7 +90,7 @@ def _unused_files(table: SampleTable) -> list[Skipped]:
         return account.skipped
     used: list[Iterable[str]] = [account.metadata, table.caption_files, *table.files.values()]
     reason_for_pictures = OTHER_MEMBERS
-    if table.columns.own:  # A table lists the samples, and may give full paths.
+    if table.columns.dataset:  # A table lists the samples, and may give full paths.
         used = [within(table.root, paths) for paths in used]
         reason_for_pictures = UNLISTED
     still_unused = without([file.path for file in account.skipped], used)
@@ -108,7 +108,7 @@ def _with_held_out_marked(table: SampleTable, unused: list[Skipped]) -> list[Ski
     stems = set(map(stem_of, account.held_out_paths))
     folders = set(map(folder_of, account.held_out_paths))
     if folders:
-        folders.difference_update(map(folder_of, table.names.take(table.usable())))
+        folders.difference_update(map(folder_of, table.usable_names()))
 
     def is_held_out(path: str) -> bool:
         return path in listed or stem_of(path) in stems or folder_of(path) in folders
@@ -129,7 +129,7 @@ def _held_out_files(table: SampleTable) -> list[Skipped]:
     paths: set[str] = set()
     for column in (*table.files.values(), table.caption_files):
         paths.update(column.take(rows))
-    paths.difference_update([""], table.names.take(table.usable()))
+    paths.difference_update([""], table.usable_names())
     return [Skipped(path, OTHER_SPLIT) for path in paths]
 
 

@@ -16,7 +16,7 @@ _NOTHING = type(None)
 _EXACT_IN_FLOAT64 = 2**53
 
 
-def meeting(conditions: Mapping[str, Any], lookup: Lookup, usable: np.ndarray, name: str) -> np.ndarray:
+def rows_meeting(conditions: Mapping[str, Any], lookup: Lookup, usable: np.ndarray, name: str) -> np.ndarray:
     """Returns whether each row meets all the conditions. At least one of the `usable` rows must.
 
     `name` is the source's, for the message.

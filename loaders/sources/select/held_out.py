@@ -60,7 +60,7 @@ def _split_columns(lookup: Lookup) -> Iterator[Column]:
     """Yields every column that may tell the splits. A joined one comes first, and counts only where it has a row."""
     if lookup.joined and (column := lookup.joined.peek(SPLIT)):
         yield column
-    if columns := lookup.own:
+    if columns := lookup.dataset:
         spellings = columns.named([SPLIT]) or [SPLIT]  # Shards may spell the name differently.
         yield from filter(None, map(columns.find, spellings))
         other_names = set(columns.named(_OTHER_NAMES)).difference(columns.embedded)

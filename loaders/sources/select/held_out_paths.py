@@ -8,7 +8,7 @@ import re
 from loaders.sources.listing import folder_of, within
 from loaders.sources.select.identity import all_picture_paths
 from loaders.sources.split_lists import listed_as_held_out
-from loaders.sources.splits import declared_held_out, held_out_folders, is_training, local_file
+from loaders.sources.splits import declared_held_out, held_out_folders, is_training, local_reader
 from loaders.sources.table import SampleTable
 
 _COCOS_VALIDATION = re.compile(r"(?:.*/)?val2014")  # Karpathy's training split takes pictures from there.
@@ -33,6 +33,6 @@ def held_out_paths(table: SampleTable) -> dict[str, str]:
     if folders:
         splits.update((path, folders[folder_of(path)]) for path in paths if folder_of(path) in folders)
 
-    if table.reader.is_loose and (declared_split := declared_held_out(local_file(table.root))):
+    if table.reader.is_loose and (declared_split := declared_held_out(local_reader(table.root))):
         splits.update((path, split) for path in paths if (split := declared_split(path)))
     return splits

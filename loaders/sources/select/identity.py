@@ -59,7 +59,7 @@ def check_keys(table: SampleTable, column: Column, keys: list[str]) -> None:
     if clash := clash_of_pictures(table, rows, usable_keys):
         first, second = clash
         raise DatasetError(
-            f"{column.where(second)} holds {keys[second]!r}, as does {column.place(first)}; "
+            f"{column.where(second)} holds {keys[second]!r}, as does {column.name_row(first)}; "
             "the keys of different pictures must differ"
         )
 

@@ -91,7 +91,9 @@ class Join:
         spare = np.flatnonzero(uses == 0)
         if len(spare):
             row = spare[0]
-            notes.append(f"{len(spare):,} joined rows match no sample, such as {self.other.place(row)}, {keys[row]!r}")
+            notes.append(
+                f"{len(spare):,} joined rows match no sample, such as {self.other.name_row(row)}, {keys[row]!r}"
+            )
         return notes
 
     def find(self, name: str) -> Column | None:
@@ -115,7 +117,7 @@ class Join:
         joined_row = self.rows.item(sample_row)
         if joined_row == _NO_ROW:
             return f"{self._table.first_path(sample_row)}, which has no joined row"
-        return self.other.place(joined_row)
+        return self.other.name_row(joined_row)
 
 
 class _KeyIndex:
@@ -132,7 +134,7 @@ class _KeyIndex:
         if clash := first_clash(map(keys.__getitem__, rows), rows):
             first, second = (rows[position] for position in clash)
             raise DatasetError(
-                f"{column.where(second)} holds {keys[second]!r}, as does {column.place(first)}; "
+                f"{column.where(second)} holds {keys[second]!r}, as does {column.name_row(first)}; "
                 "a joined table needs one row for each key"
             )
 
@@ -198,7 +200,7 @@ def _match(index: _KeyIndex, table: SampleTable, lookup: Lookup) -> np.ndarray:
 
     best = by_full_key
     name = index.column.name
-    holds_files = lookup.own and lookup.own.name_of(name) in lookup.own.embedded
+    holds_files = lookup.dataset and lookup.dataset.name_of(name) in lookup.dataset.embedded
     if not holds_files and (same_column := lookup.stored(name)):
         by_column = index.rows_of(spelled_keys(same_column))
         if name.lower() in _IDS and _count(by_column):
@@ -221,9 +223,9 @@ def _spellings(key_name: str, table: SampleTable, lookup: Lookup) -> Iterator[It
     for spellings in (paths, from_root, file_names):
         yield spellings
         yield (posixpath.splitext(spelling)[0] for spelling in spellings)
-    if table.reader.window and lookup.own:  # Shards also name their samples in columns.
+    if table.reader.window and lookup.dataset:  # Shards also name their samples in columns.
         names = ["__key__"] if key_name.lower() in _IDS else _NAMES_IN_SHARDS
-        columns = filter(None, map(lookup.own.find, names))
+        columns = filter(None, map(lookup.dataset.find, names))
         yield from map(spelled_keys, itertools.islice(columns, 2))
 
 

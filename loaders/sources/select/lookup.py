@@ -36,7 +36,7 @@ class Joined(Protocol):
 
 
 class Lookup:
-    """All the columns of one sample table. Its layers are `joined`, `own` and `beside`, and the first hides the others.
+    """All the columns of one sample table. Its layers are `joined`, `dataset` and `beside`. Each hides the later ones.
 
     `whole` is the whole dataset's lookup, if this table has only the samples that got no row there.
     """
@@ -45,7 +45,7 @@ class Lookup:
         self._table = table
         self._whole = whole
         self.joined: Joined | None = None
-        self.own: Columns | None = table.columns  # the dataset's own table, if it has one
+        self.dataset: Columns | None = table.columns  # the dataset's own table, if it has one
         self.beside = Beside(table) if table.reader.is_loose else None
         self.keys: list[str] = []  # those that `key=` gives
         self._stored: dict[tuple[str, bool], Column | None] = {}  # by name, and whether there was a join yet
@@ -54,10 +54,10 @@ class Lookup:
         """Returns a column, or refuses one that is absent or has no value at all."""
         column = self.find(name)
         if column is None:
-            where = self.own.place(0) if self.own else self._table.root
+            where = self.dataset.name_row(0) if self.dataset else self._table.root
             raise no_column(where, name, self.names)
         if all(cell is None for cell in column.cells):
-            raise MissingColumn(f"{column.place(0)}: no record has a value for {name!r}, here or below")
+            raise MissingColumn(f"{column.name_row(0)}: no record has a value for {name!r}, here or below")
         return column
 
     @functools.cached_property
@@ -68,7 +68,7 @@ class Lookup:
     @property
     def names(self) -> list[str]:
         """The columns to offer the user. The files beside the samples are read for that only if there is no table."""
-        layers = filter(None, (self.joined, self.own or self.beside))
+        layers = filter(None, (self.joined, self.dataset or self.beside))
         names = [name for layer in layers for name in layer.names]
         return list(dict.fromkeys([*names, *_FROM_PATH]))
 
@@ -83,7 +83,7 @@ class Lookup:
         if name == LABEL:
             return self._stored_label() or self._label_by_folder()
         if name == LABEL_NAME and (label := self.find(LABEL)) and label.classes:
-            return Column(name, typed(label.texts()), label.place)
+            return Column(name, typed(label.texts()), label.name_row)
         return None
 
     def stored(self, name: str) -> Column | None:
@@ -94,7 +94,7 @@ class Lookup:
         return self._stored[cache_key]
 
     def _in_first_layer(self, name: str) -> Column | None:
-        for layer in (self.joined, self.own, self.beside):
+        for layer in (self.joined, self.dataset, self.beside):
             if layer and (column := layer.find(name)):
                 return column
         return None
@@ -128,7 +128,7 @@ class Lookup:
 
     def _stored_label(self) -> Column | None:
         """Returns the one column whose classes have names, or else a usual one, such as that of `.cls` files."""
-        with_classes = [name for name in self.own.classes if name in self.own.names] if self.own else []
+        with_classes = [name for name in self.dataset.classes if name in self.dataset.names] if self.dataset else []
         names = with_classes if len(with_classes) == 1 else _CLASS_COLUMNS
         return next(filter(None, map(self.stored, names)), None)
 

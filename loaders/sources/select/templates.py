@@ -47,10 +47,10 @@ def make_captions(table: SampleTable, source: Source, lookup: Lookup, rules: Cap
             table.settings["caption column"] = source.text
         return
 
-    if lookup.own and table.is_numbered and "contents" in table.settings:
+    if lookup.dataset and table.is_numbered and "contents" in table.settings:
         # Saved state tells numbered records apart by those of their own columns that captions are made from.
         for name in names:
-            if column := lookup.own.find(name):
+            if column := lookup.dataset.find(name):
                 table.settings["contents"][f"column {name}"] = digest_of_columns({name: column})
     table.caption_files = Blanks(len(table))
     give_captions(table, texts, keep_uncaptioned=rules.missing == "empty" or source.caption == "")

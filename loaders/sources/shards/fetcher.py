@@ -61,14 +61,14 @@ class Fetcher:
         if self._pid != os.getpid():
             return [self.handed.get((row, slot)) for row in rows.tolist()]
         positions = self._positions[rows] - 1
-        lengths = self._reader.places["length"][rows].astype(np.int64)
+        lengths = self._reader.extents["length"][rows].astype(np.int64)
         starts = positions + lengths[:, :slot].sum(axis=1)
         fetched_lengths = np.where(positions >= 0, lengths[:, slot], 0)
         return self._reader.checked(rows, slot, self._spool.try_reading(starts, fetched_lengths))
 
     def export(self, rows: Iterable[int]) -> dict[tuple[int, int], bytes]:
         """Returns the files that it has of these rows, by row and slot, for another process."""
-        slots = range(self._reader.places.shape[1])
+        slots = range(self._reader.extents.shape[1])
         return {(row, slot): data for row, slot in itertools.product(rows, slots) if (data := self._fetched(row, slot))}
 
     def _start(self) -> None:
@@ -91,7 +91,7 @@ class Fetcher:
                 self._pool.result(future)
         if not self._has(row):
             return None
-        lengths = self._reader.places["length"][row].tolist()
+        lengths = self._reader.extents["length"][row].tolist()
         position = self._positions.item(row) - 1
         data = self._spool.read(position + sum(lengths[:slot]), lengths[slot])
         return data if self._reader.matches(row, slot, data) else None

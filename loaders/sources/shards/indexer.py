@@ -18,7 +18,7 @@ from loaders.sources.account import Skipped
 from loaders.sources.caption_cells import no_caption_column
 from loaders.sources.request import Request
 from loaders.sources.select.closing import nothing_usable
-from loaders.sources.select.filters import meeting
+from loaders.sources.select.filters import rows_meeting
 from loaders.sources.select.held_out import held_out_rows
 from loaders.sources.select.lookup import Lookup
 from loaders.sources.shard_settings import CHOICES, Shards
@@ -149,7 +149,7 @@ class Indexer:
         lookup = Lookup(table)
 
         passes = sizes_that_fit(whole, settings, are_arrays=self._request.first in self._request.arrays)
-        passes &= meeting(settings.where, lookup, table.is_usable(), table.root)
+        passes &= rows_meeting(settings.where, lookup, table.is_usable(), table.root)
         is_held_out = held_out_rows(table, lookup, settings.where)
         is_dropped_training = ~is_held_out & ~passes
         summary["has_dropped_training"] = bool(is_held_out.any() and is_dropped_training.any())

@@ -24,7 +24,7 @@ class ShardBytes:
         self.stored = stored
         self.shards = shards
         self.shard_of = stored.array("shard")  # each row's index in `shards`
-        self.places = stored.array("places").reshape(len(self.shard_of), -1)  # the extents, by row and slot
+        self.extents = stored.array("places").reshape(len(self.shard_of), -1)  # the extents, by row and slot
         self._last_group = threading.local()  # each thread's last row group, and its `key`
 
     def __reduce__(self) -> tuple[type, tuple[Any, ...]]:
@@ -32,20 +32,20 @@ class ShardBytes:
 
     def matches(self, row: int, slot: int, data: bytes) -> bool:
         """Whether these are the bytes that were indexed."""
-        _, length, _, checksum = self.places.item(row, slot)
+        _, length, _, checksum = self.extents.item(row, slot)
         if length == 0 and checksum == 0:  # The sample lacks this file.
             return not data
         return xxhash.xxh3_64_intdigest(data) == checksum
 
     def checked(self, rows: np.ndarray, slot: int, contents: list[bytes | None]) -> list[bytes | None]:
         """Returns the rows' contents, with None for any that is not what was indexed."""
-        checksums = self.places["checksum"][rows, slot].tolist()
+        checksums = self.extents["checksum"][rows, slot].tolist()
         digest = xxhash.xxh3_64_intdigest
         return [data if data and digest(data) == checksum else None for data, checksum in zip(contents, checksums)]
 
     def try_reading(self, rows: np.ndarray, slot: int) -> list[bytes | None]:
         """Reads many rows of local tars in one quick try, with None for those that `read` must get."""
-        extents = self.places[rows, slot]
+        extents = self.extents[rows, slot]
         paths = [self.shards[index].location for index in self.shard_of[rows].tolist()]
         return self.checked(rows, slot, try_reading_ranges(paths, extents["offset"], extents["length"]))
 
@@ -53,7 +53,7 @@ class ShardBytes:
         """Returns one file. Raises StorageError if its shard has changed."""
         shard_index = self.shard_of.item(row)
         shard = self.shards[shard_index]
-        group, length, offset, _ = self.places.item(row, slot)
+        group, length, offset, _ = self.extents.item(row, slot)
         for _ in range(TRIES):
             if shard.is_parquet:
                 data = self._kept_row_group(shard_index, group).file(offset, slot)
@@ -71,7 +71,7 @@ class ShardBytes:
         """Splits some rising rows of one run into groups, each of which one read can fetch with little waste."""
         if self.shards[self.shard_of.item(rows[0])].is_parquet:
             return [rows]
-        starts, stops = _spans(self.places[rows])
+        starts, stops = _spans(self.extents[rows])
         gaps = starts[1:] - stops[:-1]
         largest_gaps = np.maximum(_SMALL_GAP, (stops - starts)[1:] // 8)
         begins_request = (np.diff(rows) > 1) | (gaps < 0) | (gaps > largest_gaps)
@@ -81,7 +81,7 @@ class ShardBytes:
         """Yields the files of each row of one request. They are not checked yet."""
         shard_index = self.shard_of.item(rows[0])
         shard = self.shards[shard_index]
-        extents = self.places[rows]
+        extents = self.extents[rows]
         slots = range(extents.shape[1])
         if shard.is_parquet:
             row_group = self._read_row_group(shard_index, int(extents["group"][0, 0]))

@@ -56,7 +56,7 @@ class ShardReader(Reader):
         return self.stored.array("run")
 
     @functools.cached_property
-    def turns(self) -> np.ndarray | None:  # type: ignore[override]
+    def exif_values(self) -> np.ndarray | None:  # type: ignore[override]
         return self.stored.array("turn") if self.stored.summary["is_turned"] else None
 
     @functools.cached_property
@@ -74,7 +74,7 @@ class ShardReader(Reader):
         return distinct, self.stored.array(f"header{self._slots.index(slot)}")
 
     def versions(self, table: SampleTable, rows: np.ndarray) -> list[str]:
-        checksums = self.bytes.places["checksum"][rows].tolist()
+        checksums = self.bytes.extents["checksum"][rows].tolist()
         return list(map("{} {}".format, table.names.take(rows), checksums))
 
     def picture_paths(self, table: SampleTable, rows: np.ndarray) -> list[str]:
@@ -84,7 +84,7 @@ class ShardReader(Reader):
         return [str(paths[row] or "") for row in rows.tolist()]
 
     def content_digests(self, table: SampleTable, rows: np.ndarray) -> Sequence[int]:
-        return self.bytes.places["checksum"][rows, 0].tolist()
+        return self.bytes.extents["checksum"][rows, 0].tolist()
 
     def cells(self, name: str) -> list[Any]:
         """Reads a column from the shards' parts, or from the shards themselves if it is bulky."""
@@ -143,7 +143,7 @@ def unnumbered_of(table: SampleTable, stored: StoredIndex) -> SampleTable:
     lost = SampleTable(reader, {"image": StoredStrings(stored, "lost_names")})
     readers: Any = {name: functools.partial(cells, name) for name in table.columns.readers}
     lost.columns = dataclasses.replace(
-        table.columns, count=len(lost), readers=readers, place=lost.first_path, loaded={}
+        table.columns, count=len(lost), readers=readers, name_row=lost.first_path, loaded={}
     )
     if table.layout == "parquet" and table.reader.may_name_splits:
         lost.paths = Strings(path or "" for path in cells(_path_column(stored)))

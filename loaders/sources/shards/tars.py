@@ -34,8 +34,9 @@ from loaders.sources.shards.part import EXTENT, Header, Part, SlotFiles, header_
 from loaders.sources.shards.tar_members import Member, TarWalk
 from loaders.sources.strings import Strings
 from loaders.sources.table import Reader, SampleTable, entry_of
-from loaders.storage.files import MAX_IMAGE_BYTES, decode_text
+from loaders.storage.files import MAX_IMAGE_BYTES
 from loaders.storage.shard_file import ShardFile
+from loaders.storage.text import decode_text
 
 _CAPTION_ENDINGS = ("txt", "text", "caption")
 _LARGEST_OTHER_TEXT = 1 << 14  # A member of any other kind may be a column, such as "cls".

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from loaders.errors import DamagedContent, DatasetError
-from loaders.storage.files import decode_text, read_file
+from loaders.storage.files import read_file
 from loaders.storage.paths import exists, full_path, is_file
+from loaders.storage.text import decode_text
 
 MAX_JSON_BYTES = 1 << 31
 MAX_NESTING = 100

@@ -7,8 +7,8 @@ import itertools
 from typing import Iterator
 
 from loaders.errors import DamagedContent, DatasetError
-from loaders.storage.files import decode_text, not_text, text_encoding
 from loaders.storage.streams import open_file
+from loaders.storage.text import decode_text, not_text, text_encoding
 
 MAX_LINE_CHARACTERS = 1 << 24
 _BLOCK_CHARACTERS = 1 << 22
