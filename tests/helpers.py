@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 import time
+import wave
 from pathlib import Path
 from unittest import mock
 
@@ -88,6 +89,15 @@ def npy(array, **options):
     out = io.BytesIO()
     np.save(out, array, **options)
     return out.getvalue()
+
+
+def wav(number, length=None):
+    """Returns a sound whose frames all hold its number. Odd ones are twice as long."""
+    file = io.BytesIO()
+    with wave.open(file, "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(np.full(length or 10 + 10 * (number % 2), number, "<i2").tobytes())
+    return file.getvalue()
 
 
 def ruler(height, width):

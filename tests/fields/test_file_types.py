@@ -1,6 +1,5 @@
 """A `FileType` of the user's own works with every layout, and with buckets, mixes, caches, ranks and resume."""
 
-import io
 import json
 import random
 import shutil
@@ -13,20 +12,21 @@ import torch
 from loaders import Cache, Crop, Encoder, ErrorBudget, FileType, Loader, Source
 from loaders.diagnostics import check, list_caches
 from loaders.errors import CacheError, DamagedContent, DatasetError, SampleError, SettingError, StateError
-from tests.helpers import DATA, assert_resumes_at_every_step, encoded, epochs, json_lines, npy, picture, write_files
+from tests.helpers import (
+    DATA,
+    assert_resumes_at_every_step,
+    encoded,
+    epochs,
+    json_lines,
+    npy,
+    picture,
+    wav,
+    write_files,
+)
 from tests.shards import tar_bytes
 
 LAYOUTS = ["folder", "subfolders", "manifest", "tars", "parquet", "records", "records of paths"]
 COUNT = 12
-
-
-def wav(number, length=None):
-    """Returns a sound whose frames all hold its number. Odd ones are twice as long."""
-    file = io.BytesIO()
-    with wave.open(file, "wb") as sound:
-        sound.setparams((1, 2, 8000, 0, "NONE", ""))
-        sound.writeframes(np.full(length or 10 + 10 * (number % 2), number, "<i2").tobytes())
-    return file.getvalue()
 
 
 def read_wav(file):

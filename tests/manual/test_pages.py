@@ -22,6 +22,7 @@ from tests.helpers import (
     json_lines,
     npy,
     picture,
+    wav,
     write_files,
     write_pairs,
     write_shapes,
@@ -72,6 +73,9 @@ def write_datasets(folder):
         "labelled.jsonl": json_lines(
             {"image": "photos/000.jpg", "caption": "a", "label": 3, "scores": {"aesthetic": 5}}
         ),
+        **{f"sounds/{name}.wav": wav(0, 8000 * seconds) for name, seconds in zip("abc", (1, 1, 2))},
+        **{f"sounds/{name}.jpg": large for name in "abc"},
+        **{f"sounds/{name}.txt": "a hum" for name in "abc"},
         "set.csv": "image,alt\nlarge/000.jpg,a photo\n",
         "chats.jsonl": json_lines(*map(chat, range(4))),
         "batches.json": "[[0, 3], [1, 2, 4]]",
