@@ -8,6 +8,7 @@ import torch
 
 from loaders.building.recipe import Recipe
 from loaders.running.builder import Builder
+from loaders.running.read_ahead import fetchers_of
 from loaders.running.traits import Traits
 
 
@@ -27,5 +28,5 @@ def traits_of(recipe: Recipe, builder: Builder, has_files: bool) -> Traits:
         picture_cache=picture_cache,
         could_cache_pictures=has_pictures and not (has_transform or picture_cache),
         could_send_bytes=writes_floats and not has_transform,
-        fetches_ahead=any(table.reader.fetcher for table in builder.catalog.tables),
+        fetches_ahead=bool(fetchers_of(builder.catalog)),
     )

@@ -349,7 +349,7 @@ def _first_images(table: SampleTable) -> SampleTable:
         raise SettingError(
             "this interface takes one image of each sample; name one with images=, or use loaders.Loader"
         )
-    table = dataclasses.replace(table, files={"image": table.names}, aliases={}, columns=None)
+    table = dataclasses.replace(table.without_columns(), files={"image": table.names}, aliases={})
     rows = table.usable()
     if table.repeats is not None and not (table.repeats[rows] % 1).any():
         repeated_rows = rows.repeat(table.repeats[rows].astype(int))

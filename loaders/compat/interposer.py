@@ -164,7 +164,7 @@ def _open_folders(root: str | os.PathLike[str], folders: dict[str, str], errors:
         raise reading.refusal
     source = Source(root, held_out=True)
     table = open_source(source, table=reading.table)
-    table.columns = None  # DataLoader's workers get a copy of the table, and need none of them.
+    table = table.without_columns()  # DataLoader's workers get a copy of the table, and need none of them.
     checked_loss([source], Catalog([table]), [[]], (), errors)
     return table
 

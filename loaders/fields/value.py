@@ -45,7 +45,7 @@ class Value(Field):
     def __init__(self, name: str, columns: Sequence[str], catalog: Catalog) -> None:
         self.name = name
         self._column_names = list(columns)
-        by_source: list[Column] = [table.columns[column] for table, column in zip(catalog.tables, columns)]
+        by_source: list[Column] = [table.column(column) for table, column in zip(catalog.tables, columns)]
         self.classes = _shared_classes(by_source)
 
         usable = [table.usable() for table in catalog.tables]

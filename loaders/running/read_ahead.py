@@ -5,11 +5,13 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict, deque
 from concurrent.futures import Future
-from typing import Any, Generator, Iterable, Iterator, NamedTuple, Tuple
+from typing import Generator, Iterable, Iterator, NamedTuple, Tuple
 
 from loaders.plan.steps import Slots
 from loaders.running.builder import Builder
 from loaders.sources.catalog import Catalog
+from loaders.sources.shards.fetcher import Fetcher
+from loaders.sources.shards.table import ShardReader
 
 _SAMPLES_AHEAD = 1024  # where the order has no stages
 # Of the steps that are known, the first few and a quarter more are asked for.
@@ -33,15 +35,16 @@ def read_ahead(builder: Builder, steps: Iterable[Slots], batch_size: int, ranks:
 def fetched_bytes(catalog: Catalog, slots: Slots) -> dict[int, dict[tuple[int, int], bytes]]:
     """Returns what has been read ahead of these rows, by source, for a worker process."""
     fetched = {}
-    for source, reader in fetching_readers(catalog).items():
+    for source, fetcher in fetchers_of(catalog).items():
         rows = [row for its_source, _, row in catalog.find_all(slots.samples) if its_source == source]
-        fetched[source] = reader.fetcher.export(rows)
+        fetched[source] = fetcher.export(rows)
     return fetched
 
 
-def fetching_readers(catalog: Catalog) -> dict[int, Any]:
-    """Returns, by source, the readers of the shards that cannot be read in place."""
-    return {source: table.reader for source, table in enumerate(catalog.tables) if table.reader.fetcher}
+def fetchers_of(catalog: Catalog) -> dict[int, Fetcher]:
+    """Returns the fetcher of each source whose shards cannot be read in place."""
+    readers = enumerate(table.reader for table in catalog.tables)
+    return {source: reader.fetcher for source, reader in readers if isinstance(reader, ShardReader) and reader.fetcher}
 
 
 class _KnownStep(NamedTuple):
@@ -60,11 +63,11 @@ class _ReadAhead:
 
     def __init__(self, builder: Builder, samples_ahead: int) -> None:
         self._builder = builder
-        self._readers = fetching_readers(builder.catalog)
+        self._fetchers = fetchers_of(builder.catalog)
         self._known: deque[_KnownStep] = deque()
         # How many more samples and bytes the known steps may have.
         self._room_in_samples = samples_ahead
-        self._room_in_bytes = min(reader.fetcher.capacity for reader in self._readers.values()) // 2
+        self._room_in_bytes = min(fetcher.capacity for fetcher in self._fetchers.values()) // 2
         self._unrequested: dict[_Run, list[int]] = defaultdict(list)  # the rows that known steps need of each run
         self._requests: deque[Future[None]] = deque()
 
@@ -107,11 +110,11 @@ class _ReadAhead:
         samples = slots.samples[sorted(to_read)]
         runs = []
         nbytes = 0
-        for source, reader in self._readers.items():
+        for source, fetcher in self._fetchers.items():
             start, stop = self._builder.catalog.starts[source : source + 2]
             rows = samples[(start <= samples) & (samples < stop)] - start
-            nbytes += int(reader.bytes.extents["length"][rows].sum())
-            for row, run in zip(rows.tolist(), reader.runs[rows].tolist()):
+            nbytes += fetcher.nbytes(rows)
+            for row, run in zip(rows.tolist(), self._builder.catalog.tables[source].reader.runs[rows].tolist()):
                 self._unrequested[source, run].append(row)
                 runs.append((source, run))
         return _KnownStep(slots, runs, nbytes)
@@ -120,6 +123,6 @@ class _ReadAhead:
         """Asks for all that the known steps need of this step's runs."""
         for source, run in step.runs:
             if rows := self._unrequested.pop((source, run), None):
-                self._requests += self._readers[source].fetcher.request(rows)
+                self._requests += self._fetchers[source].request(rows)
         while self._requests and self._requests[0].done():
             self._requests.popleft()

@@ -23,6 +23,7 @@ from loaders.parallel.threads import on_watched_thread
 from loaders.running.collating import Maker
 from loaders.running.failures import pack_error
 from loaders.running.messages import Reply, receive
+from loaders.running.read_ahead import fetchers_of
 
 
 class Handover:
@@ -79,7 +80,7 @@ def _do_task(maker: Maker, channel: socket.socket, allocate: Allocate) -> None:
     """Receives one task, fills its rows and replies."""
     slots, fetched = pickle.loads(receive(channel, []))
     for source, contents in fetched.items():
-        maker.catalog.tables[source].reader.fetcher.handed = contents
+        fetchers_of(maker.catalog)[source].handed = contents
     _, arrays = maker.empty(slots, allocate)
     try:
         stats = on_watched_thread(maker.fill, slots, arrays, True)  # No other thread is at work here.

@@ -14,7 +14,7 @@ from loaders.running.builder import Builder
 from loaders.running.collating import Collate, Collating, Maker
 from loaders.running.prefetch import Fill, Prefetch
 from loaders.running.processes import Processes
-from loaders.running.read_ahead import fetching_readers, read_ahead
+from loaders.running.read_ahead import fetchers_of, read_ahead
 
 
 class Workers:
@@ -37,7 +37,7 @@ class Workers:
         builder.begin()
         steps = map(builder.without_excluded, steps)  # This comes first, so that those are not fetched.
         with contextlib.ExitStack() as stack:
-            if fetching_readers(builder.catalog):
+            if fetchers_of(builder.catalog):
                 steps = stack.enter_context(contextlib.closing(read_ahead(builder, steps, batch_size, world_size)))
             yield from self._filled(steps, allocate or self._allocator, world_size)
 

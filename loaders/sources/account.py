@@ -1,13 +1,10 @@
-"""The account of a dataset: what is not used and why, and what was inferred."""
+"""The reasons for which a dataset's files are not used, and how those are reported."""
 
 from __future__ import annotations
 
 import logging
 from collections import Counter
-from dataclasses import dataclass, field
 from typing import Any, Iterable, NamedTuple, Sequence
-
-import numpy as np
 
 log = logging.getLogger("loaders.sources")
 
@@ -111,32 +108,6 @@ class Stage(NamedTuple):
 
     skipped: Sequence[Skipped]
     passed: int
-
-
-@dataclass
-class Account:
-    """What became of the files that were found. Paths are as in the sample table."""
-
-    skipped: list[Skipped] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)  # what was inferred
-    metadata: set[str] = field(default_factory=set)  # files that were read, but are no sample's picture or caption
-    weights: dict[str, int] = field(default_factory=dict)  # path -> the samples lost with it, where that is not one
-    dropped: int = 0  # samples that were left out on purpose, and have no row
-    has_whole_shard: bool = True  # False if the samples lie in shards, and every one is damaged.
-    held_out: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # the rows of other splits
-    held_out_paths: set[str] = field(default_factory=set)  # of the pictures that a folder or a list holds out
-    held_out_shards: dict[str, str] = field(default_factory=dict)  # those that were asked for -> their split
-    has_dropped_training: bool = False  # whether samples for training are among the `dropped`
-    tables: list[str] = field(default_factory=list)  # the full paths of the tables that list the samples
-    joined_files: list[str] = field(default_factory=list)  # the full paths of tables that add columns
-    joins_records: bool = False  # Columns come from records in memory.
-    unnumbered: Any = None  # a `SampleTable` of the samples that are too faulty to have a row, until they are judged
-    listing: Any = None  # the folder's `Listing`, until every file in it is accounted for
-    stages: list[Stage] = field(default_factory=list)  # for the error budget
-
-    def skip(self, paths: Iterable[str], reason: str) -> None:
-        """Records that these files are not used."""
-        self.skipped += [Skipped(path, reason) for path in paths]
 
 
 def skipped_from_json(pairs: Iterable[Sequence[str]]) -> list[Skipped]:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import bisect
-import dataclasses
 import hashlib
 import itertools
 from collections import Counter
@@ -77,8 +76,8 @@ class Catalog:
         return self.gather(samples, lambda table, rows: table.loose_files(rows, slot))
 
     def without_columns(self) -> Catalog:
-        """Returns a copy for the workers. Columns are large, and are needed only while the fields are made."""
-        return Catalog([dataclasses.replace(table, columns=None) for table in self.tables])
+        """Returns a copy for the workers."""
+        return Catalog([table.without_columns() for table in self.tables])
 
     def label(self, source: int, name: str) -> str:
         """Returns how reports name a file: in full where several sources' names could clash."""

@@ -214,9 +214,9 @@ class Columns:
     def take(self, rows: np.ndarray) -> Columns:
         """Returns these rows. Their columns too are read only when they are asked for."""
         readers = lazy_readers(lambda name: self[name].cells[rows], self.readers)
-        return self._with_rows(len(rows), readers, lambda row: self.name_row(rows.item(row)))
+        return self.with_rows(len(rows), readers, lambda row: self.name_row(rows.item(row)))
 
-    def _with_rows(self, count: int, readers: dict[str, Callable[[], Any]], name_row: Callable[[int], str]) -> Columns:
+    def with_rows(self, count: int, readers: dict[str, Callable[[], Any]], name_row: Callable[[int], str]) -> Columns:
         """Returns columns that are described as these are, but have other rows."""
         return dataclasses.replace(self, count=count, readers=readers, name_row=name_row, loaded={}, first_row=None)
 
@@ -246,7 +246,7 @@ def stacked(parts: Sequence[Columns]) -> Columns:
         return parts[index].name_row(row - starts[index])
 
     names = [name for part in parts for name in part.readers]
-    return parts[0]._with_rows(starts[-1], lazy_readers(read, names), name_row)
+    return parts[0].with_rows(starts[-1], lazy_readers(read, names), name_row)
 
 
 def picture_columns(names: Sequence[str]) -> list[str]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from typing import Any, Sequence
+from typing import Sequence
 
 import numpy as np
 
@@ -21,13 +21,13 @@ def readers_of_tables(tables: Sequence[SampleTable], most_rows: int | None = Non
 
 def _readers(table: SampleTable, most_rows: int | None) -> Readers:
     """Returns who may read all that one table was made from."""
-    reader: Any = table.reader
+    reader = table.reader
     readers = readers_of([*table.account.tables, *table.account.joined_files])
     has_files = reader.is_loose or reader.window
     if table.layout == "records" or table.account.joins_records or not has_files:
         readers = readers.shared_with(UNKNOWN)
     if reader.window:
-        return readers.shared_with(readers_of(shard.location for shard in reader.bytes.shards))
+        return readers.shared_with(readers_of(reader.shard_locations()))
     if reader.is_loose:
         return readers.shared_with(readers_of(_loose_files(table, most_rows)))
     return readers

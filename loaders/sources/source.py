@@ -120,7 +120,7 @@ class Source:
     join: Any = None
     limit: int | None = None
     caption: str | None = None
-    crop: Any = None
+    crop: Any = None  # A `Crop` and `Buckets` lie in later layers, so `building` checks these two.
     image_size: int | tuple[int, int] | None = None
     buckets: Any = None
     rows: int | None = None

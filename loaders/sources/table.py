@@ -5,11 +5,13 @@ from __future__ import annotations
 import dataclasses
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, Collection, Iterable, Sequence
+from typing import Any, Collection, Iterable, Protocol, Sequence
 
 import numpy as np
 
-from loaders.sources.account import Account, Skipped
+from loaders.sources.account import Skipped, Stage
+from loaders.sources.columns import Column, Columns
+from loaders.sources.listing import Listing
 from loaders.sources.strings import Blanks, Strings
 from loaders.storage.files import MAX_IMAGE_BYTES, read_file, try_reading
 from loaders.system import ROOTS
@@ -23,6 +25,12 @@ BETWEEN_CAPTIONS = "\x1f"
 BETWEEN_COLUMNS = "\x1e"
 
 
+class FindsColumns(Protocol):
+    """Finds any of a table's columns, also those that are joined or lie in files. See `Lookup`."""
+
+    def __getitem__(self, name: str) -> Column: ...
+
+
 class Reader:
     """Gets samples' bytes from loose files under `root`. Shards and records have subclasses."""
 
@@ -31,7 +39,6 @@ class Reader:
     may_name_splits = True  # False if it is known that no path names one.
     runs_user_code = False  # Reading a sample calls a dataset class of the user's.
     window = 0  # for shards: how many samples are mixed at a time
-    fetcher: Any = None  # what reads ahead, for shards that cannot be read in place
     exif_values: np.ndarray | None = (
         None  # each row's EXIF orientation, where that was kept apart from its picture, or 0
     )
@@ -44,6 +51,10 @@ class Reader:
     def runs(self) -> np.ndarray:
         """The number of the stretch of a shard that each row lies in. Only readers with a `window` have it."""
         raise NotImplementedError
+
+    def shard_locations(self) -> list[str]:
+        """Returns the paths or URLs of its shards, if it has any."""
+        return []
 
     def locate(self, name: str) -> str:
         """Returns a file's full path, or else its full description."""
@@ -79,6 +90,32 @@ class Reader:
 
 
 @dataclass
+class Account:
+    """What became of the files that were found. Paths are as in the sample table."""
+
+    skipped: list[Skipped] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)  # what was inferred
+    metadata: set[str] = field(default_factory=set)  # files that were read, but are no sample's picture or caption
+    weights: dict[str, int] = field(default_factory=dict)  # path -> the samples lost with it, where that is not one
+    dropped: int = 0  # samples that were left out on purpose, and have no row
+    has_whole_shard: bool = True  # False if the samples lie in shards, and every one is damaged.
+    held_out: np.ndarray = field(default_factory=lambda: np.zeros(0, int))  # the rows of other splits
+    held_out_paths: set[str] = field(default_factory=set)  # of the pictures that a folder or a list holds out
+    held_out_shards: dict[str, str] = field(default_factory=dict)  # those that were asked for -> their split
+    has_dropped_training: bool = False  # whether samples for training are among the `dropped`
+    tables: list[str] = field(default_factory=list)  # the full paths of the tables that list the samples
+    joined_files: list[str] = field(default_factory=list)  # the full paths of tables that add columns
+    joins_records: bool = False  # Columns come from records in memory.
+    unnumbered: SampleTable | None = None  # the samples that are too faulty to have a row, until they are judged
+    listing: Listing | None = None  # the folder's, until every file in it is accounted for
+    stages: list[Stage] = field(default_factory=list)  # for the error budget
+
+    def skip(self, paths: Iterable[str], reason: str) -> None:
+        """Records that these files are not used."""
+        self.skipped += [Skipped(path, reason) for path in paths]
+
+
+@dataclass
 class SampleTable:
     """The samples of one dataset: their files, keys and captions, and which of them are used.
 
@@ -95,7 +132,8 @@ class SampleTable:
     ids: Strings | None = None  # the keys, where they are not the first files' names
     paths: Strings | None = None  # the first pictures' paths as the dataset gives them, where those are not their names
     is_numbered: bool = False  # The keys only count the records.
-    columns: Any = None  # the dataset's own `Columns`, and after `select` the `Lookup` of all. Workers get none.
+    columns: Columns | None = None  # the dataset's own, if it is a table
+    lookup: FindsColumns | None = None  # after `select`
 
     # Its captions.
     caption_files: Strings = None  # type: ignore[assignment]  # each row's, or ""
@@ -143,6 +181,11 @@ class SampleTable:
             slots.setdefault(entry_of(slot), []).append(slot)
         return slots
 
+    def column(self, name: str) -> Column:
+        """Returns any column that `Source` can name. The table must have been through `select`."""
+        assert self.lookup is not None
+        return self.lookup[name]
+
     def is_usable(self) -> np.ndarray:
         """Returns whether each row is a sample that is used."""
         usable = np.ones(len(self), bool) if self.kept is None else self.kept.copy()
@@ -179,6 +222,10 @@ class SampleTable:
             slot = f"{entry}{SLOT_MARK}{number}" if is_list else entry
             self.files[slot] = Strings(paths[number] if number < len(paths) else "" for paths in paths_by_row)
 
+    def without_columns(self) -> SampleTable:
+        """Returns a copy for workers. Columns are large, and are needed only while the fields are made."""
+        return dataclasses.replace(self, columns=None, lookup=None)
+
     def take(self, rows: np.ndarray) -> SampleTable:
         """Returns a table of these rows of loose files alone, numbered anew and all usable."""
 
@@ -195,7 +242,7 @@ class SampleTable:
         if isinstance(self.caption_files, Blanks):
             columns["caption_files"] = Blanks(len(rows))
         return dataclasses.replace(
-            self, reader=reader, files=files, columns=None, kept=None, unusable={}, regularising=(), **columns
+            self.without_columns(), reader=reader, files=files, kept=None, unusable={}, regularising=(), **columns
         )
 
     def locate(self, name: str) -> str:

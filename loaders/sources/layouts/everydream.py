@@ -6,11 +6,12 @@ import contextlib
 import re
 
 from loaders.errors import DamagedContent, DatasetError, Unclear
-from loaders.sources.account import NOT_APPLIED, Account
+from loaders.sources.account import NOT_APPLIED
 from loaders.sources.caption_reading import read_text
 from loaders.sources.layouts.naming import MULTIPLY, Naming, control_files
 from loaders.sources.listing import Listing, bare_name, folder_of
 from loaders.sources.prose import count_matching
+from loaders.sources.table import Account
 
 _MOST_REPEATS = 1_000_000
 _PHRASE = re.compile(r"[^\W\d_][^\d()]* [^\d()]*[^\W\d_]")

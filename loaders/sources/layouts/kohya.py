@@ -8,11 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from loaders.sources.account import Account
 from loaders.sources.columns import Columns
 from loaders.sources.layouts.naming import Naming
 from loaders.sources.listing import Listing, folder_of
-from loaders.sources.table import SampleTable
+from loaders.sources.table import Account, SampleTable
 
 IS_REG = "is_reg"  # the column that marks kohya's regularisation pictures
 _REGULARISATION = re.compile(r"(?i)(?:^|/)reg(?:ulari[sz]ation)?(?:[-_ ]?(?:images?|imgs?|data))?/")

@@ -197,7 +197,8 @@ def add_captions(table: SampleTable, request: Request, listing: Listing | None =
 
     It also hands the folder's `listing` to the table's account.
     """
-    columns: Columns = table.columns
+    columns = table.columns
+    assert columns is not None
     table.account.listing = listing
     if not request.reads_text:
         return

@@ -51,7 +51,7 @@ def caption_by_names(table: SampleTable, naming: Naming, texts: list[str]) -> No
     rows = [row for row in without_file.tolist() if not texts[row]]
     if not rows:
         return
-    if len(rows) == table.count:
+    if len(rows) == table.count and table.account.listing:
         _refuse_unmatched_captions(table, table.account.listing)
     for row, name in zip(rows, table.names.take(np.array(rows))):
         encoding = None if name.isprintable() else table.encoding  # Bytes that are not UTF-8 are not printable.

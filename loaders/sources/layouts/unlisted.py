@@ -42,6 +42,6 @@ def compacted(table: SampleTable) -> SampleTable:
         return table
     table.account.skipped += table.unusable.values()
     faulty = [file.path for file in table.unusable.values() if file.kind in account.OF_SAMPLES]
-    if faulty:
+    if faulty and table.account.listing:
         table.account.unnumbered = picture_table(table.account.listing, faulty)
     return table.take(table.usable())

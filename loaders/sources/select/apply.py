@@ -41,14 +41,14 @@ def columns_in_settings(source: Source) -> tuple[str, ...]:
 
 
 def select(table: SampleTable, source: Source, request: Request, rules: Captions) -> None:
-    """Narrows a table in place. Its `columns` then are a `Lookup`, from which the fields take theirs."""
+    """Narrows a table in place. It then has a `lookup`, from which the fields take their columns."""
     table.encoding = source.encoding
     table.joins_prose = rules.lines is None
     if table.reader.is_loose and request.patterns:
         _add_patterns(table, request)
-    if not isinstance(table.columns, Lookup):  # A drop-in's table has been through here before.
-        table.columns = Lookup(table)
-    lookup: Lookup = table.columns
+    # A drop-in's table has been through here before.
+    lookup = table.lookup if isinstance(table.lookup, Lookup) else Lookup(table)
+    table.lookup = lookup
 
     key_column = None
     if source.key is not None:
@@ -67,7 +67,8 @@ def select(table: SampleTable, source: Source, request: Request, rules: Captions
     if callable(source.where):
         passes = filters.called(source.where, arrays, len(table))
     conditions = {**_conditions(source), **source.shards.where}
-    unnumbered = Unnumbered(table, lookup, source.key) if table.account.unnumbered else None
+    lost = table.account.unnumbered
+    unnumbered = Unnumbered(table, lost, lookup, source.key) if lost else None
     if not source.held_out:
         _leave_out_held_out(table, lookup, unnumbered, {**dict.fromkeys(arrays.asked), **conditions})
 

@@ -46,8 +46,8 @@ class Beside:
         """Returns the files of this ending, subfolder or pattern, or else this field of the JSON files."""
         if paths := self._text_files(name):
             texts = self._read(paths, lambda _, path: read_text(path, self._table.encoding).strip() or None)
-            place = functools.partial(self._name_in_message, paths)
-            return Column(name, typed(texts), place, is_spelled=True, has_lines=True)
+            name_row = functools.partial(self._name_in_message, paths)
+            return Column(name, typed(texts), name_row, is_spelled=True, has_lines=True)
         column = self.records.find(name)
         if self.unreadable:
             raise DatasetError(self.unreadable[min(self.unreadable)])
@@ -72,8 +72,8 @@ class Beside:
             return [record.get(name) for record in records]
 
         names = dict.fromkeys(itertools.chain.from_iterable(records))
-        place = functools.partial(self._name_in_message, paths)
-        return Columns(self._table.root, len(records), lazy_readers(cells, names), place)
+        name_row = functools.partial(self._name_in_message, paths)
+        return Columns(self._table.root, len(records), lazy_readers(cells, names), name_row)
 
     def _json_files(self) -> list[str]:
         return self._files.beside(self._table.names, [".json"])

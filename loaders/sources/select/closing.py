@@ -59,7 +59,8 @@ def close_account(table: SampleTable, name: str) -> None:
 
     account.skipped = unusable + sorted(unused + _held_out_files(table))
     _note_held_out(table, unused)
-    account.listing = account.unnumbered = None
+    account.listing = None
+    account.unnumbered = None
     account.held_out_paths = set()
     if not table.count:
         raise nothing_usable(name, account.skipped, table.root if table.reader.is_loose else None)
@@ -90,7 +91,7 @@ def _unused_files(table: SampleTable) -> list[Skipped]:
         return account.skipped
     used: list[Iterable[str]] = [account.metadata, table.caption_files, *table.files.values()]
     reason_for_pictures = OTHER_MEMBERS
-    if table.columns.dataset:  # A table lists the samples, and may give full paths.
+    if table.columns:  # A table lists the samples, and may give full paths.
         used = [within(table.root, paths) for paths in used]
         reason_for_pictures = UNLISTED
     still_unused = without([file.path for file in account.skipped], used)

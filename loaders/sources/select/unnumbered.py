@@ -28,9 +28,9 @@ class Unnumbered:
     One whose columns cannot be read stays undecided.
     """
 
-    def __init__(self, table: SampleTable, lookup: Lookup, key: str | None) -> None:
+    def __init__(self, table: SampleTable, lost: SampleTable, lookup: Lookup, key: str | None) -> None:
         self._table = table
-        self._lost: SampleTable = table.account.unnumbered
+        self._lost = lost
         self._lost.encoding = table.encoding
         self._lookup = Lookup(self._lost, lookup)
         self.is_held_out = np.zeros(len(self._lost), bool)

@@ -53,6 +53,10 @@ class Fetcher:
             futures.append(future)
         return futures
 
+    def nbytes(self, rows: np.ndarray) -> int:
+        """Returns the size of all these rows' files."""
+        return int(self._reader.extents["length"][rows].sum())
+
     def read(self, row: int, slot: int) -> bytes:
         return self.handed.get((row, slot)) or self._fetched(row, slot) or self._reader.read(row, slot)
 

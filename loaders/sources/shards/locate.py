@@ -18,11 +18,12 @@ from loaders.errors import DatasetError, Unclear
 from loaders.parallel.spread import on_threads
 from loaders.parallel.threads import watched
 from loaders.sources import account
-from loaders.sources.account import Account, Reason
+from loaders.sources.account import Reason
 from loaders.sources.listing import Listing, is_litter
 from loaders.sources.shard_settings import Shards
 from loaders.sources.shards.absent import MOST_SHARDS, WITH_TOTAL, WITHOUT_TOTAL, announced_by_other_files, gaps_in
 from loaders.sources.splits import LARGEST_DECLARATION, declared_held_out, held_out_files, is_training
+from loaders.sources.table import Account
 from loaders.storage.files import status
 from loaders.storage.paths import exists, files_matching, is_folder
 from loaders.storage.remote import NoSuchObject, Remote, SizeAndVersion

@@ -6,7 +6,6 @@ import math
 
 from loaders.errors import SettingError
 from loaders.sources import account
-from loaders.sources.account import Account
 from loaders.sources.request import Request
 from loaders.sources.shard_settings import Shards
 from loaders.sources.shards.indexer import Indexer
@@ -14,7 +13,7 @@ from loaders.sources.shards.locate import SHARD_ENDINGS, Located, locate_shards
 from loaders.sources.shards.parquet import holds_samples
 from loaders.sources.shards.stored import Summary
 from loaders.sources.shards.table import unnumbered_of
-from loaders.sources.table import SampleTable
+from loaders.sources.table import Account, SampleTable
 from loaders.storage.files import status
 from loaders.storage.shard_file import ShardFile
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import json
 import os
@@ -11,7 +10,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from loaders.errors import DatasetError
-from loaders.sources.columns import Columns
+from loaders.sources.columns import Columns, lazy_readers
 from loaders.sources.shard_settings import Shards
 from loaders.sources.shards.fetcher import Fetcher
 from loaders.sources.shards.parquet_reading import read_column
@@ -28,6 +27,7 @@ class ShardReader(Reader):
     """Gets samples' bytes from their shards. A name is a shard's, a slash, and a member's name or a row's number."""
 
     is_loose = False
+    fetcher: Fetcher | None = None  # for shards that cannot be read in place
 
     def __init__(self, root: str, stored: StoredIndex, scans: Sequence[Scan], settings: Shards) -> None:
         super().__init__(root)
@@ -62,6 +62,9 @@ class ShardReader(Reader):
     @functools.cached_property
     def originals(self) -> np.ndarray:  # type: ignore[override]
         return self.stored.array("original").reshape(-1, 2)
+
+    def shard_locations(self) -> list[str]:
+        return [shard.location for shard in self.bytes.shards]
 
     def read(self, table: SampleTable, row: int, slot: str) -> bytes:
         return (self.fetcher or self.bytes).read(row, self._slots.index(slot))
@@ -141,10 +144,8 @@ def unnumbered_of(table: SampleTable, stored: StoredIndex) -> SampleTable:
     reader = Reader(table.root)
     reader.is_loose = False
     lost = SampleTable(reader, {"image": StoredStrings(stored, "lost_names")})
-    readers: Any = {name: functools.partial(cells, name) for name in table.columns.readers}
-    lost.columns = dataclasses.replace(
-        table.columns, count=len(lost), readers=readers, name_row=lost.first_path, loaded={}
-    )
+    assert table.columns is not None
+    lost.columns = table.columns.with_rows(len(lost), lazy_readers(cells, table.columns.readers), lost.first_path)
     if table.layout == "parquet" and table.reader.may_name_splits:
         lost.paths = Strings(path or "" for path in cells(_path_column(stored)))
     return lost
