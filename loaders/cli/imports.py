@@ -77,8 +77,10 @@ def users_step(name: str) -> Callable[[Any], object]:
     """Returns the training step: the named function if it takes a batch, or else what it returns."""
     step = import_function("--model", name)
     what = f"--model {name}"
-    is_model = not inspect.isfunction(step) and _accepts(step, "batch")  # Its signature allows no arguments too.
-    if _accepts(step) and not is_model:
+    # A torch module seems to take any arguments, also none, and yet it is the step itself.
+    is_model = not inspect.isfunction(step) and _accepts(step, "batch")
+    makes_the_step = _accepts(step) and not is_model
+    if makes_the_step:
         with _naming_errors(what):
             step = step()
     if not (callable(step) and _accepts(step, "batch")):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
+import string
 import textwrap
 from typing import Any
 
@@ -37,6 +37,9 @@ _ROWS = {
     "bottleneck": "{reason}",
     "change": "{advice}",
 }
+_NO_MODEL = dict.fromkeys(
+    ("name", "turns", "real_samples_per_second", "synthetic_samples_per_second", "lost_share", "lost_share_margin")
+)
 _SOURCES = {
     "loader": "{dataset_size:,} samples an epoch, from {loader} ({layout} layout)",
     "folder": "{dataset_size:,} pairs in {input_folder} ({layout} layout)",
@@ -53,14 +56,14 @@ _KERNELS = {
 
 def format_report(report: dict[str, Any]) -> str:
     """Returns the report in two columns, of labels and texts."""
-    values = {**report, **report["step_latency_ms"], **(report["model"] or {})}
+    values = {**report, **report["step_latency_ms"], **(report["model"] or _NO_MODEL)}
     values.update({name: printable(value) for name, value in values.items() if isinstance(value, str)})
     _add_phrases(values)
-    present = {name: value for name, value in values.items() if value is not None}
     rows = {}
     for label, template in _ROWS.items():
-        with contextlib.suppress(KeyError):
-            rows[label] = template.format_map(present)
+        names = [name for _, name, _, _ in string.Formatter().parse(template) if name]
+        if all(values[name] is not None for name in names):
+            rows[label] = template.format_map(values)
     return table(rows)
 
 

@@ -122,19 +122,25 @@ def measure(
         checks.whole_number("steps", steps)
     checks.number("step_time", step_time or 0, 0)
     checks.share("step_python", step_python)
-    if step and (step_time or synthetic):
+    if step_python and not step_time:
+        raise SettingError("step_python is a share of step_time, so give that too")
+    has_step = step is not None
+    if has_step and not callable(step):
+        raise SettingError(f"step must be a function that takes a batch, not {step!r}; a number of steps is steps=")
+    if has_step and (step_time or synthetic):
         raise SettingError("step cannot go with step_time or synthetic")
-    if step and feed.repeats_one_batch:
+    if has_step and feed.repeats_one_batch:
         raise SettingError(
             f"{names['step']} compares real data with synthetic, so the loader must not be on SyntheticData"
         )
 
     batch, first = time_first_batch(loader)
-    entries = {name: form_of(entry) for name, entry in entries_of(batch)}
+    is_pair = not isinstance(batch, dict) and feed.collate is None
+    entries = {name: form_of(entry) for name, entry in entries_of(batch, is_pair)}
     if not synthetic:
         batch = None  # It is not needed again, and may be large.
     model = None
-    if step:
+    if step is not None:
         comparison = Comparison(loader, step)
         timing = comparison.run(steps)
         model = comparison.figures()
@@ -145,7 +151,7 @@ def measure(
             timing.totals.update(steps=steps, samples=steps * first["samples"])
 
     figures = _figures(timing)
-    if step or step_time:  # With no step, all of the time is spent waiting, so there is nothing to judge.
+    if has_step or step_time:  # With no step, all of the time is spent waiting, so there is nothing to judge.
         figures.update(_verdict(timing, model, loader._cursor.feed, names))
     return Measurement(first["seconds"], int(first["samples"]), entries, model=model, **figures)
 

@@ -82,7 +82,7 @@ class UserFiles(Field):
                 rows.arrays[self.name][row] = arrays[row]
             else:
                 cause = (
-                    f"FileType.read gave the shape {shape}, but another was measured at the start. FileType.shape "
-                    "must agree with it, and FileType.version must change whenever either does"
+                    f"FileType.read gave the shape {shape}, but another is on record for this file. If read has "
+                    "changed, give the FileType a new version. If it has a shape function, the two must agree"
                 )
                 rows.fail(row, ValueError(cause))

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 import numpy as np
 import torch
 
-from loaders.errors import DamagedContent, SampleError
+from loaders.errors import DamagedContent, LoaderError, SampleError, SettingError
 from loaders.images.draws import seeded_draws
 from loaders.images.latent import check_finite
 from loaders.sources.file_type import FileType
@@ -21,7 +21,9 @@ def as_file(content: Any) -> BinaryIO:
     if isinstance(content, io.BufferedReader):
         return content
     if not isinstance(content, bytes):
-        raise TypeError(f"a FileType needs a file's path or its bytes, but the record holds {type(content).__name__}")
+        raise SettingError(
+            f"a FileType needs a file's path or its bytes, but the record holds {type(content).__name__}"
+        )
     return io.BytesIO(content)
 
 
@@ -34,10 +36,10 @@ def read_array(file_type: FileType, content: Any) -> torch.Tensor:
     elif isinstance(result, torch.Tensor):
         tensor = result.detach().cpu().clone(memory_format=torch.contiguous_format)
     else:
-        raise TypeError(f"FileType.read must return a NumPy array or a tensor, not {type(result).__name__}")
+        raise SettingError(f"FileType.read must return a NumPy array or a tensor, not {type(result).__name__}")
     dtype: Any = file_type.dtype
     if tensor.dtype != dtype and not (tensor.is_floating_point() and dtype.is_floating_point):
-        raise TypeError(f"FileType.read returned {tensor.dtype}, but FileType.dtype is {dtype}; change one of them")
+        raise SettingError(f"FileType.read returned {tensor.dtype}, but FileType.dtype is {dtype}; change one of them")
     _check_shape(tensor.shape)
     tensor = tensor.to(dtype)
     check_finite(tensor)
@@ -66,9 +68,12 @@ def measure_content(file_type: FileType, content: Any, label: str) -> list[int]:
             shape = file_type.shape(as_file(content)) if file_type.shape else read_array(file_type, content).shape
         dimensions = list(map(operator.index, shape))
         _check_shape(dimensions)
-    except DamagedContent:
+    except LoaderError:
         raise
     except Exception as error:
+        is_from_the_disk = isinstance(content, io.BufferedReader) and isinstance(error, OSError) and error.errno
+        if is_from_the_disk:  # It is tried again.
+            raise
         raise SampleError(
             f"a FileType failed on {label}: {type(error).__name__}: {error}. If that file is damaged, have your "
             "function raise loaders.errors.DamagedContent"
@@ -79,6 +84,6 @@ def measure_content(file_type: FileType, content: Any, label: str) -> list[int]:
 
 def _check_shape(shape: Any) -> None:
     if not shape:
-        raise TypeError("a FileType's array needs at least one axis")
+        raise SettingError("a FileType's array needs at least one axis")
     if min(shape) < 1:
         raise DamagedContent(f"has the shape {tuple(shape)}, which holds no values")

@@ -1,5 +1,6 @@
 """`loaders.diagnostics`, called from Python."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -113,3 +114,33 @@ def test_bad_arguments_of_measure(arguments, words):
 def test_bad_arguments_of_check(folder, name):
     with pytest.raises(SettingError, match=f"^{name} must be"):
         check(Loader(folder, 2), **{name: -1})
+
+
+@dataclasses.dataclass
+class Collated:
+    pixels: torch.Tensor
+
+
+@pytest.mark.parametrize(
+    "collate, names",
+    [
+        (lambda rows: Collated(rows[0]["image"]), ["0"]),
+        (lambda rows: {7: rows[0]["image"]}, ["7"]),
+        (lambda rows: (rows[0]["image"],) * 3, ["0", "1", "2"]),
+    ],
+)
+def test_whatever_a_collate_fn_returns_can_be_measured(folder, collate, names):
+    assert list(measure(Loader(folder, 2, image_size=8, collate_fn=collate), steps=2).entries) == names
+
+
+@pytest.mark.parametrize(
+    "call, message",
+    [
+        (lambda loader: measure(loader, 5), "a number of steps is steps="),
+        (lambda loader: measure(loader, step_python=0.5), "so give that too"),
+        (lambda loader: check(loader, folder="no such folder"), "does not exist"),
+    ],
+)
+def test_a_slip_in_the_arguments_is_refused(folder, call, message):
+    with pytest.raises(SettingError, match=message):
+        call(Loader(folder, 2, image_size=8))

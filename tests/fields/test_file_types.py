@@ -1,5 +1,6 @@
 """A `FileType` of the user's own works with every layout, and with buckets, mixes, caches, ranks and resume."""
 
+import errno
 import json
 import random
 import shutil
@@ -211,8 +212,19 @@ def test_a_changed_function_shows_whichever_samples_were_cached(tmp_path, case):
 
 def test_a_shape_that_disagrees_with_the_array_stops_the_run(tmp_path):
     loader = Loader(sounds_in("folder", tmp_path, shape=lambda file: (10,)), 12)
-    with pytest.raises(SampleError, match=r"\.wav.*gave the shape \(20,\).*FileType.shape must agree"):
+    with pytest.raises(SampleError, match=r"\.wav.*gave the shape \(20,\).*the two must agree"):
         epochs(loader)
+
+
+def test_a_failing_disk_is_tried_again_while_shapes_are_read(tmp_path):
+    failures = [OSError(errno.EIO, "Input/output error")]
+
+    def length(file):
+        if failures:
+            raise failures.pop()
+        return length_of_wav(file)
+
+    assert Loader(sounds_in("folder", tmp_path, shape=length), 4, buckets=True, workers=0).samples == COUNT
 
 
 def test_draws_repeat_but_cannot_be_cached(tmp_path):
@@ -309,7 +321,7 @@ def test_it_can_lead_latents_and_captions_embeddings(tmp_path):
     ],
 )
 def test_a_result_of_the_wrong_kind_is_refused(tmp_path, read, message):
-    with pytest.raises(SampleError, match=message):
+    with pytest.raises(SettingError, match=message):
         Loader(sounds_in("folder", tmp_path, read=read), 2)
 
 

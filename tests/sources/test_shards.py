@@ -189,13 +189,22 @@ def test_a_zipped_caption_is_used_whole_or_not_at_all(tmp_path):
     captions = {
         "whole": gzip.compress(b"a fox"),
         "joined": gzip.compress(b"a fox ") + gzip.compress(b"in snow"),
+        "padded": gzip.compress(b"an owl") + b"\n",
+        "huge": gzip.compress(b"a" + b" " * 2**20 + b"fox"),
         "cut": gzip.compress(long_caption.encode())[:-60],
     }
     members = {f"{stem}.jpg": jpeg(0) for stem in captions}
     members.update({f"{stem}.txt.gz": data for stem, data in captions.items()})
     write_files(tmp_path, {"0.tar": tar_bytes(members)})
-    assert samples_of(tmp_path) == [("0.tar/whole.jpg", "a fox"), ("0.tar/joined.jpg", "a fox in snow")]
+    assert [caption for _, caption in samples_of(tmp_path)] == ["a fox", "a fox in snow", "an owl"]
+    assert "unpacks to over 1 MiB" in skipped_by(tmp_path)["0.tar/huge.jpg"]
     assert "unusable record: cut.txt is not a whole gzip file" in skipped_by(tmp_path)["0.tar/cut.jpg"]
+
+
+def test_a_further_caption_may_be_zipped_too(tmp_path):
+    members = {"0.jpg": jpeg(0), "0.txt": "a", "0.long.txt.gz": gzip.compress(b"a fox")}
+    write_files(tmp_path, {"0.tar": tar_bytes(members)})
+    assert samples_of(Source(tmp_path, text="long")) == [("0.tar/0.jpg", "a fox")]
 
 
 @pytest.mark.parametrize("folders", [("", ""), ("wide/", "long/")], ids=["one file", "two folders"])

@@ -12,8 +12,9 @@ from loaders.diagnostics.checking.accounting import account_for
 from loaders.diagnostics.checking.inspection import Inspector
 from loaders.diagnostics.checking.kinds import ERROR, KINDS, LISTS, WARNING, Finding
 from loaders.diagnostics.checking.subject import Subject
+from loaders.errors import SettingError
 from loaders.sources.privacy import write_as_private_as
-from loaders.storage.urls import absolute
+from loaders.storage.urls import absolute, is_url
 
 _JSON_VERSION = 3
 
@@ -162,11 +163,11 @@ def check(
     checks.whole_number("tiny", tiny)
     checks.share("validation", validation or 0)
     checks.whole_number("workers", workers or 0, 0)
+    top = _folder_to_walk(folder)
     subject = Subject(loader, workers)
     inspected, damaged, unusable_pairs = Inspector(subject, deep).inspect(ray)
     used = [facts.sample for facts in inspected]
     split_off = subject.split_off()
-    top = absolute(folder) if folder and os.path.isdir(folder) else None
     accounts = account_for(top, subject.catalog, set(used), set(split_off), [*subject.skipped, *damaged])
     files = copies.files_to_compare(subject, used, split_off, accounts.held_out, validation)
     all_findings = [
@@ -187,3 +188,14 @@ def check(
         **figures.of_batches(subject, inspected),
     }
     return Checkup(all_findings, all_figures, subject)
+
+
+def _folder_to_walk(folder: str | os.PathLike[str] | None) -> str | None:
+    """Returns the full path of the dataset's folder, or None if it is given by a manifest, a pattern or a URL."""
+    if folder is None or is_url(os.fspath(folder)):
+        return None
+    path = absolute(os.path.expanduser(folder))
+    is_pattern = any(mark in path for mark in "*?[{")
+    if not (os.path.exists(path) or is_pattern):
+        raise SettingError(f"folder {os.fspath(folder)} does not exist")
+    return path if os.path.isdir(path) else None

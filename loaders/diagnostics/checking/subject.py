@@ -1,4 +1,4 @@
-"""The loader under check. No other part of `check` knows how a loader is put together."""
+"""`Subject`: gathers what `check` needs from the inside of a loader."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ from loaders.sources.account import Skipped
 from loaders.sources.listing import is_litter, is_trainers_picture, masks_among
 from loaders.sources.request import Request
 from loaders.sources.shards.part import Part
-from loaders.sources.shards.tars import has_zipped_captions, tar_captions
+from loaders.sources.shards.tars import tar_captions
 from loaders.sources.table import BETWEEN_CAPTIONS
 from loaders.storage.shard_file import ShardFile
 
@@ -49,7 +49,7 @@ def older_name_keys(shard: ShardFile, stamps: tuple[str, str], request: Request)
     )
 
 
-def upgraded(old: dict[str, Any], shard: ShardFile, request: Request) -> Part | None:
+def upgraded(old: dict[str, Any], request: Request) -> Part | None:
     """Returns the part that a fresh pass would give, from an older part's fields, or None if that cannot be told."""
     if len(request.patterns.keys() & request.arrays) > 1:  # One entry's header may have been stored for another.
         return None
@@ -66,8 +66,6 @@ def upgraded(old: dict[str, Any], shard: ShardFile, request: Request) -> Part | 
     has_litter = any(map(is_litter, firsts))
     has_masks = any(map(is_trainers_picture, firsts)) or masks_among(firsts, firsts)
     if has_litter or has_masks or tar_captions(part, "", request).texts != texts:
-        return None
-    if has_zipped_captions(shard):  # Half of one that is cut off may have been stored as whole.
         return None
     return part
 

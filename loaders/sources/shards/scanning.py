@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import itertools
 import os
 from typing import Generator, NamedTuple, Sequence
 
@@ -11,7 +12,7 @@ from tqdm import tqdm
 
 from loaders.errors import StorageError
 from loaders.parallel.on_ray import spread_on_ray
-from loaders.parallel.spread import spread_locally
+from loaders.parallel.spread import on_threads, spread_locally
 from loaders.parallel.threads import watched
 from loaders.sources.account import CUT_SHARD, Reason
 from loaders.sources.request import Request
@@ -19,7 +20,7 @@ from loaders.sources.shards.locate import REQUESTS_AT_ONCE
 from loaders.sources.shards.older_parts import upgraded
 from loaders.sources.shards.parquet import scan_parquet
 from loaders.sources.shards.part import Part, empty_part, load_part, part_bytes, part_digest
-from loaders.sources.shards.tars import scan_tar
+from loaders.sources.shards.tars import has_zipped_captions, scan_tar
 from loaders.storage.locks import taking_turns
 from loaders.storage.paths import exists
 from loaders.storage.privacy import EVERYONE, readers_of
@@ -47,7 +48,12 @@ class Scan(NamedTuple):
 
     def is_missing(self) -> bool:
         """Whether the shard has no part that will do. Today's part is not checked for damage."""
-        return not exists(self.path) and self._load_first(self.older_paths) is None
+        if exists(self.path):
+            return False
+        if self._load_first(self.older_paths) is None:
+            return True
+        # Earlier releases stored half of a zipped caption that was cut off.
+        return not self.shard.is_parquet and has_zipped_captions(self.shard)
 
     def part(self) -> Part:
         """Returns the stored part. The shard is scanned again if that is damaged or outdated."""
@@ -67,7 +73,7 @@ class Scan(NamedTuple):
     def _load_first(self, paths: Sequence[str]) -> Part | None:
         """Returns the first part in these files that will do."""
         for path in paths:
-            part = load_part(path, lambda old: upgraded(old, self.shard, self.request))
+            part = load_part(path, lambda old: upgraded(old, self.request))
             if part is not None:
                 return part
         return None
@@ -87,7 +93,7 @@ def restrict_index(folder: str, scans: Sequence[Scan]) -> None:
 
 def scan_missing(scans: Sequence[Scan], workers: int, ray: str | None) -> None:
     """Scans the shards that have no part, on this machine or on the Ray cluster at `ray`, with a progress bar."""
-    missing = list(filter(Scan.is_missing, scans))
+    missing = list(itertools.compress(scans, on_threads(Scan.is_missing, scans, REQUESTS_AT_ONCE)))
     if not missing:
         return
     finished = _scan_locally(missing, workers) if ray is None else _scan_on_ray(missing, ray)

@@ -107,7 +107,7 @@ class StoredIndex:
         return np.frombuffer(self.files[name], _dtype_of(name))
 
     def shard_rows(self) -> Iterator[tuple[int, int]]:
-        """Yields where each shard's rows start and stop."""
+        """Returns where each shard's rows start and stop."""
         shard_count = len(self.summary["held"])
         edges = self.array("shard").searchsorted(np.arange(shard_count + 1)).tolist()
         return zip(edges, edges[1:])

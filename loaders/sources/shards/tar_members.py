@@ -28,12 +28,13 @@ class Member(NamedTuple):
 class TarWalk:
     """Iterates over a tar's members, apart from folders. Afterwards, it tells what was wrong with the tar."""
 
-    def __init__(self, shard: ShardFile) -> None:
+    def __init__(self, shard: ShardFile, buffer_bytes: int = 0) -> None:
         self.blanks: list[tuple[int, int]] = []  # where zeros start and stop that are no archive's padding
         self.broken_at: int | None = None  # where it stops making sense, if it has no proper end
         self.cut_member: str | None = None  # the one within which it ends
         self._shard = shard
-        self._file = io.BufferedReader(shard.open(), _REMOTE_BUFFER_BYTES if shard.remote else _LOCAL_BUFFER_BYTES)
+        usual_bytes = _REMOTE_BUFFER_BYTES if shard.remote else _LOCAL_BUFFER_BYTES
+        self._file = io.BufferedReader(shard.open(), buffer_bytes or usual_bytes)
         self._members: dict[str, Member] = {}  # so far, by name
         self._next_header = 0  # its offset
 

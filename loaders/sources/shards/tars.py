@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gzip
-import io
 import itertools
 import json
 import zlib
@@ -43,7 +41,9 @@ _LARGEST_OTHER_TEXT = 1 << 14  # A member of any other kind may be a column, suc
 _BINARY_EXTENSIONS = {*ARRAY_EXTENSIONS, "pt", "pth", "pkl", "pickle", "pyd", "bin"}  # These are never a column.
 _MOST_SPELLED_COLUMNS = 64
 _TEXTS_TRIED = 12
-_MEMBERS_TRIED = 12
+_MEMBERS_TRIED = 6
+_PEEKED_BYTES = 1 << 16
+_GZIP_MARK = b"\x1f\x8b"
 _ZIPPED_TEXT = ".txt.gz"
 
 _SparseColumns = Dict[str, Dict[int, Any]]  # name -> row -> cell
@@ -94,7 +94,7 @@ def scan_tar(shard: ShardFile, request: Request) -> Part:
 
 def has_zipped_captions(shard: ShardFile) -> bool:
     """Whether one of a tar's first members is a .txt.gz."""
-    members = itertools.islice(TarWalk(shard), _MEMBERS_TRIED)
+    members = itertools.islice(TarWalk(shard, _PEEKED_BYTES), _MEMBERS_TRIED)
     return any(member.name.lower().endswith(_ZIPPED_TEXT) for member in members)
 
 
@@ -142,15 +142,19 @@ class _TarScan:
         name = stem_of(member.name) if is_zipped else member.name
         extension = extension_of(name)
         text_name = f"{one_form(stem_of(name))}.{extension}"
+
+        def content() -> bytes | None:
+            data = walk.read(member)
+            return _unzipped(data) if is_zipped else data
+
         if name.lower().endswith(self._text_endings):
             if self._check_readable(member, MAX_CAPTION_BYTES, account.DAMAGED):
-                data = walk.read(member)
-                self._texts[text_name] = _unzipped(data) if is_zipped else data
+                self._texts[text_name] = content()
                 self._copies[text_name] += 1
         elif reason_by_extension(member.name) == account.VIDEO:
             self._skipped.append(Skipped(member.name, account.VIDEO))
         elif member.is_plain and member.size <= _LARGEST_OTHER_TEXT and extension not in _BINARY_EXTENSIONS:
-            self._texts[text_name] = walk.read(member)
+            self._texts[text_name] = content()
 
     def _check_readable(self, member: Member, limit: int, kind: str) -> bool:
         """Returns whether a member is a plain file of at most `limit` bytes. Any other is skipped for this reason."""
@@ -293,7 +297,7 @@ class _TarScan:
                     raise DamagedContent(f"is in the tar {self._copies[name]} times")
                 data = self._texts[name]
                 if data is None:
-                    raise DamagedContent("is not a whole gzip file")
+                    raise DamagedContent("is not a whole gzip file, or unpacks to over 1 MiB")
                 text = decode_text(data, self._request.encoding)
                 if ending == "json":
                     for field, value in _parse_record(text).items():
@@ -346,8 +350,16 @@ def _parse_record(text: str) -> dict[str, Any]:
 
 
 def _unzipped(data: bytes) -> bytes | None:
-    """Returns the content of a gzip file, or None if it is broken. It stops once that is too long for a caption."""
-    try:
-        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(MAX_CAPTION_BYTES + 1)
-    except (OSError, EOFError, zlib.error):
-        return None
+    """Returns the content of a gzip file, or None if it is broken or too long for a caption."""
+    content = b""
+    while True:
+        stream = zlib.decompressobj(zlib.MAX_WBITS | 16)
+        try:
+            content += stream.decompress(data, MAX_CAPTION_BYTES + 1 - len(content))
+        except zlib.error:
+            return None
+        if not stream.eof or len(content) > MAX_CAPTION_BYTES:
+            return None
+        data = stream.unused_data
+        if not data.startswith(_GZIP_MARK):  # Gzip files may be joined, and followed by padding.
+            return content
