@@ -154,7 +154,7 @@ class Loader(Driven):
         group: The data-parallel process group or device mesh, where several ranks share one model and must get the same
             batches. It cannot go with `rank` and `world_size`.
         fixed: Whether every pass gives the same batches, with the same captions, crops and flips, as for validation.
-        exclude: The keys of samples to leave out, or their pictures' paths. At least one must match. Other samples take
+        exclude: The keys of samples to leave out, or their files' paths. At least one must match. Other samples take
             their rows, so nothing else moves and saved state still fits.
         on_change: The default of `load_state_dict`'s argument of that name, for trainers that call it themselves.
 

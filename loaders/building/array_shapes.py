@@ -7,7 +7,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from loaders.building.recipe import Recipe
-from loaders.fields.array import ArrayBucketing, Header, Headers, is_spatial, of_any_length
+from loaders.fields.array import ArrayBucketing, Header, Headers, of_any_length
 from loaders.images.survey import Survey
 from loaders.plan.arrangement import Bucket
 from loaders.sources.account import Skipped
@@ -38,10 +38,10 @@ class ArrayShapes:
         self._surveys[source] = survey
         return survey.rows, survey.skipped
 
-    def is_spatial(self, name: str) -> bool:
-        """Whether an entry lies beside pictures, and has a height and a width of its own."""
+    def most_axes(self, name: str) -> int:
+        """Returns the most axes that an entry's arrays have, or 0 unless they lie beside pictures."""
         index = self._sources[0].arrays.index(name)
-        return any(is_spatial(shape[index]) for survey in self._surveys.values() for shape in survey.shapes)
+        return max((len(shape[index]) - 1 for survey in self._surveys.values() for shape in survey.shapes), default=0)
 
     def headers(self, buckets: Sequence[Bucket]) -> dict[str, Headers]:
         """Returns each entry's header in each bucket."""

@@ -56,6 +56,7 @@ def check_entries(sources: Sequence[Source], kinds: Sequence[Mapping[str, str]])
                 f"mixed sources must give the same entries, but {first.name} gives {expected} "
                 f"and {source.name} gives {entries}"
             )
+    _check_versions(sources)
     flags = [presence(name) for name, picture in first.pictures.items() if picture.optional]
     named_twice = kinds[0].keys() & first.columns_by_name.keys()
     for name in expected:
@@ -63,6 +64,15 @@ def check_entries(sources: Sequence[Source], kinds: Sequence[Mapping[str, str]])
             raise SettingError(
                 f"batches already have an entry {name!r}; choose another name with a dict of name -> place"
             )
+
+
+def _check_versions(sources: Sequence[Source]) -> None:
+    """Refuses different functions under one version, since one's results would be stored for the other."""
+    readers: dict[tuple[str, str], object] = {}
+    for source in sources:
+        for name, file_type in source.file_types.items():
+            if readers.setdefault((name, file_type.identity), file_type.read) != file_type.read:
+                raise SettingError(f"the sources read {name!r} with different functions, so give each its own version")
 
 
 def _described_entries(source: Source, kinds: Mapping[str, str]) -> dict[str, str | Picture]:

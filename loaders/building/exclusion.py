@@ -69,20 +69,29 @@ def _matches(catalog: Catalog, source: int, keys: Collection[str]) -> Iterator[t
     meanings = {key: _meanings(key, catalog, source) for key in keys}
     candidates = set().union(*meanings.values())
     rows_by_name: dict[str, list[int]] = {name: [] for name, _ in table.account.skipped if name in candidates}
-    for column in _identities(table):
-        is_candidate = map(candidates.__contains__, column)
-        for row, name in itertools.compress(enumerate(column), is_candidate):
-            rows_by_name.setdefault(name, []).append(row)
+    rows_by_name.update(_rows_by_name(_identities(table), candidates))
+    if table.reader.names_last:  # Reports name the file at fault, which may be a sample's mask or its caption.
+        other_files = [*list(table.files.values())[1:], table.caption_files]
+        rows_by_name = {**_rows_by_name(other_files, candidates), **rows_by_name}
     for key, names in meanings.items():
         if name := next((name for name in names if name in rows_by_name), ""):
             yield key, name, rows_by_name[name]
+
+
+def _rows_by_name(columns: Iterable[Strings], names: set[str]) -> dict[str, list[int]]:
+    """Returns the rows in which any of these columns has each of the names."""
+    rows = defaultdict(list)
+    for column in columns:
+        for row, name in itertools.compress(enumerate(column), map(names.__contains__, column)):
+            rows[name].append(row)
+    return rows
 
 
 def _check_unmatched(catalog: Catalog, keys: set[str], are_all: bool) -> None:
     """Refuses keys that are spelled unlike the dataset's. Others may name samples that were deleted or filtered out."""
     problem = f"exclude has {len(keys)} keys that match no sample: {_some_of(keys)}"
     may_be_filtered = any(table.account.dropped for table in catalog.tables)  # Such samples have no row.
-    if are_all and not may_be_filtered and not any(map(_names_a_file, keys)):
+    if are_all and not may_be_filtered and not _file_names_among(keys, catalog):
         raise SettingError(f"{problem}. Keys are such as {catalog.tables[0].keys[0]!r}")
     if misspelled := next(_misspelled(catalog, keys), None):
         key, label = misspelled
@@ -93,8 +102,11 @@ def _check_unmatched(catalog: Catalog, keys: set[str], are_all: bool) -> None:
         log.warning("%s. Mend them, or remove them if their files are gone", problem)
 
 
-def _names_a_file(key: str) -> bool:
-    return extension_of(key) in IMAGE_EXTENSIONS | ARRAY_EXTENSIONS or ".parquet/" in key
+def _file_names_among(keys: set[str], catalog: Catalog) -> list[str]:
+    """Returns the keys that look like a sample's file."""
+    extensions = {*IMAGE_EXTENSIONS, *ARRAY_EXTENSIONS}
+    extensions.update(extension_of(table.names[0]) for table in catalog.tables if table.reader.is_loose)
+    return [key for key in keys if extension_of(key) in extensions or ".parquet/" in key]
 
 
 def _misspelled(catalog: Catalog, keys: set[str]) -> Iterator[tuple[str, str]]:
@@ -119,7 +131,7 @@ def _deleted_files(catalog: Catalog, unmatched: set[str]) -> set[str]:
     deleted = set()
     for source, table in enumerate(catalog.tables):
         folders = set(map(folder_of, table.names))
-        for key in filter(_names_a_file, unmatched):
+        for key in _file_names_among(unmatched, catalog):
             if folders.intersection(map(folder_of, _meanings(key, catalog, source))):
                 deleted.add(key)
     return deleted

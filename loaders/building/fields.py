@@ -139,14 +139,15 @@ class FieldMaker:
         is_random = self._cropping.varies or self._cropping.has_flips
         for name, headers in self._array_shapes.headers(self._arrangement.buckets).items():
             is_latent = name not in self._sources[0].file_types
-            if is_random and self._array_shapes.is_spatial(name):
+            # A latent with two axes is a text's embedding. A user's own array may be a map, such as of depths.
+            may_be_spatial = self._array_shapes.most_axes(name) >= (3 if is_latent else 2)
+            if is_random and may_be_spatial:
                 raise SettingError(_LATENTS_CANNOT_FOLLOW if is_latent else _FILES_CANNOT_FOLLOW)
             fields.append(self._latents(name, headers) if is_latent else self._user_files(name, headers))
         return fields
 
     def _user_files(self, name: str, headers: Headers) -> UserFiles:
-        arrays = UserArrays(name, [source.file_types[name] for source in self._sources])
-        return UserFiles(arrays, headers)
+        return UserFiles(UserArrays(name, [source.file_types[name] for source in self._sources]), headers)
 
     def _latents(self, name: str, headers: Headers) -> Array:
         files = ArrayFiles(functools.partial(read_sample, self._catalog.without_columns()))

@@ -49,6 +49,8 @@ def read_config(base: Source, captions: Captions, crop: Crop, batch_size: int) -
     for name in ("images", "masks", "latents", "text", "root", "weight", "rows"):
         if getattr(base, name) is not None:
             raise SettingError(f"{path} lists its own folders and their shares, so Source.{name} cannot apply to it")
+    if not base.pictures:
+        raise SettingError(f'{path} lists pictures, so a FileType needs a place beside them, such as "{{stem}}.wav"')
     datasets = read_datasets(path, base.encoding, batch_size)
     # All sources must give the same entries, so a key that is set in any subset has an effect on each.
     keys_in_use: set[str] = set()

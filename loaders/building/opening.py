@@ -57,7 +57,7 @@ def open_source(
         if entry not in table.files:
             table.add_alias(entry)
     if table.reader.is_loose:
-        _check_decoders(table)
+        _check_decoders(table, source)
     note_separators(table, rules)
     log.info("%s: %d samples, in the %s layout", source.name, table.count, table.layout)
     log_notes(source.name, table.account.notes)
@@ -148,9 +148,11 @@ def _request(source: Source, rules: Captions, keeps_sizes: bool, prefers_caption
     )
 
 
-def _check_decoders(table: SampleTable) -> None:
+def _check_decoders(table: SampleTable, source: Source) -> None:
     """Stops now if loose files need a decoder that is not installed. Shards show that while they are indexed."""
     for slot, names in table.files.items():
+        if slot in source.file_types:
+            continue
         # One search of all the names' bytes is much quicker than a look at each name.
         offsets = [match.start() for match in _NEEDS_A_DECODER.finditer(names.data)]
         rows = names.starts.searchsorted(offsets) - 1

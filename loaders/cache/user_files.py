@@ -6,7 +6,6 @@ import dataclasses
 import functools
 from typing import Any, Callable, Dict, Iterable, Sequence
 
-import numpy as np
 import torch
 
 from loaders.cache.cached import CachedRagged
@@ -18,6 +17,8 @@ from loaders.errors import CacheError, SettingError
 from loaders.fields.field import Entry
 from loaders.fields.rows import Name, Rows
 from loaders.fields.user_files import UserArrays
+from loaders.images.draws import global_states
+from loaders.images.user_files import read_array
 from loaders.memory import array_type, as_array
 from loaders.plan.steps import Slots
 from loaders.running.builder import Builder
@@ -26,7 +27,7 @@ from loaders.storage.privacy import Readers
 
 _SAMPLES_TO_TRY = 8
 _ROWS_TO_PREPARE = 8
-_OTHER_HARDWARE = 0.01  # Another machine or decoder may give slightly other values.
+_TOLERANCE = 0.01  # as a share of an array's norm
 
 _Arrays = Dict[int, torch.Tensor]  # by row
 
@@ -41,7 +42,8 @@ class CachedUserArrays(CacheField):
 
     def __init__(self, field: UserArrays, folder: Folder) -> None:
         self._field = field
-        self.store = Store(folder, "files", {"types": sorted({file_type.identity for file_type in field.types})})
+        identities = sorted({file_type.identity for file_type in field.types})
+        self.store = Store(folder, "files", {"entry": field.name, "types": identities})
         self._stored = self._cached("")
         self._mean_bytes = 0
 
@@ -58,15 +60,15 @@ class CachedUserArrays(CacheField):
         super().open(builder, readers)
         name = self._field.name
         fresh = self._tried(builder, self._field.fill)
-        if not _agree(fresh, self._tried(builder, self._field.fill, first_seed=_SAMPLES_TO_TRY), tolerance=0):
+        if self._draws(builder, fresh):
             raise SettingError(
-                f"the FileType of {name!r} reads the same file differently each time, so its arrays cannot be cached; "
+                f"the FileType of {name!r} draws random numbers, so its arrays cannot be cached; "
                 "make random changes in a collate_fn"
             )
         # A cache that is far from full may lack those samples, so every opening keeps copies of them for the next.
         copies = self._tried(builder, self._cached(" for checking").fill)
         stored = self._tried(builder, lambda rows: self._stored.finder.get_many(rows, self._stored.gather))
-        if not (_agree(fresh, copies, _OTHER_HARDWARE) and _agree(fresh, stored, _OTHER_HARDWARE)):
+        if not (_agree(fresh, copies) and _agree(fresh, stored)):
             raise CacheError(
                 f"the FileType of {name!r} no longer gives what the cache in {self.store.folder.path} holds; "
                 "give it a new version"
@@ -85,11 +87,19 @@ class CachedUserArrays(CacheField):
         finder = Finder(self.store, self._field.files, variants)
         return CachedRagged(self._field, finder, array_type(self._field.dtype))
 
-    def _tried(self, builder: Builder, fill: Callable[[Rows], object], first_seed: int = 0) -> _Arrays:
-        """Returns the arrays that `fill` gives to a few samples, each of which has its own seed."""
+    def _draws(self, builder: Builder, tried_rows: Iterable[int]) -> bool:
+        """Whether reading any of these tried samples moves a global generator."""
         samples = spread_over(builder.arrangement.samples(), _SAMPLES_TO_TRY)
-        seeds = np.arange(first_seed, first_seed + len(samples), dtype=np.uint64)
-        slots = dataclasses.replace(Slots.of(samples, bucket=0), seeds=seeds)
+        for row in tried_rows:
+            source, table, table_row = builder.catalog.find(samples.item(row))
+            read = functools.partial(read_array, self._field.types[source], table.read(table_row, self._field.name))
+            if _moves_a_generator(read) and _moves_a_generator(read):  # Another thread may draw, but hardly twice.
+                return True
+        return False
+
+    def _tried(self, builder: Builder, fill: Callable[[Rows], object]) -> _Arrays:
+        """Returns the arrays that `fill` gives to a few samples."""
+        slots = Slots.of(spread_over(builder.arrangement.samples(), _SAMPLES_TO_TRY), bucket=0)
         _, arrays = dataclasses.replace(builder, fields=[self._field]).empty(slots)
         fill(builder.rows(slots, arrays))
         cells = enumerate(arrays[self._field.name])
@@ -101,12 +111,20 @@ def _variants(by_source: Sequence[str], rows: Rows) -> list[str]:
     return [by_source[source] for source in rows.sources.tolist()]
 
 
-def _agree(first: _Arrays, second: _Arrays, tolerance: float) -> bool:
-    """Whether each row that both have differs by no more than this share of its norm."""
-    for row in first.keys() & second.keys():
-        if first[row].shape != second[row].shape:
+def _moves_a_generator(call: Callable[[], object]) -> bool:
+    before = global_states()
+    call()
+    return global_states() != before
+
+
+def _agree(fresh: _Arrays, stored: _Arrays) -> bool:
+    """Whether the rows that both have are alike. Other hardware may round floats, and decode levels, differently."""
+    for row in fresh.keys() & stored.keys():
+        if fresh[row].shape != stored[row].shape:
             return False
-        expected = first[row].float()
-        if (second[row].float() - expected).norm() > tolerance * expected.norm():
+        may_differ = fresh[row].is_floating_point() or fresh[row].dtype == torch.uint8
+        expected = fresh[row].double()
+        allowed = _TOLERANCE * expected.norm() if may_differ else 0
+        if (stored[row].double() - expected).norm() > allowed:
             return False
     return True

@@ -122,8 +122,8 @@ class Caching:
     """Chooses the fields that take the place of a `plain` builder's pictures and text. They fill a batch in this order:
 
     1. `FixedDraws`, which sets the seeds for the others.
-    2. The pictures that no latent replaces, from a pixel cache where one applies.
-    3. The latents. They come after the pixels, so that they decide whether a row counts as cached.
+    2. The arrays of any `FileType`, and the pictures that no latent replaces, each from its cache where one applies.
+    3. The latents. The last cache decides whether a row counts as cached.
     4. The text, and the plain builder's other fields.
     5. The embeddings, whose inputs are in the batch by then.
 
@@ -143,8 +143,10 @@ class Caching:
         self._keeps_pixels = cache.pixels
         self._keeps_copies = cache.pixels and self._draws.cropping.varies and not cache.latents
 
-        user_files = [field for field in plain.fields if isinstance(field, UserFiles) and cache.pixels]
-        self._user_arrays = {field.name: CachedUserArrays(field.uncached, self.folder) for field in user_files}
+        self._user_files = [field for field in plain.fields if isinstance(field, UserFiles)]
+        self._user_arrays = {
+            field.name: CachedUserArrays(field.uncached, self.folder) for field in self._user_files if cache.pixels
+        }
         self._latents: Results | None = None
         self._embeddings: Results | None = None
         self._staying = self._pictures.names  # the pictures that batches still have
@@ -177,7 +179,8 @@ class Caching:
             cache.open(to_cache, readers)
         self.caches = [*self._results, *pixel_caches]
 
-        in_order = [self._draws, *self._picture_fields, self._latents, *self._other_fields(), self._embeddings]
+        files = [dataclasses.replace(field, cached=self._user_arrays.get(field.name)) for field in self._user_files]
+        in_order = [self._draws, *files, *self._picture_fields, self._latents, *self._other_fields(), self._embeddings]
         fields = [field for field in in_order if field]
         self._check_names(fields)
         self._log_size(to_cache)
@@ -237,7 +240,7 @@ class Caching:
         return fields
 
     def _other_fields(self) -> list[Field]:
-        """Returns the plain builder's fields apart from its pictures, each with its cache if it has one."""
+        """Returns the plain builder's fields apart from pictures and files, with a text field that remembers."""
         delivered = {name for field in self._picture_fields for name in field.pixel_formats}
         pictures = set(self._pictures.names)
         fields: list[Field] = []
@@ -245,7 +248,7 @@ class Caching:
             if isinstance(field, Text):
                 fields.append(RememberedText.of(self._text))
             elif isinstance(field, UserFiles):
-                fields.append(dataclasses.replace(field, cached=self._user_arrays.get(field.name)))
+                continue
             elif pictures.isdisjoint(field.pixel_formats) and not _needs_absent_pixels(field, delivered):
                 fields.append(field)
         return fields

@@ -26,18 +26,13 @@ Header = Tuple[int, ...]  # whether an array holds floats, and then its dimensio
 Headers = Mapping[Any, Optional[Header]]  # an entry's, by bucket's shape. It is None if the entry is a list.
 
 ANY_LENGTH = -1  # in a header
-
-
-def is_spatial(header: Header) -> bool:
-    """Whether an array has channels, a height and a width, as a picture's latent does."""
-    _, *dimensions = header
-    return len(dimensions) >= 3
+_MOST_AXES_OF_A_SEQUENCE = 2
 
 
 def of_any_length(header: Header) -> Header:
     """Returns a sequence's header without its length. Any other stays, since padding would spoil its array."""
     is_float, *dimensions = header
-    if is_spatial(header) or not dimensions:
+    if not 0 < len(dimensions) <= _MOST_AXES_OF_A_SEQUENCE:
         return header
     return is_float, ANY_LENGTH, *dimensions[1:]
 

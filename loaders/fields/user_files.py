@@ -67,8 +67,8 @@ class UserFiles(Field):
         return {self.name: entry_for(self.name, self.headers[shape], self.uncached.dtype)}
 
     def fingerprint(self) -> dict[str, Any]:
-        identities = dict.fromkeys(file_type.identity for file_type in self.uncached.types)
-        return {f"FileType of {self.name}": list(identities)}
+        identities = [file_type.identity for file_type in self.uncached.types]
+        return {f"FileType of {self.name}": identities[0] if len(set(identities)) == 1 else identities}
 
     def will_read(self, rows: Rows) -> Iterable[int]:
         return self._arrays.will_read(rows)

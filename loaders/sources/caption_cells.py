@@ -198,7 +198,7 @@ def first_texts(columns: Columns, names: Iterable[str]) -> Texts:
 def give_captions(table: SampleTable, found: Texts, keep_uncaptioned: bool, one_file_each: bool = False) -> None:
     """Puts captions into a table, and marks the rows that lack one or have a faulty one.
 
-    A cell of the wrong type stops the run, unless the samples' captions `one_file_each`, which are damaged one by one.
+    A cell of the wrong type stops the run, unless the captions have `one_file_each`. Then only its sample is lost.
     """
     is_usable = table.is_usable()
     for row, (place, damage) in found.faults.items():

@@ -23,6 +23,7 @@ class FileType:
 
     Its entry works in every layout, and with buckets, mixes, a cache and resume. Without pictures, the first such
     entry's shape decides a sample's bucket. Beside pictures, arrays of one shape are stacked, and others are a list.
+    A file may have up to 1 GiB, and a table that lists such files needs a header.
 
     Args:
         extensions: Those that its files have, such as "wav" or `["wav", "flac"]`.

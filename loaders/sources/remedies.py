@@ -8,6 +8,7 @@ from typing import Any, Mapping
 
 from loaders.errors import Unclear
 from loaders.sources.captions import Captions
+from loaders.sources.file_type import FileType
 from loaders.sources.picture import Picture
 from loaders.sources.shard_settings import Shards
 from loaders.sources.source import Source
@@ -56,6 +57,8 @@ def _code(value: Any) -> str:
     if isinstance(value, (Captions, Shards)):
         changed = _changed_fields(value, type(value)())
         return f"{type(value).__name__}({', '.join(_keyword_arguments(changed))})"
+    if isinstance(value, dict) and any(isinstance(item, FileType) for item in value.values()):
+        return "..."
     is_plain = isinstance(value, (str, int, float, tuple, Picture, type(None)))
     is_short = isinstance(value, (list, dict)) and len(value) < _ITEMS_SHOWN and len(repr(value)) < _CHARACTERS_SHOWN
     return repr(value) if is_plain or is_short else "..."

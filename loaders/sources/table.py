@@ -39,9 +39,8 @@ class Reader:
     may_name_splits = True  # False if it is known that no path names one.
     runs_user_code = False  # Reading a sample calls a dataset class of the user's.
     window = 0  # for shards: how many samples are mixed at a time
-    exif_values: np.ndarray | None = (
-        None  # each row's EXIF orientation, where that was kept apart from its picture, or 0
-    )
+    # Each row's EXIF orientation, where that was kept apart from its picture, or 0.
+    exif_values: np.ndarray | None = None
     originals: np.ndarray | None = None  # each picture's height and width before it was resized, or zeros
 
     def __init__(self, root: str) -> None:

@@ -91,9 +91,10 @@ def test_synthetic_turns_repeat_the_real_turns_entries_and_shapes(mine, run, sha
     seen = {False: [], True: []}
     synthetic = comparison.Comparison._synthetic_seconds
     kind = [False]
+    left_by_other_tests = set(worker_threads())
 
     def noted(self, batches):
-        assert not worker_threads()
+        assert not set(worker_threads()) - left_by_other_tests
         kind[0] = True
         seconds = synthetic(self, batches)
         kind[0] = False
@@ -137,7 +138,8 @@ def test_the_gpus_that_are_in_use_are_waited_for(monkeypatch):
 
 
 def test_a_step_that_the_workers_slow_down_is_contention(mine, run, clock):
-    mine.step = lambda batch: clock.spend(2 if worker_threads() else 1)
+    left_by_other_tests = set(worker_threads())
+    mine.step = lambda batch: clock.spend(2 if set(worker_threads()) - left_by_other_tests else 1)
     report = run(*WITH_MODEL, "--json")
     assert (report["model"]["lost_share"], report["waiting_share"], report["bottleneck"]) == (0.5, 0, "contention")
 

@@ -26,7 +26,7 @@ from tests.helpers import (
 )
 from tests.shards import tar_bytes
 
-LAYOUTS = ["folder", "subfolders", "manifest", "tars", "parquet", "records", "records of paths"]
+LAYOUTS = ["folder", "subfolders", "manifest", "metadata", "tars", "parquet", "records", "records of paths"]
 COUNT = 12
 
 
@@ -79,6 +79,11 @@ def sounds_in(layout, folder, has_pictures=False, **changes):
         write_files(folder / "image", {name: data for name, data in files.items() if "jpg" in name})
     elif layout == "manifest":
         data = write_files(folder, {**files, "all.jsonl": json_lines(*paths)}) / "all.jsonl"
+    elif layout == "metadata":
+        renamed = {"file_name": "image", "audio_file_name": "audio"} if has_pictures else {"file_name": "audio"}
+        records = [{"text": row["text"], **{new: row[old] for new, old in renamed.items()}} for row in paths]
+        write_files(folder, {**files, "metadata.jsonl": json_lines(*records)})
+        place = "audio" if has_pictures else ""
     elif layout == "parquet":
         import pyarrow.parquet
 
@@ -232,7 +237,7 @@ def test_draws_repeat_but_cannot_be_cached(tmp_path):
     first, second = epochs(Loader(source, 6, buckets=True), 2)[::2]
     assert first != second
     assert epochs(Loader(source, 6, buckets=True, workers=0), 2)[::2] == [first, second]
-    with pytest.raises(SettingError, match="reads the same file differently each time"):
+    with pytest.raises(SettingError, match="draws random numbers"):
         epochs(Loader(source, 6, buckets=True, cache=tmp_path / "cache"))
 
 
@@ -345,6 +350,99 @@ def test_what_cannot_work_is_refused(tmp_path, build, message):
 
 
 def test_a_map_beside_a_picture_cannot_follow_its_flip(tmp_path):
-    source = sounds_in("folder", tmp_path, has_pictures=True, read=lambda file: np.zeros((1, 4, 4)))
+    source = sounds_in("folder", tmp_path, has_pictures=True, read=lambda file: np.zeros((4, 4)))
     with pytest.raises(SettingError, match="a FileType's arrays cannot follow"):
         Loader(source, 2, crop=Crop(flip=0.5))
+
+
+def negated(file):
+    return -read_wav(file)
+
+
+def test_two_entries_of_one_version_keep_their_own_arrays(tmp_path):
+    records = [{"audio": wav(n, 10), "text": "a sound"} for n in range(1, COUNT)]
+    files = {"plain": sound_type(place="audio"), "negated": sound_type(place="audio", read=negated)}
+    for batch in Loader(Source(records, files=files), 4, cache=tmp_path):
+        assert torch.equal(batch["negated"], -batch["plain"])
+
+
+def test_sources_with_different_functions_need_different_versions(tmp_path):
+    with pytest.raises(SettingError, match="give each its own version"):
+        Loader([in_folder(tmp_path), in_folder(tmp_path, read=negated)], 2)
+
+
+@pytest.mark.parametrize("draw", [random.random, np.random.rand, lambda: torch.rand(())])
+def test_a_rare_draw_cannot_be_cached(tmp_path, draw):
+    source = sounds_in("folder", tmp_path / "set", read=lambda file: read_wav(file) * float(draw() > 1e-6))
+    with pytest.raises(SettingError, match="draws random numbers"):
+        epochs(Loader(source, 6, buckets=True, cache=tmp_path / "cache", workers=0))
+
+
+def test_stored_ids_must_be_exactly_todays(tmp_path):
+    def loader(first_id):
+        source = in_folder(tmp_path / "set", read=lambda file: np.arange(first_id, first_id + 9), dtype="int64")
+        return Loader(source, 4, cache=tmp_path / "cache")
+
+    write_sounds(tmp_path / "set")
+    epochs(loader(10_000))
+    with pytest.raises(CacheError, match="give it a new version"):
+        epochs(loader(10_001))
+
+
+def test_a_row_counts_as_cached_only_if_its_picture_was(tmp_path):
+    source = sounds_in("folder", tmp_path / "set", has_pictures=True)
+    epochs(Loader(source, 4, image_size=16, cache=tmp_path / "cache"))
+    loader = Loader(source, 4, image_size=8, cache=tmp_path / "cache")
+    epochs(loader)
+    assert loader.stats.cached == 0
+
+
+def test_check_finds_a_copy_in_the_test_split(tmp_path):
+    write_sounds(tmp_path / "train")
+    write_files(tmp_path / "test", {"a.wav": wav(3), "a.txt": "a copy"})
+    findings = check(Loader(in_folder(tmp_path), 4, buckets=True), folder=tmp_path).findings
+    assert [finding.path for finding in findings if finding.kind == "split_duplicates"] == ["train/03.wav"]
+
+
+@pytest.mark.parametrize("name", ["03.wav", "03.txt"])
+def test_any_of_a_samples_files_excludes_it(tmp_path, name):
+    loader = Loader(sounds_in("folder", tmp_path, has_pictures=True), 4, image_size=16, exclude=[name])
+    assert set(EXPECTED) - set(sounds_by_number(loader)) == {3}
+
+
+def test_an_ipu_refuses_arrays_of_several_shapes(tmp_path, poptorch):
+    with pytest.raises(SettingError, match="all arrays of 'sound' need the same"):
+        Loader(sounds_in("folder", tmp_path, has_pictures=True), 4, image_size=16, device="ipu")
+
+
+def source_of_ending(data, ending):
+    if ending == "wav":
+        return Source(data, files={"sound": sound_type()})
+    return Source(data, latents="file" if data.is_file() else ".")
+
+
+@pytest.mark.posix
+@pytest.mark.parametrize("ending", ["wav", "npy"])
+def test_broken_links_count_against_the_budget(tmp_path, ending):
+    write_files(tmp_path, {f"0.{ending}": wav(0) if ending == "wav" else npy(np.zeros(3)), "0.txt": "a"})
+    for number in range(1, 5):
+        (tmp_path / f"{number}.{ending}").symlink_to("gone")
+    with pytest.raises(DatasetError, match="too much of .* is lost"):
+        Loader(source_of_ending(tmp_path, ending), 1)
+
+
+@pytest.mark.parametrize("ending", ["wav", "npy"])
+def test_stray_quotes_do_not_swallow_rows_of_other_files(tmp_path, ending):
+    table = f'file,caption\n0.{ending},"one\n1.{ending},two\n2.{ending},three"\n'
+    with pytest.raises(DatasetError, match="a quoted cell runs on over later records"):
+        Loader(source_of_ending(write_files(tmp_path, {"all.csv": table}) / "all.csv", ending), 1)
+
+
+def test_a_kohya_file_needs_a_place_beside_its_pictures(tmp_path):
+    with pytest.raises(SettingError, match="needs a place beside them"):
+        Loader(in_folder(write_files(tmp_path, {"set.toml": ""}) / "set.toml"), 1)
+
+
+def test_an_offered_line_leaves_the_functions_out(tmp_path):
+    with pytest.raises(DatasetError, match=r"Source\(.*files=\.\.\., "):
+        Loader(in_folder(write_files(tmp_path, {"a.wav": wav(0)})), 1)

@@ -19,6 +19,7 @@ from tests.helpers import (
     samples_of,
     valid_rows,
     write_files,
+    write_pairs,
 )
 
 JPEG = encoded(picture(16, 16))
@@ -203,3 +204,15 @@ def test_broken_manifests(tmp_path, text, options, words):
 def test_bad_settings(build, words):
     with pytest.raises(SettingError, match=words):
         build()
+
+
+def test_a_subfolder_given_by_its_full_path_may_hold_a_stray_table(tmp_path):
+    folder = write_files(write_pairs(tmp_path / "pictures", 3), {"info.csv": "a,b\n1,2\n"})
+    assert Loader(Source(tmp_path, images=str(folder)), 1).samples == 3
+
+
+def test_the_roots_own_path_does_not_hold_out_an_uncaptioned_picture(tmp_path):
+    root = tmp_path / "test" / "set"
+    write_pairs(root / "pictures" / "val", 3)
+    write_files(root, {"pictures/b.jpg": (root / "pictures/val/000.jpg").read_bytes(), "train.zip": "x"})
+    assert Loader(Source(root, images=str(root / "pictures")), 1).samples == 3

@@ -10,6 +10,7 @@ from typing import Any
 from loaders.devices.cpu import HostDevice
 from loaders.errors import BatchTooLarge, DeviceError, SettingError
 from loaders.fields.unaligned import Unaligned
+from loaders.fields.user_files import UserFiles
 from loaders.plan.buckets import Buckets
 from loaders.plan.packs import Packs
 from loaders.running.builder import Builder
@@ -95,6 +96,8 @@ class IpuDevice(HostDevice):
                     "text_len a number, and store arrays of one length"
                 )
         for field in builder.fields:
+            if isinstance(field, UserFiles) and None in field.headers.values():
+                raise SettingError(f"an IPU compiles for one shape, so all arrays of {field.name!r} need the same")
             if isinstance(field, Unaligned) and field.keeps_sizes:
                 raise SettingError("an IPU compiles for one shape, so image_size cannot be None")
             if isinstance(field, Unaligned) and field.is_ragged:

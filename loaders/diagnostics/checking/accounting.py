@@ -113,10 +113,11 @@ class _Ledger:
         """Walks the disk, and returns what became of each file."""
         on_disk = self._files_on_disk(folder)
         skipped = [Skipped(name, self._reason(name) or on_disk[name]) for name in on_disk.keys() - self._used.keys()]
+        extensions = _SAMPLE_EXTENSIONS.union(*map(_extensions_in, self._catalog.tables))
         held_out = {
             file.path: self._full_path(file.path)
             for file in skipped
-            if file.kind == OTHER_SPLIT and extension_of(file.path) in _SAMPLE_EXTENSIONS
+            if file.kind == OTHER_SPLIT and extension_of(file.path) in extensions
         }
         missing = [
             Skipped(name, reason)
@@ -171,6 +172,11 @@ class _Ledger:
         if full_path.startswith(f"{self._root}/"):
             return full_path[len(self._root) + 1 :]
         return full_path
+
+
+def _extensions_in(table: SampleTable) -> set[str]:
+    """Returns those of a table's first files, which may be of the user's own type."""
+    return set(map(extension_of, table.names)) if table.reader.is_loose else set()
 
 
 def _walk(folder: str, recursive: bool) -> Iterator[Skipped]:

@@ -13,7 +13,7 @@ from loaders.checks import number
 from loaders.errors import DatasetError, SettingError
 from loaders.sources.columns import Column, Columns
 from loaders.sources.layouts.listed import add_captions, first_slot, listed_paths, rows_of_slots, table_of_files
-from loaders.sources.listing import Listing, within
+from loaders.sources.listing import IMAGE_EXTENSIONS, Listing, within
 from loaders.sources.request import Request
 from loaders.sources.source import ReadRecords
 from loaders.sources.table import SampleTable
@@ -39,7 +39,8 @@ def custom_table(read: ReadRecords, path: str, request: Request) -> SampleTable:
     if repeats := columns.find("repeats"):
         table.repeats = np.array([_repeats(repeats, row) for row in range(len(table))])
     text = request.text or columns.name_of("caption")
-    listing = Listing(root, request.extensions(request.first)) if root == path else None
+    extensions = request.extensions(request.first) if request.first in request.file_types else IMAGE_EXTENSIONS
+    listing = Listing(root, extensions) if root == path else None
     add_captions(table, dataclasses.replace(request, text=text), listing)
     return table
 

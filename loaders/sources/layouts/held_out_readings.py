@@ -46,5 +46,5 @@ def _is_held_out(reading: Reading) -> bool:
         return False
     folders = set(map(folder_of, within(table.root, table.names)))
     if unnumbered := table.account.unnumbered:
-        folders.update(map(folder_of, unnumbered.names))
+        folders.update(map(folder_of, within(table.root, unnumbered.names)))
     return bool(folders) and folders.issubset(held_out_folders(["", *folders]))

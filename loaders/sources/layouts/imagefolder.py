@@ -122,9 +122,11 @@ def _file_columns(columns: Columns, request: Request) -> dict[str, Column]:
         if place:
             named[entry] = single_files.get(place) or columns.name_of(f"{place}{_SUFFIX}s") or place
     inferred = {}
-    if request.places.get("image") == "":
+    if request.places.get("image") == "" and "image" not in request.file_types:
         images = single_files or {"image": _other_image_column(columns, by_plain_name, request)}
         inferred = {entry: name for entry, name in images.items() if name not in named.values()}
+    elif not request.places[request.first]:  # It is a `FileType`.
+        inferred = {request.first: single_files.get("image") or image_column(columns)}
     return {entry: columns[name] for entry, name in {**inferred, **named}.items()}
 
 

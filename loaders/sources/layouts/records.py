@@ -264,7 +264,10 @@ def _first_files(cells: _FileCells, numbers: Sequence[int], request: Request) ->
 
 
 def _as_names(paths: list[Any]) -> list[str]:
-    """Returns the paths that records give, with "" for any that is no text. A URL loses a slash, or it is refused."""
+    """Returns the paths that records give, with "" for any that is no text.
+
+    A URL loses a slash, since it would otherwise be refused.
+    """
     return [path.replace("://", ":/") if type(path) is str else "" for path in paths]
 
 

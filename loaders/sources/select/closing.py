@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import posixpath
 import re
-from typing import Iterable
+from typing import Collection, Iterable
 
 from loaders.errors import DatasetError, Unclear
 from loaders.sources.account import (
@@ -53,7 +53,8 @@ def close_account(table: SampleTable, name: str) -> None:
 
     # The error budget judges the files that got no row, and then the rows that are lost.
     counted = {file for stage in account.stages for file in stage.skipped}
-    uncounted = [file for file in unused if _may_cost_a_sample(file) and file not in counted]
+    extensions = IMAGE_EXTENSIONS.union(account.listing.extensions if account.listing else ())
+    uncounted = [file for file in unused if _may_cost_a_sample(file, extensions) and file not in counted]
     samples_found = len(table) + account.dropped - len(account.held_out)
     account.stages += [Stage(uncounted, samples_found), Stage(unusable, table.count)]
 
@@ -79,9 +80,9 @@ def nothing_usable(name: str, skipped: list[Skipped], root: str | None = None) -
     return Unclear(message)
 
 
-def _may_cost_a_sample(file: Skipped) -> bool:
-    """Whether the error budget should see a file. A broken link costs a sample only if it is named like a picture."""
-    return file.kind != BROKEN_LINK or extension_of(file.path) in IMAGE_EXTENSIONS
+def _may_cost_a_sample(file: Skipped, extensions: Collection[str]) -> bool:
+    """Whether the error budget should see a file. A broken link costs a sample only if it has a sample's extension."""
+    return file.kind != BROKEN_LINK or extension_of(file.path) in extensions
 
 
 def _unused_files(table: SampleTable) -> list[Skipped]:

@@ -22,6 +22,7 @@ _NAMED_LINE = re.compile(
 # Before a tab, the name may lack its extension.
 _ID_LINE = re.compile(r"(?P<name>[^\s.,;|#]{1,255})(?:#[0-9]+)?(?P<separator> *\t\s*)")
 _ID = re.compile(r"[^\s.]*[0-9][^\s.]*")
+_FILE_NAME = re.compile(r".+\.[A-Za-z]\w*")
 _LINES_SEARCHED = 30
 _CHARACTERS_SEARCHED = 1 << 16
 
@@ -182,7 +183,7 @@ def _rows(path: str, encoding: str | None, header: _Header, quoting: Any) -> Ite
     try:
         for cells in reader:
             last_line = header.line + reader.line_num
-            if last_line > first_line and any(_swallows_rows(cell, header.delimiter) for cell in cells):
+            if last_line > first_line and _swallows_rows(cells, header.delimiter):
                 raise csv.Error("a quoted cell runs on over later records")
             yield first_line, [cell.strip() for cell in cells]
             first_line = last_line + 1
@@ -202,7 +203,14 @@ def _trimmed(lines: Iterable[str]) -> Iterator[str]:
         yield f"{bare}\n" if ends_with_closing_quote else line
 
 
-def _swallows_rows(cell: str, delimiter: str) -> bool:
-    """Whether a cell's later lines look like rows. Two stray quotes make one valid cell of all that is between them."""
-    later_rows = [line.split(delimiter) for line in cell.split("\n")[1:] if delimiter in line]
-    return any(_names_an_image(part.strip()) for row in later_rows for part in row)
+def _swallows_rows(cells: list[str], delimiter: str) -> bool:
+    """Whether a cell's later lines look like rows. Two stray quotes make one valid cell of all that is between them.
+
+    Such a line names an image, or if this row has none, a file of a kind that it has.
+    """
+    extensions = IMAGE_EXTENSIONS
+    if not any(map(_names_an_image, cells)):
+        extensions = extensions.union(map(extension_of, filter(_FILE_NAME.fullmatch, cells)))
+    later_lines = [line for cell in cells for line in cell.split("\n")[1:] if delimiter in line]
+    parts = [part.strip() for line in later_lines for part in line.split(delimiter)]
+    return any("." in part and extension_of(part) in extensions for part in parts)
