@@ -13,6 +13,7 @@ from loaders.running.traits import Traits
 
 
 def traits_of(recipe: Recipe, builder: Builder, has_files: bool) -> Traits:
+    """Returns what a loader does already, and what it could do to be faster."""
     has_pictures = has_files and builder.makes_pixels
     has_transform = recipe.transform is not None
     cache = recipe.cache

@@ -57,6 +57,7 @@ class CachedUserArrays(CacheField):
         self._stored.fill(rows)
 
     def open(self, builder: Builder, readers: Readers) -> None:
+        """Refuses a function that draws, or that no longer gives what is stored."""
         super().open(builder, readers)
         name = self._field.name
         fresh = self._tried(builder, self._field.fill)

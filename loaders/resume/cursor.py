@@ -157,6 +157,7 @@ class Cursor:
         return self._deliver(open_epoch, is_endless, self._iterators)
 
     def _deliver(self, open_epoch: OpenEpoch, is_endless: bool, iterator: int) -> Iterator[Batch]:
+        """Runs one loop, by the steps in this class's docstring. `iterator` is the number that `deliver` gave it."""
         if iterator != self._iterators:
             raise StateError(_ENDED)
         self.meter.loop_starts()

@@ -89,7 +89,7 @@ class Builder:
 
     def __post_init__(self) -> None:
         self._entries: dict[int, dict[Name, Entry]] = {}  # by bucket
-        self._repeatability = Repeatability("transform, caption function or dataset")
+        self._repeatability = Repeatability("transform, caption function, FileType or dataset")
         self._has_unusable_rows = any(table.unusable for table in self.catalog.tables)
         self._reads_by_user_code = any(table.reader.runs_user_code for table in self.catalog.tables)
         self.runs_user_code = self._reads_by_user_code or any(field.runs_user_code for field in self.fields)

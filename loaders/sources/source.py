@@ -160,6 +160,7 @@ class Source:
         object.__setattr__(self, name, value)
 
     def _check_text(self) -> None:
+        """Checks the settings that concern captions."""
         if self.captions is not None:
             instance("Source.captions", self.captions, Captions)
         if isinstance(self.text, Mapping) and self.text and all(map(_is_name, self.text)):
@@ -191,6 +192,7 @@ class Source:
             object.__setattr__(self, "limit", whole_number("Source.limit", self.limit))
 
     def _check_entries(self) -> None:
+        """Checks that each picture's options suit its kind and its position."""
         if switch("Source.preload", self.preload) and self.latents is None:
             raise SettingError("Source.preload applies to latents only")
         self._check_files()

@@ -83,6 +83,7 @@ class IpuDevice(HostDevice):
             )
 
     def check_batches(self, builder: Builder) -> None:
+        """Refuses batches that would not all have one shape, or whose rows must stay together."""
         if builder.arrangement.rows:
             raise SettingError(
                 "an IPU cuts each batch into micro-batches, so Source.rows cannot hold; use Source.weight"

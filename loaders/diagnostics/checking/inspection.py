@@ -94,19 +94,27 @@ class Inspector:
             survey = survey_images(table, rows_with_file, subject.workers, subject.decoding, slot)
             spoiled = np.setdiff1d(rows_with_file, survey.rows).tolist()
             inspection.damaged.extend(Skipped(subject.catalog.label(source, name), why) for name, why in survey.skipped)
-            for row, shape in zip(survey.rows.tolist(), survey.each_shape()):
-                try:
-                    if position == 0:
-                        self._sizes[start + row] = Size(*shape)
-                    elif slot in subject.aligned:
-                        check_aligned(subject.crops[source], self._sizes[start + row], Size(*shape))
-                except DamagedContent as damage:
-                    path = subject.catalog.label(source, files[row])
-                    inspection.damaged.append(Skipped(path, Reason(DAMAGED, damage.cause)))
-                    inspection.unusable_pairs.add(path)
-                    spoiled.append(row)
+            sizes = {row: Size(*shape) for row, shape in zip(survey.rows.tolist(), survey.each_shape())}
+            if position == 0:
+                self._sizes.update((start + row, size) for row, size in sizes.items())
+            elif slot in subject.aligned:
+                spoiled += self._misfits(source, slot, sizes, inspection)
             rows = np.setdiff1d(rows, spoiled)
         return (start + rows).tolist()
+
+    def _misfits(self, source: int, slot: str, sizes: dict[int, Size], inspection: Inspection) -> list[int]:
+        """Returns the rows whose picture in a slot cannot share the first one's crop, and adds their files."""
+        catalog = self._subject.catalog
+        rows = []
+        for row, size in sizes.items():
+            try:
+                check_aligned(self._subject.crops[source], self._sizes[catalog.starts[source] + row], size)
+            except DamagedContent as damage:
+                path = catalog.label(source, catalog.tables[source].files[slot][row])
+                inspection.damaged.append(Skipped(path, Reason(DAMAGED, damage.cause)))
+                inspection.unusable_pairs.add(path)
+                rows.append(row)
+        return rows
 
     def _picture_slots(self, table: SampleTable) -> Iterator[str]:
         return (slot for name in self._subject.layers for slot in table.slots[name])

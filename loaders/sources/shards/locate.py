@@ -91,6 +91,7 @@ class _Locator:
         self._account = Account()
 
     def locate(self, keeps_held_out: bool) -> Located:
+        """Returns the shards to read, and notes those that are held out or absent in the account."""
         searches = [self._list_folder()] if self._is_whole_folder else list(self._search_pattern())
         files = {}
         for search in searches:
@@ -98,14 +99,8 @@ class _Locator:
                 files[self._name_of(location)] = location, details
         names = _shards_among(sorted(files), self._account)
 
-        # A shard that the user spells out is never held out.
         globs = [search for search in searches if search.glob]
-        other_splits: set[str] = set()
-        if globs and keeps_held_out:
-            with contextlib.suppress(DatasetError):  # held_out=True is the remedy for a card that cannot be read.
-                self._account.held_out_shards = self._held_out(names)
-        elif globs:
-            other_splits = self._of_other_splits(names, globs)
+        other_splits = self._splits_to_leave_out(names, globs, keeps_held_out)
         self._account.skip(sorted(other_splits), account.OTHER_SPLIT)
         names = [name for name in names if name not in other_splits]
         if self._is_whole_folder:
@@ -119,11 +114,25 @@ class _Locator:
         if self._is_whole_folder:
             absent += sorted(announced_by_other_files(files, names).difference(absent, other_splits))
         self._account.skip(absent, account.MISSING_SHARD)
-        if self._is_whole_folder:  # Any other gap may be meant, so it counts as one sample.
-            without_total = [name for name in names + absent if not WITH_TOTAL.fullmatch(name)]
-            reason = Reason(account.MISSING_SHARD, "the folder has no such file")
-            self._account.skip(gaps_in(without_total, WITHOUT_TOTAL), reason)
+        if self._is_whole_folder:
+            self._note_other_gaps(names + absent)
         return Located(self._root, list(filter(None, shards)), self._account, absent)
+
+    def _splits_to_leave_out(self, names: list[str], globs: list[_Search], keeps_held_out: bool) -> set[str]:
+        """Returns the shards of held-out splits. One that the user spells out is never among them."""
+        if not globs:
+            return set()
+        if not keeps_held_out:
+            return self._of_other_splits(names, globs)
+        with contextlib.suppress(DatasetError):  # held_out=True is the remedy for a card that cannot be read.
+            self._account.held_out_shards = self._held_out(names)
+        return set()
+
+    def _note_other_gaps(self, names: list[str]) -> None:
+        """Notes the gaps in a numbering that gives no total. Each may be meant, so it counts as one sample."""
+        without_total = [name for name in names if not WITH_TOTAL.fullmatch(name)]
+        reason = Reason(account.MISSING_SHARD, "the folder has no such file")
+        self._account.skip(gaps_in(without_total, WITHOUT_TOTAL), reason)
 
     def _is_folder(self) -> bool:
         if self._remote:
