@@ -89,12 +89,15 @@ class CachedUserArrays(CacheField):
         return CachedRagged(self._field, finder, array_type(self._field.dtype))
 
     def _draws(self, builder: Builder, tried_rows: Iterable[int]) -> bool:
-        """Whether reading any of these tried samples moves a global generator."""
+        """Whether reading any of these tried samples moves a global generator, or gives another array each time."""
         samples = spread_over(builder.arrangement.samples(), _SAMPLES_TO_TRY)
         for row in tried_rows:
             source, table, table_row = builder.catalog.find(samples.item(row))
             read = functools.partial(read_array, self._field.types[source], table.read(table_row, self._field.name))
-            if _moves_a_generator(read) and _moves_a_generator(read):  # Another thread may draw, but hardly twice.
+            first, first_drew = _watching_generators(read)
+            second, second_drew = _watching_generators(read)
+            # Another thread may draw meanwhile, but hardly both times.
+            if (first_drew and second_drew) or not torch.equal(first, second):
                 return True
         return False
 
@@ -112,10 +115,11 @@ def _variants(by_source: Sequence[str], rows: Rows) -> list[str]:
     return [by_source[source] for source in rows.sources.tolist()]
 
 
-def _moves_a_generator(call: Callable[[], object]) -> bool:
+def _watching_generators(read: Callable[[], torch.Tensor]) -> tuple[torch.Tensor, bool]:
+    """Returns what a function gives, and whether a global generator moved while it ran."""
     before = global_states()
-    call()
-    return global_states() != before
+    array = read()
+    return array, global_states() != before
 
 
 def _agree(fresh: _Arrays, stored: _Arrays) -> bool:

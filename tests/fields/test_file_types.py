@@ -378,6 +378,12 @@ def test_a_rare_draw_cannot_be_cached(tmp_path, draw):
         epochs(Loader(source, 6, buckets=True, cache=tmp_path / "cache", workers=0))
 
 
+def test_a_generator_of_its_own_cannot_be_cached(tmp_path):
+    source = sounds_in("folder", tmp_path / "set", read=lambda file: np.random.default_rng().random(4))
+    with pytest.raises(SettingError, match="draws random numbers"):
+        epochs(Loader(source, 6, cache=tmp_path / "cache"))
+
+
 def test_stored_ids_must_be_exactly_todays(tmp_path):
     def loader(first_id):
         source = in_folder(tmp_path / "set", read=lambda file: np.arange(first_id, first_id + 9), dtype="int64")

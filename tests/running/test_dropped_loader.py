@@ -7,6 +7,7 @@ import weakref
 import pytest
 
 from loaders import Loader, LoaderError, get_data
+from loaders.running.read_ahead import fetchers_of
 from tests.helpers import dalle_configs, eventually, worker_threads, write_files, write_pairs
 from tests.shards import write_parquet, write_tars
 
@@ -36,7 +37,7 @@ BUILDERS = {
 def test_nothing_outlives_its_loader(tmp_path, kind):
     loader = BUILDERS[kind](tmp_path)
     builder = loader._cursor.feed.builder
-    fetcher = builder.catalog.tables[0].reader.fetcher
+    fetcher = fetchers_of(builder.catalog).get(0)
     held = [weakref.ref(each) for each in (builder, builder.fields[0], fetcher) if each is not None]
     gc.collect()
     gc.disable()
