@@ -57,7 +57,8 @@ def widened(array: np.ndarray) -> np.ndarray:
 def keep_freed_memory() -> None:
     """Stops glibc from handing a picture's memory back to the system, only to fault it in again for the next one.
 
-    It keeps up to twice the largest block that it has seen freed. This block is never touched, so it costs nothing.
+    That took a third of a PNG's time. glibc keeps up to twice the largest block that it has seen freed, for each thread
+    of the whole process. This block is never touched, so it costs nothing. Freeing any large tensor does the same.
     """
     np.empty(_LARGE_BLOCK, np.uint8)
 

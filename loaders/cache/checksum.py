@@ -1,4 +1,7 @@
-"""An entry's checksum, as kernel/storage/gather.c has it."""
+"""An entry's checksum, as kernel/storage/gather.c has it.
+
+It catches lost, flipped, reordered and misplaced data, but is no defence against tampering.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Tells the files whose pixels were once made wrongly, so that entries from that time are made again."""
+"""Tells the files whose pixels were once made wrongly, so that entries from that time are made again.
+
+Those are some masks and deep TIFFs. Today's keys for such files are marked, and an unmarked entry is served only if its
+files prove to be of another kind.
+"""
 
 from __future__ import annotations
 

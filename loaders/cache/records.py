@@ -1,7 +1,7 @@
 """A store's index: a file of fixed-size records that only grows, and its sorted copy in memory.
 
 In the file, a record has eight words: two of its key, the offset, length and checksum, the height and width in one,
-the salt, and a seal. In memory it also has eight: the key, and then a `Record`.
+the salt, and a seal. In memory it also has eight: the key, and then a `Record`. A key's last record counts.
 """
 
 from __future__ import annotations

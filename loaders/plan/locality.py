@@ -2,7 +2,7 @@
 
 Neighbours form *runs*. The runs are shuffled and laid along *lanes*, one for each row of the global step, and each
 lane mixes the few runs that it is passing. So a step draws on many runs, a run is read once, and since a rank owns
-whole lanes at any world size, few runs are read by two ranks.
+whole lanes at any world size, few runs are read by two ranks. Leftovers are taken evenly from all lanes to keep it so.
 
 An epoch is cut into *stages*, and the lanes start afresh in each. That keeps the buckets in step with each other.
 """
