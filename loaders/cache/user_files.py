@@ -12,6 +12,7 @@ from loaders.cache.cached import CachedRagged
 from loaders.cache.field import CacheField, Tally, load_all, spread_over
 from loaders.cache.finder import Finder
 from loaders.cache.folder import Folder
+from loaders.cache.probe import is_close
 from loaders.cache.store import Store, disk_bytes
 from loaders.errors import CacheError, SettingError
 from loaders.fields.field import Entry
@@ -125,11 +126,7 @@ def _watching_generators(read: Callable[[], torch.Tensor]) -> tuple[torch.Tensor
 def _agree(fresh: _Arrays, stored: _Arrays) -> bool:
     """Whether the rows that both have are alike. Other hardware may round floats, and decode levels, differently."""
     for row in fresh.keys() & stored.keys():
-        if fresh[row].shape != stored[row].shape:
-            return False
         may_differ = fresh[row].is_floating_point() or fresh[row].dtype == torch.uint8
-        expected = fresh[row].double()
-        allowed = _TOLERANCE * expected.norm() if may_differ else 0
-        if (stored[row].double() - expected).norm() > allowed:
+        if not is_close(stored[row], fresh[row], _TOLERANCE if may_differ else 0):
             return False
     return True

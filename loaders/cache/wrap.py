@@ -202,7 +202,7 @@ class Caching:
         inputs = model.encoder.chosen_inputs(model.kind, names, usual=aligned_names or names)
         replaced = inputs if model.encoder.inputs else inputs[:1]
         # A loss needs its mask, even if the encoder reads that too.
-        masks = [layer.name for layer in self._pictures.layers if layer.pixels.channels == 1]
+        masks = [layer.name for layer in self._pictures.layers if layer.is_mask]
         self._staying = [name for name in names if name in masks or name not in replaced]
         self._latents = self._results_by_files(model, inputs, None)
 

@@ -20,6 +20,7 @@ from loaders.parallel.threads import watched, with_progress
 from loaders.storage.header_store import parse_headers
 from loaders.storage.last_use import IN_USE_SECONDS
 from loaders.storage.locks import locked
+from loaders.storage.paths import full_path
 from loaders.storage.user_cache import cache_folder
 
 _STORES = ("pixels", "latents", "embeddings", "files")  # the kinds that make up a `Cache`
@@ -171,7 +172,7 @@ def list_caches(*folders: str | os.PathLike[str]) -> dict[Path, list[CacheItem]]
             print(folder, sum(item.size for item in items), "bytes")
         ```
     """
-    paths = [Path(os.path.abspath(os.path.expanduser(folder))) for folder in folders]
+    paths = [Path(full_path(folder)) for folder in folders]
     if not paths and cache_folder().is_dir():
         paths = [cache_folder()]
     return {path: _items_in(path) for path in paths}

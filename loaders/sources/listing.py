@@ -13,8 +13,7 @@ from loaders.parallel.threads import watched, with_progress
 from loaders.sources import account
 from loaders.sources.account import Skipped
 from loaders.storage.files import list_folder
-from loaders.storage.paths import exists, full_path, is_folder, real_path
-from loaders.system import ROOTS
+from loaders.storage.paths import exists, from_root, full_path, is_folder, real_path
 
 IMAGE_EXTENSIONS = frozenset(
     {"jpg", "jpeg", "jfif", "png", "webp", "bmp", "gif", "tif", "tiff", "avif", "heic", "heif", "jxl"}
@@ -183,7 +182,7 @@ class Listing:
 
     def locate(self, path: str) -> str:
         """Returns a listed file's full path."""
-        return path if path.startswith(ROOTS) else f"{self.root}/{path}"
+        return from_root(self.root, path)
 
     def count_of_samples(self) -> int:
         """Counts the pictures that are likely to be samples."""

@@ -14,6 +14,7 @@ from loaders.sources.columns import Column, Columns
 from loaders.sources.listing import Listing
 from loaders.sources.strings import Blanks, Strings
 from loaders.storage.files import MAX_IMAGE_BYTES, read_file, try_reading
+from loaders.storage.paths import from_root
 from loaders.system import ROOTS
 
 # An entry that is a list of files takes several slots in `SampleTable.files`, named "refs#0", "refs#1" and so on.
@@ -57,7 +58,7 @@ class Reader:
 
     def locate(self, name: str) -> str:
         """Returns a file's full path, or else its full description."""
-        return name if name.startswith(ROOTS) else f"{self.root}/{name}"
+        return from_root(self.root, name)
 
     def read(self, table: SampleTable, row: int, slot: str) -> Any:
         """Returns a file's bytes. Records may also give a PIL image or an array."""

@@ -25,6 +25,11 @@ def normal_path(*parts: str) -> str:
     return system.slashed(os.path.normpath(os.path.join(*parts)))
 
 
+def from_root(root: str, path: str) -> str:
+    """Returns the full path of one that is relative to `root`, and an absolute one as it is."""
+    return path if path.startswith(system.ROOTS) else f"{root}/{path}"
+
+
 def relative_path(path: str, start: str) -> str:
     """Returns a path as seen from the folder `start`, or as it is if it lies on another drive."""
     with contextlib.suppress(ValueError):
@@ -61,7 +66,7 @@ def files_among(root: str, paths: Iterable[str], exact_names: bool = False) -> l
 
     def present() -> Iterator[str]:
         for prefix, by_name in with_progress(paths_by_prefix.items()):
-            folder = prefix if prefix.startswith(system.ROOTS) else f"{root}/{prefix}"
+            folder = from_root(root, prefix)
             yield from map(by_name.__getitem__, _files_in(folder, by_name, exact_names))
 
     return watched(root, list, present())

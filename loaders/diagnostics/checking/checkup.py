@@ -194,7 +194,7 @@ def _folder_to_walk(folder: str | os.PathLike[str] | None) -> str | None:
     """Returns the full path of the dataset's folder, or None if it is given by a manifest, a pattern or a URL."""
     if folder is None or is_url(os.fspath(folder)):
         return None
-    path = absolute(os.path.expanduser(folder))
+    path = absolute(folder)
     is_pattern = any(mark in path for mark in "*?[{")
     if not (os.path.exists(path) or is_pattern):
         raise SettingError(f"folder {os.fspath(folder)} does not exist")

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import itertools
-import math
 from typing import Any, Iterator, Mapping, NamedTuple
 
 import numpy as np
 from tqdm import tqdm
 
+from loaders.cache.field import spread_over
 from loaders.diagnostics.checking.subject import Subject
 from loaders.errors import DamagedContent, StorageError
 from loaders.fields.details import presence
 from loaders.fields.picture import check_aligned
+from loaders.fields.wording import text_for
 from loaders.images.crop import Size
 from loaders.images.header import ends_as_it_should
 from loaders.images.survey import survey_images
@@ -60,7 +61,7 @@ class Inspector:
     def __init__(self, subject: Subject, deep: bool) -> None:
         self._subject = subject
         self._deep = deep
-        self._masks = [name for name, layer in subject.layers.items() if layer.pixels.channels == 1]
+        self._masks = [name for name, layer in subject.layers.items() if layer.is_mask]
         self._sizes: dict[int, Size] = {}  # of each sample's first picture
         self._decoded_for_masks: set[int] = set()
         self._unreadable = 0
@@ -72,9 +73,8 @@ class Inspector:
         for source in range(len(self._subject.catalog.tables)):
             valid = self._read_headers(source, inspection)
             samples += valid
-            if valid and self._masks:
-                stride = math.ceil(len(valid) / _MASKS_DECODED)
-                self._decoded_for_masks.update(valid[::stride])
+            if self._masks:
+                self._decoded_for_masks.update(spread_over(np.array(valid), _MASKS_DECODED).tolist())
         for result in self._inspect_everywhere(samples, ray):
             if isinstance(result, SampleFacts):
                 inspection.inspected.append(result)
@@ -155,7 +155,7 @@ class Inspector:
         """Yields the length of each caption for each tokenizer."""
         for name, tokenizer in self._subject.text.encoders.items():
             for caption in captions:
-                text = caption if isinstance(caption, str) else caption[name]
+                text = text_for(caption, name)
                 tokens = len(tokenizer.all_ids(text))
                 yield CaptionLength(name, tokens, text if tokens > tokenizer.length else "")
 
